@@ -1,0 +1,73 @@
+"""Train small models from one YAML file, in a run that cannot be lost.
+
+Names are imported when first used, so `import trainkit` does not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "Run",
+    "TokenBin",
+    "TrainkitError",
+    "cosine_lr",
+    "git_sha",
+    "load",
+    "load_checkpoint",
+    "load_yaml",
+    "make_adamw",
+    "peak_memory_bytes",
+    "pick_device",
+    "resume",
+    "save_checkpoint",
+    "seed_all",
+    "sha256_file",
+    "sync",
+    "train",
+]
+
+_NAMES_BY_MODULE = {
+    "base.devices": ["peak_memory_bytes", "pick_device", "sync"],
+    "base.errors": ["InputError", "TrainkitError"],
+    "base.hashing": ["sha256_file"],
+    "base.machine": ["git_sha"],
+    "base.seeding": ["seed_all"],
+    "config.yaml_text": ["load_yaml"],
+    "data.bins": ["TokenBin"],
+    "launch.resume": ["resume"],
+    "launch.start": ["train"],
+    "launch.trained": ["load"],
+    "runs.run": ["Run"],
+    "training.checkpoint": ["load_checkpoint", "save_checkpoint"],
+    "training.optim": ["make_adamw"],
+    "training.schedules": ["cosine_lr"],
+}
+
+if TYPE_CHECKING:
+    from trainkit.base.devices import peak_memory_bytes, pick_device, sync
+    from trainkit.base.errors import InputError, TrainkitError
+    from trainkit.base.hashing import sha256_file
+    from trainkit.base.machine import git_sha
+    from trainkit.base.seeding import seed_all
+    from trainkit.config.yaml_text import load_yaml
+    from trainkit.data.bins import TokenBin
+    from trainkit.launch.resume import resume
+    from trainkit.launch.start import train
+    from trainkit.launch.trained import load
+    from trainkit.runs.run import Run
+    from trainkit.training.checkpoint import load_checkpoint, save_checkpoint
+    from trainkit.training.optim import make_adamw
+    from trainkit.training.schedules import cosine_lr
+else:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(importlib.import_module(f"trainkit.{module}"), name)
+        raise AttributeError(f"module 'trainkit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
