@@ -1,0 +1,52 @@
+import hashlib
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import trainkit
+
+
+def test_auto_prefers_cuda_then_mps_then_cpu(monkeypatch):
+    for gpus, mps, expected in [(2, True, "cuda"), (0, True, "mps"), (0, False, "cpu")]:
+        monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
+        assert trainkit.pick_device() == torch.device(expected)
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "tpu", "cuda:x"])
+def test_a_device_that_is_not_here_is_refused_and_not_replaced(name):
+    with pytest.raises(trainkit.InputError, match="auto"):
+        trainkit.pick_device(name)
+
+
+def test_seed_all_repeats_every_generator():
+    def draws(seed):
+        trainkit.seed_all(seed)
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draws(1) == draws(1)
+    assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
+
+
+def test_peak_memory_is_in_bytes():
+    held = torch.ones(50_000_000, dtype=torch.uint8)
+    trainkit.sync("cpu")
+    assert held.numel() < trainkit.peak_memory_bytes(torch.device("cpu")) < 20e9
+
+
+def test_git_sha_is_the_commit_or_unknown(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    assert trainkit.git_sha() == "unknown"
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    subprocess.run([*git, "init", "-q", "-b", "main"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "first"], check=True)
+    assert trainkit.git_sha() == Path(".git/refs/heads/main").read_text().strip()
+
+
+def test_sha256_file_matches_hashlib():
+    Path("a").write_bytes(b"abc" * 10**6)
+    assert trainkit.sha256_file("a") == hashlib.sha256(b"abc" * 10**6).hexdigest()

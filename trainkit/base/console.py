@@ -1,0 +1,131 @@
+"""Notes and progress, on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from trainkit.base import units
+
+if TYPE_CHECKING:
+    import rich.progress
+
+BAR_DELAY = 0.3  # seconds; work that ends sooner shows no bar
+LINE_EVERY = 5.0  # seconds between plain lines, at first; the gap grows with the time spent
+
+
+class Transcript:
+    """A copy of what is said. It waits in memory until there is a run folder to hold it."""
+
+    def __init__(self) -> None:
+        self._waiting: list[str] = []
+        self._path: Path | None = None
+
+    def attach(self, path: Path) -> None:
+        self._path = path
+        self._flush()
+
+    def add(self, line: str) -> None:
+        self._waiting.append(line + "\n")
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._path:
+            # A log that cannot be written must not end a run.
+            with suppress(OSError), self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self._waiting)
+                self._waiting.clear()
+
+
+_transcripts: list[Transcript] = []
+_muted = False
+
+
+@contextmanager
+def transcript() -> Iterator[Transcript]:
+    _transcripts.append(Transcript())
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
+def mute() -> None:
+    """Silence this process: of several ranks, only the first speaks."""
+    global _muted
+    _muted = True
+
+
+def record(message: str) -> None:
+    """Put a line in the run's log without showing it."""
+    for copy in _transcripts:
+        copy.add(message)
+
+
+def say(message: str) -> None:
+    record(message)
+    if not _muted:
+        with suppress(OSError):  # the terminal may have hung up
+            print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Progress through `total` units of work, with the time left. Use it in a `with` block."""
+
+    def __init__(self, label: str, total: int | None, done: int = 0, unit: Callable[[int], str] = "{:,}".format):
+        self.label, self.total, self.done, self._unit = label, total, done, unit
+        self._first, self._started = done, time.monotonic()
+        self._next_line = LINE_EVERY
+        self._on_terminal = not _muted and sys.stderr.isatty()
+        self._bar: rich.progress.Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.total is None or self.done <= self._first:
+            return None
+        return (time.monotonic() - self._started) * max(0, self.total - self.done) / (self.done - self._first)
+
+    def advance(self, amount: int) -> None:
+        self.update(self.done + amount)
+
+    def update(self, done: int, detail: str = "") -> None:
+        self.done = done
+        elapsed = time.monotonic() - self._started
+        if self._on_terminal and elapsed > BAR_DELAY:
+            self._draw(self._describe(detail))
+        if elapsed > self._next_line:
+            self._next_line = elapsed + min(max(LINE_EVERY, elapsed / 10), 300)
+            (record if self._on_terminal else say)(f"{self.label} {self._describe(detail)}")
+
+    def _describe(self, detail: str) -> str:
+        amount = self._unit(self.done) + (f"/{self._unit(self.total)}" if self.total else "")
+        left = "" if self.seconds_left is None else f"{units.duration(self.seconds_left)} left"
+        return "  ".join(part for part in (amount, detail, left) if part)
+
+    def _draw(self, text: str) -> None:
+        if self._bar is None:
+            import rich.console
+            import rich.progress
+
+            self._bar = rich.progress.Progress(
+                rich.progress.TextColumn("{task.description}", style="bold", markup=False),
+                rich.progress.BarColumn(bar_width=None),
+                rich.progress.TextColumn("{task.fields[text]}", markup=False),
+                console=rich.console.Console(stderr=True, soft_wrap=True),
+                refresh_per_second=3,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bar.add_task(self.label, total=self.total, text=text)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=self.done, text=text)

@@ -1,0 +1,76 @@
+"""Choosing a torch device, and asking about it."""
+
+import functools
+
+import torch
+
+from trainkit.base import machine
+from trainkit.base.errors import InputError
+
+
+def pick_device(pref: str | torch.device = "auto") -> torch.device:
+    """The device asked for; "auto" is cuda, then mps, then cpu. One that is not here is an error, not a fallback."""
+    found = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if pref == "auto":
+        return torch.device(next(kind for kind, number in found.items() if number))
+    kind, _, index = str(pref).partition(":")
+    if kind not in found or (index and not index.isdecimal()):
+        raise InputError(f"There is no device called {str(pref)!r}. Use auto, cpu, mps, cuda or cuda:N.")
+    if int(index or 0) >= found[kind]:
+        raise InputError(
+            f"The device {pref} is not available: torch {torch.__version__} finds {found[kind] or 'none'} of that "
+            "kind here. Use auto to take the best device of this machine."
+        )
+    return torch.device(pref)
+
+
+def sync(device: str | torch.device) -> None:
+    """Wait for the work queued on the device, as one must before reading a clock."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def peak_memory_bytes(device: str | torch.device) -> int:
+    """The most memory used so far: tensors on cuda, the process on cpu. mps keeps no peak and gives today's use."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return machine.peak_process_memory()
+
+
+def total_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    import psutil
+
+    return psutil.virtual_memory().total
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{cpu_features().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@functools.cache
+def cpu_features() -> dict[str, object]:
+    return dict(torch.cpu.get_capabilities())
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16. Where it must be emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and bool(cpu_features().get("avx512_bf16") or cpu_features().get("amx_bf16"))
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a batch over. From pinned memory the copy overlaps the GPU's work."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,124 @@
+"""The one way to write a file: aside, fsync, rename, fsync the folder."""
+
+import json
+import os
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import TrainkitError
+
+UNFINISHED = ".tmp-"  # starts the name of whatever is still being written, or is being deleted
+
+
+def aside(path: Path) -> Path:
+    """An unused name beside `path` that readers know to ignore."""
+    return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{path.name[:80]}")
+
+
+def fsync(path: Path) -> None:
+    """Put a file's bytes, or a folder's entries, on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return  # Windows cannot open a folder, and journals its renames
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path, durable: bool = True) -> None:
+    """Rename atomically. Windows refuses while a reader has the target open, so there it waits its turn."""
+    for tries_left in range(40 if sys.platform == "win32" else 0, -1, -1):
+        try:
+            source.replace(target)
+            break
+        except PermissionError:
+            if not tries_left:
+                raise
+            time.sleep(0.05)
+    if durable:
+        fsync(target.parent)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder that the block writes there becomes `path`, whole or not at all."""
+    scratch = aside(path)
+    try:
+        yield scratch
+        if durable:
+            for written in [*(scratch.rglob("*") if scratch.is_dir() else []), scratch]:
+                fsync(written)
+        rename(scratch, path, durable)
+    except BaseException as error:
+        with suppress(OSError):
+            remove(scratch)
+        if isinstance(error, OSError) and (not error.filename or UNFINISHED in str(error.filename)):
+            error.filename = str(path)
+        raise
+
+
+def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
+        scratch.write_bytes(content)
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    write_bytes(path, json_bytes(value), durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or {} if the file is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def check_schema(record: dict[str, Any], newest: int, path: Path) -> None:
+    """Refuse a stored format that a later release wrote."""
+    schema = record.get("schema", newest)
+    if not isinstance(schema, int) or schema > newest:
+        raise TrainkitError(f"{path} has format version {schema}; this trainkit reads up to {newest}. Upgrade it.")
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents so that they survive a power cut."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        fsync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder. A folder is renamed first, so nobody ever sees half of it."""
+    if path.is_dir() and not path.is_symlink():
+        doomed = path if path.name.startswith(UNFINISHED) else path.replace(aside(path))
+        shutil.rmtree(doomed)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear what a killed writer left. Only the holder of the folder's lock may call this."""
+    for path in folder.glob(UNFINISHED + "*"):
+        remove(path)
+
+
+def disk_use(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # a live run deletes files while we count
+            total += path.stat().st_size if path.is_file() else 0
+    return total

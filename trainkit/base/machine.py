@@ -1,0 +1,43 @@
+"""Facts about this process and the code it runs, for the manifest."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def git(*arguments: str, folder: str | Path | None = None) -> str | None:
+    """What git prints, or None when there is no git or no repository."""
+    try:
+        done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=folder, capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.decode(errors="replace") if done.returncode == 0 else None
+
+
+def git_sha(folder: str | Path | None = None) -> str:
+    """The commit checked out in `folder` (the working folder by default), or "unknown" outside a repository."""
+    return (git("rev-parse", "HEAD", folder=folder) or "unknown").strip()
+
+
+def git_is_dirty() -> bool:
+    return bool(git("status", "--porcelain", "--untracked-files=no"))
+
+
+def peak_process_memory() -> int:
+    """The most resident memory that this process has had, in bytes."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "linux":  # ru_maxrss would include the peak of the process that started this one
+        for line in Path("/proc/self/status").read_text(errors="replace").splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,33 @@
+"""Settings for a process that exists only to train. A library call leaves its host's process as it is."""
+
+import atexit
+import ctypes
+import gc
+import os
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_allocator() -> None:
+    """Keep freed memory for the next step. By default glibc returns it, and every step faults its tensors in anew."""
+    # Importing torch makes a million objects that live for ever. The collector need not keep visiting them.
+    gc.set_threshold(200_000, 20, 100)
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # another C library
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def leave(status: int) -> NoReturn:
+    """Exit without taking torch's objects apart one by one, which costs half a second."""
+    if "torch" not in sys.modules:
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

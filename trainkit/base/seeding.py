@@ -1,0 +1,20 @@
+"""Randomness is derived: every draw has a seed that is a function of the run's seed and of what it is for."""
+
+import hashlib
+import random
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on nothing but `parts`, on any machine and in any release."""
+    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def seed_all(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's global generators, on every device."""
+    import numpy as np
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
