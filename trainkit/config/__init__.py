@@ -1,0 +1,1 @@
+"""The experiment's description: its schema, YAML files and overrides."""

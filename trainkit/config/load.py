@@ -1,0 +1,175 @@
+"""From a file, the files it extends and KEY=VALUE overrides to one checked `Config`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainkit.base.errors import InputError, suggestion
+from trainkit.config.refusals import describe
+from trainkit.config.schema import SECTIONS, Config
+from trainkit.config.yaml_text import KeyPath, Unquoted, parse, read_document
+
+MAX_EXTENDS = 16
+PATH_KEYS = [("data", "path"), ("data", "val_path"), ("data", "test_path")]
+
+# Setting the first key drops the others, if an earlier layer set them: they belonged to its old value.
+_DROPS: dict[KeyPath, list[KeyPath]] = {
+    ("data", "path"): [("data", "sha256")],
+    ("data", "tokenizer"): [("data", "vocab_size")],
+    ("train", "steps"): [("train", "epochs")],
+    ("train", "epochs"): [("train", "steps")],
+}
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+@dataclass
+class _Layer:
+    """Keys from one place. They are flat: ("optim", "lr")."""
+
+    folder: Path  # what its paths are relative to
+    values: dict[KeyPath, Any] = field(default_factory=dict)
+    places: dict[KeyPath, str] = field(default_factory=dict)
+
+    def set(self, path: KeyPath, value: Any, place: str) -> None:
+        self.values[path], self.places[path] = value, place
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Read a YAML file (or take a dict), apply the overrides, and check the result."""
+    if isinstance(source, Mapping):
+        layers = [_layer_from(source, Path.cwd(), "config", {})]
+    else:
+        path = Path(source).expanduser()
+        layers = [_layer_from({"name": path.stem}, Path.cwd(), str(path), {}), *_file_layers(path, [])]
+    merged = _Layer(Path.cwd())
+    for layer in [*layers, _override_layer(overrides)]:
+        _apply(layer, merged)
+    try:
+        return Config.model_validate(_nest(merged.values))
+    except ValidationError as error:
+        raise InputError(describe(error, merged.values, merged.places)) from None
+
+
+def is_url(location: str) -> bool:
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location))
+
+
+def absolute(location: str, folder: Path) -> str:
+    """A user's path as it will be stored: it means the same file from any working folder."""
+    return location if is_url(location) else os.path.normpath(folder / Path(location).expanduser())
+
+
+def _file_layers(path: Path, children: list[Path]) -> list[_Layer]:
+    if not path.exists():
+        nearby = [str(other) for folder in (path.parent, Path("configs")) for other in folder.glob("*.y*ml")]
+        advice = suggestion(str(path), nearby) or " `trainkit init` writes example configs to start from."
+        raise InputError(
+            f"{children[-1]} extends {path}, which is not there." if children else f"There is no config {path}.{advice}"
+        )
+    if path.resolve() in map(Path.resolve, children) or len(children) > MAX_EXTENDS:
+        chain = " -> ".join(map(str, [*children, path]))
+        raise InputError(f"`extends` goes in a circle, or more than {MAX_EXTENDS} files deep: {chain}")
+    document = read_document(path)
+    parent = document.value.pop("extends", None)
+    layer = _layer_from(document.value, path.resolve().parent, str(path), document.lines)
+    if parent is None:
+        return [layer]
+    if not isinstance(parent, str):
+        raise InputError(f"{path}:{document.lines['extends',]}: extends should name one file.")
+    inherited = _file_layers(path.parent / Path(parent).expanduser(), [*children, path])
+    for ancestor in inherited:
+        ancestor.values.pop(("name",), None)  # a variant is named after its own file
+    return [*inherited, layer]
+
+
+def _layer_from(mapping: Mapping[str, Any], folder: Path, origin: str, lines: dict[KeyPath, int]) -> _Layer:
+    layer = _Layer(folder)
+    for written, value in _leaves(mapping, ()):
+        path = tuple(".".join(written).split("."))  # `optim.lr: 0.1` means the same as in a block
+        place = f"{origin}:{lines[written]}" if written in lines else origin
+        if path in layer.values:
+            raise InputError(f"{place}: {'.'.join(path)} is given twice, here and at {layer.places[path]}. Keep one.")
+        layer.set(path, value, place)
+    return layer
+
+
+def _leaves(mapping: Mapping[str, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    for name, value in mapping.items():
+        path = (*prefix, str(name))
+        if isinstance(value, Mapping) and ".".join(path) in SECTIONS:
+            yield from _leaves(value, path)
+        elif value is not None or ".".join(path) not in SECTIONS:  # a block with nothing under it changes nothing
+            yield path, os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _override_layer(overrides: Overrides) -> _Layer:
+    if isinstance(overrides, Mapping):
+        return _layer_from(overrides, Path.cwd(), "overrides", {})
+    layer = _Layer(Path.cwd())
+    for override in overrides:
+        name, equals, text = (part.strip() for part in override.partition("="))
+        if not equals or not name:
+            raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in optim.lr=3e-4.")
+        one = _layer_from({name: _override_value(text, override)}, layer.folder, f"override {override}", {})
+        layer.values |= one.values
+        layer.places |= one.places
+    return layer
+
+
+def _override_value(text: str, override: str) -> Any:
+    """Lists, blocks and quoted strings are YAML. Anything else is taken as typed, `#` and `:` included."""
+    if text in ("", "null", "~"):
+        return None
+    if (text[0], text[-1]) in [("[", "]"), ("{", "}"), ('"', '"'), ("'", "'")]:
+        return parse(text, f"override {override}").value
+    return Unquoted(text)
+
+
+def _apply(layer: _Layer, merged: _Layer) -> None:
+    values = {path: _anchored(path, value, layer.folder) for path, value in layer.values.items()}
+    for path, value in values.items():
+        if value != merged.values.get(path):
+            for stale in _belonging_to_old_value(path, value):
+                merged.values.pop(stale, None)
+    for path, value in values.items():
+        merged.set(path, value, layer.places[path])
+
+
+def _belonging_to_old_value(path: KeyPath, value: Any) -> list[KeyPath]:
+    if path[0] in SECTIONS and path[1:] == ("kind",):
+        return [(path[0], name) for name in SECTIONS[path[0]].foreign_keys(str(value))]
+    return _DROPS.get(path, [])
+
+
+def _anchored(path: KeyPath, value: Any, folder: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    if "\0" in value:
+        raise InputError(f"{'.'.join(path)} holds a NUL character. Remove it.")
+    is_tokenizer_file = path == ("data", "tokenizer") and (
+        value.endswith(".json") or (folder / value / "tokenizer.json").is_file()
+    )
+    return absolute(value, folder) if path in PATH_KEYS or is_tokenizer_file else value
+
+
+def _nest(values: dict[KeyPath, Any]) -> dict[str, Any]:
+    """Flat keys as blocks. A null stands for the key's default."""
+    nested: dict[str, Any] = {name: {} for name in SECTIONS}
+    known: set[KeyPath] = {(name,) for name in Config.model_fields}
+    known |= {(name, key) for name, section in SECTIONS.items() for key in section.model_fields}
+    for path, value in values.items():
+        if value is None and path in known:
+            continue
+        if path[0] in SECTIONS and len(path) > 1:
+            if isinstance(nested[path[0]], dict):  # otherwise validation refuses the block itself
+                nested[path[0]][".".join(path[1:])] = value
+        else:
+            nested[".".join(path)] = value
+    return nested

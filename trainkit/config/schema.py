@@ -1,0 +1,291 @@
+"""Every config key: its type, its limits, its default and what it means.
+
+A default of None stands for "derived from other keys" or "does not apply". Validation fills in the derived ones,
+so a saved config does not depend on a later release's rules.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from trainkit.base.hashing import sha256_json
+
+T = TypeVar("T")
+
+
+def _whole_number(value: Any) -> Any:
+    """People write 1e4 steps."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", value) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[str, Field(min_length=1)]  # a file, a folder, a glob or a URL
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Conflict(ValueError):
+    """Keys that are each valid but do not fit together. `key` is the one to point at."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+    # For each `kind`: the keys that not every kind has, with their defaults.
+    KINDS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    @classmethod
+    def foreign_keys(cls, kind: str) -> set[str]:
+        """The keys that only other kinds have."""
+        return {name for keys in cls.KINDS.values() for name in keys} - set(cls.KINDS.get(kind, ()))
+
+    def fill_in(self, kind: str) -> None:
+        for name in sorted(self.foreign_keys(kind)):
+            if getattr(self, name) is not None:
+                owners = " or ".join(other for other, keys in self.KINDS.items() if name in keys)
+                raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it.")
+        for name, default in self.KINDS[kind].items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+
+
+class DataConfig(Section):
+    kind: Literal["text", "tokens"] = key("text", "Text, or token bins made elsewhere.")
+    path: Location | None = key(None, "A file, folder, glob or URL. Left out: the built-in corpus.")
+    sha256: str | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
+    val_path: Location | None = key(None, "Validation data of its own, in place of `val_fraction`.")
+    test_path: Location | None = key(None, "Read only by `eval --split test`.")
+    val_fraction: float = key(0.1, "The share held back for validation: the tail of a text.", gt=0, lt=1)
+    encoding: str | None = key(None, "The encoding of files with no byte-order mark. Left out: UTF-8.")
+    tokenizer: Location | None = key(
+        None, "`char` (the default for text), `byte`, `bpe`, a Hub name or a tokenizer.json."
+    )
+    vocab_size: Count | None = key(None, "For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
+
+    KINDS = {"text": {"tokenizer": "char", "encoding": None}, "tokens": {"tokenizer": None}}
+
+    @field_validator("sha256")
+    @classmethod
+    def _is_a_hash(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", value):
+            raise ValueError("should be 64 hexadecimal digits")
+        return value and value.lower()
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_codec(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding that Python knows, such as cp1252 or utf-16-le") from None
+        return value
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.fill_in(self.kind)
+        if self.kind != "text" and self.path is None:
+            raise Conflict("kind", f"is {self.kind}, which needs data.path.")
+        if self.sha256 and self.path is None:
+            raise Conflict("sha256", "needs a data.path to check.")
+        if self.kind == "tokens" and self.tokenizer in ("char", "bpe"):
+            raise Conflict(
+                "tokenizer", "is learnt from text, and bins hold none. Name a tokenizer.json, or leave it out."
+            )
+        if self.tokenizer == "bpe":
+            self.vocab_size = self.vocab_size or 4096
+            if self.vocab_size < 257:
+                raise Conflict("vocab_size", "should be at least 257: the 256 bytes and end-of-text.")
+        elif self.vocab_size and self.tokenizer:
+            raise Conflict("vocab_size", f"is set by the tokenizer {self.tokenizer}. Remove it, or use bpe.")
+        return self
+
+
+class ModelConfig(Section):
+    kind: Literal["decoder", "gpt2"] = key("decoder", "`decoder` is the Llama and Qwen3 layout.")
+    layers: Count = key(4, "Blocks.", le=1024)
+    heads: Count = key(4, "Attention heads.")
+    width: Count = key(128, "The size of the residual stream.", le=2**16)
+    context: Count = key(64, "Tokens in a window.", le=2**20)
+    dropout: BelowOne = key(0.0, "The share of activations dropped in training.")
+    mlp_width: Count | None = key(None, "Left out: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
+    kv_heads: Count | None = key(None, "Key and value heads, shared by groups of heads. Left out: as many as `heads`.")
+    qk_norm: bool | None = key(None, "Normalise queries and keys, as Qwen3 does.")
+    rope_theta: Positive | None = key(None, "The base of the rotary positions.")
+    zero_init: bool | None = key(None, "Start output projections and the head at zero, and the rest large: for Muon.")
+    bias: bool | None = key(None, "Biases in linear layers and norms.")
+    tie_embeddings: bool | None = key(None, "Use the embedding matrix as the head.")
+
+    KINDS = {
+        "decoder": {"kv_heads": None, "qk_norm": True, "rope_theta": 1e4, "zero_init": False, "tie_embeddings": False},
+        "gpt2": {"bias": True, "tie_embeddings": True},
+    }
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.fill_in(self.kind)
+        if self.width % self.heads:
+            raise Conflict("heads", f"is {self.heads}, which does not divide model.width ({self.width}).")
+        if self.kind == "gpt2":
+            self.mlp_width = self.mlp_width or 4 * self.width
+            return self
+        self.mlp_width = self.mlp_width or 32 * math.ceil(self.width / 12)
+        self.kv_heads = self.kv_heads or self.heads
+        if self.heads % self.kv_heads:
+            raise Conflict("kv_heads", f"is {self.kv_heads}, which does not divide model.heads ({self.heads}).")
+        if self.width // self.heads % 2:
+            raise Conflict(
+                "heads", f"gives heads of size {self.width // self.heads}; rotary positions need an even size."
+            )
+        if self.zero_init and self.tie_embeddings:
+            raise Conflict("tie_embeddings", "cannot go with model.zero_init, which starts the head at zero.")
+        return self
+
+    def architecture(self) -> dict[str, Any]:
+        """What the stored weights depend on. Receipts hash this, so a key added later must default to None."""
+        return self.model_dump(mode="json", exclude_none=True, exclude={"dropout", "zero_init"})
+
+
+class OptimConfig(Section):
+    kind: Literal["adamw", "muon", "sgd"] = key("adamw", "`muon` trains the blocks' matrices, and AdamW the rest.")
+    lr: Positive | None = key(None, "The peak learning rate.")
+    schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the rate falls to `min_ratio`.")
+    warmup: CountOrZero | None = key(None, "Steps over which the rate rises. Left out: 5% of the steps.")
+    decay_fraction: float = key(
+        1.0, "The rate falls over this last share of the steps, and is flat before.", gt=0, le=1
+    )
+    min_ratio: float = key(0.1, "The final rate, as a share of the peak.", ge=0, le=1)
+    weight_decay: NotNegative | None = key(None, "On matrices only. With `muon`, only on those that it trains.")
+    clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
+    betas: Annotated[tuple[BelowOne, BelowOne] | None, BeforeValidator(_as_list)] = key(None, "AdamW's decay rates.")
+    momentum: BelowOne | None = key(None, "Nesterov momentum.")
+    newton_schulz_steps: Count | None = key(None, "Iterations that orthogonalise an update.", le=20)
+    embedding_lr: Positive | None = key(None, "AdamW's peak rate on embeddings. Left out: `adamw_lr`.")
+    adamw_lr: Positive | None = key(None, "AdamW's peak rate on the head and on vectors. Left out: half of `lr`.")
+
+    KINDS = {
+        "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
+        "muon": {
+            **{"lr": 0.02, "weight_decay": 0.0, "betas": (0.9, 0.95), "momentum": 0.9, "newton_schulz_steps": 5},
+            **{"embedding_lr": None, "adamw_lr": None},
+        },
+        "sgd": {"lr": 0.1, "weight_decay": 0.0, "momentum": 0.0},
+    }
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.fill_in(self.kind)
+        if self.kind == "muon" and self.lr:
+            self.adamw_lr = self.adamw_lr or self.lr / 2
+            self.embedding_lr = self.embedding_lr or self.adamw_lr
+        return self
+
+
+class TrainConfig(Section):
+    steps: Count | None = key(None, "Optimizer steps. Left out: 2000, or what `epochs` comes to.")
+    epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
+    batch: Count = key(12, "Examples a step, over all ranks and micro-batches.", le=2**24)
+    micro_batch: Count | None = key(None, "The most examples in memory at once, on each rank.")
+    eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
+    eval_examples: Count | None = key(
+        None, "The fixed part of the validation set scored on the way. Left out: 256 windows."
+    )
+    save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
+    keep: Count | Literal["all"] = key(3, "Newest generations kept, beside the best; or `all`.")
+    patience: Count | None = key(None, "Stop after this many evaluations in a row without a new best.")
+    sample_tokens: CountOrZero = key(400, "The length of the sample that `run` prints at the end.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = key("auto", "Of the products. Weights stay float32.")
+    compile: bool = key(False, "Run the training passes through `torch.compile`.")
+    deterministic: bool = key(True, "Use repeatable kernels on a GPU and under `compile`, which exact resume needs.")
+    threads: Count | None = key(None, "CPU threads on each rank. Left out: the cores, shared among the ranks.", le=1024)
+    parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _short_names(cls, value: Any) -> Any:
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(value), value)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.steps and self.epochs:
+            raise Conflict("epochs", "cannot go with train.steps. Keep one.")
+        if self.patience and not self.eval_every:
+            raise Conflict("patience", "counts evaluations, so train.eval_every cannot be 0.")
+        return self
+
+
+class Config(Section):
+    name: str = key(
+        "run", "Starts the run folder's name. Left out: the config file's name.", min_length=1, max_length=200
+    )
+    seed: CountOrZero = key(0, "All randomness is derived from it.")
+    device: str = key("auto", "`auto` (cuda, then mps, then cpu), `cpu`, `mps`, `cuda` or `cuda:N`.")
+    tags: Annotated[list[str], BeforeValidator(_as_list)] = key([], "Your own labels for the run.")
+    notes: str | None = key(None, "Your own words about the run.")
+    data: DataConfig = Field(default_factory=DataConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", value):
+            raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
+        return value
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    @property
+    def sha256(self) -> str:
+        return sha256_json(self.to_dict())
+
+    def sized(self, train_examples: int) -> Self:
+        """A copy with the keys filled in that depend on how much data there is."""
+        sized = self.model_copy(deep=True)
+        train = sized.train
+        if train.epochs:
+            train.steps, train.epochs = math.ceil(train.epochs * train_examples / train.batch), None
+        train.steps = train.steps or 2000
+        train.eval_examples = train.eval_examples or 256
+        if sized.optim.warmup is None:
+            sized.optim.warmup = train.steps // 20
+        return sized
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "data": DataConfig,
+    "model": ModelConfig,
+    "optim": OptimConfig,
+    "train": TrainConfig,
+}
+
+
+def all_keys() -> list[str]:
+    """Every key, dotted."""
+    nested = [f"{name}.{field}" for name, section in SECTIONS.items() for field in section.model_fields]
+    return [*Config.model_fields, *nested]
+
+
+def filled(value: T | None) -> T:
+    """A key that validation or `Config.sized` has filled in, though its type admits None."""
+    if value is None:
+        raise AssertionError("a derived config key was read before it was filled in")
+    return value
