@@ -1,0 +1,95 @@
+"""Making a new run folder. It appears whole, so a kill at any moment leaves either no run or one that resumes."""
+
+import itertools
+import platform
+import re
+import shlex
+import shutil
+import socket
+import sys
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import trainkit
+from trainkit.base import files, machine
+from trainkit.base.hashing import sha256_json
+from trainkit.config.yaml_text import dump_yaml
+from trainkit.runs.folder import CONFIG, LOG, MANIFEST, METRICS, SCHEMA, STATUS
+from trainkit.runs.heartbeat import stamped
+
+
+def create_run(
+    root: Path,
+    name: str,
+    seed: int,
+    config: dict[str, Any],
+    manifest: Mapping[str, Any],
+    contents: Mapping[str, Path | bytes],
+) -> Path:
+    """Make the folder, with `manifest` added to the usual entries and `contents` (files or bytes) copied in."""
+    files.make_folder(root)
+    safe_name = re.sub(r"[^\w.+-]+", "-", name).strip(".-").encode()[:120].decode(errors="ignore") or "run"
+    stem = f"{safe_name}_seed{seed:02}_{datetime.now():%Y%m%d%H%M%S}"
+    entries = _first_manifest(name, seed, config) | dict(manifest)
+    for number in itertools.count(1):
+        path = root / (stem if number == 1 else f"{stem}-{number}")
+        if path.exists():
+            continue
+        try:
+            with files.replacing(path) as folder:
+                folder.mkdir()
+                written = {
+                    MANIFEST: files.json_bytes(entries | {"run_id": path.name}),
+                    STATUS: files.json_bytes(stamped({"phase": "starting", "step": 0}, folder)),
+                    CONFIG: dump_yaml(config).encode(),
+                    METRICS: b"",
+                    LOG: b"",
+                }
+                _fill(folder, written | dict(contents))
+            break
+        except OSError:
+            if not path.exists():  # otherwise another process took the name first
+                raise
+    return path
+
+
+def _fill(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, folder / name)
+        else:
+            (folder / name).write_bytes(content)
+
+
+def _first_manifest(name: str, seed: int, config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "kind": "script",
+        "run_id": None,
+        "name": name,
+        "seed": seed,
+        "state": "running",
+        "started_at": machine.now(),
+        "finished_at": None,
+        "wall_seconds": 0.0,
+        "peak_memory_bytes": 0,
+        "code_commit": machine.git_sha(),
+        "code_dirty": machine.git_is_dirty(),
+        "config_sha256": sha256_json(config),
+        "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "host": socket.gethostname(),
+        "python": platform.python_version(),
+        "torch": _torch_version(),
+        "trainkit": trainkit.__version__,
+    }
+
+
+def _torch_version() -> str:
+    if "torch" in sys.modules:
+        return str(sys.modules["torch"].__version__)
+    from importlib.metadata import version
+
+    return version("torch")

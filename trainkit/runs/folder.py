@@ -1,0 +1,108 @@
+"""Reading a run folder. Readers take no lock and write nothing, except the `stop` file."""
+
+import socket
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import TrainkitError
+from trainkit.base.files import check_schema, read_json
+from trainkit.runs.generation import Binding
+from trainkit.runs.metrics import Row, read_metrics
+from trainkit.runs.store import Store
+
+SCHEMA = 1  # of the whole folder
+MANIFEST, CONFIG, STATUS, METRICS, LOG, STOP = (
+    "manifest.json",
+    "config.yaml",
+    "status.json",
+    "metrics.jsonl",
+    "log.txt",
+    "stop",
+)
+SILENCE = 60  # seconds without a heartbeat after which a writer on another machine counts as gone
+
+
+class RunFolder:
+    """A run as it was when first looked at. Make a new one to look again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """{} if it is damaged; `checked_manifest` refuses instead."""
+        return read_json(self.path / MANIFEST)
+
+    def checked_manifest(self) -> dict[str, Any]:
+        if "state" not in self.manifest:
+            raise TrainkitError(
+                f"{self.path / MANIFEST} is damaged. Restore it from a copy; "
+                "`trainkit.load_checkpoint` can still read the weights under checkpoints/."
+            )
+        check_schema(self.manifest, SCHEMA, self.path / MANIFEST)
+        return self.manifest
+
+    @cached_property
+    def status(self) -> dict[str, Any]:
+        return read_json(self.path / STATUS)
+
+    @property
+    def kind(self) -> str:
+        return str(self.manifest.get("kind", "unknown"))
+
+    @cached_property
+    def state(self) -> str:
+        """The manifest's state, or "interrupted" when it says running and the writer is gone."""
+        state = str(self.manifest.get("state", "damaged"))
+        if state == "running" and not self._writer_is_alive():
+            state = str(read_json(self.path / MANIFEST).get("state", "damaged"))  # it may just have finished
+            return "interrupted" if state == "running" else state
+        return state
+
+    @property
+    def seconds(self) -> float:
+        """Time spent so far, over all attempts."""
+        return float(max(self.manifest.get("wall_seconds") or 0, self.status.get("seconds") or 0))
+
+    @property
+    def store(self) -> Store:
+        binding = self.manifest.get("binding")
+        return Store(self.path / "checkpoints", Binding(**binding) if binding else None)
+
+    def metrics(self) -> list[Row]:
+        return read_metrics(self.path / METRICS)
+
+    def summary(self) -> dict[str, Any]:
+        """The line that `ls` shows."""
+        return {
+            "run_id": self.id,
+            "run_dir": str(self.path),
+            "name": self.manifest.get("name"),
+            "kind": self.kind,
+            "state": self.state,
+            **{key: self.status.get(key) for key in ("step", "total_steps", "loss", "val_loss")},
+            "wall_seconds": self.seconds,
+            "started_at": self.manifest.get("started_at"),
+        }
+
+    def _writer_is_alive(self) -> bool:
+        writer, beat = self.status.get("writer"), self.status.get("updated_at", 0)
+        if not isinstance(writer, dict):
+            return False
+        if writer.get("host") != socket.gethostname():
+            return bool(time.time() - beat < SILENCE)
+        import psutil
+
+        try:
+            process = psutil.Process(writer["pid"])
+            same_process = process.create_time() < beat + 2  # a later process may have been given the same id
+            same_folder = self.path.stat().st_ino == writer["inode"]  # nobody writes to a copy
+            return bool(same_process and same_folder and process.status() != psutil.STATUS_ZOMBIE)
+        except (psutil.Error, OSError, KeyError):
+            return False

@@ -1,0 +1,114 @@
+"""One checkpoint generation: a folder of files, sealed by a receipt."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trainkit.base.errors import TrainkitError
+from trainkit.base.files import check_schema, json_bytes, read_json
+from trainkit.base.hashing import sha256_file, sha256_json
+
+SCHEMA = 1
+WEIGHTS, OPTIMIZER, INFO, RECEIPT = "model.safetensors", "optimizer.safetensors", "checkpoint.json", "receipt.json"
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a generation's weights mean: they fit one architecture, and one tokenizer or list of labels."""
+
+    model_sha256: str
+    label_schema_sha256: str
+
+
+@dataclass(frozen=True, order=True)
+class Generation:
+    sequence: int
+    step: int
+    path: Path
+
+    @staticmethod
+    def at(path: Path) -> "Generation | None":
+        named = re.fullmatch(r"(\d+)-step(\d+)", path.name)
+        return Generation(int(named[1]), int(named[2]), path) if named and path.is_dir() else None
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def info(self) -> dict[str, Any]:
+        return read_json(self.path / INFO)
+
+    def result(self) -> dict[str, Any]:
+        """What a command reports of it. The figures are those of the latest evaluation, made at `val_step`."""
+        info = self.info()
+        return {
+            "step": self.step,
+            "val_loss": None,
+            **info.get("figures", {}),
+            "weights_sha256": info.get("weights_sha256"),
+        }
+
+    def receipt(self) -> dict[str, Any]:
+        """The receipt, or {} if it is not as it was written."""
+        receipt = read_json(self.path / RECEIPT)
+        return receipt if receipt.get("seal") == _seal(receipt) else {}
+
+    def problems(self, binding: Binding | None) -> list[str]:
+        """All that is wrong with this generation. It reads every byte."""
+        receipt = read_json(self.path / RECEIPT)
+        files = receipt.get("files")
+        if not isinstance(files, dict):
+            return [f"{RECEIPT} is missing or damaged"]
+        intact = receipt.get("seal") == _seal(receipt)
+        if intact:
+            check_schema(receipt, SCHEMA, self.path / RECEIPT)
+        problems = [problem for name, sha256 in files.items() if (problem := self._file_problem(name, sha256))]
+        problems += [f"{RECEIPT} does not list {name}" for name in (WEIGHTS, INFO) if name not in files]
+        if binding and receipt.get("modelSha256") != binding.model_sha256:
+            problems.append("it was saved from another model (modelSha256 differs)")
+        if binding and receipt.get("labelSchemaSha256") != binding.label_schema_sha256:
+            problems.append("it was saved with another tokenizer or other labels (labelSchemaSha256 differs)")
+        return problems if intact else [*problems, f"{RECEIPT} has changed since it was written"]
+
+    def check(self, binding: Binding | None) -> None:
+        if problems := self.problems(binding):
+            raise TrainkitError(
+                f"The checkpoint {self.path} cannot be used: {'; '.join(problems)}. "
+                "`trainkit verify` lists the sound ones, and `trainkit rollback --to STEP` goes back to one."
+            )
+
+    def _file_problem(self, name: str, sha256: str) -> str | None:
+        path = self.path / name
+        escapes = PurePosixPath(name).is_absolute() or ".." in name.split("/") or re.search(r"[\\:\0]", name)
+        if escapes or not path.resolve().is_relative_to(self.path.resolve()):
+            return f"{RECEIPT} names {name!r}, a path that leaves the generation"
+        try:
+            return None if sha256_file(path) == sha256 else f"{name} does not match its hash"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+
+
+def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision: str) -> None:
+    """Add checkpoint.json and the receipt to a folder that holds a generation's other files."""
+    files = {
+        path.relative_to(folder).as_posix(): sha256_file(path) for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    (folder / INFO).write_bytes(json_bytes({"schema": SCHEMA, **info, "weights_sha256": files[WEIGHTS]}))
+    receipt = {
+        "schema": SCHEMA,
+        "modelSha256": binding.model_sha256,
+        "labelSchemaSha256": binding.label_schema_sha256,
+        "datasetRevision": dataset_revision,
+        "reviewedSamplesSeen": 0,
+        "checkpointPrefix": "model",
+        "ancestors": info["ancestors"],  # also in checkpoint.json, so that damage to one file does not hide the line
+        "files": files | {INFO: sha256_file(folder / INFO)},
+    }
+    (folder / RECEIPT).write_bytes(json_bytes(receipt | {"seal": _seal(receipt)}))
+
+
+def _seal(receipt: dict[str, Any]) -> str:
+    return sha256_json({name: value for name, value in receipt.items() if name != "seal"})

@@ -1,0 +1,63 @@
+"""Finding runs: by folder, id or prefix, or the newest that a command can apply to."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError, suggestion
+from trainkit.base.files import UNFINISHED
+from trainkit.runs.folder import MANIFEST, RunFolder
+
+PathLike = str | os.PathLike[str]
+
+
+def runs_root(root: PathLike | None = None) -> Path:
+    return Path(root or os.environ.get("TRAINKIT_RUNS") or "experiments/runs").expanduser().absolute()
+
+
+def list_runs(root: PathLike | None = None) -> list[RunFolder]:
+    """The runs under `root`, oldest first."""
+    return sorted(_runs_under(runs_root(root)), key=lambda run: (str(run.manifest.get("started_at")), run.id))
+
+
+def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:
+    """The run that a folder, an id or a unique prefix names."""
+    name, root = os.fspath(name), runs_root(root)
+    for folder in (Path(name).expanduser(), root / name):
+        if name and (folder / MANIFEST).is_file():
+            return RunFolder(folder.resolve())
+    runs = _runs_under(root)
+    matches = sorted(run.id for run in runs if name and run.id.startswith(name))
+    if len(matches) == 1:
+        return RunFolder(root / matches[0])
+    if matches:
+        shown = "".join(f"\n  {match}" for match in matches[-10:])
+        raise InputError(f"{name} starts the ids of {len(matches)} runs. Give more of one:{shown}")
+    if name and Path(name).exists():
+        raise InputError(f"{name} is not a run folder: it has no {MANIFEST}. `trainkit ls` lists the runs.")
+    advice = suggestion(name, [run.id for run in runs]) or " `trainkit ls` lists the runs."
+    raise InputError(f"There is no run {name!r} in {root}.{advice}")
+
+
+def choose_run(
+    name: PathLike | None,
+    root: PathLike | None = None,
+    fits: Callable[[RunFolder], bool] = lambda _: True,
+    wanted: str = "run",
+) -> RunFolder:
+    """The run named or, if none is, the newest that `fits`. `wanted` describes such a run."""
+    if name is not None:
+        return find_run(name, root)
+    runs = list_runs(root)
+    for run in reversed(runs):
+        if fits(run):
+            say(f"Using the newest {wanted}: {run.id}")
+            return run
+    advice = "`trainkit ls` lists the runs." if runs else "Start one with `trainkit run CONFIG`."
+    raise InputError(f"There is no {wanted} in {runs_root(root)}. {advice}")
+
+
+def _runs_under(root: Path) -> list[RunFolder]:
+    folders = root.iterdir() if root.is_dir() else []
+    return [RunFolder(path) for path in folders if not path.name.startswith(UNFINISHED) and (path / MANIFEST).is_file()]

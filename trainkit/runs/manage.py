@@ -1,0 +1,117 @@
+"""What can be done to a run without loading a model: describe, verify, pause, roll back, delete."""
+
+import time
+from typing import Any
+
+from trainkit.base import files
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_file
+from trainkit.config.yaml_text import load_yaml
+from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STATUS, STOP, RunFolder
+from trainkit.runs.generation import INFO, WEIGHTS
+from trainkit.runs.lock import locked
+from trainkit.runs.metrics import MetricsWriter, read_metrics
+
+
+def describe(run: RunFolder) -> dict[str, Any]:
+    store = run.store
+    line, best = store.line(), store.best()
+    generations = [
+        {
+            "name": generation.name,
+            "step": generation.step,
+            **{key: generation.info().get(key) for key in ("score", "saved_at", "weights_sha256")},
+            "bytes": files.disk_use(generation.path),
+            "current": generation in line[:1],
+            "best": generation == best,
+            "set_aside": generation not in line,
+        }
+        for generation in store.generations()
+    ]
+    return run.summary() | {
+        "error": run.manifest.get("error"),
+        "disk_bytes": files.disk_use(run.path),
+        "generations": generations,
+        "config": load_yaml(run.path / CONFIG) if (run.path / CONFIG).exists() else {},
+        "manifest": run.manifest,
+    }
+
+
+def verify(run: RunFolder) -> dict[str, list[str]]:
+    """Check every hash in the folder. For each thing checked, what is wrong with it."""
+    if "state" not in run.manifest:
+        report = {MANIFEST: ["it is damaged"]}
+    else:
+        copies = run.checked_manifest().get("copies", {})
+        report = {name: _copy_problems(run, name, sha256) for name, sha256 in copies.items()}
+    store = run.store
+    if store.pointer_is_damaged():
+        report["checkpoints/CURRENT"] = ["it names no generation"]
+    for generation in store.generations():
+        problems = generation.problems(store.binding)
+        if generation.path.exists():  # a live run may have pruned it meanwhile
+            report[f"checkpoints/{generation.name}"] = problems
+    for info in sorted(run.path.rglob(INFO)) if run.kind == "script" else []:  # written by `save_checkpoint`
+        name = info.with_name(WEIGHTS).relative_to(run.path).as_posix()
+        report[name] = _copy_problems(run, name, files.read_json(info).get("weights_sha256"))
+    return report
+
+
+def _copy_problems(run: RunFolder, name: str, sha256: str | None) -> list[str]:
+    path = run.path / name
+    if not path.resolve().is_relative_to(run.path.resolve()) or not path.is_file():
+        return ["it is missing"]
+    return [] if sha256_file(path) == sha256 else ["it does not match its hash"]
+
+
+def pause(run: RunFolder, wait: float) -> RunFolder:
+    """Ask the writer to save and exit, wait up to `wait` seconds for it, and give the run as it then is."""
+    if run.state != "running":
+        raise InputError(f"{run.id} is {run.state}, not running, so there is nothing to pause.")
+    files.write_bytes(run.path / STOP, b"")
+    deadline = time.monotonic() + wait
+    while (run := RunFolder(run.path)).state == "running" and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return run
+
+
+def rollback(run: RunFolder, to: str) -> dict[str, Any]:
+    """Make another generation the current one. Nothing is deleted, so a second rollback can undo it."""
+    with locked(run.path):
+        run = RunFolder(run.path)
+        manifest, store = run.checked_manifest(), run.store
+        store.recover()
+        target = store.find(to)
+        target.check(store.binding)
+        info, was_set_aside = target.info(), target not in store.line()
+        rows = read_metrics(run.path / METRICS, info["metrics_bytes"])
+        if target != store.current():
+            # First the state: a crash after it leaves a run that `resume` takes up, and rewinds properly.
+            files.write_json(run.path / MANIFEST, manifest | {"state": "paused", "error": None, **target.result()})
+            store.move_to(target)
+        metrics = MetricsWriter(run.path / METRICS)
+        metrics.rewind(0 if was_set_aside else target.step, run.seconds, "rollback")
+        metrics.append(rows if was_set_aside else [])  # rows that an earlier rollback superseded count again
+        metrics.sync()
+        state = RunFolder(run.path).state
+        latest = {
+            "step": target.step,
+            "loss": rows[-1].get("loss") if rows else None,
+            "val_loss": target.result()["val_loss"],
+        }
+        files.write_json(run.path / STATUS, run.status | latest | {"phase": state})
+    return {"run_id": run.id, "run_dir": str(run.path), "state": state, "generation": target.name, **target.result()}
+
+
+def check_removable(run: RunFolder) -> None:
+    if run.state == "running":
+        raise InputError(f"{run.id} is running. Stop it first: trainkit pause {run.id}")
+    if "run_id" not in run.manifest and not (run.path / METRICS).exists():  # manifest.json is a common name
+        raise InputError(f"{run.path} does not look like a run folder, so it is left alone.")
+
+
+def delete(run: RunFolder) -> None:
+    check_removable(run)
+    with locked(run.path):
+        (run.path / MANIFEST).unlink()  # from here on it is not a run, so nothing can reopen it
+    files.remove(run.path)

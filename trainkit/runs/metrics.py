@@ -1,0 +1,93 @@
+"""metrics.jsonl: append-only, one object a line.
+
+A value that is not finite is written as null. A line with `rewind` says that training went back to its `step`,
+which supersedes the earlier rows beyond that step.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.files import fsync
+
+Row = dict[str, Any]
+
+
+def plain(value: Any) -> Any:
+    """A value that strict JSON can hold: tensors and arrays as numbers and lists, NaN and infinities as None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value)
+
+
+class MetricsWriter:
+    """Appends rows. Only the holder of the run's lock may make one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._drop_torn_line()
+
+    def append(self, rows: Iterable[Row]) -> None:
+        lines = "".join(json.dumps(plain(row), separators=(",", ":")) + "\n" for row in rows)
+        try:
+            with self.path.open("ab") as file:
+                file.write(lines.encode())
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
+
+    def rewind(self, step: int, seconds: float, reason: str) -> None:
+        self.append([{"step": step, "t": round(seconds, 3), "rewind": reason}])
+
+    def sync(self) -> int:
+        """Put the rows on the disk, and give the file's size."""
+        fsync(self.path)
+        return self.path.stat().st_size
+
+    def _drop_torn_line(self) -> None:
+        with self.path.open("a+b") as file:
+            size = end = file.seek(0, os.SEEK_END)
+            while end:
+                start = file.seek(max(0, end - 4096))
+                newline = file.read(end - start).rfind(b"\n")
+                end = start + newline + 1
+                if newline >= 0:
+                    break
+            if end < size:
+                file.truncate(end)
+
+
+def read_metrics(path: Path, size: int = -1) -> list[Row]:
+    """The rows that still count, one for each step. `size` reads the file as it was when it had that many bytes."""
+    try:
+        with path.open("rb") as file:
+            lines = file.read(size).split(b"\n")[:-1]  # what follows the last newline is torn
+    except FileNotFoundError:
+        return []
+    rows: list[Row] = []
+    for line in lines:
+        try:
+            row = json.loads(line)
+            step = row["step"]
+            while rows and rows[-1]["step"] > step:
+                rows.pop()
+        except (ValueError, KeyError, TypeError):
+            continue
+        if "rewind" in row:
+            continue
+        if rows and rows[-1]["step"] == step:
+            rows[-1] |= row
+        else:
+            rows.append(row)
+    return rows

@@ -1,0 +1,153 @@
+"""Writing a run. `trainkit run` and a user's own loop both go through `Run`."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from trainkit.base import files, machine
+from trainkit.base.errors import InputError, explain
+from trainkit.base.hashing import sha256_json
+from trainkit.base.signals import StopSignals
+from trainkit.config.yaml_text import dump_yaml
+from trainkit.runs.create import create_run
+from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
+from trainkit.runs.heartbeat import Heartbeat
+from trainkit.runs.locate import PathLike, find_run, runs_root
+from trainkit.runs.lock import locked
+from trainkit.runs.metrics import MetricsWriter, plain
+
+END_STATES = ("completed", "paused", "failed", "cancelled")
+
+
+class RunWriter:
+    """An open run folder: its lock, manifest, metrics and heartbeat. Leaving the `with` block ends the run."""
+
+    def __init__(self, path: Path) -> None:
+        self.dir, self.run_id = path, path.name
+        with ExitStack() as stack:
+            stack.enter_context(locked(path))
+            before = RunFolder(path)
+            self.manifest = before.checked_manifest()
+            files.remove_unfinished(path)
+            self.metrics = MetricsWriter(path / METRICS)
+            self._held = stack.pop_all()
+        self._clock_zero = time.monotonic() - before.seconds
+        self._status = {"step": 0} | before.status
+        self._begun = self._ended = False
+
+    @property
+    def seconds(self) -> float:
+        """Time spent, over all attempts."""
+        return time.monotonic() - self._clock_zero
+
+    def begin(self, config: dict[str, Any], **manifest: Any) -> None:
+        """Start an attempt. Until this is called, closing the writer leaves the run as it was."""
+        if self.manifest["state"] != "running" or self._status.get("phase") != "starting":
+            (self.dir / STOP).unlink(missing_ok=True)  # it was meant for an earlier attempt
+        self.set_status(phase="training")
+        self._held.enter_context(Heartbeat(self.dir, self._status, lambda: self.seconds))
+        self._begun = True
+        self.manifest.pop("error", None)
+        self.write_manifest(state="running", finished_at=None, config_sha256=sha256_json(config), **manifest)
+        files.write_bytes(self.dir / CONFIG, dump_yaml(config).encode())
+
+    def set_status(self, **fields: Any) -> None:
+        """Change what status.json says at the next heartbeat: `phase`, `step`, `total_steps` or any other field."""
+        self._status.update(fields)
+
+    def write_manifest(self, **extra: Any) -> None:
+        """Add `extra` to the manifest. It is on the disk when this returns."""
+        self.manifest.update(plain(extra))
+        files.write_json(self.dir / MANIFEST, self.manifest)
+
+    def finish(self, state: str = "completed", **extra: Any) -> None:
+        """Record how the run ended, with `extra` in the manifest, and let go of the folder."""
+        if state not in END_STATES:
+            raise InputError(f"A run cannot end as {state!r}. Use one of: {', '.join(END_STATES)}.")
+        if self._ended:
+            return
+        self._ended = True
+        with self._held:
+            self.set_status(phase=state, seconds_left=None)
+            peak = max(
+                self.manifest["peak_memory_bytes"], extra.pop("peak_memory_bytes", machine.peak_process_memory())
+            )
+            self.metrics.sync()
+            ending = {"finished_at": machine.now(), "wall_seconds": round(self.seconds, 3), "peak_memory_bytes": peak}
+            self.write_manifest(state=state, **ending | extra)
+            (self.dir / STOP).unlink(missing_ok=True)
+
+    def fail(self, cause: str, state: str = "failed") -> None:
+        with suppress(OSError):  # on a full disk, the first error is the one to show
+            self.finish(state, error=cause)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._ended or not self._begun:
+            self._held.close()
+        elif error is None or (isinstance(error, SystemExit) and not error.code):
+            self.finish(self._state_at_exit())
+        else:
+            self.fail(explain(error), "cancelled" if isinstance(error, KeyboardInterrupt) else "failed")
+
+    def _state_at_exit(self) -> str:
+        return "completed"
+
+
+class Run(RunWriter):
+    """A run folder for a training loop of your own. `resume_id` (an id, a prefix or a folder) reopens one."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Mapping[str, Any],
+        root: PathLike = "experiments/runs",
+        seed: int = 0,
+        resume_id: str | None = None,
+    ) -> None:
+        root = runs_root(None if root == "experiments/runs" else root)  # the default gives way to TRAINKIT_RUNS
+        self.config = dict(config)
+        if resume_id is None:
+            path = create_run(root, name, seed, plain(config), {}, {})
+        elif (earlier := find_run(resume_id, root)).kind == "train":
+            raise InputError(f"{earlier.id} was made by `trainkit run`. Continue it with `trainkit resume`.")
+        else:
+            path = earlier.path
+        super().__init__(path)
+        self._signals: StopSignals | None = None
+        self._stop_seen = False
+        self._logged = bool(self.metrics.path.stat().st_size)
+        with ExitStack() as on_error:
+            on_error.push(self)
+            self.begin(plain(config))
+            on_error.pop_all()
+
+    def log(self, **values: Any) -> None:
+        """Append a row of metrics. Left out, `step` is one more than the last. Going back supersedes later rows."""
+        if self._ended:
+            raise InputError(f"{self.run_id} has finished. Reopen it with resume_id to log more.")
+        step = values.pop("step", None)
+        step = self._status["step"] + self._logged if step is None else int(step)
+        values = {name: plain(value) for name, value in values.items() if value is not None}
+        self.metrics.append([{"step": step, "t": round(self.seconds, 3), **values}])
+        self.set_status(step=step, **{name: values[name] for name in ("loss", "val_loss") if name in values})
+        self._logged = True
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether `trainkit pause` or a signal has asked the loop to save and exit.
+
+        Signals are caught from the first look on, so a loop that never asks keeps its usual Ctrl-C.
+        """
+        if self._signals is None and not self._ended:
+            self._signals = self._held.enter_context(StopSignals())
+        self._stop_seen |= bool(self._signals and self._signals.received) or (self.dir / STOP).exists()
+        return self._stop_seen
+
+    def _state_at_exit(self) -> str:
+        return "paused" if self._stop_seen else "completed"
