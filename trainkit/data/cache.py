@@ -1,0 +1,51 @@
+"""Prepared data, kept under a hash of all that it was made from."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainkit.base import files
+from trainkit.base.console import say
+from trainkit.base.hashing import sha256_file, sha256_json
+
+SCHEMA = 1  # part of every key: raise it when a builder's output changes
+INDEX = "prepared.json"
+
+
+def data_root() -> Path:
+    return Path(os.environ.get("TRAINKIT_DATA") or "experiments/data").expanduser().absolute()
+
+
+def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+    """The folder that `build` fills for these inputs, and the facts that it returned, with `files` (name to hash).
+
+    Of several processes that want the same entry, one builds it and the others wait.
+    """
+    folder = data_root() / kind / sha256_json([SCHEMA, inputs])[:24]
+    if facts := _sound_entry(folder):
+        return folder, facts
+    import filelock
+
+    files.make_folder(folder.parent)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if facts := _sound_entry(folder):
+            return folder, facts
+        if folder.exists():
+            say(f"The prepared data in {folder} is damaged. Building it again.")
+        for stale in [folder, *folder.parent.glob(f"{files.UNFINISHED}*-{folder.name}")]:
+            files.remove(stale)
+        with files.replacing(folder) as scratch:
+            scratch.mkdir()
+            facts = {"schema": SCHEMA, **build(scratch)}
+            facts["files"] = {path.name: sha256_file(path) for path in sorted(scratch.iterdir())}
+            (scratch / INDEX).write_bytes(files.json_bytes(facts))
+    return folder, facts
+
+
+def _sound_entry(folder: Path) -> dict[str, Any]:
+    facts = files.read_json(folder / INDEX)
+    try:
+        return facts if all(sha256_file(folder / name) == sha256 for name, sha256 in facts["files"].items()) else {}
+    except (KeyError, FileNotFoundError):
+        return {}

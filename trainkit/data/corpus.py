@@ -1,0 +1,198 @@
+"""From source files to a tokenizer and token bins, through the cache."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_json
+from trainkit.config.schema import DataConfig, filled
+from trainkit.data import tokenizer as definitions
+from trainkit.data.bins import Tokens, write_bin
+from trainkit.data.cache import cached
+from trainkit.data.sources import SourceFile, Sources, fingerprint
+from trainkit.data.text import BREAK, between, read_text
+from trainkit.data.tokenize import bpe_sample, tokenize
+from trainkit.data.tokenizer import Tokenizer, code_points
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: Tokens
+    revision: str  # a hash of the tokens
+    text_bytes: int | None  # the text's size in UTF-8, with one byte for each break; None when there is no text
+    has_breaks: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    train: Split
+    val: Split
+
+    @property
+    def revision(self) -> str:
+        return sha256_json([self.train.revision, self.val.revision])
+
+
+def prepare_corpus(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None = None) -> Corpus:
+    """`tokenizer` is the one that a run already has; without it, the config's is made."""
+    if data.kind == "tokens":
+        return _from_bins(data, sources, tokenizer)
+    train = _Text(sources["path"], data.encoding)
+    if "val_path" in sources:
+        val = _Text(sources["val_path"], data.encoding)
+    else:  # The text is cut before anything is learnt or windowed, so no validation text is ever trained on.
+        cut = int(train.survey()["characters"] * (1 - data.val_fraction))
+        train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
+    tokenizer = tokenizer or _make_tokenizer(data, train, val)
+    return Corpus(tokenizer, train.split(tokenizer), val.split(tokenizer))
+
+
+def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer) -> Split:
+    """Other data, whole, for a model that is already trained. A .bin is taken as tokens, and all else as text."""
+    if files[0].name.endswith(".bin"):
+        return _bin_split(files, tokenizer, has_text=data.tokenizer is not None)
+    return _Text(files, data.encoding).split(tokenizer)
+
+
+@dataclass(frozen=True)
+class _Text:
+    """The characters of some files from `start` up to `stop`."""
+
+    files: list[SourceFile]
+    encoding: str | None
+    start: int = 0
+    stop: int | None = None
+
+    def __str__(self) -> str:
+        first = self.files[0]
+        return str(first.path) if len(self.files) == 1 else str(first.path).removesuffix(first.name)
+
+    @property
+    def content(self) -> list[Any]:
+        return [fingerprint(self.files), Path(self.files[0].name).suffixes, self.encoding]
+
+    @property
+    def length(self) -> int:
+        return int(self.survey()["characters"] if self.stop is None else self.stop) - self.start
+
+    def read(self, label: str, length: int | None) -> Iterator[str]:
+        with Progress(label, length, unit=units.count) as progress:
+            for piece in between(read_text((file.path for file in self.files), self.encoding), self.start, self.stop):
+                yield piece
+                progress.advance(len(piece))
+
+    def survey(self) -> dict[str, Any]:
+        """Of the whole files: how many characters they hold, and which."""
+
+        def build(_: Path) -> dict[str, Any]:
+            seen, count = np.zeros(0x110000, dtype=bool), 0
+            for piece in _Text(self.files, self.encoding).read("reading", None):
+                seen[code_points(piece)] = True
+                count += len(piece)
+            if not count:
+                raise InputError(f"{self} holds no text.")
+            return {"characters": count, "alphabet": "".join(map(chr, np.flatnonzero(seen))).replace(BREAK, "")}
+
+        return cached("surveys", self.content, build)[1]
+
+    def split(self, tokenizer: Tokenizer) -> Split:
+        def build(folder: Path) -> dict[str, Any]:
+            facts = {"text_bytes": 0, "has_breaks": False}
+
+            def measured(pieces: Iterable[str]) -> Iterator[str]:
+                for piece in pieces:
+                    facts["text_bytes"] += len(piece.encode(errors="replace"))  # a break becomes one byte
+                    facts["has_breaks"] |= BREAK in piece
+                    yield piece
+
+            ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self))
+            write_bin(folder / "tokens.bin", ids, tokenizer.vocab_size)
+            (folder / definitions.FILE).write_bytes(tokenizer.definition.encode())
+            return facts
+
+        folder, facts = cached("bins", [self.content, self.start, self.stop, tokenizer.sha256], build)
+        return Split(
+            Tokens(folder / "tokens.bin"), facts["files"]["tokens.bin"], facts["text_bytes"], facts["has_breaks"]
+        )
+
+
+def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
+    if data.tokenizer == "char":
+        return Tokenizer(definitions.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
+    if data.tokenizer != "bpe":
+        return Tokenizer(definitions.named_definition(filled(data.tokenizer)))
+    vocab_size = filled(data.vocab_size)
+
+    def build(folder: Path) -> dict[str, Any]:
+        sample = bpe_sample(train.read("sampling", train.length), train.length)
+        say(f"Learning BPE merges from {units.count(sum(map(len, sample)))} characters of the training split.")
+        (folder / definitions.FILE).write_bytes(definitions.bpe_definition(sample, vocab_size).encode())
+        return {}
+
+    tokenizer = Tokenizer.from_file(
+        cached("tokenizers", [train.content, train.stop, vocab_size], build)[0] / definitions.FILE
+    )
+    if tokenizer.vocab_size < vocab_size:
+        say(
+            f"The text has merges for a vocabulary of {tokenizer.vocab_size:,}, fewer than the {vocab_size:,} asked for."
+        )
+    return tokenizer
+
+
+def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) -> Corpus:
+    if tokenizer is None and data.tokenizer:
+        tokenizer = Tokenizer(definitions.named_definition(data.tokenizer))
+    if tokenizer is None:
+        vocab_size = data.vocab_size or 1 + max(
+            int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
+        )
+        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}, and samples show ids.")
+        tokenizer = Tokenizer(definitions.numbers_definition(vocab_size))
+    has_text = data.tokenizer is not None
+    if "val_path" in sources:
+        train = _bin_split(sources["path"], tokenizer, has_text=False)
+        return Corpus(tokenizer, train, _bin_split(sources["val_path"], tokenizer, has_text))
+    cut = int(len(_one_bin(sources["path"])) * (1 - data.val_fraction))
+    train = _bin_split(sources["path"], tokenizer, has_text=False, stop=cut)
+    return Corpus(tokenizer, train, _bin_split(sources["path"], tokenizer, has_text, start=cut))
+
+
+def _one_bin(files: list[SourceFile]) -> Tokens:
+    if len(files) > 1:
+        raise InputError(f"data.kind tokens takes one bin, not {len(files)} files. Join them with cat.")
+    tokens = Tokens(files[0].path)
+    if not len(tokens):
+        raise InputError(f"{tokens.path} is empty.")
+    return tokens
+
+
+def _bin_split(
+    files: list[SourceFile], tokenizer: Tokenizer, has_text: bool, start: int = 0, stop: int | None = None
+) -> Split:
+    tokens = Tokens(_one_bin(files).path, start, stop)
+
+    def check(_: Path) -> dict[str, Any]:
+        position, text_bytes, breaks = start, 0, 0
+        for ids in tokens.pieces():
+            if ids.max() >= tokenizer.vocab_size:
+                first = int(np.argmax(ids >= tokenizer.vocab_size))
+                raise InputError(
+                    f"{tokens.path}: token {position + first:,} has the id {ids[first]}, outside the vocabulary of "
+                    f"{tokenizer.vocab_size:,}. Set data.tokenizer or data.vocab_size to what made the bin, "
+                    "and check that it is headerless uint16."
+                )
+            is_break = ids == tokenizer.end_of_text
+            position, breaks = position + len(ids), breaks + int(is_break.sum())
+            text_bytes += len(tokenizer.decode(ids[~is_break].tolist()).encode()) if has_text else 0
+        return {"text_bytes": text_bytes + breaks if has_text else None, "has_breaks": breaks > 0}
+
+    revision = sha256_json([fingerprint(files), start, len(tokens)])
+    facts = cached("checks", [revision, tokenizer.sha256, has_text], check)[1]
+    return Split(tokens, revision, facts["text_bytes"], facts["has_breaks"])

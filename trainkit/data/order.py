@@ -1,0 +1,48 @@
+"""Which examples a step trains on: every one once in each epoch, in an order that is computed and never stored."""
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.base.seeding import derive_seed
+
+BLOCK = 4096  # places of the endless order that are worked out at once
+
+Indices = NDArray[np.int64]
+
+
+def draw(seed: int, step: int, batch: int, examples: int) -> tuple[Indices, Indices]:
+    """The indices of a step's examples, and the epoch that each belongs to. Steps count from 0."""
+    first, last = step * batch, (step + 1) * batch
+    blocks = [_block(seed, examples, number) for number in range(first // BLOCK, (last - 1) // BLOCK + 1)]
+    return np.concatenate(blocks)[first % BLOCK :][:batch], np.arange(first, last) // examples
+
+
+@functools.lru_cache(maxsize=2)
+def _block(seed: int, examples: int, number: int) -> Indices:
+    epochs, places = np.divmod(np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64), np.uint64(examples))
+    keys = scramble(epochs, derive_seed(seed, "order"))
+    half_bits = max(2, ((examples - 1).bit_length() + 1) // 2)
+    pending = np.ones(BLOCK, dtype=bool)
+    while pending.any():  # The network permutes a power of four. Going on until it lands in range permutes the range.
+        places[pending] = _feistel(places[pending], keys[pending], half_bits)
+        pending = places >= examples
+    return places.astype(np.int64)
+
+
+def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: int) -> NDArray[np.uint64]:
+    """A different permutation of the numbers below 4**half_bits for each key."""
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for round_number in range(6):
+        left, right = right, left ^ (scramble(right ^ keys, round_number) & mask)
+    return (left << shift | right).astype(np.uint64)
+
+
+def scramble(values: NDArray[np.uint64], salt: int) -> NDArray[np.uint64]:
+    """Random-looking bits for each value, by the SplitMix64 finaliser."""
+    bits: NDArray[np.uint64] = values + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)

@@ -1,0 +1,159 @@
+"""Reading text files as one stream, a piece at a time: plain or gzipped, whole files or JSON Lines."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from trainkit.base.encodings import encoding_of
+from trainkit.base.errors import InputError, suggestion
+
+# Stands between documents in the stream. It is half of a surrogate pair, which no valid text holds.
+BREAK = "\ud800"
+END_OF_TEXT = "<|endoftext|>"  # corpora often mark their own documents with it
+PIECE = 1 << 19  # characters
+MAX_LINE = 20_000_000  # characters in one line of JSON Lines
+
+
+def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
+    """The files' text in pieces, with BREAK between documents. Line ends become "\\n", and empty documents vanish."""
+    pending: list[str] = []
+    size, started = 0, False
+    for path in paths:
+        for document in _documents(path, encoding):
+            separator = BREAK if started else ""
+            for piece in document:
+                pending += (separator, piece)
+                size, separator, started = size + len(piece), "", True
+                if size >= PIECE:
+                    yield "".join(pending)
+                    pending, size = [], 0
+    if pending:
+        yield "".join(pending)
+
+
+def between(pieces: Iterable[str], start: int, stop: int | None) -> Iterator[str]:
+    """The characters of a stream from `start` up to `stop`."""
+    position = 0
+    for piece in pieces:
+        if stop is not None and position >= stop:
+            return
+        if part := piece[max(0, start - position) : None if stop is None else stop - position]:
+            yield part
+        position += len(piece)
+
+
+def _documents(path: Path, encoding: str | None) -> Iterator[Iterator[str]]:
+    with _opened(path, encoding) as file:
+        is_json_lines = _is_json_lines(path, file)
+    if is_json_lines:
+        for text in _json_texts(path, encoding):
+            yield (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+    else:
+        yield _plain_pieces(path, encoding)
+
+
+def _is_json_lines(path: Path, file: IO[str]) -> bool:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".json":  # corpora such as C4 are JSON Lines under this name
+        first = file.readline(MAX_LINE).strip()
+        return first.startswith("{") and first.endswith("}") and '"text"' in first
+    return suffix in (".jsonl", ".ndjson")
+
+
+def _plain_pieces(path: Path, encoding: str | None) -> Iterator[str]:
+    with _opened(path, encoding) as file:
+        held = ""  # the start of what may be an end-of-text mark
+        while piece := file.read(PIECE):
+            _refuse_nul(piece, path)
+            piece = (held + piece).replace(END_OF_TEXT, BREAK)
+            start = piece.rfind("<", -len(END_OF_TEXT))
+            cut = start if start >= 0 and END_OF_TEXT.startswith(piece[start:]) else len(piece)
+            if cut:
+                yield piece[:cut]
+            held = piece[cut:]
+        if held:
+            yield held
+
+
+def _json_texts(path: Path, encoding: str | None) -> Iterator[str]:
+    with _opened(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
+            if len(line) > MAX_LINE:
+                raise InputError(f"{path}:{number} is longer than {MAX_LINE:,} characters. Split the document.")
+            _refuse_nul(line, path)
+            if line := line.lstrip("\ufeff").strip():  # joined files leave a byte-order mark inside
+                text = _text_field(line, f"{path}:{number}")
+                yield text.replace("\r\n", "\n").replace("\r", "\n").replace(END_OF_TEXT, BREAK)
+
+
+def _text_field(line: str, place: str) -> str:
+    shape = 'Each line should be one object, like {"text": "..."}.'
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', 'too deep')}). {shape}") from None
+    if not isinstance(record, dict) or "text" not in record:
+        near = suggestion("text", record).replace("Did you mean", "Is it") if isinstance(record, dict) else ""
+        raise InputError(f'{place} has no "text" field.{near} {shape}')
+    text = record["text"]
+    if not isinstance(text, str):
+        raise InputError(f'{place}: "text" is {json.dumps(text)[:40]}, not a string. {shape}')
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} holds half of a character, {text[error.start]!a}. Mend or remove it.") from None
+    return text
+
+
+def _refuse_nul(text: str, path: Path) -> None:
+    if "\0" in text:
+        raise InputError(
+            f"{path} holds NUL bytes. If it is UTF-16 with no byte-order mark, set data.encoding=utf-16-le (or -be). "
+            "If it is not text, leave it out with a glob such as 'folder/*.txt'; token bins need data.kind=tokens."
+        )
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A file's content, unpacked if it is gzipped, whatever its name."""
+    with path.open("rb") as file:
+        packed = file.peek(2).startswith(b"\x1f\x8b")
+        try:
+            yield io.BufferedReader(gzip.GzipFile(fileobj=file)) if packed else file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{path} is a damaged or incomplete gzip file ({error}). Fetch it again.") from None
+
+
+@contextmanager
+def _opened(path: Path, declared: str | None) -> Iterator[IO[str]]:
+    with open_bytes(path) as file:
+        encoding = encoding_of(file.read(4), declared)
+        file.seek(0)
+        try:
+            with io.TextIOWrapper(file, encoding) as text:
+                yield text
+        except UnicodeError:
+            raise InputError(
+                f"{path}:{_first_bad_line(path, encoding)} is not {encoding.removesuffix('-sig').upper()} text. "
+                "Name its encoding, as in data.encoding=cp1252, or save it as UTF-8. "
+                "If it is not text, leave it out with a glob."
+            ) from None
+
+
+def _first_bad_line(path: Path, encoding: str) -> int:
+    line = 1
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="replace") as text:
+        try:
+            while piece := text.read(PIECE):
+                good, bad, _ = piece.partition("\ufffd")
+                line += good.count("\n")
+                if bad:
+                    break
+        except UnicodeError:  # "utf-16" refuses a stream with no mark outright
+            pass
+    return line
