@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from tests.models.test_models import VOCAB, randomised
+from trainkit import InputError
+from trainkit.models.generate import Sampling, generate, probabilities
+
+
+def drawn(model, prompt, count, sampling, never=None):
+    return [int(column) for column in generate(model, torch.tensor([prompt]), count, 16, sampling, never)]
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("prompt_length", [1, 16, 25])
+def test_greedy_text_is_that_of_full_passes_over_a_sliding_window(variant, prompt_length):
+    _, model = randomised(variant)
+    text = torch.randint(VOCAB, (prompt_length,)).tolist()
+    for _ in range(30):
+        text.append(int(model(torch.tensor([text[-16:]]))[0, -1].argmax()))
+    assert drawn(model, text[:prompt_length], 30, Sampling(temperature=0)) == text[prompt_length:]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_k": 99}, [0.1, 0.4, 0.2, 0.3]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+    ],
+)
+def test_the_distribution_is_as_worked_out_by_hand(options, expected):
+    logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
+    assert probabilities(logits, Sampling(**{"temperature": 1} | options))[0].tolist() == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_a_seed_fixes_the_text_and_the_global_generator_is_left_alone():
+    _, model = randomised("qwen3")
+    before = torch.get_rng_state()
+    first, again, other = (drawn(model, [1], 20, Sampling(seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert torch.equal(torch.get_rng_state(), before)
+    assert first[0] not in drawn(model, [1], 200, Sampling(seed=1), never=first[0])
+
+
+@pytest.mark.parametrize("options", [{"temperature": -1}, {"temperature": float("nan")}, {"top_k": 0}, {"top_p": 0}])
+def test_settings_out_of_range_are_refused(options):
+    with pytest.raises(InputError):
+        Sampling(**options)

@@ -1,0 +1,1 @@
+"""Networks and text generation. They know nothing of how they are trained or stored."""

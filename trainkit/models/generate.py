@@ -1,0 +1,66 @@
+"""Drawing tokens from a language model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.base.errors import InputError
+from trainkit.models.cache import KVCache
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"The temperature should be 0 (greedy) or more, not {self.temperature}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k should be 1 or more, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p should be above 0 and at most 1, not {self.top_p}.")
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The distribution to draw from, for logits (batch, vocabulary) and a temperature above 0."""
+    logits = logits.double()
+    logits = (logits - logits.amax(-1, keepdim=True)) / sampling.temperature
+    if sampling.top_k and sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
+    if sampling.top_p < 1:
+        ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
+        beyond = ordered.cumsum(-1) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
+    return logits.softmax(-1)
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module, prompts: Tensor, count: int, context: int, sampling: Sampling, never: int | None = None
+) -> Iterator[Tensor]:
+    """Yield `count` tokens for each of `prompts` (batch, time), one column at a time, none of them `never`.
+
+    Each is drawn given the last `context` tokens. Once the text outgrows the context, every position shifts at
+    every step, so the cache is filled afresh each time.
+    """
+    generator = torch.Generator().manual_seed(sampling.seed % 2**63)  # its own, so sampling disturbs no training
+    window = prompts[:, -context:]
+    cache = KVCache(min(context, window.shape[1] + count))
+    for _ in range(count):
+        logits = model(window[:, cache.length :], cache)[:, -1].float().cpu()
+        if never is not None:
+            logits[:, never] = -math.inf
+        if sampling.temperature:
+            tokens = torch.multinomial(probabilities(logits, sampling), 1, generator=generator)
+        else:
+            tokens = logits.argmax(-1, keepdim=True)
+        yield tokens[:, 0]
+        window = torch.cat([window, tokens.to(window.device)], dim=1)
+        if window.shape[1] > context:
+            window, cache.length = window[:, 1:], 0

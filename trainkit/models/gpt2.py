@@ -1,0 +1,103 @@
+"""GPT-2: learnt positions, LayerNorm and a GELU MLP.
+
+Parameters have Hugging Face's names and shapes. B is the batch, T the time, W the width and D the head size.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.config.schema import ModelConfig, filled
+from trainkit.models import kernels
+from trainkit.models.cache import KVCache
+
+
+class Projection(nn.Module):
+    """A linear layer whose weight is (inputs, outputs), as GPT-2's checkpoints store it."""
+
+    def __init__(self, inputs: int, outputs: int, config: ModelConfig, writes_to_stream: bool = False) -> None:
+        super().__init__()
+        std = 0.02 / math.sqrt(2 * config.layers) if writes_to_stream else 0.02  # so variance does not grow with depth
+        self.weight = nn.Parameter(torch.randn(inputs, outputs) * std)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if config.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight.T, self.bias)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.heads, self.dropout = layer, config.heads, config.dropout
+        self.c_attn = Projection(config.width, 3 * config.width, config)
+        self.c_proj = Projection(config.width, config.width, config, writes_to_stream=True)
+
+    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
+        projected = self.c_attn(x).unflatten(2, (3, self.heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in projected.unbind(2))  # each (B, heads, T, D)
+        if cache:
+            k, v = cache.extend(self.layer, k, v)
+        mixed = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
+        return self.c_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.c_fc = Projection(config.width, filled(config.mlp_width), config)
+        self.c_proj = Projection(filled(config.mlp_width), config.width, config, writes_to_stream=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.gelu(self.c_fc(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(config.width, bias=filled(config.bias))
+        self.attn = Attention(config, layer)
+        self.ln_2 = nn.LayerNorm(config.width, bias=filled(config.bias))
+        self.mlp = MLP(config)
+        self.dropout = config.dropout
+
+    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
+        x = x + F.dropout(self.attn(self.ln_1(x), cache), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.ln_2(x)), self.dropout, self.training)
+
+
+class Trunk(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.wte = nn.Embedding(vocab_size, config.width)
+        self.wpe = nn.Embedding(config.context, config.width)
+        self.h = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.width, bias=filled(config.bias))
+        self.dropout = config.dropout
+
+    def forward(self, tokens: Tensor, cache: KVCache | None) -> Tensor:
+        start = cache.length if cache else 0
+        end = start + tokens.shape[1]
+        x = F.dropout(self.wte(tokens) + self.wpe.weight[start:end], self.dropout, self.training)  # (B, T, W)
+        for block in self.h:
+            x = block(x, cache)
+        if cache:
+            cache.length = end
+        return self.ln_f(x)
+
+
+class GPT2(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.transformer = Trunk(config, vocab_size)
+        self.lm_head = nn.Linear(config.width, vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.transformer.wte.weight
+        for table in (self.transformer.wte, self.transformer.wpe, self.lm_head):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
+        """Logits (B, T, vocabulary) for tokens (B, T). With a cache, only the last position's."""
+        x = self.transformer(tokens, cache)
+        return self.lm_head(x[:, -1:] if cache else x)

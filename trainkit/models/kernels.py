@@ -1,0 +1,73 @@
+"""The operations that the models are made of, each in the form that is fastest on the hardware at hand.
+
+The choice follows from the hardware and the shapes, never from a timing: a resumed run must compute as it did before.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainkit.base.devices import cpu_features
+
+# torch sends float32 products to MKL, which keeps AVX-512 for Intel's CPUs. Convolutions go to oneDNN, which does not.
+CONVOLUTION_IS_FASTER = "AMD" in str(cpu_features().get("cpu_name")) and bool(cpu_features().get("avx512_f"))
+CONVOLUTION_FROM = 1 << 26  # multiplications; below it, setting up the convolution costs more than it saves
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`."""
+    if CONVOLUTION_IS_FASTER and x.numel() * len(weight) >= CONVOLUTION_FROM and _is_plain_cpu_float32(x):
+        image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)  # channels last, so nothing is copied
+        return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias)
+
+
+def linears(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Several projections of one input. With many rows, one wide product repays the copying of the weights."""
+    if x.numel() < x.shape[-1] ** 2:
+        return tuple(linear(x, weight) for weight in weights)
+    return tuple(linear(x, torch.cat(weights)).split([len(weight) for weight in weights], dim=-1))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """In the weight's precision, whatever `x` comes in."""
+    x = x.to(weight.dtype)
+    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return _RMSNorm.apply(x.contiguous(), weight, eps)  # type: ignore[no-untyped-call]
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """On the CPU torch has a fused kernel for LayerNorm's backward pass, and none for RMSNorm's. This borrows it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
+        )
+        # With a mean of zero, the two norms differ only in the term that LayerNorm takes off for its centring.
+        return grad_x.add_((grad @ weight).unsqueeze_(-1).mul_(scale), alpha=1 / len(weight)), grad_weight, None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """Causal attention over (batch, heads, time, head size), by a flash kernel. The queries are the keys' last."""
+    queries, keys = q.shape[2], k.shape[2]
+    mask = None
+    if 1 < queries < keys:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=queries == keys, enable_gqa=grouped)
+
+
+def _is_plain_cpu_float32(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
