@@ -1,0 +1,1 @@
+"""Tasks, the training step, evaluation and the loop around them."""

@@ -1,0 +1,74 @@
+"""Evaluation: sums over fixed examples, in float32, divided once at the end."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainkit.base.devices import to_device
+from trainkit.config.schema import TrainConfig, filled
+from trainkit.data.order import Indices
+from trainkit.training.ranks import settle
+from trainkit.training.runtime import Runtime
+from trainkit.training.task import Task
+
+Sums = dict[str, float]
+
+
+class Interrupted(Exception):
+    """A stop was asked for in the middle of an evaluation."""
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        settle(model)
+        model.train(was_training)
+
+
+def fixed_part(task: Task, config: TrainConfig) -> Indices:
+    """The validation examples that are scored on the way, and that choose the best: spread evenly over the set."""
+    count = min(task.val_size, filled(config.eval_examples))
+    return np.arange(count) * task.val_size // count
+
+
+def remainder(task: Task, config: TrainConfig) -> Indices:
+    return np.delete(np.arange(task.val_size), fixed_part(task, config))
+
+
+def evaluate(
+    task: Task,
+    model: nn.Module,
+    examples: Indices,
+    config: TrainConfig,
+    runtime: Runtime,
+    before_batch: Callable[[int], None],
+) -> Sums:
+    """The task's sums over `examples`, shared out among the ranks.
+
+    `before_batch` is told how many examples come next. It may raise `Interrupted`, but only on all ranks at once.
+    """
+    ranks = runtime.ranks
+    rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # with no gradients to keep, more fit
+    sums: Sums = {}
+    with evaluating(model):
+        for piece in ranks.share(len(examples), rows):
+            before_batch(len(piece) * ranks.size)
+            indices = examples[piece.start : piece.stop] if piece else examples[:1]  # keep in step, and count nothing
+            batch = tuple(to_device(part, runtime.device) for part in task.val_batch(indices.tolist()))
+            sums = added(
+                sums, {name: float(value) if piece else 0.0 for name, value in task.measure(model, batch).items()}
+            )
+    totals = ranks.total(torch.tensor(list(sums.values()), dtype=torch.float64))
+    return dict(zip(sums, totals.tolist(), strict=True))
+
+
+def added(first: Mapping[str, float], second: Mapping[str, float]) -> Sums:
+    return {name: first.get(name, 0.0) + second.get(name, 0.0) for name in {**first, **second}}

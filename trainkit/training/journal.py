@@ -1,0 +1,194 @@
+"""What the loop tells the world (metrics, progress, checkpoints), and the one thing it hears: a request to stop.
+
+Every rank has a journal and makes the same calls, because some of them need all ranks. Only rank 0's has a run folder.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainkit.base import files, units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import TrainkitError
+from trainkit.base.signals import StopSignals
+from trainkit.config.schema import filled
+from trainkit.runs.folder import STOP, RunFolder
+from trainkit.runs.metrics import plain
+from trainkit.runs.run import RunWriter
+from trainkit.training.evaluate import Interrupted, evaluating
+from trainkit.training.snapshot import Snapshot
+from trainkit.training.state import State
+from trainkit.training.step import StepResult, Trainer
+
+READ_BACK_EVERY = 0.5  # seconds. Every step gets its row, but the device is only waited for this often.
+PREDICTIONS_SCHEMA = 1
+
+
+class Diverged(TrainkitError):
+    def __init__(self, step: int, symptom: str, lr: float) -> None:
+        super().__init__(
+            f"Training diverged at step {step:,}: {symptom}. Nothing from then on was saved. "
+            f"Lower optim.lr (it is {lr:g}), lengthen optim.warmup, or check that optim.clip is on."
+        )
+
+
+@dataclass(frozen=True)
+class Companions:
+    """What travels with the weights in every generation, so that it can be used without the data."""
+
+    dataset_revision: str
+    files: dict[str, bytes] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+class Journal:
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: RunWriter | None,
+        companions: Companions,
+        signals: StopSignals,
+        state: State,
+        saved: bool,
+    ) -> None:
+        self.trainer, self.run, self.companions = trainer, run, companions
+        self.signal = 0  # the signal that any rank has received
+        self.stop_requested = False
+        self.progress = Progress("step", trainer.config.train.steps, state.step)
+        self._signals = signals
+        self._saved = state if saved else None
+        self._unread: list[tuple[int, float, StepResult]] = []
+        self._read_at = time.monotonic()
+        self._set_status(
+            step=state.step, total_steps=trainer.config.train.steps, val_loss=state.figures.get("val_loss")
+        )
+
+    def check_in(self) -> None:
+        """Agree with the other ranks on whether to stop, and on whether it is time to write the rows."""
+        asked = self.run is not None and (self.run.dir / STOP).exists()
+        due = time.monotonic() - self._read_at > READ_BACK_EVERY
+        self.signal, *flags = self.trainer.runtime.ranks.largest([self._signals.received, asked, due])
+        self.stop_requested |= bool(self.signal or flags[0])
+        if flags[1]:
+            self._write_rows()
+
+    def stepped(self, state: State, result: StepResult) -> None:
+        self._unread.append((state.step, self.run.seconds if self.run else 0.0, result))
+
+    @contextmanager
+    def evaluation(self, examples: int) -> Iterator[Callable[[int], None]]:
+        """Yields what to call before each of an evaluation's batches."""
+        done = 0
+
+        def before_batch(size: int) -> None:
+            nonlocal done
+            self.check_in()
+            if self.stop_requested:
+                raise Interrupted
+            self.progress.update(self.progress.done, f"evaluating {done / examples:.0%}")
+            done += size
+
+        with self._phase("evaluating"):
+            yield before_batch
+
+    def evaluated(self, state: State) -> None:
+        self._check_loss(state.step, "the validation loss", state.figures["val_loss"])
+        if self.run:
+            self.run.metrics.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.figures}])
+            self.run.set_status(val_loss=state.figures["val_loss"])
+        if not state.is_at_end(self.trainer.config.train):
+            shown = "  ".join(
+                f"{name} {state.figures[name]:.4f}" for name in ("val_loss", "val_acc") if name in state.figures
+            )
+            say(f"step {state.step:,}  {shown}{'  (best)' * state.is_best}")
+
+    def store_predictions(self, state: State) -> None:
+        task = self.trainer.task
+        with evaluating(self.trainer.model):
+            outputs = task.predict(self.trainer.model)
+        if self.run and outputs:
+            folder = self.run.dir / "predictions"
+            if not (folder / "items.json").exists():
+                files.make_folder(folder)
+                files.write_json(folder / "items.json", {"schema": PREDICTIONS_SCHEMA, "items": plain(task.items())})
+            record = {"schema": PREDICTIONS_SCHEMA, "step": state.step, "outputs": plain(outputs)}
+            files.write_json(folder / f"step_{state.step}.json", record)
+
+    def save(self, state: State) -> None:
+        if state == self._saved:
+            return
+        with self._phase("saving"):
+            snapshot = Snapshot.take(self.trainer, state)
+            if self.trainer.runtime.ranks.largest([not snapshot.is_finite])[0]:
+                raise Diverged(state.step, "the weights are no longer finite", filled(self.trainer.config.optim.lr))
+            if self.run:
+                self._store(self.run, snapshot, state.step)
+        self._saved = state
+
+    def _store(self, run: RunWriter, snapshot: Snapshot, step: int) -> None:
+        def write(folder: Path) -> None:
+            snapshot.write(folder)
+            for name, content in self.companions.files.items():
+                (folder / name).write_bytes(content)
+
+        store = RunFolder(run.dir).store
+        place = {"attempt": len(run.manifest["attempts"]) - 1, "metrics_bytes": run.metrics.sync()}
+        store.save(step, write, snapshot.info | self.companions.info | place, self.companions.dataset_revision)
+        store.prune(self.trainer.config.train.keep)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        """Work other than stepping. It starts with the rows written, and its time does not count against the rate."""
+        self._write_rows()
+        self._set_status(phase=name)
+        try:
+            yield
+        finally:
+            self._set_status(phase="training")
+            self._read_at = time.monotonic()
+
+    def _write_rows(self) -> None:
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        tensors = [
+            tensor for _, _, result in unread for tensor in (result.loss, result.grad_norm) if tensor is not None
+        ]
+        values = iter(torch.stack(tensors).tolist())  # the one wait for the device
+        seconds, self._read_at = time.monotonic() - self._read_at, time.monotonic()
+        task, rows = self.trainer.task, []
+        unit = "tokens" if task.tokens_per_example else "examples"
+        rate = len(unread) * self.trainer.config.train.batch * (task.tokens_per_example or 1) / max(seconds, 1e-9)
+        try:
+            for step, at, result in unread:
+                row = {"step": step, "t": round(at, 3), "loss": _short(next(values)), "lr": result.lr}
+                rows.append(row if result.grad_norm is None else row | {"grad_norm": _short(next(values))})
+                self._check_loss(step, "the loss", row["loss"])
+                if not math.isfinite(rows[-1].get("grad_norm", 0)):
+                    raise Diverged(step, "the gradient is not finite", filled(self.trainer.config.optim.lr))
+        finally:
+            rows[-1][f"{unit}_per_s"] = round(rate, 1)
+            if self.run:
+                self.run.metrics.append(rows)
+            loss = sum(row["loss"] for row in rows) / len(rows)
+            self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(rate)} {unit}/s")
+            self._set_status(step=rows[-1]["step"], loss=loss, seconds_left=self.progress.seconds_left)
+
+    def _check_loss(self, step: int, what: str, loss: float) -> None:
+        if not math.isfinite(loss) or loss > self.trainer.task.loss_ceiling:
+            raise Diverged(step, f"{what} is {loss:.4g}", filled(self.trainer.config.optim.lr))
+
+    def _set_status(self, **fields: Any) -> None:
+        if self.run:
+            self.run.set_status(**fields)
+
+
+def _short(value: float) -> float:
+    """Without the digits that a float32 never had."""
+    return float(f"{value:.7g}")

@@ -1,0 +1,70 @@
+"""Muon (Jordan et al., 2024): momentum, then each matrix's update is made nearly orthogonal.
+
+Matrices of one shape are stacked and go through the iteration together.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.base.devices import has_fast_bfloat16
+
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the odd quintic that pushes every singular value toward 1
+
+
+def orthogonalise(stack: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz on a stack of matrices (count, rows, columns) with no more rows than columns."""
+    a, b, c = COEFFICIENTS
+    x: Tensor = stack / torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_min_(1e-7)
+    if has_fast_bfloat16(x.device):  # the iteration forgives rounding, but emulated bfloat16 is 30 times slower
+        x = x.bfloat16()
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.to(stack.dtype)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """A view of a weight as a matrix with no more rows than columns. A convolution's filters become rows."""
+    matrix = tensor.flatten(1)
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+class Muon:
+    """`transposed` holds the weights that are stored as (inputs, outputs)."""
+
+    def __init__(
+        self,
+        named: dict[str, nn.Parameter],
+        transposed: Container[Tensor],
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        steps: int,
+    ) -> None:
+        self.lr, self.weight_decay, self.momentum, self.steps = lr, weight_decay, momentum, steps
+        self.state = {f"{name}.momentum": torch.zeros_like(parameter) for name, parameter in named.items()}
+        self._groups: dict[torch.Size, list[tuple[nn.Parameter, Tensor, float]]] = defaultdict(list)
+        for name, parameter in named.items():
+            rows, columns = parameter.flatten(1).shape
+            widening = columns / rows if parameter in transposed else rows / columns
+            slot = (parameter, self.state[f"{name}.momentum"], math.sqrt(max(1.0, widening)))
+            self._groups[_wide(parameter).shape].append(slot)
+
+    def update(self, factor: float, number: int) -> None:
+        rate = self.lr * factor
+        for group in self._groups.values():
+            slots = [(weight, weight.grad, mean, gain) for weight, mean, gain in group if weight.grad is not None]
+            if not slots:
+                continue
+            weights, grads, means, gains = map(list, zip(*slots, strict=True))
+            torch._foreach_lerp_(means, grads, 1 - self.momentum)
+            torch._foreach_lerp_(grads, means, self.momentum)  # Nesterov's look-ahead, written over the gradient
+            changes = orthogonalise(torch.stack([_wide(grad) for grad in grads]), self.steps)
+            if self.weight_decay:
+                torch._foreach_mul_(weights, 1 - rate * self.weight_decay)
+            for weight, change, gain in zip(weights, changes, gains, strict=True):
+                _wide(weight).sub_(change, alpha=rate * gain)

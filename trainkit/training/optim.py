@@ -1,0 +1,136 @@
+"""Optimizers: which rule updates which parameter, and the rules AdamW and SGD.
+
+They call torch's fused kernels directly. Making a `torch.optim` optimizer imports the compiler, which takes two
+seconds, and keys its state by position; here state is keyed by parameter name, as a checkpoint needs.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.base.errors import InputError
+from trainkit.config.schema import OptimConfig, filled
+from trainkit.models.gpt2 import Projection
+from trainkit.training.muon import Muon
+from trainkit.training.sharding import local
+
+Named = dict[str, nn.Parameter]
+
+
+def decays(parameter: Tensor) -> bool:
+    """Weight decay is for matrices. Biases and the gains of norms are left alone."""
+    return parameter.ndim >= 2
+
+
+def make_adamw(
+    params: Iterable[Tensor], lr: float, weight_decay: float, betas: tuple[float, float] = (0.9, 0.95)
+) -> "torch.optim.AdamW":
+    """A torch optimizer that makes the same updates as `optim.kind: adamw`. Only matrices decay."""
+    trained = [parameter for parameter in params if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if decays(parameter)], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if not decays(parameter)], "weight_decay": 0.0},
+    ]
+    fused = all(parameter.device.type in ("cpu", "cuda", "mps") for parameter in trained)
+    return torch.optim.AdamW(groups, lr=lr, betas=(betas[0], betas[1]), fused=fused)
+
+
+class Rule(Protocol):
+    state: dict[str, Tensor]  # by "<parameter>.<what>"; loading copies into these
+
+    def update(self, factor: float, number: int) -> None:
+        """Apply the gradients at `factor` times the peak rate. This is update `number`, counted from 1."""
+
+
+class AdamW:
+    def __init__(self, named: Named, lr: float, weight_decay: float, betas: tuple[float, float]) -> None:
+        self.lr, self.weight_decay, self.betas = lr, weight_decay, betas
+        self.state = {
+            f"{name}.{moment}": torch.zeros_like(named[name]) for name in named for moment in ("exp_avg", "exp_avg_sq")
+        }
+        self._slots = [
+            (p, local(self.state[f"{name}.exp_avg"]), local(self.state[f"{name}.exp_avg_sq"]))
+            for name, p in named.items()
+        ]
+
+    def update(self, factor: float, number: int) -> None:
+        slots = [(local(p), local(p.grad), mean, square) for p, mean, square in self._slots if p.grad is not None]
+        if slots:
+            weights, grads, means, squares = map(list, zip(*slots, strict=True))
+            steps = [torch.full((), float(number), device=weights[0].device)] * len(weights)
+            torch._fused_adamw_(
+                *(weights, grads, means, squares, [], steps),
+                lr=self.lr * factor,
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                weight_decay=self.weight_decay,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+class SGD:
+    def __init__(self, named: Named, lr: float, weight_decay: float, momentum: float) -> None:
+        self.named, self.lr, self.weight_decay, self.momentum = named, lr, weight_decay, momentum
+        self.state = {f"{name}.momentum": torch.zeros_like(named[name]) for name in named if momentum}
+
+    def update(self, factor: float, number: int) -> None:
+        for name, parameter in self.named.items():
+            if parameter.grad is None:
+                continue
+            weight = local(parameter)
+            change = local(parameter.grad).add(weight, alpha=self.weight_decay if decays(parameter) else 0)
+            if self.momentum:
+                change.add_(local(self.state[f"{name}.momentum"]).mul_(self.momentum).add_(change), alpha=self.momentum)
+            weight.sub_(change, alpha=self.lr * factor)
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+        named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        if not named:
+            raise InputError("The model has no parameters to train.")
+        self.parameters = list(named.values())
+        self.updates = 0
+        self._rules = _rules(model, named, config)
+
+    @torch.no_grad()
+    def update(self, factor: float) -> None:
+        self.updates += 1
+        for rule in self._rules:
+            rule.update(factor, self.updates)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {name: tensor for rule in self._rules for name, tensor in rule.state.items()}
+
+
+def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
+    lr, weight_decay = filled(config.lr), filled(config.weight_decay)
+    if config.kind == "sgd":
+        return [SGD(named, lr, weight_decay, filled(config.momentum))]
+    betas = filled(config.betas)
+    if config.kind == "adamw":
+        matrices = {name: parameter for name, parameter in named.items() if decays(parameter)}
+        vectors = {name: parameter for name, parameter in named.items() if name not in matrices}
+        return [AdamW(matrices, lr, weight_decay, betas), AdamW(vectors, lr, 0.0, betas)]
+    # Muon suits maps between hidden vectors. Rows of an embedding, or of the last layer, each stand for one token.
+    modules = list(model.modules())
+    tables = {module.weight for module in modules if isinstance(module, nn.Embedding)}
+    head = {module.weight for module in [module for module in modules if isinstance(module, nn.Linear)][-1:]}
+    transposed = {module.weight for module in modules if isinstance(module, Projection)}
+    embeddings = {name: p for name, p in named.items() if p in tables}
+    hidden = {name: p for name, p in named.items() if decays(p) and p not in tables | head}
+    others = {name: p for name, p in named.items() if name not in embeddings and name not in hidden}
+    return [
+        Muon(hidden, transposed, lr, weight_decay, filled(config.momentum), filled(config.newton_schulz_steps)),
+        AdamW(embeddings, filled(config.embedding_lr), 0.0, betas),
+        AdamW(others, filled(config.adamw_lr), 0.0, betas),
+    ]

@@ -1,0 +1,104 @@
+"""Where and how a process computes: device, threads and precision. They follow from the config and the hardware."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainkit.base.devices import device_name, has_fast_bfloat16, pick_device
+from trainkit.base.errors import InputError
+from trainkit.config.schema import Config
+from trainkit.training.ranks import Ranks
+
+BFLOAT16_FROM_WIDTH = 256  # on a CPU; in a narrower model the products are too small to repay the casts
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    threads: int
+    precision: str
+    ranks: Ranks
+    deterministic: bool
+
+    @staticmethod
+    def choose(config: Config, ranks: Ranks) -> "Runtime":
+        device = _device(config, ranks)
+        threads = config.train.threads or max(1, torch.get_num_threads() // _sharing(ranks))
+        repeatable_anyway = device.type != "cuda" and not config.train.compile
+        return Runtime(
+            device, threads, _precision(config, device), ranks, config.train.deterministic and not repeatable_anyway
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """All that a run's exact result depends on, beside its config and its data."""
+        return {
+            "device": self.device.type,
+            "hardware": device_name(self.device),
+            "threads": self.threads,
+            "ranks": self.ranks.size,
+            "precision": self.precision,
+            "torch": str(torch.__version__),
+        }
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set torch's global switches, and put them back afterwards: a notebook goes on living."""
+        with ExitStack() as undo:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            if self.deterministic and not torch.are_deterministic_algorithms_enabled():
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                undo.callback(torch.use_deterministic_algorithms, False)
+                torch.use_deterministic_algorithms(True)
+            if self.device.type == "cuda":
+                if self.device.index is not None:
+                    undo.enter_context(torch.cuda.device(self.device))
+                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("high")  # TF32
+            yield
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.device.type, getattr(torch, self.precision))
+
+    def seed(self, seed: int) -> None:
+        """Seed the generators that dropout draws from. `torch.manual_seed` would visit every backend, which is slow."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+
+def _sharing(ranks: Ranks) -> int:
+    """How many ranks share the threads that torch would take. OMP_NUM_THREADS is already a figure for each."""
+    return 1 if "OMP_NUM_THREADS" in os.environ else ranks.local_size
+
+
+def _device(config: Config, ranks: Ranks) -> torch.device:
+    device = pick_device(config.device)
+    if ranks.size == 1 or device.type == "cpu":
+        return device
+    if device.type == "mps" or device.index is not None:
+        raise InputError(
+            f"Several ranks cannot share the device {device}. Set device=cpu, or device=cuda for a GPU each."
+        )
+    if ranks.local_size > torch.cuda.device_count():
+        raise InputError(
+            f"{ranks.local_size} ranks need a GPU each, and this machine has {torch.cuda.device_count()}. "
+            "Start fewer, or set device=cpu."
+        )
+    return torch.device("cuda", ranks.local_rank)
+
+
+def _precision(config: Config, device: torch.device) -> str:
+    if config.train.precision != "auto":
+        return config.train.precision
+    if device.type == "cuda":
+        return "bfloat16" if has_fast_bfloat16(device) else "float16"
+    return "bfloat16" if has_fast_bfloat16(device) and config.model.width >= BFLOAT16_FROM_WIDTH else "float32"

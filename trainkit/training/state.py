@@ -1,0 +1,56 @@
+"""Where a run stands, beside its tensors. Every generation stores it, so a resumed loop decides as an unbroken one."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from trainkit.config.schema import TrainConfig, filled
+
+
+@dataclass(frozen=True)
+class State:
+    step: int = 0  # updates made
+    val_step: int | None = None  # the step of the latest evaluation
+    sums: dict[str, float] = field(default_factory=dict)  # of that evaluation
+    figures: dict[str, float] = field(default_factory=dict)
+    covers_all: bool = False  # whether it took in the whole validation set, or only the fixed part
+    score: float | None = None  # its loss on the fixed part, which is what chooses the best
+    best_score: float | None = None
+    evaluations_since_best: int = 0
+
+    def stepped(self) -> Self:
+        return replace(self, step=self.step + 1)
+
+    def scored(self, sums: dict[str, float], figures: dict[str, float], covers_all: bool) -> Self:
+        """After an evaluation on the fixed part."""
+        score = figures["val_loss"]
+        is_best = self.best_score is None or score < self.best_score
+        return replace(
+            self,
+            val_step=self.step,
+            sums=sums,
+            figures=figures,
+            covers_all=covers_all,
+            score=score,
+            best_score=score if is_best else self.best_score,
+            evaluations_since_best=0 if is_best else self.evaluations_since_best + 1,
+        )
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.val_step == self.step
+
+    @property
+    def is_best(self) -> bool:
+        return self.is_evaluated and self.evaluations_since_best == 0
+
+    def is_out_of_patience(self, config: TrainConfig) -> bool:
+        return config.patience is not None and self.evaluations_since_best >= config.patience
+
+    def is_at_end(self, config: TrainConfig) -> bool:
+        return self.step >= filled(config.steps) or self.is_out_of_patience(config)
+
+    def is_finished(self, config: TrainConfig) -> bool:
+        return self.is_at_end(config) and self.is_evaluated and self.covers_all
+
+    def is_multiple_of(self, every: int) -> bool:
+        return bool(every and self.step and self.step % every == 0)

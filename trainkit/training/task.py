@@ -1,0 +1,50 @@
+"""A task is all that the loop knows of what is being learnt."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+Batch = tuple[Tensor, ...]  # the first dimension of each tensor counts the examples
+
+
+class Task(ABC):
+    train_size: int  # examples in one epoch
+    val_size: int
+    tokens_per_example: int | None = None
+    loss_ceiling: float = math.inf  # a mean loss above it counts as divergence
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A fresh model. The global generators are seeded before this is called."""
+
+    @abstractmethod
+    def train_batch(self, step: int) -> Batch:
+        """The whole batch of a step. It must depend on nothing but the seed and the step."""
+
+    @abstractmethod
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        """The validation examples with these indices."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        """The loss summed over the batch's targets, and their count. Dividing comes last, over all splits."""
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Sums over a validation batch: `loss`, `count`, and any that `figures` needs."""
+        total, count = self.loss(model, batch)
+        return {"loss": total, "count": count}
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """What to report, from the sums over the examples evaluated."""
+        return {f"val_{name}": value / sums["count"] for name, value in sums.items() if name != "count"}
+
+    def items(self) -> list[dict[str, Any]]:
+        """Fixed validation items, each with its `reference`, on which to show the model's output."""
+        return []
+
+    def predict(self, model: nn.Module) -> list[Any]:
+        """The model's output on each of `items`."""
+        return []

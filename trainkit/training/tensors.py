@@ -1,0 +1,95 @@
+"""Tensors to and from safetensors files, under the names that the plain model gives them."""
+
+import errno
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from trainkit.base.errors import TrainkitError
+from trainkit.training.sharding import assign
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    missing: list[str]  # wanted, and not in the file with that shape
+    unexpected: list[str]  # in the file, and not wanted
+    reshaped: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected)
+
+    def __str__(self) -> str:
+        absent = [name for name in self.missing if name not in self.reshaped]
+        kinds = {"missing": absent, "unexpected": self.unexpected, "of another shape": self.reshaped}
+        return "; ".join(
+            f"{kind}: {', '.join(names[:5])}{', ...' * (len(names) > 5)}" for kind, names in kinds.items() if names
+        )
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, without the prefixes of DDP and `torch.compile`. Tied names give the same object."""
+    while isinstance(
+        inner := getattr(model, "_orig_mod", model), nn.parallel.DistributedDataParallel | nn.DataParallel
+    ):
+        model = inner.module
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor once, under its first name, as Hugging Face stores tied weights."""
+    first_names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def all_finite(tensors: Mapping[str, Tensor]) -> bool:
+    # A sum is several times faster than a test of each number, and is finite only if they all are.
+    return all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in tensors.values())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Equal tensors give equal bytes: the library sorts the names, and there is only one metadata key to order."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        stored = tensor.detach().cpu().contiguous()
+        storage = stored.untyped_storage().data_ptr()
+        separate[name] = stored.clone() if storage in storages else stored  # the library refuses shared memory
+        storages.add(storage)
+    path.touch()
+    usual_mode = path.stat().st_mode  # the library's files are private to their owner, whatever the umask
+    try:
+        safetensors.torch.save_file(separate, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        if "I/O" not in str(error) and "Io" not in str(error):
+            raise
+        number = int(found[1]) if (found := re.search(r"(?:os error|code:) (\d+)", str(error))) else errno.EIO
+        raise OSError(number, os.strerror(number), str(path)) from None
+    path.chmod(usual_mode)
+
+
+def read_into(targets: Mapping[str, Tensor], path: Path, strict: bool = True) -> Mismatch:
+    """Copy a file's tensors into `targets`, one at a time. When strict, any mismatch is refused before the first."""
+    try:
+        file = safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise TrainkitError(f"{path} is not a sound safetensors file ({error}).") from None
+    with file:
+        shapes = {name: torch.Size(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118 (no dict)
+        fitting = [name for name, target in targets.items() if shapes.get(name) == target.shape]
+        loaded = {id(targets[name]) for name in fitting}
+        mismatch = Mismatch(
+            missing=[name for name, target in targets.items() if id(target) not in loaded],
+            unexpected=[name for name in shapes if name not in targets],
+            reshaped=[name for name, target in targets.items() if shapes.get(name, target.shape) != target.shape],
+        )
+        if strict and mismatch:
+            raise TrainkitError(f"{path} does not fit this model. Tensors {mismatch}.")
+        for name in fitting:
+            assign(targets[name], file.get_tensor(name))
+    return mismatch
