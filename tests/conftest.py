@@ -1,0 +1,90 @@
+import io
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and tiny models gain nothing from threads
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import COMMAND, REPOSITORY, prose, strict_json
+from trainkit.cli.main import execute
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+TINY = """\
+device: cpu
+data: {path: input.txt}
+model: {layers: 1, heads: 2, width: 16, context: 16, dropout: 0.1}
+optim: {lr: 1e-2}
+train: {steps: 20, batch: 4, eval_every: 10, save_every: 5, sample_tokens: 20}
+"""
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Every test works in an empty folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("TRAINKIT_RUNS", "TRAINKIT_DATA", "RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A config that trains in a blink, with dropout on, and its text input.txt."""
+    (tmp_path / "input.txt").write_text(prose(), encoding="utf-8")
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    return tmp_path / "tiny.yaml"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return strict_json(self.out)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command line in this process, and checks its exit status."""
+
+    def run(*arguments, status=0, stdin=""):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        outcome = Outcome(execute(list(map(str, arguments))), *capsys.readouterr())
+        assert outcome.status == status, outcome
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def spawn():
+    """Starts a command as a real process, and sees that it does not outlive the test."""
+    started = []
+
+    def start(*arguments, command=COMMAND, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([*command, *map(str, arguments)], **pipes | options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(os.environ.get("TRAINKIT_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real data sets are not here; set TRAINKIT_TEST_DATA to their folder")
+    return folder

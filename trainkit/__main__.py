@@ -1,0 +1,3 @@
+from trainkit.cli.main import main
+
+main()

@@ -1,0 +1,77 @@
+"""The entry point: which commands there are, and how an error becomes an exit status."""
+
+import io
+import sys
+from collections.abc import Callable
+from typing import Annotated, NoReturn
+
+import typer
+
+import trainkit
+from trainkit.base.errors import TrainkitError, explain
+from trainkit.base.process import leave, tune_allocator
+from trainkit.cli import manage, output, train, use
+
+app = typer.Typer(
+    help="Train small models from one YAML file, in a run that cannot be lost.\n\n"
+    "Start with: trainkit init && trainkit run configs/char_lm.yaml",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help pages take as long to import as all the rest
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "init": train.init,
+    "run": train.run,
+    "resume": train.resume,
+    "prepare": train.prepare,
+    "eval": use.evaluate,
+    "sample": use.sample,
+    "ls": manage.ls,
+    "show": manage.show,
+    "pause": manage.pause,
+    "verify": manage.verify,
+    "rollback": manage.rollback,
+    "rm": manage.rm,
+}
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"trainkit {trainkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def execute(arguments: list[str]) -> int:
+    """Run one command line, and give its exit status."""
+    try:
+        app(arguments, prog_name="trainkit")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except (TrainkitError, OSError) as error:
+        print(f"error: {explain(error)}", file=sys.stderr)
+        if "--json" in arguments:
+            result = getattr(error, "result", None)
+            output.print_json((result.to_dict() if result else {}) | {"error": explain(error)})
+        return getattr(error, "exit_status", 1)
+    return 0
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal's encoding does not
+    tune_allocator()
+    leave(execute(sys.argv[1:]))

@@ -1,0 +1,175 @@
+"""The commands that look after run folders. None of them loads torch."""
+
+import sys
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from trainkit.base import files, units
+from trainkit.base.errors import InputError
+from trainkit.cli import output
+from trainkit.cli.options import Json, RunName, RunNames, Runs
+from trainkit.runs.locate import choose_run, find_run, list_runs, runs_root
+
+
+def ls(runs: Runs = None, as_json: Json = False) -> None:
+    """List the runs, newest last."""
+    found = [run.summary() for run in list_runs(runs)]
+    if as_json:
+        return output.print_json({"root": runs_root(runs), "runs": found})
+    if not found:
+        return print(f"No runs in {output.short_path(runs_root(runs))} yet. Start one with: trainkit run CONFIG")
+    rows = [
+        [run["run_id"], run["state"], _steps(run), output.number(run["val_loss"]), units.duration(run["wall_seconds"])]
+        for run in found
+    ]
+    return typer.echo(output.table([["RUN", "STATE", "STEP", "VAL LOSS", "TIME"], *rows], right=(2, 3, 4)))
+
+
+def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
+    """Show a run's state, config, checkpoints and disk use."""
+    from trainkit.config.yaml_text import dump_yaml
+    from trainkit.runs.manage import describe
+
+    folder = choose_run(run, runs)
+    report = describe(folder)
+    if as_json:
+        return output.print_json(report)
+    manifest = report["manifest"]
+    attempts = len(manifest.get("attempts", [])) or 1
+    facts = {
+        "run": report["run_id"],
+        "folder": f"{output.short_path(folder.path)} ({units.size(report['disk_bytes'])})",
+        "state": report["state"],
+        "error": report["error"],
+        "step": _steps(report),
+        "val loss": report["val_loss"] is not None and output.number(report["val_loss"]),
+        "started": f"{_local_time(report['started_at'])} on {manifest.get('host')}",
+        "time": f"{units.duration(report['wall_seconds'])} in {units.plural(attempts, 'attempt')}",
+        "memory": manifest.get("peak_memory_bytes") and f"{units.size(manifest['peak_memory_bytes'])} at the peak",
+        "code": manifest.get("code_commit", "")[:12] + " with uncommitted changes" * bool(manifest.get("code_dirty")),
+    }
+    typer.echo(output.table([[name, value] for name, value in facts.items() if value], heading=False))
+    if report["generations"]:
+        rows = [_generation_row(generation) for generation in report["generations"]]
+        typer.echo("\n" + output.table([["CHECKPOINT", "STEP", "SCORE", "SIZE", "SAVED", ""], *rows], right=(1, 2, 3)))
+    print("\n" + dump_yaml(report["config"]), end="")
+    if folder.kind == "train" and folder.state in ("paused", "interrupted", "failed"):
+        print(f"\nContinue with: {output.command('resume', folder.path)}")
+    return None
+
+
+def pause(
+    run: RunName = None,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the run to save.")] = 60,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Ask a running run to save and exit."""
+    from trainkit.runs.manage import pause
+
+    folder = pause(choose_run(run, runs, lambda run: run.state == "running", "running run"), wait)
+    if as_json:
+        output.print_json(folder.summary())
+    elif folder.state == "running":
+        print(f"Asked {folder.id} to pause. It will save and exit after its current step.")
+    else:
+        print(f"{folder.id} is {folder.state}.")
+        if folder.kind == "train" and folder.state == "paused":
+            print(f"Continue with: {output.command('resume', folder.path)}")
+
+
+def verify(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
+    """Check every hash in a run. Exits with 1 if anything is damaged."""
+    from trainkit.runs.manage import verify
+
+    folder = choose_run(run, runs)
+    report = verify(folder)
+    problems = [f"{name}: {problem}" for name, found in report.items() for problem in found]
+    if as_json:
+        output.print_json(
+            {
+                "run_id": folder.id,
+                "run_dir": folder.path,
+                "ok": not problems,
+                "checked": list(report),
+                "problems": problems,
+            }
+        )
+    else:
+        sound = [name for name, found in report.items() if not found]
+        copies = [name for name in sound if not name.startswith("checkpoints/")]
+        lines = [f"ok       {name}" for name in sound if len(copies) < 10 or name not in copies]
+        lines += [f"ok       {len(copies):,} other files"] * (len(copies) >= 10)
+        print("\n".join([*lines, *(f"DAMAGED  {problem}" for problem in problems)]) or "There is nothing to check yet.")
+        if any(problem.startswith("checkpoints/") for problem in problems):
+            print(f"`{output.command('resume', folder.path)}` goes on from the newest sound checkpoint.")
+    raise typer.Exit(1 if problems else 0)
+
+
+def rollback(
+    to: Annotated[
+        str, typer.Option(metavar="STEP", help="A kept step, best, or a checkpoint's name.", show_default=False)
+    ],
+    run: RunName = None,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Go back to an earlier checkpoint. Nothing is deleted."""
+    from trainkit.runs.manage import rollback
+
+    folder = choose_run(run, runs, lambda run: bool(run.store.line()), "run with a checkpoint")
+    left = folder.store.current()
+    report = rollback(folder, to)
+    if as_json:
+        return output.print_json(report)
+    print(f"{folder.id} is at step {report['step']:,} ({report['generation']}).")
+    print(f"Continue with: {output.command('resume', folder.path)}")
+    if left and left.name != report["generation"]:
+        print(f"Undo with:     {output.command('rollback', folder.path, '--to', left.name)}")
+    return None
+
+
+def rm(
+    names: RunNames,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Delete runs, after asking."""
+    from trainkit.runs.manage import check_removable, delete
+
+    doomed = list({run.path: run for run in (find_run(name, runs) for name in names)}.values())
+    for run in doomed:
+        check_removable(run)
+    if not yes:
+        for run in doomed:
+            print(f"{run.path}  ({run.state}, {units.size(files.disk_use(run.path))})", file=sys.stderr)
+        print(f"Delete {units.plural(len(doomed), 'run')} for good? [y/N] ", end="", file=sys.stderr, flush=True)
+        if not (answer := sys.stdin.readline()):
+            print(file=sys.stderr)
+            raise InputError("There is nobody to answer, so nothing was deleted. Add --yes to delete without asking.")
+        doomed *= answer.strip().lower() in ("y", "yes")
+    for run in doomed:
+        delete(run)
+    if as_json:
+        return output.print_json({"deleted": [run.id for run in doomed]})
+    return print("\n".join(f"deleted {run.id}" for run in doomed) or "Nothing was deleted.")
+
+
+def _steps(run: dict[str, Any]) -> str:
+    return "/".join(f"{run[key]:,}" for key in ("step", "total_steps") if isinstance(run[key], int)) or "-"
+
+
+def _generation_row(generation: dict[str, Any]) -> list[str]:
+    marks = ", ".join(mark.replace("_", " ") for mark in ("current", "best", "set_aside") if generation[mark])
+    size, saved = units.size(generation["bytes"]), _local_time(generation["saved_at"])
+    return [generation["name"], f"{generation['step']:,}", output.number(generation["score"]), size, saved, marks]
+
+
+def _local_time(stamp: str | None) -> str:
+    try:
+        return f"{datetime.fromisoformat(stamp or '').astimezone():%Y-%m-%d %H:%M:%S}"
+    except ValueError:
+        return "-"

@@ -1,0 +1,60 @@
+"""Results, on stdout."""
+
+import json
+import os
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+_COLOURS = {
+    "running": "cyan",
+    "completed": "green",
+    "paused": "yellow",
+    "interrupted": "yellow",
+    "failed": "red",
+    "damaged": "red",
+}
+_FIGURES = {"val_perplexity": "perplexity {:.2f}", "val_bits_per_byte": "{:.3f} bits per byte"}
+
+
+def print_json(value: Mapping[str, Any]) -> None:
+    from trainkit.runs.metrics import plain
+
+    print(json.dumps(plain(value), allow_nan=False))
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), heading: bool = True) -> str:
+    """Aligned columns; those in `right` hold numbers. Nothing is cut short, so an id can always be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for number, row in enumerate(rows):
+        cells = [cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)]
+        cells = [typer.style(cell, fg=_COLOURS[cell.strip()]) if cell.strip() in _COLOURS else cell for cell in cells]
+        line = "  ".join(cells).rstrip()
+        lines.append(typer.style(line, bold=True) if heading and number == 0 else line)
+    return "\n".join(lines)
+
+
+def number(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float | int) else "-"
+
+
+def figures(values: Mapping[str, Any], label: str = "validation") -> str:
+    others = [form.format(values[name]) for name, form in _FIGURES.items() if values.get(name) is not None]
+    return f"{label} loss {number(values['val_loss'])}" + (f"  ({', '.join(others)})" if others else "")
+
+
+def short_path(path: str | Path) -> str:
+    """Relative to the working folder, if it lies inside."""
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+
+
+def command(verb: str, run_dir: Path, *arguments: str) -> str:
+    """A command line that works as printed: a run outside the usual folder goes by its path."""
+    from trainkit.runs.locate import runs_root
+
+    run = run_dir.name if run_dir.parent.resolve() == runs_root().resolve() else short_path(run_dir)
+    return shlex.join(["trainkit", verb, run, *arguments])

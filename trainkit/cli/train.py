@@ -1,0 +1,134 @@
+"""The commands that train, or get ready to."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from trainkit.base import units
+from trainkit.cli import output
+from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, run_and_overrides
+
+if TYPE_CHECKING:
+    from trainkit.launch.result import Result
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")] = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write the example configs into DIR/configs."""
+    from trainkit.config.examples import write_examples
+
+    written, kept = write_examples(folder / "configs")
+    if as_json:
+        return output.print_json({"written": written, "kept": kept})
+    for path in written:
+        print(f"wrote {path}")
+    for path in kept:
+        print(f"kept  {path} (it was already there)")
+    return print(f"\nNext: trainkit run {folder / 'configs' / 'char_lm.yaml'}")
+
+
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    stop_at: StopAt = None,
+    nproc: Nproc = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the config, the sizes and the memory; train nothing.")
+    ] = False,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Start a run."""
+    from trainkit.launch import start
+
+    if dry_run:
+        (output.print_json if as_json else _print_plan)(start.dry_run(config, overrides or [], nproc))
+    else:
+        _report(start.train(config, overrides or [], runs=runs, stop_at=stop_at, nproc=nproc), as_json)
+
+
+def resume(
+    run: RunName = None,
+    overrides: Overrides = None,
+    stop_at: StopAt = None,
+    nproc: Nproc = 1,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a run, or extend it with a larger train.steps."""
+    from trainkit.launch.resume import resume
+
+    _report(resume(*run_and_overrides(run, overrides), runs=runs, stop_at=stop_at, nproc=nproc), as_json)
+
+
+def prepare(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Download and tokenize a config's data ahead of a run."""
+    from trainkit.launch import start
+
+    facts = start.prepare(config, overrides or [])
+    if as_json:
+        return output.print_json(facts)
+    rows = [
+        [name.replace("_", " "), f"{value:,}" if isinstance(value, int) else output.short_path(value)]
+        for name, value in facts.items()
+    ]
+    return typer.echo(output.table(rows, heading=False))
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    from trainkit.config.yaml_text import dump_yaml
+
+    state, activations = plan["memory"]["state_bytes"], plan["memory"]["activation_bytes"]
+    print(dump_yaml(plan["config"]))
+    print(f"# data    {plan['description']}; {plan['epochs']:g} epochs")
+    print(f"# model   {plan['parameters']:,} parameters")
+    print(f"# device  {plan['device']}, {plan['precision']}, {units.plural(plan['ranks'], 'rank')}")
+    print(f"# memory  about {units.size(state + activations)} a rank beyond the imports: ", end="")
+    print(f"{units.size(state)} of weights, gradients and optimizer state, {units.size(activations)} of activations")
+
+
+def _report(result: "Result", as_json: bool) -> None:
+    from trainkit.base import console
+    from trainkit.runs.folder import LOG
+
+    with console.transcript() as transcript, suppress(OSError):  # after SIGHUP there is no terminal to print to
+        transcript.attach(result.run_dir / LOG)
+        for paragraph in _summary(result, with_sample=not as_json):
+            console.record(paragraph)
+            print(paragraph, file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        output.print_json(result.to_dict())
+    raise typer.Exit(128 + result.signal if result.signal else 0)
+
+
+def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
+    from trainkit.runs.folder import RunFolder
+
+    run = RunFolder(result.run_dir)
+    last = run.manifest["attempts"][-1]
+    train = last["config"]["train"]
+    if result.state != "completed":
+        ranks = ["--nproc", str(last["ranks"])] * (last["ranks"] > 1 and not last["torchrun"])
+        yield f"Paused at step {result.step:,} of {train['steps']:,}, and saved. Continue with:"
+        yield f"  {output.command('resume', run.path, *ranks)}"
+        return
+    yield f"\nCompleted {result.step:,} steps in {units.duration(run.seconds)}: {output.figures(result.to_dict())}"
+    if (best := run.store.best()) and best.step != result.step:
+        yield f"The checkpoint of step {best.step:,} scored better on the way. Reach it with --checkpoint best."
+    if with_sample and train["sample_tokens"] and (last["ranks"] == 1 or train["parallel"] == "ddp"):
+        from trainkit.launch.trained import load
+
+        sample = load(run.path, device=last["device"]).sample(tokens=train["sample_tokens"])
+        yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in sample.strip("\n").splitlines())
+    commands = [
+        output.command("sample", run.path, "--tokens", "1000", "--seed", "1"),
+        output.command("resume", run.path, f"train.steps={2 * train['steps']}"),
+        output.command("show", run.path),
+    ]
+    yield "\nTry next:" + "".join(f"\n  {command}" for command in commands)

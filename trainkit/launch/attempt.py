@@ -1,0 +1,139 @@
+"""One attempt at a run: from a generation, or from nothing, until it finishes, pauses or fails."""
+
+import json
+import socket
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from trainkit.base import machine, units
+from trainkit.base.console import record, say
+from trainkit.base.devices import peak_memory_bytes
+from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.base.signals import StopSignals
+from trainkit.config.schema import filled
+from trainkit.launch.cluster import Cluster, under_torchrun
+from trainkit.launch.experiment import Experiment
+from trainkit.launch.memory import refuse_what_cannot_fit
+from trainkit.launch.result import Result, RunFailed
+from trainkit.runs.generation import Generation
+from trainkit.runs.run import RunWriter
+from trainkit.training.journal import Journal
+from trainkit.training.loop import fit
+from trainkit.training.ranks import Ranks
+from trainkit.training.runtime import Runtime
+from trainkit.training.snapshot import restore
+from trainkit.training.state import State
+from trainkit.training.step import Trainer, fresh_model
+
+
+class Attempt:
+    """Making one checks all that can be checked, and writes nothing."""
+
+    def __init__(
+        self, experiment: Experiment, ranks: Ranks, generation: Generation | None, stop_at: int | None
+    ) -> None:
+        self.experiment, self.config, self.generation, self.stop_at = experiment, experiment.config, generation, stop_at
+        self.first_step = generation.step if generation else 0
+        if stop_at is not None and stop_at <= self.first_step:
+            raise InputError(
+                f"--stop-at should be after step {self.first_step:,}, where the run stands, not {stop_at:,}."
+            )
+        if self.config.train.batch < ranks.size:
+            raise InputError(
+                f"train.batch is {self.config.train.batch}, too few examples for {ranks.size} ranks. Raise it."
+            )
+        if ranks.size > 1 and self.config.train.parallel == "fsdp" and self.config.optim.kind == "muon":
+            raise InputError(
+                "Muon orthogonalises whole matrices, and under fsdp a rank holds only a slice of each. "
+                "Use train.parallel=ddp, or optim.kind=adamw."
+            )
+        self.runtime = Runtime.choose(self.config, ranks)
+        refuse_what_cannot_fit(experiment, self.runtime)
+        with self.runtime.applied():
+            self.model = fresh_model(experiment.task, self.config.seed)
+
+    def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[State, int]:
+        """Every rank runs this. Gives where the run then stands, and the signal that stopped it, if one did."""
+        trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
+        state = restore(trainer, self.generation) if self.generation else State()
+        journal = Journal(trainer, run, self.experiment.companions, signals, state, saved=self.generation is not None)
+        with journal.progress:
+            return fit(trainer, journal, state, self.stop_at), journal.signal
+
+    def lead(self, run: RunWriter, cluster: Cluster, signals: StopSignals, overrides: dict[str, Any]) -> Result:
+        """Rank 0's part: record the attempt, gather the other ranks, train, and record the end."""
+        try:
+            run.begin(self.config.to_dict(), attempts=[*run.manifest["attempts"], self._record(overrides)])
+            if len(run.manifest["attempts"]) > 1:
+                run.metrics.rewind(self.first_step, run.seconds, "resume")
+            say(self.describe())
+            with self.runtime.applied(), ExitStack() as group:
+                if self.runtime.ranks.size > 1:
+                    store = group.enter_context(cluster.assembled(self._plan(run), run.dir))
+                    group.enter_context(self.runtime.ranks.connected(store, self.runtime.device))
+                state, signal = self.train(run, signals)
+            finished = state.is_finished(self.config.train)
+            if finished and state.step < filled(self.config.train.steps):
+                say(f"Stopping early: {units.plural(state.evaluations_since_best, 'evaluation')} without a new best.")
+            self._finish(run, "completed" if finished else "paused")
+        except Exception as error:
+            if (message := _plain_cause(error)) is None:
+                raise
+            record(f"error: {message}")
+            run.fail(message)
+            raise RunFailed(message, Result.of(run.dir)) from error
+        return Result.of(run.dir, 0 if finished else signal)
+
+    def describe(self) -> str:
+        model, train, runtime = self.config.model, self.config.train, self.runtime
+        place = runtime.device.type + (f", {units.plural(runtime.threads, 'thread')}" * (runtime.device.type == "cpu"))
+        if runtime.ranks.size > 1:
+            place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
+        return (
+            f"data   {self.experiment.description}\n"
+            f"model  {model.kind}, {units.count(self.experiment.parameters)} parameters\n"
+            f"train  {filled(train.steps):,} steps of {train.batch:,} "
+            f"with {self.config.optim.kind}, {runtime.precision}, {place}"
+        )
+
+    def _record(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "first_step": self.first_step,
+            "generation": self.generation.name if self.generation else None,
+            "continues": self.generation.info()["attempt"] if self.generation else None,  # the attempt that saved it
+            "started_at": machine.now(),
+            "host": socket.gethostname(),
+            "torchrun": under_torchrun(),
+            "overrides": overrides,
+            **self.runtime.describe(),
+            "config": self.config.to_dict(),
+        }
+
+    def _plan(self, run: RunWriter) -> str:
+        generation = self.generation.name if self.generation else None
+        return json.dumps(
+            {
+                "run_dir": str(run.dir),
+                "config": self.config.to_dict(),
+                "generation": generation,
+                "stop_at": self.stop_at,
+            }
+        )
+
+    def _finish(self, run: RunWriter, state: str) -> None:
+        result = Result.of(run.dir)
+        figures = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
+        run.finish(state, **figures | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
+
+
+def _plain_cause(error: Exception) -> str | None:
+    """Words for a failure that is not a bug."""
+    if isinstance(error, TrainkitError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{explain(error)} What was saved before is intact, and `trainkit resume` continues from it."
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+        return "Out of memory. Resume with a lower train.micro_batch, which leaves the batch as it is."
+    return None

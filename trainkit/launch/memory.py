@@ -1,0 +1,36 @@
+"""The memory that a run will need, roughly."""
+
+from trainkit.base import units
+from trainkit.base.devices import total_memory_bytes
+from trainkit.base.errors import InputError
+from trainkit.launch.experiment import Experiment
+from trainkit.training.runtime import Runtime
+
+_COPIES = {"adamw": 4, "muon": 3, "sgd": 3}  # the weights, their gradients and the optimizer's state
+
+
+def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
+    """Bytes on each rank, beyond what the imports take."""
+    train, ranks = experiment.config.train, runtime.ranks.size
+    state = 4 * experiment.parameters * _COPIES[experiment.config.optim.kind]
+    examples = min(-(-train.batch // ranks), train.micro_batch or train.batch)
+    return {
+        "state_bytes": state // ranks if train.parallel == "fsdp" else state,
+        "activation_bytes": examples * experiment.activations * (4 if runtime.precision == "float32" else 3),
+    }
+
+
+def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime) -> None:
+    """Only what clearly cannot: the figure for activations is rough, so half of it is counted."""
+    need, have = expected_memory(experiment, runtime), total_memory_bytes(runtime.device)
+    if need["state_bytes"] > have:
+        raise InputError(
+            f"A model of {units.count(experiment.parameters)} parameters needs {units.size(need['state_bytes'])} to "
+            f"train, and the {runtime.device.type} has {units.size(have)}. Lower model.width or model.layers, "
+            "or shard it over several GPUs with train.parallel=fsdp."
+        )
+    if need["state_bytes"] + need["activation_bytes"] / 2 > have:
+        raise InputError(
+            f"A step needs about {units.size(sum(need.values()))}, and the {runtime.device.type} has "
+            f"{units.size(have)}. Set a lower train.micro_batch, or lower model.context."
+        )

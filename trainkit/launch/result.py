@@ -1,0 +1,49 @@
+"""How a command that trains has ended."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import TrainkitError
+from trainkit.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    state: str
+    step: int = 0
+    val_loss: float | None = None
+    weights_sha256: str | None = None
+    figures: dict[str, Any] = field(default_factory=dict)  # the others of the latest evaluation, and its `val_step`
+    signal: int = 0  # the signal that paused the run, if one did
+
+    @staticmethod
+    def of(run_dir: Path, signal: int = 0) -> "Result":
+        """Read from the disk, so it tells of nothing that a crash could take back."""
+        run = RunFolder(run_dir)
+        current = run.store.current()
+        figures = current.result() if current else {}
+        main = {name: figures.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in figures}
+        return Result(run_dir, run.state, **main, figures=figures, signal=signal)
+
+    def __fspath__(self) -> str:
+        """A result can stand wherever a run's folder can."""
+        return str(self.run_dir)
+
+    def to_dict(self) -> dict[str, Any]:
+        main = {
+            "state": self.state,
+            "step": self.step,
+            "val_loss": self.val_loss,
+            "weights_sha256": self.weights_sha256,
+        }
+        return {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), **main, **self.figures}
+
+
+class RunFailed(TrainkitError):
+    """A run had started, and failed. `result` tells of its last checkpoint."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
