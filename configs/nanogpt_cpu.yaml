@@ -25,3 +25,5 @@ optim:
 train:
   steps: 2000
   batch: 12
+  eval_examples: 240    # nanoGPT scores 20 batches on the way
+  sample_tokens: 0      # and prints no sample

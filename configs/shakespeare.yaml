@@ -1,26 +1,29 @@
-# Tiny Shakespeare, by characters. With no network, add: data.path=PATH/TO/input.txt
+# Tiny Shakespeare, by characters: as good a model as two cores make in a few minutes.
+# With no network, add: data.path=PATH/TO/input.txt
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   sha256: 86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
 model:
-  layers: 2
-  heads: 2
-  width: 64
-  mlp_width: 128
+  layers: 3
+  heads: 3
+  width: 96
+  mlp_width: 192
   context: 64
+  rope_theta: 100       # the window is short, so the positions should turn fast
   zero_init: true
 optim:
   kind: muon
-  lr: 0.03
-  newton_schulz_steps: 4
-  embedding_lr: 0.1
-  adamw_lr: 0.02
+  lr: 0.02              # Muon's rate, on the blocks
+  embedding_lr: 0.04    # AdamW's, on the embedding
+  adamw_lr: 0.004       # and on the head and the norms
+  weight_decay: 0.07
+  newton_schulz_steps: 3
   schedule: linear
-  decay_fraction: 0.7
+  decay_fraction: 0.8   # flat for the first fifth
   min_ratio: 0
   warmup: 0
 train:
-  steps: 320
+  steps: 2100
   batch: 16
-  eval_every: 0
-  save_every: 0
+  eval_every: 700
+  save_every: 700

@@ -137,4 +137,4 @@ def _initial_std(name: str, inputs: int, config: ModelConfig) -> float:
         return 0.02 / math.sqrt(2 * config.layers) if writes_to_stream else 0.02
     if writes_to_stream or "lm_head" in name:
         return 0.0
-    return 1.0 if "embed_tokens" in name else 1 / math.sqrt(inputs)
+    return 0.5 if "embed_tokens" in name else 1 / math.sqrt(inputs)

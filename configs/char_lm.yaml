@@ -1,0 +1,27 @@
+# A character-level language model, in about a minute on two cores. It needs no network.
+# `trainkit run configs/char_lm.yaml --dry-run` shows every key.
+data:
+  # path: my_text.txt   # a file, folder or glob; left out, it is Python's own language reference
+  tokenizer: char       # or byte, bpe, a Hub name, a tokenizer.json
+model:
+  layers: 2
+  heads: 4
+  width: 80
+  mlp_width: 160
+  context: 64
+  rope_theta: 100
+  zero_init: true
+optim:
+  kind: muon
+  lr: 0.03              # Muon's rate, on the blocks
+  embedding_lr: 0.05    # AdamW's, on the embedding
+  adamw_lr: 0.008       # and on the head and the norms
+  weight_decay: 0.05
+  newton_schulz_steps: 4
+  schedule: linear
+  decay_fraction: 0.7   # flat at first, then falling to zero
+  min_ratio: 0
+  warmup: 0
+train:
+  steps: 800
+  batch: 16
