@@ -1,0 +1,47 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+TRAINKIT = [sys.executable, "-m", "trainkit"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    text: Path  # Tiny Shakespeare
+    nanogpt: Path | None
+    seeds: int
+    scratch: Path
+    out: Path
+
+
+def timed(command: list[str], **options: Any) -> tuple[float, str]:
+    """A whole process's seconds, and what it printed."""
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    seconds = time.perf_counter() - start
+    if done.returncode not in (0, 2) or "Traceback" in done.stderr:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return seconds, done.stdout
+
+
+def train(folder: Path, config: str, *overrides: str) -> tuple[float, Path]:
+    """`trainkit run` as a user types it, with its runs and its cache in `folder`. Gives its seconds and its run."""
+    places = {"TRAINKIT_RUNS": str(folder / "runs"), "TRAINKIT_DATA": str(folder / "data")}
+    before = set(folder.glob("runs/*"))
+    seconds, _ = timed(
+        [*TRAINKIT, "run", str(CONFIGS / f"{config}.yaml"), "device=cpu", *overrides], env=os.environ | places
+    )
+    [run] = set(folder.glob("runs/*")) - before
+    return seconds, run
+
+
+def manifest(run: Path) -> dict[str, Any]:
+    return dict(json.loads((run / "manifest.json").read_text()))

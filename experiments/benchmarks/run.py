@@ -1,0 +1,48 @@
+"""Runs the benchmarks, prints their figures, and keeps them with the plot in --out. Keep the machine otherwise idle."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import race
+import scaling
+import throughput
+import torch
+from bench import CONFIGS, Setting
+
+from trainkit.base.devices import device_name
+from trainkit.base.process import tune_allocator
+from trainkit.config.load import load_config
+from trainkit.data.sources import gather_all
+
+BENCHMARKS = {
+    "startup": scaling.startup,
+    "flops": throughput.flops,
+    "overhead": throughput.overhead,
+    "growth": scaling.growth,
+    "race": race.measure,
+    "prepare": scaling.prepare,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+parser.add_argument("--text", type=Path, help="Tiny Shakespeare; it is downloaded if left out")
+parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
+parser.add_argument("--seeds", type=int, default=3)
+parser.add_argument("--out", type=Path, default=Path("experiments/data/benchmarks"))
+options = parser.parse_args()
+
+tune_allocator()  # as the command does
+text = options.text or gather_all(load_config(CONFIGS / "shakespeare.yaml").data)["path"][0].path
+options.out.mkdir(parents=True, exist_ok=True)
+print(f"{device_name(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}", flush=True)
+for name in options.only:
+    with tempfile.TemporaryDirectory(dir=options.out.resolve()) as scratch:  # a real disk: /tmp may be memory
+        os.environ["TRAINKIT_DATA"] = scratch
+        nanogpt = options.nanogpt and options.nanogpt.resolve()
+        figures = BENCHMARKS[name](Setting(text.resolve(), nanogpt, options.seeds, Path(scratch), options.out))
+    report = json.dumps(json.loads(json.dumps(figures), parse_float=lambda number: float(f"{float(number):.4g}")))
+    (options.out / f"{name}.json").write_text(report + "\n")
+    print(f"{name}: {report}", flush=True)
