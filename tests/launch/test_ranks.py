@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import trainkit
-from tests.helpers import losses, newest_run, strict_json, wait_for, wait_for_checkpoint
+from tests.helpers import REPOSITORY, losses, newest_run, strict_json, wait_for, wait_for_checkpoint
 from trainkit.runs.folder import RunFolder
 
 ENDLESS = ["train.steps=1000000", "optim.warmup=2", "optim.schedule=constant", "train.eval_every=50"]
@@ -141,3 +141,23 @@ def test_torchrun_trains_pauses_and_resumes_across_two_hosts(tiny, spawn, cli, t
     assert [attempt["ranks"] for attempt in newest_run().manifest["attempts"]] == [2, 2]
     assert len(list(Path("experiments/runs").iterdir())) == 1
     assert report["weights_sha256"] == trainkit.train(tiny, [*ENDLESS, more], nproc=2).weights_sha256
+
+
+def test_the_slurm_script_resumes_when_its_job_is_requeued(tiny, spawn, two_hosts):
+    Path("bin").mkdir()
+    stand_ins = {"srun": 'echo $$ > srun.pid; exec "$@"', "scontrol": 'echo "$1" >> scontrol.log; echo 127.0.0.1'}
+    for name, script in stand_ins.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    path = os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]])
+    job = {"PATH": path, "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1"}
+    command = ["ip", "netns", "exec", two_hosts[0], REPOSITORY / "experiments/examples/slurm.sh"]
+    step = 0
+    for _ in range(2):
+        process = spawn(tiny, *ENDLESS, command=command, env=os.environ | job)
+        run = wait_for_checkpoint(process, after_step=step)
+        os.kill(int(Path("srun.pid").read_text()), signal.SIGTERM)  # the warning ahead of the time limit
+        process.communicate(timeout=60)
+        step = run.store.current().step
+    assert Path("scontrol.log").read_text().split() == ["show", "requeue"] * 2
+    assert [attempt["first_step"] > 0 for attempt in newest_run().manifest["attempts"]] == [False, True]

@@ -153,7 +153,7 @@ def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) 
         vocab_size = data.vocab_size or 1 + max(
             int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
         )
-        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}, and samples show ids.")
+        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}; samples show ids.")
         tokenizer = Tokenizer(definitions.numbers_definition(vocab_size))
     has_text = data.tokenizer is not None
     if "val_path" in sources:

@@ -37,7 +37,7 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: in
     left, right = values >> shift, values & mask
     for round_number in range(6):
         left, right = right, left ^ (scramble(right ^ keys, round_number) & mask)
-    return (left << shift | right).astype(np.uint64)
+    return np.asarray(left << shift | right, dtype=np.uint64)
 
 
 def scramble(values: NDArray[np.uint64], salt: int) -> NDArray[np.uint64]:

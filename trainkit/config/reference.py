@@ -1,0 +1,34 @@
+"""The tables of keys in docs/config.md. `python -m trainkit.config.reference` prints them."""
+
+import json
+from typing import Any, Literal, get_args, get_origin
+
+from trainkit.config.schema import SECTIONS, Config, Section
+
+
+def reference() -> str:
+    return "\n".join(_table(name, section) for name, section in {"Top level": Config, **SECTIONS}.items())
+
+
+def _table(title: str, section: type[Section]) -> str:
+    lines = [f"### {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    for name, field in section.model_fields.items():
+        if name in SECTIONS:
+            continue
+        owners = {kind: keys[name] for kind, keys in section.KINDS.items() if name in keys}
+        defaults = {kind: _shown(value) for kind, value in owners.items() if value is not None}
+        by_kind = ", ".join(f"{kind}: {value}" for kind, value in defaults.items())
+        default = by_kind if len(set(defaults.values())) > 1 else next(iter(defaults.values()), _shown(field.default))
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        notes = [f"{', '.join(map(_shown, choices))}."] if choices else []
+        notes += [f"({', '.join(owners)})"] if 0 < len(owners) < len(section.KINDS) else []
+        lines.append(f"| `{name}` | {default} | {' '.join([*notes, field.description or ''])} |")
+    return "\n".join([*lines, ""])
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
