@@ -16,7 +16,7 @@ optim:
   newton_schulz_steps: 5
   decay_fraction: 0.5
 train:
-  steps: 280
+  steps: 340
   batch: 28
   eval_every: 0
   save_every: 0
