@@ -17,13 +17,13 @@ optim:
   embedding_lr: 0.04    # AdamW's, on the embedding
   adamw_lr: 0.004       # and on the head and the norms
   weight_decay: 0.07
-  newton_schulz_steps: 3
+  newton_schulz_steps: 4
   schedule: linear
   decay_fraction: 0.8   # flat for the first fifth
   min_ratio: 0
   warmup: 0
 train:
-  steps: 2100
+  steps: 2300
   batch: 16
-  eval_every: 700
-  save_every: 700
+  eval_every: 800
+  save_every: 800
