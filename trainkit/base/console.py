@@ -41,6 +41,7 @@ class Transcript:
 
 _transcripts: list[Transcript] = []
 _muted = False
+_said: set[str] | None = None
 
 
 @contextmanager
@@ -58,6 +59,17 @@ def mute() -> None:
     _muted = True
 
 
+@contextmanager
+def once_each() -> Iterator[None]:
+    """Within it, a message that has been said is not said again."""
+    global _said
+    _said = set()
+    try:
+        yield
+    finally:
+        _said = None
+
+
 def record(message: str) -> None:
     """Put a line in the run's log without showing it."""
     for copy in _transcripts:
@@ -65,6 +77,10 @@ def record(message: str) -> None:
 
 
 def say(message: str) -> None:
+    if _said is not None:
+        if message in _said:
+            return
+        _said.add(message)
     record(message)
     if not _muted:
         with suppress(OSError):  # the terminal may have hung up

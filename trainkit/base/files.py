@@ -69,6 +69,13 @@ def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
         scratch.write_bytes(content)
 
 
+def copy(content: Path | bytes, target: Path) -> None:
+    """Write bytes, or another file's, making the folder if need be."""
+    make_folder(target.parent)
+    with replacing(target) as scratch:
+        shutil.copyfile(content, scratch) if isinstance(content, Path) else scratch.write_bytes(content)
+
+
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 

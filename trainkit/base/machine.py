@@ -10,22 +10,29 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def git(*arguments: str, folder: str | Path | None = None) -> str | None:
+def git(*arguments: str, folder: str | Path | None = None) -> bytes | None:
     """What git prints, or None when there is no git or no repository."""
     try:
         done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=folder, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout.decode(errors="replace") if done.returncode == 0 else None
+    return done.stdout if done.returncode == 0 else None
 
 
 def git_sha(folder: str | Path | None = None) -> str:
     """The commit checked out in `folder` (the working folder by default), or "unknown" outside a repository."""
-    return (git("rev-parse", "HEAD", folder=folder) or "unknown").strip()
+    return (git("rev-parse", "HEAD", folder=folder) or b"unknown").decode().strip()
 
 
-def git_is_dirty() -> bool:
-    return bool(git("status", "--porcelain", "--untracked-files=no"))
+def git_diff() -> bytes:
+    """The working folder's uncommitted changes to tracked files, as a patch that `git apply` takes."""
+    return git("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--") or b""
+
+
+def packages() -> dict[str, str]:
+    """Every installed distribution's version, from the names of their folders: reading each one's metadata is slow."""
+    found = (info.stem.rpartition("-") for folder in reversed(sys.path) for info in Path(folder).glob("*.dist-info"))
+    return dict(sorted({name.lower().replace("_", "-"): version for name, _, version in found}.items()))
 
 
 def peak_process_memory() -> int:

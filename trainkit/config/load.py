@@ -15,11 +15,15 @@ from trainkit.config.schema import SECTIONS, Config
 from trainkit.config.yaml_text import KeyPath, Unquoted, parse, read_document
 
 MAX_EXTENDS = 16
-PATH_KEYS = [("data", "path"), ("data", "val_path"), ("data", "test_path")]
+PATH_KEYS = [("mirror",), *(("data", f"{split}{key}") for split in ("", "val_", "test_") for key in ("path", "labels"))]
+CODE_KEYS = [("task",), ("model", "kind")]
+ARGUMENT_KEYS = [("args",), ("model", "args")]  # what lies under them is the user's own
 
 # Setting the first key drops the others, if an earlier layer set them: they belonged to its old value.
 _DROPS: dict[KeyPath, list[KeyPath]] = {
-    ("data", "path"): [("data", "sha256")],
+    ("data", "path"): [("data", "sha256"), ("data", "labels")],
+    ("data", "val_path"): [("data", "val_labels")],
+    ("data", "test_path"): [("data", "test_labels")],
     ("data", "tokenizer"): [("data", "vocab_size")],
     ("train", "steps"): [("train", "epochs")],
     ("train", "epochs"): [("train", "steps")],
@@ -103,10 +107,16 @@ def _layer_from(mapping: Mapping[str, Any], folder: Path, origin: str, lines: di
 def _leaves(mapping: Mapping[str, Any], prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     for name, value in mapping.items():
         path = (*prefix, str(name))
-        if isinstance(value, Mapping) and ".".join(path) in SECTIONS:
+        if isinstance(value, Mapping) and (".".join(path) in SECTIONS or (value and _arguments_of(path))):
             yield from _leaves(value, path)
         elif value is not None or ".".join(path) not in SECTIONS:  # a block with nothing under it changes nothing
             yield path, os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _arguments_of(path: KeyPath) -> KeyPath | None:
+    """The `args` key that a path is, or lies under."""
+    path = tuple(".".join(path).split("."))
+    return next((prefix for prefix in ARGUMENT_KEYS if path[: len(prefix)] == prefix), None)
 
 
 def _override_layer(overrides: Overrides) -> _Layer:
@@ -135,9 +145,11 @@ def _override_value(text: str, override: str) -> Any:
 def _apply(layer: _Layer, merged: _Layer) -> None:
     values = {path: _anchored(path, value, layer.folder) for path, value in layer.values.items()}
     for path, value in values.items():
-        if value != merged.values.get(path):
-            for stale in _belonging_to_old_value(path, value):
-                merged.values.pop(stale, None)
+        if path not in merged.values or value != merged.values[path]:
+            stale = [path, *_belonging_to_old_value(path, value)]
+            merged.values = {
+                key: kept for key, kept in merged.values.items() if not any(key[: len(s)] == s for s in stale)
+            }
     for path, value in values.items():
         merged.set(path, value, layer.places[path])
 
@@ -153,6 +165,9 @@ def _anchored(path: KeyPath, value: Any, folder: Path) -> Any:
         return value
     if "\0" in value:
         raise InputError(f"{'.'.join(path)} holds a NUL character. Remove it.")
+    if path in CODE_KEYS and ".py:" in value:
+        file, _, name = value.rpartition(":")
+        return f"{absolute(file, folder)}:{name}"
     is_tokenizer_file = path == ("data", "tokenizer") and (
         value.endswith(".json") or (folder / value / "tokenizer.json").is_file()
     )
@@ -167,7 +182,14 @@ def _nest(values: dict[KeyPath, Any]) -> dict[str, Any]:
     for path, value in values.items():
         if value is None and path in known:
             continue
-        if path[0] in SECTIONS and len(path) > 1:
+        if _arguments_of(path) and isinstance(nested["model"], dict):
+            block = nested
+            for name in path[:-1]:
+                if not isinstance(block.get(name), dict):
+                    block[name] = {}
+                block = block[name]
+            block[path[-1]] = value
+        elif path[0] in SECTIONS and len(path) > 1:
             if isinstance(nested[path[0]], dict):  # otherwise validation refuses the block itself
                 nested[path[0]][".".join(path[1:])] = value
         else:

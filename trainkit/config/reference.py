@@ -3,11 +3,12 @@
 import json
 from typing import Any, Literal, get_args, get_origin
 
-from trainkit.config.schema import SECTIONS, Config, Section
+from trainkit.config.schema import SECTIONS, Config
+from trainkit.config.section import Section
 
 
 def reference() -> str:
-    return "\n".join(_table(name, section) for name, section in {"Top level": Config, **SECTIONS}.items())
+    return "\n".join([_table("Top level", Config), *(_table(name, section) for name, section in SECTIONS.items())])
 
 
 def _table(title: str, section: type[Section]) -> str:

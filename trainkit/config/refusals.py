@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainkit.base.errors import suggestion
-from trainkit.config.schema import SECTIONS, Config, Conflict, all_keys
+from trainkit.config.schema import SECTIONS, Config, all_keys
+from trainkit.config.section import Conflict
 from trainkit.config.yaml_text import KeyPath
 
 MAX_SHOWN = 10
@@ -20,6 +21,7 @@ _WANTED = {
     "bool_type": "should be true or false",
     "string_type": "should be one word or phrase",
     "model_type": "should be a block of keys, indented under it",
+    "dict_type": "should be a block of keys, indented under it",
     "missing": "needs more values",
 }
 

@@ -6,80 +6,69 @@ so a saved config does not depend on a later release's rules.
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trainkit.base.hashing import sha256_json
+from trainkit.config.section import (
+    OWN,
+    Arguments,
+    BelowOne,
+    Conflict,
+    Count,
+    CountOrZero,
+    Kinds,
+    Location,
+    Names,
+    NotNegative,
+    Positive,
+    Section,
+    Widths,
+    as_list,
+    family,
+    key,
+    names_code,
+)
 
 T = TypeVar("T")
 
 
-def _whole_number(value: Any) -> Any:
-    """People write 1e4 steps."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", value) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)]
-CountOrZero = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole_number)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[str, Field(min_length=1)]  # a file, a folder, a glob or a URL
-
-
-def key(default: Any, meaning: str, **limits: Any) -> Any:
-    return Field(default, description=meaning, **limits)
-
-
-class Conflict(ValueError):
-    """Keys that are each valid but do not fit together. `key` is the one to point at."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
-
-    # For each `kind`: the keys that not every kind has, with their defaults.
-    KINDS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-
-    @classmethod
-    def foreign_keys(cls, kind: str) -> set[str]:
-        """The keys that only other kinds have."""
-        return {name for keys in cls.KINDS.values() for name in keys} - set(cls.KINDS.get(kind, ()))
-
-    def fill_in(self, kind: str) -> None:
-        for name in sorted(self.foreign_keys(kind)):
-            if getattr(self, name) is not None:
-                owners = " or ".join(other for other, keys in self.KINDS.items() if name in keys)
-                raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it.")
-        for name, default in self.KINDS[kind].items():
-            if getattr(self, name) is None:
-                setattr(self, name, default)
-
-
 class DataConfig(Section):
-    kind: Literal["text", "tokens"] = key("text", "Text, or token bins made elsewhere.")
+    kind: Literal["text", "tokens", "table", "images"] = key("text", "`tokens` are bins made elsewhere.")
     path: Location | None = key(None, "A file, folder, glob or URL. Left out: the built-in corpus.")
     sha256: str | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
     val_path: Location | None = key(None, "Validation data of its own, in place of `val_fraction`.")
     test_path: Location | None = key(None, "Read only by `eval --split test`.")
-    val_fraction: float = key(0.1, "The share held back for validation: the tail of a text.", gt=0, lt=1)
+    val_fraction: float = key(
+        0.1, "Held back for validation: the tail of a text, or a share of each class.", gt=0, lt=1
+    )
     encoding: str | None = key(None, "The encoding of files with no byte-order mark. Left out: UTF-8.")
     tokenizer: Location | None = key(
         None, "`char` (the default for text), `byte`, `bpe`, a Hub name or a tokenizer.json."
     )
     vocab_size: Count | None = key(None, "For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
+    label: Location | None = key(None, "The column to predict.")
+    ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
+    categorical: Names | None = key(None, "Columns that are categories, whatever they look like.")
+    decimal: Literal["point", "comma"] | None = key(None, "`point` or `comma`, for a file whose numbers do not tell.")
+    labels: Location | None = key(None, "The IDX label file of `path`.")
+    val_labels: Location | None = key(None, "The IDX label file of `val_path`.")
+    test_labels: Location | None = key(None, "The IDX label file of `test_path`.")
+    image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
+        None, "A side, or [height, width], for picture files. Left out: their commonest size, at most 64 a side."
+    )
 
-    KINDS = {"text": {"tokenizer": "char", "encoding": None}, "tokens": {"tokenizer": None}}
+    KINDS: ClassVar[Kinds] = {
+        "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
+        "tokens": {"tokenizer": None, "vocab_size": None},
+        "table": dict.fromkeys(["encoding", "label", "ignore", "categorical", "decimal"]),
+        "images": dict.fromkeys(["labels", "val_labels", "test_labels", "image_size"]),
+    }
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.kind in ("table", "images")
 
     @field_validator("sha256")
     @classmethod
@@ -102,6 +91,10 @@ class DataConfig(Section):
         self.fill_in(self.kind)
         if self.kind != "text" and self.path is None:
             raise Conflict("kind", f"is {self.kind}, which needs data.path.")
+        if self.kind == "table" and self.label is None:
+            raise Conflict("kind", "is table, which needs data.label: the name of the column to predict.")
+        if self.val_labels and not self.val_path:
+            raise Conflict("val_labels", "needs a data.val_path to belong to.")
         if self.sha256 and self.path is None:
             raise Conflict("sha256", "needs a data.path to check.")
         if self.kind == "tokens" and self.tokenizer in ("char", "bpe"):
@@ -117,8 +110,15 @@ class DataConfig(Section):
         return self
 
 
+_TRANSFORMER: dict[str, Any] = dict.fromkeys(["layers", "heads", "width", "context", "dropout", "mlp_width"])
+
+
 class ModelConfig(Section):
-    kind: Literal["decoder", "gpt2"] = key("decoder", "`decoder` is the Llama and Qwen3 layout.")
+    kind: str = key(
+        "decoder",
+        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `mlp` (the default there) or `cnn` for labelled "
+        "data; or your own, as `file.py:name`.",
+    )
     layers: Count = key(4, "Blocks.", le=1024)
     heads: Count = key(4, "Attention heads.")
     width: Count = key(128, "The size of the residual stream.", le=2**16)
@@ -131,15 +131,35 @@ class ModelConfig(Section):
     zero_init: bool | None = key(None, "Start output projections and the head at zero, and the rest large: for Muon.")
     bias: bool | None = key(None, "Biases in linear layers and norms.")
     tie_embeddings: bool | None = key(None, "Use the embedding matrix as the head.")
+    hidden: Widths | None = key(None, "The widths of the hidden layers.")
+    channels: Widths | None = key(None, "For each stage of convolution and pooling, its channels.")
+    args: Arguments | None = key(None, "Keyword arguments for your function.")
 
-    KINDS = {
-        "decoder": {"kv_heads": None, "qk_norm": True, "rope_theta": 1e4, "zero_init": False, "tie_embeddings": False},
-        "gpt2": {"bias": True, "tie_embeddings": True},
+    KINDS: ClassVar[Kinds] = {
+        "decoder": _TRANSFORMER
+        | {"kv_heads": None, "qk_norm": True, "rope_theta": 1e4, "zero_init": False, "tie_embeddings": False},
+        "gpt2": _TRANSFORMER | {"bias": True, "tie_embeddings": True},
+        "mlp": {"dropout": None, "hidden": [256]},
+        "cnn": {"dropout": None, "hidden": [128], "channels": [16, 32]},
+        OWN: {"context": None, "args": None},
     }
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.kind in ("decoder", "gpt2")
+
+    @field_validator("kind")
+    @classmethod
+    def _is_a_model(cls, value: str) -> str:
+        if value == OWN or family(value) not in cls.KINDS:
+            raise ValueError("should be decoder, gpt2, mlp, cnn, or your own as file.py:name")
+        return value
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.fill_in(self.kind)
+        if not self.is_transformer:
+            return self
         if self.width % self.heads:
             raise Conflict("heads", f"is {self.heads}, which does not divide model.width ({self.width}).")
         if self.kind == "gpt2":
@@ -159,7 +179,7 @@ class ModelConfig(Section):
 
     def architecture(self) -> dict[str, Any]:
         """What the stored weights depend on. Receipts hash this, so a key added later must default to None."""
-        return self.model_dump(mode="json", exclude_none=True, exclude={"dropout", "zero_init"})
+        return {name: value for name, value in self.to_dict().items() if name not in ("dropout", "zero_init")}
 
 
 class OptimConfig(Section):
@@ -173,13 +193,13 @@ class OptimConfig(Section):
     min_ratio: float = key(0.1, "The final rate, as a share of the peak.", ge=0, le=1)
     weight_decay: NotNegative | None = key(None, "On matrices only. With `muon`, only on those that it trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
-    betas: Annotated[tuple[BelowOne, BelowOne] | None, BeforeValidator(_as_list)] = key(None, "AdamW's decay rates.")
+    betas: Annotated[tuple[BelowOne, BelowOne] | None, BeforeValidator(as_list)] = key(None, "AdamW's decay rates.")
     momentum: BelowOne | None = key(None, "Nesterov momentum.")
     newton_schulz_steps: Count | None = key(None, "Iterations that orthogonalise an update.", le=20)
     embedding_lr: Positive | None = key(None, "AdamW's peak rate on embeddings. Left out: `adamw_lr`.")
     adamw_lr: Positive | None = key(None, "AdamW's peak rate on the head and on vectors. Left out: half of `lr`.")
 
-    KINDS = {
+    KINDS: ClassVar[Kinds] = {
         "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
         "muon": {
             **{"lr": 0.02, "weight_decay": 0.0, "betas": (0.9, 0.95), "momentum": 0.9, "newton_schulz_steps": 5},
@@ -204,7 +224,7 @@ class TrainConfig(Section):
     micro_batch: Count | None = key(None, "The most examples in memory at once, on each rank.")
     eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
     eval_examples: Count | None = key(
-        None, "The fixed part of the validation set scored on the way. Left out: 256 windows."
+        None, "The fixed part of the validation set scored on the way. Left out: 256 windows, or 10,000 examples."
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "Newest generations kept, beside the best; or `all`.")
@@ -214,6 +234,7 @@ class TrainConfig(Section):
     compile: bool = key(False, "Run the training passes through `torch.compile`.")
     deterministic: bool = key(True, "Use repeatable kernels on a GPU and under `compile`, which exact resume needs.")
     threads: Count | None = key(None, "CPU threads on each rank. Left out: the cores, shared among the ranks.", le=1024)
+    tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
     parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
 
     @field_validator("precision", mode="before")
@@ -236,8 +257,11 @@ class Config(Section):
     )
     seed: CountOrZero = key(0, "All randomness is derived from it.")
     device: str = key("auto", "`auto` (cuda, then mps, then cpu), `cpu`, `mps`, `cuda` or `cuda:N`.")
-    tags: Annotated[list[str], BeforeValidator(_as_list)] = key([], "Your own labels for the run.")
+    tags: Names = key([], "Your own labels for the run.")
     notes: str | None = key(None, "Your own words about the run.")
+    mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it goes.")
+    task: str | None = key(None, "Your own task, as `file.py:Name`, in place of `data` and `model`.")
+    args: Arguments | None = key(None, "Keyword arguments for your task.")
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
@@ -250,8 +274,49 @@ class Config(Section):
             raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
         return value
 
+    @field_validator("task")
+    @classmethod
+    def _is_code(cls, value: str | None) -> str | None:
+        if value is not None and not names_code(value):
+            raise ValueError("should be file.py:Name or package.module:Name")
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_model(cls, given: Any) -> Any:
+        data, model = given.get("data"), given.get("model", {})
+        if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in ("table", "images"):
+            return given | {"model": {"kind": "mlp"} | model}
+        return given
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.task and (self.data.to_dict(), self.model.to_dict()) != (
+            DataConfig().to_dict(),
+            ModelConfig().to_dict(),
+        ):
+            raise Conflict("task", "brings its own data and model. Remove those blocks, and pass it `args`.")
+        if self.args and not self.task:
+            raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
+        fitting = {"table": ("mlp",), "images": ("mlp", "cnn")}.get(self.data.kind, ("decoder", "gpt2"))
+        if self.model.kind not in fitting and not names_code(self.model.kind):
+            raise Conflict(
+                "model.kind", f"is {self.model.kind}, but data.kind {self.data.kind} needs {' or '.join(fitting)}."
+            )
+        return self
+
+    @property
+    def code(self) -> str | None:
+        """The user's own code that this config names, if any."""
+        return self.task or (self.model.kind if names_code(self.model.kind) else None)
+
+    @property
+    def is_language(self) -> bool:
+        return not self.task and not self.data.is_labelled
+
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
+        blocks = {name: getattr(self, name).to_dict() for name in (("optim", "train") if self.task else SECTIONS)}
+        return self.model_dump(mode="json", exclude_none=True, exclude=set(SECTIONS)) | blocks
 
     @property
     def sha256(self) -> str:
@@ -264,7 +329,7 @@ class Config(Section):
         if train.epochs:
             train.steps, train.epochs = math.ceil(train.epochs * train_examples / train.batch), None
         train.steps = train.steps or 2000
-        train.eval_examples = train.eval_examples or 256
+        train.eval_examples = train.eval_examples or (256 if self.is_language else 10_000)
         if sized.optim.warmup is None:
             sized.optim.warmup = train.steps // 20
         return sized

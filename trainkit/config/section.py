@@ -1,0 +1,83 @@
+"""What the schema is built from: the types of values, and a block of keys that may depend on its `kind`."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from trainkit.config.yaml_text import typed
+
+
+def _whole_number(value: Any) -> Any:
+    """People write 1e4 steps."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", value) else value
+
+
+def as_list(value: Any) -> Any:
+    """`a,b` or a lone value, where a list is wanted."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int) else value
+
+
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[str, Field(min_length=1)]  # a file, a folder, a glob or a URL
+
+
+Names = Annotated[list[str], BeforeValidator(as_list)]
+Widths = Annotated[list[Annotated[int, Field(ge=1, le=2**14)]], Field(max_length=64), BeforeValidator(as_list)]
+Arguments = Annotated[dict[str, JsonValue], BeforeValidator(typed)]
+
+Kinds = Mapping[str, Mapping[str, Any]]
+OWN = "your own"  # the kind of every model that is named as file.py:name
+
+
+def names_code(value: str) -> bool:
+    """Whether a value is `file.py:name` or `package.module:name`."""
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", value))
+
+
+def family(kind: str) -> str:
+    return OWN if names_code(kind) else kind
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Conflict(ValueError):
+    """Keys that are each valid but do not fit together. `key` is the one to point at."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+    # For each `kind`: the keys that not every kind has, with their defaults.
+    KINDS: ClassVar[Kinds] = {}
+
+    @classmethod
+    def foreign_keys(cls, kind: str) -> set[str]:
+        """The keys that only other kinds have."""
+        return {name for keys in cls.KINDS.values() for name in keys} - set(cls.KINDS.get(family(kind), ()))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that apply, as plain values."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=self.foreign_keys(getattr(self, "kind", "")))
+
+    def fill_in(self, kind: str) -> None:
+        for name in sorted(self.foreign_keys(kind)):
+            if name in self.model_fields_set:
+                owners = " or ".join(other for other, keys in self.KINDS.items() if name in keys)
+                raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it.")
+        for name, default in self.KINDS[family(kind)].items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
