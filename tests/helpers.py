@@ -21,6 +21,22 @@ def prose(words=1500, seed=0):
     return "".join(draws.choice(WORDS) + (".\n" if number % 9 == 8 else " ") for number in range(words))
 
 
+def table_rows(count=60):
+    """A header, and plants of three species that their measurements tell apart."""
+    draws, species = random.Random(0), ["fern", "moss", "oak"]
+    rows = [["height", "leaves", "soil", "species"]]
+    for number in range(count):
+        height = "NA" if number % 17 == 5 else f"{1000 + 300 * (number % 3) + draws.uniform(0, 100):.2f}"
+        rows.append(
+            [height, str(3 * (number % 3) + draws.randrange(2)), draws.choice(["clay", "löss"]), species[number % 3]]
+        )
+    return rows
+
+
+def table_text(rows=None, delimiter=","):
+    return "".join(delimiter.join(row) + "\n" for row in rows or table_rows())
+
+
 def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")

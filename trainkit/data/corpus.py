@@ -140,9 +140,7 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         cached("tokenizers", [train.content, train.stop, vocab_size], build)[0] / definitions.FILE
     )
     if tokenizer.vocab_size < vocab_size:
-        say(
-            f"The text has merges for a vocabulary of {tokenizer.vocab_size:,}, fewer than the {vocab_size:,} asked for."
-        )
+        say(f"The text has merges for a vocabulary of {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
     return tokenizer
 
 
@@ -153,7 +151,7 @@ def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) 
         vocab_size = data.vocab_size or 1 + max(
             int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
         )
-        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}; samples show ids.")
+        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
         tokenizer = Tokenizer(definitions.numbers_definition(vocab_size))
     has_text = data.tokenizer is not None
     if "val_path" in sources:

@@ -29,7 +29,7 @@ class SourceFile:
     size: int
 
 
-Sources = dict[str, list[SourceFile]]  # by config key: "path", and perhaps "val_path"
+Sources = dict[str, list[SourceFile]]  # by config key: "path", and perhaps "val_path" and the label files
 
 
 def fingerprint(files: list[SourceFile]) -> str:
@@ -39,7 +39,8 @@ def fingerprint(files: list[SourceFile]) -> str:
 
 def locations(data: DataConfig) -> dict[str, str | None]:
     """Where each key's files are. None is the built-in corpus."""
-    found = {"path": data.path} | ({"val_path": data.val_path} if data.val_path else {})
+    others = {key: location for key in ("labels", "val_path", "val_labels") if (location := getattr(data, key))}
+    found = {"path": data.path} | others
     if data.kind == "tokens" and data.path and (folder := Path(data.path)).is_dir():  # as nanoGPT lays it out
         found["path"] = str(folder / "train.bin")
         if (folder / "val.bin").exists():

@@ -48,7 +48,7 @@ def between(pieces: Iterable[str], start: int, stop: int | None) -> Iterator[str
 
 
 def _documents(path: Path, encoding: str | None) -> Iterator[Iterator[str]]:
-    with _opened(path, encoding) as file:
+    with open_text(path, encoding) as file:
         is_json_lines = _is_json_lines(path, file)
     if is_json_lines:
         for text in _json_texts(path, encoding):
@@ -66,10 +66,10 @@ def _is_json_lines(path: Path, file: IO[str]) -> bool:
 
 
 def _plain_pieces(path: Path, encoding: str | None) -> Iterator[str]:
-    with _opened(path, encoding) as file:
+    with open_text(path, encoding) as file:
         held = ""  # the start of what may be an end-of-text mark
         while piece := file.read(PIECE):
-            _refuse_nul(piece, path)
+            refuse_nul(piece, path)
             piece = (held + piece).replace(END_OF_TEXT, BREAK)
             start = piece.rfind("<", -len(END_OF_TEXT))
             cut = start if start >= 0 and END_OF_TEXT.startswith(piece[start:]) else len(piece)
@@ -81,11 +81,11 @@ def _plain_pieces(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _json_texts(path: Path, encoding: str | None) -> Iterator[str]:
-    with _opened(path, encoding) as file:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
             if len(line) > MAX_LINE:
                 raise InputError(f"{path}:{number} is longer than {MAX_LINE:,} characters. Split the document.")
-            _refuse_nul(line, path)
+            refuse_nul(line, path)
             if line := line.lstrip("\ufeff").strip():  # joined files leave a byte-order mark inside
                 text = _text_field(line, f"{path}:{number}")
                 yield text.replace("\r\n", "\n").replace("\r", "\n").replace(END_OF_TEXT, BREAK)
@@ -110,7 +110,7 @@ def _text_field(line: str, place: str) -> str:
     return text
 
 
-def _refuse_nul(text: str, path: Path) -> None:
+def refuse_nul(text: str, path: Path) -> None:
     if "\0" in text:
         raise InputError(
             f"{path} holds NUL bytes. If it is UTF-16 with no byte-order mark, set data.encoding=utf-16-le (or -be). "
@@ -130,7 +130,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _opened(path: Path, declared: str | None) -> Iterator[IO[str]]:
+def open_text(path: Path, declared: str | None) -> Iterator[IO[str]]:
     with open_bytes(path) as file:
         encoding = encoding_of(file.read(4), declared)
         file.seek(0)

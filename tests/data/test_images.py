@@ -1,0 +1,117 @@
+import gzip
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from trainkit import InputError
+from trainkit.config.load import load_config
+from trainkit.data.labelled import prepare_labelled
+from trainkit.data.pictures import read_picture
+from trainkit.data.sources import gather_all
+
+PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 5), dtype=np.uint8)
+LABELS = np.array([2, 10] * 10, dtype=np.uint8)
+
+
+def prepared(**keys):
+    data = load_config({"data": {"kind": "images", "val_fraction": 0.2} | keys}).data
+    return prepare_labelled(data, gather_all(data))
+
+
+def write_idx(name, array):
+    Path(name).write_bytes(
+        gzip.compress(struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes())
+    )
+
+
+def write_pictures(folder="pictures"):
+    for number, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
+        Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"{folder}/{label}/{number:02}.png")
+
+
+def test_idx_and_npz_in_any_layout_give_the_inputs_worked_out_by_hand():
+    write_idx("x.gz", PIXELS)
+    write_idx("y.gz", LABELS)
+    np.savez("plain.npz", x=PIXELS, y=LABELS)
+    np.savez_compressed("last.npz", images=PIXELS[..., None] / 255, labels=LABELS[:, None].astype(float))
+    np.savez("keras.npz", x_train=PIXELS[:, None], y_train=LABELS, x_test=PIXELS[:1], y_test=LABELS[:1])
+    for data in [
+        prepared(path="x.gz", labels="y.gz"),
+        *(prepared(path=f"{name}.npz") for name in ("plain", "last", "keras")),
+    ]:
+        seen, val = PIXELS[data.train.rows].astype(float), np.arange(4)
+        assert (data.codebook.labels, len(data.val)) == (["2", "10"], 4)
+        np.testing.assert_allclose(
+            data.val.inputs(val)[:, 0], (PIXELS[data.val.rows] - seen.mean()) / seen.std(), atol=1e-5
+        )
+        assert data.val.labels(val).tolist() == (LABELS[data.val.rows] == 10).tolist()
+
+
+def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_no_picture(capsys):
+    write_pictures()
+    Image.new("RGB", (50, 70), "grey").save("pictures/2/big.JPG")
+    for stray in ("pictures/.DS_Store", "pictures/2/._00.png", "pictures/10/Thumbs.db", "pictures/README.txt"):
+        Path(stray).write_text("stray")
+    data = prepared(path="pictures")
+    assert (len(data.train) + len(data.val), data.codebook.preprocessing["shape"]) == (21, [1, 6, 5])
+    assert "1 file that no picture format names, such as README.txt" in capsys.readouterr().err
+    Image.new("RGB", (5, 6), "red").save("pictures/2/red.png")
+    assert prepared(path="pictures", image_size=8).codebook.preprocessing["shape"] == [3, 8, 8]
+
+
+def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():
+    upright, exif = Image.fromarray(PIXELS[0]), Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter clockwise
+    upright.rotate(90, expand=True).save("turned.png", exif=exif)
+    upright.convert("RGB").save("colour.bmp")
+    upright.convert("P").save("palette.gif")
+    Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save("deep.png")
+    Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - PIXELS[0])]).save("ink.png")
+    for name in ("turned.png", "colour.bmp", "palette.gif", "deep.png", "ink.png"):
+        assert read_picture(Path(name), [1, 6, 5])[0].tolist() == PIXELS[0].tolist(), name
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (
+            lambda: Path("pictures/2/00.png").write_bytes(Path("pictures/2/00.png").read_bytes()[:50]),
+            "00.png cannot be read",
+        ),
+        (lambda: Path("pictures/2/00.png").rename("pictures/loose.png"), "loose.png is in no class's folder"),
+        (
+            lambda: [Path("pictures", a).rename(f"pictures/{b}") for a, b in [("2", "train"), ("10", "test")]],
+            "are splits",
+        ),
+        (lambda: Path("pictures/2/huge.pgm").write_bytes(b"P5 90000 90000 255 "), "Scale it down"),
+    ],
+)
+def test_a_bad_folder_is_refused_with_the_cause(spoil, words):
+    write_pictures()
+    spoil()
+    with pytest.raises(InputError, match=words):
+        prepared(path="pictures")
+
+
+def test_bad_arrays_are_refused_with_the_cause():
+    write_idx("x.gz", PIXELS)
+    write_idx("few.gz", LABELS[:3])
+    Path("cut").write_bytes(gzip.decompress(Path("x.gz").read_bytes())[:-1])
+    Path("huge").write_bytes(struct.pack(">HBB3I", 0, 8, 3, 10**9, 10**9, 10**9))
+    np.savez("pickle.npz", x=np.array([{}]), y=LABELS)
+    np.savez("other.npz", a=PIXELS)
+    cases = {
+        "x.gz": "has no labels",
+        "cut": "should hold 600 bytes",
+        "huge": "the limit is",
+        "few.gz": "Is it the labels",
+    }
+    for path, words in (cases | {"pickle.npz": "plain arrays", "other.npz": "It has: a"}).items():
+        with pytest.raises(InputError, match=words):
+            prepared(path=path)
+    with pytest.raises(InputError, match="for 20 images"):
+        prepared(path="x.gz", labels="few.gz")

@@ -1,0 +1,148 @@
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import table_rows, table_text
+from trainkit import InputError
+from trainkit.config.load import load_config
+from trainkit.data.labelled import prepare_labelled, stratified
+from trainkit.data.numbers import parse
+from trainkit.data.sources import gather_all
+
+CLEAN = table_text()
+HEADER, *ROWS = table_rows()
+
+
+def prepared(content, **keys):
+    Path("a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    data = load_config({"data": {"kind": "table", "path": "a.csv", "label": "species"} | keys}).data
+    return prepare_labelled(data, gather_all(data))
+
+
+def essence(data):
+    arrays = [
+        get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.labels)
+    ]
+    return data.codebook, arrays
+
+
+def edited(line, column, value):
+    rows = table_rows()
+    rows[line - 1][column] = value
+    return table_text(rows)
+
+
+def with_column(name, cell):
+    return table_text([[*HEADER, name], *([*row, cell(number)] for number, row in enumerate(ROWS))])
+
+
+def heights_as(form):
+    return [HEADER, *([row[0] if row[0] == "NA" else form(float(row[0])), *row[1:]] for row in ROWS)]
+
+
+AS_PEOPLE_SAVE_IT = {
+    "byte-order mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Excel's Unicode text": table_text(delimiter="\t").encode("utf-16"),
+    "decimal commas": table_text(delimiter=";").replace(".", ","),
+    "German thousands": table_text(heights_as(lambda n: f"{n:,.2f}".translate(str.maketrans(",.", ".,"))), ";"),
+    "English thousands": table_text(heights_as(lambda n: f'"{n:,.2f}"')),
+    "a sep line": "sep=|\n" + table_text(delimiter="|"),
+    "empty rows": "\n" + CLEAN.replace("oak\n", "oak\n\n,,,\n"),
+    "a title": "Plants by height, species\nspecies,,,\n,,,\n" + CLEAN,
+    "stray spaces": table_text(delimiter=" , ").replace("\n", "\u00a0\n"),
+    "letter case": CLEAN.replace("height,leaves,soil,species", "HEIGHT,Leaves,Soil,Species"),
+    "quotes everywhere": table_text([[f'"{cell}"' for cell in row] for row in table_rows()]),
+    "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "other column order": table_text([row[::-1] for row in table_rows()]),
+    "pandas' index": table_text([["", *HEADER], *([str(n), *row] for n, row in enumerate(ROWS))]),
+    "two files joined": table_text([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
+    "other marks for missing": CLEAN.replace("NA", "", 1).replace("NA", "#N/A"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308", 5),
+}
+
+
+@pytest.mark.parametrize("form", AS_PEOPLE_SAVE_IT)
+def test_a_table_as_people_save_it_gives_the_clean_files_result(form):
+    assert essence(prepared(AS_PEOPLE_SAVE_IT[form])) == essence(prepared(CLEAN))
+
+
+REFUSED = {
+    "a.csv:5: height is '12O0'": edited(5, 0, "12O0"),
+    "a.csv:5: height is 'inf'": edited(5, 0, "inf"),
+    "a.csv:6: height is '1,5'": edited(6, 0, '"1,5"'),
+    "a.csv:7 has no species": edited(7, 3, ""),
+    "a.csv:8 has 5 cells": edited(8, 0, "1,5"),
+    "a.csv:62 has 2 cells": CLEAN + "1,2\n",
+    "a.csv:4 has 1 cells": edited(4, 0, '"open'),
+    "a.csv:62 holds 'Total'": CLEAN + "9999,300,,Total\n",
+    "two columns called 'height'": edited(1, 1, "Height"),
+    "Did you mean specie?": edited(1, 3, "specie"),
+    "data.ignore=[name]": with_column("name", lambda n: f"plant{n}"),
+    "looks like a code": with_column("zip", lambda n: f"0{1000 + n % 4}"),
+    "with a unit": with_column("share", lambda n: f"{n % 4}%"),
+    "could be 1.2 or 1200": table_text(heights_as(lambda _: "1.200"), ";"),
+    "data.encoding": CLEAN.encode("cp1252"),
+    "header and no rows": table_text([HEADER]),
+    "is empty": "\n",
+    "Save the sheet as CSV": b"PK\x03\x04rest",
+    "two classes or more": CLEAN.replace("moss", "oak").replace("fern", "oak"),
+    "an id or a measurement": table_text([HEADER, *([*row[:3], str(n // 2)] for n, row in enumerate(ROWS))]),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_cannot_be_read_for_sure_is_refused_with_its_place(words):
+    with pytest.raises(InputError) as error:
+        prepared(REFUSED[words])
+    assert words in str(error.value)
+
+
+def test_the_keys_that_refusals_name_do_settle_them():
+    assert essence(prepared(REFUSED["data.ignore=[name]"], ignore="Name")) == essence(prepared(CLEAN))
+    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).codebook.preprocessing["columns"]
+    assert columns[-1] == {"name": "zip", "categories": ["01000", "01001", "01002", "01003"]}
+    for decimal, mean in [("point", 1.2), ("comma", 1200)]:
+        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).codebook.preprocessing["columns"]
+        assert columns[0]["mean"] == pytest.approx(mean)
+
+
+def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
+    data = prepared(CLEAN)
+    heights = [float(ROWS[row][0]) for row in data.train.rows if ROWS[row][0] != "NA"]
+    leaves = [float(ROWS[row][1]) for row in data.train.rows]
+
+    def scaled(cell, among):
+        return (float(cell) - statistics.fmean(among)) / statistics.pstdev(among)
+
+    for split in (data.train, data.val):
+        for row, inputs in zip(split.rows, split.inputs(np.arange(len(split))), strict=True):
+            height, count, soil, _ = ROWS[row]
+            first = [0, 1] if height == "NA" else [scaled(height, heights), 0]
+            assert inputs.tolist() == pytest.approx(
+                [*first, scaled(count, leaves), int(soil == "clay"), int(soil == "löss")], abs=1e-6
+            )
+    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).codebook == data.codebook
+
+
+@given(st.lists(st.sampled_from("abc"), min_size=4, max_size=80), st.floats(0.05, 0.95))
+def test_the_split_loses_no_row_and_takes_its_share_of_each_class(labels, fraction):
+    train, val = stratified(labels, fraction)
+    assert sorted([*train, *val]) == list(range(len(labels)))
+    for label in set(labels):
+        held = sum(labels[row] == label for row in val)
+        assert abs(held - fraction * labels.count(label)) <= 1
+        assert held < labels.count(label)
+
+
+@given(st.floats(-1e9, 1e9), st.sampled_from(["{:.2f}", "{:,.2f}", "{:.2e}"]))
+def test_a_number_reads_back_in_either_convention(number, form):
+    text = form.format(number)
+    assert (
+        parse(text, "point")
+        == parse(text.translate(str.maketrans(",.", ".,")), "comma")
+        == float(text.replace(",", ""))
+    )

@@ -1,0 +1,100 @@
+"""A set of images, from picture files or arrays, prepared once and then memory-mapped."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError
+from trainkit.data import pictures
+from trainkit.data.arrays import read_arrays
+from trainkit.data.cache import cached
+from trainkit.data.csv_text import tidy
+from trainkit.data.order import Indices
+from trainkit.data.sources import SourceFile, fingerprint
+
+
+@dataclass(frozen=True)
+class Images:
+    origin: str
+    pixels: NDArray[Any]  # (count, channels, height, width)
+    white: float  # the value of a white pixel: 255, or 1 in arrays that are already scaled
+    labels: list[str] | None
+    names: list[str]
+
+
+def read_images(
+    files: list[SourceFile],
+    label_files: list[SourceFile] | None,
+    split: str,
+    shape: pictures.Shape | None,
+    size: list[int] | None = None,
+) -> Images:
+    """`shape` is the one that a model already has. Without it, `size` or the pictures themselves decide."""
+    if len(files) == 1 and not pictures.is_picture(files[0].name):
+        return _from_arrays(files[0], label_files, split, shape, size)
+    if label_files:
+        raise InputError("data.labels is for an IDX file. Pictures take their labels from their folders' names.")
+    return _from_pictures(files, shape, size)
+
+
+def channel_statistics(images: Images, rows: Indices) -> dict[str, list[float]]:
+    """Each channel's mean and deviation over these rows, with white at 1."""
+    sums = np.zeros((2, images.pixels.shape[1]))
+    for part in np.array_split(rows, max(1, len(rows) * images.pixels[0].size // 4_000_000)):
+        values = images.pixels[part] / np.float64(images.white)
+        sums += [values.sum(axis=(0, 2, 3)), np.square(values).sum(axis=(0, 2, 3))]
+    mean, square = sums / (len(rows) * images.pixels[0, 0].size)
+    std = np.sqrt(np.maximum(square - mean**2, 0))
+    return {"mean": mean.tolist(), "std": np.where(std > 1e-6, std, 1.0).tolist()}
+
+
+def _from_arrays(
+    file: SourceFile,
+    label_files: list[SourceFile] | None,
+    split: str,
+    shape: pictures.Shape | None,
+    size: list[int] | None,
+) -> Images:
+    def build(folder: Path) -> dict[str, Any]:
+        pixels, labels = read_arrays(file.path, label_files[0].path if label_files else None, split)
+        pixels.tofile(folder / "pixels.bin")
+        white = 255 if pixels.dtype == np.uint8 or pixels.max() > 64 else 1
+        return {"shape": pixels.shape, "dtype": pixels.dtype.name, "white": white, "labels": labels}
+
+    folder, facts = cached("images", [file.sha256, label_files and fingerprint(label_files), split], build)
+    pixels = np.memmap(folder / "pixels.bin", facts["dtype"], "r", shape=tuple(facts["shape"]))
+    wanted = list(shape) if shape else [pixels.shape[1], size[0], size[-1]] if size else None
+    if wanted and list(pixels.shape[1:]) != wanted:
+        raise InputError(
+            f"{file.path} holds images of shape {list(pixels.shape[1:])}, not {wanted}. Arrays are never resized."
+        )
+    return Images(
+        str(file.path), pixels, facts["white"], facts["labels"], [f"{file.name}[{n}]" for n in range(len(pixels))]
+    )
+
+
+def _from_pictures(files: list[SourceFile], shape: pictures.Shape | None, size: list[int] | None) -> Images:
+    origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
+    if others := [file.name for file in files if not pictures.is_picture(file.name)]:
+        say(f"Skipping {units.plural(len(others), 'file')} that no picture format names, such as {others[0]}.")
+    files = [file for file in files if pictures.is_picture(file.name)]
+    if not files:
+        raise InputError(f"{origin} holds no pictures. For IDX or .npz, name the file itself.")
+
+    def build(folder: Path) -> dict[str, Any]:
+        chosen = shape or pictures.common_shape([file.path for file in files], size)
+        with (folder / "pixels.bin").open("wb") as out, Progress("pictures", len(files)) as progress:
+            for file in files:
+                out.write(pictures.read_picture(file.path, chosen).tobytes())
+                progress.advance(1)
+        return {"shape": [len(files), *chosen]}
+
+    folder, facts = cached("images", [fingerprint(files), shape, size], build)
+    pixels = np.memmap(folder / "pixels.bin", np.uint8, "r", shape=tuple(facts["shape"]))
+    labels = [tidy(file.name.partition("/")[0]) if "/" in file.name else "" for file in files]
+    return Images(origin, pixels, 255, labels, [str(file.path) for file in files])

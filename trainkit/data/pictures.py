@@ -1,0 +1,76 @@
+"""Picture files as arrays of one shape: upright, on white, in grey or in colour."""
+
+import base64
+import io
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from trainkit.base.errors import InputError
+
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
+MAX_PIXELS = 120_000_000
+DEFAULT_SIDE = 64
+SURVEYED = 500  # pictures, spread over the set, that decide its size and whether it has colour
+
+Shape = Sequence[int]  # channels, height, width
+
+
+def is_picture(name: str) -> bool:
+    return Path(name).suffix.lower() in SUFFIXES
+
+
+def common_shape(paths: list[Path], size: list[int] | None) -> Shape:
+    sizes: Counter[tuple[int, int]] = Counter()
+    has_colour = False
+    for path in paths[:: max(1, len(paths) // SURVEYED)]:
+        picture = _opened(path)
+        sizes[picture.height, picture.width] += 1
+        pixels = np.asarray(picture.resize((32, 32)))
+        has_colour |= bool(np.ptp(pixels, axis=2).max() > 2)  # JPEG leaves a tint of a level or two
+    height, width = sizes.most_common(1)[0][0]
+    shrink = min(1.0, DEFAULT_SIDE / max(height, width))
+    size = size or [max(1, round(height * shrink)), max(1, round(width * shrink))]
+    return [3 if has_colour else 1, size[0], size[-1]]
+
+
+def read_picture(path: Path, shape: Shape) -> NDArray[np.uint8]:
+    """Stretched to the shape, so that nothing is cropped away."""
+    channels, height, width = shape
+    fitted = _opened(path).convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(fitted).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def thumbnail(pixels: NDArray[Any], white: float) -> str:
+    """An array (channels, height, width) as a small PNG, in a data URL."""
+    levels = (pixels * (255 / white)).clip(0, 255).astype(np.uint8)
+    picture = Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0])
+    picture.thumbnail((DEFAULT_SIDE, DEFAULT_SIDE))
+    picture.save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _opened(path: Path) -> Image.Image:
+    """The picture as a viewer shows it, in RGB."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            picture = ImageOps.exif_transpose(stored)
+            if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
+                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            if picture.has_transparency_data:
+                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+            picture = picture.convert("RGB")
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as a picture ({error}). Replace or remove it.") from None
+    return picture
