@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Run",
+    "Task",
     "TokenBin",
     "TrainkitError",
     "cosine_lr",
@@ -44,6 +45,7 @@ _NAMES_BY_MODULE = {
     "training.checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
     "training.schedules": ["cosine_lr"],
+    "training.task": ["Task"],
 }
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
     from trainkit.training.checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.optim import make_adamw
     from trainkit.training.schedules import cosine_lr
+    from trainkit.training.task import Task
 else:
 
     def __getattr__(name: str) -> Any:

@@ -28,7 +28,7 @@ def test_a_run_leaves_the_documented_folder(tiny):
         "completed",
         torch.__version__,
     )
-    assert manifest["data"]["path"]["sha256"] == trainkit.sha256_file("input.txt")
+    assert manifest["data"]["sources"]["path"]["sha256"] == trainkit.sha256_file("input.txt")
     assert manifest["config_sha256"] == load_config(run.path / "config.yaml").sha256
     assert [(a["first_step"], a["overrides"], a["device"], a["ranks"]) for a in manifest["attempts"]] == [
         (0, {"seed": 3}, "cpu", 1)
@@ -164,7 +164,7 @@ def test_the_built_in_corpus_is_hashed_and_kept(cli):
     outcome = cli("run", REPOSITORY / "configs/smoke.yaml", "device=cpu")
     [run] = map(RunFolder, Path("experiments/runs").iterdir())
     [copy] = (run.path / "data/path").iterdir()
-    assert run.manifest["data"]["path"]["sha256"] == trainkit.sha256_file(copy)
+    assert run.manifest["data"]["sources"]["path"]["sha256"] == trainkit.sha256_file(copy)
     assert 'The "assert" statement' in copy.read_text("utf-8")
     assert "validation loss" in outcome.out
     assert "A sample:" in outcome.out

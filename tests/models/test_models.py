@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from trainkit.config.schema import ModelConfig
 from trainkit.models import kernels
 from trainkit.models.cache import KVCache
+from trainkit.models.catalogue import build_model
 from trainkit.models.sizes import parameter_count
-from trainkit.training.language import build_language_model
 
 VOCAB = 37
 SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 16, "mlp_width": 48}
@@ -22,7 +22,7 @@ def randomised(variant):
     """With every weight random, gains and biases too, so that no mistake hides behind a zero or a one."""
     torch.manual_seed(0)
     config = ModelConfig(**SHAPE, **VARIANTS[variant])
-    model = build_language_model(config, VOCAB).eval()
+    model = build_model(config, {"vocab_size": VOCAB}).eval()
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
     return config, model
@@ -77,7 +77,7 @@ def test_the_size_is_known_before_the_model_is_built(variant):
 
 
 def test_a_zero_initialised_model_starts_by_guessing_evenly():
-    model = build_language_model(ModelConfig(**SHAPE, zero_init=True), VOCAB)
+    model = build_model(ModelConfig(**SHAPE, zero_init=True), {"vocab_size": VOCAB})
     assert not model(torch.randint(VOCAB, (1, 4))).any()
 
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainkit.config.load import load_config
-from trainkit.data.sources import gather_all
-from trainkit.launch.experiment import build_experiment
+from trainkit.launch.build import new_experiment
 from trainkit.training.evaluate import evaluate
 from trainkit.training.language import NO_TARGET
 from trainkit.training.ranks import Ranks
@@ -19,7 +18,7 @@ from trainkit.training.step import Trainer, fresh_model
 
 def trainer_for(tiny, *overrides):
     config = load_config(tiny, ["model.dropout=0", "optim.warmup=0", *overrides])
-    experiment = build_experiment(config, gather_all(config.data))
+    experiment = new_experiment(config)
     return Trainer(experiment.task, fresh_model(experiment.task, 0), experiment.config, Runtime.choose(config, Ranks()))
 
 
@@ -34,10 +33,10 @@ def test_the_update_is_that_of_the_mean_over_targets_however_the_rows_are_split(
         f"train.micro_batch={micro_batch}",
     ]
     trainer = trainer_for(tiny, *overrides)
-    inputs, targets = (part[:3].clone() for part in trainer.task.train_batch(0))
+    inputs, targets = (part[:3].clone() for part in trainer.batch(0))
     for row, count in enumerate([2, 60, 0]):
         targets[row, count:] = NO_TARGET
-    trainer.task.train_batch = lambda _: (inputs, targets)
+    trainer.batch = lambda _: (inputs, targets)
 
     oracle = copy.deepcopy(trainer.model)
     loss = F.cross_entropy(oracle(inputs).flatten(0, 1), targets.flatten())
@@ -52,8 +51,8 @@ def test_the_update_is_that_of_the_mean_over_targets_however_the_rows_are_split(
 
 def test_a_batch_with_no_targets_makes_no_nan(tiny):
     trainer = trainer_for(tiny)
-    inputs, targets = trainer.task.train_batch(0)
-    trainer.task.train_batch = lambda _: (inputs, torch.full_like(targets, NO_TARGET))
+    inputs, targets = trainer.batch(0)
+    trainer.batch = lambda _: (inputs, torch.full_like(targets, NO_TARGET))
     assert trainer.step(0).loss == 0
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 

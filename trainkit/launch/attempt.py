@@ -3,6 +3,7 @@
 import json
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ from trainkit.launch.experiment import Experiment
 from trainkit.launch.memory import refuse_what_cannot_fit
 from trainkit.launch.result import Result, RunFailed
 from trainkit.runs.generation import Generation
+from trainkit.runs.mirror import Mirror
+from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
-from trainkit.training.journal import Journal
+from trainkit.runs.tensorboard import Events, require_tensorboard
+from trainkit.training.journal import Diverged, Journal
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
@@ -49,6 +53,10 @@ class Attempt:
                 "Muon orthogonalises whole matrices, and under fsdp a rank holds only a slice of each. "
                 "Use train.parallel=ddp, or optim.kind=adamw."
             )
+        if self.config.mirror:
+            Remote.at(self.config.mirror)
+        if self.config.train.tensorboard:
+            require_tensorboard()
         self.runtime = Runtime.choose(self.config, ranks)
         refuse_what_cannot_fit(experiment, self.runtime)
         with self.runtime.applied():
@@ -69,6 +77,11 @@ class Attempt:
             if len(run.manifest["attempts"]) > 1:
                 run.metrics.rewind(self.first_step, run.seconds, "resume")
             say(self.describe())
+            run.set_status(mirror=None)
+            if self.config.mirror:
+                run.hold(Mirror(run.dir, self.config.mirror, run.set_status))
+            if self.config.train.tensorboard:
+                run.events = run.hold(Events(run.dir, self.first_step))
             with self.runtime.applied(), ExitStack() as group:
                 if self.runtime.ranks.size > 1:
                     store = group.enter_context(cluster.assembled(self._plan(run), run.dir))
@@ -82,18 +95,19 @@ class Attempt:
             if (message := _plain_cause(error)) is None:
                 raise
             record(f"error: {message}")
-            run.fail(message)
+            run.fail(message, diverged=isinstance(error, Diverged))
             raise RunFailed(message, Result.of(run.dir)) from error
         return Result.of(run.dir, 0 if finished else signal)
 
     def describe(self) -> str:
-        model, train, runtime = self.config.model, self.config.train, self.runtime
+        train, runtime = self.config.train, self.runtime
+        model = Path(self.config.code or self.config.model.kind).name
         place = runtime.device.type + (f", {units.plural(runtime.threads, 'thread')}" * (runtime.device.type == "cpu"))
         if runtime.ranks.size > 1:
             place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
         return (
             f"data   {self.experiment.description}\n"
-            f"model  {model.kind}, {units.count(self.experiment.parameters)} parameters\n"
+            f"model  {model}, {units.count(self.experiment.parameters)} parameters\n"
             f"train  {filled(train.steps):,} steps of {train.batch:,} "
             f"with {self.config.optim.kind}, {runtime.precision}, {place}"
         )
@@ -136,4 +150,8 @@ def _plain_cause(error: Exception) -> str | None:
         return f"{explain(error)} What was saved before is intact, and `trainkit resume` continues from it."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
         return "Out of memory. Resume with a lower train.micro_batch, which leaves the batch as it is."
+    if "deterministic implementation" in str(error):
+        return (
+            f"{str(error).partition(', but')[0]}. Resume with train.deterministic=false, which gives up exact resume."
+        )
     return None

@@ -12,10 +12,13 @@ from trainkit.config.load import is_url
 from trainkit.config.schema import DataConfig
 from trainkit.data.bins import sidecar
 from trainkit.data.sources import SourceFile, Sources, fingerprint, gather, is_present, locations
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.folder import LISTING, RunFolder
 
 COPY_BELOW = 10_000_000  # bytes
-LISTING = "data/sources.json"
+
+
+class DataChanged(InputError):
+    """What lies where a run's data lay is other data."""
 
 
 def summary(sources: Sources) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def keepsakes(sources: Sources) -> dict[str, Path | bytes]:
             for file in files:
                 kept[f"data/{key}/{file.name}"] = file.path
                 if file.name.endswith(".bin") and sidecar(file.path).exists():
-                    kept[f"data/{key}/{sidecar(Path(file.name)).as_posix()}"] = sidecar(file.path)
+                    kept[f"data/{key}/{sidecar(Path(file.name)).as_posix()}"] = sidecar(file.path).read_bytes()
     return kept
 
 
@@ -68,7 +71,7 @@ def sources_of(run: RunFolder, data: DataConfig, just_named: Collection[str], re
                     if own.exists()
                     else f"give the original: data.{key}=PATH"
                 )
-                raise InputError(f"{problem}, and a run's data cannot change. Start a new run, or {fix}")
+                raise DataChanged(f"{problem}, and a run's data cannot change. Start a new run, or {fix}")
         else:
             problem = ""
         if not may_use_copy:

@@ -2,19 +2,24 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainkit.base import console
-from trainkit.base.hashing import sha256_bytes, sha256_file
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_bytes
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
 from trainkit.config.load import ConfigSource, Overrides, load_config
 from trainkit.launch.cluster import Cluster, is_follower
+from trainkit.launch.code import FOLDER
 from trainkit.launch.result import Result
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import LOG
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.run import RunWriter
+
+if TYPE_CHECKING:
+    from trainkit.launch.experiment import Experiment
 
 
 def train(
@@ -33,48 +38,57 @@ def train(
     with Cluster(nproc) as cluster, console.transcript() as transcript:
         checked = load_config(config, overrides)
 
-        from trainkit.data.sources import gather_all
-        from trainkit.launch import run_data
-        from trainkit.launch.experiment import build_experiment
+        from trainkit.launch.build import new_experiment
 
-        sources = gather_all(checked.data)
-        experiment = build_experiment(checked, sources)
+        return start(new_experiment(checked), cluster, transcript, runs_root(runs), stop_at, overrides)
 
-        from trainkit.launch.attempt import Attempt
 
-        attempt = Attempt(experiment, cluster.ranks, None, stop_at)
-        contents = run_data.keepsakes(sources) | {
-            f"data/{name}": data for name, data in experiment.companions.files.items()
-        }
-        manifest = {
-            "kind": "train",
-            "parameters": experiment.parameters,
-            "data": {
-                "revision": experiment.companions.dataset_revision,
-                **experiment.facts,
-                **run_data.summary(sources),
-            },
-            "binding": asdict(experiment.binding),
-            "copies": {name: _sha256(content) for name, content in contents.items()},
-            "attempts": [],
-        }
-        resolved = experiment.config.to_dict()
-        with StopSignals() as signals:
-            path = create_run(runs_root(runs), checked.name, checked.seed, resolved, manifest, contents)
-            transcript.attach(path / LOG)
-            console.say(f"run    {path.name}")
-            with RunWriter(path) as run:
-                return attempt.lead(run, cluster, signals, overridden(overrides, resolved))
+def start(
+    experiment: "Experiment",
+    cluster: Cluster,
+    transcript: console.Transcript,
+    root: Path,
+    stop_at: int | None,
+    overrides: Overrides = (),
+) -> Result:
+    from trainkit.launch import run_data
+    from trainkit.launch.attempt import Attempt
+
+    attempt, config = Attempt(experiment, cluster.ranks, None, stop_at), experiment.config
+    if config.mirror and Path(config.mirror).resolve() == root.resolve():
+        raise InputError(f"mirror is {root}, where the run itself lives. Name another place.")
+    sources, code = experiment.inputs.sources, experiment.inputs.code
+    contents = run_data.keepsakes(sources)
+    contents |= {f"data/{name}": content for name, content in experiment.companions.files.items()}
+    contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
+    manifest = {
+        "kind": "train",
+        "parameters": experiment.parameters,
+        "data": {
+            "revision": experiment.companions.dataset_revision,
+            **experiment.facts,
+            "sources": run_data.summary(sources),
+        },
+        "code_sha256": code and code.sha256,
+        "binding": asdict(experiment.binding),
+        "copies": {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)},
+        "attempts": [],
+    }
+    with StopSignals() as signals:
+        path = create_run(root, config.name, config.seed, config.to_dict(), manifest, contents)
+        transcript.attach(path / LOG)
+        console.say(f"run    {path.name}")
+        with RunWriter(path) as run:
+            return attempt.lead(run, cluster, signals, overridden(overrides, config.to_dict()))
 
 
 def dry_run(config: ConfigSource, overrides: Overrides = (), nproc: int = 1) -> dict[str, Any]:
     """What a run would be: its resolved config, the sizes of its data and model, and the memory to expect."""
     checked = load_config(config, overrides)
 
-    from trainkit.data.sources import gather_all
-    from trainkit.launch.experiment import build_experiment
+    from trainkit.launch.build import new_experiment
 
-    experiment = build_experiment(checked, gather_all(checked.data))
+    experiment = new_experiment(checked)
 
     from trainkit.launch.memory import expected_memory
     from trainkit.training.runtime import Runtime
@@ -92,18 +106,25 @@ def dry_run(config: ConfigSource, overrides: Overrides = (), nproc: int = 1) -> 
 
 
 def prepare(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Download and tokenize ahead of a run, and say where the results are. It does not load torch."""
+    """Download, check and convert the data ahead of a run, and say what came of it. It does not load torch."""
     checked = load_config(config, overrides)
+    if checked.task:
+        raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
 
+    from trainkit.data.labelled import prepare_labelled
     from trainkit.data.sources import gather_all
     from trainkit.data.tokenizer import FILE
-    from trainkit.launch.experiment import checked_corpus, corpus_facts
+    from trainkit.launch.build import checked_corpus, corpus_facts
+    from trainkit.launch.experiment import Inputs
 
-    corpus = checked_corpus(checked, gather_all(checked.data))
+    if checked.data.is_labelled:
+        data = prepare_labelled(checked.data, gather_all(checked.data))
+        return data.facts() | {"labels": data.codebook.labels, "preprocessing": data.codebook.preprocessing}
+    corpus = checked_corpus(checked, Inputs(gather_all(checked.data), None))
     places = {"train_bin": corpus.train.tokens.path, "val_bin": corpus.val.tokens.path}
     if checked.data.kind == "text":
         places["tokenizer"] = corpus.train.tokens.path.with_name(FILE)
-    return corpus_facts(corpus) | {name: str(path) for name, path in places.items()}
+    return corpus_facts(corpus) | places
 
 
 def leave_if_follower() -> None:
@@ -111,7 +132,3 @@ def leave_if_follower() -> None:
         from trainkit.launch.follower import follow
 
         raise SystemExit(follow())
-
-
-def _sha256(content: Path | bytes) -> str:
-    return sha256_file(content) if isinstance(content, Path) else sha256_bytes(content)

@@ -1,36 +1,48 @@
-"""A trained model, loaded from one generation and nothing else."""
+"""A trained model, loaded from one generation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from trainkit.base.devices import pick_device
 from trainkit.base.errors import InputError
-from trainkit.config.load import load_config
-from trainkit.config.schema import Config
-from trainkit.data.tokenizer import FILE, Tokenizer
-from trainkit.launch.resume import require_trained
+from trainkit.config.load import Overrides, absolute, load_config
+from trainkit.config.schema import Config, filled
+from trainkit.data import tokenizer as tokenizers
+from trainkit.data.sources import gather
+from trainkit.launch.code import code_of
+from trainkit.launch.reopen import config_for_other_data, open_trained
+from trainkit.launch.trial import model_builder, own_task
 from trainkit.models.generate import Sampling, generate
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.generation import WEIGHTS, Generation
-from trainkit.runs.locate import PathLike, choose_run
-from trainkit.training.language import build_language_model
+from trainkit.runs.locate import PathLike
+from trainkit.training.task import Task
 from trainkit.training.tensors import named_tensors, read_into
+
+if TYPE_CHECKING:
+    from trainkit.data.labelled import Codebook
 
 
 @dataclass(frozen=True, repr=False)
-class LanguageModel:
-    model: nn.Module  # in evaluation mode; tokens (batch, time) in, logits (batch, time, vocabulary) out
-    tokenizer: Tokenizer
+class Trained:
+    model: nn.Module  # in evaluation mode
     config: Config
     run: RunFolder
     info: dict[str, Any]  # the generation's checkpoint.json
 
     def __repr__(self) -> str:
-        return f"<LanguageModel {self.run.id} at step {self.info['step']}>"
+        return f"<{type(self).__name__} {self.run.id} at step {self.info['step']}>"
+
+
+@dataclass(frozen=True, repr=False)
+class LanguageModel(Trained):
+    tokenizer: tokenizers.Tokenizer
 
     def sample(
         self,
@@ -61,10 +73,40 @@ class LanguageModel:
             yield token
 
 
-def choose_trained(run: PathLike | None, runs: PathLike | None) -> RunFolder:
-    folder = choose_run(run, runs, lambda run: run.kind == "train" and bool(run.store.line()), "run with a checkpoint")
-    require_trained(folder, "Load its weights with trainkit.load_checkpoint.")
-    return folder
+@dataclass(frozen=True, repr=False)
+class Classifier(Trained):
+    codebook: "Codebook"
+
+    @property
+    def labels(self) -> list[str]:
+        return self.codebook.labels
+
+    def predict(self, source: PathLike, overrides: Overrides = ()) -> list[dict[str, Any]]:
+        """For each row or picture in a file, folder or glob: its `input`, `label`, `confidence` and `probabilities`."""
+        from trainkit.data.labelled import read_examples
+        from trainkit.training.classify import probabilities
+
+        config = config_for_other_data(self.run, overrides)
+        examples = read_examples(
+            config.data, gather(absolute(str(source), Path.cwd()), "path"), None, self.codebook, None
+        )
+        rows = probabilities(
+            self.model, examples, np.arange(len(examples)), config.train.micro_batch or config.train.batch
+        )
+        return [
+            {
+                "input": name,
+                "label": self.labels[row.index(max(row))],
+                "confidence": max(row),
+                "probabilities": dict(zip(self.labels, row, strict=True)),
+            }
+            for name, row in zip(examples.names, rows.tolist(), strict=True)
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class OwnTaskModel(Trained):
+    task: Task
 
 
 def load(
@@ -73,16 +115,29 @@ def load(
     *,
     device: str = "auto",
     runs: PathLike | None = None,
-) -> LanguageModel:
-    """A run's model, as `trainkit sample` loads it. `checkpoint` is "current", "best" or a step."""
-    folder, target = choose_trained(run, runs), pick_device(device)
+    trust_code: bool = False,
+) -> Any:
+    """A run's model: one with `sample` for text, with `predict` for labelled data, or with `task` for your own.
 
-    def read(generation: Generation) -> LanguageModel:
-        info, tokenizer = generation.info(), Tokenizer.from_file(generation.path / FILE)
-        config = load_config(info["config"])
-        with torch.random.fork_rng(devices=[]):  # the throwaway initial weights must not move the caller's generator
-            model = build_language_model(config.model, tokenizer.vocab_size)
-        read_into(named_tensors(model), generation.path / WEIGHTS)
-        return LanguageModel(model.to(target).eval(), tokenizer, config, folder, info)
+    `checkpoint` is "current", "best" or a step.
+    """
+    folder, target = open_trained(run, runs, trust_code), pick_device(device)
+    with torch.random.fork_rng(devices=[]):  # the throwaway initial weights must not move the caller's generator
+        return folder.store.read(checkpoint, lambda generation: _read(folder, generation, target))
 
-    return folder.store.read(checkpoint, read)
+
+def _read(run: RunFolder, generation: Generation, device: torch.device) -> Trained:
+    info = generation.info()
+    config = load_config(info["config"])
+    code = code_of(run, config.code)
+    task = own_task(filled(code), config.args) if config.task else None
+    model = task.build_model() if task else model_builder(config.model, info["shapes"], code)()
+    read_into(named_tensors(model), generation.path / WEIGHTS)
+    common = (model.to(device).eval(), config, run, info)
+    if task:
+        return OwnTaskModel(*common, task)
+    if config.is_language:
+        return LanguageModel(*common, tokenizers.Tokenizer.from_file(generation.path / tokenizers.FILE))
+    from trainkit.data import labelled
+
+    return Classifier(*common, labelled.Codebook.from_file(generation.path / labelled.FILE))

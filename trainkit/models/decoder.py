@@ -115,6 +115,8 @@ class Trunk(nn.Module):
 
 
 class Decoder(nn.Module):
+    takes_cache = True
+
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.model = Trunk(config, vocab_size)

@@ -53,7 +53,8 @@ def generate(
     window = prompts[:, -context:]
     cache = KVCache(min(context, window.shape[1] + count))
     for _ in range(count):
-        logits = model(window[:, cache.length :], cache)[:, -1].float().cpu()
+        logits = model(window[:, cache.length :], cache) if getattr(model, "takes_cache", False) else model(window)
+        logits = logits[:, -1].float().cpu()
         if never is not None:
             logits[:, never] = -math.inf
         if sampling.temperature:

@@ -88,6 +88,8 @@ class Trunk(nn.Module):
 
 
 class GPT2(nn.Module):
+    takes_cache = True
+
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.transformer = Trunk(config, vocab_size)

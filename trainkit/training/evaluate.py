@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trainkit.base.devices import to_device
+from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import TrainConfig, filled
 from trainkit.data.order import Indices
 from trainkit.training.ranks import settle
@@ -58,10 +59,12 @@ def evaluate(
     ranks = runtime.ranks
     rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # with no gradients to keep, more fit
     sums: Sums = {}
+    ranks.align_buffers(model)
     with evaluating(model):
         for piece in ranks.share(len(examples), rows):
             before_batch(len(piece) * ranks.size)
             indices = examples[piece.start : piece.stop] if piece else examples[:1]  # keep in step, and count nothing
+            runtime.seed_all(derive_seed("validation", int(indices[0])))
             batch = tuple(to_device(part, runtime.device) for part in task.val_batch(indices.tolist()))
             sums = added(
                 sums, {name: float(value) if piece else 0.0 for name, value in task.measure(model, batch).items()}

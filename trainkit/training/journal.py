@@ -28,6 +28,7 @@ from trainkit.training.step import StepResult, Trainer
 
 READ_BACK_EVERY = 0.5  # seconds. Every step gets its row, but the device is only waited for this often.
 PREDICTIONS_SCHEMA = 1
+_DERIVED = ("val_perplexity", "val_bits_per_byte", "val_tokens", "val_examples")  # logged, but not worth a glance
 
 
 class Diverged(TrainkitError):
@@ -100,16 +101,15 @@ class Journal:
     def evaluated(self, state: State) -> None:
         self._check_loss(state.step, "the validation loss", state.figures["val_loss"])
         if self.run:
-            self.run.metrics.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.figures}])
+            self.run.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.figures}])
             self.run.set_status(val_loss=state.figures["val_loss"])
         if not state.is_at_end(self.trainer.config.train):
-            shown = "  ".join(
-                f"{name} {state.figures[name]:.4f}" for name in ("val_loss", "val_acc") if name in state.figures
-            )
+            shown = "  ".join(f"{name} {value:.4f}" for name, value in state.figures.items() if name not in _DERIVED)
             say(f"step {state.step:,}  {shown}{'  (best)' * state.is_best}")
 
     def store_predictions(self, state: State) -> None:
         task = self.trainer.task
+        self.trainer.runtime.seed_all(0)
         with evaluating(self.trainer.model):
             outputs = task.predict(self.trainer.model)
         if self.run and outputs:
@@ -175,7 +175,7 @@ class Journal:
         finally:
             rows[-1][f"{unit}_per_s"] = round(rate, 1)
             if self.run:
-                self.run.metrics.append(rows)
+                self.run.append(rows)
             loss = sum(row["loss"] for row in rows) / len(rows)
             self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(rate)} {unit}/s")
             self._set_status(step=rows[-1]["step"], loss=loss, seconds_left=self.progress.seconds_left)

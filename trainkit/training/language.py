@@ -1,7 +1,7 @@
 """Language modelling: predict each token of a window from those before it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import Config, ModelConfig
+from trainkit.config.schema import Config
 from trainkit.data import order
 from trainkit.data.corpus import Corpus
-from trainkit.models.decoder import Decoder
 from trainkit.models.generate import Sampling, generate
-from trainkit.models.gpt2 import GPT2
 from trainkit.training.task import Batch, Task
 
 NO_TARGET = -100
@@ -23,13 +21,9 @@ ITEMS = 12
 CONTINUATION = 48  # tokens, at most
 
 
-def build_language_model(config: ModelConfig, vocab_size: int) -> nn.Module:
-    return (GPT2 if config.kind == "gpt2" else Decoder)(config, vocab_size)
-
-
 class LanguageTask(Task):
-    def __init__(self, config: Config, corpus: Corpus) -> None:
-        self.config, self.corpus = config, corpus
+    def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module]) -> None:
+        self.config, self.corpus, self._build = config, corpus, build
         self.context = self.tokens_per_example = config.model.context
         self.train_size = (len(corpus.train.tokens) - 1) // self.context
         self.val_size = math.ceil((len(corpus.val.tokens) - 1) / self.context)  # the last window may be short
@@ -37,14 +31,14 @@ class LanguageTask(Task):
         self._span = np.arange(self.context + 1)
 
     def build_model(self) -> nn.Module:
-        return build_language_model(self.config.model, self.corpus.tokenizer.vocab_size)
+        return self._build()
 
-    def train_batch(self, step: int) -> Batch:
-        """An epoch tiles the text with windows, from an offset of its own, and takes them in a shuffled order."""
-        tokens, seed = self.corpus.train.tokens, self.config.seed
-        windows, epochs = order.draw(seed, step, self.config.train.batch, self.train_size)
-        offsets = order.scramble(epochs.astype(np.uint64), derive_seed(seed, "offset")) % np.uint64(self.context)
-        starts = (windows * self.context + offsets.astype(np.int64)) % (len(tokens) - self.context)
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        """Each epoch tiles the text with windows from an offset of its own."""
+        tokens = self.corpus.train.tokens
+        offsets = order.scramble(np.array(epochs, np.uint64), derive_seed(self.config.seed, "offset"))
+        starts = np.array(indices) * self.context + (offsets % np.uint64(self.context)).astype(np.int64)
+        starts %= len(tokens) - self.context
         rows = torch.from_numpy(tokens.take(starts[:, None] + self._span))
         return rows[:, :-1], rows[:, 1:]
 

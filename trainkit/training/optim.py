@@ -10,7 +10,6 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from trainkit.base.errors import InputError
 from trainkit.config.schema import OptimConfig, filled
 from trainkit.models.gpt2 import Projection
 from trainkit.training.muon import Muon
@@ -91,8 +90,6 @@ class SGD:
 class Optimizer:
     def __init__(self, model: nn.Module, config: OptimConfig) -> None:
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        if not named:
-            raise InputError("The model has no parameters to train.")
         self.parameters = list(named.values())
         self.updates = 0
         self._rules = _rules(model, named, config)

@@ -78,6 +78,11 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
+    def align_buffers(self, model: nn.Module) -> None:
+        """Give every rank rank 0's running statistics: they are the ones saved, so they are the ones to score."""
+        for buffer in model.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, src=0)
+
     def share(self, count: int, most: int | None) -> list[range]:
         """This rank's part of `count` examples, in pieces of at most `most`.
 

@@ -1,11 +1,13 @@
 """Where and how a process computes: device, threads and precision. They follow from the config and the hardware."""
 
 import os
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainkit.base.devices import device_name, has_fast_bfloat16, pick_device
@@ -66,6 +68,12 @@ class Runtime:
             return nullcontext()
         return torch.autocast(self.device.type, getattr(torch, self.precision))
 
+    def seed_all(self, seed: int) -> None:
+        """Also Python's and NumPy's generators, which a user's task may draw from."""
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        self.seed(seed)
+
     def seed(self, seed: int) -> None:
         """Seed the generators that dropout draws from. `torch.manual_seed` would visit every backend, which is slow."""
         torch.default_generator.manual_seed(seed)
@@ -101,4 +109,5 @@ def _precision(config: Config, device: torch.device) -> str:
         return config.train.precision
     if device.type == "cuda":
         return "bfloat16" if has_fast_bfloat16(device) else "float16"
-    return "bfloat16" if has_fast_bfloat16(device) and config.model.width >= BFLOAT16_FROM_WIDTH else "float32"
+    is_wide = config.model.is_transformer and config.model.width >= BFLOAT16_FROM_WIDTH
+    return "bfloat16" if is_wide and has_fast_bfloat16(device) else "float32"

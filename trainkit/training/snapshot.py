@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation
 from trainkit.training.sharding import whole
@@ -19,6 +19,7 @@ class Snapshot:
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
     info: dict[str, Any]
+    buffers: set[str]  # among the weights. A mask may hold -inf with good reason.
 
     @staticmethod
     def take(trainer: Trainer, state: State) -> "Snapshot":
@@ -36,11 +37,16 @@ class Snapshot:
             "updates": trainer.optimizer.updates,
             "loss_scale": trainer.loss_scale,
         }
-        return Snapshot(gathered(untied(named_tensors(trainer.model))), gathered(trainer.optimizer.state), info)
+        weights = untied(named_tensors(trainer.model))
+        buffers = {name for name, tensor in weights.items() if not isinstance(tensor, nn.Parameter)}
+        return Snapshot(gathered(weights), gathered(trainer.optimizer.state), info, buffers)
 
     @property
     def is_finite(self) -> bool:
-        return all_finite(self.weights) and all_finite(self.optimizer)
+        if any(self.weights[name].isnan().any() for name in self.buffers & self.weights.keys()):
+            return False
+        trained = {name: tensor for name, tensor in self.weights.items() if name not in self.buffers}
+        return all_finite(trained) and all_finite(self.optimizer)
 
     def write(self, folder: Path) -> None:
         write_tensors(folder / WEIGHTS, self.weights)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainkit.base.devices import to_device
 from trainkit.base.seeding import derive_seed, seed_all
 from trainkit.config.schema import Config, filled
+from trainkit.data import order
 from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import holding_gradients
 from trainkit.training.runtime import Runtime
@@ -44,11 +45,17 @@ class Trainer:
         # Small float16 gradients round to zero, so the loss is scaled up as far as they stay finite.
         self.loss_scale = 16.0
 
+    def batch(self, step: int) -> Batch:
+        """The whole batch of a step: a function of the seed and the step, and the same on every rank."""
+        indices, epochs = order.draw(self.config.seed, step, self.config.train.batch, self.task.train_size)
+        self.runtime.seed_all(derive_seed(self.config.seed, "batch", step))
+        return self.task.train_batch(indices.tolist(), epochs.tolist())
+
     def step(self, step: int) -> StepResult:
         """Make the update that takes the weights from `step` to `step + 1`."""
         ranks, is_float16 = self.runtime.ranks, self.runtime.precision == "float16"
         scale = self.loss_scale if is_float16 else 1.0
-        total, count = ranks.total(self._accumulate(self.task.train_batch(step), step, scale))
+        total, count = ranks.total(self._accumulate(self.batch(step), step, scale))
         count = count.clamp_min(1)
         factor = rate_factor(self.config.optim, step, filled(self.config.train.steps))
 

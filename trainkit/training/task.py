@@ -11,6 +11,12 @@ Batch = tuple[Tensor, ...]  # the first dimension of each tensor counts the exam
 
 
 class Task(ABC):
+    """Data, a model and a loss. Subclass it, and name the class in a config as `task: file.py:Name`.
+
+    The global random generators are seeded before each method is called, so a task may draw from them freely.
+    It should keep no other state that changes.
+    """
+
     train_size: int  # examples in one epoch
     val_size: int
     tokens_per_example: int | None = None
@@ -18,11 +24,11 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A fresh model. The global generators are seeded before this is called."""
+        """A fresh model."""
 
     @abstractmethod
-    def train_batch(self, step: int) -> Batch:
-        """The whole batch of a step. It must depend on nothing but the seed and the step."""
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        """The training examples with these indices. `epochs` tells in which pass over the data each is drawn."""
 
     @abstractmethod
     def val_batch(self, indices: Sequence[int]) -> Batch:
@@ -33,7 +39,7 @@ class Task(ABC):
         """The loss summed over the batch's targets, and their count. Dividing comes last, over all splits."""
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
-        """Sums over a validation batch: `loss`, `count`, and any that `figures` needs."""
+        """Sums over a validation batch: `loss`, `count`, and any others, each reported as `val_<name>` over `count`."""
         total, count = self.loss(model, batch)
         return {"loss": total, "count": count}
 
