@@ -12,16 +12,14 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 45
-    strategy:
-      matrix:
-        python: ["3.11", "3.13"]
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # the CPU build of torch, and not gigabytes of CUDA
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run

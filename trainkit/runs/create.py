@@ -14,10 +14,12 @@ from typing import Any
 
 import trainkit
 from trainkit.base import files, machine
-from trainkit.base.hashing import sha256_json
+from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.yaml_text import dump_yaml
-from trainkit.runs.folder import CONFIG, LOG, MANIFEST, METRICS, SCHEMA, STATUS
+from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, SCHEMA, STATUS
 from trainkit.runs.heartbeat import stamped
+
+MAX_DIFF = 10_000_000  # bytes kept of the uncommitted changes
 
 
 def create_run(
@@ -32,7 +34,9 @@ def create_run(
     files.make_folder(root)
     safe_name = re.sub(r"[^\w.+-]+", "-", name).strip(".-").encode()[:120].decode(errors="ignore") or "run"
     stem = f"{safe_name}_seed{seed:02}_{datetime.now():%Y%m%d%H%M%S}"
-    entries = _first_manifest(name, seed, config) | dict(manifest)
+    diff = machine.git_diff()
+    entries = _first_manifest(name, seed, config, diff) | dict(manifest)
+    contents = {**contents, **({DIFF: diff[:MAX_DIFF]} if diff else {})}
     for number in itertools.count(1):
         path = root / (stem if number == 1 else f"{stem}-{number}")
         if path.exists():
@@ -64,7 +68,8 @@ def _fill(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
             (folder / name).write_bytes(content)
 
 
-def _first_manifest(name: str, seed: int, config: dict[str, Any]) -> dict[str, Any]:
+def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -> dict[str, Any]:
+    packages = machine.packages()
     return {
         "schema": SCHEMA,
         "kind": "script",
@@ -77,19 +82,13 @@ def _first_manifest(name: str, seed: int, config: dict[str, Any]) -> dict[str, A
         "wall_seconds": 0.0,
         "peak_memory_bytes": 0,
         "code_commit": machine.git_sha(),
-        "code_dirty": machine.git_is_dirty(),
+        "code_dirty": bool(diff),
+        "code_diff_sha256": sha256_bytes(diff) if diff else None,
         "config_sha256": sha256_json(config),
         "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
         "host": socket.gethostname(),
         "python": platform.python_version(),
-        "torch": _torch_version(),
+        "torch": packages.get("torch"),
         "trainkit": trainkit.__version__,
+        "packages": packages,
     }
-
-
-def _torch_version() -> str:
-    if "torch" in sys.modules:
-        return str(sys.modules["torch"].__version__)
-    from importlib.metadata import version
-
-    return version("torch")

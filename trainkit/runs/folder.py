@@ -21,6 +21,9 @@ MANIFEST, CONFIG, STATUS, METRICS, LOG, STOP = (
     "log.txt",
     "stop",
 )
+DIFF, LISTING = "code.diff", "data/sources.json"
+MIRROR_MARK = "mirror.json"  # in a mirror's copy, and in no run that is trained in place
+UNTRUSTED = "untrusted"  # in a run that came from a mirror, until its user vouches for its code
 SILENCE = 60  # seconds without a heartbeat after which a writer on another machine counts as gone
 
 
@@ -51,6 +54,15 @@ class RunFolder:
     @cached_property
     def status(self) -> dict[str, Any]:
         return read_json(self.path / STATUS)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """As the latest attempt had it. The manifest has it as JSON, which is read a hundred times faster than YAML."""
+        if attempts := self.manifest.get("attempts"):
+            return dict(attempts[-1]["config"])
+        from trainkit.config.yaml_text import load_yaml
+
+        return load_yaml(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
 
     @property
     def kind(self) -> str:

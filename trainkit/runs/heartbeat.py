@@ -44,5 +44,8 @@ class Heartbeat:
 
     def _beat(self, durable: bool = False) -> None:
         with suppress(OSError):  # a status that cannot be written must not end a run
-            status = stamped(self.status | {"seconds": round(self._clock(), 3)}, self._folder)
+            live = self.status | {"seconds": round(self._clock(), 3)}
+            status = stamped(
+                {name: value() if callable(value) else value for name, value in live.items()}, self._folder
+            )
             write_json(self._folder / STATUS, status, durable)

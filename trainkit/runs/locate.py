@@ -1,7 +1,7 @@
 """Finding runs: by folder, id or prefix, or the newest that a command can apply to."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trainkit.base.console import say
@@ -18,7 +18,7 @@ def runs_root(root: PathLike | None = None) -> Path:
 
 def list_runs(root: PathLike | None = None) -> list[RunFolder]:
     """The runs under `root`, oldest first."""
-    return sorted(_runs_under(runs_root(root)), key=lambda run: (str(run.manifest.get("started_at")), run.id))
+    return _oldest_first(_runs_under(runs_root(root)))
 
 
 def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:
@@ -40,6 +40,16 @@ def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:
     raise InputError(f"There is no run {name!r} in {root}.{advice}")
 
 
+def find_runs(names: list[str], root: PathLike | None = None) -> list[RunFolder]:
+    """The runs named, oldest first. A prefix takes in all the runs that it starts."""
+    everything, found = _runs_under(runs_root(root)), {}
+    for name in names:
+        exact = [run for run in everything if run.id == name]
+        for run in exact or [run for run in everything if run.id.startswith(name)] or [find_run(name, root)]:
+            found[run.path.resolve()] = run
+    return _oldest_first(found.values())
+
+
 def choose_run(
     name: PathLike | None,
     root: PathLike | None = None,
@@ -56,6 +66,10 @@ def choose_run(
             return run
     advice = "`trainkit ls` lists the runs." if runs else "Start one with `trainkit run CONFIG`."
     raise InputError(f"There is no {wanted} in {runs_root(root)}. {advice}")
+
+
+def _oldest_first(runs: Iterable[RunFolder]) -> list[RunFolder]:
+    return sorted(runs, key=lambda run: (str(run.manifest.get("started_at")), run.id))
 
 
 def _runs_under(root: Path) -> list[RunFolder]:

@@ -6,8 +6,7 @@ from typing import Any
 from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
-from trainkit.config.yaml_text import load_yaml
-from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STATUS, STOP, RunFolder
+from trainkit.runs.folder import LISTING, MANIFEST, METRICS, STATUS, STOP, RunFolder
 from trainkit.runs.generation import INFO, WEIGHTS
 from trainkit.runs.lock import locked
 from trainkit.runs.metrics import MetricsWriter, read_metrics
@@ -32,7 +31,7 @@ def describe(run: RunFolder) -> dict[str, Any]:
         "error": run.manifest.get("error"),
         "disk_bytes": files.disk_use(run.path),
         "generations": generations,
-        "config": load_yaml(run.path / CONFIG) if (run.path / CONFIG).exists() else {},
+        "config": run.config,
         "manifest": run.manifest,
     }
 
@@ -42,7 +41,10 @@ def verify(run: RunFolder) -> dict[str, list[str]]:
     if "state" not in run.manifest:
         report = {MANIFEST: ["it is damaged"]}
     else:
-        copies = run.checked_manifest().get("copies", {})
+        copies = dict(run.checked_manifest().get("copies", {}))
+        for key, listed in files.read_json(run.path / LISTING).get("sources", {}).items():
+            if (run.path / "data" / key).is_dir():  # large data is not copied
+                copies |= {f"data/{key}/{name}": sha256 for name, sha256, _ in listed}
         report = {name: _copy_problems(run, name, sha256) for name, sha256 in copies.items()}
     store = run.store
     if store.pointer_is_damaged():
@@ -87,7 +89,9 @@ def rollback(run: RunFolder, to: str) -> dict[str, Any]:
         rows = read_metrics(run.path / METRICS, info["metrics_bytes"])
         if target != store.current():
             # First the state: a crash after it leaves a run that `resume` takes up, and rewinds properly.
-            files.write_json(run.path / MANIFEST, manifest | {"state": "paused", "error": None, **target.result()})
+            files.write_json(
+                run.path / MANIFEST, manifest | {"state": "paused", "error": None, "diverged": None, **target.result()}
+            )
             store.move_to(target)
         metrics = MetricsWriter(run.path / METRICS)
         metrics.rewind(0 if was_set_aside else target.step, run.seconds, "rollback")

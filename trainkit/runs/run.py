@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from trainkit.base import files, machine
 from trainkit.base.errors import InputError, explain
@@ -17,8 +17,10 @@ from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
-from trainkit.runs.metrics import MetricsWriter, plain
+from trainkit.runs.metrics import MetricsWriter, Row, plain
+from trainkit.runs.tensorboard import Events
 
+T = TypeVar("T")
 END_STATES = ("completed", "paused", "failed", "cancelled")
 
 
@@ -37,6 +39,7 @@ class RunWriter:
         self._clock_zero = time.monotonic() - before.seconds
         self._status = {"step": 0} | before.status
         self._begun = self._ended = False
+        self.events: Events | None = None
 
     @property
     def seconds(self) -> float:
@@ -50,12 +53,25 @@ class RunWriter:
         self.set_status(phase="training")
         self._held.enter_context(Heartbeat(self.dir, self._status, lambda: self.seconds))
         self._begun = True
-        self.manifest.pop("error", None)
+        for key in ("error", "diverged"):
+            self.manifest.pop(key, None)
         self.write_manifest(state="running", finished_at=None, config_sha256=sha256_json(config), **manifest)
         files.write_bytes(self.dir / CONFIG, dump_yaml(config).encode())
 
+    def hold(self, helper: AbstractContextManager[T]) -> T:
+        """Keep `helper` open for as long as the run is. It closes after the manifest has recorded the end."""
+        return self._held.enter_context(helper)
+
+    def append(self, rows: list[Row]) -> None:
+        self.metrics.append(rows)
+        if self.events:
+            self.events.add(rows)
+
     def set_status(self, **fields: Any) -> None:
-        """Change what status.json says at the next heartbeat: `phase`, `step`, `total_steps` or any other field."""
+        """Change what status.json says at the next heartbeat: `phase`, `step`, `total_steps` or any other field.
+
+        A value that is a function is called at every heartbeat.
+        """
         self._status.update(fields)
 
     def write_manifest(self, **extra: Any) -> None:
@@ -80,9 +96,9 @@ class RunWriter:
             self.write_manifest(state=state, **ending | extra)
             (self.dir / STOP).unlink(missing_ok=True)
 
-    def fail(self, cause: str, state: str = "failed") -> None:
+    def fail(self, cause: str, state: str = "failed", **extra: Any) -> None:
         with suppress(OSError):  # on a full disk, the first error is the one to show
-            self.finish(state, error=cause)
+            self.finish(state, error=cause, **extra)
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +151,9 @@ class Run(RunWriter):
         step = self._status["step"] + self._logged if step is None else int(step)
         values = {name: plain(value) for name, value in values.items() if value is not None}
         self.metrics.append([{"step": step, "t": round(self.seconds, 3), **values}])
-        self.set_status(step=step, **{name: values[name] for name in ("loss", "val_loss") if name in values})
+        self.set_status(
+            step=step, **{name: value for name, value in values.items() if name == "loss" or name.startswith("val_")}
+        )
         self._logged = True
 
     @property
@@ -145,7 +163,7 @@ class Run(RunWriter):
         Signals are caught from the first look on, so a loop that never asks keeps its usual Ctrl-C.
         """
         if self._signals is None and not self._ended:
-            self._signals = self._held.enter_context(StopSignals())
+            self._signals = self.hold(StopSignals())
         self._stop_seen |= bool(self._signals and self._signals.received) or (self.dir / STOP).exists()
         return self._stop_seen
 

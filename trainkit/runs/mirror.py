@@ -1,0 +1,236 @@
+"""Copying a run to another place as it trains, and bringing it back.
+
+An upload sends the generations' files first and CURRENT last, so the copy always names a generation that it holds
+whole. It runs in a thread of its own, and nothing that goes wrong there reaches the training.
+"""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from trainkit.base import files
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.runs.folder import CONFIG, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
+from trainkit.runs.generation import RECEIPT, Generation
+from trainkit.runs.manage import verify
+from trainkit.runs.remote import Remote
+
+POINTER = "checkpoints/CURRENT"
+LOOK_EVERY = 0.5  # seconds
+FIRST_RETRY, LAST_RETRY = 1.0, 120.0  # seconds; the wait doubles from one to the other
+FINAL_TRIES = 3
+FINAL_WAIT = 1800.0  # seconds for the last upload, against an address that never answers
+_REWRITTEN = (LOG, METRICS, CONFIG, STATUS, MANIFEST)  # sent every time, in this order
+
+
+class Mirror:
+    """While open, it keeps `url`/<run id> up with the run. Closing it uploads what is left."""
+
+    def __init__(self, run_dir: Path, url: str, set_status: Callable[..., None] = lambda **_: None) -> None:
+        self._dir, self._set_status = run_dir, set_status
+        self._remote = Remote.at(f"{url.rstrip('/')}/{run_dir.name}")
+        self._there: set[str] | None = None  # the remote's files, once it has been reached
+        self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file when it was sent
+        self._mirrored: Generation | None = None
+        self._error: str | None = None
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="trainkit-mirror", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._set_status(mirror=self.status)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ending.set()
+        self._thread.join(2)
+        if self._thread.is_alive():
+            say(f"Finishing the upload to {self._remote.url}")
+            self._thread.join(FINAL_WAIT)
+        if self._error or self._thread.is_alive():
+            say(
+                f"The mirror is behind: {self._error or 'it does not answer'}. "
+                f"`trainkit resume {self._dir.name}` tries again."
+            )
+        self._set_status(mirror=self.status())
+
+    def status(self) -> dict[str, Any]:
+        """How far the copy is behind. The heartbeat calls this, so the lag grows even while an upload hangs."""
+        current, mirrored = RunFolder(self._dir).store.current(), self._mirrored
+        lag = 0 if current is None else current.step - (mirrored.step if mirrored else 0)
+        return {"url": self._remote.url, "step": mirrored and mirrored.step, "lag_steps": lag, "error": self._error}
+
+    def _keep_up(self) -> None:
+        wait, backoff = 0.0, FIRST_RETRY
+        while not self._ending.wait(wait):
+            wait = LOOK_EVERY
+            if self._there is None or RunFolder(self._dir).store.current() != self._mirrored:
+                sent = self._try()
+                wait = max(wait, self._remote.min_interval if self._mirrored else 0) if sent else backoff
+                backoff = FIRST_RETRY if sent else min(2 * backoff, LAST_RETRY)
+        for number in range(FINAL_TRIES):
+            time.sleep(FIRST_RETRY * number)
+            if self._try():
+                return
+
+    def _try(self) -> bool:
+        staging = files.aside(self._dir / "mirror")
+        try:
+            self._upload(staging)
+        except Exception as error:  # every storage library has errors of its own
+            if self._error is None:
+                say(f"Cannot copy to {self._remote.url} ({explain(error)}). Training goes on, and so do the tries.")
+            self._error, self._there = explain(error).rstrip("."), None
+            return False
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        self._error = None
+        return True
+
+    def _upload(self, staging: Path) -> None:
+        if self._there is None:
+            self._remote.prepare()
+            self._there = set(self._remote.names())
+        store = RunFolder(self._dir).store
+        current = store.current()
+        if current is None and not self._ending.is_set():
+            return
+        upload: dict[str, Path | bytes] = {}
+        for generation in sorted({each for each in (current, store.best()) if each}):
+            try:
+                upload |= self._missing_files(generation, staging)
+            except OSError:
+                if generation.path.exists():
+                    raise
+                return  # it was pruned this moment; the next look finds a newer one
+        others = self._other_files()
+        upload |= {name: self._dir / name for name, stamp in others.items() if self._sent.get(name) != stamp}
+        upload |= {name: (self._dir / name).read_bytes() for name in _REWRITTEN}
+        upload[MIRROR_MARK] = files.json_bytes({"schema": 1})
+        if current:
+            upload[POINTER] = f"{current.name}\n".encode()
+        kept = {generation.name for generation in store.generations()} | {POINTER.partition("/")[2]}
+        stale = [name for name in self._there if name.startswith("checkpoints/") and name not in upload]
+        stale = [name for name in stale if name.split("/")[1] not in kept | {current and current.name}]
+        stale.sort(key=lambda name: not name.endswith(RECEIPT))  # a generation with a receipt is always whole
+        self._remote.send(upload, stale, f"{self._dir.name} at step {current.step if current else 0}")
+        self._there = (self._there | upload.keys()) - set(stale)
+        self._sent, self._mirrored = others, current
+
+    def _missing_files(self, generation: Generation, staging: Path) -> dict[str, Path | bytes]:
+        """A generation's files, receipt last, linked aside so that pruning cannot take them in mid-upload."""
+        prefix = f"checkpoints/{generation.name}"
+        receipt = (generation.path / RECEIPT).read_bytes()
+        if f"{prefix}/{RECEIPT}" in (self._there or ()) and self._remote.read(f"{prefix}/{RECEIPT}") == receipt:
+            return {}
+        held = shutil.copytree(generation.path, staging / generation.name, copy_function=_link_or_copy)
+        return {f"{prefix}/{name}": held / name for name in [*files.read_json(held / RECEIPT)["files"], RECEIPT]}
+
+    def _other_files(self) -> dict[str, tuple[int, int]]:
+        """The data, code and predictions. TensorBoard's events are left out: they repeat the metrics."""
+        tops = [
+            path
+            for path in self._dir.iterdir()
+            if path.name not in (*_REWRITTEN, "checkpoints", "tensorboard", STOP, UNTRUSTED)
+        ]
+        paths = [
+            path
+            for top in tops
+            if not top.name.startswith(".")
+            for path in [top, *top.rglob("[!.]*")]
+            if path.is_file()
+        ]
+        return {
+            path.relative_to(self._dir).as_posix(): (path.stat().st_size, path.stat().st_mtime_ns) for path in paths
+        }
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def catch_up(run: RunFolder, url: str) -> None:
+    """Bring the copy of a run that is not training up to date. The caller holds the run's lock."""
+    with Mirror(run.path, url) as mirror:
+        pass
+    files.write_json(run.path / STATUS, run.status | {"mirror": mirror.status()})
+
+
+def is_mirror(location: str) -> bool:
+    """Whether a RUN argument names a mirror: an address, or a folder that a mirror wrote."""
+    path = Path(location).expanduser()
+    return "://" in location or (path / MIRROR_MARK).is_file() or (path.is_dir() and any(path.glob(f"*/{MIRROR_MARK}")))
+
+
+def restore(url: str, root: Path) -> RunFolder:
+    """Download a mirrored run into `root` and check every hash. `url` is the run's own, or a mirror with one run."""
+    try:
+        remote, names = _find(url)
+        target = root / remote.url.rpartition("/")[2]
+        if target.exists():
+            say(f"{target.name} is already in {root}. Using that copy, and downloading nothing.")
+            return RunFolder(target)
+        files.make_folder(root)
+        with files.replacing(target) as folder:
+            _download(remote, names, folder)
+            _check(RunFolder(folder), remote.url)
+    except TrainkitError:
+        raise
+    except Exception as error:  # every storage library has errors of its own
+        raise TrainkitError(f"Cannot restore from {url}: {explain(error)}") from error
+    say(f"Restored {target.name} from {remote.url}")
+    return RunFolder(target)
+
+
+def _find(url: str) -> tuple[Remote, list[str]]:
+    remote = Remote.at(url if "://" in url else str(Path(url).expanduser().resolve()))
+    names = remote.names()
+    if MIRROR_MARK in names:
+        return remote, names
+    runs = sorted(name.partition("/")[0] for name in names if name.partition("/")[2] == MIRROR_MARK)
+    if len(runs) == 1:
+        return _find(f"{remote.url}/{runs[0]}")
+    listing = "".join(f"\n  {remote.url}/{run}" for run in runs[-20:])
+    raise InputError(
+        f"{url} holds {len(runs)} runs. Name one:{listing}" if runs else f"There is no mirrored run at {url}."
+    )
+
+
+def _download(remote: Remote, names: list[str], folder: Path) -> None:
+    def is_wanted(name: str) -> bool:
+        parts = name.split("/")
+        unfinished = parts[0] == "checkpoints" and len(parts) > 2 and f"checkpoints/{parts[1]}/{RECEIPT}" not in names
+        return name != MIRROR_MARK and not unfinished and not parts[-1].startswith(files.UNFINISHED)
+
+    wanted = list(filter(is_wanted, names))
+    with Progress("restoring", len(wanted)) as progress:
+        for name in wanted:
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise TrainkitError(f"{remote.url} names {name!r}, a path that leaves the run.")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            remote.download(name, folder / name)
+            progress.advance(1)
+    (folder / UNTRUSTED).touch()
+
+
+def _check(run: RunFolder, url: str) -> None:
+    """Damage to a generation is left for `resume`, which reports it and takes the one before."""
+    manifest, damaged = run.checked_manifest(), {name: found for name, found in verify(run).items() if found}
+    generations = {f"checkpoints/{generation.name}" for generation in run.store.generations()}
+    fatal = [name for name in damaged if not name.startswith("checkpoints/") or generations <= damaged.keys()]
+    if fatal:
+        raise TrainkitError(
+            f"The copy at {url} is damaged, so nothing was restored. {fatal[0]}: {damaged[fatal[0]][0]}."
+        )
+    current = run.store.current()
+    is_behind = not current or manifest.get("weights_sha256") != current.result()["weights_sha256"]
+    if manifest["state"] == "running" or (manifest["state"] == "completed" and is_behind):
+        files.write_json(run.path / MANIFEST, manifest | {"state": "paused"})
