@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, table_text
 from trainkit.config.reference import reference
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -17,6 +19,10 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_a_pages_commands_work_in_order(page, tiny, cli):
+    for name in ("my_attention.py", "my_attention.yaml"):
+        shutil.copy(REPOSITORY / "experiments/examples" / name, name)
+    Path("plants.csv").write_text(table_text())
+    Path("new_plants.csv").write_text("height,soil,leaves\n12.5,clay,4\n")
     commands = re.findall(r"^\$ trainkit (.*)", "".join(blocks(page, "console")), re.MULTILINE)
     assert commands
     for command in commands:

@@ -61,7 +61,7 @@ def _trainkit(setting: Setting, config: str, seed: int) -> Lap:
 
 
 def _nanogpt(setting: Setting) -> Lap:
-    """Its data is prepared for it, off the clock. Its seed is fixed, and its loss is its own estimate from 20 batches."""
+    """Its data is prepared for it, off the clock. Its seed is fixed; its loss is its estimate from 20 batches."""
     checkout, folder = Path(str(setting.nanogpt)), setting.scratch / "nanoGPT"
     data = folder / "data/shakespeare_char"
     data.mkdir(parents=True, exist_ok=True)

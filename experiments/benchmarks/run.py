@@ -22,6 +22,7 @@ BENCHMARKS = {
     "flops": throughput.flops,
     "overhead": throughput.overhead,
     "growth": scaling.growth,
+    "listing": scaling.listing,
     "race": race.measure,
     "prepare": scaling.prepare,
 }

@@ -1,6 +1,8 @@
 """What should not grow: a step with the corpus or the run, memory with the text prepared, and the time to start."""
 
+import json
 import random
+import shutil
 import string
 import sys
 from pathlib import Path
@@ -45,7 +47,7 @@ def growth(setting: Setting) -> dict[str, Any]:
 
 
 _PREPARE = """
-import sys, filelock, trainkit.launch.experiment
+import sys, filelock, trainkit.launch.build, trainkit.data.labelled
 from trainkit.base.machine import peak_process_memory
 from trainkit.base.process import tune_allocator
 from trainkit.launch.start import prepare
@@ -64,6 +66,20 @@ def prepare(setting: Setting) -> dict[str, Any]:
         seconds, printed = timed([sys.executable, "-c", _PREPARE, str(text), tokenizer])
         report[tokenizer] = {"seconds": seconds, "mb_beyond_imports": int(printed) / 1e6}
     return report
+
+
+def listing(setting: Setting) -> dict[str, Any]:
+    """Seconds for 1,000 runs: copies of one real run's records, as 200 rates with five seeds each."""
+    _, run = train(setting.scratch / "one", "smoke")
+    record = manifest(run)
+    for number in range(1000):
+        (copy := setting.scratch / "many" / f"run{number}").mkdir(parents=True)
+        record["seed"], record["attempts"][0]["config"]["optim"]["lr"] = number % 5, 1e-4 * (1 + number // 5)
+        (copy / "manifest.json").write_text(json.dumps(record | {"val_loss": 2 + random.random()}, indent=2))
+        for name in ("status.json", "metrics.jsonl"):
+            shutil.copy(run / name, copy)
+    commands = {name: [*TRAINKIT, name, "--runs", str(setting.scratch / "many")] for name in ("ls", "compare")}
+    return {name: median(timed(command)[0] for _ in range(5)) for name, command in commands.items()}
 
 
 def startup(setting: Setting) -> dict[str, Any]:

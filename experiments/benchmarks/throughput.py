@@ -13,9 +13,8 @@ from bench import Setting
 import trainkit
 from trainkit.base.devices import has_fast_bfloat16
 from trainkit.config.load import load_config
-from trainkit.data.sources import gather_all
 from trainkit.launch.attempt import Attempt
-from trainkit.launch.experiment import build_experiment
+from trainkit.launch.build import new_experiment
 from trainkit.runs.heartbeat import Heartbeat
 from trainkit.training import loop
 from trainkit.training.language import LanguageTask
@@ -37,7 +36,7 @@ def _trainer(setting: Setting, precision: str) -> Trainer:
     model = {"layers": LAYERS, "width": WIDTH, "heads": 6, "context": CONTEXT}
     train = {"batch": BATCH, "precision": precision}
     config = load_config({"device": "cpu", "data": {"path": setting.text}, "model": model, "train": train})
-    attempt = Attempt(build_experiment(config, gather_all(config.data)), Ranks(), None, None)
+    attempt = Attempt(new_experiment(config), Ranks(), None, None)
     trainer = Trainer(attempt.experiment.task, attempt.model, attempt.config, attempt.runtime)
     trainer.step(0)
     return trainer

@@ -21,6 +21,7 @@ def test_the_commands_that_only_read_or_refuse_never_import_torch(tiny):
         "rollback --to 5",
         "run tiny.yaml a=1",
         "prepare tiny.yaml",
+        "compare",
     ]
     script = f"""
 import sys
@@ -28,7 +29,7 @@ from trainkit.cli.main import execute
 print([execute(line.split()) for line in {lines!r}], "torch" in sys.modules)
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert printed.splitlines()[-1] == "[0, 0, 0, 0, 0, 2, 0, 2, 0] False"
+    assert printed.splitlines()[-1] == "[0, 0, 0, 0, 0, 2, 0, 2, 0, 0] False"
 
 
 def test_the_installed_command_tells_its_version_and_completes_in_a_shell(tiny):

@@ -10,7 +10,7 @@ import typer
 import trainkit
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.process import leave, tune_allocator
-from trainkit.cli import manage, output, train, use
+from trainkit.cli import manage, output, study, train, use
 
 app = typer.Typer(
     help="Train small models from one YAML file, in a run that cannot be lost.\n\n"
@@ -28,6 +28,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "prepare": train.prepare,
     "eval": use.evaluate,
     "sample": use.sample,
+    "predict": use.predict,
+    "sweep": study.sweep,
+    "compare": study.compare,
+    "reproduce": study.reproduce,
     "ls": manage.ls,
     "show": manage.show,
     "pause": manage.pause,

@@ -1,12 +1,14 @@
 """Arguments and options that several commands share."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 
-def _complete_run(incomplete: str) -> list[str]:
+def complete_run(incomplete: str) -> list[str]:
     from trainkit.runs.locate import list_runs
 
     return [run.id for run in list_runs() if run.id.startswith(incomplete)]
@@ -27,9 +29,9 @@ Overrides = Annotated[
         metavar="[KEY=VALUE]...", help="Config keys to change, as in optim.lr=3e-4.", autocompletion=_complete_override
     ),
 ]
-RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help=_RUN_HELP, autocompletion=_complete_run)]
+RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help=_RUN_HELP, autocompletion=complete_run)]
 RunNames = Annotated[
-    list[str], typer.Argument(metavar="RUN...", help="Folders, ids or unique prefixes.", autocompletion=_complete_run)
+    list[str], typer.Argument(metavar="RUN...", help="Folders, ids or unique prefixes.", autocompletion=complete_run)
 ]
 Runs = Annotated[
     Path | None,
@@ -38,11 +40,17 @@ Runs = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 StopAt = Annotated[int | None, typer.Option(metavar="STEP", help="Pause at this step, leaving the schedule as it is.")]
 Nproc = Annotated[int, typer.Option(metavar="N", help="Train with N processes on this machine, one for each GPU.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the Python that a run from a mirror names.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 Checkpoint = Annotated[str, typer.Option(metavar="WHICH", help="current, best or a step.")]
+
+
+def is_override(word: str) -> bool:
+    return bool(re.match(r"[\w.]+=", word)) and not os.path.exists(word)  # noqa: PTH110 (Path raises on a long word)
 
 
 def run_and_overrides(run: str | None, overrides: list[str] | None) -> tuple[str | None, list[str]]:
     """RUN is optional, so what was parsed as RUN may be the first override."""
-    if run and "=" in run and not Path(run).is_dir():
+    if run and is_override(run):
         return None, [run, *(overrides or [])]
     return run, overrides or []

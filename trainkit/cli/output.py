@@ -1,9 +1,12 @@
 """Results, on stdout."""
 
+import csv
 import json
 import os
+import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +20,28 @@ _COLOURS = {
     "failed": "red",
     "damaged": "red",
 }
-_FIGURES = {"val_perplexity": "perplexity {:.2f}", "val_bits_per_byte": "{:.3f} bits per byte"}
+_FIGURES = {
+    "val_acc": "accuracy {:.2%}",
+    "val_perplexity": "perplexity {:.2f}",
+    "val_bits_per_byte": "{:.3f} bits per byte",
+}
+_NOT_FIGURES = ("val_loss", "val_step", "val_tokens", "val_examples")
 
 
 def print_json(value: Mapping[str, Any]) -> None:
     from trainkit.runs.metrics import plain
 
     print(json.dumps(plain(value), allow_nan=False))
+
+
+def print_csv(rows: Iterable[Sequence[Any]]) -> None:
+    """Text that a spreadsheet would take for a formula gets a quote in front."""
+
+    def safe(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and re.match(r"[=@\t\r]|[-+](?![\d.]+$)", cell)
+        return f"'{cell}" if is_formula else cell
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([safe(cell) for cell in row] for row in rows)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), heading: bool = True) -> str:
@@ -43,7 +61,12 @@ def number(value: Any) -> str:
 
 
 def figures(values: Mapping[str, Any], label: str = "validation") -> str:
-    others = [form.format(values[name]) for name, form in _FIGURES.items() if values.get(name) is not None]
+    names = [
+        name for name in values if name.startswith("val_") and name not in _NOT_FIGURES and values[name] is not None
+    ]
+    others = [
+        _FIGURES[name].format(values[name]) if name in _FIGURES else f"{name[4:]} {values[name]:.4g}" for name in names
+    ]
     return f"{label} loss {number(values['val_loss'])}" + (f"  ({', '.join(others)})" if others else "")
 
 

@@ -10,7 +10,7 @@ import typer
 
 from trainkit.base import units
 from trainkit.cli import output
-from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, run_and_overrides
+from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, TrustCode, run_and_overrides
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
@@ -58,27 +58,34 @@ def resume(
     overrides: Overrides = None,
     stop_at: StopAt = None,
     nproc: Nproc = 1,
+    trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a run, or extend it with a larger train.steps."""
+    """Continue a run, also from a mirror's address, or extend it with a larger train.steps."""
     from trainkit.launch.resume import resume
 
-    _report(resume(*run_and_overrides(run, overrides), runs=runs, stop_at=stop_at, nproc=nproc), as_json)
+    _report(
+        resume(*run_and_overrides(run, overrides), runs=runs, stop_at=stop_at, nproc=nproc, trust_code=trust_code),
+        as_json,
+    )
 
 
 def prepare(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Download and tokenize a config's data ahead of a run."""
+    """Download, check and convert a config's data ahead of a run."""
     from trainkit.launch import start
 
     facts = start.prepare(config, overrides or [])
     if as_json:
         return output.print_json(facts)
-    rows = [
-        [name.replace("_", " "), f"{value:,}" if isinstance(value, int) else output.short_path(value)]
-        for name, value in facts.items()
-    ]
+    rows = [[name.replace("_", " "), _fact(value)] for name, value in facts.items() if name != "preprocessing"]
     return typer.echo(output.table(rows, heading=False))
+
+
+def _fact(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:,}" if isinstance(value, int) else output.short_path(value)
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
@@ -86,7 +93,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
 
     state, activations = plan["memory"]["state_bytes"], plan["memory"]["activation_bytes"]
     print(dump_yaml(plan["config"]))
-    print(f"# data    {plan['description']}; {plan['epochs']:g} epochs")
+    print(f"# data    {' '.join(plan['description'].split())}; {plan['epochs']:g} epochs")
     print(f"# model   {plan['parameters']:,} parameters")
     print(f"# device  {plan['device']}, {plan['precision']}, {units.plural(plan['ranks'], 'rank')}")
     print(f"# memory  about {units.size(state + activations)} a rank beyond the imports: ", end="")
@@ -108,6 +115,7 @@ def _report(result: "Result", as_json: bool) -> None:
 
 
 def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
+    from trainkit.launch.reopen import purpose
     from trainkit.runs.folder import RunFolder
 
     run = RunFolder(result.run_dir)
@@ -121,13 +129,16 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     yield f"\nCompleted {result.step:,} steps in {units.duration(run.seconds)}: {output.figures(result.to_dict())}"
     if (best := run.store.best()) and best.step != result.step:
         yield f"The checkpoint of step {best.step:,} scored better on the way. Reach it with --checkpoint best."
-    if with_sample and train["sample_tokens"] and (last["ranks"] == 1 or train["parallel"] == "ddp"):
+    is_language = purpose(run) == "language model"
+    if with_sample and is_language and train["sample_tokens"] and (last["ranks"] == 1 or train["parallel"] == "ddp"):
         from trainkit.launch.trained import load
 
         sample = load(run.path, device=last["device"]).sample(tokens=train["sample_tokens"])
         yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in sample.strip("\n").splitlines())
     commands = [
-        output.command("sample", run.path, "--tokens", "1000", "--seed", "1"),
+        output.command("sample", run.path, "--tokens", "1000", "--seed", "1")
+        if is_language
+        else output.command("eval", run.path),
         output.command("resume", run.path, f"train.steps={2 * train['steps']}"),
         output.command("show", run.path),
     ]

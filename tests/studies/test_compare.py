@@ -1,0 +1,109 @@
+import csv
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import trainkit
+from trainkit.studies.compare import is_within_noise
+
+
+def finished(config, seed, val_loss, state="completed", name="a", **figures):
+    with trainkit.Run(name, config, seed=seed) as run:
+        for step in range(1, 6):
+            run.log(step=step, loss=val_loss + 2 / step, val_loss=val_loss + (5 - step) / 10, **figures)
+        run.finish(state)
+
+
+@pytest.fixture
+def study():
+    for lr, values in {0.3: [2.0, 2.1, 2.2], 0.1: [1.0, 1.1, 1.2], 0.2: [1.05, 1.15, 1.25], 0.4: [1.5]}.items():
+        for seed, value in enumerate(values):
+            finished({"optim": {"lr": lr, "clip": 1}, "seed": seed}, seed, value, val_acc=lr)
+
+
+def test_seeds_are_grouped_ranked_and_judged(study, cli):
+    report = cli("compare", "--json").json
+    assert (report["keys"], report["warnings"]) == (["optim.lr"], [])
+    assert [(g["settings"]["optim.lr"], g["mean"], g["std"], g["count"], g["verdict"]) for g in report["groups"]] == [
+        (0.1, pytest.approx(1.1), pytest.approx(0.1), 3, "best"),
+        (0.2, pytest.approx(1.15), pytest.approx(0.1), 3, "within noise"),
+        (0.4, 1.5, None, 1, "too few seeds to tell"),
+        (0.3, pytest.approx(2.1), pytest.approx(0.1), 3, "worse"),
+    ]
+    assert cli("compare", "--metric", "val_acc", "--json").json["groups"][0]["settings"] == {"optim.lr": 0.4}
+    assert "Did you mean val_acc" in cli("compare", "--metric", "valacc", status=2).err
+    assert [row["optim.lr"] for row in csv.DictReader(cli("compare", "--csv").out.splitlines())] == [
+        "0.1",
+        "0.2",
+        "0.4",
+        "0.3",
+    ]
+
+
+def test_the_terminal_gets_a_table_and_curves_that_end_in_rank_order(study, cli):
+    printed = cli("compare").out
+    assert "clip" not in printed
+    curves = [line for line in printed.splitlines() if " |" in line]
+    assert [line[-1] for line in curves if len(line) == max(map(len, curves))][:2] == ["4", "3"]
+    assert curves[-1].endswith("1")
+
+
+def test_the_noise_threshold_is_students_t():
+    # Two samples of three with deviation 1: the standard error is 0.8165, and t at 4 degrees of freedom is 2.776.
+    assert is_within_noise([0, 1, 2], [2.26, 3.26, 4.26])
+    assert not is_within_noise([0, 1, 2], [2.27, 3.27, 4.27])
+    assert is_within_noise([1, 1], [1, 1])
+    assert not is_within_noise([1, 1], [2, 2])
+
+
+def test_a_repeated_seed_and_an_unfinished_run_are_no_evidence(cli):
+    for seed, state in [(0, "completed"), (0, "completed"), (1, "paused")]:
+        finished({}, seed, 1.0 + seed, state)
+    [group] = cli("compare", "--json").json["groups"]
+    assert (group["mean"], group["std"], group["count"]) == (1.0, None, 1)
+    assert "(1 paused)" in cli("compare").out
+
+
+def test_other_data_tokenizers_and_code_are_called_out(tiny, cli):
+    def verdict(*runs, metric="val_loss"):
+        report = cli("compare", *(run.run_dir for run in runs), "--metric", metric, "--json").json
+        return report["keys"], report["groups"][-1]["verdict"], " ".join(report["warnings"])
+
+    base, byte = trainkit.train(tiny), trainkit.train(tiny, ["data.tokenizer=byte"])
+    assert verdict(base, byte)[:2] == (["data.tokenizer"], "not comparable")
+    assert verdict(base, byte, metric="val_bits_per_byte")[1:] == ("too few seeds to tell", "")
+    Path("moved.txt").write_bytes(Path("input.txt").read_bytes())
+    assert verdict(base, trainkit.train(tiny, ["data.path=moved.txt", "seed=1"])) == ([], "best", "")
+    Path("input.txt").write_bytes(Path("input.txt").read_bytes()[30:])
+    keys, judged, warning = verdict(base, trainkit.train(tiny))
+    assert (keys, judged, "different data" in warning) == (["data"], "not comparable", True)
+    versions = []
+    for comment in ("# one", "# two"):
+        Path("m.py").write_text(
+            f"import torch\ndef build(vocab_size): return torch.nn.Embedding(vocab_size, vocab_size) {comment}"
+        )
+        versions.append(trainkit.train(tiny, ["model.kind=m.py:build"]))
+    assert "The code differs" in verdict(*versions)[2]
+
+
+def test_plots_are_pictures_or_one_page_in_which_text_stays_text(study, cli):
+    finished({"optim": {"lr": "<script>$x^$", "clip": "=1+1"}}, 0, 3.0)
+    cli("compare", "--plot", "out/a.png")
+    assert len(Image.open("out/a.png").convert("RGB").getcolors(10**6)) > 100
+    cli("compare", "--plot", "a.html")
+    page = Path("a.html").read_text("utf-8")
+    assert (page.count("<svg"), "<script" in page, "<td>&lt;script&gt;" in page, "src=" in page) == (
+        2,
+        False,
+        True,
+        False,
+    )
+    assert "'=1+1" in cli("compare", "--csv").out
+    assert ".png" in cli("compare", "--plot", "a.doc", status=2).err
+
+
+def test_a_prefix_takes_in_all_its_runs(cli):
+    for name in ("alpha", "alps", "beta"):
+        finished({"name_": name}, 0, 1.0, name=name)
+    assert len(cli("compare", "al", "--json").json["groups"]) == 2

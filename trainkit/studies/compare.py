@@ -1,0 +1,224 @@
+"""Comparing runs: seeds grouped, groups ranked, and a word on which differences can be believed."""
+
+import json
+import math
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from trainkit.base.errors import InputError, suggestion
+from trainkit.base.hashing import sha256_json
+from trainkit.config.changes import flatten
+from trainkit.runs.folder import RunFolder
+
+Curve = list[tuple[int, float]]
+
+# Keys that say nothing of the experiment. Where data lies does not either, as long as it is the same data.
+_UNSHOWN = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.test_path", "data.test_labels"}
+_UNSHOWN |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
+_PLACES = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
+_HIGHER_IS_BETTER = ("acc", "accuracy", "f1", "auc", "precision", "recall", "score")
+
+# Student's t at 95%, two-sided, for 1 to 20 degrees of freedom. Beyond that the last is used, which errs toward noise.
+_T_95 = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
+_T_95 += [2.201, 2.179, 2.160, 2.145, 2.131, 2.120, 2.110, 2.101, 2.093, 2.086]
+
+CURVE_SEEDS = 10  # runs of a group whose curves are read
+
+
+@dataclass
+class Group:
+    """Runs that differ in nothing but their seed."""
+
+    settings: dict[str, Any]  # the keys in which it differs from other groups
+    runs: list[RunFolder]  # oldest first
+    metric: str
+    verdict: str = ""
+
+    @cached_property
+    def counted(self) -> dict[Any, RunFolder]:
+        """For each seed its newest finished run. A repeat of a seed is no new evidence."""
+        finished = [run for run in self.runs if run.state == "completed" and figure(run, self.metric) is not None]
+        return {run.manifest.get("seed"): run for run in finished}
+
+    @cached_property
+    def values(self) -> list[float]:
+        return [value for run in self.counted.values() if (value := figure(run, self.metric)) is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+    @property
+    def spread(self) -> float | None:
+        """The sample standard deviation over the seeds."""
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={shown(value)}" for key, value in self.settings.items()) or str(
+            self.runs[-1].manifest.get("name")
+        )
+
+    @property
+    def left_out(self) -> list[str]:
+        """The states of the seeds that have no finished run."""
+        latest = {run.manifest.get("seed"): run for run in self.runs}
+        uncounted = [run for seed, run in latest.items() if seed not in self.counted]
+        return [
+            "diverged" if run.manifest.get("diverged") else run.state.replace("completed", f"without {self.metric}")
+            for run in uncounted
+        ]
+
+    def curves(self, metric: str) -> list[Curve]:
+        runs = list(self.counted.values())[:CURVE_SEEDS] or self.runs[-1:]
+        curves = [
+            [(row["step"], row[metric]) for row in run.metrics() if isinstance(row.get(metric), int | float)]
+            for run in runs
+        ]
+        return [curve for curve in curves if curve]
+
+    def to_dict(self) -> dict[str, Any]:
+        runs = [
+            {
+                "run_id": run.id,
+                "run_dir": run.path,
+                "seed": run.manifest.get("seed"),
+                "state": run.state,
+                self.metric: figure(run, self.metric),
+            }
+            for run in self.runs
+        ]
+        figures = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
+        return {"settings": self.settings, **figures, "verdict": self.verdict, "runs": runs}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    keys: list[str]
+    groups: list[Group]  # the best first
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "metric": self.metric,
+            "keys": self.keys,
+            "groups": [group.to_dict() for group in self.groups],
+            "warnings": self.warnings,
+        }
+
+
+def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
+    if any(run.state == "completed" for run in runs) and all(figure(run, metric) is None for run in runs):
+        known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
+        raise InputError(
+            f"None of these runs has {metric}.{suggestion(metric, known)} "
+            f"Choose with --metric: {', '.join(sorted(known))}."
+        )
+    origins = [_origin(run) for run in runs]
+    varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins}) > 1]
+    configs = [_settings(run, with_places="data" in varying) for run in runs]
+    keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
+    members: dict[str, Group] = {}
+    for run, config, origin in zip(runs, configs, origins, strict=True):
+        settings = {key: config.get(key) for key in keys}
+        members.setdefault(json.dumps([settings, origin]), Group(settings, [], metric)).runs.append(run)
+    groups = list(members.values())
+    if len({json.dumps(group.settings) for group in groups}) < len(groups):  # one config, on other data or code
+        keys += varying
+        for group in groups:
+            group.settings |= {name: _origin(group.runs[0])[name][:8] for name in varying}
+    sign = -1 if metric.rpartition("_")[2] in _HIGHER_IS_BETTER else 1
+    groups.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
+    for group in groups:
+        group.verdict = _verdict(group, groups[0])
+    return Comparison(metric, keys, groups, _warnings(varying, metric))
+
+
+def figure(run: RunFolder, metric: str) -> float | None:
+    """At the run's end. A script's figures are those that it gave to `finish`, or else those that it last logged."""
+    value = run.manifest[metric] if metric in run.manifest else run.status.get(metric)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def is_within_noise(first: list[float], second: list[float]) -> bool:
+    """Welch's t-test at 95%: whether seeds alone could well have made the difference between the means."""
+    errors = [statistics.variance(values) / len(values) for values in (first, second)]
+    difference = abs(statistics.fmean(first) - statistics.fmean(second))
+    if not sum(errors):
+        return not difference
+    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(first) - 1) + errors[1] ** 2 / (len(second) - 1))
+    return difference < _T_95[min(int(freedom + 1e-9), len(_T_95)) - 1] * math.sqrt(sum(errors))
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, str):
+        return value.rpartition("/")[2] if value.startswith("/") else value
+    return (
+        "-" if value is None else f"{value:g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":"))
+    )
+
+
+def mean_curve(curves: list[Curve]) -> list[tuple[int, float, float, float]]:
+    """Step, mean, lowest and highest, at the steps that all the curves have."""
+    by_step = [dict(curve) for curve in curves]
+    steps = sorted(set.intersection(*map(set, by_step))) if curves else []
+    columns = ([curve[step] for curve in by_step] for step in steps)
+    return [
+        (step, statistics.fmean(values), min(values), max(values)) for step, values in zip(steps, columns, strict=True)
+    ]
+
+
+def _settings(run: RunFolder, with_places: bool) -> dict[str, Any]:
+    hidden = _UNSHOWN if with_places else _UNSHOWN | _PLACES
+    return {key: value for key, value in flatten(run.config).items() if key not in hidden}
+
+
+def _varies(configs: list[dict[str, Any]], key: str) -> bool:
+    return any(config.get(key) != configs[0].get(key) for config in configs)
+
+
+def _origin(run: RunFolder) -> dict[str, str]:
+    """Hashes of what a figure rests on, beside the config."""
+    manifest, data = run.manifest, run.config.get("data")
+    record = manifest.get("data", {})
+    sources = [source["sha256"] for source in record.get("sources", {}).values()]
+    split = data.get("val_fraction") if isinstance(data, dict) else None
+    code = [manifest.get(key) for key in ("code_sha256", "code_diff_sha256", "code_commit", "trainkit")]
+    return {
+        "data": sha256_json([sources or record.get("revision"), split]),
+        "tokenizer": manifest.get("binding", {}).get("label_schema_sha256", ""),
+        "code": sha256_json(code),
+    }
+
+
+def _verdict(group: Group, best: Group) -> str:
+    if not group.values:
+        return "no result"
+    if group is best:
+        return "best"
+    ours, theirs = _origin(group.runs[0]), _origin(best.runs[0])
+    if ours["data"] != theirs["data"] or (
+        ours["tokenizer"] != theirs["tokenizer"] and group.metric != "val_bits_per_byte"
+    ):
+        return "not comparable"
+    if len(group.values) < 2 or len(best.values) < 2:
+        return "too few seeds to tell"
+    return "within noise" if is_within_noise(group.values, best.values) else "worse"
+
+
+def _warnings(varying: list[str], metric: str) -> list[str]:
+    warnings = []
+    if "data" in varying:
+        warnings.append("These runs were scored on different data, so their figures are not comparable.")
+    elif "tokenizer" in varying and metric != "val_bits_per_byte":
+        warnings.append(
+            "The tokenizers differ, so losses for each token are not comparable. Use --metric val_bits_per_byte."
+        )
+    if "code" in varying:
+        warnings.append(
+            "The code differs between these runs, so the settings shown may not be the only cause of a difference."
+        )
+    return warnings

@@ -1,0 +1,49 @@
+"""A sweep's grid: from `KEY=A,B` arguments to one list of overrides for each point."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from trainkit.base.errors import InputError
+
+MAX_POINTS = 10_000
+
+
+def axes(arguments: Sequence[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for argument in arguments:
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not equals or not key:
+            raise InputError(f"{argument!r} is not an axis. Write KEY=A,B with no spaces, as in optim.lr=1e-3,3e-3.")
+        if key in found:
+            raise InputError(f"{key} is given twice. Put its values together: {key}=A,B")
+        found[key] = _values(text)
+        if len(found[key]) > 1 and "" in found[key]:
+            raise InputError(f"{argument!r} has an empty value. Write null for a key's default.")
+    if math.prod(map(len, found.values())) > MAX_POINTS:
+        raise InputError(f"The grid has more than {MAX_POINTS:,} points. Sweep fewer keys at a time.")
+    return found
+
+
+def points(grid: dict[str, list[str]]) -> list[dict[str, str]]:
+    """Seeds change slowest, so a sweep that is stopped early has tried every setting."""
+    keys = sorted(grid, key=lambda key: key != "seed")
+    combinations = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(grid[key] for key in keys))]
+    return [{key: combination[key] for key in grid} for combination in combinations]
+
+
+def _values(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes."""
+    values, depth, quote = [""], 0, ""
+    for character in text:
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "'\"" and (depth or not values[-1]):
+            quote = character
+        elif character == "," and not depth:
+            values.append("")
+            continue
+        else:
+            depth += (character in "[{") - (character in "]}")
+        values[-1] += character
+    return [value.strip() for value in values]

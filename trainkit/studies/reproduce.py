@@ -1,0 +1,160 @@
+"""Training a run again, attempt by attempt, to see whether it gives the same weights."""
+
+import itertools
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainkit.base import console
+from trainkit.base.devices import pick_device
+from trainkit.base.errors import InputError
+from trainkit.config.changes import changes
+from trainkit.config.load import Overrides, load_config
+from trainkit.config.schema import Config
+from trainkit.data.sources import gather_all
+from trainkit.launch.build import build_experiment, inputs_of
+from trainkit.launch.cluster import Cluster
+from trainkit.launch.code import code_of
+from trainkit.launch.experiment import Inputs
+from trainkit.launch.reopen import config_for
+from trainkit.launch.result import Result, RunFailed
+from trainkit.launch.resume import carry_on
+from trainkit.launch.run_data import DataChanged
+from trainkit.launch.start import start
+from trainkit.runs.folder import DIFF, RunFolder
+from trainkit.runs.generation import Generation
+from trainkit.runs.manage import delete
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A stretch of steps that were trained under one config and on one number of ranks."""
+
+    config: Config
+    ranks: int
+    last_step: int
+
+
+def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
+    """The replay is a run of its own beside the original. It is deleted if it is identical, and otherwise kept."""
+    generation = run.store.find("current")
+    generation.check(run.store.binding)
+    config_for(run, overrides)
+    attempts = _attempts_behind(run, generation)
+    result = _replay(run, _legs(run, attempts, generation.step, overrides))
+    replay, expected = RunFolder(result.run_dir), generation.result()
+    identical = result.weights_sha256 == expected["weights_sha256"]
+    cut_short = result.state == "paused" and result.step < generation.step
+    report = {
+        "run_id": run.id,
+        "run_dir": run.path,
+        "state": run.state,
+        **expected,
+        "identical": None if cut_short else identical,
+        "reproduced_sha256": result.weights_sha256,
+        "first_different_step": None if identical or cut_short else _first_difference(run, replay, generation.step),
+        "changed": _what_changed(run, attempts, replay),
+        "reproduction_dir": None if identical else replay.path,
+        "signal": result.signal,
+    }
+    if identical:
+        delete(replay)
+    return report
+
+
+def _attempts_behind(run: RunFolder, generation: Generation) -> list[dict[str, Any]]:
+    """The attempts whose steps made these weights, first to last: not those that a crash or a rollback undid."""
+    chain, number = [], generation.info()["attempt"]
+    while number is not None:
+        chain.append(run.manifest["attempts"][number])
+        number = chain[-1]["continues"]
+    return chain[::-1]
+
+
+def _legs(run: RunFolder, attempts: list[dict[str, Any]], last_step: int, overrides: Overrides) -> list[Leg]:
+    """Attempts that changed nothing are joined, so the replay of a run that was only interrupted is unbroken."""
+    legs: list[Leg] = []
+    for attempt, end in zip(attempts, [*(later["first_step"] for later in attempts[1:]), last_step], strict=True):
+        if end == attempt["first_step"]:
+            continue
+        as_it_ran = {
+            "name": f"{run.config['name'][:180]}-reproduction",
+            "device": attempt["device"] if _is_here(attempt["device"]) else "auto",
+            "mirror": None,
+            "train": attempt["config"]["train"] | {"threads": attempt["threads"], "precision": attempt["precision"]},
+            **({"data": run.config["data"]} if "data" in run.config else {}),  # where it was last seen
+        }
+        leg = Leg(load_config(attempt["config"] | as_it_ran, overrides), attempt["ranks"], end)
+        if legs and replace(legs[-1], last_step=end) == leg:
+            legs.pop()
+        legs.append(leg)
+    if not legs:
+        raise InputError(f"{run.id} has not trained a step yet, so there is nothing to reproduce.")
+    return legs
+
+
+def _is_here(device: str) -> bool:
+    with suppress(InputError):
+        return bool(pick_device(device))
+    return False
+
+
+def _replay(run: RunFolder, legs: list[Leg]) -> Result:
+    first = legs[0]
+    try:
+        with console.transcript() as transcript:
+            experiment = build_experiment(first.config, _inputs(run, first.config))
+            result = start(experiment, Cluster(first.ranks), transcript, run.path.parent, first.last_step)
+        for before, leg in itertools.pairwise(legs):
+            if result.step < before.last_step or result.signal:
+                break
+            changed = {key: new for key, (_, new) in changes(before.config.to_dict(), leg.config.to_dict()).items()}
+            result = carry_on(RunFolder(result.run_dir), changed, Cluster(leg.ranks), leg.last_step, refuse_edits=False)
+    except RunFailed as failure:
+        if not RunFolder(failure.result.run_dir).manifest.get("diverged"):
+            raise
+        return failure.result
+    return result
+
+
+def _inputs(run: RunFolder, config: Config) -> Inputs:
+    """The run's own data and code. If its data has changed and it has no copy, the data as it now is."""
+    try:
+        return inputs_of(run, config, refuse_edits=False)
+    except DataChanged:
+        return Inputs(gather_all(config.data), code_of(run, config.code))
+
+
+def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:
+    """The first step whose logged figures differ, or whose saved weights do: rounding can hide in the figures."""
+    again = {row["step"]: row for row in replay.metrics()}
+    logged = (row for row in run.metrics() if "loss" in row and row["step"] <= last_step)
+    steps = [
+        row["step"]
+        for row in logged
+        if any(row.get(key) != again.get(row["step"], {}).get(key) for key in ("loss", "grad_norm", "lr"))
+    ]
+    saved = {generation.step: generation.result()["weights_sha256"] for generation in replay.store.line()}
+    steps += [old.step for old in run.store.line() if saved.get(old.step) not in (None, old.result()["weights_sha256"])]
+    return int(min(steps, default=last_step))
+
+
+def _what_changed(run: RunFolder, attempts: list[dict[str, Any]], replay: RunFolder) -> dict[str, list[str]]:
+    old, new = run.manifest, replay.manifest
+
+    def differences(before: dict[str, Any], after: dict[str, Any], keys: Iterable[str]) -> list[str]:
+        return [f"{key} {before.get(key)} -> {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
+
+    last = new["attempts"][-1]
+    found = {
+        "code": differences(old, new, ["code_commit", "code_sha256", "trainkit"]),
+        "data": differences(old["data"], new["data"], ["revision"]),
+        "packages": differences(old, new, ["python"])
+        + differences(old["packages"], new["packages"], sorted(old["packages"])),
+        "device": differences(attempts[-1], last, ["device", "hardware", "precision"]),
+        "threads": differences(attempts[-1], last, ["threads"]),
+    }
+    if old["code_diff_sha256"] != new["code_diff_sha256"]:
+        found["code"].append(f"the uncommitted changes differ; each run's are in its {DIFF}")
+    return {kind: lines for kind, lines in found.items() if lines}
