@@ -110,6 +110,12 @@ def test_the_keys_that_refusals_name_do_settle_them():
         assert columns[0]["mean"] == pytest.approx(mean)
 
 
+@pytest.mark.parametrize("spelling", ["Clay", "clay.", "ｃｌａｙ", "cl ay"])
+def test_a_category_that_is_nearly_another_gets_a_note(spelling, capsys):
+    prepared(CLEAN.replace("clay", spelling, 5))
+    assert "which count as different" in capsys.readouterr().err
+
+
 def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
     data = prepared(CLEAN)
     heights = [float(ROWS[row][0]) for row in data.train.rows if ROWS[row][0] != "NA"]

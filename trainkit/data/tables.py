@@ -1,6 +1,7 @@
 """From a table's cells to a model's inputs: numbers scaled, categories one-hot, all as the training rows teach."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -103,7 +104,8 @@ def describe(columns: list[Column]) -> str:
 def note_near_twins(values: list[str], what: str) -> None:
     seen: dict[str, str] = {}
     for value in values:
-        if (twin := seen.setdefault(value.casefold(), value)) != value:
+        loosely = "".join(unicodedata.normalize("NFKC", value).casefold().rstrip(".,;").split())
+        if (twin := seen.setdefault(loosely, value)) != value:
             say(f"{what} has both {twin!r} and {value!r}, which count as different. If not, spell them alike.")
 
 
