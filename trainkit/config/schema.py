@@ -32,6 +32,7 @@ from trainkit.config.section import (
 )
 
 T = TypeVar("T")
+LABELLED_KINDS = ("table", "images")  # of data
 
 
 class DataConfig(Section):
@@ -68,7 +69,7 @@ class DataConfig(Section):
 
     @property
     def is_labelled(self) -> bool:
-        return self.kind in ("table", "images")
+        return self.kind in LABELLED_KINDS
 
     @field_validator("sha256")
     @classmethod
@@ -237,6 +238,11 @@ class TrainConfig(Section):
     tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
     parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
 
+    @property
+    def rows_at_once(self) -> int:
+        """The most examples that the config lets into memory together."""
+        return self.micro_batch or self.batch
+
     @field_validator("precision", mode="before")
     @classmethod
     def _short_names(cls, value: Any) -> Any:
@@ -285,7 +291,7 @@ class Config(Section):
     @classmethod
     def _default_model(cls, given: Any) -> Any:
         data, model = given.get("data"), given.get("model", {})
-        if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in ("table", "images"):
+        if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in LABELLED_KINDS:
             return given | {"model": {"kind": "mlp"} | model}
         return given
 

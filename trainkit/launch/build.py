@@ -99,9 +99,7 @@ def _labelled(config: Config, inputs: Inputs) -> Experiment:
 
     facts, how = data.facts(), data.codebook.preprocessing
     shapes = {name: facts[name] for name in ("input_shape", "classes")}
-    task = ClassifyTask(
-        data, model_builder(config.model, shapes, inputs.code), config.train.micro_batch or config.train.batch
-    )
+    task = ClassifyTask(data, model_builder(config.model, shapes, inputs.code), config.train.rows_at_once)
     revision = sha256_json(
         [{key: fingerprint(files) for key, files in inputs.sources.items()}, config.data.val_fraction]
     )

@@ -13,7 +13,7 @@ def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
     """Bytes on each rank, beyond what the imports take."""
     train, ranks = experiment.config.train, runtime.ranks.size
     state = 4 * experiment.parameters * _COPIES[experiment.config.optim.kind]
-    examples = min(-(-train.batch // ranks), train.micro_batch or train.batch)
+    examples = min(-(-train.batch // ranks), train.rows_at_once)
     return {
         "state_bytes": state // ranks if train.parallel == "fsdp" else state,
         "activation_bytes": examples * experiment.activations * (4 if runtime.precision == "float32" else 3),

@@ -6,7 +6,7 @@ from typing import Any
 from trainkit.base.errors import InputError
 from trainkit.config.changes import changes, overridden
 from trainkit.config.load import Overrides, load_config
-from trainkit.config.schema import Config
+from trainkit.config.schema import LABELLED_KINDS, Config
 from trainkit.launch.code import trust
 from trainkit.runs.folder import CONFIG, RunFolder
 from trainkit.runs.locate import PathLike, choose_run
@@ -40,7 +40,7 @@ def purpose(run: RunFolder) -> str:
     config = run.config
     if "task" in config:
         return "task of your own"
-    return "classifier" if config.get("data", {}).get("kind") in ("table", "images") else "language model"
+    return "classifier" if config.get("data", {}).get("kind") in LABELLED_KINDS else "language model"
 
 
 def open_run(

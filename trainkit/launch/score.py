@@ -84,7 +84,7 @@ def _task(
         else:
             examples = read_examples(config.data, sources["path"], sources.get("labels"), loaded.codebook, "test")
             data = Labelled(loaded.codebook, examples, examples)
-        return ClassifyTask(data, lambda: loaded.model, config.train.micro_batch or config.train.batch)
+        return ClassifyTask(data, lambda: loaded.model, config.train.rows_at_once)
     if other is None:
         return LanguageTask(config, prepare_corpus(config.data, sources, loaded.tokenizer), lambda: loaded.model)
     text = prepare_other(config.data, sources["path"], loaded.tokenizer)

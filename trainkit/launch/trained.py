@@ -90,9 +90,7 @@ class Classifier(Trained):
         examples = read_examples(
             config.data, gather(absolute(str(source), Path.cwd()), "path"), None, self.codebook, None
         )
-        rows = probabilities(
-            self.model, examples, np.arange(len(examples)), config.train.micro_batch or config.train.batch
-        )
+        rows = probabilities(self.model, examples, np.arange(len(examples)), config.train.rows_at_once)
         return [
             {
                 "input": name,
