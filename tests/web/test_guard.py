@@ -45,7 +45,7 @@ def test_on_loopback_only_our_own_page_changes_anything(host, headers, status):
 
 def test_behind_a_proxy_all_but_the_health_check_need_the_token(host):
     client = host(echo("sesame"), "http://lab.example")
-    assert [client.get(path).status_code for path in ("/healthz", "/static/page.js")] == [200, 401]
+    assert [client.get(path).status_code for path in ("/healthz", "/static/dom.js")] == [200, 401]
     for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer sésame".encode()}):
         assert client.post("/change", headers=headers).status_code == 401
     assert client.get("/openapi.json").status_code == 401
@@ -53,6 +53,15 @@ def test_behind_a_proxy_all_but_the_health_check_need_the_token(host):
     assert "HttpOnly" in client.post("/change?token=sesame").headers["set-cookie"]
     assert client.post("/change", headers={"origin": "http://lab.example"}).status_code == 200  # by the cookie
     assert client.post("/change", headers={"origin": "http://other.example"}).status_code == 403
+
+
+def test_a_wrong_token_a_stale_cookie_and_no_token_each_get_their_own_words(host):
+    client = host(echo("sesame"), "http://lab.example")
+    stale = {"cookie": f"trainkit_{client.base_url.port}=barley"}
+    assert "needs the token" in client.post("/change").text
+    assert "token is wrong" in client.post("/change?token=sesam", headers=stale).text
+    assert "token is wrong" in client.post("/change", headers={"authorization": "Bearer barley"}).text
+    assert "no longer the server's" in client.post("/change", headers=stale).text
 
 
 def test_a_body_is_capped_whether_or_not_its_length_is_declared(host):

@@ -96,7 +96,12 @@ class Guard:
         given = [presented(connection), connection.query_params.get("token"), connection.cookies.get(self._cookie)]
         if any(matches(token, rules.token) for token in given):
             return None
-        advice = "This needs the token. Open the whole address that the server printed, with its ?token= part."
+        cause = "This needs the token."
+        if any(given[:2]):
+            cause = "That token is wrong: it may be cut short, or another server's."
+        elif given[2]:
+            cause = "The token that this browser remembers is no longer the server's."
+        advice = f"{cause} Open the whole address that the server printed, with its ?token= part."
         if "text/html" in connection.headers.get("accept", ""):
             return PlainTextResponse(advice, 401)
         return rules.refusal(401, advice, {"www-authenticate": "Bearer"})
