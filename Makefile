@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test drill lint bench install compiled
+.PHONY: run test test-slow drill lint bench install compiled
 
 run: .venv/installed
 	$(BIN)/trainkit run configs/char_lm.yaml
@@ -10,6 +10,10 @@ run: .venv/installed
 
 test: compiled
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-slow: compiled
+	$(BIN)/python -m pytest -m slow
+	TRAINKIT_BROWSER=firefox $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'page and not slow'
 
 drill: compiled
 	$(INSTALL) --editable '.[drill]'

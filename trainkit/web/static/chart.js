@@ -1,17 +1,13 @@
 // A line chart in SVG, with marks, a read-out under the pointer, and zooming by a drag.
 
 import { axis } from "./axis.js";
-import { el, fill, number, swatch } from "./page.js";
+import { create, el, render } from "./dom.js";
+import { number } from "./format.js";
+import { swatch } from "./widgets.js";
 
 export const COLOURS = ["#3b7ddd", "#e8833a", "#2da06b", "#b760d4", "#d9546e", "#1fa5b8", "#b09a1e", "#8a7fe8", "#9c7356", "#7d8796"];
 const [LEFT, RIGHT, TOP, BOTTOM] = [50, 12, 10, 22]; // pixels around the plot
 const SHAPES = { saved: "l-4 7h8z", rewind: "l-4-7h8z", gap: "m-3.5-3.5l7 7m0-7l-7 7" };
-
-function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) if (value != null) node.setAttribute(name, value);
-  return fill(node, children);
-}
 
 /** A node whose `draw(lines, options)` fills it.
  *
@@ -20,12 +16,11 @@ function svg(tag, attributes, ...children) {
  * {x, shape, text, colour}. With `onzoom`, a drag calls it with the range of x, and a double click with null.
  */
 export function chart(title, onzoom) {
-  const node = el("div.chart", { role: "img", "aria-label": `Chart of ${title}` });
-  const plot = el("div"), cursor = el("div.cursor", { hidden: true }), tip = el("div.tip.small", { hidden: true });
-  fill(node, plot, cursor, tip);
+  const [plot, cursor, tip] = [el("div"), el("div.cursor", { hidden: true }), el("div.tip.small", { hidden: true })].map(create);
+  const node = create(el("div.chart", { role: "img", "aria-label": `Chart of ${title}` }, plot, cursor, tip));
   let scale = null, pointer = null, dragFrom = null;
 
-  function render() {
+  function redraw() {
     if (node.lines && node.clientWidth) scale = paint(plot, node.clientWidth, node.clientHeight, node.lines, node.options);
     point();
   }
@@ -37,7 +32,7 @@ export function chart(title, onzoom) {
     const [left, width] = isDrag ? [Math.min(pointer, dragFrom), Math.abs(pointer - dragFrom)] : [reading?.at, 1];
     Object.assign(cursor.style, { left: `${left}px`, width: `${width}px`, top: `${TOP}px`, bottom: `${BOTTOM}px` });
     if (!reading) return;
-    fill(tip, reading.rows);
+    render(tip, reading.rows);
     tip.style.left = `${Math.max(0, left + 12 + tip.offsetWidth > node.clientWidth ? left - 12 - tip.offsetWidth : left + 12)}px`;
   }
 
@@ -56,8 +51,8 @@ export function chart(title, onzoom) {
     point();
   };
   node.ondblclick = () => onzoom?.(null);
-  node.draw = (lines, options = {}) => (Object.assign(node, { lines, options }), render());
-  new ResizeObserver(render).observe(node);
+  node.draw = (lines, options = {}) => (Object.assign(node, { lines, options }), redraw());
+  new ResizeObserver(redraw).observe(node);
   return node;
 }
 
@@ -75,19 +70,19 @@ function paint(plot, width, height, lines, { xKind = "whole", yKind = "linear", 
     const points = line.x.map((at, n) => fits(line.y[n]) && `${x.place(at).toFixed(1)},${y.place(line.y[n]).toFixed(1)}`);
     const path = points.map((point, n) => (point ? `${points[n - 1] ? "L" : "M"}${point}` : "")).join("");
     const dots = points.length < 40 && points.map((point) => (point ? `M${point}h0` : "")).join("");
-    return [svg("path", { class: line.faint ? "line faint" : "line", stroke: line.colour, d: path }), dots && svg("path", { class: "dots", stroke: line.colour, d: dots })];
+    return [el("path", { class: line.faint ? "line faint" : "line", stroke: line.colour, d: path }), dots && el("path", { class: "dots", stroke: line.colour, d: dots })];
   });
   const flags = marks.filter((mark) => x.place(mark.x) >= LEFT && x.place(mark.x) <= right).map(({ x: at, shape, colour }) => {
-    const flag = svg("path", { class: shape, d: `M${x.place(at)},${{ saved: bottom - 7, rewind: TOP, gap: TOP + 4 }[shape]}${SHAPES[shape]}` });
-    flag.style.fill = colour ?? "";
-    return [flag, shape === "rewind" && svg("path", { class: "rewind-line", d: `M${x.place(at)},${TOP}V${bottom}` })];
+    const top = { saved: bottom - 7, rewind: TOP, gap: TOP + 4 }[shape];
+    const flag = el("path", { class: shape, style: { fill: colour }, d: `M${x.place(at)},${top}${SHAPES[shape]}` });
+    return [flag, shape === "rewind" && el("path", { class: "rewind-line", d: `M${x.place(at)},${TOP}V${bottom}` })];
   });
-  fill(plot, svg("svg", { width, height },
-    x.ticks(90).map(([value, text]) => [svg("path", { class: "rule", d: `M${x.place(value)},${TOP}V${bottom}` }),
-      svg("text", { x: Math.min(x.place(value), width - 3.2 * text.length), y: height - 6, "text-anchor": "middle" }, text)]),
-    y.ticks(42).map(([value, text]) => [svg("path", { class: "rule", d: `M${LEFT},${y.place(value)}H${right}` }),
-      svg("text", { x: Math.max(LEFT - 6, 6 * text.length), y: y.place(value) + 4, "text-anchor": "end" }, text)]),
-    svg("svg", { x: LEFT, width: right - LEFT, height, viewBox: `${LEFT} 0 ${right - LEFT} ${height}` }, curves), flags));
+  render(plot, el("svg", { width, height },
+    x.ticks(90).map(([value, text]) => [el("path", { class: "rule", d: `M${x.place(value)},${TOP}V${bottom}` }),
+      el("text", { x: Math.min(x.place(value), width - 3.2 * text.length), y: height - 6, "text-anchor": "middle" }, text)]),
+    y.ticks(42).map(([value, text]) => [el("path", { class: "rule", d: `M${LEFT},${y.place(value)}H${right}` }),
+      el("text", { x: Math.max(LEFT - 6, 6 * text.length), y: y.place(value) + 4, "text-anchor": "end" }, text)]),
+    el("svg", { x: LEFT, width: right - LEFT, height, viewBox: `${LEFT} 0 ${right - LEFT} ${height}` }, curves), flags));
   return x;
 }
 

@@ -1,0 +1,43 @@
+// The small parts that several pages show. Each gives a description, for `render`.
+
+import { el, render } from "./dom.js";
+
+export const state = (name, label = name) => el("span.state", { "data-state": name }, label);
+export const empty = (title, ...text) => el("div.empty.wide", el("h2", title), el("p", ...text));
+export const swatch = (colour) => el("span.swatch", { style: { background: colour } });
+
+export function meter(share, colour) {
+  const width = `${100 * Math.min(1, Math.max(0, share || 0))}%`;
+  return el("div.meter", el("div", { style: { width, background: colour } }));
+}
+
+export const figures = (named) => el("dl.figures", Object.entries(named)
+  .filter(([, value]) => value != null).map(([name, value]) => el("div", { key: name }, el("dt", name), el("dd", value))));
+
+/** Names beside their values, from [name, value] pairs. Both wrap, so a long name hides no value. */
+export const fields = (pairs) => el("dl.fields", pairs.map(([name, value]) =>
+  el("div", { key: name }, el("dt.text", name), el("dd.text", value))));
+
+/** `keys` has one for each row, if rows can come, go or move. On a phone, a `stacked` table shows each row as a block. */
+export const table = (heading, rows, { keys = [], stacked = false } = {}) => el("div.scroll", el(stacked ? "table.stacked" : "table",
+  heading && el("tr.heading", heading.map((cell) => el("th", cell))),
+  rows.map((row, n) => el("tr", { key: keys[n] }, row.map((cell, column) =>
+    el("td", { "data-label": stacked && heading[column] }, el("div", cell)))))));
+
+/** A command line, with a button that copies it. Without TLS there is no clipboard, so it is selected instead. */
+export function command(line) {
+  async function copy({ currentTarget: button }) {
+    getSelection().selectAllChildren(button.previousSibling);
+    const copied = navigator.clipboard?.writeText(line) ?? Promise.reject();
+    button.dataset.done = await copied.then(() => "Copied", () => "Selected");
+    setTimeout(() => delete button.dataset.done, 2000);
+  }
+  return el("div.command", el("code", line), el("button", { onclick: copy }, "Copy"));
+}
+
+/** Render into a box that scrolls. It follows new content only while the reader is at its end. */
+export function renderFollowing(box, ...children) {
+  const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+  render(box, children);
+  if (isAtEnd) box.scrollTop = box.scrollHeight;
+}
