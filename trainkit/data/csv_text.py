@@ -1,7 +1,9 @@
 """Reading CSV and TSV as people save them, into cells of text. Nothing here decides what a cell means."""
 
 import csv
+import io
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,6 +18,7 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_LINE = 10_000_000  # characters
 MAX_CELLS = 100_000_000  # a table is held in memory
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that could not be decoded
 
 
 def tidy(cell: str) -> str:
@@ -50,10 +53,24 @@ def read_table(paths: list[Path], encoding: str | None, wanted: Collection[str])
     return table
 
 
+def read_good_rows(path: Path, encoding: str | None, wanted: Collection[str]) -> tuple[Table, list[str]]:
+    """For a file that is still being appended to: the rows that can be read, and what is wrong with each other one."""
+    _refuse_archive(path)
+    with open_text(path, encoding) as text:
+        assert isinstance(text, io.TextIOWrapper)
+        text.reconfigure(errors="surrogateescape")
+        lines = list(_lines(text.readline, path, allow_nul=True))
+    if lines and _NOT_TEXT.search(lines[0]):
+        raise InputError(_not_text(f"{path}:1"))
+    skipped, delimiter = _find_header(lines[:HEADER_WITHIN], wanted, path)
+    start, header = next(_rows(lines[skipped:], delimiter, skipped, path))
+    problems: list[str] = []
+    rows = _good_rows(lines, start + "".join(header).count("\n"), delimiter, _width(header), path, problems)
+    return _columns(header, rows, delimiter, path, is_growing=True), problems
+
+
 def _read_file(path: Path, encoding: str | None, wanted: Collection[str]) -> Table:
-    with open_bytes(path) as file:
-        if file.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise InputError(f"{path} is a spreadsheet or an archive. Save the sheet as CSV (UTF-8).")
+    _refuse_archive(path)
     with open_text(path, encoding) as text:
         lines = _lines(text.readline, path)
         top = list(itertools.islice(lines, HEADER_WITHIN))
@@ -64,11 +81,18 @@ def _read_file(path: Path, encoding: str | None, wanted: Collection[str]) -> Tab
         return _columns(next(rows)[1], rows, delimiter, path)
 
 
-def _lines(readline: Callable[[int], str], path: Path) -> Iterator[str]:
+def _refuse_archive(path: Path) -> None:
+    with open_bytes(path) as file:
+        if file.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{path} is a spreadsheet or an archive. Save the sheet as CSV (UTF-8).")
+
+
+def _lines(readline: Callable[[int], str], path: Path, allow_nul: bool = False) -> Iterator[str]:
     while line := readline(MAX_LINE):
         if len(line) == MAX_LINE:
             raise InputError(f"{path} has a line of more than {MAX_LINE:,} characters. Is it a table?")
-        refuse_nul(line, path)
+        if not allow_nul:
+            refuse_nul(line, path)
         yield line.removesuffix("\x1a")  # old Windows programs end a file with Ctrl-Z
 
 
@@ -105,20 +129,64 @@ def _rows(lines: Iterable[str], delimiter: str, skipped: int, path: Path) -> Ite
         raise InputError(f"{path}:{line} cannot be read ({error}). Is a quote left open?") from None
 
 
-def _columns(header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str, path: Path) -> Table:
-    keys = [column_key(name) for name in header]
-    width = max(number for number, key in enumerate(keys, start=1) if key)
+def _good_rows(
+    lines: list[str], start: int, delimiter: str, width: int, path: Path, problems: list[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """As `_rows`, from `lines[start]`. After a bad row it goes on at the next line, so an open quote hides no rows."""
+    lines = [*lines, ""]  # only a row with an open quote reads this one
+    while start < len(lines) - 1:
+        rest = map(lines.__getitem__, range(start, len(lines)))
+        reader, place = csv.reader(rest, delimiter=delimiter, skipinitialspace=True), f"{path}:{start + 1}"
+        try:
+            row = [tidy(cell) for cell in next(reader)]
+        except csv.Error:
+            row = None
+        if row is None or start + reader.line_num == len(lines):
+            problems.append(f"{place} has a quote that is never closed. Complete or remove the row.")
+        elif _NOT_TEXT.search("".join(row)):
+            problems.append(_not_text(place))
+        elif any(row) and (problem := _width_problem(row, width, delimiter, place)):
+            problems.append(problem)
+        else:
+            if any(row):
+                yield start + 1, row
+            start += reader.line_num - 1
+        start += 1
+
+
+def _not_text(place: str) -> str:
+    return (
+        f"{place} has bytes that are not text. Save the file as UTF-8, or name its encoding at the end of the "
+        "command line, as in data.encoding=cp1252."
+    )
+
+
+def _width(header: list[str]) -> int:
+    return max(number for number, name in enumerate(header, start=1) if column_key(name))
+
+
+def _width_problem(row: list[str], width: int, delimiter: str, place: str) -> str | None:
+    if len(row) >= width and not any(row[width:]):
+        return None
+    return (
+        f"{place} has {len(row)} cells, and the header has {width}. Complete or remove the row; "
+        f"a cell that holds {delimiter!r} needs quotes around it."
+    )
+
+
+def _columns(
+    header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter: str, path: Path, is_growing: bool = False
+) -> Table:
+    """A file that `is_growing` may have no rows yet, and its unnamed columns are skipped whatever they hold."""
+    keys, width = [column_key(name) for name in header], _width(header)
     uses = Counter(keys)
     if twice := [name for name, key in zip(header, keys, strict=True) if key and uses[key] > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
     columns: list[list[str]] = [[] for _ in range(width)]
     places: list[str] = []
     for line, row in rows:
-        if len(row) < width or any(row[width:]):
-            raise InputError(
-                f"{path}:{line} has {len(row)} cells, and the header has {width}. Complete or remove the row; "
-                f"a cell that holds {delimiter!r} needs quotes around it."
-            )
+        if problem := _width_problem(row, width, delimiter, f"{path}:{line}"):
+            raise InputError(problem)
         if column_key(row[0]) == keys[0] and [column_key(cell) for cell in row[:width]] == keys[:width]:
             say(f"{path.name}: line {line} repeats the header, and is skipped.")
             continue
@@ -127,9 +195,9 @@ def _columns(header: list[str], rows: Iterator[tuple[int, list[str]]], delimiter
         places.append(f"{path}:{line}")
         for column, cell in zip(columns, row, strict=False):
             column.append(cell)
-    if not places:
+    if not places and not is_growing:
         raise InputError(f"{path} has a header and no rows.")
-    for number in (number for number in range(width) if not keys[number] and any(columns[number])):
+    for number in (number for number in range(width) if not is_growing and not keys[number] and any(columns[number])):
         if not all(cell.isdecimal() for cell in columns[number]) or len(set(columns[number])) < len(places):
             raise InputError(f"{path}: column {number + 1} has values but no name. Name it in the header.")
         say(f"{path.name}: column {number + 1} has no name and numbers the rows, so it is skipped.")
