@@ -40,7 +40,7 @@ def learn(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Teach a classifier from reviewed samples, and keep the result only if it is no worse."""
+    """Teach a classifier from reviewed samples, and keep the result only if it passes checks on held-out data."""
     from trainkit.launch.reopen import open_trained
 
     source = open_trained(run, runs, trust_code, "classifier")
@@ -58,25 +58,19 @@ def learn(
 
 
 def _print(report: dict[str, Any]) -> None:
+    from trainkit.ondevice import outcome
+
     counts = report["samples"]
     skipped = f"{counts['unreviewed']:,} unreviewed and {counts['already_learnt']:,} already learnt"
     print(f"{units.plural(counts['new'], 'new sample')}. Skipped: {skipped}.")
     if not counts["new"]:
         return print("There is nothing new to learn.")
-    rows = [
-        [name, f"{was['examples']:,}", *(f"{one['acc']:.1%}" for one in pair), *(f"{one['loss']:.3f}" for one in pair)]
-        for name, was in report["before"].items()
-        if (pair := (was, report["after"][name]))
-    ]
-    heading = ["HELD-OUT DATA", "EXAMPLES", "ACCURACY BEFORE", "AFTER", "LOSS BEFORE", "AFTER"]
-    typer.echo(f"\n{output.table([heading, *rows], right=range(1, 6))}\n")
-    if "new" not in report["before"]:
-        print("With fewer than five new samples, none was held out, so only the old data was scored.")
-    points = f"{100 * report['tolerance']:g} points"
+    rows = [[name.upper() for name in outcome.HEADING], *outcome.score_rows(report)]
+    typer.echo(f"\n{output.table(rows, right=range(1, 6))}\n")
+    print(f"Promoted to {report['generation']} of {report['run_id']}." if report["promoted"] else "Not promoted.")
+    print("\n".join(outcome.explanation(report, "run this command again with")))
     if not report["promoted"]:
-        print(f"Not promoted: {'; '.join(report['reasons'])}. The model is as it was.")
-        return print(f"Check the labels. To let it lose more than {points}, raise --tolerance.")
-    print(f"Promoted, since it is no worse by more than {points}. It is {report['generation']} of {report['run_id']}.")
+        return None
     run_dir = Path(report["run_dir"])
     return print(
         f"  {command('predict', run_dir, 'INPUT')}\n  {command('rollback', run_dir, '--to', report['parent'])}"

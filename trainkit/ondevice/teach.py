@@ -1,4 +1,4 @@
-"""`trainkit learn`: train a candidate on new samples among old ones, and promote it only if it is no worse."""
+"""`trainkit learn`: train a candidate on new samples among old ones, and promote it only if it passes the checks."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from trainkit.launch.trained import Classifier, load
 from trainkit.ondevice import contract, memory
 from trainkit.ondevice.learner import Learner
 from trainkit.ondevice.memory import Split
+from trainkit.ondevice.outcome import DATA_NAMES
 from trainkit.ondevice.samples import Samples, read_samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.generation import WEIGHTS
@@ -80,10 +81,12 @@ def objections(before: dict[str, Score], after: dict[str, Score], first: Score, 
         was = max(before[name]["acc"], first["acc"]) if name == "old" else before[name]["acc"]
         slack = max(tolerance, 1 / score["examples"]) if name != "old" and tolerance else tolerance  # one of a handful
         if not score["acc"] >= was - slack - 1e-9:
-            found.append(f"its accuracy on {name} data is {score['acc']:.1%}, against {was:.1%}")
+            whose = "before" if was == before[name]["acc"] else "for the deployed model"
+            found.append(f"its accuracy on the {DATA_NAMES[name]} is {score['acc']:.1%}, against {was:.1%} {whose}")
     was = min(before["old"]["loss"], first["loss"])
     if not after["old"]["loss"] <= was + LOSS_TOLERANCE * tolerance:  # wrong labels show here before they flip answers
-        found.append(f"its loss on old data is {after['old']['loss']:.3f}, against {was:.3f}")
+        whose = "before" if was == before["old"]["loss"] else "for the deployed model"
+        found.append(f"its loss on the {DATA_NAMES['old']} is {after['old']['loss']:.3f}, against {was:.3f} {whose}")
     return found
 
 
@@ -128,7 +131,8 @@ class Teacher(Learner):
             self._count(len(new), new.inputs.tobytes(), new.targets.tobytes())
             figures = {f"val_{name}": value for name, value in after["old"].items()}
             self._save(self._revision, figures, lambda folder: own.write(folder / memory.LEARNT))
-        return {"promoted": not reasons, "reasons": reasons, "before": before, "after": after}
+        scores = {"before": before, "after": after, "deployed": first}
+        return {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(doubts), **scores}
 
     def _fit(self, new: Samples, replayed: list[Samples], lesson: Lesson) -> None:
         """The rate falls to nothing, so that the candidate does not end on the noise of its last batches."""
@@ -149,10 +153,7 @@ class Teacher(Learner):
         unlikely = int((chances[range(len(new)), new.targets] < 0.1 / chances.shape[1]).sum())
         if len(new) < 10 or unlikely <= DOUBTED * len(new):
             return []
-        return [
-            f"the model all but rules out {unlikely:,} of the {len(new):,} labels, as it would wrong ones "
-            "(if they are right, add --trust-labels)"
-        ]
+        return [f"the model finds {unlikely:,} of the {len(new):,} labels very unlikely, as it would wrong ones"]
 
     def _score(self, samples: Samples, weights: Weights | None = None) -> Score:
         sums = measure_with_accuracy(self._logits(samples, weights), torch.from_numpy(samples.targets))
