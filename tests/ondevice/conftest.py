@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import trainkit
-from tests.helpers import table_text
+from tests.helpers import table_rows, table_text
 
 
 def read_idx(folder, kind):
@@ -56,6 +56,17 @@ def _trained(digits, tmp_path_factory):
 def deployed(_trained):
     """The run, and the digits that it has never seen, with their labels."""
     return shutil.copytree(_trained[0], Path("experiments/runs", _trained[0].name).absolute()), *_trained[1:]
+
+
+def rows_inbox(count=10):
+    """Plants that the model of `plants` has never seen."""
+    Path("inbox.csv").write_text(table_text([row[:3] for row in table_rows(1)[:1] + table_rows(60 + count)[61:]]))
+    return Path("inbox.csv").absolute()
+
+
+@pytest.fixture
+def plants_model(plants):
+    return trainkit.load(plants)
 
 
 @pytest.fixture

@@ -2,58 +2,16 @@ import json
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect
 
 import trainkit
-from tests.helpers import announced, table_rows, table_text
-from tests.ondevice.conftest import rotated, write_samples
+from tests.helpers import table_rows, table_text
+from tests.ondevice.conftest import rows_inbox, write_samples
+from trainkit.config.schema import DataConfig
 from trainkit.ondevice.app import review_app
+from trainkit.ondevice.inbox import Inbox
 from trainkit.ondevice.review import Review
 from trainkit.ondevice.teach import Lesson
 from trainkit.runs.folder import RunFolder
-
-
-def test_a_person_reviews_learns_and_rolls_back_across_a_kill(deployed, spawn, visit):
-    run, pictures, labels = deployed
-    write_samples("inbox", rotated(pictures[:60]), labels[:60])
-    Path("inbox/<b>torn.png").write_bytes(b"\x89PNG")
-    by_doubt = sorted(trainkit.load(run).predict("inbox/[0-9]*.png"), key=lambda one: one["confidence"])
-
-    def serve():
-        process = spawn("serve", "review", run, "--inbox", "inbox", "--port", 0, "--no-browser")
-        return process, visit(announced(process))
-
-    def figure(name):
-        return page.locator(f"dt:text-is('{name}') + dd")
-
-    process, page = serve()
-    expect(page.locator("#problems")).to_contain_text("<b>torn.png cannot be read")
-    for one in by_doubt[:21]:
-        expect(page.locator("#name")).to_have_text(Path(one["input"]).name)
-        expect(page.locator("#guess")).to_have_text(one["label"])
-        truth = str(labels[int(Path(one["input"]).stem)])
-        page.keyboard.press("Enter" if truth == one["label"] else truth)
-    expect(figure("reviewed")).to_have_text("21")
-    page.keyboard.press("Backspace")
-    expect(figure("reviewed")).to_have_text("20")
-    process.kill()
-    process.wait()
-
-    _, page = serve()
-    expect(figure("not yet learnt")).to_have_text("20")
-    expect(page.locator("#name")).to_have_text(Path(by_doubt[20]["input"]).name)
-    assert page.locator(".subject").evaluate("async (image) => (await image.decode(), image.naturalWidth)") == 28
-    for one in by_doubt[21:50]:
-        page.keyboard.press("ArrowRight")
-        expect(page.locator("#name")).to_have_text(Path(one["input"]).name)
-    page.click("#learn")
-    expect(page.locator("#outcome")).to_contain_text("Promoted")
-    expect(figure("not yet learnt")).to_have_text("0")
-    deployed_hash = trainkit.load(run).info["weights_sha256"]
-    assert trainkit.load("learner").info["weights_sha256"] != deployed_hash
-    page.click("#rollback")
-    expect(figure("not yet learnt")).to_have_text("20")
-    assert trainkit.load("learner").info["weights_sha256"] == deployed_hash
 
 
 def test_rows_are_reviewed_and_the_reviews_are_samples_for_learn(plants, host, cli):
@@ -65,7 +23,8 @@ def test_rows_are_reviewed_and_the_reviews_are_samples_for_learn(plants, host, c
         assert client.post("/api/review", json={"key": item["key"], "label": "elm"}).status_code == 400
         assert client.post("/api/review", json={"key": "../x", "label": "oak"}).status_code == 400
         assert client.post("/api/rollback", json={"generation": "000001-step0"}).status_code == 400
-        state = client.post("/api/review", json={"key": item["key"], "label": item["chances"][0][0]}).json()
+        client.post("/api/review", json={"key": item["key"], "label": item["probabilities"][0][0]})
+        state = client.get("/api/state").json()
         assert (state["waiting"], state["unlearnt"]) == (9, 1)
         reviews = review.run_dir / "reviews/reviews.jsonl"
         assert json.loads(reviews.read_text())["input"] == item["row"]
@@ -87,27 +46,6 @@ def test_a_tables_decimal_mark_is_settled_in_the_inbox_and_never_guessed(plants,
         assert review.state()["queue"][0]["row"] == {"height": "1234", "leaves": "3", "soil": "löss"}
 
 
-def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stays(plants, host, visit):
-    Path("inbox.csv").write_text(table_text([row[:3] for row in table_rows(70)[:1] + table_rows(70)[61:]]))
-    with Review(RunFolder(plants), Path("inbox.csv").absolute(), Lesson()) as review:
-        page, held = visit(host(lambda address: review_app(review, address, None)).base_url), []
-        first, second, third = (item["name"] for item in review.state()["queue"][:3])
-        expect(page.locator("#name")).to_have_text(first)
-        page.route("**/api/review", lambda route: route.continue_() if held else held.append(route))
-        for key, in_view in [("1", second), ("1", third), ("Backspace", second), ("Backspace", first), ("3", second)]:
-            page.keyboard.press(key)
-            expect(page.locator("#name")).to_have_text(in_view)
-        held[0].continue_()
-        expect(page.locator("#latest")).to_contain_text("oak")
-        expect(page.locator("#latest tr")).to_have_count(1)
-        assert [(one["name"], one["label"]) for one in review.state()["latest"]] == [(first, "oak")]
-
-        page.route("**/api/review", lambda route: route.fulfill(status=507, json={"error": "Full."}), times=1)
-        page.keyboard.type("12")
-        expect(page.locator("#latest tr")).to_have_count(2)
-        expect(page.locator("#error")).to_be_visible()
-
-
 def test_a_picture_that_was_replaced_since_it_was_shown_takes_no_label(deployed, monkeypatch):
     run, pictures, labels = deployed
     write_samples("inbox", pictures[:2], labels[:2])
@@ -120,12 +58,50 @@ def test_a_picture_that_was_replaced_since_it_was_shown_takes_no_label(deployed,
             review.record(shown["key"], "1")
 
 
-def test_a_phone_shows_each_label_whole_on_one_line(plants, host, visit):
-    Path("inbox.csv").write_text(table_text([row[:3] for row in table_rows(3)]))
-    with Review(RunFolder(plants), Path("inbox.csv").absolute(), Lesson()) as review:
-        page = visit(host(lambda address: review_app(review, address, None)).base_url, width=390)
-        expect(page.locator(".choices .text")).to_have_count(3)
-        for label in page.locator(".choices .text").all():
-            assert label.bounding_box()["height"] < 30
-            assert label.evaluate("(node) => node.scrollWidth <= node.clientWidth")
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
+def test_only_the_review_that_a_reviewer_saw_is_replaced_and_a_repeat_is_harmless(plants, host):
+    with Review(RunFolder(plants), rows_inbox(), Lesson()) as review:
+        client, key = host(lambda address: review_app(review, address, None)), review.state()["queue"][0]["key"]
+
+        def send(label, review_id, replaces):
+            body = {"key": key, "label": label, "id": review_id, "replaces": replaces}
+            return client.post("/api/review", json=body).status_code
+
+        assert [send("oak", "a", None), send("oak", "a", None), send("moss", "b", None)] == [200, 200, 409]
+        assert [send("moss", "b", "a"), send(None, None, "a")] == [200, 409]
+        assert [send("oak", "a", "b"), send(None, None, "a")] == [200, 200]  # each undoes their own
+        lines = (review.run_dir / "reviews/reviews.jsonl").read_text().splitlines()
+        assert [json.loads(line)["label"] for line in lines] == ["oak", "moss", "oak", None]
+
+
+@pytest.mark.parametrize(
+    ("appended", "said"),
+    [
+        (b"1200,3\n", "has 2 cells"),
+        (b"1200,3,clay,4\n", "has 4 cells"),
+        (b"tall,3,clay\n", "'tall' in height"),
+        (b'1200,"1,234",clay\n', "could be 1234 or 1.234"),
+        (b'1200,3,"clay\n', "quote"),
+        (b"1200,3,l\xf6ss\n", "not text"),
+        (b"\0\0\0\n", "not text"),
+        (b"1200,3,cl", "half written"),
+        (b"1200,3,l\xc3", "not text"),
+        (b"12", "has 1 cells"),
+    ],
+)
+def test_a_bad_row_is_named_and_hides_no_other(plants_model, appended, said):
+    Path("inbox.csv").write_bytes(start := b"height,leaves,soil\n1001,1,clay\n1002,2,clay\n")
+    inbox = Inbox(Path("inbox.csv"), plants_model, DataConfig())
+    later = b"1003,3,clay\n" if appended.endswith(b"\n") else b""
+    Path("inbox.csv").write_bytes(start + appended + later)
+    items, [problem] = inbox.look()
+    assert [item.name for item in items.values()] == ["inbox.csv:2", "inbox.csv:3", *["inbox.csv:5"] * bool(later)]
+    assert problem.startswith("inbox.csv:4 ") and said in problem
+
+
+def test_an_inbox_may_start_with_a_header_alone_or_lack_a_last_line_break(plants_model):
+    for rows, count in [("\n", 0), ('\n1001,1,"two\nlines"\n1002,2,clay', 2)]:
+        Path("inbox.csv").write_text(f"height,leaves,soil{rows}")
+        items, problems = (inbox := Inbox(Path("inbox.csv"), plants_model, DataConfig())).look()
+        assert (len(items), problems) == (count, [])
+    Path("inbox.csv").unlink()
+    assert "no longer there" in inbox.look()[1][0]

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fastapi import FastAPI
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from trainkit.ondevice.review import Review
+from trainkit.ondevice.review import Review, ReviewChanged
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules
@@ -20,6 +20,13 @@ class Named(BaseModel):
 
 class Verdict(Named):
     label: str | None  # null takes the review back
+    id: str | None = Field(None, max_length=64)
+    replaces: str | None = None
+    predicted: str | None = None
+
+
+class Skip(Named):
+    is_skipped: bool = True
 
 
 class Undoing(BaseModel):
@@ -35,24 +42,26 @@ def review_app(review: Review, address: Address, token: str | None) -> FastAPI:
         return page(STATIC)
 
     @app.get("/api/state")
-    def state() -> Response:
-        return reply(review.state())
+    def state(current: str | None = None, end: int | None = None, search: str = "") -> Response:
+        return reply(review.state(current) | {"history": review.history(end, search)})
 
-    @app.get("/api/picture/{key}")
-    def picture(key: str) -> Response:
+    @app.get("/api/image/{key}")
+    def image(key: str) -> Response:
         if (content := review.picture(key)) is None:
-            return rules.refusal(404, "There is no such picture in the inbox.")
+            return rules.refusal(404, "There is no such image in the inbox or among the reviews.")
         return Response(content, media_type="image/png", headers={"cache-control": "private, max-age=3600"})
 
     @app.post("/api/review")
     def record(verdict: Verdict) -> Response:
-        review.record(verdict.key, verdict.label)
-        return reply(review.state())
+        try:
+            return reply(review.record(verdict.key, verdict.label, verdict.id, verdict.replaces, verdict.predicted))
+        except ReviewChanged as error:
+            return rules.refusal(409, str(error))
 
     @app.post("/api/skip")
-    def skip(named: Named) -> Response:
-        review.skip(named.key)
-        return reply(review.state())
+    def skip(asked: Skip) -> Response:
+        review.skip(asked.key, asked.is_skipped)
+        return reply({"ok": True})
 
     @app.post("/api/learn")
     def learn() -> Response:

@@ -4,8 +4,10 @@ Reviews go into the learner's run, as the file of samples that `trainkit learn` 
 it learns, so other commands can use it in between.
 """
 
+import heapq
 import io
 import json
+import secrets
 import threading
 import time
 from collections.abc import Sequence
@@ -23,7 +25,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.data import pictures
 from trainkit.launch.reopen import config_for_other_data
 from trainkit.launch.trained import Classifier, load
-from trainkit.ondevice import memory
+from trainkit.ondevice import memory, outcome
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.samples import Samples
 from trainkit.ondevice.teach import SCORED_AT_ONCE, Lesson, learn
@@ -34,8 +36,15 @@ from trainkit.runs.rollback import rollback
 SCHEMA = 1
 FOLDER, REVIEWS, OUTCOME = "reviews", "reviews.jsonl", "outcome.json"
 SHOWN = 24  # of the queue
+PAGE = 12  # past reviews at a time
+PROBLEMS_SHOWN = 5
 LOOK_EVERY = 2.0  # seconds between looks at the inbox, or ten times what the last one took
 _GONE = "That item is no longer in the inbox."
+_RERUN = "stop the server in its terminal, and start `trainkit serve review` again with"
+
+
+class ReviewChanged(InputError):
+    """The review that was to be replaced is no longer the item's."""
 
 
 class Review:
@@ -55,7 +64,9 @@ class Review:
                 raise InputError(f"Another review page is open on {self.run_dir.name}. Use it, or stop it.") from None
             self._log = MetricsWriter(self._folder / REVIEWS)
             files.fsync(self._folder)
-            self._reviews = {line["key"]: line for line in _lines(self._log.path)}
+            self._reviews: dict[str, dict[str, Any]] = {}  # each item's last line, in the order of reviewing
+            for number, line in enumerate(_lines(self._log.path), start=1):
+                self._index({"id": f"line-{number}" if line["reviewed"] else None} | line)
             self._held = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -64,71 +75,99 @@ class Review:
     def __exit__(self, *_: object) -> None:
         self._held.close()
 
-    def state(self) -> dict[str, Any]:
+    def state(self, current: str | None = None) -> dict[str, Any]:
+        """`current` is the key of the item that the page displays."""
         with self._lock:
             self._catch_up()
             reviewed = {key: line for key, line in self._reviews.items() if line["reviewed"]}
-            waiting = sorted(self._items.keys() - reviewed.keys(), key=self._place)
-            labels, outcome = self._classifier.labels, files.read_json(self._folder / OUTCOME)
+            waiting = self._items.keys() - reviewed.keys()
+            withdrawn = [line for key, line in self._reviews.items() if key in self._learnt and key not in reviewed]
             return {
                 "run": self.run_dir.name,
                 "generation": self._generation,
                 "parent": self._classifier.info["parent"],
                 "figures": self._classifier.info["figures"],
-                "labels": labels,
+                "labels": self._classifier.labels,
                 "waiting": len(waiting),
                 "reviewed": len(reviewed),
                 "unlearnt": sum(self._learnt.get(key) != line["label"] for key, line in reviewed.items()),
-                "queue": [self._shown(self._items[key]) for key in waiting[:SHOWN]],
-                "latest": [
-                    {"key": key, "name": line["name"], "label": line["label"], "predicted": line["predicted"]}
-                    for key, line in list(reviewed.items())[: -SHOWN // 3 - 1 : -1]
-                ],
-                "problems": self._problems[:5],
+                "learnt_but_withdrawn": len(withdrawn),
+                "queue": [self._shown(self._items[key]) for key in heapq.nsmallest(SHOWN, waiting, key=self._place)],
+                "current": self._status(current) if current else None,
+                "problems": self._problems[:PROBLEMS_SHOWN],
+                "problem_count": len(self._problems),
                 "is_learning": self._learning.locked(),
-                "outcome": outcome if outcome.get("generation") == self._generation else None,
+                "outcome": self._outcome(),
             }
 
-    def record(self, key: str, label: str | None) -> None:
-        """It is on the disk when this returns. No label takes a review back."""
+    def history(self, end: int | None = None, search: str = "") -> dict[str, Any]:
+        """A page of past reviews, newest first. `end` counts from the oldest, so new reviews do not move a page."""
         with self._lock:
             self._catch_up()
-            if label is not None and label not in self._classifier.labels:
-                raise InputError(f"The model has no label {label[:80]!r}.")
-            if key in self._reviews:
-                line = self._reviews[key]
-            elif key in self._items:
-                item, predicted = self._items[key], self._classifier.labels[int(self._chances[key].argmax())]
-                line = {
-                    "schema": SCHEMA,
-                    "key": key,
-                    "name": item.name,
-                    "input": self._kept(item),
-                    "predicted": predicted,
-                }
-            else:
-                raise InputError(_GONE)
-            line = line | {"label": label, "reviewed": label is not None, "at": machine.now()}
+            lines = [line for line in self._reviews.values() if line["reviewed"] and _matches(line, search)]
+            end = len(lines) if end is None else min(max(end, PAGE), len(lines))
+            reviews = [
+                {name: line[name] for name in ("key", "name", "predicted")}
+                | {"row": line["input"] if isinstance(line["input"], dict) else None}
+                | self._status(line["key"])
+                for line in reversed(lines[max(0, end - PAGE) : end])
+            ]
+            return {"reviews": reviews, "end": end, "total": len(lines), "page_size": PAGE}
+
+    def record(
+        self,
+        key: str,
+        label: str | None,
+        review_id: str | None = None,
+        replaces: str | None = None,
+        predicted: str | None = None,
+    ) -> dict[str, Any]:
+        """Save a review, or with no label take one back. It is on the disk when this returns the item's status.
+
+        `replaces` is the id of the review that the caller believes the item to have. An undo passes the id of the
+        review that it restores. `predicted` is the guess that the reviewer saw.
+        """
+        with self._lock:
+            self._catch_up()
+            for one in (label, predicted):
+                if one is not None and one not in self._classifier.labels:
+                    raise InputError(f"The model has no label {one[:80]!r}.")
+            review = {"id": None if label is None else review_id or secrets.token_hex(8), "label": label}
+            if (status := self._status(key))["review"] == review:
+                return status
+            if status["review"]["id"] != replaces:
+                theirs = status["review"]["label"]
+                change = "took its review back" if theirs is None else f"labelled it “{theirs}”"
+                raise ReviewChanged(f"Another reviewer {change} in the meantime, and that stands.")
+            line = (self._reviews.get(key) or self._first_line(key)) | review
+            line |= {"predicted": predicted or line["predicted"], "reviewed": label is not None, "at": machine.now()}
             MetricsWriter(self._log.path).append([line])  # anew, to drop what a full disk may have torn
             self._log.sync()
-            self._reviews.pop(key, None)
-            self._reviews[key] = line
+            self._index(line)
+            return self._status(key)
 
-    def skip(self, key: str) -> None:
-        """Send it to the end of the queue, until the page's server stops."""
+    def skip(self, key: str, is_skipped: bool = True) -> None:
+        """Send it to the end of the queue until the page's server stops, or take that back."""
         with self._lock:
             self._catch_up()
-            if key in self._chances:
+            if not is_skipped:
+                self._skipped.pop(key, None)
+            elif key in self._chances:
                 self._skipped[key] = time.time()
 
     def picture(self, key: str) -> bytes | None:
+        """As a PNG: the copy that was stored with its review, or else the inbox's file."""
         with self._lock:
             self._catch_up()
-            item = self._items.get(key)
-        if not (content := item and item.picture()):
+            item, stored = self._items.get(key), self._reviews.get(key, {}).get("input")
+        if isinstance(stored, str) and (self._folder / stored).is_file():
+            image = pictures.opened(self._folder / stored)
+        elif content := item and item.picture():
+            image = pictures.opened(io.BytesIO(content))
+        else:
             return None
-        (picture := pictures.opened(io.BytesIO(content))).thumbnail((640, 640))
-        picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+        image.thumbnail((640, 640))
+        image.save(file := io.BytesIO(), "PNG", compress_level=1)
         return file.getvalue()
 
     def learn(self) -> dict[str, Any]:
@@ -136,10 +175,10 @@ class Review:
         with self._learning:
             with self._lock:  # a copy, since the next review may be half written when it is read
                 files.copy(self._log.path, copy := self._folder / ".learning.jsonl")
-            outcome = learn(RunFolder(self.run_dir), copy, self._lesson)
-            if outcome["samples"]["new"]:
-                files.write_json(self._folder / OUTCOME, {"schema": SCHEMA, **outcome})
-            return outcome
+            report = learn(RunFolder(self.run_dir), copy, self._lesson)
+            if report["samples"]["new"]:
+                files.write_json(self._folder / OUTCOME, {"schema": SCHEMA, **report})
+            return report
 
     def roll_back(self, generation: str) -> dict[str, Any]:
         """Undo the promotion that made `generation`. Naming it means that a second click undoes no second one."""
@@ -172,6 +211,40 @@ class Review:
                 rows = self._classifier.model(torch.from_numpy(np.stack([item.inputs for item in part]))).softmax(-1)
             self._chances |= {item.key: row for item, row in zip(part, rows.nan_to_num().numpy(), strict=True)}
 
+    def _index(self, line: dict[str, Any]) -> None:
+        """A correction keeps its place among the past reviews."""
+        if not self._reviews.get(line["key"], {}).get("reviewed"):
+            self._reviews.pop(line["key"], None)
+        self._reviews[line["key"]] = line
+
+    def _status(self, key: str) -> dict[str, Any]:
+        line = self._reviews.get(key, {})
+        return {
+            "key": key,
+            "review": {"id": line.get("id"), "label": line.get("label")},
+            "learnt": self._learnt.get(key),
+            "in_inbox": key in self._items,
+            "is_stored": bool(line),
+        }
+
+    def _outcome(self) -> dict[str, Any] | None:
+        """Of the last Learn, unless the model has changed since."""
+        report = files.read_json(self._folder / OUTCOME)
+        if report.get("generation") != self._generation:
+            return None
+        return {
+            "promoted": report["promoted"],
+            "explanation": outcome.explanation(report, _RERUN),
+            "heading": outcome.HEADING,
+            "rows": outcome.score_rows(report),
+        }
+
+    def _first_line(self, key: str) -> dict[str, Any]:
+        if (item := self._items.get(key)) is None:
+            raise InputError(_GONE)
+        predicted = self._classifier.labels[int(self._chances[key].argmax())]
+        return {"schema": SCHEMA, "key": key, "name": item.name, "input": self._kept(item), "predicted": predicted}
+
     def _place(self, key: str) -> tuple[float, float, str]:
         return self._skipped.get(key, 0), self._chances[key].max(), key
 
@@ -179,10 +252,10 @@ class Review:
         chances = self._chances[item.key]
         likeliest = [[self._classifier.labels[one], float(chances[one])] for one in np.argsort(-chances)[:36]]
         row = item.source if isinstance(item.source, dict) else None
-        return {"key": item.key, "name": item.name, "row": row, "chances": likeliest}
+        return {"key": item.key, "name": item.name, "row": row, "probabilities": likeliest}
 
     def _kept(self, item: Item) -> Any:
-        """A picture is copied, so that the review outlives the inbox."""
+        """An image is copied, so that the review outlives the inbox."""
         if isinstance(item.source, dict):
             return item.source
         if (content := item.picture()) is None:
@@ -192,11 +265,16 @@ class Review:
         return name
 
 
+def _matches(line: dict[str, Any], search: str) -> bool:
+    """Whether `search` is the review's label, or a part of its name."""
+    return search.casefold() in str(line["name"]).casefold() or search.casefold() == str(line["label"]).casefold()
+
+
 def _lines(path: Path) -> list[dict[str, Any]]:
     try:
         lines = [json.loads(line) for line in path.read_bytes().splitlines()]
         for line in lines:
             files.check_schema(line, SCHEMA, path)
-        return [line for line in lines if {"key", "name", "predicted", "label", "reviewed"} <= line.keys()]
+        return [line for line in lines if {"key", "name", "input", "predicted", "label", "reviewed"} <= line.keys()]
     except (ValueError, AttributeError) as error:
         raise InputError(f"{path} has a line that is not a JSON object ({error}). Mend or remove it.") from None

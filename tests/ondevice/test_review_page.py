@@ -1,0 +1,329 @@
+"""The review page, by keyboard and by touch. What was saved is read from reviews.jsonl."""
+
+import json
+import math
+import re
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+import trainkit
+from tests.browser import Person, cut_off, until
+from tests.helpers import announced, table_text
+from tests.ondevice.conftest import rotated, rows_inbox, write_samples
+from trainkit.ondevice.app import review_app
+from trainkit.ondevice.review import Review
+from trainkit.ondevice.teach import Lesson
+from trainkit.runs.folder import RunFolder
+
+LONG_HEADER = "what_was_the_total_household_income_before_taxes_in_24"
+DISPLAYED_PIXELS = """() => {
+    const image = document.querySelector("#subject img");
+    if (document.querySelector("#confirm")?.ariaDisabled !== "false") return null;
+    const pen = new OffscreenCanvas(28, 28).getContext("2d");
+    pen.drawImage(image, 0, 0);
+    return [...pen.getImageData(0, 0, 28, 28).data.filter((_, at) => at % 4 === 0)];
+}"""
+
+
+@pytest.fixture
+def serve(host, monkeypatch):
+    """Gives the `Review` of an inbox, and its page's address."""
+    monkeypatch.setattr("trainkit.ondevice.review.LOOK_EVERY", 0)
+    with ExitStack() as stack:
+
+        def start(run, inbox):
+            review = stack.enter_context(Review(RunFolder(run), Path(inbox).absolute(), Lesson(epochs=20)))
+            return review, host(lambda address: review_app(review, address, None)).base_url
+
+        yield start
+
+
+def log_of(run_dir):
+    return [json.loads(line) for line in (run_dir / "reviews/reviews.jsonl").read_text().splitlines()]
+
+
+def saved(review):
+    return [(line["name"], line["label"]) for line in log_of(review.run_dir)]
+
+
+def count(page, name):
+    return page.locator(f"dt:text-is('{name}') + dd")
+
+
+def choice(page, label):
+    return page.locator(f".choices button:has(.text:text-is('{label}'))")
+
+
+def name_in_view(page):
+    expect(page.locator("#confirm")).to_be_enabled()
+    return page.locator("#name").text_content()
+
+
+def table_model(labels, column="x"):
+    """A run with these labels, and an inbox of eight rows for it."""
+    rows = [[f"{number}.5", labels[number % len(labels)]] for number in range(12 * len(labels))]
+    Path("data.csv").write_text(table_text([[column, "kind"], *rows]))
+    Path("inbox.csv").write_text(table_text([[column], *([f"{number}.25"] for number in range(8))]))
+    data = {"kind": "table", "path": "data.csv", "label": "kind"}
+    return trainkit.train({"data": data, "model": {"hidden": [4]}, "train": {"steps": 2}}).run_dir
+
+
+def test_fifty_reviews_through_a_learn_and_ten_undos_land_on_the_images_that_were_shown(deployed, serve, person):
+    run, images, labels = deployed
+    images = rotated(images[:70])
+    write_samples("all", images, labels[:70])
+    shutil.copytree("all", "inbox", ignore=lambda _, names: [name for name in names if int(name[:-4]) >= 55])
+    review, url = serve(run, "inbox")
+    page, meant, last_tap = person.open(url), [], [(0, 0)]
+
+    def displayed():
+        """Which image it is, told from its pixels alone."""
+        pixels = np.reshape(until(page, DISPLAYED_PIXELS), (28, 28))
+        return next(number for number, image in enumerate(images) if np.array_equal(image, pixels))
+
+    def act(key, button):
+        if not person.has_phone:
+            return page.keyboard.press(key)
+        box = button.bounding_box()
+        last_tap.append((box["x"] + box["width"] / 2, box["y"] + box["height"] / 2))
+        if math.dist(*last_tap[-2:]) < 45:  # so soon, it would be a double tap
+            return person.press(button)
+        button.tap()
+        return page.evaluate("window.pressedAt = Date.now()")
+
+    def give(number, label):
+        act(str(label), choice(page, label))
+        meant.append((number, str(label)))
+
+    for done in range(50):
+        number = displayed()
+        if done == 20:
+            person.press(page.locator("#learn"))  # reviewing goes on while it learns
+        if done == 25:
+            expect(page.locator("#outcome")).to_contain_text(re.compile("Promoted|Not promoted"))
+        if done == 30:
+            shutil.copytree("all", "inbox", dirs_exist_ok=True)
+            expect(count(page, "waiting")).to_have_text("40")
+        if done % 5 == 2:
+            give(number, (labels[number] + 1) % 10)
+            assert displayed() != number
+            act("Backspace", page.locator("#undo"))
+            meant.append((number, None))
+        assert displayed() == number
+        give(number, labels[number])
+    expect(count(page, "waiting")).to_have_text("20")
+    log = log_of(review.run_dir)
+    assert [line["label"] for line in log] == [label for _, label in meant]
+    for line, (number, _) in zip(log, meant, strict=True):
+        assert np.array_equal(Image.open(review.run_dir / "reviews" / line["input"]), images[number])
+    assert cut_off(page.locator("main")) == []
+
+
+def test_reviews_outlive_a_kill_and_are_learnt_and_rolled_back(deployed, spawn, visit):
+    run, images, labels = deployed
+    write_samples("inbox", rotated(images[:60]), labels[:60])
+    Path("inbox/<b>torn.png").write_bytes(b"\x89PNG")
+    by_doubt = sorted(trainkit.load(run).predict("inbox/[0-9]*.png"), key=lambda one: one["confidence"])
+    person = Person(visit, has_phone=False)
+
+    def start():
+        process = spawn("serve", "review", run, "--inbox", "inbox", "--port", 0, "--no-browser")
+        return process, visit(announced(process))
+
+    process, page = start()
+    expect(page.locator("#problems")).to_contain_text("<b>torn.png cannot be read")
+    for one in by_doubt[:20]:
+        assert name_in_view(page) == Path(one["input"]).name
+        expect(page.locator("#guess")).to_have_text(one["label"])
+        page.keyboard.press(str(labels[int(Path(one["input"]).stem)]))
+    expect(count(page, "reviewed")).to_have_text("20")
+    process.kill()
+    process.wait()
+
+    _, page = start()
+    expect(count(page, "not yet learnt")).to_have_text("20")
+    assert name_in_view(page) == Path(by_doubt[20]["input"]).name
+    guess = page.locator(".guess").text_content()
+    person.press(page.locator("#learn"))
+    expect(page.locator("#outcome")).to_contain_text("Promoted")
+    expect(count(page, "not yet learnt")).to_have_text("0")
+    expect(page.locator("#learn")).to_be_focused()
+    assert (name_in_view(page), page.locator(".guess").text_content()) == (Path(by_doubt[20]["input"]).name, guess)
+    deployed_hash = trainkit.load(run).info["weights_sha256"]
+    assert trainkit.load("learner").info["weights_sha256"] != deployed_hash
+    person.press(page.locator("#rollback"))
+    expect(count(page, "not yet learnt")).to_have_text("20")
+    assert trainkit.load("learner").info["weights_sha256"] == deployed_hash
+
+
+def test_an_image_takes_no_label_before_it_is_displayed_or_after_it_has_gone(deployed, serve, visit):
+    run, images, labels = deployed
+    write_samples("inbox", images[:3], labels[:3])
+    review, url = serve(run, "inbox")
+    first, second, third = review.state()["queue"]
+    page, held = visit(url.join("/healthz")), []
+    page.route(f"**/api/image/{second['key']}*", lambda route: held.append(route))
+    page.goto(str(url))
+    assert name_in_view(page) == first["name"]
+    page.keyboard.type("12")
+    page.keyboard.press("Enter")
+    expect(page.locator("#name")).to_have_text(second["name"])
+    assert page.locator("#subject img").evaluate("image => image.naturalWidth") == 0  # and not the first one's
+    expect(count(page, "reviewed")).to_have_text("1")
+    for route in held:
+        route.continue_()
+    page.unroute(f"**/api/image/{second['key']}*")
+    assert name_in_view(page) == second["name"]
+
+    Path("inbox", second["name"]).unlink()
+    expect(page.locator("#item")).to_contain_text("has left the inbox")
+    page.keyboard.press("3")
+    expect(page.locator("#name")).to_have_text(second["name"])
+    page.keyboard.press("ArrowRight")
+    assert name_in_view(page) == third["name"]
+    page.keyboard.press("4")
+    expect(page.locator("#item")).to_contain_text("All reviewed")
+    assert saved(review) == [(first["name"], "1"), (third["name"], "4")]
+
+
+def test_a_double_press_saves_one_item_and_undo_takes_back_a_skip(plants, serve, person):
+    review, url = serve(plants, rows_inbox())
+    first, second, third = review.state()["queue"][:3]
+    page = person.open(url)
+    expect(page.locator("#undo")).to_be_disabled()
+    person.press_twice(page.locator("#confirm"))
+    person.press(page.locator("#skip"))
+    assert name_in_view(page) == third["name"]
+    person.press(page.locator("#undo"))
+    assert name_in_view(page) == second["name"]
+    until(page, "async key => (await (await fetch('api/state')).json()).queue[0].key === key", second["key"])
+    assert saved(review) == [(first["name"], first["probabilities"][0][0])]
+
+
+def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stays(plants, serve, visit):
+    review, url = serve(plants, rows_inbox())
+    page, held = visit(url), []
+    first, second, third = (item["name"] for item in review.state()["queue"][:3])
+    assert name_in_view(page) == first
+    page.route("**/api/review", lambda route: route.continue_() if held else held.append(route))
+    for key, in_view in [("1", second), ("1", third), ("Backspace", second), ("Backspace", first), ("3", second)]:
+        page.keyboard.press(key)
+        assert name_in_view(page) == in_view
+    held[0].continue_()
+    expect(page.locator(".past b")).to_have_text(["oak"])
+    assert saved(review) == [(first, "fern"), (second, "fern"), (second, None), (first, None), (first, "oak")]
+    assert name_in_view(page) == second
+
+    page.route("**/api/review", lambda route: route.fulfill(status=507, json={"error": "Full."}), times=1)
+    page.keyboard.type("12")
+    expect(page.locator(".past article")).to_have_count(2)
+    expect(page.locator("#item")).to_contain_text(f"{second} was not saved. Full.")
+
+
+def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, visit):
+    review, url = serve(plants, rows_inbox())
+    ada, bo = visit(url), visit(url)
+    name = name_in_view(ada)
+    assert name_in_view(bo) == name
+    ada.keyboard.press("1")
+    expect(bo.locator("#item")).to_contain_text("Another reviewer has labelled this “fern”")
+    assert name_in_view(bo) == name
+    bo.keyboard.press("Backspace")  # he has done nothing
+    bo.keyboard.press("3")
+    expect(bo.locator(".past b")).to_have_text(["oak"])
+    ada.keyboard.press("Backspace")
+    expect(ada.locator("#item")).to_contain_text("was not undone. Another reviewer labelled it “oak”")
+    bo.keyboard.press("Backspace")
+    expect(bo.locator(".past b")).to_have_text(["fern"])
+    assert saved(review) == [(name, "fern"), (name, "oak"), (name, "fern")]
+
+
+def test_a_number_is_typed_as_it_is(serve, visit):
+    review, url = serve(table_model([str(number) for number in range(11)]), "inbox.csv")
+    page = visit(url)
+    page.clock.install()
+    page.clock.pause_at(page.evaluate("Date.now() / 1000 + 60"))
+    name_in_view(page)
+    for keys in (["7"], ["1", "0"], ["1", "Enter"], ["1", "7"], ["1", "Backspace"], ["0"], ["1"]):
+        for key in keys:
+            page.keyboard.press(key)
+    expect(page.locator("#item")).to_contain_text("Type the rest")
+    page.clock.resume()
+    expect(count(page, "reviewed")).to_have_text("5")
+    assert [label for _, label in saved(review)] == ["7", "10", "1", "0", "1"]
+
+    script = "async labels => [...(await import('./static/keys.js')).assignKeys(labels, labels).values()]"
+    assert page.evaluate(script, ["2", "A", "many", "none"]) == ["2", "A", "b", "c"]
+    assert page.evaluate(script, ["2nd", "3rd"]) == ["a", "b"]
+
+
+def test_long_names_are_whole_and_the_list_of_labels_saves_only_when_told(serve, person):
+    labels = [f"german_shorthaired_pointer_{number:02}" for number in range(40)]
+    review, url = serve(table_model(labels, LONG_HEADER), "inbox.csv")
+    page = person.open(url)
+    name, picker = name_in_view(page), page.get_by_label("Another label")
+    person.reach(picker)
+    if person.has_phone:
+        picker.select_option(labels[1])
+        person.press(page.locator("#item").get_by_role("button", name="Save"))
+    else:
+        for key in ("ArrowDown", "ArrowDown", "Enter"):
+            page.keyboard.press(key)
+    expect(page.locator(".past b")).to_have_text([labels[1]])
+    assert saved(review) == [(name, labels[1])]
+    expect(picker).to_have_value("")
+    expect(page.locator("#subject dt")).to_have_text(LONG_HEADER)
+    assert cut_off(page.locator("main")) == []
+
+
+def test_a_bad_row_is_never_taken_for_all_reviewed(plants, serve, visit):
+    _, url = serve(plants, rows_inbox(1))
+    page = visit(url)
+    name = name_in_view(page)
+    with Path("inbox.csv").open("a") as file:
+        file.write("tall,3,clay\n")
+    expect(page.locator("#problems")).to_contain_text("inbox.csv:3 has 'tall'")
+    assert name_in_view(page) == name
+    page.keyboard.press("Enter")
+    expect(page.locator("#item h2")).to_have_text("Part of the inbox could not be read")
+
+
+def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_emptied(deployed, serve, person):
+    run, images, labels = deployed
+    write_samples("inbox", images[:3], labels[:3])
+    with Review(RunFolder(run), Path("inbox"), Lesson(epochs=1, tolerance=1)) as review:
+        for item in review.state()["queue"]:
+            review.record(item["key"], "3")
+        assert review.learn()["promoted"]
+    shutil.rmtree("inbox")
+    Path("inbox").mkdir()
+    lines = [{name: value for name, value in line.items() if name != "id"} for line in log_of(review.run_dir)]
+    lines += [lines[2] | {"key": f"k{number}", "name": f"later-{number}"} for number in range(2997)]
+    (review.run_dir / "reviews/reviews.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    review, url = serve(run, "inbox")
+    page, name = person.open(url), lines[0]["name"]
+    person.press(page.get_by_role("button", name="Older"))
+    expect(page.locator("#range")).to_have_text("13 to 24 of 3,000")
+    person.press(page.get_by_role("button", name="Oldest"))
+    expect(page.locator("#range")).to_have_text("2,989 to 3,000 of 3,000")
+    person.type(page.get_by_label("Find a name"), name)
+    expect(page.locator(".past article")).to_have_count(1)
+    entry = page.get_by_role("article", name=name)
+    person.reach(entry.get_by_label("Label"))
+    entry.get_by_label("Label").select_option("4") if person.has_phone else page.keyboard.press("ArrowDown")
+    person.press(entry.get_by_role("button", name="Save"))
+    expect(entry).to_contain_text("already learnt as “3”, and the model keeps that")
+    assert entry.locator("img").evaluate("image => image.naturalWidth") == 28
+    person.press(entry.get_by_role("button", name="Remove"))
+    expect(page.locator("#history .notes")).to_contain_text("the model keeps that")
+    expect(page.locator("#outcome")).to_contain_text("keeps what it learnt from 1 review")
+    for label in ("4", "3"):
+        person.press(page.locator("#undo"))
+        expect(entry.locator("b")).to_have_text(label)
+    assert saved(review)[3000:] == [(name, "4"), (name, None), (name, "4"), (name, "3")]
