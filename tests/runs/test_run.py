@@ -108,3 +108,13 @@ def test_a_run_whose_folder_cannot_be_deleted_stays_a_run(cli, monkeypatch):
     monkeypatch.setattr("trainkit.base.files.remove", in_use)
     cli("rm", "held", "--yes", status=1)
     assert [one["state"] for one in cli("ls", "--json").json["runs"]] == ["completed"]
+
+
+def test_a_loss_logged_as_an_array_of_one_reads_as_a_number():
+    with Run("a", {}) as run:
+        run.log(loss=np.array([2.5]), val_acc={"cat": True})
+        with pytest.raises(InputError, match="another name"):
+            run.log(loss=1, rewind=3)  # readers would take the row for the mark of a resume
+    folder = RunFolder(run.dir)
+    assert folder.summary()["loss"] == 2.5
+    assert [(row["loss"], row["val_acc.cat"]) for row in folder.metrics()] == [(2.5, 1)]

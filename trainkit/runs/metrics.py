@@ -31,6 +31,19 @@ def plain(value: Any) -> Any:
     return str(value)
 
 
+def flat(row: Row) -> Row:
+    """A row as readers take it: a dict's entries as `name.key`, a list of one as its element, and a bool as 0 or 1."""
+    metrics: Row = {}
+    for name, value in row.items():
+        while isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if isinstance(value, dict):
+            metrics |= flat({f"{name}.{key}": entry for key, entry in value.items()})
+        else:
+            metrics[name] = int(value) if isinstance(value, bool) else value
+    return metrics
+
+
 class MetricsWriter:
     """Appends rows. Only the holder of the run's lock may make one."""
 
@@ -87,7 +100,7 @@ def read_metrics(path: Path, size: int = -1) -> list[Row]:
         if "rewind" in row:
             continue
         if rows and rows[-1]["step"] == step:
-            rows[-1] |= row
+            rows[-1] |= flat(row)
         else:
-            rows.append(row)
+            rows.append(flat(row))
     return rows

@@ -1,25 +1,28 @@
 """predictions/: fixed validation items, and a model's output on each at some steps.
 
-Pictures and sounds are files under media/, named by their hash. Arrays are read through `tolist`, so that torch's and
-NumPy's are both taken, and neither is imported.
+Images and audio are files under media/, named by their hash. NumPy is imported only to encode them, and torch never.
 """
 
-import array
 import io
-import math
 import os
+import re
 import wave
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainkit.base import files
 from trainkit.base.errors import InputError, explain
 from trainkit.base.hashing import sha256_bytes
 from trainkit.runs.metrics import plain
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 SCHEMA = 1
-FOLDER, ITEMS = "predictions", "items.json"
+FOLDER, ITEMS, UNDONE = "predictions", "items.json", "undone"
+_CHANNELS = (1, 3, 4)  # grey, RGB, RGBA
 MEDIA_TYPES = {
     **{f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "bmp")},
     **{f".{kind}": f"audio/{kind}" for kind in ("wav", "flac", "ogg", "aac")},
@@ -35,6 +38,21 @@ def write_predictions(run_dir: Path, step: int, items: Callable[[], Sequence[Any
         files.write_json(folder / ITEMS, {"schema": SCHEMA, "items": [_stored(item, folder) for item in items()]})
     record = {"schema": SCHEMA, "step": step, "outputs": [_stored(output, folder) for output in outputs]}
     files.write_json(folder / f"step_{step}.json", record)
+
+
+def step_files(folder: Path) -> dict[int, Path]:
+    """The files step_<N>.json in a folder, by rising step."""
+    named = ((re.fullmatch(r"step_(\d+)\.json", path.name), path) for path in folder.glob("step_*.json"))
+    return dict(sorted((int(name[1]), path) for name, path in named if name))
+
+
+def set_aside_after(run_dir: Path, step: int) -> None:
+    """Training has gone back to `step`. Move the later outputs to undone/, so that they do not pass for new ones."""
+    folder = run_dir / FOLDER
+    undone = [path for at, path in step_files(folder).items() if at > step]
+    for path in undone:
+        files.copy(path.read_bytes(), folder / UNDONE / path.name)
+        path.unlink()
 
 
 def check_same_items(run_dir: Path, items: Sequence[Any]) -> None:
@@ -80,41 +98,54 @@ def _file_for(kind: str, value: Any, folder: Path) -> str:
 def _png(value: Any) -> tuple[bytes, str]:
     from PIL import Image
 
-    if not isinstance(value, Image.Image):
-        shape = tuple(getattr(value, "shape", ()))
-        is_planar = len(shape) == 3 and shape[0] in (1, 3, 4)
-        if len(shape) != 2 and not is_planar and not (len(shape) == 3 and shape[2] in (1, 3, 4)):
-            raise InputError(
-                f"An image is a path, a PIL image, or an array (H, W), (C, H, W) or (H, W, C), not {shape}."
-            )
-        height, width = shape[1:] if is_planar else shape[:2]
-        numbers = [number if math.isfinite(number) else 0 for number in value.flatten().tolist()]
-        low, high = (
-            min(0, *numbers),
-            max(1, *numbers),
-        )  # floats in 0..1 and bytes stay as they are; others are stretched
-        scale = 1 if "uint8" in str(value.dtype) else 255 / (high - low)
-        levels, depth = bytes(round((number - low) * scale) for number in numbers), len(numbers) // (height * width)
-        size = height * width
-        planes = [levels[n * size : (n + 1) * size] if is_planar else levels[n::depth] for n in range(depth)]
-        bands = [Image.frombytes("L", (width, height), plane) for plane in planes]
-        value = Image.merge({1: "L", 3: "RGB", 4: "RGBA"}[depth], bands)
-    (value if value.mode in ("L", "RGB") else value.convert("RGBA")).save(file := io.BytesIO(), "PNG")
+    image = value if isinstance(value, Image.Image) else Image.fromarray(_pixels(value))
+    (image if image.mode in ("L", "RGB") else image.convert("RGBA")).save(file := io.BytesIO(), "PNG")
     return file.getvalue(), ".png"
 
 
+def _pixels(value: Any) -> "NDArray[Any]":
+    """uint8, (H, W) or (H, W, C). Bytes and floats in 0..1 keep their scale; a wider range is compressed to fit."""
+    import numpy as np
+
+    pixels = _array(value)
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNELS:
+        pixels = pixels.transpose(1, 2, 0)
+    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)):
+        shape = tuple(getattr(value, "shape", pixels.shape))
+        raise InputError(f"An image is a path, a PIL image, or an array (H, W), (C, H, W) or (H, W, C), not {shape}.")
+    if pixels.dtype != np.uint8:
+        pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+        low, high = pixels.min(initial=0), pixels.max(initial=1)
+        pixels = np.round((pixels - low) * (255 / (high - low))).astype(np.uint8)
+    return pixels.squeeze(2) if pixels.shape[2:] == (1,) else pixels
+
+
 def _wav(value: Any) -> tuple[bytes, str]:
+    import numpy as np
+
     samples, rate = value if isinstance(value, tuple | list) and len(value) == 2 else (None, None)
-    samples = samples.squeeze().tolist() if hasattr(samples, "squeeze") else samples  # type: ignore[union-attr]
-    is_mono = isinstance(samples, list) and all(isinstance(sample, int | float) for sample in samples)
-    if not is_mono or not isinstance(rate, int) or not 0 < rate < 10**6:
-        raise InputError("A sound is a path, or (samples, rate): one channel, as floats from -1 to 1 or as int16.")
-    scaled = (sample if isinstance(sample, int) else sample * 32767 for sample in samples or ())
-    frames = array.array("h", (round(max(-32768, min(32767, level))) if level == level else 0 for level in scaled))
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, rate, len(frames), "NONE", ""))
-        sound.writeframes(frames.tobytes())
+    samples = _array(samples).squeeze()
+    if samples.ndim != 1 or not samples.size or not isinstance(rate, int | np.integer) or not 0 < rate < 10**6:
+        raise InputError("Audio is a path, or (samples, rate): one channel, as floats from -1 to 1 or as int16.")
+    levels = samples.astype(np.float64) * (32767 if samples.dtype.kind == "f" else 1)
+    frames = np.nan_to_num(levels).clip(-32768, 32767).round().astype(np.int16)
+    with wave.open(file := io.BytesIO(), "wb") as audio:
+        audio.setparams((1, 2, int(rate), len(frames), "NONE", ""))
+        audio.writeframes(frames.tobytes())
     return file.getvalue(), ".wav"
+
+
+def _array(value: Any) -> "NDArray[Any]":
+    """The numbers of a tensor, an array or a list. Anything else gives an empty array."""
+    import numpy as np
+
+    if hasattr(value, "detach"):  # a torch tensor; NumPy has no bfloat16
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    with suppress(ValueError):  # lists of unequal length
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    return np.empty(0)
 
 
 _MEDIA: dict[str, Callable[[Any], tuple[bytes, str]]] = {"image": _png, "audio": _wav}

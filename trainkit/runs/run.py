@@ -1,5 +1,6 @@
 """Writing a run. `trainkit run` and a user's own loop both go through `Run`."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -19,8 +20,8 @@ from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
-from trainkit.runs.metrics import MetricsWriter, Row, plain
-from trainkit.runs.predictions import check_same_items, write_predictions
+from trainkit.runs.metrics import MetricsWriter, Row, flat, plain
+from trainkit.runs.predictions import check_same_items, set_aside_after, write_predictions
 from trainkit.runs.tensorboard import Events
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ class RunWriter:
             (self.dir / STOP).unlink(missing_ok=True)
 
     def place(self) -> dict[str, int]:
-        """What a generation records of the run: the attempt that saved it, and how far the metrics went."""
+        """What a checkpoint records of the run: the attempt that saved it, and how far the metrics went."""
         return {"attempt": len(self.manifest["attempts"]) - 1, "metrics_bytes": self.metrics.sync()}
 
     def write_status(self) -> None:
@@ -179,25 +180,32 @@ class Run(RunWriter):
         self._signals: StopSignals | None = None
         self._stop_seen = False
         self._logged = bool(self.metrics.path.stat().st_size)
+        self._last_step = math.inf  # unknown until this attempt logs: after a kill, status.json is behind
         with ExitStack() as on_error:
             on_error.push(self)
             self.begin(plain(config), **self._changed_config(plain(config)))
             on_error.pop_all()
 
     def log(self, **values: Any) -> None:
-        """Append a row of metrics. Left out, `step` is one more than the last. Going back supersedes later rows."""
+        """Append a row of metrics. By default, `step` is one more than the last.
+
+        Going back to an earlier step supersedes the rows and predictions beyond it.
+        """
         self._require_open()
+        if "rewind" in values:
+            raise InputError("`rewind` marks a resume in metrics.jsonl. Give this metric another name.")
         step = values.pop("step", None)
         step = self._status["step"] + self._logged if step is None else int(step)
         values = {name: plain(value) for name, value in values.items() if value is not None}
+        if step < self._last_step:
+            set_aside_after(self.dir, step)
         self.metrics.append([{"step": step, "t": round(self.seconds, 3), **values}])
-        self.set_status(
-            step=step, **{name: value for name, value in values.items() if name == "loss" or name.startswith("val_")}
-        )
-        self._logged = True
+        headline = {name: value for name, value in flat(values).items() if name == "loss" or name.startswith("val_")}
+        self.set_status(step=step, **headline)
+        self._logged, self._last_step = True, step
 
     def log_predictions(self, items: Sequence[Any], outputs: Sequence[Any], step: int | None = None) -> None:
-        """Record the model's output on fixed validation items, for the dashboard. Left out, `step` is the last logged.
+        """Record the model's output on fixed validation items, for the dashboard. Default `step`: the last logged.
 
         An item is its reference text, or a dict with any of `reference`, `prompt`, `image`, `audio`, `group` and fields
         of your own. An output is text, or a dict with `text`, `label`, `confidence`, `image` or `audio`.
