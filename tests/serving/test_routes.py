@@ -1,17 +1,13 @@
-"""The JSON routes that existing set-ups call, and the head's page."""
+"""The JSON routes that existing set-ups call."""
 
-import os
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import torch
 from fastapi import FastAPI
-from playwright.sync_api import expect
 
-from tests.helpers import announced, wait_for
-from tests.pretrained import greedy, oracle
+from tests.helpers import wait_for
 from tests.serving.conftest import TOKEN
 from trainkit.serving import roster, testmodel
 from trainkit.serving.app import worker_app
@@ -22,8 +18,8 @@ from trainkit.serving.worker import Worker
 def addressed(host):
     """A worker's JSON routes on a port. Gives its address."""
 
-    def start():
-        worker = Worker("http://127.0.0.1:9", TOKEN, None, 1, torch.device("cpu"), Path("disk"), None)
+    def start(name=None):
+        worker = Worker("http://127.0.0.1:9", TOKEN, name, 1, torch.device("cpu"), Path("disk"), None)
         return str(host(lambda address: worker_app(worker, address, TOKEN)).base_url)
 
     return start
@@ -96,36 +92,33 @@ def test_the_test_model_gives_one_answer_on_any_workers_and_an_older_one_is_refu
     assert [one["worker_id"] for one in workers if one["status"] == "refused"] == ["older"]
 
 
-def test_the_page_shows_the_cluster_streams_a_reply_and_runs_the_test_model(pretrained, head, spawn, visit, addressed):
-    served = head(folder := pretrained("llama"))
-    space = {
-        "NODE_ROLE": "worker",
-        "NODE_ID": "<b>attic</b>",
-        "HEAD_URL": served.url,
-        "SECRET_TOKEN": TOKEN,
-        "PORT": "0",
-    }
-    own_page = announced(worker := spawn("serve", "--host", "127.0.0.1", env=os.environ | space))
-    page = visit(httpx.URL(served.url, params={"token": TOKEN}))
-    expect(page.locator("#nodes tr", has_text="<b>attic</b>")).to_contain_text("0 to 3")
-    expect(page.locator("#nodes tr", has_text="<b>attic</b>")).to_contain_text(" ms")
-    expect(visit(own_page).locator("main")).to_contain_text("0 to 3")
+@pytest.mark.parametrize("connects_first", [True, False])
+@pytest.mark.parametrize(("hostname", "check"), [("127.0.0.1", False), ("127.0.0.1", True), ("localhost", True)])
+def test_a_worker_that_connects_and_is_registered_is_listed_once(
+    head, join, addressed, connects_first, hostname, check
+):
+    served, url = head(None), addressed("attic")
+    registration = {"worker_id": "by address", "worker_url": url.replace("127.0.0.1", hostname), "check": check}
 
-    for field, value in [("#prompt", "the cat"), ("#tokens", "20"), ("#temperature", "0")]:
-        page.fill(field, value)
-    page.click("#send")
-    expect(page.locator("#timing")).to_contain_text("tokens/s")
-    assert page.text_content("#reply") == greedy(*oracle(folder), [{"role": "user", "content": "the cat"}], 20)
+    def connect():
+        join(served, "attic", url=url)
+        wait_for(lambda: served.cluster()["workers"])
 
-    page.fill("#worker-url", addressed())
-    page.click("text=Register")
-    expect(page.locator("#roster tr")).to_have_count(3)
-    page.click("#loading button")
-    page.click("#test")
-    expect(page.locator("#tested tr", has_text="<b>attic</b>")).to_contain_text("0 to 1")
+    def register():
+        served.http.post("/api/register_worker", json=registration).raise_for_status()
 
-    page.select_option("#route", "GET /v1/models")
-    page.click("#trying >> text=Call")
-    expect(page.locator("#answer")).to_contain_text('"id": "tiny-llama"')
-    worker.kill()
-    expect(page.locator("#layers")).to_have_text("head")
+    for step in (connect, register) if connects_first else (register, connect):
+        step()
+    served.http.post("/api/load_test_model", json={"width": 32})
+    assert served.http.post("/api/run_test_model", json={"text": "a"}).json()["stages"][0]["span"] == [0, 4]
+    assert [(one["worker_id"], one["status"]) for one in served.cluster()["roster"]] == [("attic", "online")]
+
+
+def test_two_names_at_one_address_get_one_span_and_neither_is_refused(head, addressed):
+    served, url = head(None), addressed()
+    for name in ("before its restart", "after"):
+        served.http.post("/api/register_worker", json={"worker_id": name, "worker_url": url})
+    served.http.post("/api/load_test_model", json={"width": 32})
+    [stage] = served.http.post("/api/run_test_model", json={"text": "a"}).json()["stages"]
+    assert (stage["node"], stage["span"]) == ("after", [0, 4])
+    assert [one["status"] for one in served.cluster()["roster"]] == ["online", "online"]

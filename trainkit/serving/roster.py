@@ -70,17 +70,26 @@ class Roster:
             for name, one in self._present().items()
         ]
 
-    async def register(self, asked: Registration) -> None:
+    async def register(self, asked: Registration) -> str:
+        """Gives the name under which the worker is listed. One that is already connected keeps its one entry."""
         url = asked.worker_url and checked_url(asked.worker_url, "worker_url")
         if len(json.dumps(asked.info)) > 65_536:
             raise InputError("info should be 64 kB at most.")
-        if asked.worker_id not in (present := self._present()) and len(present) >= MAX_WORKERS:
+        name = asked.worker_id
+        if asked.check:  # its own name, since one worker can have several addresses
+            name = str((await self._post(url or "", "status")).get("node_id") or name)[:200]
+        present = self._present()
+        if name not in self._cluster.links:
+            name = self._connected_by_url().get(url or "", name)
+        if name in self._cluster.links:
+            present[name].url, present[name].refusal = url or present[name].url, None
+            return name
+        if name not in present and len(present) >= MAX_WORKERS:
             raise InputError(f"There are {MAX_WORKERS} workers, the most that a head takes.")
-        if asked.check:
-            await self._post(url or "", "status")
-        self._entries[asked.worker_id] = Entry(url, plain(asked.info) or {}, time.time(), time.time(), asked.check)
-        if asked.check and (asked.worker_id not in self._asking or self._asking[asked.worker_id].done()):
-            self._asking[asked.worker_id] = asyncio.create_task(self._keep_asking(asked.worker_id))
+        self._entries[name] = Entry(url, plain(asked.info) or {}, time.time(), time.time(), asked.check)
+        if asked.check and (name not in self._asking or self._asking[name].done()):
+            self._asking[name] = asyncio.create_task(self._keep_asking(name))
+        return name
 
     def heard(self, name: str) -> bool:
         if entry := self._present().get(name):
@@ -116,17 +125,24 @@ class Roster:
                 info = link.hello.model_dump(include={"memory", "device"}) | {"dialled_in": True}
                 entry = self._entries[name] = Entry(link.hello.url, info, link.joined_at, 0)
             entry.last_seen = link.last_seen
+        connected = self._connected_by_url()
         self._entries = {
             name: one
             for name, one in self._entries.items()
-            if name in self._cluster.links or (time.time() - one.last_seen < SILENCE and not _dialled_in(one))
+            if name in self._cluster.links
+            or (time.time() - one.last_seen < SILENCE and not _dialled_in(one) and one.url not in connected)
         }
         return self._entries
+
+    def _connected_by_url(self) -> dict[str, str]:
+        return {link.hello.url: name for name, link in self._cluster.links.items() if link.hello.url}
 
     async def _load(self, size: Size) -> None:
         self.size = size
         while True:
-            names: list[str | None] = [name for name, one in self._present().items() if one.url and not one.refusal]
+            # An address gets one span, because a second would replace the first there.
+            by_url = {one.url: name for name, one in self._present().items() if one.url and not one.refusal}
+            names: list[str | None] = [*by_url.values()]
             names = names[: size.layers] or [None]
             cuts = [size.layers * number // len(names) for number in range(len(names) + 1)]
             self._spans = list(zip(names, itertools.starmap(range, itertools.pairwise(cuts)), strict=True))
@@ -204,8 +220,7 @@ def _dialled_in(entry: Entry) -> bool:
 def add_roster(app: FastAPI, roster: Roster) -> None:
     @app.post("/api/register_worker")
     async def register_worker(asked: Registration) -> Response:
-        await roster.register(asked)
-        return reply({"success": True, "message": f"Worker {asked.worker_id} is registered."})
+        return reply({"success": True, "message": f"Worker {await roster.register(asked)} is registered."})
 
     @app.post("/api/heartbeat")
     async def heartbeat(named: Named) -> Response:
