@@ -139,6 +139,12 @@ def test_a_classifier_is_served_at_predict(head, cli):
     ]
     assert found["probabilities"] == pytest.approx(expected["probabilities"])
     assert "no column leaves" in http.post("/predict", json={"input": {"height": 1}}).json()["error"]["message"]
+    rows = [{"height": None, "Soil": soil, "leaves": 4} for soil in (" clay ", "Clay", None, "Clay", "NA", 7)]
+    assert http.post("/predict", json={"inputs": rows}).json()["warnings"] == [
+        "soil is 'Clay', which training never saw. It counts as none of the categories. Did you mean clay?",
+        "soil is missing, which training never saw. It counts as none of the categories.",
+        "soil is '7', which training never saw. It counts as none of the categories.",
+    ]
 
 
 def test_pictures_come_as_bytes_or_base64_and_never_as_paths(head):

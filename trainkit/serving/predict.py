@@ -11,20 +11,23 @@ from fastapi import FastAPI, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from trainkit.base.errors import InputError
+from trainkit.base.errors import InputError, suggestion
 from trainkit.base.files import json_object
+from trainkit.data.csv_text import column_key, tidy
 from trainkit.data.single import encoded
+from trainkit.data.tables import Column, _category
 from trainkit.launch.trained import Classifier
 from trainkit.web.app import reply
 
 MAX_INPUTS = 1000
+MAX_WARNINGS = 20
 _SHAPE = '{"inputs": [...]}, with rows as objects or pictures in base64; or one picture\'s own bytes'
 
 
 def add_predict(app: FastAPI, classifier: Classifier) -> None:
     one_at_a_time, is_table = threading.Lock(), "columns" in classifier.codebook.preprocessing
 
-    def predicted(body: bytes) -> list[dict[str, Any]]:
+    def predicted(body: bytes) -> dict[str, Any]:
         if not is_table and not body.lstrip().startswith(b"{"):
             inputs: Any = [io.BytesIO(body)]
         else:
@@ -39,12 +42,29 @@ def add_predict(app: FastAPI, classifier: Classifier) -> None:
             chances = torch.cat([classifier.model(part) for part in parts]).softmax(-1).cpu()
         if not chances.isfinite().all():
             raise InputError("The model's output on these inputs is not finite.")
-        return list(map(classifier.verdict, chances.tolist()))
+        warnings = unknown_categories(inputs, classifier.codebook.preprocessing["columns"]) if is_table else []
+        return {"predictions": list(map(classifier.verdict, chances.tolist())), "warnings": warnings}
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         found = await run_in_threadpool(predicted, await request.body())
-        return reply({"model": classifier.name, "step": classifier.info["step"], "predictions": found})
+        return reply({"model": classifier.name, "step": classifier.info["step"], **found})
+
+
+def unknown_categories(rows: list[dict[str, Any]], columns: list[Column]) -> list[str]:
+    """A sentence for each distinct value that is none of its column's categories."""
+    known = {column["name"]: set(column["categories"]) for column in columns if "categories" in column}
+    cells = dict.fromkeys(
+        (column_key(name), "" if value is None else _category(tidy(str(value))))
+        for row in rows
+        for name, value in row.items()
+    )
+    unknown = [(name, cell) for name, cell in cells if name in known and cell not in known[name]]
+    return [
+        f"{name} is {repr(cell[:100]) if cell else 'missing'}, which training never saw. "
+        f"It counts as none of the categories.{suggestion(cell, known[name])}"
+        for name, cell in unknown[:MAX_WARNINGS]
+    ]
 
 
 def _picture(given: Any) -> io.BytesIO:
