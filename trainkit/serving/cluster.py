@@ -6,6 +6,7 @@ Everything here runs on the server's event loop, and the head's own computing on
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,6 +26,7 @@ from trainkit.serving.supply import Supply
 
 T = TypeVar("T")
 MAX_WORKERS = 256
+MAX_EVENTS = 12  # the most recent are kept for the page
 JOIN_WAIT = 60.0  # seconds that a new worker waits for a moment with no request, before those running are replayed
 RETRY = 10.0  # seconds after a failure to load
 SHUNNED = 60.0  # seconds for which a worker that has failed gets no layers when it comes back
@@ -46,6 +48,7 @@ class Cluster:
         self.model, self.memory, self.links = model, memory, dict[str, Link]()
         self.problem = ""  # why there is no route
         self.running = 0  # requests
+        self._events = deque[dict[str, Any]](maxlen=MAX_EVENTS)
         self._route: Route | None = None
         self._least_workers, self._failed_at = least_workers, dict[str, float]()
         self._thread = ThreadPoolExecutor(1, "trainkit-compute")  # first come, first served: requests take turns
@@ -79,6 +82,14 @@ class Cluster:
     def is_current(self, route: Route) -> bool:
         return route is self._route
 
+    def announce(self, text: str, is_warning: bool = False) -> None:
+        """Print an event, and keep it for the page. One that repeats, as a replay does for each reply, counts once."""
+        if self._events and self._events[-1]["text"] == text:
+            self._events[-1]["time"] = time.time()
+        else:
+            self._events.append({"time": time.time(), "text": text, "is_warning": is_warning})
+            say(text)
+
     async def refusal_of(self, link: Link) -> str | None:
         """A namesake may be a worker that was restarted, and whose old line has not been found dead yet."""
         if (other := self.links.get(link.name)) and other.hello.process != link.hello.process:
@@ -90,9 +101,9 @@ class Cluster:
     async def attend(self, link: Link) -> None:
         """For as long as the worker is there."""
         if earlier := self.links.get(link.name):
-            earlier.end("it dialled again")
+            earlier.end("it connected again")
         self.links[link.name] = link
-        say(f"The worker {link.name} has joined.")
+        self.announce(f"The worker {link.name} has joined.")
         self._wake()
         try:
             await link.run()
@@ -102,7 +113,7 @@ class Cluster:
             if link.has_failed:
                 self._failed_at[link.name] = time.monotonic()
                 asyncio.get_running_loop().call_later(SHUNNED + 1, self._wake)
-            say(f"The worker {link.name} is gone: {link.cause}.")
+            self.announce(f"The worker {link.name} is gone: {link.cause}.", is_warning=True)
             self._wake()
 
     def describe(self) -> dict[str, Any]:
@@ -123,7 +134,8 @@ class Cluster:
             for name, link in self.links.items()
         ]
         state = "loading" if not self._settled.is_set() else "waiting" if self.problem else "ready"
-        return {"state": state, "problem": self.problem or None, "head": head, "workers": workers}
+        events = list(self._events)
+        return {"state": state, "problem": self.problem or None, "head": head, "workers": workers, "events": events}
 
     def _wake(self) -> None:
         if self.model:
@@ -174,7 +186,8 @@ class Cluster:
             if failure:
                 raise failure
         self._route, self._least_workers = Route(stops), 0
-        say("Ready: " + ", ".join(f"{words(span)} on {name or 'the head'}" for name, span in spans.items()) + ".")
+        placement = ", ".join(f"{words(span)} on {name or 'the head'}" for name, span in spans.items())
+        self.announce(f"Ready: {placement}.")
 
     def _plan(self, links: dict[str, Link]) -> dict[str, range]:
         """Nothing, if there is a `problem`."""

@@ -25,6 +25,7 @@ class Journey:
         self._pieces: list[list[int]] = []
         self._route: Route | None = None
         self._fed = self._position = 0  # the pieces, and the tokens, that the nodes of the route have seen
+        self._has_started = False
 
     async def next_token(self, tokens: list[int], afresh: bool = False) -> int:
         """The token drawn after `tokens`, which follow all earlier ones unless `afresh`."""
@@ -33,8 +34,10 @@ class Journey:
         self._pieces += (tokens[start : start + PIECE] for start in range(0, len(tokens), PIECE))
         for _ in range(MAX_REPLAYS):
             if (route := await self._cluster.route()) is not self._route:
+                if self._has_started:
+                    self._cluster.announce("Running replies are replayed, and then go on.", is_warning=True)
                 self.close()
-                self._route = route
+                self._route, self._has_started = route, True
             try:
                 for pieces in self._unfed():
                     x = await self._pass(route, pieces)
