@@ -1,6 +1,7 @@
 """The applications of a head and of a worker that has a port."""
 
 import asyncio
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from trainkit.web.guard import Rules
 
 STATIC = Path(__file__).parent / "static"
 MAX_PROMPT = 4 << 20  # bytes of a request under /v1
+MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
 def head_app(model: Writer | Classifier | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
@@ -52,7 +54,8 @@ def head_app(model: Writer | Classifier | None, options: Options, address: Addre
     async def described() -> Response:
         load = {"running": cluster.running, "open": desk.open if desk else 0, "max_requests": options.max_requests}
         test = {"roster": roster.workers(), "test_model": roster.size and roster.size.model_dump()}
-        return reply({"model": _facts(model), "url": address.urls[0], **cluster.describe(), **load, **test})
+        facts = {"model": _facts(model), "url": address.urls[0], "time": time.time()}
+        return reply(facts | cluster.describe() | load | test)
 
     @app.websocket(messages.PATH)
     async def join(socket: WebSocket) -> None:
@@ -102,7 +105,12 @@ def _facts(model: Writer | Classifier | None) -> dict[str, Any] | None:
         row = {
             one["name"]: one["categories"][0] if "categories" in one else float(f"{one['mean']:.4g}") for one in columns
         }
-        return {"name": model.name, "labels": model.labels, "row": row or None}
+        fields = [
+            {"name": one["name"], "categories": one["categories"][:MAX_SUGGESTIONS] if "categories" in one else None}
+            for one in columns
+        ]
+        inputs = {"row": row or None, "columns": fields or None, "image": model.codebook.preprocessing.get("shape")}
+        return {"name": model.name, "step": model.info["step"], "labels": model.labels, **inputs}
     if model is None:
         return None
     facts = {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}

@@ -141,5 +141,6 @@ def check_size(characters: int, writer: Writer, param: str) -> None:
 
 
 def too_long(count: str, writer: Writer, param: str) -> Refused:
-    text = f"The prompt has {count} tokens, and this model's context is {writer.context:,}. Shorten it."
+    what, fix = ("conversation", "Shorten it, or start a new chat") if param == "messages" else ("prompt", "Shorten it")
+    text = f"The {what} has {count} tokens, and this model's context is {writer.context:,}. {fix}."
     return Refused(text, param, "context_length_exceeded")

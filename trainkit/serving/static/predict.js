@@ -1,0 +1,161 @@
+// A model's inputs, as a form of its columns or as an image, and its prediction for exactly those inputs.
+
+import { $, el, render } from "./dom.js";
+import { number, percent } from "./format.js";
+import { api } from "./server.js";
+import { meter } from "./widgets.js";
+
+const TOP_LABELS = 10; // shown until all are asked for
+let model = null, showsAll = false;
+let image = null; // {name, url, isUnviewable}
+let result = null; // {} while it is awaited; then the server's reply, or {error}
+
+/** `latest` is null unless the served model takes rows or images. */
+export function showPredict(latest) {
+  if (JSON.stringify(latest) === JSON.stringify(model)) return;
+  [model, result] = [latest, null];
+  $("predict").hidden = !model;
+  draw();
+}
+
+/** `read` gives the input. The reply is dropped if the inputs or the model have changed in the meantime. */
+async function predict(read) {
+  const pending = (result = {});
+  draw();
+  let reply;
+  try {
+    reply = await api("predict", { json: { inputs: [await read()] } });
+  } catch (error) {
+    reply = { error: error.message };
+  }
+  if (result !== pending) return;
+  result = reply;
+  draw();
+  $("result").querySelector("p").scrollIntoView({ block: "nearest" }); // on a phone it lies below the form
+}
+
+function clearResult() {
+  if (!result) return;
+  result = null;
+  draw();
+}
+
+// Rows
+
+const columnInputs = () => [...$("predict").querySelectorAll(".field input")];
+
+function readRow() {
+  const valueOf = (input) => (!input.value.trim() ? null : input.type === "number" ? input.valueAsNumber : input.value);
+  return Object.fromEntries(columnInputs().map((input, n) => [model.columns[n].name, valueOf(input)]));
+}
+
+function fillExample() {
+  columnInputs().forEach((input, n) => (input.value = model.row[model.columns[n].name]));
+  clearResult();
+}
+
+function columnField({ name, categories }, n) {
+  const kind = categories ? { type: "text", list: `categories-${n}`, autocapitalize: "off" } : { type: "number", step: "any" };
+  return [
+    el("label.field", { key: `${kind.type} ${name}` }, name, el("input", kind)),
+    categories && el("datalist", { id: kind.list }, categories.filter(Boolean).map((value) => el("option", { value }))),
+  ];
+}
+
+function rowForm() {
+  const onsubmit = (event) => (event.preventDefault(), predict(readRow));
+  return el("form.card.stack", { onsubmit, oninput: clearResult },
+    el("h2", "Input"),
+    el("div.grid", model.columns.map(columnField)),
+    el("p.muted.small", "An empty field is a missing value."),
+    el("div.row", el("button.primary", { type: "submit" }, "Predict"), el("button", { onclick: fillExample }, "Fill in an example")));
+}
+
+// Images
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose an image file.`));
+    reader.readAsDataURL(file);
+  });
+}
+
+function takeImage(file) {
+  if (!file) return;
+  const taken = (image = { name: file.name });
+  predict(async () => {
+    taken.url = await dataUrl(file);
+    draw();
+    return taken.url;
+  });
+}
+
+function preview(shown) {
+  const onerror = () => ((shown.isUnviewable = true), draw()); // such as a TIFF, which the server can read
+  return [
+    shown.isUnviewable ? el("p.muted", "No preview") : shown.url && el("img", { src: shown.url, alt: "The chosen image", onerror }),
+    el("p.text.small", shown.name),
+  ];
+}
+
+function imageForm() {
+  function onchange({ target }) {
+    takeImage(target.files[0]);
+    target.value = ""; // so that the same file can be chosen again
+  }
+  return el("div.card.stack", { key: "image" },
+    el("h2", "Input"),
+    el("div.drop.stack", image && preview(image), el("p.muted", "Choose an image, drop it here or paste it.")),
+    el("input", { id: "file", type: "file", accept: "image/*,.pgm,.ppm", hidden: true, onchange }),
+    el("div.row",
+      el("button.primary", { onclick: () => $("file").click() }, "Choose an image"),
+      el("button", { onclick: () => predict(() => image.url), "aria-disabled": !image?.url }, "Predict")));
+}
+
+/** The whole page takes files, because the browser would open one that is dropped beside the box in place of the page. */
+function onFiles(type, act) {
+  addEventListener(type, (event) => {
+    const transfer = event.dataTransfer ?? event.clipboardData;
+    if (!model?.image || !transfer?.types.includes("Files")) return;
+    event.preventDefault();
+    $("predict").classList.toggle("dragging", type === "dragover");
+    act?.(transfer.files[0]);
+  });
+}
+onFiles("dragover");
+onFiles("dragleave");
+onFiles("drop", takeImage);
+onFiles("paste", takeImage);
+
+// The prediction
+
+function probabilitiesView(probabilities) {
+  const ranked = Object.entries(probabilities).sort(([, a], [, b]) => b - a);
+  const toggle = () => ((showsAll = !showsAll), draw());
+  return [
+    ranked.slice(0, showsAll ? Infinity : TOP_LABELS).map(([label, probability]) =>
+      el("div.probability", { key: label }, el("span.text", label), el("span", percent(probability)), meter(probability))),
+    ranked.length > TOP_LABELS && el("button", { onclick: toggle }, showsAll ? `Show the top ${TOP_LABELS}` : `Show all ${number(ranked.length)} labels`),
+  ];
+}
+
+function resultView() {
+  if (!result) return el("p.muted", model.image && !image ? "Choose an image to see its prediction." : "Press Predict to see the prediction for this input.");
+  if (result.error) return el("p.note.bad", result.error);
+  if (!result.predictions) return el("p.muted", "Predicting…");
+  const [{ label, value, probabilities }] = result.predictions;
+  return [
+    el("p.prediction.text", label ?? number(value, 6)),
+    result.warnings.map((text) => el("p.note", text)),
+    probabilities && probabilitiesView(probabilities),
+  ];
+}
+
+function draw() {
+  render($("predict"), model && [
+    model.columns ? rowForm() : imageForm(),
+    el("div.card.stack", { id: "result", role: "status" }, el("h2.text", model.target ? `Predicted ${model.target}` : "Prediction"), resultView()),
+  ]);
+}
