@@ -8,6 +8,7 @@ from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import prose
 from trainkit.federated.admin import invite_link
 from trainkit.federated.app import coordinator_app
+from trainkit.federated.tickets import invite
 from trainkit.launch.hosting import open_coordinator
 from trainkit.web.address import Address
 from trainkit.web.server import running
@@ -47,6 +48,12 @@ class Hub:
         self._stack.close()
 
 
+def ask(hub, volunteer, job="j", **more):
+    """For a turn."""
+    body = {"volunteer": volunteer, "user": volunteer, **more}
+    return hub.http.post(f"/jobs/{job}/turns", json=body, headers={"x-invite": invite(SECRET)}).json()
+
+
 @pytest.fixture
 def hub():
     yield (hub := Hub())
@@ -55,7 +62,7 @@ def hub():
 
 @pytest.fixture
 def outsider(hub):
-    """With a job `j` that it has made: k is 2, and there are 3 rounds."""
+    """With a job `j` that it has made: k is 2, there are 3 rounds, and each waits for both updates."""
     outsider = hub.start()
-    assert outsider.create().status_code == 200
+    assert outsider.create(deadline=180).status_code == 200
     return outsider

@@ -11,17 +11,13 @@ import httpx
 import numpy as np
 import pytest
 
+from tests.federated.conftest import ask
 from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
 from trainkit.federated.job import Job
 from trainkit.federated.tickets import invite
 from trainkit.launch.volunteering import joined
 from trainkit.runs.rounds import RoundFolder
-
-
-def ask(hub, volunteer, job="j", **more):
-    body = {"volunteer": volunteer, "user": volunteer, **more}
-    return hub.http.post(f"/jobs/{job}/turns", json=body, headers={"x-invite": invite(SECRET)}).json()
 
 
 def test_turns_are_dealt_evenly_and_those_not_needed_wait(hub, outsider):
@@ -157,7 +153,7 @@ def test_a_volunteer_over_http_makes_the_very_weights_that_a_local_one_does(hub,
 
 def test_a_volunteer_rides_out_a_pause_and_a_restart(hub, spawn):
     outsider = hub.start()
-    outsider.create(target_rounds=2)
+    outsider.create(target_rounds=2, deadline=180)
     process = spawn("volunteer", hub.link, "--name", "Zoë", "--json")
     wait_for(lambda: outsider.get("/metrics")["open_updates"])
     outsider.set_status("paused")

@@ -6,6 +6,8 @@ from pydantic import model_validator
 
 from trainkit.config.section import BelowOne, Count, Positive, Section, key
 
+DEFAULT_DEADLINE = 180.0  # seconds
+
 
 class FederatedConfig(Section):
     volunteers: Count = key(4, "How many `run` and `resume` simulate. A coordinator takes all who come.", le=256)
@@ -13,8 +15,11 @@ class FederatedConfig(Section):
     rounds: Count | None = key(None, "Left out: what `train.steps` comes to, or 20.", le=99_999)
     local_steps: Count = key(20, "Steps that a volunteer makes in a round, each of `train.batch` examples.", le=10**6)
     shards: Count | None = key(None, "The parts that the training data is cut into. Left out: `k`.", le=10**5)
-    deadline: Positive = key(
-        180.0, "Seconds after its first update at which a round closes with what it has.", le=10**7
+    deadline: Positive | None = key(
+        None,
+        "Seconds after its first update at which a round closes with what it has. Default: 180, or 5 seconds after "
+        "the last volunteer who is present has delivered.",
+        le=10**7,
     )
     aggregator: Literal["mean", "median", "trimmed_mean", "clip"] = key("mean", "All but `mean` resist a bad minority.")
     trim: float = key(0.25, "The share that `trimmed_mean` drops at each end.", ge=0, lt=0.5)
@@ -27,6 +32,11 @@ class FederatedConfig(Section):
     keep_rounds: Count | Literal["all"] | None = key(
         None, "Newest rounds that keep what `aggregate` needs to work them out again; or `all`. Left out: 2 GB of them."
     )
+
+    @property
+    def longest_wait(self) -> float:
+        """Seconds after its first update by which a round has closed."""
+        return self.deadline or DEFAULT_DEADLINE
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

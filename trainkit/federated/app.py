@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.schema import filled
-from trainkit.federated import shards, tickets
+from trainkit.federated import desk, shards, tickets
 from trainkit.federated.card import recipe_of
 from trainkit.federated.coordinator import Coordinator
 from trainkit.federated.desk import Turn
@@ -45,6 +45,13 @@ class Asking(BaseModel):
     user: str = Field("anonymous", min_length=1, max_length=60, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")
     holds: int | None = None  # the shard that it has
     patience: float = Field(0, ge=0, le=20)  # seconds to wait for a turn before answering
+    heartbeats: bool = False  # whether it sends them while it holds a turn
+
+
+class Heartbeat(BaseModel):
+    round: int
+    task_id: str = Field(max_length=64)
+    shard: int = Field(ge=0)
 
 
 def coordinator_app(coordinator: Coordinator, address: Address, secret: str, admin_key: str) -> FastAPI:
@@ -70,8 +77,8 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
 
     def found(job_id: str, invite: str | None, to_train: bool = False) -> Hosted:
         hosted = coordinator.find(job_id)
-        if not (tickets.is_invited(secret, invite, job_id) if to_train else may_read(hosted, invite)):
-            raise Refusal(401, "This needs an invite that holds for the job. Ask its owner for a new link.")
+        if to_train or not may_read(hosted, invite):
+            tickets.invite_scope(secret, invite, [job_id])
         return hosted
 
     def state_of(hosted: Hosted) -> Response:
@@ -98,6 +105,11 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
             return page(STATIC)
         place = {"persistent": True, "data_dir": str(coordinator.root), "url": address.urls[0]}
         return reply({"ok": True, "jobs": len(coordinator.jobs), **place})
+
+    @app.get("/invite")
+    async def invite(job: str = "", x_invite: Text = None) -> Response:
+        """`job` is the one that the link names, which may have been deleted."""
+        return reply({"job": tickets.invite_scope(secret, x_invite, [job, *coordinator.jobs])})
 
     @app.get("/jobs")
     async def jobs(x_invite: Text = None) -> Response:
@@ -158,7 +170,7 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
             card, dealt = hosted.card, f"The job is {hosted.card['status']}."
             if opened := hosted.running_job:
                 now = opened.standing
-                offer = hosted.desk.deal(opened, now, asking.volunteer, asking.holds, time.time())
+                offer = hosted.desk.deal(opened, now, asking.volunteer, asking.holds, time.time(), asking.heartbeats)
                 if isinstance(offer, Turn):
                     return reply(_turn(secret, job_id, opened, now, asking, offer))
                 dealt = offer
@@ -170,6 +182,13 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
                 if not await request.is_disconnected():
                     continue
             return reply({"status": card["status"], "round": card["round"], "wait": dealt})
+
+    @app.post("/jobs/{job_id}/turns/{volunteer}/heartbeat")
+    async def heartbeat(job_id: str, volunteer: str, beat: Heartbeat, x_invite: Text = None) -> Response:
+        hosted = found(job_id, x_invite, to_train=True)
+        if (opened := hosted.running_job) and (now := opened.standing).round == beat.round:
+            hosted.desk.heartbeat(now, volunteer, beat.task_id, beat.shard, time.time())
+        return reply({"ok": True})
 
     @app.delete("/jobs/{job_id}/turns/{volunteer}")
     async def leave(job_id: str, volunteer: str, x_invite: Text = None) -> Response:
@@ -237,6 +256,7 @@ def _turn(secret: str, job_id: str, job: Job, now: Standing, asking: Asking, tur
         "seed": seed_of(config, turn.shard, turn.repeat),
         "weights": now.sha256,
         "recipe": job.recipe_id,
+        "heartbeat_every": desk.HEARTBEAT_EVERY,
         "rates": [
             filled(config.optim.lr) * rate_factor(config.optim, step, filled(config.train.steps)) for step in in_round
         ],
@@ -258,6 +278,7 @@ def _metrics(hosted: Hosted, job: Job) -> dict[str, Any]:
                 "round": record["round"] + 1,
                 **{key: record["result"].get(key) for key in ("val_loss", "val_acc")},
                 "updates": len(record["updates"]),
+                "closed_by": record["closed_by"],
                 "ts": record["ts"],
             }
             for record in records

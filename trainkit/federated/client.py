@@ -1,6 +1,7 @@
 """Talking to a coordinator. No torch."""
 
 import time
+from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -40,8 +41,7 @@ class Client:
         self, method: str, *path: object, headers: dict[str, str] | None = None, **options: Any
     ) -> httpx.Response:
         """Every request of the protocol may be repeated, so a lost reply does no harm. A 4xx raises `Refusal`."""
-        url = "/".join([self.url, *(quote(str(part), safe="") for part in path)])
-        headers = (headers or {}) | ({"x-invite": quote(self.invite)} if self.invite else {})
+        url, headers = self._url_of(path), (headers or {}) | self._invite_header
         start, wait, is_lost = time.monotonic(), 0.2, False
         while True:
             try:
@@ -64,6 +64,18 @@ class Client:
         if not response.is_success:
             raise Refusal(response.status_code, _detail(response))
         return response
+
+    def notify(self, *path: object, json: object) -> None:
+        """POST once, and ignore the outcome. It may be called from another thread."""
+        with suppress(httpx.HTTPError):
+            self._http.post(self._url_of(path), headers=self._invite_header, json=json, timeout=5)
+
+    @property
+    def _invite_header(self) -> dict[str, str]:
+        return {"x-invite": quote(self.invite)} if self.invite else {}
+
+    def _url_of(self, path: tuple[object, ...]) -> str:
+        return "/".join([self.url, *(quote(str(part), safe="") for part in path)])
 
 
 def _detail(response: httpx.Response) -> str:

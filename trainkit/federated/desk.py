@@ -1,15 +1,26 @@
-"""Dealing out a round's turns, so that nobody computes an update for which the round has no place."""
+"""Handing out a round's turns, so that nobody computes an update for which the round has no place.
+
+Who holds a turn also tells when a round has nobody left to wait for.
+"""
 
 import collections
+import math
 import secrets
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
 
+from trainkit.base import units
+from trainkit.config.federated import DEFAULT_DEADLINE
 from trainkit.config.schema import filled
 from trainkit.federated.job import Job, Standing
 
-REFUSED_WAIT = 30.0  # seconds before a volunteer whose update was refused gets another turn in the round
-SHORTEST_HOLD = 10.0  # seconds
-PRESENT = 30.0  # seconds since a volunteer last asked, within which it counts as there
+# All in seconds.
+REFUSED_WAIT = 30.0  # before a volunteer whose update was refused gets another turn in the round
+SHORTEST_HOLD = 10.0
+PRESENT = 30.0  # since a volunteer last asked, within which it counts as there
+HEARTBEAT_EVERY = 2.0
+HEARTBEAT_TIMEOUT = 15.0  # without a heartbeat, after which a turn is free. A client retries at least every 10.
+IDLE_WAIT = 5.0  # with no turn held, after which a round that has an update closes
 
 
 @dataclass(frozen=True)
@@ -18,69 +29,132 @@ class Turn:
     shard: int
     repeat: int  # how many were dealt this shard before, in this round
     since: float
+    heard_at: float | None = None  # its last heartbeat; None if its volunteer sends none
+
+    @property
+    def lapses_at(self) -> float:
+        return math.inf if self.heard_at is None else self.heard_at + HEARTBEAT_TIMEOUT
 
 
 class Desk:
     """It is kept in memory alone. After a restart a few more may train than are needed, and nothing is lost."""
 
     def __init__(self) -> None:
-        self._round = ""  # the generation that the turns are for
-        self._turns: dict[str, Turn] = {}  # by volunteer
+        self._lock = threading.RLock()  # routes hand out turns, and another thread closes rounds
+        self._round = ""  # the checkpoint that the turns are for
+        self._turns: dict[str, Turn] = {}  # by volunteer. A lapsed one stays, since its heartbeats may come again.
         self._dealt: collections.Counter[int] = collections.Counter()
         self._lengths: collections.deque[float] = collections.deque(maxlen=50)  # of the latest turns, in seconds
         self._seen: dict[str, float] = {}
         self._left: dict[str, float] = {}
+        self._busy_until = 0.0  # the round does not count as idle before this time
 
-    def deal(self, job: Job, standing: Standing, volunteer: str, holds: int | None, now: float) -> Turn | str:
+    def deal(
+        self, job: Job, standing: Standing, volunteer: str, holds: int | None, now: float, heartbeats: bool = False
+    ) -> Turn | str:
         """A turn, or why there is none yet. One who asks again gets the same turn. `holds` is the shard that it has."""
-        self._catch_up(job, standing, now)
-        if volunteer in self._left:
-            return "You have left this job. To come back, ask as a new volunteer."
-        if job.ends_at(standing.state):
-            return "The last round has closed."
-        self._seen[volunteer] = now
-        if volunteer in self._turns:
-            return self._turns[volunteer]
-        k, accepted = filled(job.rules.k), standing.accepted
-        own = [entry for entry in standing.entries if entry["volunteer"] == volunteer]
-        if any("file" in entry for entry in own):
-            left = max(0, job.closes_at - now) if job.standing is standing else 0
-            return f"Your update is in. The round has {len(accepted)} of {k}, and closes in {left:.0f} s at the latest."
-        if own and now - own[-1]["ts"] < min(REFUSED_WAIT, job.rules.deadline):
-            return "Your last update was refused. You get another turn soon."
-        if len(accepted) + len(self._turns) >= k:
-            return "This round has all the volunteers that it needs. You are in line for the next."
-        busy = collections.Counter([*(entry["shard"] for entry in accepted), *(t.shard for t in self._turns.values())])
-        shard = min(
-            range(filled(job.rules.shards)), key=lambda one: (job.shard_use[one] + busy[one], busy[one], one != holds)
-        )
-        self._turns[volunteer] = Turn(secrets.token_hex(12), shard, max(busy[shard], self._dealt[shard]), now)
-        self._dealt[shard] = self._turns[volunteer].repeat + 1
-        return self._turns[volunteer]
+        with self._lock:
+            self._catch_up(standing, now)
+            if volunteer in self._left:
+                return "You have left this job. To come back, ask as a new volunteer."
+            if job.ends_at(standing.state):
+                return "The last round has closed."
+            self._seen[volunteer], heard_at = now, now if heartbeats else None
+            reserved = self._reserved(job, now)
+            if volunteer in reserved:
+                self._turns[volunteer] = replace(reserved[volunteer], heard_at=heard_at)
+                return self._turns[volunteer]
+            self._turns.pop(volunteer, None)
+            own = [entry for entry in standing.entries if entry["volunteer"] == volunteer]
+            if any("file" in entry for entry in own):
+                return self._after_delivery(job, standing, now)
+            if own and now - own[-1]["ts"] < min(REFUSED_WAIT, job.rules.longest_wait):
+                return "Your last update was refused. You get another turn soon."
+            if len(standing.accepted) + len(reserved) >= filled(job.rules.k):
+                return "This round has all the volunteers that it needs. You are in line for the next."
+            busy = collections.Counter(entry["shard"] for entry in standing.accepted)
+            busy.update(turn.shard for turn in reserved.values())
+            shards = range(filled(job.rules.shards))
+            shard = min(shards, key=lambda one: (job.shard_use[one] + busy[one], busy[one], one != holds))
+            turn = Turn(secrets.token_hex(12), shard, max(busy[shard], self._dealt[shard]), now, heard_at)
+            self._turns[volunteer], self._dealt[shard] = turn, turn.repeat + 1
+            return turn
+
+    def heartbeat(self, standing: Standing, volunteer: str, task_id: str, shard: int, now: float) -> None:
+        """For a turn of the open round. One that was handed out before a restart becomes known again."""
+        with self._lock:
+            self._catch_up(standing, now)
+            if volunteer not in self._left:
+                turn = self._turns.get(volunteer) or Turn(task_id, shard, 0, now)
+                self._turns[volunteer] = replace(turn, heard_at=now)
 
     def returned(self, volunteer: str, now: float) -> None:
-        if volunteer in self._turns:
-            self._lengths.append(now - self._turns[volunteer].since)
+        with self._lock:
+            if volunteer in self._turns:
+                self._lengths.append(now - self._turns[volunteer].since)
 
     def leave(self, volunteer: str, now: float) -> None:
         """It is remembered, because its last request for a turn may still be waiting, or on its way."""
-        self._turns.pop(volunteer, None)
-        self._seen.pop(volunteer, None)
-        self._left = {other: at for other, at in self._left.items() if now - at < PRESENT} | {volunteer: now}
+        with self._lock:
+            if self._turns.pop(volunteer, None):  # one who is in line may take it
+                self._busy_until = max(self._busy_until, now)
+            self._seen.pop(volunteer, None)
+            self._left = {other: at for other, at in self._left.items() if now - at < PRESENT} | {volunteer: now}
+
+    def resume(self, standing: Standing, now: float) -> None:
+        """After a restart or a pause, a round that has begun waits until its volunteers have had time to come back."""
+        with self._lock:
+            self._catch_up(standing, now)
+            if standing.accepted or self._turns:
+                self._busy_until = now + HEARTBEAT_TIMEOUT
 
     def present(self, now: float) -> int:
-        self._seen = {volunteer: at for volunteer, at in self._seen.items() if now - at < PRESENT}
-        return len(self._seen.keys() | self._turns.keys())
+        with self._lock:
+            self._seen = {volunteer: at for volunteer, at in self._seen.items() if now - at < PRESENT}
+            lapsed = {volunteer for volunteer, turn in self._turns.items() if now >= turn.lapses_at}
+            return len((self._seen.keys() | self._turns.keys()) - lapsed)
 
-    def _catch_up(self, job: Job, standing: Standing, now: float) -> None:
-        """A turn that takes three times as long as the slowest lately is dealt to another. It may still come first."""
-        if standing.generation.name != self._round:
-            self._round, self._turns, self._dealt = standing.generation.name, {}, collections.Counter()
-            self.present(now)
-        held_for = min(job.rules.deadline, max(SHORTEST_HOLD, 3 * max(self._lengths, default=job.rules.deadline)))
-        ended = {entry["task_id"] for entry in standing.entries}
-        self._turns = {
+    def idle_at(self, job: Job, now: float) -> float:
+        """When the open round closes for want of volunteers, unless one is heard from. Infinity if it does not."""
+        with self._lock:
+            standing = job.standing
+            # Holders of an outside issuer's tickets train without asking, so nobody knows whether any are at work.
+            has_outsiders = job.shard_use[None] or any(entry["volunteer"] is None for entry in standing.entries)
+            if job.rules.deadline is not None or has_outsiders or not standing.accepted:
+                return math.inf
+            self._catch_up(standing, now)
+            ends = [*(entry["ts"] for entry in standing.entries), *(turn.lapses_at for turn in self._turns.values())]
+            return max(self._busy_until, *ends) + IDLE_WAIT
+
+    def _after_delivery(self, job: Job, standing: Standing, now: float) -> str:
+        count = f"Your update is in. The round has {len(standing.accepted)} of {job.rules.k}"
+        if job.standing is not standing or job.is_full:
+            return f"{count}, and is closing."
+        if training := sum(now < turn.lapses_at for turn in self._turns.values()):
+            others = units.plural(training, "other volunteer")
+            return f"{count}, and waits for {others}, for {max(0, job.closes_at - now):.0f} s at most."
+        left = max(0, min(job.closes_at, self.idle_at(job, now)) - now)
+        return f"{count}, and closes in {left:.0f} s unless others join."
+
+    def _reserved(self, job: Job, now: float) -> dict[str, Turn]:
+        """The turns whose places are not given to others. An overdue one may still come first.
+
+        With heartbeats a turn is overdue only after minutes, in case its training hangs. Without, it is once it has
+        taken three times as long as the slowest lately.
+        """
+        longest, slowest = job.rules.longest_wait, max(self._lengths, default=math.inf)
+        silent = min(longest, max(SHORTEST_HOLD, 3 * slowest))
+        live = max(DEFAULT_DEADLINE, longest, 3 * max(self._lengths, default=0))
+        return {
             volunteer: turn
             for volunteer, turn in self._turns.items()
-            if turn.task_id not in ended and now - turn.since < held_for
+            if now < turn.lapses_at and now - turn.since < (silent if turn.heard_at is None else live)
         }
+
+    def _catch_up(self, standing: Standing, now: float) -> None:
+        if standing.generation.name != self._round:
+            self._round, self._turns, self._dealt = standing.generation.name, {}, collections.Counter()
+            self._busy_until = 0.0
+            self.present(now)
+        ended = {entry["task_id"] for entry in standing.entries}
+        self._turns = {volunteer: turn for volunteer, turn in self._turns.items() if turn.task_id not in ended}

@@ -27,6 +27,11 @@ from trainkit.training.journal import Diverged, attempt_record
 
 SetUp = Callable[[RunFolder, Overrides], Setup]  # opens a run's data and code
 RETRY = 5.0  # seconds between tries to close a round, on a full disk
+_CLOSED_EARLY = {
+    "deadline": "  (closed at its deadline)",
+    "idle": "  (closed as nobody else was training)",
+    "command": "  (closed by `aggregate`)",
+}
 
 
 class Hosted:
@@ -98,7 +103,7 @@ class Hosted:
 
     def needs_attention(self) -> bool:
         job = self.running_job
-        is_due = job is not None and time.time() >= self._retry_at and (job.is_full or time.time() >= job.closes_at)
+        is_due = job is not None and time.time() >= self._retry_at and self._reason_to_close(job) is not None
         return is_due or (job is not None and (self.run.dir / STOP).exists()) or requests.are_waiting(self.run.dir)
 
     def attend(self) -> None:
@@ -159,6 +164,7 @@ class Hosted:
         except BaseException as error:
             self._rest("failed", error=explain(error), goes_on=True)
             raise
+        self.desk.resume(job.standing, time.time())
         self._publish()
         self._say(f"running, at round {job.standing.round} of {job.rules.rounds}")
         if job.is_done:
@@ -172,8 +178,16 @@ class Hosted:
         self._mirror_now()
 
     def _close_if_due(self) -> None:
-        if (job := self.running_job) and (job.is_full or time.time() >= job.closes_at):
-            self._close("k" if job.is_full else "deadline")
+        if (job := self.running_job) and (reason := self._reason_to_close(job)):
+            self._close(reason)
+
+    def _reason_to_close(self, job: Job) -> str | None:
+        """As the round's record gives it in `closed_by`; None while the round stays open."""
+        if job.is_full:
+            return "k"
+        if (now := time.time()) >= job.closes_at:
+            return "deadline"
+        return "idle" if now >= self.desk.idle_at(job, now) else None
 
     def _close(self, reason: str) -> None:
         try:
@@ -182,7 +196,8 @@ class Hosted:
             self._rest("failed", error=str(error), diverged=True)
             raise
         names = ", ".join(repr(update["user"])[:40] for update in record["updates"][:8])
-        self._say(f"round {record['round']}  val_loss {record['result']['val_loss']:.4f}  from {names}")
+        loss = record["result"]["val_loss"]
+        self._say(f"round {record['round']}  val_loss {loss:.4f}  from {names}{_CLOSED_EARLY.get(reason, '')}")
         self._rest("completed") if self.job.is_done else self._publish()
 
     def _receipt(self, entry: Entry) -> dict[str, Any]:

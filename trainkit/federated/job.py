@@ -100,7 +100,7 @@ class Job:
     @property
     def closes_at(self) -> float:
         """The time of the open round's deadline."""
-        return min((entry["ts"] + self.rules.deadline for entry in self.standing.accepted), default=math.inf)
+        return min((entry["ts"] + self.rules.longest_wait for entry in self.standing.accepted), default=math.inf)
 
     @property
     def frozen(self) -> list[memoryview]:

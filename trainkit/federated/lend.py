@@ -3,8 +3,9 @@
 import json
 import math
 import secrets
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,9 @@ class Lender:
         try:
             while turn := self._next_turn():
                 try:
-                    if receipt := self._take(turn):
+                    with self._sending_heartbeats(turn):
+                        receipt = self._take(turn)
+                    if receipt:
                         refusals, self.status = 0, receipt["receipt"]["status"]
                         yield receipt
                 except Refusal as refusal:
@@ -68,6 +71,7 @@ class Lender:
             "user": self._user,
             "holds": self._shard and self._shard[0],
             "patience": 1,
+            "heartbeats": True,
         }
         told = None
         while True:
@@ -83,6 +87,23 @@ class Lender:
             if told != (told := (turn["round"], self.status)):
                 say(f"round {turn['round']}  waiting. {printable(turn['wait'])}")
             asking["patience"] = PATIENCE
+
+    @contextmanager
+    def _sending_heartbeats(self, turn: dict[str, Any]) -> Iterator[None]:
+        """From a thread, since one step or one download may take longer than the coordinator waits."""
+        ended = threading.Event()
+        body = {"round": turn["round"], "task_id": turn["ticket"]["task_id"], "shard": turn["shard"]}
+
+        def send() -> None:
+            while not ended.wait(turn["heartbeat_every"]):
+                self._client.notify(*self._job, "turns", self._id, "heartbeat", json=body)
+
+        if "heartbeat_every" in turn:  # an older coordinator takes none
+            threading.Thread(target=send, name="trainkit-heartbeat", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def _take(self, turn: dict[str, Any]) -> dict[str, Any] | None:
         if self._recipe != turn["recipe"]:

@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -46,7 +47,7 @@ class CreateJob(Ticket):
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     compress: str = "none"
-    deadline: float = 180.0
+    deadline: float | None = None
 
 
 class Dealt(Ticket):
@@ -105,9 +106,29 @@ def invite(secret: str, job: str = EVERY_JOB, expiry: int = 0) -> str:
     return f"{expiry:x}-{sign(secret, {'kind': 'invite', 'job': job, 'exp': expiry})[:32]}"
 
 
-def is_invited(secret: str, code: str | None, job: str) -> bool:
-    if not (parts := re.fullmatch(r"([0-9a-f]{1,12})-[0-9a-f]{32}", code or "")):
-        return False
+def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
+    """The one of `jobs` that an invite holds for, or `EVERY_JOB`. If it holds for none, a 401 says why."""
+    if not code:
+        raise Refusal(401, "This needs an invite. Ask the job's owner for a link.")
+    if not (parts := re.fullmatch(r"([0-9a-f]{1,12})-[0-9a-f]{32}", code)):
+        raise Refusal(401, "The invite is incomplete or garbled. Copy the whole link that the job's owner sent.")
     expiry = int(parts[1], 16)
-    is_ours = any(matches(code, invite(secret, scope, expiry)) for scope in (job, EVERY_JOB))
-    return is_ours and (not expiry or time.time() < expiry)
+    scope = next((job for job in (EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry))), None)
+    if scope is None:
+        raise Refusal(
+            401,
+            "The invite is wrong: it was mistyped, is for another job or coordinator, or has been withdrawn. "
+            "Ask the job's owner for a new link.",
+        )
+    if expiry and time.time() >= expiry:
+        when = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(expiry))
+        raise Refusal(401, f"The invite expired on {when}. Ask the job's owner for a new link.")
+    return scope
+
+
+def is_invited(secret: str, code: str | None, job: str) -> bool:
+    try:
+        invite_scope(secret, code, [job])
+    except Refusal:
+        return False
+    return True
