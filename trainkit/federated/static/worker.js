@@ -16,11 +16,17 @@ function randomFrom(seed) {
   };
 }
 
-function train(model, update, shard, turn, dropout) {
+/** Let the heartbeat's timer run. A message, unlike a timeout, is not delayed in a background tab. */
+function yieldToTimers() {
+  const { port1, port2 } = new MessageChannel();
+  return new Promise((resolve) => ((port1.onmessage = () => (port1.close(), resolve())), port2.postMessage(null)));
+}
+
+async function train(model, update, shard, turn, dropout) {
   const random = randomFrom(turn.seed + 7919 * turn.round), width = model.inputs.length / model.n;
   const order = Int32Array.from({ length: shard.n }, (_, index) => index), targets = new Int32Array(model.n);
   let drawn = 0, total = 0, shownAt = 0;
-  turn.rates.forEach((rate, step) => {
+  for (const [step, rate] of turn.rates.entries()) {
     model.inputs.fill(0);
     for (let row = 0; row < model.n; row++) { // shuffled as it is drawn, so no example comes twice before all have
       const place = drawn++ % shard.n, other = place + Math.floor(random() * (shard.n - place));
@@ -30,18 +36,21 @@ function train(model, update, shard, turn, dropout) {
     }
     total += model.backward(targets, dropout, random);
     update(rate);
-    if (performance.now() > shownAt + 100) (shownAt = performance.now()), say(`Training in round ${turn.round}.`, step / turn.rates.length);
-  });
+    if (performance.now() < shownAt + 100) continue;
+    say(`Training in round ${turn.round}.`, step / turn.rates.length);
+    await yieldToTimers();
+    shownAt = performance.now();
+  }
   return total / turn.rates.length;
 }
 
 async function lend({ base, invite, job, volunteer, user }) {
   /** Every request may be repeated, so a lost connection or a restart only costs time. */
-  async function ask(route, options = {}) {
+  async function ask(route, { timeout = 300000, ...options } = {}) {
     for (let wait = 300; ; wait = Math.min(1.5 * wait, 10000)) {
       try {
         const headers = { "x-invite": invite, ...options.headers };
-        const response = await fetch(`${base}/${route}`, { ...options, headers, signal: AbortSignal.timeout(300000) });
+        const response = await fetch(`${base}/${route}`, { ...options, headers, signal: AbortSignal.timeout(timeout) });
         if (response.status < 500 && response.status !== 429) return { status: response.status, body: await response.arrayBuffer() };
       } catch { /* said below */ }
       say("The coordinator does not answer. Trying again.");
@@ -55,16 +64,27 @@ async function lend({ base, invite, job, volunteer, user }) {
     return reply;
   }
 
-  let kit = null, shard = null, weights = null, sha256 = "", patience = 1, refusals = 0;
+  const post = (body) => ({ method: "POST", headers: { "x-invite": invite, "content-type": "application/json" }, body: JSON.stringify(body) });
+
+  /** They are sent from here and not from the page, whose timers a background tab slows to one a minute. */
+  function startHeartbeats({ round, shard, ticket, heartbeat_every: seconds }) {
+    const beat = post({ round, shard, task_id: ticket.task_id });
+    const send = () => fetch(`${base}/turns/${volunteer}/heartbeat`, { ...beat, signal: AbortSignal.timeout(5000) }).catch(() => {});
+    return setInterval(send, 1000 * seconds);
+  }
+
+  let kit = null, shard = null, weights = null, sha256 = "", patience = 1, refusals = 0, heartbeats, lastRound;
   for (;;) {
-    const body = JSON.stringify({ volunteer, user, holds: shard?.number, patience });
-    const turn = parsed(await need("turns", { method: "POST", headers: { "content-type": "application/json" }, body }));
+    clearInterval(heartbeats);
+    const asking = post({ volunteer, user, holds: shard?.number, patience, heartbeats: true });
+    const turn = parsed(await need("turns", { ...asking, timeout: 40000 }));
     if (["done", "cancelled"].includes(turn.status)) return `The job is ${turn.status}. Thank you.`;
-    patience = turn.ticket ? 1 : 10;
     if (!turn.ticket) {
       say(turn.wait);
+      patience = turn.status === "running" && turn.round === lastRound ? 1 : 10; // the first wait counts down the seconds
       continue;
     }
+    [patience, lastRound, heartbeats] = [0, turn.round, startHeartbeats(turn)];
     if (kit?.recipe !== turn.recipe) {
       const { config } = parsed(await need("recipe")), model = new Mlp(job.layers, config.train.batch);
       kit = { recipe: turn.recipe, config, model, update: optimizer(model, config.optim), unsent: new Float32Array(model.weights.length) };
@@ -82,7 +102,7 @@ async function lend({ base, invite, job, volunteer, user }) {
     if (sha256 !== turn.weights) continue; // the round closed meanwhile
 
     model.weights.set(weights);
-    const started = performance.now(), loss = train(model, kit.update, shard, turn, config.model.dropout);
+    const started = performance.now(), loss = await train(model, kit.update, shard, turn, config.model.dropout);
     const rate = (1000 * turn.rates.length * model.n) / (performance.now() - started);
     const unsent = config.federated.compress === "int8" && model.weights.map((weight, i) => weight - weights[i] + kit.unsent[i]);
     const message = pack({ round: turn.round, base: sha256, form: unsent ? "int8" : "float32" }, unsent ? quantise(unsent) : [model.weights]);
