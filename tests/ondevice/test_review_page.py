@@ -244,6 +244,18 @@ def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, 
     assert saved(review) == [(name, "fern"), (name, "oak"), (name, "fern")]
 
 
+def test_undoing_a_review_that_was_learnt_says_that_the_model_keeps_it(plants, serve, visit):
+    _, url = serve(plants, rows_inbox())
+    page = visit(url)
+    name, guess = name_in_view(page), page.locator("#guess").text_content()
+    page.keyboard.press("Enter")
+    Person(visit, has_phone=False).press(page.locator("#learn"))
+    expect(page.locator("#outcome")).to_contain_text("Promoted")
+    page.keyboard.press("Backspace")
+    expect(page.locator("#item")).to_contain_text(f"already learnt as “{guess}”, and the model keeps that")
+    assert name_in_view(page) == name
+
+
 def test_a_number_is_typed_as_it_is(serve, visit):
     review, url = serve(table_model([str(number) for number in range(11)]), "inbox.csv")
     page = visit(url)
