@@ -23,7 +23,8 @@ def log_of(name, content):
     return Log(Path(name))
 
 
-VALUES = st.one_of(st.none(), st.integers(-5, 5), st.floats(-10, 10))
+NUMBERS = st.one_of(st.none(), st.booleans(), st.integers(-5, 5), st.floats(-10, 10))
+VALUES = st.one_of(NUMBERS, st.tuples(NUMBERS), st.fixed_dictionaries({"a": NUMBERS}))
 ROWS = st.one_of(
     st.fixed_dictionaries({"step": st.integers(0, 12)}, optional={"loss": VALUES, "mine": VALUES}),
     st.fixed_dictionaries({"step": st.integers(0, 12), "rewind": st.just("resume")}),
@@ -53,7 +54,7 @@ def test_a_resume_in_a_csv_drops_the_earlier_rows_from_its_step_on():
     assert curve(log, "val", View())["not_finite"] == []  # an empty cell is no fault
 
 
-CLEAN = "step,loss,note\n1,2.5,a\n2,-0.5,b\n"
+CLEAN = "step,loss,note\n1,2.5,\n2,-0.5,n/a\n"
 
 
 @pytest.mark.parametrize(
@@ -65,8 +66,9 @@ CLEAN = "step,loss,note\n1,2.5,a\n2,-0.5,b\n"
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ", ").replace("step", "Step"),
-        'My run\n\n"step","loss","note",\n"1","2.5","a, b",\n\n,,,\n"2","-0.5","b",\n',
+        'My run\n\n"step","loss","note, if any",\n"1","2.5","",\n\n,,,\n"2","-0.5","",\n',
         "step,loss\n1,tensor(2.5)\nloss,step\n-0.5,2\n",
+        'step,loss\n1,[2.5]\n2,"tensor([-0.5], grad_fn=<MeanBackward0>)"\n',
     ],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(content):
@@ -76,15 +78,17 @@ def test_a_csv_reads_the_same_however_it_was_saved(content):
 
 def test_lines_that_are_no_rows_are_counted_and_the_rest_are_kept():
     lines = ['{"step":1,"loss":1}', '{"step":2,"lo', "[]", '{"step":"x"}', '{"step":NaN}', "[" * 9999]
-    log = log_of("metrics.jsonl", "\n".join([*lines, '{"step":3,"loss":NaN,"word":"x","big":1e999}\n']))
+    log = log_of("metrics.jsonl", "\n".join([*lines, '{"step":3,"loss":NaN,"big":1e999}\n']))
     assert table_of(log) == {"step": [1, 3], "loss": [1, None], "big": [None, None]}
     assert log.notes() == ["5 of the lines in metrics.jsonl could not be read, and are left out."]
 
 
-def test_a_cell_that_is_no_number_is_named_unless_its_column_is_text():
-    log = log_of("log.csv", "step;loss;note\n1.000;1.234,5;a\n2.000;(1,5);b\n")
-    assert table_of(log) == {"step": [1000, 2000], "loss": [1234.5, None]}
-    assert log.notes() == ["log.csv: cells under loss that are no plain numbers, such as '(1,5)', are left out."]
+def test_in_a_csv_bools_are_charted_and_cells_that_are_no_numbers_are_named():
+    log = log_of("log.csv", "step;loss;note;best\n1.000;1.234,5;a;True\n2.000;(1,5);b;false\n")
+    assert table_of(log) == {"step": [1000, 2000], "loss": [1234.5, None], "best": [1, 0]}
+    assert log.notes() == [
+        'Values in log.csv that are not single numbers are not charted: note (such as "a"), loss (such as "(1,5)").'
+    ]
 
 
 def test_only_what_was_appended_is_read_unless_the_file_was_rewritten():

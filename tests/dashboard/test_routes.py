@@ -142,9 +142,9 @@ def test_the_download_is_csv_that_runs_no_formula(client):
     assert [[row[0], *row[2:]] for row in rows] == [["step", "'=cmd()", "loss"], ["0", "1.5", "-2"], ["1", "", ""]]
 
 
-def test_a_loop_of_ones_own_logs_sounds_and_pictures(client):
-    tone, picture = torch.tensor([0.0, 0.5, -1.0]), np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
-    items = [{"audio": (tone, 8000), "reference": "a"}, {"image": picture}, {"image": torch.ones(3, 2, 5)}, "plain"]
+def test_a_loop_of_ones_own_logs_audio_and_images(client):
+    tone, image = torch.tensor([0.0, 0.5, -1.0]), np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+    items = [{"audio": (tone, 8000), "reference": "a"}, {"image": image}, {"image": torch.ones(3, 2, 5)}, "plain"]
     with trainkit.Run("speech", {}) as run:
         run.log(step=7, loss=1)
         run.log_predictions(items, ["a", {"label": "b"}, "c", "d"])
@@ -160,8 +160,40 @@ def test_a_loop_of_ones_own_logs_sounds_and_pictures(client):
 
     with wave.open(fetched(0, "audio")) as sound:
         assert (sound.getframerate(), np.frombuffer(sound.readframes(9), "<i2").tolist()) == (8000, [0, 16384, -32767])
-    assert np.array_equal(Image.open(fetched(1, "image")), picture)
+    assert np.array_equal(Image.open(fetched(1, "image")), image)
     assert np.array_equal(Image.open(fetched(2, "image")), np.full((2, 5, 3), 255))
+
+
+def test_dicts_one_element_arrays_and_bools_get_a_curve_and_a_column_and_the_rest_a_note(client):
+    with trainkit.Run("mine", {}) as run:
+        run.log(loss=np.array([2.5]), acc={"cat": 0.5, "dog": {"pug": torch.ones(1, 1)}}, best=True, sizes=[1, 2])
+        run.log(loss=1.5, best=np.False_, stage="warm-up")
+    reply = client.get(f"/api/run/{run.run_id}/curves").json()
+    expected = {"loss": [2.5, 1.5], "acc.cat": [0.5], "acc.dog.pug": [1], "best": [1, 0]}
+    assert {name: curve["y"] for name, curve in reply["curves"].items()} == expected
+    assert reply["notes"] == [
+        "Values in metrics.jsonl that are not single numbers are not charted: "
+        'sizes (such as [1, 2]), stage (such as "warm-up").'
+    ]
+    rows = [row[2:] for row in csv.reader(io.StringIO(client.get(f"/api/run/{run.run_id}/metrics.csv").text))]
+    assert rows == [list(expected), ["2.5", "0.5", "1", "1"], ["1.5", "", "", "0"]]
+
+
+def test_a_resumed_loop_never_shows_the_predictions_of_the_undone_attempt(client):
+    def train(run, steps, evaluated, output):
+        for step in steps:
+            run.log(step=step, loss=1)
+            if step in evaluated:
+                run.log_predictions(["item"], [output])
+        return {one["step"]: one["hyps"][0] for one in client.get(f"/api/run/{run.run_id}/samples").json()["evals"]}
+
+    with trainkit.Run("mine", {}) as first:
+        assert train(first, range(1, 10), (3, 6, 9), "old") == {3: "old", 6: "old", 9: "old"}
+    with trainkit.Run("mine", {}, resume_id=first.run_id) as run:
+        assert train(run, [4], (), "new") == {3: "old"}
+        assert train(run, range(5, 13), (8, 12), "new") == {3: "old", 8: "new", 12: "new"}
+        assert train(run, range(9, 14), (), "new") == {3: "old", 8: "new"}  # it may go back within an attempt too
+    assert json.loads((run.dir / "predictions/undone/step_9.json").read_text())["outputs"] == ["old"]
 
 
 @pytest.mark.parametrize(

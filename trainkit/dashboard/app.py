@@ -13,6 +13,7 @@ from fastapi import FastAPI, HTTPException, Query
 from starlette.responses import FileResponse, Response, StreamingResponse
 
 from trainkit.base import files
+from trainkit.base.console import command_line
 from trainkit.base.csv_out import csv_text
 from trainkit.config.changes import flatten
 from trainkit.dashboard import samples
@@ -21,7 +22,7 @@ from trainkit.dashboard.log import Array
 from trainkit.dashboard.machine import Machine
 from trainkit.dashboard.watch import Watch, Watched
 from trainkit.runs.folder import STOP, RunFolder
-from trainkit.runs.locate import command
+from trainkit.runs.locate import command, runs_root
 from trainkit.runs.manage import generations
 from trainkit.runs.metrics import plain
 from trainkit.runs.predictions import MEDIA_TYPES
@@ -34,6 +35,7 @@ STATIC = Path(__file__).parent / "static"
 
 def dashboard(root: Path, machine: Machine, address: Address, token: str | None) -> FastAPI:
     app, watch = new_app("trainkit dashboard", address, Rules(token), STATIC), Watch(root)
+    start_command = _start_command(root)
 
     def found(name: str) -> Watched:
         if (run := watch.find(name)) is None:
@@ -54,7 +56,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
     def runs(v: str = "") -> Response:
         summaries = watch.summaries()
         version = f"{hash(tuple((run['version'], run['step'], run['best_loss']) for run in summaries)):x}"
-        listing = {"unchanged": True} if v == version else {"runs": summaries}
+        listing = {"unchanged": True} if v == version else {"runs": summaries, "start_command": start_command}
         return reply({"now": time.time(), "root": str(root), "version": version, **listing})
 
     @app.get("/api/run/{name}")
@@ -85,6 +87,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
             places = log.seconds_at(steps) if view.by_time else steps
             drawn = [one for one in log.metrics if metric is None or one in metric]
             torn = bool(log.tail.unfinished.strip()) and run.summary["state"] != "running"
+            torn_note = f"The last line of {log.tail.path.name} has no end, so it is left out."
             return reply(
                 {
                     "metrics": log.metrics,
@@ -94,8 +97,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
                         {"x": place, "step": step, "kind": kind}
                         for place, (step, kind) in zip([] if places is None else listed(places), marks, strict=False)
                     ],
-                    "notes": log.notes()
-                    + [f"The last line of {log.tail.path.name} has no end, so it is left out."] * torn,
+                    "notes": [*log.notes(), torn_note] if torn else log.notes(),
                 }
             )
 
@@ -118,7 +120,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
     @app.get("/api/run/{name}/media")
     def media(name: str, file: str) -> Response:
         if (path := samples.media_file(found(name), file)) is None:
-            raise HTTPException(404, f"{name} holds no picture or sound called {file!r}.")
+            raise HTTPException(404, f"{name} holds no image or audio file called {file!r}.")
         return FileResponse(path, media_type=MEDIA_TYPES[path.suffix.lower()])
 
     @app.post("/api/run/{name}/pause")
@@ -140,6 +142,13 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
     return app
 
 
+def _start_command(root: Path) -> str:
+    """Starts a first run in `root`. The shell that it is pasted into may not have this server's TRAINKIT_RUNS."""
+    is_default = root == runs_root() == runs_root("experiments/runs")
+    options = [] if is_default else ["--runs", str(root)]
+    return "trainkit init && " + command_line("trainkit", "run", "configs/char_lm.yaml", *options)
+
+
 def _is_cancelled(run: Watched) -> bool:
     """A trainer takes a pause by saying so in its status, and then deleting the stop file."""
     try:
@@ -152,7 +161,7 @@ def _is_cancelled(run: Watched) -> bool:
 
 def _saved_steps(run: Watched) -> list[int]:
     with suppress(OSError, TypeError):  # a damaged manifest, or a folder that is being deleted
-        return [generation.step for generation in run.folder.store.line()]
+        return [checkpoint.step for checkpoint in run.folder.store.line()]
     return []
 
 

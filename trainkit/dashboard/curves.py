@@ -42,6 +42,7 @@ def curve(log: Log, name: str, view: View) -> dict[str, Any] | None:
         "x": xs[kept].tolist(),
         "y": ys[kept].tolist(),
         "points": len(ys),
+        "last": {"step": listed(series.steps[-1:])[0], "value": listed(series.values[-1:])[0]},
         "not_finite": not_finite.tolist(),
         "smooth": {"x": xs[centres].tolist(), "y": listed(means(ys, centres, window // 2))} if window > 1 else None,
     }

@@ -1,6 +1,7 @@
 """A run's metrics as columns in memory, kept up with its file."""
 
 import itertools
+import json
 import math
 import time
 from contextlib import suppress
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.dashboard.tail import Tail, is_number
+from trainkit.runs.metrics import flat
 
 Array = NDArray[np.float64]
 
 MAX_METRICS = 1000  # in one run; further names are left out, with a note
+MAX_NAMED = 8  # of the metrics that a note lists
 CLOCKS = ("t", "elapsed", "elapsed_s", "seconds", "time", "time_s", "wall_time")  # the first that a log has is its time
 
 
@@ -57,6 +60,7 @@ class Log:
         self.series: dict[str, Series] = {}
         self.rewinds: list[tuple[float, str]] = []  # the step, and "resume" or "rollback"
         self.skipped, self.has_too_many = 0, False
+        self._not_numbers: dict[str, Any] = {}  # for each metric, the first value that was text or a list
         self._last_step = -math.inf
 
     def catch_up(self, deadline: float = math.inf) -> bool:
@@ -87,13 +91,12 @@ class Log:
     def size(self) -> int:
         return sum(map(len, self.series.values()))
 
-    def best(self) -> tuple[str, float] | None:
-        """The lowest validation loss or, if there is none, the lowest loss, with its name."""
+    def best_losses(self) -> dict[str, float]:
+        """The lowest value of each loss, validation losses first."""
         losses = [name for name in self.metrics if "loss" in name.lower()]
-        for name in sorted(losses, key=lambda name: (name != "val_loss", "val" not in name.lower(), name != "loss")):
-            if not math.isnan(lowest := float(np.fmin.reduce(self.series[name].values))):
-                return name, lowest
-        return None
+        losses.sort(key=lambda name: (name != "val_loss", "val" not in name.lower(), name != "loss"))
+        lowest = {name: float(np.fmin.reduce(self.series[name].values)) for name in losses}
+        return {name: value for name, value in lowest.items() if not math.isnan(value)}
 
     def seconds_at(self, steps: Array) -> Array | None:
         """The time of each step. A script whose clock starts again at a resume has its attempts laid end to end."""
@@ -119,11 +122,10 @@ class Log:
         name, notes = self.tail.path.name, []
         if self.skipped:
             notes.append(f"{self.skipped:,} of the lines in {name} could not be read, and are left out.")
-        for column, cell in self.tail.not_numbers.items():
-            if column in self.series:
-                notes.append(
-                    f"{name}: cells under {column} that are no plain numbers, such as {cell[:40]!r}, are left out."
-                )
+        if examples := self.tail.not_numbers | self._not_numbers:
+            named = [f"{metric} (such as {_excerpt(value)})" for metric, value in list(examples.items())[:MAX_NAMED]]
+            rest = f" and {len(examples) - MAX_NAMED:,} more" if len(examples) > MAX_NAMED else ""
+            notes.append(f"Values in {name} that are not single numbers are not charted: {', '.join(named)}{rest}.")
         if self.has_too_many:
             notes.append(f"{name} has more than {MAX_METRICS:,} metrics. The later ones are left out.")
         if self.tail.offset and not self.series and self.tail.path.suffix == ".csv":
@@ -131,6 +133,8 @@ class Log:
         return notes
 
     def _add(self, rows: list[dict[str, Any]]) -> None:
+        if set(map(type, itertools.chain.from_iterable(map(dict.values, rows)))) & {dict, list, bool}:  # seldom
+            rows = list(map(flat, rows))
         steps = np.array([row["step"] for row in rows], np.float64)
         goes_back = steps < np.append(self._last_step, steps[:-1])
         self._last_step = float(steps[-1])
@@ -147,16 +151,30 @@ class Log:
             self.rewinds.append((float(steps[at]), "rollback" if rows[at].get("rewind") == "rollback" else "resume"))
         counts &= ~is_mark
         rows, steps = list(itertools.compress(rows, counts)), steps[counts]
-        for name in names if rows else ():
-            has_value, values = _column(rows, name)
+        if rows:
+            self._extend(rows, steps, [name for name in names if name != "rewind"])
+
+    def _extend(self, rows: list[dict[str, Any]], steps: Array, names: list[str]) -> None:
+        for name in names:
+            cells = list(map(dict.get, rows, itertools.repeat(name), itertools.repeat("")))
+            has_value, values = _numbers(cells)
+            other = len(values) < len(cells) and next(
+                (cell for cell in cells if cell and type(cell) in (str, list)), ""
+            )
+            if other and len(self._not_numbers) < MAX_METRICS:
+                self._not_numbers.setdefault(name, other)
             self.has_too_many |= bool(len(values)) and name not in self.series and len(self.series) > MAX_METRICS
             if len(values) and (name in self.series or not self.has_too_many):
                 self.series.setdefault(name, Series()).extend(steps[has_value], values)
 
 
-def _column(rows: list[dict[str, Any]], name: str) -> tuple[NDArray[np.bool_] | slice, Array]:
-    """Which rows have a number or a null under `name`, and those values."""
-    cells = list(map(dict.get, rows, itertools.repeat(name), itertools.repeat("")))
+def _excerpt(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 40 else f"{text[:40]}…"
+
+
+def _numbers(cells: list[Any]) -> tuple[NDArray[np.bool_] | slice, Array]:
+    """Which cells hold a number or a null, and those values."""
     if set(map(type, cells)) <= {int, float}:
         with suppress(OverflowError):
             return slice(None), np.array(cells, np.float64)

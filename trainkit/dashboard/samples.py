@@ -1,10 +1,9 @@
-"""What a model said of a dozen validation items, at each evaluation."""
+"""A model's outputs on a dozen validation items, at each evaluation."""
 
 import functools
 import itertools
 import json
 import random
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ def draw(run: Watched, seed: int) -> dict[str, Any]:
         items = items.get("items") if isinstance(items, dict) else items
         if isinstance(items, list) and items:
             chosen = spread(items, seed)
-            files = _step_files(run.path / folder)
+            files = predictions.step_files(run.path / folder)
             steps = _not_superseded(run.log(), list(files), run.folder.kind == "train")
             outputs = {step: _outputs(files[step], stamp_of(files[step]), field, chosen) for step in steps}
             return {
@@ -57,7 +56,7 @@ def spread(items: list[Any], seed: int) -> tuple[int, ...]:
 
 
 def media_file(run: Watched, name: str) -> Path | None:
-    """A picture or a sound that an item names. Nothing else is served, and nothing from outside the run."""
+    """An image or audio file that an item names. Nothing else is served, and nothing from outside the run."""
     for folder in (run.path / predictions.FOLDER, run.path / "heard", run.path):
         with suppress(OSError, RuntimeError, ValueError):  # a name too long, a loop of links, a NUL
             path = (folder / name).resolve()
@@ -67,13 +66,8 @@ def media_file(run: Watched, name: str) -> Path | None:
     return None
 
 
-def _step_files(folder: Path) -> dict[int, Path]:
-    named = ((re.fullmatch(r"step_(\d+)\.json", path.name), path) for path in folder.glob("step_*.json"))
-    return dict(sorted((int(name[1]), path) for name, path in named if name))
-
-
 def _not_superseded(log: Log, steps: list[int], logs_each: bool) -> list[int]:
-    """After going back, the files of the steps that were undone are still there."""
+    """After going back, the files of the undone steps may still be there. Only `Run.log` moves them away."""
     if not log.rewinds:
         return steps
     evaluated = set(log.series["val_loss"].steps.tolist()) if "val_loss" in log.series else set()

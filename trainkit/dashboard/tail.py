@@ -19,6 +19,7 @@ CHUNK = 1 << 20  # bytes read at once
 MAX_LINE = 16 << 20  # characters; a longer one is skipped
 _ANCHOR = 256  # bytes before the offset that must stay as they were, or the file has been rewritten
 _NO_VALUE = {"", "none", "null", "na", "n/a", "-"}
+_PRINTED = re.compile(r"(?:tensor|array)\(\[*([^][,]+)\]*(?:, *\w+=.*)?\)|\[+([^][,]+)\]+")  # of one element
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,|$)")  # thousands, in a line that has decimal commas
 
 
@@ -140,10 +141,12 @@ class _CsvLines:
         return row if math.isfinite(row.get("step", math.nan)) else None
 
     def _unusual(self, cell: str) -> float | None:
-        """A decimal comma where commas do not part the cells, a typeset minus, or a printed tensor."""
+        """A decimal comma (unless commas delimit), a typeset minus, a bool, or a printed tensor or array."""
         text = cell.strip().replace("\u2212", "-")
-        if text.startswith("tensor("):
-            text = text.removeprefix("tensor(").rstrip(")").partition(",")[0]
+        if text.lower() in ("true", "false"):
+            return float(text.lower() == "true")
+        if printed := _PRINTED.fullmatch(text):
+            text = printed[1] or printed[2]
         try:
             return float(text if self._delimiter == "," else text.replace(",", "."))
         except ValueError:

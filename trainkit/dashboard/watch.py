@@ -40,7 +40,7 @@ class Watched:
         self.best_is_stale = True
         self._log: Log | None = None
         self._stamp: list[Any] = []
-        self._best: tuple[str, float] | None = None
+        self._best_losses: dict[str, float] = {}
         self._first_seen: tuple[float, float] | None = None  # the time and the step, while it runs
         self.is_at_rest = False
 
@@ -92,7 +92,7 @@ class Watched:
         path = self.path / (METRICS if (self.path / METRICS).exists() else FOREIGN_LOG)
         log = self._log = self._log if self._log and self._log.tail.path == path else Log(path)
         if log.catch_up(deadline):
-            self._best, self.best_is_stale = log.best(), False
+            self._best_losses, self.best_is_stale = log.best_losses(), False
             logged = {"step": _number(float(log.steps[-1]))} if len(log.steps) and not self._status_step() else {}
             self.summary = self.summary | logged | self._best_fields()
         return log
@@ -136,10 +136,11 @@ class Watched:
         return _number(self.folder.status.get("step"))
 
     def _best_fields(self) -> dict[str, Any]:
-        return dict(zip(("best_metric", "best_loss"), self._best or (None, None), strict=True))
+        metric, loss = next(iter(self._best_losses.items()), (None, None))
+        return {"best_metric": metric, "best_loss": loss, "best_losses": self._best_losses}
 
     def _seconds_left(self, state: str, now: float, step: float | None, total: float | None) -> float | None:
-        """The trainer's own figure, or one from the pace seen so far."""
+        """The trainer's own estimate, or one from the pace seen so far."""
         if state != "running" or step is None or total is None:
             self._first_seen = None
             return None
