@@ -1,52 +1,63 @@
-// The page: it asks for the list of runs every second, and has the open tab fetch whatever has changed.
+// The page. `load` fetches whatever has changed, every second. `show` draws the view from what has been fetched.
+//
+// Each tab has the same two functions, and keeps its data by run. So `show` can follow a click at once, and never has
+// one run's data to put under another's name.
 
-import { $, api, command, el, empty, poll, refill } from "./page.js";
-import { change, onChange, routeOf, settle, unlessGone, view } from "./view.js";
+import { $, el, render } from "./dom.js";
+import { api, poll } from "./server.js";
+import { command, empty } from "./widgets.js";
+import { change, onUpdate, routeOf, settle, unlessGone, view } from "./view.js";
 import { showList } from "./list.js";
 import { showHeading } from "./heading.js";
-import { showCurves } from "./curves.js";
-import { showPredictions } from "./predictions.js";
-import { showMachine } from "./machine.js";
-import { showDetails } from "./details.js";
+import { forgetFailures } from "./media.js";
+import * as curves from "./curves.js";
+import * as predictions from "./predictions.js";
+import * as machine from "./machine.js";
+import * as details from "./details.js";
 
-const TABS = { curves: showCurves, predictions: showPredictions, machine: showMachine, details: showDetails };
-const details = new Map(); // by run, with the version that it was fetched at
-let listing = { version: "", runs: [] }, hasChosen = false;
+const TABS = { curves, predictions, machine, details };
+const fetched = new Map(); // by run: its details, and the version that they were fetched at
+let listing = null, hasChosen = false;
 
-async function withDetails(run) {
-  if (details.get(run.name)?.version !== run.version) {
-    details.set(run.name, { version: run.version, value: await api(routeOf(run.name, "details")).catch(unlessGone) });
-  }
-  const { value } = details.get(run.name);
-  return value && { ...run, ...value };
-}
+/** The chosen runs that exist. `details` is missing until it has been fetched. */
+const chosenRuns = () => view.runs.flatMap((name) => listing.runs.filter((run) => run.name === name))
+  .map((run) => ({ ...run, details: fetched.get(run.name)?.details }));
 
-async function refresh() {
-  listing = { ...listing, ...(await api(`api/runs?v=${listing.version}`, { timeout: 8000 })) };
-  const { runs, root, now } = listing;
-  if (!hasChosen && !view.runs.length && runs.length) settle({ runs: [runs[0].name] });
+async function load() {
+  listing = { ...listing, ...(await api(`api/runs?v=${listing?.version ?? ""}`, { timeout: 8000 })) };
+  if (!hasChosen && !view.runs.length && listing.runs.length) settle({ runs: [listing.runs[0].name] });
   hasChosen ||= view.runs.length > 0;
-  $("root").textContent = root;
-  showList(runs, now);
-
-  const names = view.runs, tab = view.tab;
-  const listed = names.map((name) => runs.find((run) => run.name === name)).filter(Boolean);
-  const chosen = (await Promise.all(listed.map(withDetails))).filter(Boolean);
-  for (const name of details.keys()) if (!names.includes(name)) details.delete(name);
-  document.title = chosen.length === 1 ? `${chosen[0].name} · trainkit` : "trainkit";
-  showHeading(chosen, names.filter((name) => !chosen.some((run) => run.name === name)), again);
-
-  const hasNothing = !chosen.length && tab !== "machine";
-  for (const button of $("tabs").children) button.setAttribute("aria-selected", button.dataset.tab === tab);
-  for (const name in TABS) $(name).hidden = name !== tab || hasNothing;
-  $("nothing").hidden = !hasNothing;
-  if (!hasNothing) return TABS[tab](chosen, again);
-  refill($("nothing"), [root, !runs.length], () => runs.length
-    ? empty("No run is chosen", "Pick one from the list.")
-    : el("div.column", empty("No runs yet", `Runs in ${root} show here as soon as they start. To watch another folder, give --runs.`),
-      command("trainkit init && trainkit run configs/char_lm.yaml")));
+  show();
+  const runs = chosenRuns();
+  await Promise.all([loadDetails(runs), TABS[view.tab].load?.(runs)].map(async (loading) => (await loading, show())));
 }
 
-const again = poll(refresh, 1000, "trainkit serve");
-onChange(again);
+async function loadDetails(runs) {
+  for (const name of fetched.keys()) if (!view.runs.includes(name)) fetched.delete(name);
+  const changed = runs.filter(({ name, version }) => fetched.get(name)?.version !== version);
+  await Promise.all(changed.map(async ({ name, version }) => {
+    fetched.set(name, { version, details: await api(routeOf(name, "details")).catch(unlessGone) });
+  }));
+}
+
+function show() {
+  if (!listing) return;
+  const runs = chosenRuns(), hasNothing = !runs.length && view.tab !== "machine";
+  document.title = runs.length === 1 ? `${runs[0].name} · trainkit` : "trainkit";
+  render($("root"), listing.root);
+  showList(listing.runs, listing.now);
+  showHeading(runs, view.runs.filter((name) => !runs.some((run) => run.name === name)));
+  for (const button of $("tabs").children) button.setAttribute("aria-selected", button.dataset.tab === view.tab);
+  for (const name in TABS) $(name).hidden = name !== view.tab || hasNothing;
+  $("nothing").hidden = !hasNothing;
+  if (hasNothing) render($("nothing"), listing.runs.length ? empty("No run is chosen", "Pick one from the list.") : noRuns());
+  else TABS[view.tab].show(runs);
+}
+
+const noRuns = () => el("div.column",
+  empty("No runs yet", `Runs in ${listing.root} show here as soon as they start. To watch another folder, give --runs.`),
+  command(listing.start_command));
+
+const loadNow = poll(load, 1000, "trainkit serve", (isStale) => isStale || forgetFailures());
+onUpdate(() => (show(), loadNow()));
 for (const button of $("tabs").children) button.onclick = () => change({ tab: button.dataset.tab });

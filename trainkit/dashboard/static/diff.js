@@ -1,12 +1,21 @@
 // Which words of two texts differ. Whole words are marked, so that scripts whose letters join keep their shapes.
 
 const MAX_CELLS = 4e6; // of the table; beyond it, all between the common start and end counts as different
+const MAX_CACHED = 200; // pairs of texts; the page asks for the same ones at every poll
+const cache = new Map();
 const segmenter = new Intl.Segmenter(undefined, { granularity: "word" });
 
 const words = (text) => Array.from(segmenter.segment(text), (part) => part.segment);
 
 /** For each text, its stretches as [text, differs], by the longest common subsequence of their words. */
 export function differences(first, second) {
+  const key = JSON.stringify([first, second]);
+  if (cache.size > MAX_CACHED) cache.clear();
+  if (!cache.has(key)) cache.set(key, compare(first, second));
+  return cache.get(key);
+}
+
+function compare(first, second) {
   const texts = [words(first), words(second)];
   const [a, b] = texts.map((list) => list.map((word) => word.normalize()));
   const marks = [a, b].map((list) => list.map(() => true));

@@ -1,9 +1,14 @@
 // The machine that the dashboard runs on, over the last hour.
 
-import { $, api, el, fill, number, refill, swatch } from "./page.js";
 import { COLOURS, chart } from "./chart.js";
+import { $, el, render } from "./dom.js";
+import { number } from "./format.js";
+import { api } from "./server.js";
+import { swatch } from "./widgets.js";
+import { loading } from "./labels.js";
 
-let samples = [], cards = [];
+const charts = new Map(); // by title
+let report = null, samples = [];
 
 function panelsOf({ gpus, cores, ram_total: ram }) {
   const ofGpus = (title, field, unit, top) => ({
@@ -20,26 +25,27 @@ function panelsOf({ gpus, cores, ram_total: ram }) {
 
 const colour = (place) => COLOURS[place % COLOURS.length];
 
-export async function showMachine() {
-  const report = await api(`api/system?since=${samples.at(-1)?.t ?? 0}`);
+export async function load() {
+  report = await api(`api/system?since=${samples.at(-1)?.t ?? 0}`);
   samples = [...samples, ...report.samples];
   samples = samples.filter((sample) => sample.t > samples.at(-1).t - 3600);
-  const panels = panelsOf(report);
-  refill($("machine"), [report.gpus, report.problem], () => {
-    cards = panels.map(({ title }) => {
-      const parts = { chart: chart(title), latest: el("span.muted") };
-      return Object.assign(el("div.card", el("h2.spread", el("span.cut", title), parts.latest), parts.chart), parts);
-    });
-    const gpus = report.gpus.map((name, place) => el("span", swatch(colour(place)), `GPU ${place}: ${name}`));
-    return [el("p.wide.row.muted", gpus, report.problem), cards];
-  });
-  const newest = samples.at(-1), x = samples.map((sample) => sample.t);
-  for (const [place, { unit, top, lines }] of panels.entries()) {
-    const card = cards[place];
-    if (!newest || card.drawn === newest.t) continue;
-    fill(card.latest, lines.map(([, read]) => (read(newest) == null ? "N/A" : number(read(newest), 3) + unit)).join(" · "));
+}
+
+export function show() {
+  if (!report) return render($("machine"), loading());
+  const gpus = report.gpus.map((name, place) => el("span", swatch(colour(place)), `GPU ${place}: ${name}`));
+  render($("machine"), el("p.wide.row.muted", gpus, report.problem), panelsOf(report).map(card));
+}
+
+function card({ title, unit, top, lines }) {
+  if (!charts.has(title)) charts.set(title, chart(title));
+  const node = charts.get(title), newest = samples.at(-1);
+  if (newest && node.drawnUntil !== newest.t) {
+    const x = samples.map((sample) => sample.t);
     const drawn = lines.map(([name, read], at) => ({ name, x, y: samples.map(read), colour: colour(at) }));
-    card.chart.draw(drawn, { xKind: "clock", unit, yRange: top ? [0, top] : null });
-    card.drawn = newest.t;
+    node.draw(drawn, { xKind: "clock", unit, yRange: top ? [0, top] : null });
+    node.drawnUntil = newest.t;
   }
+  const latest = newest && lines.map(([, read]) => (read(newest) == null ? "N/A" : number(read(newest), 3) + unit)).join(" · ");
+  return el("div.card", { key: title }, el("h2.spread", el("span", title), el("span.muted", latest)), node);
 }

@@ -1,90 +1,73 @@
-// What the model says: a dozen validation items, each with its reference beside the output at one evaluation.
+// A dozen validation items of one run, with the model's outputs at one evaluation.
 
-import { $, api, el, empty, number, percent, refill, shown } from "./page.js";
-import { differences } from "./diff.js";
-import { change, routeOf, unlessGone, view } from "./view.js";
+import { $, el, render } from "./dom.js";
+import { number, shown } from "./format.js";
+import { api } from "./server.js";
+import { empty } from "./widgets.js";
+import { itemCard } from "./item.js";
+import { loading, shortNames } from "./labels.js";
+import { recheck } from "./media.js";
+import { change, reflect, routeOf, unlessGone, view } from "./view.js";
 
-const REFERENCES = ["reference", "ref", "text", "target", "transcript", "transcription", "sentence", "label"];
-const SOUNDS = ["audio", "audio_path", "audio_filepath", "wav", "path", "file"];
-const isRecord = (value) => value?.constructor === Object;
-let samples = null, asked = null, whose = null;
-let heldStep = null; // null follows the newest evaluation
+const MAX_LABEL = 40; // characters; images with longer references get the wide cards that texts have
+let fetched = null; // the samples of one run, and what they were asked for with
+let drawn = { subject: null, evaluations: [] }; // what the person chose to see, and the evaluation on each card
 
-export async function showPredictions(runs, again) {
-  const run = runs.find(({ name }) => name === whose) ?? runs[0];
-  if (run.name !== whose) heldStep = null;
-  whose = run.name;
-  refill($("whose"), runs.map(({ name }) => name), () => runs.map(({ name }) => el("option", { value: name }, name)));
-  Object.assign($("whose"), { hidden: runs.length < 2, value: whose, onchange: ({ target }) => ((whose = target.value), again()) });
-  const key = JSON.stringify([run.name, run.version, view.seed]);
-  if (key !== asked) {
-    const reply = await api(routeOf(run.name, `samples?seed=${view.seed}`)).catch(unlessGone);
-    [samples, asked] = [{ clips: [], evals: [], ...reply, name: run.name }, key];
+const runOf = (runs) => runs.find(({ name }) => name === view.of) ?? runs[0];
+
+export async function load(runs) {
+  if (!runs.length) return;
+  const run = runOf(runs), { name, version } = run, { seed } = view;
+  if (fetched?.name !== name || fetched.version !== version || fetched.seed !== seed) {
+    const reply = await api(routeOf(name, `samples?seed=${seed}`)).catch(unlessGone);
+    fetched = { clips: [], evals: [], ...reply, name, version, seed };
   }
-  showSamples();
+  await recheck(run);
 }
 
-function showSamples() {
-  const { name, clips, evals, reshuffle } = samples;
-  const held = evals.findIndex(({ step }) => step === heldStep), place = held < 0 ? evals.length - 1 : held;
-  Object.assign($("step"), { max: evals.length - 1, value: place, hidden: !evals.length, disabled: evals.length < 2 });
-  $("step-name").textContent = evals.length ? `step ${number(evals[place].step)}` : "";
-  $("shuffle").hidden = !reshuffle;
-  $("items").classList.toggle("pictures", clips.length > 0 && clips.every((clip) => clip?.image && shown(clip.reference).length < 30));
-  refill($("items"), [name, clips], () => clips.length ? clips.map((clip) => card(name, clip)) : empty(
-    "No predictions yet", "They are stored at each evaluation. A loop of your own stores them with run.log_predictions."));
-  clips.forEach((_, index) => $("items").children[index].showOutput(evals[place]?.hyps[index]));
+export function show(runs) {
+  const { name } = runOf(runs), names = runs.map((run) => run.name), samples = fetched?.name === name ? fetched : null;
+  render($("of"), shortNames(names).map((label, place) => el("option", { key: names[place], value: names[place] }, label)));
+  reflect($("of"), name);
+  $("of").hidden = runs.length < 2;
+
+  // With no step in the address, the newest is shown. A step that this run lacks gives the last one before it.
+  const evals = samples?.evals ?? [], wanted = view.step === "" ? Infinity : +view.step;
+  const place = Math.max(0, evals.findLastIndex(({ step }) => step <= wanted)), evaluation = evals[place];
+  Object.assign($("step"), { max: Math.max(0, evals.length - 1), hidden: !evaluation });
+  if (+$("step").value !== place) $("step").value = place;
+  $("step").oninput = ({ target }) => change({ step: +target.value === evals.length - 1 ? "" : evals[target.value].step });
+  $("step").ariaValueText = evaluation ? `step ${number(evaluation.step)}` : "";
+  render($("step-name"), $("step").ariaValueText);
+  $("shuffle").hidden = !samples?.reshuffle;
+
+  if (samples?.clips.length) return showItems(samples, evaluation);
+  render($("items"), samples ? empty("No predictions yet",
+    "They are stored at each evaluation. A loop of your own stores them with run.log_predictions.") : loading());
 }
 
-/** The card stays as the slider moves, so a sound plays on. */
-function card(name, clip) {
-  const item = isRecord(clip) ? clip : { reference: clip };
-  const referenceKey = REFERENCES.find((key) => item[key] != null), reference = referenceKey && shown(item[referenceKey]);
-  const used = [referenceKey, "prompt", "image", soundKey(item), "row", ...(item.group === item.reference ? ["group"] : [])];
-  const fields = Object.entries({ ...(isRecord(item.row) && item.row), ...item }).filter(([key]) => !used.includes(key));
-  const pair = el("div.pair");
-  const node = el("div.card.item", media(name, item),
-    item.prompt != null && el("p.text.muted", { dir: "auto" }, shown(item.prompt)), pair,
-    fields.length > 0 && el("p.muted.small.text", fields.map(([key, value], place) => [
-      place > 0 && " · ", `${key} `, el("bdi", key === "duration" && typeof value === "number" ? `${value.toFixed(1)} s` : shown(value)),
-    ])));
-  node.showOutput = (output) => refill(pair, [output], () => sides(name, reference, output));
-  return node;
+function showItems({ name, seed, clips, evals }, evaluation) {
+  const subject = JSON.stringify([name, seed, view.step]), cards = $("items").querySelectorAll(".item");
+  const evaluations = clips.map((_, index) => (subject === drawn.subject && isInUse(cards[index]) && drawn.evaluations[index]) || evaluation);
+  drawn = { subject, evaluations };
+
+  const labels = [...clips.map((clip) => clip?.reference), ...evals.flatMap(({ hyps }) => hyps.map((output) => output?.label))];
+  const longest = labels.reduce((most, label) => Math.max(most, shown(label).length), 0);
+  $("items").classList.toggle("images", longest <= MAX_LABEL && clips.every((clip) => clip?.image));
+  $("items").style.setProperty("--longest-label", `${longest}ch`);
+  render($("items"), clips.map((clip, index) => {
+    const own = evaluations[index], heldAt = own?.step === evaluation?.step ? null : own?.step;
+    return itemCard(`${name} ${seed} ${index}`, name, clip, own?.hyps[index], heldAt);
+  }));
 }
 
-function sides(name, reference, output) {
-  const record = isRecord(output) ? output : { text: output };
-  const side = (title, ...content) => el("div", el("h3", title), ...content);
-  const text = (...content) => el("p.text", { dir: "auto" }, ...content);
-  if (record.label != null) {
-    const isRight = shown(record.label) === reference;
-    return [side("Reference", text(reference ?? "–")), side("Model",
-      el(reference == null ? "p" : isRight ? "p.good" : "p.bad", reference != null && (isRight ? "✓ " : "✗ "), el("bdi", shown(record.label))),
-      record.confidence != null && el("p.muted.small", percent(record.confidence)))];
-  }
-  if (record.text == null || reference == null) {
-    const other = media(name, record), isPlain = !other.some(Boolean);
-    return [side("Reference", text(reference ?? "–")), side("Model", other, (isPlain || record.text != null) && text(shown(record.text ?? output)))];
-  }
-  const marked = (stretches, tag) => text(stretches.map(([words, differs]) => (differs ? el(tag, words) : words)));
-  const [expected, said] = differences(reference, shown(record.text));
-  return [side("Reference", marked(expected, "del")), side("Model", media(name, record), marked(said, "ins"))];
+/** A new evaluation waits while a card has selected text, or someone listens to its output or has just paused that. */
+function isInUse(card) {
+  if (!card) return false;
+  const audio = card.querySelector(".output audio"), selection = getSelection();
+  if (audio && (!audio.paused || (audio.currentTime > 0 && !audio.ended && audio.matches(":focus-within, :hover")))) return true;
+  return !selection.isCollapsed && selection.containsNode(card, true);
 }
 
-const soundKey = (item) => SOUNDS.find((key) => typeof item[key] === "string" && /\.(wav|mp3|ogg|opus|flac|m4a|aac)$/i.test(item[key]));
-
-function media(name, item) {
-  const source = (file) => (file.startsWith("data:image/") ? file : routeOf(name, `media?${new URLSearchParams({ file })}`));
-  const missing = (file) => ({ target }) => target.replaceWith(el("p.muted.small.text", `${file} is not in the run's folder, or cannot be played.`));
-  const sound = item[soundKey(item)];
-  return [
-    typeof item.image === "string" && el("img.pixels", { src: source(item.image), alt: "", onerror: missing(item.image.slice(0, 200)) }),
-    sound && el("audio", { src: source(sound), controls: true, preload: "metadata", onerror: missing(sound) }),
-  ];
-}
-
-$("step").oninput = ({ target }) => {
-  heldStep = +target.value === samples.evals.length - 1 ? null : samples.evals[target.value].step;
-  showSamples();
-};
+$("of").onchange = ({ target }) => change({ of: target.value });
 $("shuffle").onclick = () => change({ seed: +view.seed + 1 });

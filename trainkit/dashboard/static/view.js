@@ -2,7 +2,7 @@
 
 import { COLOURS } from "./chart.js";
 
-const DEFAULTS = { tab: "curves", x: "step", smoothing: "3", log: "", zoom: "", q: "", seed: "0" };
+const DEFAULTS = { tab: "curves", x: "step", smoothing: "3", log: "", zoom: "", q: "", seed: "0", step: "", of: "" };
 const TABS = ["curves", "predictions", "machine", "details"];
 
 export const view = {};
@@ -16,6 +16,8 @@ function read() {
   if (view.x !== "time") view.x = DEFAULTS.x;
   if (!/^(\d|10)$/.test(view.smoothing)) view.smoothing = DEFAULTS.smoothing;
   if (!/^\d{1,9}$/.test(view.seed)) view.seed = DEFAULTS.seed;
+  if (!Number.isFinite(+view.step)) view.step = DEFAULTS.step;
+  if (!view.runs.includes(view.of)) view.of = DEFAULTS.of;
 }
 
 export function addressOf(changes) {
@@ -24,7 +26,7 @@ export function addressOf(changes) {
   return `?${new URLSearchParams([...runs.map((name) => ["run", name]), ...unusual])}`;
 }
 
-/** Change the view, and tell nobody. */
+/** Change the view without updating the page. */
 export function settle(changes, how = "replaceState") {
   history[how](null, "", addressOf(changes));
   read();
@@ -33,12 +35,21 @@ export function settle(changes, how = "replaceState") {
 /** A change of runs or of the tab is a step in the history. */
 export function change(changes) {
   settle(changes, "runs" in changes || "tab" in changes ? "pushState" : "replaceState");
-  listener();
+  update();
 }
 
-export function onChange(callback) {
+/** Draw the page now, and fetch what it lacks. */
+export const update = () => listener();
+
+export function onUpdate(callback) {
   listener = callback;
-  addEventListener("popstate", () => (read(), listener()));
+  addEventListener("popstate", () => (read(), update()));
+}
+
+/** Give a control the view's value, only when that has changed: setting it would disturb an open menu, a drag or typing. */
+export function reflect(control, value) {
+  if (control.reflected !== value && control.value !== value) control.value = value;
+  control.reflected = value;
 }
 
 export const colourOf = (name) => COLOURS[view.runs.indexOf(name) % COLOURS.length];

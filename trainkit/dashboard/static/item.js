@@ -1,0 +1,45 @@
+// The card of one validation item: its input, its reference beside the model's output, and all its other fields.
+
+import { el } from "./dom.js";
+import { number, percent, shown } from "./format.js";
+import { fields } from "./widgets.js";
+import { differences } from "./diff.js";
+import { media, mediaKeys } from "./media.js";
+
+const REFERENCES = ["reference", "ref", "text", "target", "transcript", "transcription", "sentence", "label"];
+
+const isRecord = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+const text = (...content) => el("p.text", { dir: "auto" }, content);
+const marked = (stretches, tag) => text(stretches.map(([words, differs]) => (differs ? el(tag, words) : words)));
+
+/** `step` is given if the output is not of the step that the page shows. */
+export function itemCard(key, run, clip, output, step) {
+  const item = isRecord(clip) ? clip : { reference: clip }, result = isRecord(output) ? output : { text: output };
+  const referenceKey = REFERENCES.find((name) => item[name] != null), reference = referenceKey && shown(item[referenceKey]);
+  const used = [referenceKey, "prompt", ...mediaKeys(item), isRecord(item.row) && "row", item.group === item.reference && "group"];
+  const [expected, said] = reference != null && result.text != null && result.label == null ? differences(reference, shown(result.text)) : [];
+  const outputMedia = media(run, result), isEmpty = Object.values(result).every((value) => value == null);
+  return el("div.card.item", { key }, media(run, item),
+    item.prompt != null && el("p.text.muted", { dir: "auto" }, shown(item.prompt)),
+    el(result.label == null ? "div.pair" : "div.pair.labels",
+      el("div", el("h3", "Reference"), expected ? marked(expected, "del") : text(reference ?? "–")),
+      el("div.output", el("h3", "Model", step != null && el("span.warn", `, still at step ${number(step)}`)), outputMedia,
+        result.label != null && verdict(shown(result.label), reference),
+        said ? marked(said, "ins") : (result.text != null || isEmpty) && text(shown(result.text)),
+        typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
+        otherFields(result, ["text", "label", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+    isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
+    otherFields(item, used));
+}
+
+function verdict(label, reference) {
+  if (reference == null) return text(label);
+  return label === reference ? el("p.text.good", "✓\u00a0", el("bdi", label)) : el("p.text.bad", "✗\u00a0", el("bdi", label));
+}
+
+function otherFields(record, used) {
+  const others = Object.entries(record).filter(([key]) => !used.includes(key));
+  return others.length > 0 && el("p.muted.small.text", { key: "fields" }, others.map(([key, value], place) => [
+    place > 0 && " · ", `${key} `, el("bdi", key === "duration" && typeof value === "number" ? `${value.toFixed(1)} s` : shown(value)),
+  ]));
+}

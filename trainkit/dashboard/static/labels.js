@@ -1,0 +1,26 @@
+// How several parts of the page name a run, its state and its progress.
+
+import { el } from "./dom.js";
+import { number } from "./format.js";
+import { state } from "./widgets.js";
+
+const TIMESTAMP = /_\d{14}(?:-\d+)?$/;
+
+export const loading = () => el("p.empty.wide", { key: "loading" }, "Loading…");
+export const stateOf = (run) => state(run.state, run.state === "running" && run.pause_requested ? "pausing" : run.state);
+export const progressOf = (run) => [run.step, run.total_steps].filter((part) => part != null).map((part) => number(part)).join(" / ");
+
+/** The whole name, wrapped at its underscores: a sweep's values can be anywhere in it. The timestamp is muted. */
+export function nameOf({ name }) {
+  const stem = name.replace(TIMESTAMP, "");
+  return el("span.name", stem.split(/(?=_)/).map((part) => [part, el("wbr")]), el("span.muted", name.slice(stem.length)));
+}
+
+/** Names for where there is little room: without the start that all share, and without timestamps if they still differ. */
+export function shortNames(names) {
+  const stems = names.map((name) => name.replace(TIMESTAMP, ""));
+  const parts = (new Set(stems).size === names.length ? stems : names).map((name) => name.split("_"));
+  let shared = 0;
+  while (names.length > 1 && parts.every((own) => own.length > shared + 1 && own[shared] === parts[0][shared])) shared++;
+  return parts.map((own) => (shared ? "…" : "") + own.slice(shared).join("_"));
+}
