@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.dashboard.tail import Tail, is_number
-from trainkit.runs.metrics import flat
 
 Array = NDArray[np.float64]
 
@@ -133,8 +132,6 @@ class Log:
         return notes
 
     def _add(self, rows: list[dict[str, Any]]) -> None:
-        if set(map(type, itertools.chain.from_iterable(map(dict.values, rows)))) & {dict, list, bool}:  # seldom
-            rows = list(map(flat, rows))
         steps = np.array([row["step"] for row in rows], np.float64)
         goes_back = steps < np.append(self._last_step, steps[:-1])
         self._last_step = float(steps[-1])

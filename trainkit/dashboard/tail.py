@@ -14,6 +14,7 @@ from typing import Any
 import pydantic_core
 
 from trainkit.base.encodings import encoding_of
+from trainkit.runs.metrics import flat
 
 CHUNK = 1 << 20  # bytes read at once
 MAX_LINE = 16 << 20  # characters; a longer one is skipped
@@ -74,15 +75,23 @@ def is_number(value: Any) -> bool:
 
 
 def _json_rows(lines: list[str]) -> tuple[list[dict[str, Any]], int]:
-    values = _parsed(f"[{','.join(lines)}]")  # one call is several times faster than one for each line
+    text = ",".join(lines)
+    values = _parsed(f"[{text}]")  # one call is several times faster than one for each line
     if not isinstance(values, list) or len(values) != len(lines):
         values = list(map(_parsed, lines))
+    if _may_need_flattening(text):
+        values = [flat(value) if type(value) is dict else value for value in values]
     with suppress(TypeError, KeyError):
         steps = list(map(itemgetter("step"), values))
         if set(map(type, steps)) == {int} and is_number(max(steps, key=abs)):  # as nearly always
             return values, 0
     rows = [value for value in values if type(value) is dict and is_number(value.get("step"))]
     return rows, len(lines) - len(rows)
+
+
+def _may_need_flattening(text: str) -> bool:
+    """Whether JSON rows may hold a dict, a list or a bool. Searching the text is faster than visiting the values."""
+    return any(sign in text for sign in (":{", " {", "\t{", "[", "true", "false"))
 
 
 def _parsed(text: str) -> Any:
