@@ -8,6 +8,9 @@ import sys
 import time
 from pathlib import Path
 
+from trainkit.config.load import load_config
+from trainkit.experiment.build import prepare_task
+from trainkit.experiment.inputs import new_inputs
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs
 
@@ -122,3 +125,8 @@ def announced(process):
     line = process.stdout.readline()
     assert "http://" in line, (line, process.communicate())
     return line[line.index("http://") :].strip()
+
+
+def labelled_task(data):
+    """The task that a `data` block of tables or images comes to."""
+    return prepare_task(new_inputs(load_config({"data": data})))[1].task

@@ -18,8 +18,8 @@ from tests.helpers import REPOSITORY, prose, table_text
 from tests.pretrained import write_chats
 from trainkit.config.load import load_config
 from trainkit.data.pictures import read_picture
+from trainkit.experiment.prepare import prepare
 from trainkit.hub.stored import read_folder
-from trainkit.launch.start import prepare
 from trainkit.ondevice.samples import read_samples
 from trainkit.serving import messages
 

@@ -40,10 +40,10 @@ _NAMES_BY_MODULE = {
     "base.seeding": ["seed_all"],
     "config.yaml_text": ["load_yaml"],
     "data.bins": ["TokenBin"],
-    "launch.export": ["export"],
+    "exporters.export": ["export"],
     "launch.resume": ["resume"],
     "launch.start": ["train"],
-    "launch.trained": ["load"],
+    "experiment.load": ["load"],
     "ondevice.learner": ["Learner"],
     "runs.run": ["Run"],
     "training.checkpoint": ["load_checkpoint", "save_checkpoint"],
@@ -60,10 +60,10 @@ if TYPE_CHECKING:
     from trainkit.base.seeding import seed_all
     from trainkit.config.yaml_text import load_yaml
     from trainkit.data.bins import TokenBin
-    from trainkit.launch.export import export
+    from trainkit.experiment.load import load
+    from trainkit.exporters.export import export
     from trainkit.launch.resume import resume
     from trainkit.launch.start import train
-    from trainkit.launch.trained import load
     from trainkit.ondevice.learner import Learner
     from trainkit.runs.run import Run
     from trainkit.training.checkpoint import load_checkpoint, save_checkpoint

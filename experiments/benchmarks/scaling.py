@@ -47,10 +47,10 @@ def growth(setting: Setting) -> dict[str, Any]:
 
 
 _PREPARE = """
-import sys, filelock, trainkit.launch.build, trainkit.data.labelled
+import sys, filelock, trainkit.experiment.inputs
 from trainkit.base.machine import peak_process_memory
 from trainkit.base.process import tune_allocator
-from trainkit.launch.start import prepare
+from trainkit.experiment.prepare import prepare
 tune_allocator()
 imports = peak_process_memory()
 prepare({"data": {"path": sys.argv[1], "tokenizer": sys.argv[2]}})

@@ -13,11 +13,11 @@ from bench import Setting
 import trainkit
 from trainkit.base.devices import has_fast_bfloat16
 from trainkit.config.load import load_config
+from trainkit.experiment.build import new_experiment
 from trainkit.launch.attempt import Attempt
-from trainkit.launch.build import new_experiment
 from trainkit.runs.heartbeat import Heartbeat
+from trainkit.tasks.text import TextTask
 from trainkit.training import loop
-from trainkit.training.language import LanguageTask
 from trainkit.training.ranks import Ranks
 from trainkit.training.step import Trainer
 
@@ -85,7 +85,7 @@ def overhead(setting: Setting) -> dict[str, Any]:
         return call
 
     with ExitStack() as stack:
-        for owner, name in zip([Trainer, loop, LanguageTask, Attempt, Heartbeat], spent, strict=True):
+        for owner, name in zip([Trainer, loop, TextTask, Attempt, Heartbeat], spent, strict=True):
             stack.enter_context(mock.patch.object(owner, name, clocked(name, getattr(owner, name))))
         trainkit.train({"device": "cpu", "data": {"path": setting.text}}, runs=setting.scratch / "runs", stop_at=250)
     bookkeeping = spent["lead"] - spent["step"] - spent["evaluate"] - spent["predict"] + spent["_beat"]

@@ -6,19 +6,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.helpers import labelled_task
 from trainkit import InputError
-from trainkit.config.load import load_config
-from trainkit.data.labelled import prepare_labelled
 from trainkit.data.pictures import read_picture
-from trainkit.data.sources import gather_all
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 5), dtype=np.uint8)
 LABELS = np.array([2, 10] * 10, dtype=np.uint8)
 
 
 def prepared(**keys):
-    data = load_config({"data": {"kind": "images", "val_fraction": 0.2} | keys}).data
-    return prepare_labelled(data, gather_all(data))
+    return labelled_task({"kind": "images", "val_fraction": 0.2} | keys)
 
 
 def write_idx(name, array):
@@ -44,11 +41,11 @@ def test_idx_and_npz_in_any_layout_give_the_inputs_worked_out_by_hand():
         *(prepared(path=f"{name}.npz") for name in ("plain", "last", "keras")),
     ]:
         seen, val = PIXELS[data.train.rows].astype(float), np.arange(4)
-        assert (data.codebook.labels, len(data.val)) == (["2", "10"], 4)
+        assert (data.objective.codebook.labels, len(data.val)) == (["2", "10"], 4)
         np.testing.assert_allclose(
             data.val.inputs(val)[:, 0], (PIXELS[data.val.rows] - seen.mean()) / seen.std(), atol=1e-5
         )
-        assert data.val.labels(val).tolist() == (LABELS[data.val.rows] == 10).tolist()
+        assert data.val.targets(val).tolist() == (LABELS[data.val.rows] == 10).tolist()
 
 
 def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_no_picture(capsys):
@@ -57,10 +54,10 @@ def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_no_picture(caps
     for stray in ("pictures/.DS_Store", "pictures/2/._00.png", "pictures/10/Thumbs.db", "pictures/README.txt"):
         Path(stray).write_text("stray")
     data = prepared(path="pictures")
-    assert (len(data.train) + len(data.val), data.codebook.preprocessing["shape"]) == (21, [1, 6, 5])
+    assert (len(data.train) + len(data.val), data.objective.codebook.preprocessing["shape"]) == (21, [1, 6, 5])
     assert "1 file that no picture format names, such as README.txt" in capsys.readouterr().err
     Image.new("RGB", (5, 6), "red").save("pictures/2/red.png")
-    assert prepared(path="pictures", image_size=8).codebook.preprocessing["shape"] == [3, 8, 8]
+    assert prepared(path="pictures", image_size=8).objective.codebook.preprocessing["shape"] == [3, 8, 8]
 
 
 def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():

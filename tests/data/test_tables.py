@@ -6,12 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import table_rows, table_text
+from tests.helpers import labelled_task, table_rows, table_text
 from trainkit import InputError
-from trainkit.config.load import load_config
-from trainkit.data.labelled import prepare_labelled, stratified
+from trainkit.data.labelled import stratified
 from trainkit.data.numbers import parse
-from trainkit.data.sources import gather_all
 
 CLEAN = table_text()
 HEADER, *ROWS = table_rows()
@@ -19,15 +17,14 @@ HEADER, *ROWS = table_rows()
 
 def prepared(content, **keys):
     Path("a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    data = load_config({"data": {"kind": "table", "path": "a.csv", "label": "species"} | keys}).data
-    return prepare_labelled(data, gather_all(data))
+    return labelled_task({"kind": "table", "path": "a.csv", "label": "species"} | keys)
 
 
 def essence(data):
     arrays = [
-        get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.labels)
+        get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.targets)
     ]
-    return data.codebook, arrays
+    return data.objective.codebook, arrays
 
 
 def edited(line, column, value):
@@ -103,10 +100,10 @@ def test_what_cannot_be_read_for_sure_is_refused_with_its_place(words):
 
 def test_the_keys_that_refusals_name_do_settle_them():
     assert essence(prepared(REFUSED["data.ignore=[name]"], ignore="Name")) == essence(prepared(CLEAN))
-    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).codebook.preprocessing["columns"]
+    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).objective.codebook.preprocessing["columns"]
     assert columns[-1] == {"name": "zip", "categories": ["01000", "01001", "01002", "01003"]}
     for decimal, mean in [("point", 1.2), ("comma", 1200)]:
-        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).codebook.preprocessing["columns"]
+        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).objective.codebook.preprocessing["columns"]
         assert columns[0]["mean"] == pytest.approx(mean)
 
 
@@ -131,7 +128,7 @@ def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
             assert inputs.tolist() == pytest.approx(
                 [*first, scaled(count, leaves), int(soil == "clay"), int(soil == "löss")], abs=1e-6
             )
-    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).codebook == data.codebook
+    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).objective.codebook == data.objective.codebook
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4, max_size=80), st.floats(0.05, 0.95))

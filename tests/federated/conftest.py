@@ -8,8 +8,8 @@ from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import prose
 from trainkit.federated.admin import invite_link
 from trainkit.federated.app import coordinator_app
+from trainkit.federated.hosting import open_coordinator
 from trainkit.federated.tickets import invite
-from trainkit.launch.hosting import open_coordinator
 from trainkit.web.address import Address
 from trainkit.web.server import running
 

@@ -16,7 +16,7 @@ from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
 from trainkit.federated.job import Job
 from trainkit.federated.tickets import invite
-from trainkit.launch.volunteering import joined
+from trainkit.federated.volunteering import joined
 from trainkit.runs.rounds import RoundFolder
 
 

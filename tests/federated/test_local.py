@@ -10,7 +10,7 @@ import safetensors.torch
 
 from tests.helpers import REPOSITORY, Crash, Saboteur, flip_byte, newest_run, table_text, wait_for_checkpoint
 from trainkit.config.load import load_config
-from trainkit.federated.simulate import Volunteer
+from trainkit.federated.volunteer import Volunteer
 from trainkit.runs.rounds import RoundFolder
 
 WITH_STATISTICS = """

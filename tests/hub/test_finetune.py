@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 import trainkit
 from tests.helpers import announced, flip_byte, prose, run_process, table_text
 from tests.pretrained import greedy, oracle, write_chats
-from trainkit.hub import export as exporting
 from trainkit.runs.folder import RunFolder
 
 SPACED = "the  cat\n\n   sat . on\na café 's  "
@@ -62,7 +61,7 @@ def test_an_export_overwrites_nothing_and_can_be_sharded_and_halved(tiny, cli, m
     run = trainkit.train(tiny).run_dir
     assert "overwrites nothing" in cli("export", "--out", ".", status=2).err
     assert "model.lora" in cli("export", "--out", "out", "--adapter", status=2).err
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 6000)
+    monkeypatch.setattr("trainkit.exporters.transformers.SHARD_BYTES", 6000)
     Path("out").mkdir()
     assert "model.safetensors.index.json" in trainkit.export(run, "out")["files"]
     assert_transformers_agrees(cli, run, "out")

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import trainkit
 from tests.helpers import prose
 from tests.pretrained import FAMILIES, greedy, on_hub, oracle
-from trainkit.models.sizes import parameter_count
+from trainkit.models.families import family_of
 
 IDS = torch.randint(300, (2, 100), generator=torch.Generator().manual_seed(0))
 
@@ -23,7 +23,7 @@ def test_each_family_computes_what_transformers_does(pretrained, cli, variant):
     (theirs, tokenizer), ours = oracle(folder), trainkit.load(folder)
     with torch.no_grad():
         assert (ours.model(IDS) - theirs(IDS).logits).abs().max() < 1e-4
-    assert parameter_count(ours.config.model, 320) == theirs.num_parameters()
+    assert family_of(ours.config).size(ours.config.model, {"vocab_size": 320}).parameters == theirs.num_parameters()
     text = cli("sample", folder, "--prompt", "the cat", "--tokens", 20, "--temperature", 0, "--json").json["text"]
     assert text == greedy(theirs, tokenizer, "the cat", 20)
 

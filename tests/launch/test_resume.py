@@ -8,7 +8,7 @@ import pytest
 import trainkit
 from tests.helpers import Crash, Saboteur, flip_byte, losses, newest_run, prose
 from trainkit import InputError, TrainkitError
-from trainkit.launch import run_data
+from trainkit.experiment import run_data
 from trainkit.runs.folder import RunFolder
 
 

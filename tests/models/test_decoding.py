@@ -3,7 +3,6 @@ import torch
 
 import trainkit
 from tests.pretrained import FAMILIES, oracle
-from trainkit.launch.trained import only_for_writing
 from trainkit.models.cache import KVCache
 
 
@@ -11,7 +10,7 @@ from trainkit.models.cache import KVCache
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_the_quick_model_gives_transformers_logits_for_pieces_and_single_tokens(pretrained, variant, dtype):
     folder, tokens, cache = pretrained(variant, dtype), torch.arange(5, 17)[None], KVCache(12)
-    quick = only_for_writing(trainkit.load(folder, device="cpu")).model
+    quick = trainkit.load(folder, device="cpu").optimize_for_inference().model
     with torch.no_grad():
         ours = torch.cat([quick(piece, cache) for piece in tokens.split([5, 1, 4, 1, 1], dim=1)], dim=1)
         torch.testing.assert_close(ours, oracle(folder)[0](tokens).logits[:, [4, 5, 9, 10, 11]], atol=1e-4, rtol=0)

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from trainkit.config.model import ModelConfig
 from trainkit.models import kernels
 from trainkit.models.cache import KVCache
-from trainkit.models.catalogue import build_model
-from trainkit.models.sizes import parameter_count
+from trainkit.models.families import build_model, family_of
 
 VOCAB = 37
 SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 16, "mlp_width": 48}
@@ -73,7 +72,9 @@ def test_the_cache_gives_the_logits_of_a_full_pass(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_size_is_known_before_the_model_is_built(variant):
     config, model = randomised(variant)
-    assert parameter_count(config, VOCAB) == sum(parameter.numel() for parameter in model.parameters())
+    assert family_of(config).size(config, {"vocab_size": VOCAB}).parameters == sum(
+        parameter.numel() for parameter in model.parameters()
+    )
 
 
 def test_a_zero_initialised_model_starts_by_guessing_evenly():

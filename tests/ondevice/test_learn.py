@@ -9,8 +9,12 @@ import pytest
 import trainkit
 from tests.helpers import table_rows
 from tests.ondevice.conftest import rotated, write_samples
-from trainkit.ondevice.outcome import explanation, score_rows
+from trainkit.data.labelled import Codebook
+from trainkit.ondevice.outcome import explanation, score_table
 from trainkit.ondevice.teach import objections
+from trainkit.tasks.classify import Classification
+
+ACCURACY = Classification(Codebook(["a", "b"], {})).describe().main_metric
 
 
 def accuracy(cli, run, pictures, labels):
@@ -60,8 +64,8 @@ def test_small_losses_cannot_add_up():
         return {"acc": acc, "loss": 0.2}
 
     before, after = {"old": score(0.935)}, {"old": score(0.92)}
-    assert objections(before, after, score(0.935), 0.02) == []
-    assert objections(before, after, score(0.95), 0.02) == [
+    assert objections(before, after, score(0.935), 0.02, ACCURACY) == []
+    assert objections(before, after, score(0.95), 0.02, ACCURACY) == [
         "its accuracy on the original data is 92.0%, against 95.0% for the deployed model"
     ]
 
@@ -72,14 +76,14 @@ def outcome_of(before, after, deployed=None):
         {name: {"acc": right / count, "examples": count, "loss": loss} for name, (right, count, loss) in one.items()}
         for one in (before, after, deployed or before)
     )
-    reasons = objections(before, after, first["old"], 0.02)
+    reasons = objections(before, after, first["old"], 0.02, ACCURACY)
     scores = {"before": before, "after": after, "deployed": first["old"]}
     return {"promoted": not reasons, "reasons": reasons, "tolerance": 0.02, **scores}
 
 
 def test_a_promotion_names_the_allowance_that_each_fall_needed():
     outcome = outcome_of({"old": (95, 100, 0.2), "new": (6, 9, 1)}, {"old": (94, 100, 0.2), "new": (5, 9, 1)})
-    assert explanation(outcome, "") == [
+    assert explanation(outcome, ACCURACY, "") == [
         "Accuracy on the original data fell from 95.0% to 94.0%, which is within the tolerance of 2 points.",
         "Accuracy on the new samples fell from 66.7% to 55.6%, which is one example of 9, and one is allowed.",
     ]
@@ -87,9 +91,9 @@ def test_a_promotion_names_the_allowance_that_each_fall_needed():
 
 def test_the_table_has_every_score_that_a_refusal_cites():
     outcome = outcome_of({"old": (93, 100, 0.25)}, {"old": (92, 100, 0.33)}, {"old": (95, 100, 0.21)})
-    words = " ".join(explanation(outcome, "start again with"))
+    words = " ".join(explanation(outcome, ACCURACY, "start again with"))
     assert re.findall(r"\d+\.\d%|\d\.\d{3}", words) == ["92.0%", "95.0%", "0.330", "0.210"]
-    assert [row[2:] for row in score_rows(outcome)] == [
+    assert [row[2:] for row in score_table(outcome, ACCURACY)[1:]] == [
         ["93.0%", "92.0%", "0.250", "0.330"],
         ["95.0%", "92.0%", "0.210", "0.330"],
     ]

@@ -99,8 +99,7 @@ def test_damage_after_a_rollback_falls_back_along_the_current_line(store, name):
     save(store, 200)
     store.move_to(first)
     (save(store, 250).path / name).write_bytes(b"")
-    assert store.newest_sound() == first
-    store.fall_back_to(first)
+    assert store.recover() == first
     assert save(store, 250).name == "000004-step250"
     assert (store.path / "000003-step250.damaged").is_dir()
 
@@ -109,7 +108,7 @@ def test_damage_after_a_rollback_falls_back_along_the_current_line(store, name):
 def test_a_damaged_pointer_is_reported_and_the_newest_generation_taken(store, capsys, pointer):
     newest = [save(store, step) for step in (1, 2)][-1]
     (store.path / "CURRENT").unlink() if pointer is None else (store.path / "CURRENT").write_bytes(pointer)
-    assert store.newest_sound() == newest
+    assert store.recover() == newest
     assert "CURRENT is missing or damaged" in capsys.readouterr().err
 
 

@@ -23,11 +23,11 @@ from tests.browser import Person, cut_off, until
 from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import TOKEN
-from trainkit.launch.trained import Classifier
 from trainkit.serving import app
 from trainkit.serving.journey import Journey
 from trainkit.serving.served import Options, opened
 from trainkit.serving.worker import Worker
+from trainkit.tasks.classify import Classification
 from trainkit.web.address import Address
 from trainkit.web.server import running
 
@@ -260,7 +260,7 @@ def test_a_form_of_the_columns_predicts_and_no_result_outlasts_its_inputs(table_
 def test_a_late_result_is_dropped_and_a_value_is_shown_without_labels(table_model, head, typist, monkeypatch):
     facts, gate = app._facts, threading.Event()
     monkeypatch.setattr(app, "_facts", lambda model: facts(model) | {"labels": None, "target": "weight"})
-    monkeypatch.setattr(Classifier, "verdict", lambda *_: gate.wait(60) and {"value": 1234.5})
+    monkeypatch.setattr(Classification, "predictions", lambda *_: gate.wait(60) and [{"value": 1234.5}])
     page = typist.open(link(head(table_model)))
     typist.press(button(page, "Fill in an example"))
     with page.expect_response("**/predict"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import trainkit
 from tests.helpers import prose
-from trainkit.launch import run_data
+from trainkit.experiment import run_data
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs
 

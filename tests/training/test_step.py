@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainkit.config.load import load_config
-from trainkit.launch.build import new_experiment
+from trainkit.experiment.build import new_experiment
 from trainkit.training.evaluate import evaluate
-from trainkit.training.language import NO_TARGET
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import Trainer, fresh_model
+from trainkit.training.task import NO_TARGET
 
 
 def trainer_for(tiny, *overrides):

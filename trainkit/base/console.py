@@ -1,10 +1,11 @@
 """Notes and progress, on stderr: a bar on a terminal, plain lines elsewhere."""
 
+import re
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 BAR_DELAY = 0.3  # seconds; work that ends sooner shows no bar
 LINE_EVERY = 5.0  # seconds between plain lines, at first; the gap grows with the time spent
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class Transcript:
@@ -72,9 +74,19 @@ def once_each() -> Iterator[None]:
         _said = None
 
 
+def escape_controls(text: str, keep: str = "") -> str:
+    """Users' text for a terminal, with escape sequences, line breaks and direction overrides spelt out."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
+
+
 def printable(text: object) -> str:
-    """Another machine's words, without what would steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in str(text)[:1000])
+    """Text from another machine, which may be of any length."""
+    return escape_controls(str(text)[:1000])
+
+
+def join_names(names: Sequence[str], most: int) -> str:
+    """Users' names within a message."""
+    return escape_controls(", ".join([*names[:most], "..."] if len(names) > most else names))
 
 
 def command_line(*words: str) -> str:
@@ -89,6 +101,7 @@ def record(message: str) -> None:
 
 
 def say(message: str) -> None:
+    message = escape_controls(message, keep="\n")
     if _said is not None:
         if message in _said:
             return

@@ -9,6 +9,8 @@ import torch
 from trainkit.base import machine
 from trainkit.base.errors import InputError
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 
 def pick_device(pref: str | torch.device = "auto") -> torch.device:
     """The device asked for; "auto" is cuda, then mps, then cpu. One that is not here is an error, not a fallback."""

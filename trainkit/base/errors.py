@@ -4,6 +4,8 @@ import difflib
 import errno
 from collections.abc import Iterable
 
+from trainkit.base.console import escape_controls
+
 
 class TrainkitError(Exception):
     """Work that was asked for properly has failed. The message gives the cause and what to do."""
@@ -40,4 +42,4 @@ def suggestion(word: str, choices: Iterable[str], asking: str = "Did you mean") 
     """A sentence that names the nearest choice, or "" when none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" {asking} {by_lower_case[nearest[0]]}?" if nearest else ""
+    return f" {asking} {escape_controls(by_lower_case[nearest[0]])}?" if nearest else ""

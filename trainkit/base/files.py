@@ -2,11 +2,14 @@
 
 import json
 import os
+import platform
+import re
 import secrets
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,8 +22,12 @@ UNFINISHED = ".tmp-"  # starts the name of whatever is still being written, or i
 
 
 def aside(path: Path) -> Path:
-    """An unused name beside `path` that readers know to ignore."""
-    return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{path.name[:80]}")
+    """An unused name beside `path` that readers know to ignore. It names this process, for `remove_abandoned`."""
+    return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{os.getpid()}@{_host_id()}-{path.name[:80]}")
+
+
+def _host_id() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def fsync(path: Path) -> None:
@@ -116,7 +123,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def check_schema(record: dict[str, Any], newest: int, path: Path) -> None:
+def check_schema(record: Mapping[str, Any], newest: int, path: Path) -> None:
     """Refuse a stored format that a later release wrote."""
     schema = record.get("schema", newest)
     if not isinstance(schema, int) or schema > newest:
@@ -144,6 +151,23 @@ def remove_unfinished(folder: Path) -> None:
     """Clear what a killed writer left. Only the holder of the folder's lock may call this."""
     for path in folder.glob(UNFINISHED + "*"):
         remove(path)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Clear what this machine's killed processes left in a folder to which others may be writing."""
+    for path in folder.glob(f"{UNFINISHED}*@{_host_id()}-*"):
+        if (owner := re.match(rf"{re.escape(UNFINISHED)}[0-9a-f]{{8}}-(\d+)@", path.name)) and _is_gone(int(owner[1])):
+            with suppress(OSError):  # another process is clearing it too, or it is another user's
+                remove(path)
+
+
+def _is_gone(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
 def stamp_of(path: str | Path) -> Stamp | None:

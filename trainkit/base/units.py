@@ -37,3 +37,13 @@ def parse_size(text: str) -> int | None:
         return None
     amount = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     return int(amount) if 1 <= amount < 2**60 and (found[2] or found[4] or amount >= 10_000) else None
+
+
+def number(value: float, decimals: int = 4) -> str:
+    """With an exponent if it would otherwise be too long to read."""
+    return f"{value:.{decimals}f}" if abs(value) < 1e9 else f"{value:.3g}"
+
+
+def significant(value: float) -> str:
+    """Four significant digits, and all the digits before the point."""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"

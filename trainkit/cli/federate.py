@@ -31,7 +31,7 @@ def aggregate(
 ) -> None:
     """Work a job's closed round out again and check its hash, or close the open one now."""
     from trainkit.base.console import printable
-    from trainkit.launch.aggregate import aggregate
+    from trainkit.federated.aggregate import aggregate
 
     report = aggregate(run, runs, number, trust_code)
     if as_json:
@@ -70,7 +70,7 @@ def volunteer(
     as_json: Json = False,
 ) -> None:
     """Train for a coordinator's job, until it is done or you press Ctrl-C."""
-    from trainkit.launch.volunteering import joined
+    from trainkit.federated.volunteering import joined
 
     user = name or f"volunteer-{os.urandom(2).hex()}"
     with joined(link, job, user, overrides or [], trust_code) as (lender, job_id):
@@ -107,7 +107,7 @@ def create(
 
     config = load_config(source, settings or [])
 
-    from trainkit.launch.jobs import create_job
+    from trainkit.federated.setup import create_job
 
     path = create_job(config, runs_root(runs or os.environ.get("DATA_DIR")), {})
     if as_json:

@@ -41,9 +41,9 @@ def learn(
     as_json: Json = False,
 ) -> None:
     """Teach a classifier from reviewed samples, and keep the result only if it passes checks on held-out data."""
-    from trainkit.launch.reopen import open_trained
+    from trainkit.experiment.reopen import open_trained
 
-    source = open_trained(run, runs, trust_code, "classifier")
+    source = open_trained(run, runs, trust_code, "learn")
     refuse_other_keys("learn", overrides or [])
 
     from trainkit.ondevice.teach import Lesson, learn
@@ -58,6 +58,7 @@ def learn(
 
 
 def _print(report: dict[str, Any]) -> None:
+    from trainkit.experiment.load import load
     from trainkit.ondevice import outcome
 
     counts = report["samples"]
@@ -65,10 +66,11 @@ def _print(report: dict[str, Any]) -> None:
     print(f"{units.plural(counts['new'], 'new sample')}. Skipped: {skipped}.")
     if not counts["new"]:
         return print("There is nothing new to learn.")
-    rows = [[name.upper() for name in outcome.HEADING], *outcome.score_rows(report)]
-    typer.echo(f"\n{output.table(rows, right=range(1, 6))}\n")
+    metric = load(report["run_dir"], device="cpu").objective.describe().main_metric
+    heading, *rows = outcome.score_table(report, metric)
+    typer.echo(f"\n{output.table([list(map(str.upper, heading)), *rows], right=range(1, 6))}\n")
     print(f"Promoted to {report['generation']} of {report['run_id']}." if report["promoted"] else "Not promoted.")
-    print("\n".join(outcome.explanation(report, "run this command again with")))
+    print("\n".join(outcome.explanation(report, metric, "run this command again with")))
     if not report["promoted"]:
         return None
     run_dir = Path(report["run_dir"])

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 import trainkit
+from trainkit.base.console import escape_controls
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.process import leave, prepare_streams, tune_allocator
 from trainkit.cli import federate, learn, manage, output, serve, study, train, use
@@ -82,7 +83,7 @@ def execute(arguments: list[str]) -> int:
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except (TrainkitError, OSError) as error:
-        print(f"error: {explain(error)}", file=sys.stderr)
+        print("error:", escape_controls(explain(error), keep="\n\t"), file=sys.stderr)
         if "--json" in arguments:
             result = getattr(error, "result", None)
             output.print_json((result.to_dict() if result else {}) | {"error": explain(error)})

@@ -2,11 +2,13 @@
 
 import json
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import typer
 
+from trainkit.base import units
+from trainkit.base.console import escape_controls
 from trainkit.base.csv_out import csv_text
 
 _COLOURS = {
@@ -17,10 +19,10 @@ _COLOURS = {
     "failed": "red",
     "damaged": "red",
 }
-_FIGURES = {
-    "val_acc": "accuracy {:.2%}",
-    "val_perplexity": "perplexity {:.2f}",
-    "val_bits_per_byte": "{:.3f} bits per byte",
+_FIGURES: dict[str, Callable[[float], str]] = {
+    "val_acc": "accuracy {:.2%}".format,
+    "val_perplexity": lambda value: f"perplexity {units.number(value, 2)}",
+    "val_bits_per_byte": lambda value: f"{units.number(value, 3)} bits per byte",
 }
 _NOT_FIGURES = ("val_loss", "val_step", "val_tokens", "val_examples")
 
@@ -31,12 +33,18 @@ def print_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(plain(value), allow_nan=False))
 
 
+def print_text(text: str) -> None:
+    """A pipe or a file gets it exactly. A terminal would obey the escape sequences in it."""
+    print(escape_controls(text.replace("\r\n", "\n"), keep="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def print_csv(rows: Iterable[Sequence[Any]]) -> None:
-    sys.stdout.write(csv_text(rows))
+    print_text(csv_text(rows))
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), heading: bool = True) -> str:
     """Aligned columns; those in `right` hold numbers. Nothing is cut short, so an id can always be copied."""
+    rows = [list(map(escape_controls, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for number, row in enumerate(rows):
@@ -48,7 +56,7 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), heading: b
 
 
 def number(value: Any) -> str:
-    return f"{value:.4f}" if isinstance(value, float | int) else "-"
+    return units.number(value) if isinstance(value, float | int) else "-"
 
 
 def figures(values: Mapping[str, Any], label: str = "validation") -> str:
@@ -56,6 +64,7 @@ def figures(values: Mapping[str, Any], label: str = "validation") -> str:
         name for name in values if name.startswith("val_") and name not in _NOT_FIGURES and values[name] is not None
     ]
     others = [
-        _FIGURES[name].format(values[name]) if name in _FIGURES else f"{name[4:]} {values[name]:.4g}" for name in names
+        _FIGURES[name](values[name]) if name in _FIGURES else f"{name[4:]} {units.significant(values[name])}"
+        for name in names
     ]
     return f"{label} loss {number(values['val_loss'])}" + (f"  ({', '.join(others)})" if others else "")

@@ -100,8 +100,8 @@ def coordinator(
 
     from trainkit.federated.admin import invite_link
     from trainkit.federated.app import coordinator_app
+    from trainkit.federated.hosting import open_coordinator
     from trainkit.federated.wire import ADMIN_KEY, SECRET
-    from trainkit.launch.hosting import open_coordinator
     from trainkit.web.secrets import secret
     from trainkit.web.server import serve
 
@@ -140,11 +140,11 @@ def review(
     no_browser: NoBrowser = False,
 ) -> None:
     """Check a classifier's least certain predictions in a browser, and let it learn from that."""
-    from trainkit.launch.reopen import open_trained
+    from trainkit.experiment.reopen import open_trained
     from trainkit.web.address import Address
 
     refuse_other_keys("serve review", overrides or [])
-    source, address = open_trained(run, runs, trust_code, "classifier"), Address.bind(host, port, public_url)
+    source, address = open_trained(run, runs, trust_code, "serve review"), Address.bind(host, port, public_url)
 
     from trainkit.ondevice.app import review_app
     from trainkit.ondevice.review import Review

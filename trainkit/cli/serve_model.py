@@ -44,11 +44,11 @@ def model(
     no_browser: NoBrowser = False,
 ) -> None:
     """Serve a model through the OpenAI API, by itself or as the head of workers. A classifier is at /predict."""
-    from trainkit.launch.reopen import open_if_run
+    from trainkit.experiment.reopen import open_if_run
     from trainkit.web.address import Address
 
     declared, has_model = _bytes(memory), model != ""
-    if has_model and (run := open_if_run(model, runs, trust_code)):
+    if has_model and (run := open_if_run(model, runs, trust_code, "serve model")):
         model = str(run.path)
     address = Address.bind(host, port, public_url)
     share_cores()

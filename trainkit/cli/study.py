@@ -119,7 +119,7 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Train a run again, and say whether the weights are identical. Exits with 1 if not."""
-    from trainkit.launch.reopen import open_trained
+    from trainkit.experiment.reopen import open_trained
 
     run, overrides = run_and_overrides(run, overrides)
     folder = open_trained(run, runs, trust_code)

@@ -15,7 +15,6 @@ from trainkit.runs.locate import command, short_path
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
-    from trainkit.runs.folder import RunFolder
 
 
 def init(
@@ -75,9 +74,9 @@ def resume(
 
 def prepare(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Download, check and convert a config's data ahead of a run."""
-    from trainkit.launch import start
+    from trainkit.experiment.prepare import prepare
 
-    facts = start.prepare(config, overrides or [])
+    facts = prepare(config, overrides or [])
     if as_json:
         return output.print_json(facts)
     rows = [[name.replace("_", " "), _fact(value)] for name, value in facts.items() if name != "preprocessing"]
@@ -110,54 +109,46 @@ def _report(result: "Result", as_json: bool) -> None:
         transcript.attach(result.run_dir / LOG)
         for paragraph in _summary(result, with_sample=not as_json):
             console.record(paragraph)
-            print(paragraph, file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(
+                console.escape_controls(paragraph, keep="\n\t"), file=sys.stderr if as_json else sys.stdout, flush=True
+            )
     if as_json:
         output.print_json(result.to_dict())
     raise typer.Exit(128 + result.signal if result.signal else 0)
 
 
 def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
-    from trainkit.launch.reopen import purpose
+    from trainkit.config.load import load_config
     from trainkit.runs.folder import RunFolder
+    from trainkit.tasks import KINDS, task_kind
 
     run = RunFolder(result.run_dir)
-    last = run.manifest["attempts"][-1]
-    train, job = last["config"]["train"], last["config"].get("federated")
-    unit, length, total = (
-        ("round", "federated.rounds", job["rounds"]) if job else ("step", "train.steps", train["steps"])
-    )
+    config, last = load_config(run.config), run.manifest["attempts"][-1]
+    unit, length = ("round", "federated.rounds") if config.federated else ("step", "train.steps")
     if result.state == "running":  # on its coordinator
         return
     if result.state != "completed":
-        ranks = ["--nproc", str(last["ranks"])] * (last["ranks"] > 1 and not last["torchrun"])
-        yield f"Paused at {unit} {result.step:,} of {total:,}, and saved. Continue with:"
+        ranks = ["--nproc", str(last["ranks"])] if last["ranks"] > 1 and not last["torchrun"] else []
+        yield f"Paused at {unit} {result.step:,} of {config.last_step:,}, and saved. Continue with:"
         yield f"  {command('resume', run.path, *ranks)}"
         return
     yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.figures(result.to_dict())}"
-    if (best := run.store.best()) and best.step != result.step:
-        yield f"The checkpoint of step {best.step:,} scored better on the way. Reach it with --checkpoint best."
-    is_language, is_chat = purpose(run) == "language model", last["config"].get("data", {}).get("kind") == "chat"
-    if with_sample and is_language and train["sample_tokens"] and (last["ranks"] == 1 or train["parallel"] == "ddp"):
-        yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in _sample(run, last).strip("\n").splitlines())
-    how = ["--chat", "--prompt", "How do bees make honey?"] if is_chat else ["--tokens", "1000", "--seed", "1"]
-    commands = [
-        command("sample", run.path, *how) if is_language else command("eval", run.path),
-        command("resume", run.path, f"{length}={2 * total}"),
-        command("aggregate", run.path, "--round", str(result.step - 1)) if job else command("show", run.path),
-    ]
+    verb, *arguments = task_kind(config.task_kind).next_command
+    commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
+    best, current = run.store.best(), run.store.current()
+    if best and current and best.step != result.step:
+        scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
+        yield (
+            f"{unit.capitalize()} {best.step:,} had a lower validation loss ({scores}), so the model may be "
+            "overfitting. Use that checkpoint with --checkpoint best."
+        )
+        commands = [command(verb, run.path, *arguments, "--checkpoint", "best")]
+    fits_one_device = last["ranks"] == 1 or config.train.parallel == "ddp"
+    if with_sample and "sample" in KINDS[config.task_kind].commands and config.train.sample_tokens and fits_one_device:
+        from trainkit.experiment.load import load
+
+        lines = load(run.path, device=config.device).example_text().strip("\n").splitlines()
+        yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in lines)
+    last_round = ["--round", str(result.step - 1)]
+    commands.append(command("aggregate", run.path, *last_round) if config.federated else command("show", run.path))
     yield "\nTry next:" + "".join(f"\n  {line}" for line in commands)
-
-
-def _sample(run: "RunFolder", attempt: dict[str, Any]) -> str:
-    """Free text; or, after chats, the reply to a conversation of the validation set."""
-    from trainkit.base.files import read_json
-    from trainkit.launch.trained import load
-    from trainkit.models.generate import Sampling
-    from trainkit.runs.predictions import FOLDER, ITEMS
-
-    config = attempt["config"]
-    loaded, count = load(run.path, device=config["device"]), config["train"]["sample_tokens"]
-    if loaded.config.data.kind != "chat":
-        return str(loaded.sample(tokens=count))
-    asked: str = read_json(run.path / FOLDER / ITEMS).get("items", [{"prompt": "\n"}])[0]["prompt"]
-    return asked + "".join(loaded.stream(loaded.tokenizer.encode(asked), count, Sampling(0)))

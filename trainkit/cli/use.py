@@ -1,11 +1,13 @@
 """The commands that use a trained model."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from trainkit.base import units
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.cli import output
@@ -46,19 +48,19 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a checkpoint on the whole validation set, or on other data."""
-    from trainkit.launch.reopen import open_if_run
+    from trainkit.experiment.reopen import open_if_run
 
     run, overrides = run_and_overrides(run, overrides)
     if folder := open_if_run(run, runs, trust_code):
         refuse_other_keys("eval", overrides, "device", "train.micro_batch", "train.batch", "train.threads")
 
-    from trainkit.launch.score import OtherData, score, score_outside
+    from trainkit.experiment.evaluate import OtherData, evaluate_model, evaluate_run
 
     other = OtherData(data, labels) if data else None
     if folder:
-        report = score(folder, overrides, checkpoint, split.value, other)
+        report = evaluate_run(folder, overrides, checkpoint, split.value, other)
     else:
-        report = score_outside(str(run), overrides, checkpoint, other)
+        report = evaluate_model(str(run), overrides, checkpoint, other, trust_code)
     if as_json:
         return output.print_json(report)
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
@@ -99,7 +101,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Label new rows or pictures with a classifier."""
-    from trainkit.launch.reopen import open_trained
+    from trainkit.experiment.reopen import check_applies, open_if_run
 
     words = words or []
     overrides, places = list(filter(is_override, words)), [word for word in words if not is_override(word)]
@@ -108,30 +110,30 @@ def predict(
             "predict takes one INPUT, a table or a picture. For several files give their folder, or a glob in quotes."
         )
     *name, source = places
-    refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch")
+    refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "task")
     refuse_both_forms(as_json, as_csv)
-    folder = open_trained(name[0] if name else None, runs, trust_code, "classifier")
+    model = name[0] if name else None
+    folder = open_if_run(model, runs, trust_code, "predict")
 
-    from trainkit.launch.trained import load
+    from trainkit.experiment.load import load
 
-    classifier = load(folder.path, checkpoint, device=device)
-    found = classifier.predict(source, overrides)
+    loaded = load(folder.path if folder else model, checkpoint, device=device, trust_code=trust_code)
+    check_applies("predict", loaded.config.task_kind, loaded.name)
+    predictions = loaded.predict(source, overrides)
     if as_json:
-        return output.print_json(classifier.place() | {"predictions": found})
+        return output.print_json(loaded.origin() | {"predictions": predictions})
+    return _print_predictions([loaded.as_row(one, as_csv) for one in predictions], as_csv)
+
+
+def _print_predictions(records: list[dict[str, Any]], as_csv: bool) -> None:
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    rows = [[record.get(name, "") for name in columns] for record in records]
     if as_csv:
-        cells = [
-            [
-                short_path(one["input"]),
-                one["label"],
-                *(round(p, 6) for p in [one["confidence"], *one["probabilities"].values()]),
-            ]
-            for one in found
-        ]
-        return output.print_csv(
-            [["input", "label", "confidence", *(f"p({label})" for label in classifier.labels)], *cells]
-        )
-    rows = [[short_path(one["input"]), one["label"], f"{one['confidence']:.1%}"] for one in found]
-    return typer.echo(output.table([["INPUT", "LABEL", "CONFIDENCE"], *rows], right=(2,)))
+        return output.print_csv([columns, *rows])
+    cells = [[units.significant(cell) if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    ends_in_numbers = all(re.fullmatch(r"[-+\d.,e%]+", row[-1]) for row in cells)
+    heading = [name.upper() for name in columns]
+    return typer.echo(output.table([heading, *cells], right=[len(columns) - 1] if ends_in_numbers else []))
 
 
 def sample(
@@ -151,24 +153,27 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Write text with a trained language model."""
-    from trainkit.launch.reopen import open_if_run
+    from trainkit.experiment.reopen import check_applies, open_if_run
 
-    folder = open_if_run(run, runs, trust_code, "language model")
+    folder = open_if_run(run, runs, trust_code, "sample")
 
-    from trainkit.launch.trained import load, only_for_writing
+    from trainkit.experiment.load import load
     from trainkit.models.generate import Sampling
 
     sampling, chat = Sampling(temperature, top_k, top_p, seed), chat or system is not None
-    loaded = only_for_writing(load(folder.path if folder else run, checkpoint, device=device))
-    if loaded.config.data.kind == "chat" and not chat:
+    loaded = load(folder.path if folder else run, checkpoint, device=device, trust_code=trust_code)
+    check_applies("sample", loaded.config.task_kind, loaded.name)
+    loaded.optimize_for_inference()
+    if loaded.expects_chat and not chat:
         say("note   This model was trained on chats. Add --chat for its reply; without that, it continues the text.")
-    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": prompt})
     pieces = loaded.stream(loaded.chat_ids(messages) if chat else prompt, tokens, sampling)
     if as_json:
-        return output.print_json({"text": "".join(pieces), "prompt": prompt, **loaded.place()})
+        return output.print_json({"text": "".join(pieces), "prompt": prompt, **loaded.origin()})
     print("" if chat else prompt, end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        output.print_text(piece)
     return print()
 
 
@@ -182,14 +187,12 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model as a folder that transformers loads, with its tokenizer and a model card."""
-    from trainkit.launch.export import export
+    from trainkit.exporters.export import FORMATS, export
 
     report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs)
     if as_json:
         return output.print_json(report)
     folder = short_path(report["out"])
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
-    if report["format"] == "plain":
-        return print("transformers has no class for this model, so these are its plain weights and its settings.")
-    loader = "peft.AutoPeftModelForCausalLM" if adapter else "transformers.AutoModelForCausalLM"
-    return print(f"Load it with: {loader}.from_pretrained({folder!r})")
+    code = f"folder = {folder!r}\n{FORMATS[report['format']].usage}"
+    return print("Load it in Python:", *(f"  {line}" for line in code.splitlines() if line), sep="\n")

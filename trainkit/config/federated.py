@@ -4,17 +4,17 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from trainkit.config.section import BelowOne, Count, Positive, Section, key
+from trainkit.config.section import BelowOne, Count, Positive, Section, derived, key
 
 DEFAULT_DEADLINE = 180.0  # seconds
 
 
 class FederatedConfig(Section):
     volunteers: Count = key(4, "How many `run` and `resume` simulate. A coordinator takes all who come.", le=256)
-    k: Count | None = key(None, "Accepted updates that close a round. Left out: `volunteers`.", le=1000)
-    rounds: Count | None = key(None, "Left out: what `train.steps` comes to, or 20.", le=99_999)
+    k: Count = derived("Accepted updates that close a round. Left out: `volunteers`.", le=1000)
+    rounds: Count = derived("Left out: what `train.steps` comes to, or 20.", le=99_999)
     local_steps: Count = key(20, "Steps that a volunteer makes in a round, each of `train.batch` examples.", le=10**6)
-    shards: Count | None = key(None, "The parts that the training data is cut into. Left out: `k`.", le=10**5)
+    shards: Count = derived("The parts that the training data is cut into. Left out: `k`.", le=10**5)
     deadline: Positive | None = key(
         None,
         "Seconds after its first update at which a round closes with what it has. Default: 180, or 5 seconds after "

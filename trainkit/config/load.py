@@ -51,10 +51,10 @@ class _Layer:
         self.values[path], self.places[path] = value, place
 
 
-def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    """Read a YAML file (or take a dict), apply the overrides, and check the result."""
+def load_config(source: ConfigSource, overrides: Overrides = (), folder: Path | None = None) -> Config:
+    """Read a YAML file, or take a dict whose paths are relative to `folder`; apply the overrides; check the result."""
     if isinstance(source, Mapping):
-        layers = [_layer_from(source, Path.cwd(), "config", {})]
+        layers = [_layer_from(source, (folder or Path()).absolute(), "config", {})]
     else:
         path = Path(source).expanduser()
         layers = [_layer_from({"name": path.stem}, Path.cwd(), str(path), {}), *_file_layers(path, [])]

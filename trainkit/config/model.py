@@ -18,6 +18,7 @@ from trainkit.config.section import (
     Section,
     Sha256,
     Widths,
+    derived,
     family,
     key,
 )
@@ -47,18 +48,26 @@ class RopeScaling(Section):
 
     rope_type: Literal["linear", "llama3", "yarn"]
     factor: Positive
-    original_max_position_embeddings: Count | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
+    original_max_position_embeddings: Count = derived("Required for `llama3` and `yarn`.")
+    low_freq_factor: Positive = derived("Required for `llama3`.")
+    high_freq_factor: Positive = derived("Required for `llama3`.")
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     attention_factor: Positive | None = None
     truncate: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        needs = ["original_max_position_embeddings"] * (self.rope_type != "linear")
-        for name in needs + ["low_freq_factor", "high_freq_factor"] * (self.rope_type == "llama3"):
+    def _has_required_keys(self) -> Self:
+        required = {
+            "llama3": ["original_max_position_embeddings", "low_freq_factor", "high_freq_factor"],
+            "yarn": ["original_max_position_embeddings"],
+        }
+        for name in required.get(self.rope_type, []):
             if getattr(self, name) is None:
                 raise Conflict("rope_type", f"is {self.rope_type}, which needs {name}.")
         return self
@@ -89,10 +98,10 @@ class ModelConfig(Section):
         64, "Tokens in a window. An MLP on text takes 8 unless told, and a pretrained model 512.", le=2**20
     )
     dropout: BelowOne = key(0.0, "The share of activations dropped in training.")
-    mlp_width: Count | None = key(None, "Left out: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
-    kv_heads: Count | None = key(None, "Key and value heads, shared by groups of heads. Left out: as many as `heads`.")
+    mlp_width: Count = derived("Left out: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
+    kv_heads: Count = derived("Key and value heads, shared by groups of heads. Left out: as many as `heads`.")
     qk_norm: bool | None = key(None, "Normalise queries and keys, as Qwen3 does.")
-    rope_theta: Positive | None = key(None, "The base of the rotary positions.")
+    rope_theta: Positive = derived("The base of the rotary positions.")
     rope_scaling: RopeScaling | None = key(None, "As in Hugging Face's configs: `linear`, `llama3` or `yarn`.")
     head_size: Count | None = key(None, "Left out: the width over the heads.", le=2**12)
     biases: Literal["qkv", "attention", "mlp", "all"] | None = key(
@@ -103,11 +112,11 @@ class ModelConfig(Section):
     norm_eps: Positive | None = key(None, "Left out: 1e-6 (gpt2: 1e-5).")
     gelu: Literal["erf", "tanh"] | None = key(None, "`tanh` is OpenAI's approximation. Left out: `erf`, the exact one.")
     zero_init: bool | None = key(None, "Start output projections and the head at zero, and the rest large: for Muon.")
-    bias: bool | None = key(None, "Biases in linear layers and norms.")
+    bias: bool = derived("Biases in linear layers and norms.")
     tie_embeddings: bool | None = key(None, "Use the embedding matrix as the head.")
-    hidden: Widths | None = key(None, "The widths of the hidden layers.")
+    hidden: Widths = derived("The widths of the hidden layers.")
     he_init: bool | None = key(None, "Start with He-normal matrices and zero biases, and not torch's defaults.")
-    channels: Widths | None = key(None, "For each stage of convolution and pooling, its channels.")
+    channels: Widths = derived("For each stage of convolution and pooling, its channels.")
     args: Arguments | None = key(None, "Keyword arguments for your function.")
 
     KINDS: ClassVar[Kinds] = {
@@ -121,8 +130,9 @@ class ModelConfig(Section):
     }
 
     @property
-    def is_transformer(self) -> bool:
-        return self.kind in ("decoder", "gpt2")
+    def family(self) -> str:
+        """Its key in `models.families.FAMILIES`."""
+        return family(self.kind)
 
     @property
     def is_partial(self) -> bool:
@@ -149,7 +159,8 @@ class ModelConfig(Section):
     @classmethod
     def _is_a_model(cls, value: str) -> str:
         if value == OWN or family(value) not in cls.KINDS:
-            raise ValueError("should be decoder, gpt2, mlp, cnn, or your own as file.py:name")
+            built_in = ", ".join(kind for kind in cls.KINDS if kind != OWN)
+            raise ValueError(f"should be {built_in}, or your own as file.py:name")
         return value
 
     @model_validator(mode="after")
@@ -160,7 +171,7 @@ class ModelConfig(Section):
             if getattr(self, name):
                 raise Conflict(name, "belongs to a model.pretrained, and there is none.")
         self.fill_in(self.kind)
-        if not self.is_transformer:
+        if "heads" not in self.KINDS[self.family]:
             return self
         if self.context > self.longest:
             raise Conflict("context", f"is {self.context:,}, and the model takes {self.longest:,} tokens at most.")

@@ -1,12 +1,12 @@
 """Every config key: its type, its limits, its default and what it means.
 
-A default of None stands for "derived from other keys" or "does not apply". Validation fills in the derived ones,
-so a saved config does not depend on a later release's rules.
+A run stores its config with every derived key set, so it does not depend on a later release's defaults.
 """
 
 import math
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -15,6 +15,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.federated import FederatedConfig
 from trainkit.config.model import ModelConfig
 from trainkit.config.section import (
+    OWN,
     Arguments,
     BelowOne,
     Conflict,
@@ -29,13 +30,29 @@ from trainkit.config.section import (
     Sha256,
     Widths,
     as_list,
+    derived,
     key,
     names_code,
 )
 
-T = TypeVar("T")
 LABELLED_KINDS = ("table", "images")  # of data
 PRETRAINED = "pretrained"  # as data.tokenizer
+CUSTOM = "custom"  # the task kind of a config with `task:`
+
+# The kinds of data that each objective learns from. Of those that fit, the first is the default.
+OBJECTIVES = {
+    "next_token": ("text", "tokens"),
+    "chat": ("chat",),
+    "classification": ("table", "images"),
+}
+# The built-in models that take each kind of data.
+MODELS = {
+    "text": ("decoder", "gpt2", "mlp"),
+    "tokens": ("decoder", "gpt2", "mlp"),
+    "chat": ("decoder", "gpt2"),
+    "table": ("mlp",),
+    "images": ("mlp", "cnn"),
+}
 
 
 class DataConfig(Section):
@@ -49,12 +66,12 @@ class DataConfig(Section):
     )
     val_size: Count | None = key(None, "The same as a count: characters of text, tokens of a bin, or examples.")
     encoding: str | None = key(None, "The encoding of files with no byte-order mark. Left out: UTF-8.")
-    tokenizer: Location | None = key(
-        None, "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained`: that model's own, and its default."
+    tokenizer: Location = derived(
+        "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained`: that model's own, and its default."
     )
-    vocab_size: Count | None = key(None, "For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
+    vocab_size: Count = derived("For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
     chat_template: Location | None = key(None, "A Jinja file. Left out: the pretrained model's, or a plain one.")
-    label: Location | None = key(None, "The column to predict.")
+    label: Location = derived("The column to predict.")
     ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
     categorical: Names | None = key(None, "Columns that are categories, whatever they look like.")
     decimal: Literal["point", "comma"] | None = key(None, "`point` or `comma`, for a file whose numbers do not tell.")
@@ -125,20 +142,20 @@ class DataConfig(Section):
 
 class OptimConfig(Section):
     kind: Literal["adamw", "muon", "sgd"] = key("adamw", "`muon` trains the blocks' matrices, and AdamW the rest.")
-    lr: Positive | None = key(None, "The peak learning rate.")
+    lr: Positive = derived("The peak learning rate.")
     schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the rate falls to `min_ratio`.")
-    warmup: CountOrZero | None = key(None, "Steps over which the rate rises. Left out: 5% of the steps.")
+    warmup: CountOrZero = derived("Steps over which the rate rises. Left out: 5% of the steps.")
     decay_fraction: float = key(
         1.0, "The rate falls over this last share of the steps, and is flat before.", gt=0, le=1
     )
     min_ratio: float = key(0.1, "The final rate, as a share of the peak.", ge=0, le=1)
-    weight_decay: NotNegative | None = key(None, "On matrices only. With `muon`, only on those that it trains.")
+    weight_decay: NotNegative = derived("On matrices only. With `muon`, only on those that it trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
-    betas: Annotated[tuple[BelowOne, BelowOne] | None, BeforeValidator(as_list)] = key(None, "AdamW's decay rates.")
-    momentum: BelowOne | None = key(None, "Nesterov momentum.")
-    newton_schulz_steps: Count | None = key(None, "Iterations that orthogonalise an update.", le=20)
-    embedding_lr: Positive | None = key(None, "AdamW's peak rate on embeddings. Left out: `adamw_lr`.")
-    adamw_lr: Positive | None = key(None, "AdamW's peak rate on the head and on vectors. Left out: half of `lr`.")
+    betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's decay rates.")
+    momentum: BelowOne = derived("Nesterov momentum.")
+    newton_schulz_steps: Count = derived("Iterations that orthogonalise an update.", le=20)
+    embedding_lr: Positive = derived("AdamW's peak rate on embeddings. Left out: `adamw_lr`.")
+    adamw_lr: Positive = derived("AdamW's peak rate on the head and on vectors. Left out: half of `lr`.")
 
     KINDS: ClassVar[Kinds] = {
         "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
@@ -159,13 +176,12 @@ class OptimConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count | None = key(None, "Optimizer steps. Left out: 2000, or what `epochs` comes to.")
+    steps: Count = derived("Optimizer steps. Left out: 2000, or what `epochs` comes to.")
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
     batch: Count = key(12, "Examples a step, over all ranks and micro-batches.", le=2**24)
     micro_batch: Count | None = key(None, "The most examples in memory at once, on each rank.")
     eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
-    eval_examples: Count | None = key(
-        None,
+    eval_examples: Count = derived(
         "The fixed part of the validation set scored on the way. Left out: 256 windows (pretrained: 32), or 10,000 "
         "examples.",
     )
@@ -210,6 +226,10 @@ class Config(Section):
     mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it goes.")
     task: str | None = key(None, "Your own task, as `file.py:Name`, in place of `data` and `model`.")
     args: Arguments | None = key(None, "Keyword arguments for your task.")
+    objective: str | None = key(
+        None,
+        f"What the model learns: {', '.join(f'`{name}`' for name in OBJECTIVES)}. Default: it follows from the data.",
+    )
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
@@ -228,6 +248,13 @@ class Config(Section):
     def _is_code(cls, value: str | None) -> str | None:
         if value is not None and not names_code(value):
             raise ValueError("should be file.py:Name or package.module:Name")
+        return value
+
+    @field_validator("objective")
+    @classmethod
+    def _is_an_objective(cls, value: str | None) -> str | None:
+        if value is not None and value not in OBJECTIVES:
+            raise ValueError(f"should be one of {', '.join(OBJECTIVES)}")
         return value
 
     @model_validator(mode="before")
@@ -250,6 +277,12 @@ class Config(Section):
             ModelConfig().to_dict(),
         ):
             raise Conflict("task", "brings its own data and model. Remove those blocks, and pass it `args`.")
+        if self.task and self.objective:
+            raise Conflict("objective", "cannot go with `task`, which has its own loss. Remove one of them.")
+        if self.objective and self.objective not in (possible := objectives_for(self.data.kind)):
+            raise Conflict(
+                "objective", f"is {self.objective}, but data.kind {self.data.kind} needs {' or '.join(possible)}."
+            )
         if self.args and not self.task:
             raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
         if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED):
@@ -258,10 +291,8 @@ class Config(Section):
             raise Conflict("data.tokenizer", "needs a model.pretrained.")
         if self.model.pretrained and "kind" not in self.model.model_fields_set:
             return self  # checked again once that model is open
-        fitting = {"table": ("mlp",), "images": ("mlp", "cnn"), "chat": ("decoder", "gpt2")}.get(
-            self.data.kind, ("decoder", "gpt2", "mlp")
-        )
-        if self.data.is_labelled and self.is_mlp and "context" in self.model.model_fields_set:
+        fitting = MODELS[self.data.kind]
+        if self.data.is_labelled and self.model.kind == "mlp" and "context" in self.model.model_fields_set:
             raise Conflict("model.context", "is for text. Remove it.")
         if self.model.kind not in fitting and not names_code(self.model.kind):
             raise Conflict(
@@ -275,17 +306,25 @@ class Config(Section):
         return self.task or (self.model.kind if names_code(self.model.kind) else None)
 
     @property
-    def is_language(self) -> bool:
-        return not self.task and not self.data.is_labelled
+    def task_kind(self) -> str:
+        """Its key in `tasks.KINDS`."""
+        return task_kind_of({"task": self.task, "objective": self.objective, "data": {"kind": self.data.kind}})
 
     @property
-    def is_mlp(self) -> bool:
-        return not self.task and self.model.kind == "mlp"
+    def family(self) -> str:
+        """Its key in `models.families.FAMILIES`."""
+        return OWN if self.task else self.model.family
 
     @property
     def last_step(self) -> int:
         """A job's step is its round."""
-        return filled(self.federated.rounds if self.federated else self.train.steps)
+        return self.federated.rounds if self.federated else self.train.steps
+
+    @property
+    def job(self) -> FederatedConfig:
+        """The `federated` block, for code that only ever sees federated configs."""
+        assert self.federated, "this config has no federated block"
+        return self.federated
 
     def to_dict(self) -> dict[str, Any]:
         names = [name for name in SECTIONS if getattr(self, name) and not (self.task and name in ("data", "model"))]
@@ -296,22 +335,25 @@ class Config(Section):
     def sha256(self) -> str:
         return sha256_json(self.to_dict())
 
-    def sized(self, train_examples: int) -> Self:
-        """A copy with the keys filled in that depend on how much data there is."""
-        sized = self.model_copy(deep=True)
-        train, job = sized.train, sized.federated
+    def resolved(self, train_examples: int) -> Self:
+        """A copy in which the keys that depend on the amount of data are set."""
+        config = self.model_copy(deep=True)
+        train, job = config.train, config.federated
         if train.epochs:
-            at_once = train.batch * (filled(job.k) if job else 1)
+            at_once = train.batch * (job.k if job else 1)
             train.steps, train.epochs = math.ceil(train.epochs * train_examples / at_once), None
         if job:  # the schedule runs over the steps of a volunteer who takes part in every round
             job.rounds = job.rounds or (math.ceil(train.steps / job.local_steps) if train.steps else 20)
             train.steps = job.rounds * job.local_steps
         train.steps = train.steps or 2000
-        usual = 10_000 if self.is_mlp or not self.is_language else 32 if self.model.pretrained else 256
+        has_long_examples = not (
+            self.task or self.data.is_labelled or self.model.kind == "mlp"
+        )  # whole windows of text
+        usual = (32 if self.model.pretrained else 256) if has_long_examples else 10_000
         train.eval_examples = train.eval_examples or usual
-        if sized.optim.warmup is None:
-            sized.optim.warmup = train.steps // 20
-        return sized
+        if config.optim.warmup is None:
+            config.optim.warmup = train.steps // 20
+        return config
 
 
 SECTIONS: dict[str, type[Section]] = {
@@ -329,8 +371,12 @@ def all_keys() -> list[str]:
     return [*Config.model_fields, *nested]
 
 
-def filled(value: T | None) -> T:
-    """A key that validation or `Config.sized` has filled in, though its type admits None."""
-    if value is None:
-        raise AssertionError("a derived config key was read before it was filled in")
-    return value
+def objectives_for(data_kind: str) -> list[str]:
+    return [name for name, kinds in OBJECTIVES.items() if data_kind in kinds]
+
+
+def task_kind_of(config: Mapping[str, Any]) -> str:
+    """Of a stored config. It names its objective only if that is not the first for its kind of data."""
+    if config.get("task"):
+        return CUSTOM
+    return config.get("objective") or objectives_for(config.get("data", {}).get("kind", "text"))[0]

@@ -56,6 +56,20 @@ def key(default: Any, meaning: str, **limits: Any) -> Any:
     return Field(default, description=meaning, **limits)
 
 
+def derived(meaning: str, **limits: Any) -> Any:
+    """A key whose default depends on other keys or on the data, and whose type is the one that it has once resolved.
+
+    It holds None until validation or `Config.resolved` sets it, and stays so in a block whose `kind` has no such key.
+    """
+    return Field(None, description=meaning, json_schema_extra=_allow_null, **limits)
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    """In a file, null asks for a key's default."""
+    constraints = {name: schema.pop(name) for name in list(schema) if name not in ("default", "description", "title")}
+    schema["anyOf"] = [constraints, {"type": "null"}]
+
+
 class Conflict(ValueError):
     """Keys that are each valid but do not fit together. `key` is the one to point at."""
 

@@ -13,7 +13,7 @@ from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import DataConfig, filled
+from trainkit.config.schema import DataConfig
 from trainkit.data.cache import cached
 from trainkit.data.order import Indices, scramble
 from trainkit.data.prompting import Prompting
@@ -109,7 +109,7 @@ def read_chats(
     files: list[SourceFile], encoding: str | None, tokenizer: Tokenizer, prompting: Prompting, context: int
 ) -> Chats:
     def build(folder: Path) -> dict[str, Any]:
-        template = ChatTemplate(filled(prompting.chat_template), prompting.special_tokens)
+        template = ChatTemplate(prompting.chat_template or PLAIN, prompting.special_tokens)
         rows, lengths, end = [], list[int](), 0
         with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
             for place, record in (line for file in files for line in json_lines(file.path, encoding, EXAMPLE)):

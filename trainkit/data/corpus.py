@@ -11,7 +11,7 @@ from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import DataConfig, filled
+from trainkit.config.schema import DataConfig
 from trainkit.data import tokenizer as definitions
 from trainkit.data.bins import Tokens, write_bin
 from trainkit.data.cache import cached
@@ -127,8 +127,8 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
     if data.tokenizer == "char":
         return Tokenizer(definitions.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
     if data.tokenizer != "bpe":
-        return Tokenizer(definitions.named_definition(filled(data.tokenizer)))
-    vocab_size = filled(data.vocab_size)
+        return Tokenizer(definitions.named_definition(data.tokenizer))
+    vocab_size = data.vocab_size
 
     def build(folder: Path) -> dict[str, Any]:
         sample = bpe_sample(train.read("sampling", train.length), train.length)

@@ -1,38 +1,44 @@
-"""Labelled data, from tables or images: its classes, its split, and the preprocessing that a checkpoint carries."""
+"""Labelled data, from tables or images: reading it, splitting it, and the preprocessing that a checkpoint stores."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainkit.base.console import say
-from trainkit.base.errors import InputError, suggestion
+from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
-from trainkit.config.schema import DataConfig, filled
+from trainkit.base.hashing import sha256_json
+from trainkit.config.schema import Config, DataConfig
 from trainkit.data import tables
 from trainkit.data.csv_text import Table, read_table
 from trainkit.data.images import Images, channel_statistics, read_images
 from trainkit.data.order import Indices, scramble
 from trainkit.data.pictures import is_picture, thumbnail
-from trainkit.data.sources import SourceFile, Sources
+from trainkit.data.sources import SourceFile, Sources, fingerprint
 
 FILE = "labels.json"
 SCHEMA = 1
-MAX_CLASSES = 10_000
+
+InputArray = NDArray[np.float32]
+Targets = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Codebook:
     """All that turns a user's files into a model's inputs, and its outputs into names."""
 
-    labels: list[str]
+    labels: list[str]  # the classes, if there are any
     preprocessing: dict[str, Any]  # a table's `columns`; or images' `shape`, scale, `mean` and `std`
+
+    @property
+    def columns(self) -> list[tables.Column]:
+        """Empty for images."""
+        return list(self.preprocessing.get("columns", []))
 
     @staticmethod
     def from_bytes(content: bytes) -> "Codebook":
@@ -44,73 +50,82 @@ class Codebook:
 
 
 @dataclass(frozen=True)
+class RawExamples:
+    """As the files have them."""
+
+    inputs: Table | Images
+    labels: list[str]  # empty if they are only to be predicted
+
+    @property
+    def places(self) -> list[str]:
+        """For each, its file and line, or its file's name."""
+        return self.inputs.places if isinstance(self.inputs, Table) else self.inputs.names
+
+
+@dataclass(frozen=True)
 class Examples:
+    """As a model takes them."""
+
     rows: Indices  # into the files that they came from
-    read: Callable[[Indices], NDArray[np.float32]]  # rows to inputs
+    read: Callable[[Indices], InputArray]  # rows to inputs
     show: Callable[[int], dict[str, Any]]  # a row as a person would see it
-    names: list[str]  # by row: where it stands
-    targets: Indices | None = None  # by row
+    targets_by_row: Targets = field(default_factory=lambda: np.empty(0))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def inputs(self, indices: Indices) -> NDArray[np.float32]:
+    def inputs(self, indices: Indices) -> InputArray:
         return self.read(self.rows[indices])
 
-    def labels(self, indices: Indices) -> Indices:
-        return filled(self.targets)[self.rows[indices]]
+    def targets(self, indices: Indices) -> Targets:
+        return np.asarray(self.targets_by_row[self.rows[indices]])
 
 
 @dataclass(frozen=True)
-class Labelled:
-    codebook: Codebook
-    train: Examples
-    val: Examples
+class LabelledData:
+    config: DataConfig
+    sources: Sources
+    raw: RawExamples  # of data.path
+    codebook: Codebook | None  # the one that the model already has
 
-    def facts(self) -> dict[str, Any]:
-        return {
-            "train_examples": len(self.train),
-            "val_examples": len(self.val),
-            "classes": len(self.codebook.labels),
-            "input_shape": list(self.train.inputs(np.zeros(1, np.int64)).shape[1:]),
-        }
+    @property
+    def revision(self) -> str:
+        hashes = {key: fingerprint(files) for key, files in self.sources.items()}
+        return sha256_json([hashes, self.config.val_size or self.config.val_fraction])
 
+    def split(self, strata: list[str]) -> tuple[Indices, Indices]:
+        """The training and the validation rows, each with its share of every stratum."""
+        rows = np.arange(len(strata))
+        return (rows, rows[:0]) if "val_path" in self.sources else _split(strata, self.config)
 
-def prepare_labelled(data: DataConfig, sources: Sources, codebook: Codebook | None = None) -> Labelled:
-    """`codebook` is the one that a run already has; without it, one is learnt from the training split."""
-    raw = _read(data, sources["path"], sources.get("labels"), "train", codebook, with_labels=True)
-    labels = _labels(raw, data)
-    rows = np.arange(len(labels))
-    train_rows, val_rows = (rows, rows[:0]) if "val_path" in sources else _split(labels, data)
-    if codebook is None:
-        if isinstance(raw, Table):
-            preprocessing: dict[str, Any] = {"columns": tables.learn_columns(raw, train_rows, data)}
-        else:
-            form = {"shape": list(raw.pixels.shape[1:]), "dtype": raw.pixels.dtype.name, "white": raw.white}
-            as_they_are = {"mean": [0.0] * raw.pixels.shape[1], "std": [1.0] * raw.pixels.shape[1]}
-            preprocessing = {
-                **form,
-                **(as_they_are if data.standardise is False else channel_statistics(raw, train_rows)),
-            }
-        codebook = Codebook(_classes(labels, raw.origin), preprocessing)
-    examples = examples_of(raw, codebook, data, labels)
-    if "val_path" in sources:
-        return Labelled(
-            codebook, examples, read_examples(data, sources["val_path"], sources.get("val_labels"), codebook, "val")
-        )
-    return Labelled(codebook, replace(examples, rows=train_rows), replace(examples, rows=val_rows))
+    def fit_preprocessing(self, train_rows: Indices) -> dict[str, Any]:
+        if isinstance(inputs := self.raw.inputs, Table):
+            return {"columns": tables.learn_columns(inputs, train_rows, self.config)}
+        form = {"shape": list(inputs.pixels.shape[1:]), "dtype": inputs.pixels.dtype.name, "white": inputs.white}
+        if self.config.standardise is False:
+            return form | {"mean": [0.0] * inputs.pixels.shape[1], "std": [1.0] * inputs.pixels.shape[1]}
+        return form | channel_statistics(inputs, train_rows)
 
 
-def read_examples(
+def read_labelled_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> LabelledData:
+    codebook = Codebook.from_bytes(assets[FILE]) if FILE in assets else None
+    raw = read_labelled(config.data, sources["path"], sources.get("labels"), "train", codebook)
+    return LabelledData(config.data, sources, raw, codebook)
+
+
+def read_labelled(
     data: DataConfig,
     files: list[SourceFile],
     label_files: list[SourceFile] | None,
-    codebook: Codebook,
-    split: str | None,
-) -> Examples:
-    """Files read as the codebook says. With no `split` they are only to be predicted, and need no labels."""
-    raw = _read(data, files, label_files, split or "test", codebook, with_labels=split is not None)
-    return examples_of(raw, codebook, data, _labels(raw, data) if split else None)
+    split: str,
+    codebook: Codebook | None,
+) -> RawExamples:
+    inputs = _read(data, files, label_files, split, codebook, [data.label])
+    return RawExamples(inputs, _labels(inputs, data))
+
+
+def read_unlabelled(data: DataConfig, files: list[SourceFile], codebook: Codebook) -> RawExamples:
+    return RawExamples(_read(data, files, None, "test", codebook, [column["name"] for column in codebook.columns]), [])
 
 
 def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
@@ -145,7 +160,7 @@ def _read(
     label_files: list[SourceFile] | None,
     split: str,
     codebook: Codebook | None,
-    with_labels: bool,
+    wanted_columns: list[str],
 ) -> Table | Images:
     if data.kind == "images":
         return read_images(
@@ -153,17 +168,12 @@ def _read(
         )
     if picture := next((file.path for file in files if is_picture(file.path.name)), None):
         raise InputError(f"{picture} is a picture, and with data.kind table a model reads rows. Give CSV files.")
-    wanted = (
-        [filled(data.label)]
-        if with_labels
-        else [column["name"] for column in filled(codebook).preprocessing["columns"]]
-    )
-    return read_table([file.path for file in files], data.encoding, wanted)
+    return read_table([file.path for file in files], data.encoding, wanted_columns)
 
 
 def _labels(raw: Table | Images, data: DataConfig) -> list[str]:
     if isinstance(raw, Table):
-        return tables.labels_of(raw, filled(data.label))
+        return tables.labels_of(raw, data.label)
     if raw.labels is None:
         raise InputError(f"{raw.origin} has no labels. Name its IDX label file in data.labels (for `eval`, --labels).")
     if "" in raw.labels:
@@ -183,57 +193,21 @@ def _labels(raw: Table | Images, data: DataConfig) -> list[str]:
     return raw.labels
 
 
-def _classes(labels: list[str], origin: str) -> list[str]:
-    counts = Counter(labels)
-    if len(counts) < 2:
-        raise InputError(
-            f"Every example in {origin} has the label {labels[0]!r}. A classifier needs two classes or more."
-        )
-    if len(counts) > min(MAX_CLASSES, max(20, len(labels) // 3)):
-        raise InputError(
-            f"{origin} has {len(counts):,} different labels in {len(labels):,} examples. "
-            "That is an id or a measurement, and not a class. To predict a number, write a task of your own."
-        )
-    if rare := [label for label, count in counts.items() if count == 1]:
-        say(f"These labels have only one example each: {', '.join(map(repr, rare[:10]))}. Are they misspelt?")
-    classes = sorted(
-        counts, key=lambda label: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label)
-    )  # 2 before 10
-    tables.note_near_twins(classes, "The label")
-    return classes
-
-
-def examples_of(raw: Table | Images, codebook: Codebook, data: DataConfig, labels: list[str] | None) -> Examples:
-    how = codebook.preprocessing
+def encode_inputs(raw: Table | Images, codebook: Codebook, decimal: str | None) -> Examples:
     if isinstance(raw, Table):
-        table, inputs = raw, tables.encode(raw, how["columns"], data.decimal)
-        keys = [column["name"] for column in how["columns"]]
-        examples = Examples(
+        table, inputs = raw, tables.encode(raw, codebook.columns, decimal)
+        keys = [column["name"] for column in codebook.columns]
+        return Examples(
             np.arange(len(inputs)),
             lambda rows: inputs[rows],
             lambda row: {"row": {table.names[key]: table.cells[key][row] for key in keys}},
-            table.places,
         )
-    else:
-        # Arrays of the training data's type are on its scale, however dark this particular file is.
-        images = replace(raw, white=how["white"]) if raw.pixels.dtype.name == how["dtype"] else raw
-        mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
-        examples = Examples(
-            np.arange(len(images.pixels)),
-            lambda rows: np.asarray((images.pixels[rows] / np.float32(images.white) - mean) / std, np.float32),
-            lambda row: {"image": thumbnail(images.pixels[row], images.white)},
-            images.names,
-        )
-    return (
-        examples if labels is None else replace(examples, targets=targets_of(labels, codebook.labels, examples.names))
+    how = codebook.preprocessing
+    # Arrays of the training data's type are on its scale, however dark this particular file is.
+    images = replace(raw, white=how["white"]) if raw.pixels.dtype.name == how["dtype"] else raw
+    mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
+    return Examples(
+        np.arange(len(images.pixels)),
+        lambda rows: np.asarray((images.pixels[rows] / np.float32(images.white) - mean) / std, np.float32),
+        lambda row: {"image": thumbnail(images.pixels[row], images.white)},
     )
-
-
-def targets_of(labels: list[str], classes: list[str], names: list[str]) -> Indices:
-    index = {label: number for number, label in enumerate(classes)}
-    if new := [label for label in dict.fromkeys(labels) if label not in index]:
-        raise InputError(
-            f"{names[labels.index(new[0])]} has the label {new[0]!r}, which the model was not trained on."
-            f"{suggestion(new[0], classes)} It knows: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}."
-        )
-    return np.array([index[label] for label in labels])

@@ -1,6 +1,7 @@
 """Which examples a step trains on: every one once in each epoch, in an order that is computed and never stored."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,3 +47,10 @@ def scramble(values: NDArray[np.uint64], salt: int) -> NDArray[np.uint64]:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)
+
+
+def window_starts(indices: Sequence[int], epochs: Sequence[int], tokens: int, context: int, seed: int) -> Indices:
+    """Each epoch tiles the text with windows from an offset of its own."""
+    offsets = scramble(np.array(epochs, np.uint64), derive_seed(seed, "offset"))
+    starts: Indices = np.array(indices) * context + (offsets % np.uint64(context)).astype(np.int64)
+    return starts % (tokens - context)

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base.errors import InputError, suggestion
-from trainkit.config.schema import DataConfig
 from trainkit.data import pictures
 from trainkit.data.csv_text import Table, column_key, tidy
 from trainkit.data.images import Images
-from trainkit.data.labelled import Codebook, examples_of
+from trainkit.data.labelled import Codebook, encode_inputs
 
 
 def encoded(
@@ -29,7 +28,7 @@ def encoded(
         raw = Images(
             "the inputs", np.stack([pictures.read_picture(one, how["shape"]) for one in files]), 255, None, places
         )
-    return examples_of(raw, codebook, DataConfig(), None).inputs(np.arange(len(inputs)))
+    return encode_inputs(raw, codebook, None).inputs(np.arange(len(inputs)))
 
 
 def _cells(row: Any, names: list[str], place: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base import units
-from trainkit.base.console import say
+from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.schema import DataConfig
 from trainkit.data.csv_text import Table, column_key
@@ -62,7 +62,7 @@ def learn_columns(table: Table, train_rows: Indices, data: DataConfig) -> list[C
             scale = {"mean": float(known.mean()), "std": float(known.std()) if np.ptp(known) else 1.0}
             columns.append({"name": key, **scale, "flags_missing": bool(np.isnan(values).any())})
         else:
-            categories = sorted({_category(table.cells[key][row]) for row in train_rows})
+            categories = sorted({category_of(table.cells[key][row]) for row in train_rows})
             if len(categories) > MAX_CATEGORIES:
                 raise InputError(
                     f"{table.names[key]} has more than {MAX_CATEGORIES:,} categories. Add it to data.ignore."
@@ -96,9 +96,7 @@ def describe(columns: list[Column]) -> str:
     numeric = [column["name"] for column in columns if "mean" in column]
     categorical = [f"{column['name']} ({len(column['categories'])})" for column in columns if "mean" not in column]
     kinds = {"numbers": numeric, "categories": categorical}
-    return "; ".join(
-        f"{kind}: {', '.join(names[:12])}{', ...' * (len(names) > 12)}" for kind, names in kinds.items() if names
-    )
+    return "; ".join(f"{kind}: {join_names(names, 12)}" for kind, names in kinds.items() if names)
 
 
 def note_near_twins(values: list[str], what: str) -> None:
@@ -140,13 +138,13 @@ def _is_numeric(table: Table, key: str) -> bool:
     return False
 
 
-def _category(cell: str) -> str:
+def category_of(cell: str) -> str:
     return "" if cell.casefold() in _NO_NAME else cell
 
 
 def _one_hot(table: Table, key: str, categories: list[str]) -> NDArray[np.bool_]:
     index = {category: number for number, category in enumerate(categories)}
-    numbers = np.array([index.get(_category(cell), -1) for cell in table.cells[key]])
+    numbers = np.array([index.get(category_of(cell), -1) for cell in table.cells[key]])
     if (unseen := np.flatnonzero(numbers < 0)).size:
         cell = table.cells[key][unseen[0]]
         say(

@@ -17,7 +17,6 @@ from starlette.responses import Response, StreamingResponse
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
-from trainkit.config.schema import filled
 from trainkit.federated import desk, shards, tickets
 from trainkit.federated.card import recipe_of
 from trainkit.federated.coordinator import Coordinator
@@ -27,6 +26,7 @@ from trainkit.federated.job import Job, Standing
 from trainkit.federated.volunteer import seed_of
 from trainkit.federated.weights import bytes_of, form_of
 from trainkit.federated.wire import MAX_HEADER, Refusal, pack_header, signed
+from trainkit.models.families import family_of
 from trainkit.training.schedules import rate_factor
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
@@ -149,7 +149,7 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
         hosted = found(job_id, x_invite)
         if not 0 <= number < hosted.card["shards"]:
             raise Refusal(404, f"There is no shard {number}. This job has 0 to {hosted.card['shards'] - 1}.")
-        return _streamed([memoryview(shards.cut(hosted.job.setup.task, hosted.job.setup.config, number).packed())])
+        return _streamed([memoryview(shards.cut(hosted.job.setup.prepared, hosted.job.setup.config, number).packed())])
 
     @app.get("/jobs/{job_id}/recipe")
     def recipe(job_id: str, x_invite: Text = None) -> Response:
@@ -248,7 +248,9 @@ def _header_ticket(text: str | None) -> dict[str, Any] | None:
 def _turn(secret: str, job_id: str, job: Job, now: Standing, asking: Asking, turn: Turn) -> dict[str, Any]:
     config, steps = job.setup.config, job.rules.local_steps
     dealt = tickets.Dealt(round=now.round, shard=turn.shard, volunteer=asking.volunteer, rollbacks=job.rollbacks)
-    in_round = range(now.round * steps, (now.round + 1) * steps) if config.is_mlp else ()  # for a browser
+    in_round = (
+        range(now.round * steps, (now.round + 1) * steps) if family_of(config).mlp_widths else ()
+    )  # for a browser
     return {
         "status": "running",
         "round": now.round,
@@ -257,9 +259,7 @@ def _turn(secret: str, job_id: str, job: Job, now: Standing, asking: Asking, tur
         "weights": now.sha256,
         "recipe": job.recipe_id,
         "heartbeat_every": desk.HEARTBEAT_EVERY,
-        "rates": [
-            filled(config.optim.lr) * rate_factor(config.optim, step, filled(config.train.steps)) for step in in_round
-        ],
+        "rates": [config.optim.lr * rate_factor(config.optim, step, config.train.steps) for step in in_round],
         **tickets.issue(
             secret, tickets.TaskTicket, job_id, task_id=turn.task_id, user=asking.user, dealt=dealt.model_dump()
         ),

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 from trainkit.base import units
 from trainkit.config.federated import DEFAULT_DEADLINE
-from trainkit.config.schema import filled
 from trainkit.federated.job import Job, Standing
 
 # All in seconds.
@@ -70,11 +69,11 @@ class Desk:
                 return self._after_delivery(job, standing, now)
             if own and now - own[-1]["ts"] < min(REFUSED_WAIT, job.rules.longest_wait):
                 return "Your last update was refused. You get another turn soon."
-            if len(standing.accepted) + len(reserved) >= filled(job.rules.k):
+            if len(standing.accepted) + len(reserved) >= job.rules.k:
                 return "This round has all the volunteers that it needs. You are in line for the next."
             busy = collections.Counter(entry["shard"] for entry in standing.accepted)
             busy.update(turn.shard for turn in reserved.values())
-            shards = range(filled(job.rules.shards))
+            shards = range(job.rules.shards)
             shard = min(shards, key=lambda one: (job.shard_use[one] + busy[one], busy[one], one != holds))
             turn = Turn(secrets.token_hex(12), shard, max(busy[shard], self._dealt[shard]), now, heard_at)
             self._turns[volunteer], self._dealt[shard] = turn, turn.repeat + 1

@@ -23,7 +23,8 @@ from trainkit.runs.folder import LOG, STOP, RunFolder
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
-from trainkit.training.journal import Diverged, attempt_record
+from trainkit.training import checkpointing
+from trainkit.training.journal import Diverged
 
 SetUp = Callable[[RunFolder, Overrides], Setup]  # opens a run's data and code
 RETRY = 5.0  # seconds between tries to close a round, on a full disk
@@ -152,11 +153,9 @@ class Hosted:
         if self.running_job:
             self._rest("paused")
         current = folder.store.current()
-        attempt = attempt_record(setup.config, setup.runtime, current, overridden(overrides, setup.config.to_dict()))
-        self._config = setup.config
-        self.run.begin(
-            setup.config.to_dict(), attempts=[*self.run.manifest["attempts"], attempt | {"hosted": True}], goes_on=False
-        )
+        self._config, changed = setup.config, overridden(overrides, setup.config.to_dict())
+        self.run.manifest["goes_on"] = False
+        checkpointing.begin_attempt(self.run, setup.config, setup.runtime, current, changed, hosted=True)
         try:
             job = self._job = Job(self.run, setup, self.mirror)
             if current:

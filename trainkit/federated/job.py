@@ -18,7 +18,6 @@ from trainkit.base import files, units
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
-from trainkit.config.schema import filled
 from trainkit.federated import shards
 from trainkit.federated.card import recipe_of
 from trainkit.federated.combine import RULE_KEYS, combine, shares
@@ -32,6 +31,7 @@ from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation, file_proble
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.rounds import RoundFolder
 from trainkit.runs.run import RunWriter
+from trainkit.training import checkpointing
 from trainkit.training.journal import Diverged
 from trainkit.training.state import State
 from trainkit.training.tensors import mapped_arrays, read_arrays, write_arrays
@@ -71,16 +71,14 @@ class Job:
 
     def __init__(self, run: RunWriter, setup: Setup, mirror: Mirror | None = None) -> None:
         self.run, self.setup, self.mirror = run, setup, mirror
-        self.rules, self._judge = filled(setup.config.federated), Judge(setup)
+        self.rules, self._judge = setup.config.job, Judge(setup)
         self.layout, self._store = self._judge.layout, RunFolder(run.dir).store
         self.recipe_id = sha256_json(recipe_of(setup))[:16]
         self.rollbacks: int = run.manifest.get("rollbacks", 0)
-        self._store.recover()
-        if generation := self._store.newest_sound():
-            self._store.fall_back_to(generation)
+        if generation := self._store.recover():
             self.standing = self._load(generation)
         else:
-            run.write_manifest(layout=self.layout.to_json())
+            run.update_manifest({"layout": self.layout.to_json()})
             self._save(self._judge.weights(), {}, None, {})
         folders = rounds.all_rounds(run.dir)
         self._spent = {repr(entry["task_id"]): entry for one in folders if one != self._open for entry in one.entries()}
@@ -95,7 +93,7 @@ class Job:
 
     @property
     def is_full(self) -> bool:
-        return len(self.standing.accepted) >= filled(self.rules.k)
+        return len(self.standing.accepted) >= self.rules.k
 
     @property
     def closes_at(self) -> float:
@@ -130,13 +128,13 @@ class Job:
         entry |= {"volunteer": dealt and dealt.volunteer, "shard": dealt and dealt.shard}
         try:
             update = read()
-            entry |= self._judge.admit(applied(update, now.weights), now.weights, filled(now.state.score))
+            entry |= self._judge.admit(applied(update, now.weights), now.weights, now.state.score or 0.0)
         except InputError as refusal:
             entry["refusal"] = str(refusal)
         else:
             entry |= self._keep(update) | {"examples": self._examples(entry["shard"])}
-            entry["closes"] = len(now.accepted) + 1 >= filled(self.rules.k)
-            entry["is_last"] = entry["closes"] and now.round + 1 >= filled(self.rules.rounds)
+            entry["closes"] = len(now.accepted) + 1 >= self.rules.k
+            entry["is_last"] = entry["closes"] and now.round + 1 >= self.rules.rounds
         entry["ts"] = round(time.time(), 3)
         self._open.add(entry)
         self._spent[repr(ticket.task_id)] = entry
@@ -194,7 +192,7 @@ class Job:
         return self.history[-1]
 
     def ends_at(self, state: State) -> bool:
-        return state.step >= filled(self.rules.rounds) or state.is_out_of_patience(self.setup.config.train)
+        return state.step >= self.rules.rounds or state.is_out_of_patience(self.setup.config.train)
 
     @property
     def _open(self) -> RoundFolder:
@@ -205,10 +203,9 @@ class Job:
 
     def _examples(self, shard: int | None) -> float:
         """An update's weight in the mean. An outside issuer's ticket names no shard, so it counts as an average one."""
-        task, config = self.setup.task, self.setup.config
-        return (
-            task.train_size / filled(self.rules.shards) if shard is None else len(shards.members(task, config, shard))
-        )
+        if shard is None:
+            return self.setup.task.train_size / self.rules.shards
+        return len(shards.members(self.setup.prepared, self.setup.config, shard))
 
     def _keep(self, update: Arrays) -> dict[str, Any]:
         taken = {entry["file"] for entry in self.standing.accepted}
@@ -240,7 +237,7 @@ class Job:
         also: Callable[[Path], None] = lambda _: None,
     ) -> None:
         """Score the weights and make them the current generation. With no `record`, they are the first."""
-        run, config, companions = self.run, self.setup.config, self.setup.companions
+        run, config = self.run, self.setup.config
         sums, figures = self._judge.figures(weights)
         if record and not (
             np.isfinite(weights).all() and figures["val_loss"] <= min(self.setup.task.loss_ceiling, 1e300)
@@ -256,13 +253,11 @@ class Job:
         def write(folder: Path) -> None:
             self._judge.write(folder / WEIGHTS)
             write_arrays(folder / OPTIMIZER, outer)
-            companions.write(folder)
             also(folder)
 
         run.append([{"step": state.step, "t": round(run.seconds, 3), **row, **state.figures}])
         self._judge.store_predictions(run.dir, state.step, is_last=self.ends_at(state))
-        info = {"config": config.to_dict(), **state.info(), **companions.info, **run.place(), "round": record}
-        generation = self._store.save(state.step, write, info, companions.dataset_revision)
+        generation = checkpointing.save(run, config, state, self.setup.assets, write, {"round": record})
         previous = record["start"]["weights_sha256"] if record else None
         if record:  # first, because the next round's turns are dealt as soon as it stands
             self.shard_use.update(update["shard"] for update in record["updates"])

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from trainkit.base.errors import InputError
-from trainkit.config.schema import Config, filled
+from trainkit.config.schema import Config
 from trainkit.federated.combine import distance
 from trainkit.federated.weights import Layout, Vector, frozen_of, norm
+from trainkit.models.families import family_of
+from trainkit.tasks.kind import PreparedTask
+from trainkit.training.checkpointing import Assets
 from trainkit.training.evaluate import Sums, added, evaluate, fixed_part, remainder, store_predictions
-from trainkit.training.journal import Companions
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
@@ -29,9 +31,13 @@ class Setup:
     """All that a job is made from."""
 
     config: Config
-    task: Task
-    companions: Companions
+    prepared: PreparedTask
+    assets: Assets
     runtime: Runtime
+
+    @property
+    def task(self) -> Task:
+        return self.prepared.task
 
 
 class Judge:
@@ -42,7 +48,7 @@ class Judge:
         self._base: Vector | None = None  # the weights for which `_farthest` was worked out
         with self._computing():
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
-        self.layout = Layout.of(self._model, setup.config.is_mlp)
+        self.layout = Layout.of(self._model, bool(family_of(setup.config).mlp_widths))
 
     def weights(self, path: Path | None = None) -> Vector:
         """The model's, after it has taken those in a generation's file, if one is given."""
@@ -69,7 +75,7 @@ class Judge:
         far, farthest = distance(update, base, trained), self._farthest
         if not far <= farthest:
             raise InputError(f"The update lies {far:.4g} from the current weights, and may lie {farthest:.4g}.")
-        if not filled(self._setup.config.federated).validation_gate:
+        if not self._setup.config.job.validation_gate:
             return {"distance": far, "val_loss": None, "val_acc": None}
         figures, worst = self.figures(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
         if not -math.inf < figures["val_loss"] <= worst:

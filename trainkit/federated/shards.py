@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from trainkit.base import units
 from trainkit.base.errors import InputError
-from trainkit.config.schema import Config, filled
+from trainkit.config.schema import Config
+from trainkit.data.order import window_starts
 from trainkit.federated.wire import pack, unpack
-from trainkit.training.classify import ClassifyTask
-from trainkit.training.language import LanguageTask, NextTokenTask, window_starts
-from trainkit.training.task import Batch, GivenBatches, Task
+from trainkit.tasks.kind import PreparedTask
+from trainkit.training.task import Batch, Task
 
 MAX_BYTES = 512_000_000  # of one shard
 
@@ -47,30 +47,19 @@ class Shard:
         return Shard(header, arrays)
 
 
-def encoding_of(task: Task, config: Config) -> str:
-    if config.task:
-        return "indices"
-    if isinstance(task, NextTokenTask):
-        return "onehot" if task.vocab_size <= 256 else "rows"
-    if isinstance(task, ClassifyTask):
-        is_bytes = task.data.codebook.preprocessing.get("dtype") == "uint8" and len(task.data.codebook.labels) <= 256
-        return "pixels" if is_bytes else "rows"
-    return "tokens" if isinstance(task, LanguageTask) else "rows"
-
-
-def members(task: Task, config: Config, number: int) -> range:
-    """A shard's examples. Text is cut into stretches; other data is dealt round, in case it is sorted by class."""
-    count, size = filled(filled(config.federated).shards), task.train_size
-    if isinstance(task, LanguageTask):
+def members(prepared: PreparedTask, config: Config, number: int) -> range:
+    """A shard's examples. Text is cut into stretches. Other data gives every n-th, in case it is sorted by class."""
+    count, size = config.job.shards, prepared.task.train_size
+    if prepared.sharding.is_contiguous:
         return range(size * number // count, size * (number + 1) // count)
     return range(number, size, count)
 
 
-def check_cut(task: Task, config: Config) -> None:
-    count = filled(filled(config.federated).shards)
+def check_sizes(prepared: PreparedTask, config: Config) -> None:
+    count, task = config.job.shards, prepared.task
     if task.train_size < count:
         raise InputError(f"federated.shards is {count:,}, and there are {task.train_size:,} examples. Lower it.")
-    size = sum(array.nbytes for array in _cut(task, config, range(1)).arrays) * task.train_size // count
+    size = sum(array.nbytes for array in _cut(prepared, config, range(1)).arrays) * task.train_size // count
     if size > MAX_BYTES:
         raise InputError(
             f"A shard would be {units.size(size)}, and may be {units.size(MAX_BYTES)}. "
@@ -78,27 +67,23 @@ def check_cut(task: Task, config: Config) -> None:
         )
 
 
-def cut(task: Task, config: Config, number: int) -> Shard:
-    return _cut(task, config, members(task, config, number))
+def cut(prepared: PreparedTask, config: Config, number: int) -> Shard:
+    return _cut(prepared, config, members(prepared, config, number))
 
 
-def _cut(task: Task, config: Config, examples: range) -> Shard:
-    encoding = encoding_of(task, config)
-    header: dict[str, Any] = {"n": len(examples), "encoding": encoding, "vocab": 0}
+def _cut(prepared: PreparedTask, config: Config, examples: range) -> Shard:
+    sharding, encoding = prepared.sharding, prepared.sharding.encoding
+    header: dict[str, Any] = {"n": len(examples), "encoding": encoding, "vocab": 0, **sharding.header}
     if encoding == "indices":
         return Shard(header | {"range": [examples.start, examples.stop, examples.step]}, [])
-    if encoding == "tokens" and isinstance(task, LanguageTask):
-        tokens = task.corpus.train.tokens.take(
-            np.arange(examples.start * task.context, examples.stop * task.context + 1)
-        )
-        return Shard(header, [tokens.astype(np.min_scalar_type(task.corpus.tokenizer.vocab_size - 1))])
-    inputs, targets = (part.numpy() for part in task.train_batch(examples, [0] * len(examples)))
-    if encoding == "pixels" and isinstance(task, ClassifyTask):
-        how = task.data.codebook.preprocessing
-        header |= {key: how[key] for key in ("shape", "mean", "std")}
-        inputs = np.rint((inputs * _by_channel(how["std"]) + _by_channel(how["mean"])) * 255).reshape(len(inputs), -1)
-    if isinstance(task, NextTokenTask):
-        header["vocab"] = task.vocab_size
+    if sharding.tokens is not None:
+        context = config.model.context
+        tokens = sharding.tokens.take(np.arange(examples.start * context, examples.stop * context + 1))
+        return Shard(header, [tokens.astype(np.min_scalar_type(sharding.job["vocab"] - 1))])
+    inputs, targets = (part.numpy() for part in prepared.task.train_batch(examples, [0] * len(examples)))
+    if encoding == "pixels":
+        pixels = (inputs * _by_channel(header["std"]) + _by_channel(header["mean"])) * 255
+        inputs = np.rint(pixels).reshape(len(inputs), -1)
     arrays = [
         array.astype("u1" if encoding != "rows" else "<f4" if array.dtype.kind == "f" else "<i4")
         for array in (inputs, targets)
@@ -110,17 +95,23 @@ def _by_channel(values: list[float]) -> NDArray[np.float32]:
     return np.array(values, np.float32)[:, None, None]
 
 
-class ShardTask(GivenBatches):
-    """The training half of a job's task, on one shard. `own` is the user's task, if the job has one."""
+class ShardTask(Task):
+    """A job's task with one shard as its training data."""
 
-    def __init__(self, shard: Shard, config: Config, own: Task | None) -> None:
-        self._header, self._arrays, self._config, self._own = shard.header, shard.arrays, config, own
-        self.train_size = shard.header["n"]
+    def __init__(self, shard: Shard, config: Config, task: Task) -> None:
+        self._header, self._arrays, self._config, self._task = shard.header, shard.arrays, config, task
+        self.train_size, self.val_size = shard.header["n"], 0
+
+    def build_model(self) -> nn.Module:
+        return self._task.build_model()
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        raise AssertionError("validation data stays on the coordinator")
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
         header, context = self._header, self._config.model.context
-        if self._own:
-            return self._own.train_batch([range(*header["range"])[index] for index in indices], epochs)
+        if header["encoding"] == "indices":
+            return self._task.train_batch([range(*header["range"])[index] for index in indices], epochs)
         if header["encoding"] == "tokens":
             starts = window_starts(indices, epochs, len(self._arrays[0]), context, self._config.seed)
             rows = torch.from_numpy(self._arrays[0][starts[:, None] + np.arange(context + 1)].astype(np.int64))
@@ -134,4 +125,4 @@ class ShardTask(GivenBatches):
         )
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return self._own.loss(model, batch) if self._own else super().loss(model, batch)
+        return self._task.loss(model, batch)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from trainkit.base.console import Progress, say
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import filled
 from trainkit.federated import shards
 from trainkit.federated.job import Job
 from trainkit.federated.tickets import Dealt, TaskTicket
@@ -28,9 +27,8 @@ STATES = "volunteers.safetensors"
 class Simulation:
     def __init__(self, job: Job) -> None:
         self._job, setup = job, job.setup
-        own = setup.task if setup.config.task else None
         self._volunteers = [
-            Volunteer(fresh_model(setup.task, setup.config.seed), setup.config, setup.runtime, own)
+            Volunteer(setup.task, fresh_model(setup.task, setup.config.seed), setup.config, setup.runtime)
             for _ in range(job.rules.volunteers)
         ]
         self._held: dict[int, tuple[int, shards.Shard]] = {}  # each volunteer's shard, with its number
@@ -46,7 +44,7 @@ class Simulation:
     def play_round(self, progress: Progress, after_step: Callable[[], None]) -> None:
         """`after_step` may raise to stop, or may close the round."""
         job, losses, now = self._job, [], self._job.standing
-        k, count = filled(job.rules.k), filled(job.rules.shards)
+        k, count = job.rules.k, job.rules.shards
         for seat in range(k):
             turn = now.round * k + seat
             number, shard = turn % len(self._volunteers), turn % count
@@ -82,7 +80,7 @@ class Simulation:
 
     def _shard(self, volunteer: int, number: int) -> shards.Shard:
         if volunteer not in self._held or self._held[volunteer][0] != number:
-            self._held[volunteer] = number, shards.cut(self._job.setup.task, self._job.setup.config, number)
+            self._held[volunteer] = number, shards.cut(self._job.setup.prepared, self._job.setup.config, number)
         return self._held[volunteer][1]
 
     def _save(self, folder: Path) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import Config, filled
+from trainkit.config.schema import Config
 from trainkit.federated.shards import Shard, ShardTask
 from trainkit.federated.weights import Arrays, Layout, Vector, quantised
+from trainkit.models.families import family_of
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import Trainer
 from trainkit.training.task import Task
@@ -24,10 +25,10 @@ def seed_of(config: Config, shard: int, repeat: int) -> int:
 class Volunteer:
     """It keeps its optimizer's state from round to round, and what rounding to int8 has left unsent."""
 
-    def __init__(self, model: nn.Module, config: Config, runtime: Runtime, own: Task | None) -> None:
-        self.layout, self.steps = Layout.of(model, config.is_mlp), filled(config.federated).local_steps
-        self._config, self._own, self._rules = config, own, filled(config.federated)
-        self._trainer = Trainer(ShardTask(Shard({"n": 0}, []), config, own), model, config, runtime)
+    def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
+        self.layout, self.steps = Layout.of(model, bool(family_of(config).mlp_widths)), config.job.local_steps
+        self._config, self._task, self._rules = config, task, config.job
+        self._trainer = Trainer(task, model, config, runtime)
         travelling = {part.name for part in self.layout.parts}
         self._counters = {
             name: tensor.clone()
@@ -43,7 +44,7 @@ class Volunteer:
         """Round `number`'s update, and the mean training loss on the way to it."""
         trainer, steps, tensors = self._trainer, self.steps, named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
-        trainer.task = ShardTask(shard, trainer.config, self._own)
+        trainer.task = ShardTask(shard, trainer.config, self._task)
         self.layout.load(trainer.model, weights)
         for name, first in self._counters.items():
             tensors[name].copy_(first)

@@ -38,6 +38,7 @@ class Layout:
 
     @staticmethod
     def of(model: nn.Module, is_mlp: bool) -> "Layout":
+        """The protocol has an MLP's matrices as (inputs, outputs), which is torch's transposed."""
         parts = []
         for name, tensor in untied(named_tensors(model)).items():
             if tensor.requires_grad and tensor.dtype != torch.float32:

@@ -11,14 +11,13 @@ import torch
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
-from trainkit.config.schema import filled
 from trainkit.data import prompting, tokenizer
 from trainkit.data.prompting import Prompting
 from trainkit.data.text import checked_text, small_text
 from trainkit.data.tokenizer import Tokenizer
-from trainkit.hub.families import from_hugging_face
+from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights
-from trainkit.models.catalogue import blank_model
+from trainkit.models.families import blank_model
 
 CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 WEIGHTS, INDEX, TEMPLATE = "model.safetensors", "model.safetensors.index.json", "chat_template.jinja"
@@ -34,15 +33,16 @@ class StoredModel:
     config: ModelConfig
     shapes: dict[str, Any]
     weights: Weights  # with any adapters merged in
-    companions: dict[str, bytes]  # the tokenizer and the prompting, or the labels, as a generation holds them
+    assets: dict[str, bytes]  # the tokenizer and the prompting, or the labels, as a checkpoint holds them
+    task_kind: str = "next_token"
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.companions[tokenizer.FILE].decode())
+        return Tokenizer(self.assets[tokenizer.FILE].decode())
 
     @property
     def prompting(self) -> Prompting:
-        return Prompting.from_bytes(self.companions[prompting.FILE])
+        return Prompting.from_bytes(self.assets[prompting.FILE])
 
 
 def read_config(folder: Path, name: str) -> ModelConfig:
@@ -71,10 +71,10 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
                 f"{name} has no {path.name}. trainkit reads safetensors and tokenizer.json, and never a pickle. "
                 "Load it in transformers, and write it anew with save_pretrained."
             )
-    shapes, weights = {"vocab_size": filled(config.vocab_size)}, _under_our_names(Weights.in_files(*paths), config)
+    shapes, weights = {"vocab_size": config.vocab_size or 0}, _under_our_names(Weights.in_files(*paths), config)
     if odd := next((one for one in weights.places.values() if one.dtype not in ("F32", "F16", "BF16")), None):
         raise InputError(f"{name} has {odd.name} as {odd.dtype}. trainkit reads float32, float16 and bfloat16.")
-    table = "transformer.wte.weight" if config.kind == "gpt2" else "model.embed_tokens.weight"
+    table = format_of(config).embedding
     head = weights.places.pop("lm_head.weight", None) if config.tie_embeddings else None
     if head and weights.places.setdefault(table, head) != head and not torch.equal(head.read(), weights[table]):
         weights.places["lm_head.weight"], config.tie_embeddings = head, False  # as transformers does
@@ -83,15 +83,15 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
     definition, prefix = tokenizer.pretrained_definition(folder / tokenizer.FILE)
     if (size := (own := Tokenizer(definition)).vocab_size) > shapes["vocab_size"]:
         raise InputError(f"The tokenizer of {name} has {size:,} tokens, and its model only {shapes['vocab_size']:,}.")
-    companions = {tokenizer.FILE: definition.encode(), prompting.FILE: _prompting(folder, own, prefix).to_bytes()}
-    return StoredModel(name, revision, config, shapes, weights, companions)
+    assets = {tokenizer.FILE: definition.encode(), prompting.FILE: _prompting(folder, own, prefix).to_bytes()}
+    return StoredModel(name, revision, config, shapes, weights, assets)
 
 
 def _under_our_names(weights: Weights, config: ModelConfig) -> Weights:
     """A model that was saved without its head lacks the first part of each name."""
-    trunk = "transformer." if config.kind == "gpt2" else "model."
+    trunk = format_of(config).trunk
     kept = {name: place for name, place in weights.places.items() if not _DERIVED.fullmatch(name)}
-    return replace(weights, places={trunk * (not n.startswith((trunk, "lm_head."))) + n: kept[n] for n in kept})
+    return replace(weights, places={n if n.startswith((trunk, "lm_head.")) else trunk + n: kept[n] for n in kept})
 
 
 def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.model import ModelConfig
+from trainkit.models.families import family_of
 from trainkit.models.tuning import DOWN, UP
 from trainkit.training.tensors import Mismatch, named_tensors, untied
 
@@ -75,12 +76,12 @@ class Weights(Mapping[str, Tensor]):
 
     def under(self, trained: "Weights", config: ModelConfig) -> "Weights":
         """These weights after fine-tuning: with the tensors that were `trained`, and the adapters merged in."""
-        scale, is_transposed = config.lora.scale if config.lora else 0, config.kind == "gpt2"
+        scale, stored_as = config.lora.scale if config.lora else 0, family_of(config).hugging_face
 
         def change(layer: str) -> Callable[[], Tensor]:
             def product() -> Tensor:
                 merged = trained[layer + UP] @ trained[layer + DOWN] * scale
-                return merged.T if is_transposed else merged
+                return merged.T if stored_as and stored_as.is_transposed else merged
 
             return product
 

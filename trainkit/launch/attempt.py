@@ -13,17 +13,18 @@ from trainkit.base.console import record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.signals import StopSignals
-from trainkit.config.schema import filled
+from trainkit.experiment.build import Experiment
+from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.launch.cluster import Cluster, under_torchrun
-from trainkit.launch.experiment import Experiment
-from trainkit.launch.memory import refuse_what_cannot_fit
 from trainkit.launch.result import Result, RunFailed
 from trainkit.runs.generation import Generation
+from trainkit.runs.manifest import Manifest
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
-from trainkit.training.journal import Diverged, Journal, attempt_record
+from trainkit.training import checkpointing
+from trainkit.training.journal import Diverged, Journal
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
@@ -69,7 +70,7 @@ class Attempt:
         """Every rank runs this. Gives whether the run is finished, and the signal that stopped it, if one did."""
         trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
         state = restore(trainer, self.generation) if self.generation else State()
-        journal = Journal(trainer, run, self.experiment.companions, signals, state, saved=self.generation is not None)
+        journal = Journal(trainer, run, self.experiment.assets, signals, state, saved=self.generation is not None)
         with journal.progress:
             state = fit(trainer, journal, state, self.stop_at)
         finished = state.is_finished(self.config.train)
@@ -77,14 +78,16 @@ class Attempt:
             say(f"Stopping early: {units.plural(state.evaluations_since_best, 'evaluation')} without a new best.")
         return finished, journal.signal
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Manifest:
         """What a new run's manifest says of its kind."""
         return {"kind": "train"}
 
     def lead(self, run: RunWriter, cluster: Cluster, signals: StopSignals, overrides: dict[str, Any]) -> Result:
         """Rank 0's part: record the attempt, gather the other ranks, train, and record the end."""
         try:
-            run.begin(self.config.to_dict(), attempts=[*run.manifest["attempts"], self._record(overrides)])
+            checkpointing.begin_attempt(
+                run, self.config, self.runtime, self.generation, overrides, torchrun=under_torchrun()
+            )
             if len(run.manifest["attempts"]) > 1:
                 run.metrics.rewind(self.first_step, run.seconds, "resume")
             say(self.describe())
@@ -110,21 +113,22 @@ class Attempt:
     def describe(self) -> str:
         train, runtime = self.config.train, self.runtime
         model = Path(self.config.code or self.config.model.pretrained or self.config.model.kind).name
-        size = f"{units.count(self.experiment.parameters)} parameters"
-        if self.experiment.trained != self.experiment.parameters:
-            size += f"; {units.count(self.experiment.trained)} train" + ", in adapters" * bool(self.config.model.lora)
-        place = runtime.device.type + (f", {units.plural(runtime.threads, 'thread')}" * (runtime.device.type == "cpu"))
+        size = f"{units.count(self.experiment.size.parameters)} parameters"
+        if self.experiment.trainable != self.experiment.size.parameters:
+            size += (
+                f"; {units.count(self.experiment.trainable)} train{', in adapters' if self.config.model.lora else ''}"
+            )
+        place = (
+            f"cpu, {units.plural(runtime.threads, 'thread')}" if runtime.device.type == "cpu" else runtime.device.type
+        )
         if runtime.ranks.size > 1:
             place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
         return (
-            f"data   {self.experiment.description}\n"
+            f"data   {self.experiment.prepared.description}\n"
             f"model  {model}, {size}\n"
-            f"train  {filled(train.steps):,} steps of {train.batch:,} "
+            f"train  {train.steps:,} steps of {train.batch:,} "
             f"with {self.config.optim.kind}, {runtime.precision}, {place}"
         )
-
-    def _record(self, overrides: dict[str, Any]) -> dict[str, Any]:
-        return attempt_record(self.config, self.runtime, self.generation, overrides) | {"torchrun": under_torchrun()}
 
     def _plan(self, run: RunWriter) -> str:
         generation = self.generation.name if self.generation else None
@@ -141,14 +145,6 @@ class Attempt:
         result = Result.of(run.dir)
         figures = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
         run.finish(state, **figures | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
-
-
-def attempt_at(experiment: Experiment, ranks: Ranks, generation: Generation | None, stop_at: int | None) -> Attempt:
-    if experiment.config.federated:
-        from trainkit.launch.jobs import JobAttempt
-
-        return JobAttempt(experiment, ranks, generation, stop_at)
-    return Attempt(experiment, ranks, generation, stop_at)
 
 
 def _plain_cause(error: Exception) -> str | None:

@@ -41,8 +41,9 @@ def follow(store: "Store | None" = None) -> int:
 
 def _train(plan: dict[str, Any], store: "Store", signals: StopSignals) -> None:
     from trainkit.config.load import load_config
+    from trainkit.experiment.build import build_experiment
+    from trainkit.experiment.inputs import inputs_of
     from trainkit.launch.attempt import Attempt
-    from trainkit.launch.build import build_experiment, inputs_of
     from trainkit.runs.folder import RunFolder
     from trainkit.training.ranks import Ranks
 
@@ -52,7 +53,7 @@ def _train(plan: dict[str, Any], store: "Store", signals: StopSignals) -> None:
             f"Cannot see the run folder {run.path}. All machines need it at one path, on a shared disk."
         )
     config = load_config(plan["config"])
-    experiment = build_experiment(config, inputs_of(run, config, refuse_edits=False))
+    experiment = build_experiment(inputs_of(run, config, refuse_edits=False))
     generation = run.store.find(plan["generation"]) if plan["generation"] else None
     attempt = Attempt(experiment, Ranks.from_environment(), generation, plan["stop_at"])
     with attempt.runtime.applied(), attempt.runtime.ranks.connected(store, attempt.runtime.device):

@@ -1,6 +1,7 @@
 """Continuing a run from its newest sound generation."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from trainkit.base import console
@@ -8,12 +9,13 @@ from trainkit.base.errors import InputError
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import changes, overridden
 from trainkit.config.load import Overrides
+from trainkit.experiment.reopen import config_for, open_run, refuse_going_back
 from trainkit.launch.cluster import Cluster
-from trainkit.launch.reopen import config_for, open_run, refuse_going_back
 from trainkit.launch.result import Result
-from trainkit.launch.start import leave_if_follower
+from trainkit.launch.start import leave_if_follower, new_attempt
 from trainkit.runs import requests
 from trainkit.runs.folder import LOG, RunFolder
+from trainkit.runs.generation import Generation
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.lock import is_locked
 from trainkit.runs.mirror import catch_up, is_mirror, restore
@@ -53,34 +55,41 @@ def carry_on(
 ) -> Result:
     with console.transcript() as transcript, RunWriter(run.path) as writer:
         run = RunFolder(run.path)  # read again, now that nobody else can change it
-        config, store = config_for(run, overrides), run.store
-        store.recover()
-        generation = store.newest_sound()
-        if run.state == "completed" and generation == store.current() and config.to_dict() == run.config:
+        config = config_for(run, overrides)
+        if run.config_problem():
+            writer.write_config(run.config)
+        checkpoint = run.store.recover()
+        if _is_complete(run, checkpoint) and config.to_dict() == run.config:
             length = "federated.rounds" if config.federated else "train.steps"
             console.say(f"{run.id} is already complete. To train it further, add a larger {length}=N.")
             if config.mirror:
                 catch_up(run, config.mirror)
             return Result.of(run.path)
 
-        from trainkit.launch.build import reopened_experiment
+        from trainkit.experiment.inputs import inputs_of
 
-        experiment = reopened_experiment(run, config, overrides, generation, refuse_edits)
+        inputs = inputs_of(run, config, overridden(overrides, {}), refuse_edits, checkpoint)
 
-        from trainkit.launch.attempt import attempt_at
+        from trainkit.experiment.build import reopened_experiment
 
-        refuse_going_back(experiment.config, generation)
-        attempt = attempt_at(experiment, cluster.ranks, generation, stop_at)
+        experiment = reopened_experiment(run, inputs)
+        refuse_going_back(experiment.config, checkpoint)
+        attempt = new_attempt(experiment, cluster.ranks, checkpoint, stop_at)
         resolved = experiment.config.to_dict()
         with StopSignals() as signals:
             transcript.attach(run.path / LOG)
             console.say(f"run    {run.id}, resuming from step {attempt.first_step:,}")
             for key, (old, new) in changes(run.config, resolved).items():
                 console.say(f"change {key}: {old} -> {new}")
-            if generation:
-                store.fall_back_to(generation)
-                _say_if_inexact(run.manifest["attempts"][generation.info()["attempt"]], attempt.runtime.describe())
+            if checkpoint:
+                _say_if_inexact(run.manifest["attempts"][checkpoint.info()["attempt"]], attempt.runtime.describe())
             return attempt.lead(writer, cluster, signals, overridden(overrides, resolved))
+
+
+def _is_complete(run: RunFolder, checkpoint: Generation | None) -> bool:
+    """Not if its last checkpoint was damaged, and an earlier one has taken its place."""
+    is_last = checkpoint is not None and checkpoint.result().items() <= run.manifest.items()
+    return run.state == "completed" and is_last
 
 
 def _handed_to_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | None) -> Result | None:
@@ -97,7 +106,7 @@ def _handed_to_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | 
     return None
 
 
-def _say_if_inexact(earlier: dict[str, Any], now: dict[str, Any]) -> None:
+def _say_if_inexact(earlier: Mapping[str, Any], now: dict[str, Any]) -> None:
     differences = [
         f"{name} {earlier.get(name)} -> {value}" for name, value in now.items() if earlier.get(name) != value
     ]

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
-from trainkit.config.schema import filled
 from trainkit.models import kernels
 from trainkit.models.cache import KVCache
 from trainkit.models.rotary import Rotary, rotate
@@ -43,7 +42,7 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.dropout, self.head_size = layer, config.dropout, config.head_width
-        queries, keys = config.heads * self.head_size, filled(config.kv_heads) * self.head_size
+        queries, keys = config.heads * self.head_size, config.kv_heads * self.head_size
         self.q_proj = Linear(config.width, queries, config.has_bias("qkv"))
         self.k_proj = Linear(config.width, keys, config.has_bias("qkv"))
         self.v_proj = Linear(config.width, keys, config.has_bias("qkv"))
@@ -65,9 +64,9 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate_proj = Linear(config.width, filled(config.mlp_width), config.has_bias("mlp"))
-        self.up_proj = Linear(config.width, filled(config.mlp_width), config.has_bias("mlp"))
-        self.down_proj = Linear(filled(config.mlp_width), config.width, config.has_bias("mlp"))
+        self.gate_proj = Linear(config.width, config.mlp_width, config.has_bias("mlp"))
+        self.up_proj = Linear(config.width, config.mlp_width, config.has_bias("mlp"))
+        self.down_proj = Linear(config.mlp_width, config.width, config.has_bias("mlp"))
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = together(x, self.gate_proj, self.up_proj)

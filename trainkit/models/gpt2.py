@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
-from trainkit.config.schema import filled
 from trainkit.models import kernels
 from trainkit.models.cache import KVCache
 from trainkit.models.transformer import Transformer
@@ -48,8 +47,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.c_fc = Projection(config.width, filled(config.mlp_width), config)
-        self.c_proj = Projection(filled(config.mlp_width), config.width, config, writes_to_stream=True)
+        self.c_fc = Projection(config.width, config.mlp_width, config)
+        self.c_proj = Projection(config.mlp_width, config.width, config, writes_to_stream=True)
         self.approximation = "tanh" if config.gelu == "tanh" else "none"
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,9 +58,9 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.ln_1 = nn.LayerNorm(config.width, config.epsilon, bias=filled(config.bias))
+        self.ln_1 = nn.LayerNorm(config.width, config.epsilon, bias=config.bias)
         self.attn = Attention(config, layer)
-        self.ln_2 = nn.LayerNorm(config.width, config.epsilon, bias=filled(config.bias))
+        self.ln_2 = nn.LayerNorm(config.width, config.epsilon, bias=config.bias)
         self.mlp = MLP(config)
         self.dropout = config.dropout
 
@@ -76,7 +75,7 @@ class Trunk(nn.Module):
         self.wte = nn.Embedding(vocab_size, config.width)
         self.wpe = nn.Embedding(config.longest, config.width)
         self.h = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.ln_f = nn.LayerNorm(config.width, config.epsilon, bias=filled(config.bias))
+        self.ln_f = nn.LayerNorm(config.width, config.epsilon, bias=config.bias)
 
 
 class GPT2(Transformer):

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig, RopeScaling
-from trainkit.config.schema import filled
 
 
 class Rotary(nn.Module):
@@ -14,7 +13,7 @@ class Rotary(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, theta, scaling = config.head_width, filled(config.rope_theta), config.rope_scaling
+        size, theta, scaling = config.head_width, config.rope_theta, config.rope_scaling
         with torch.device("cpu"):  # no file holds these, so even a blank model has them
             speeds = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
             if scaling:
@@ -40,9 +39,9 @@ def _unstretched(scaling: RopeScaling, speeds: Tensor, theta: float) -> Tensor:
     """For each pair, from 0 (slowed by the whole factor) to 1 (as it was). Pairs that turn often are left alone."""
     if scaling.rope_type == "linear":
         return torch.zeros_like(speeds)
-    laps = filled(scaling.original_max_position_embeddings) / (2 * math.pi)  # in the original context, at speed 1
+    laps = scaling.original_max_position_embeddings / (2 * math.pi)  # in the original context, at speed 1
     if scaling.rope_type == "llama3":
-        few, many = filled(scaling.low_freq_factor), filled(scaling.high_freq_factor)
+        few, many = scaling.low_freq_factor, scaling.high_freq_factor
         return ((laps * speeds - few) / (many - few)).nan_to_num(1.0).clamp(0, 1)
     # YaRN's ramp is straight in the pairs' index, between the pairs that make beta_fast and beta_slow turns.
     first, last = (len(speeds) * math.log(laps / n, theta) for n in (scaling.beta_fast or 32, scaling.beta_slow or 1))

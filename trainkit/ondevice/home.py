@@ -8,15 +8,14 @@ from typing import Any
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
-from trainkit.config.schema import filled
-from trainkit.launch.code import code_of
+from trainkit.experiment.run_code import code_of
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.generation import Generation
 from trainkit.runs.locate import PathLike, list_runs, runs_root
+from trainkit.runs.manifest import LearnerSource, Manifest
 
 USUAL_RATE = 1e-3
-_INHERITED = ("parameters", "data", "code_sha256", "binding", "copies")  # of the manifest
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,16 @@ class Home:
             code_of(source, load_config(config).code)
         kept = (path for name in ("data", "code", "base") for path in (source.path / name).rglob("*"))
         contents = {path.relative_to(source.path).as_posix(): path for path in kept if path.is_file()}
-        facts = {"kind": "learner", "learner": {"source": self._origin(), "trainable": self.trainable}, "attempts": []}
-        manifest = facts | {key: source.manifest[key] for key in _INHERITED}
+        manifest: Manifest = {
+            "kind": "learner",
+            "learner": {"source": self._origin(), "trainable": self.trainable},
+            "attempts": [],
+            "parameters": source.manifest["parameters"],
+            "data": source.manifest["data"],
+            "code_sha256": source.manifest["code_sha256"],
+            "binding": source.manifest["binding"],
+            "copies": source.manifest["copies"],
+        }
         learners = [(run, run.manifest.get("learner", {}).get("source", {})) for run in list_runs(self.root)]
         earlier = [run for run, origin in learners if origin.get("run_id") == source.id]
         path = create_run(self.root, config["name"], config["seed"], config, manifest, contents)
@@ -70,12 +77,12 @@ class Home:
             )
         return RunFolder(path)
 
-    def _origin(self) -> dict[str, Any]:
+    def _origin(self) -> LearnerSource:
         return {"run_id": self.source.id, "weights_sha256": self.generation.info().get("weights_sha256")}
 
     def _config(self) -> dict[str, Any]:
         was = load_config(self.source.config)
-        rate = min(filled(was.optim.lr), USUAL_RATE) if was.model.pretrained else USUAL_RATE
+        rate = min(was.optim.lr, USUAL_RATE) if was.model.pretrained else USUAL_RATE
         own = {
             "name": f"learner-{was.name[:180]}",  # so that a prefix of the source's id does not start this one's too
             "device": "cpu",

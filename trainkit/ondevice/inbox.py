@@ -12,9 +12,9 @@ from trainkit.base.files import Stamp, stamp_of
 from trainkit.config.schema import DataConfig
 from trainkit.data import pictures
 from trainkit.data.sources import files_at
-from trainkit.launch.trained import Classifier
 from trainkit.ondevice.inbox_rows import read_rows
 from trainkit.ondevice.samples import Inputs, encoded, key_of
+from trainkit.tasks.supervised import Predictor
 
 MAX_ITEMS = 100_000
 _TABLES = (".csv", ".tsv", ".txt", ".gz")
@@ -44,7 +44,7 @@ class _File:
 
 
 class Inbox:
-    def __init__(self, path: Path, classifier: Classifier, data: DataConfig) -> None:
+    def __init__(self, path: Path, classifier: Predictor, data: DataConfig) -> None:
         """`data` says how its tables were saved."""
         self.path, self._classifier, self._data = path, classifier, data
         self._columns = classifier.codebook.preprocessing.get("columns", [])

@@ -13,12 +13,10 @@ from torch import Tensor, nn
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.seeding import preserved_rng_state
 from trainkit.config.load import load_config
-from trainkit.config.schema import filled
-from trainkit.data.labelled import targets_of
-from trainkit.launch.experiment import companions_in
-from trainkit.launch.reopen import open_trained
-from trainkit.launch.trained import Classifier, OwnTaskModel, read_generation
+from trainkit.experiment.load import load_checkpoint_of
+from trainkit.experiment.reopen import open_trained
 from trainkit.models.tuning import train_only
 from trainkit.ondevice import contract
 from trainkit.ondevice.home import Home
@@ -29,12 +27,14 @@ from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation
 from trainkit.runs.locate import PathLike
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
-from trainkit.training.journal import Companions, attempt_record
+from trainkit.tasks.supervised import Predictor
+from trainkit.training import checkpointing
+from trainkit.training.checkpointing import Assets
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
-from trainkit.training.task import Batch, GivenBatches
+from trainkit.training.task import Batch
 from trainkit.training.tensors import all_finite, is_frozen, read_arrays, read_into, stored_tensors, write_tensors
 
 
@@ -87,8 +87,8 @@ class Learner:
 
     def encode(self, inputs: Sequence[PathLike | Mapping[str, Any]]) -> Tensor:
         """A classifier's inputs, from pictures' paths or a table's rows, prepared as its training data was."""
-        if not isinstance(self._loaded, Classifier):
-            raise InputError("`encode` is for classifiers. Give this model its tensors.")
+        if not isinstance(self._loaded, Predictor):
+            raise InputError("`encode` is for models of tables and images. Give this model its tensors.")
         places = [f"input {number}" for number in range(len(inputs))]
         return torch.from_numpy(encoded(self._loaded, inputs, places, Path.cwd()))
 
@@ -101,7 +101,7 @@ class Learner:
             if len(batch[0]) > 1:  # refuse what is too large before it is computed
                 contract.check_output(self._model_on(tuple(part[:1] for part in batch)), times=len(batch[0]))
             contract.check_output(output := self._model_on(batch))
-            return output
+            return self._loaded.decode_output(output)
 
     def train(self, *batch: Any, reviewed: bool | Sequence[bool], lr: float | None = None) -> float:
         """One step on (inputs, targets), or on your own task's batch. Gives the mean loss before the step.
@@ -130,7 +130,7 @@ class Learner:
             run = RunFolder(self.run_dir)
             outside = None if isinstance(generation, int) else Generation.at(Path(generation).expanduser().resolve())
             is_own = outside is None or outside.path.parent == run.store.path.resolve()
-            target = run.store.find(outside.name if outside else str(generation)) if is_own else filled(outside)
+            target = outside if outside and not is_own else run.store.find(outside.name if outside else str(generation))
             if problems := target.problems(run.store.binding):
                 raise InputError(f"{target.path} cannot be restored: {'; '.join(problems)}.")
             if not is_own:
@@ -158,7 +158,7 @@ class Learner:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with COMPUTE, self._runtime.applied(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with COMPUTE, self._runtime.applied(), preserved_rng_state(), torch.enable_grad():
             if self._is_closed:
                 raise InputError("This learner is closed. Open another on its run.")
             yield
@@ -166,27 +166,23 @@ class Learner:
     def _read(self, run: RunFolder, generation: Generation, trainable: Sequence[str] | None) -> None:
         """The model stays in evaluation mode: no dropout, and no batch statistics."""
         generation.check(run.store.binding)
-        self._loaded = loaded = read_generation(run, generation, self._runtime.device)
+        self._loaded = loaded = load_checkpoint_of(run, generation, self._runtime.device)
         self._stored = stored_tensors(loaded.model, loaded.config.model.is_partial)
         self._buffers = {name: buffer.clone() for name, buffer in loaded.model.named_buffers()}
-        self._parts, shapes = contract.parts_of(loaded), {"shapes": loaded.info.get("shapes")}
-        self._companions = Companions(generation.receipt()["datasetRevision"], companions_in(generation.path), shapes)
+        self._parts = loaded.batch_spec()
+        self._assets = Assets(generation.receipt()["datasetRevision"], loaded.assets, loaded.info.get("shapes"))
         if trainable:
             train_only(loaded.model, trainable, "The contract")
 
     def _begin(self, home: Home) -> None:
         run = RunFolder(self.run_dir)
-        run.store.recover()
-        if current := run.store.newest_sound():
-            run.store.fall_back_to(current)
+        if current := run.store.recover():
             self._read(run, current, run.manifest["learner"]["trainable"])
         config, loaded = load_config(run.config), self._loaded
-        task = loaded.task if isinstance(loaded, OwnTaskModel) else GivenBatches()
-        self._trainer = Trainer(task, loaded.model, config, self._runtime)
-        attempts = [*run.manifest["attempts"], attempt_record(config, self._runtime, current, {})]
-        self._writer.begin(config.to_dict(), attempts=attempts)
+        self._trainer = Trainer(loaded.task, loaded.model, config, self._runtime)
+        checkpointing.begin_attempt(self._writer, config, self._runtime, current, {})
         if current is None:
-            self._step, self._seen, self._revision = 0, 0, self._companions.dataset_revision
+            self._step, self._seen, self._revision = 0, 0, self._assets.dataset_revision
             self._save(
                 self._revision, {name: value for name, value in loaded.info["figures"].items() if name != "val_step"}
             )
@@ -198,15 +194,7 @@ class Learner:
     def _reviewed(self, given: Sequence[Any], reviewed: Any) -> Batch:
         if len(given) != len(self._parts):
             raise InputError(f"`train` takes {len(self._parts)} tensors for this model, not {len(given)}.")
-        targets = given[-1]
-        if (
-            isinstance(self._loaded, Classifier)
-            and isinstance(targets, list | tuple)
-            and any(type(t) is str for t in targets)
-        ):
-            names = [f"Example {number}" for number in range(len(targets))]
-            given = [given[0], targets_of(list(map(str, targets)), self._loaded.labels, names)]
-        batch = contract.checked_batch(self._parts, given)
+        batch = contract.checked_batch(self._parts, [*given[:-1], self._loaded.encode_targets(given[-1])])
         marks = reviewed.tolist() if hasattr(reviewed, "tolist") else reviewed
         marks = [marks] * len(batch[0]) if not isinstance(marks, list | tuple) else marks
         if len(marks) != len(batch[0]) or any(type(mark) is not bool for mark in marks):
@@ -232,10 +220,10 @@ class Learner:
         trainer = self._trainer
         try:
             with self._keeping_buffers():
-                result = trainer.update(batch, self._step, lr / filled(trainer.config.optim.lr) if lr else 1.0)
+                result = trainer.update(batch, self._step, lr / trainer.config.optim.lr if lr else 1.0)
         finally:
             trainer.optimizer.zero_grad()
-        loss, norm = float(result.loss), float(filled(result.grad_norm))
+        loss, norm = float(result.loss), float(math.inf if result.grad_norm is None else result.grad_norm)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             self._go_back(f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite")
         self._step += 1
@@ -275,12 +263,10 @@ class Learner:
         def write(folder: Path) -> None:
             write_tensors(folder / WEIGHTS, self._stored)
             write_tensors(folder / OPTIMIZER, optimizer.state)
-            self._companions.write(folder)
             also(folder)
 
-        info = {"config": self._trainer.config.to_dict(), **state.info(), "updates": optimizer.updates}
-        info |= self._companions.info | writer.place()
-        self._generation = RunFolder(self.run_dir).store.save(self._step, write, info, revision, self._seen)
+        assets, info = replace(self._assets, dataset_revision=revision), {"updates": optimizer.updates}
+        self._generation = checkpointing.save(writer, self._trainer.config, state, assets, write, info, self._seen)
         self._revision = revision
         writer.set_status(step=self._step, val_loss=state.figures.get("val_loss"))
         return self.generation

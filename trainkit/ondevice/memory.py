@@ -8,16 +8,16 @@ import numpy as np
 from trainkit.base import files
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
-from trainkit.config.changes import overridden
 from trainkit.config.load import Overrides
-from trainkit.data.labelled import Codebook, Examples, prepare_labelled
+from trainkit.data.labelled import Examples
 from trainkit.data.order import scramble
-from trainkit.launch.reopen import config_for
-from trainkit.launch.run_data import sources_of
+from trainkit.experiment.evaluate import task_on_own_data
+from trainkit.experiment.reopen import config_for
 from trainkit.ondevice.samples import Samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.generation import file_problem
 from trainkit.runs.run import RunWriter
+from trainkit.tasks.supervised import Predictor, SupervisedTask
 from trainkit.training.tensors import read_arrays, write_arrays
 
 ORIGINAL, LEARNT = "data/original.safetensors", "samples.safetensors"  # in the run; in a generation that `learn` made
@@ -52,19 +52,19 @@ class Split:
         return Split(*(one[~one.among(hashes)] for one in (self.trained, self.held)))
 
 
-def original(writer: RunWriter, codebook: Codebook, overrides: Overrides) -> Split:
+def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Split:
     """It is copied into the run the first time, and from then on the device needs none of the source's data."""
     run, path = RunFolder(writer.dir), writer.dir / ORIGINAL
     if sha256 := run.manifest["copies"].get(ORIGINAL):
         if problem := file_problem(run.path, ORIGINAL, sha256):
             raise TrainkitError(f"In {run.id}, {problem}. Restore it from a copy.")
         return Split.read(path)
-    data = config_for(run, overrides).data
-    labelled = prepare_labelled(data, sources_of(run, data, overridden(overrides, {}), refuse_edits=False), codebook)
-    kept = Split(_some_of(labelled.train), _some_of(labelled.val))
+    task = task_on_own_data(run, loaded, config_for(run, overrides), overrides)
+    assert isinstance(task, SupervisedTask)
+    kept = Split(_some_of(task.train), _some_of(task.val))
     with files.replacing(path) as scratch:
         kept.write(scratch)
-    writer.write_manifest(copies=run.manifest["copies"] | {ORIGINAL: sha256_file(path)})
+    writer.update_manifest({"copies": run.manifest["copies"] | {ORIGINAL: sha256_file(path)}})
     return kept
 
 
@@ -85,4 +85,4 @@ def learnt(run: RunFolder, like: Samples) -> Split:
 def _some_of(examples: Examples) -> Samples:
     most = max(1, min(MAX_EXAMPLES, MAX_BYTES // examples.inputs(np.zeros(1, np.int64)).nbytes))
     rows = np.sort(np.argsort(scramble(np.arange(len(examples), dtype=np.uint64), 1))[:most])
-    return Samples(examples.inputs(rows), examples.labels(rows))
+    return Samples(examples.inputs(rows), examples.targets(rows))

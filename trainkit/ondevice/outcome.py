@@ -6,47 +6,47 @@ The table holds every score that the words cite.
 from typing import Any
 
 from trainkit.base import units
+from trainkit.tasks.supervised import MainMetric
 
 DATA_NAMES = {"old": "original data", "earlier": "earlier samples", "new": "new samples"}
-HEADING = ["held-out data", "examples", "accuracy before", "accuracy after", "loss before", "loss after"]
 
 
-def score_rows(outcome: dict[str, Any]) -> list[list[str]]:
-    rows = [_row(DATA_NAMES[name], before, outcome["after"][name]) for name, before in outcome["before"].items()]
-    deployed = outcome.get("deployed")
-    if deployed and deployed != outcome["before"]["old"]:
-        rows.insert(1, _row("original data, against the deployed model", deployed, outcome["after"]["old"]))
-    return rows
+def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
+    """The first row is the heading."""
+    before, after, deployed = outcome["before"], outcome["after"], outcome.get("deployed")
+    rows = [_row(DATA_NAMES[name], before[name], after[name], metric) for name in before]
+    if deployed and deployed != before["old"]:
+        rows.insert(1, _row("original data, against the deployed model", deployed, after["old"], metric))
+    columns = [f"{name} {when}" for name in (metric.name, "loss") for when in ("before", "after")]
+    return [["held-out data", "examples", *columns], *rows]
 
 
-def explanation(outcome: dict[str, Any], rerun: str) -> list[str]:
+def explanation(outcome: dict[str, Any], metric: MainMetric, rerun: str) -> list[str]:
     """Sentences on why the candidate was promoted or not. `rerun` says where flags go: "run it again with"."""
-    sentences = _why_promoted(outcome) if outcome["promoted"] else _why_not_promoted(outcome, rerun)
+    sentences = _why_promoted(outcome, metric) if outcome["promoted"] else _why_not_promoted(outcome, rerun)
     if "new" not in outcome["before"]:
         sentences.append("With fewer than five new samples, none of them was held out.")
     return sentences
 
 
-def _row(name: str, before: dict[str, float], after: dict[str, float]) -> list[str]:
-    accuracies, losses = (
-        (f"{one['acc']:.1%}" for one in (before, after)),
-        (f"{one['loss']:.3f}" for one in (before, after)),
-    )
-    return [name, f"{before['examples']:,}", *accuracies, *losses]
+def _row(name: str, before: dict[str, float], after: dict[str, float], metric: MainMetric) -> list[str]:
+    main = [metric.format(one[metric.key]) for one in (before, after)]
+    return [name, f"{before['examples']:,}", *main, *(units.number(one["loss"], 3) for one in (before, after))]
 
 
-def _why_promoted(outcome: dict[str, Any]) -> list[str]:
-    sentences, tolerance = [], outcome["tolerance"]
+def _why_promoted(outcome: dict[str, Any], metric: MainMetric) -> list[str]:
+    sentences, tolerance, subject = [], outcome["tolerance"], metric.name.capitalize()
+    verb, past = ("fall", "fell") if metric.unit > 0 else ("rise", "rose")
     for name, before in outcome["before"].items():
-        was, now = before["acc"], outcome["after"][name]["acc"]
-        if now >= was:
+        if (worsening := metric.worsening(before, after := outcome["after"][name])) <= 0:
             continue
-        if was - now <= tolerance + 1e-9:
-            allowance = f"which is within the tolerance of {_points(tolerance)}"
+        if worsening <= tolerance + 1e-9:
+            allowance = f"which is within the tolerance of {metric.format_change(tolerance * abs(metric.unit))}"
         else:
             allowance = f"which is one example of {before['examples']:,}, and one is allowed"
-        sentences.append(f"Accuracy on the {DATA_NAMES[name]} fell from {was:.1%} to {now:.1%}, {allowance}.")
-    return sentences or ["Accuracy did not fall on any of the held-out data."]
+        was, now = (metric.format(one[metric.key]) for one in (before, after))
+        sentences.append(f"{subject} on the {DATA_NAMES[name]} {past} from {was} to {now}, {allowance}.")
+    return sentences or [f"{subject} did not {verb} on any of the held-out data."]
 
 
 def _why_not_promoted(outcome: dict[str, Any], rerun: str) -> list[str]:
@@ -56,8 +56,3 @@ def _why_not_promoted(outcome: dict[str, Any], rerun: str) -> list[str]:
     if len(outcome["reasons"]) > len(flags):
         flags.append(f"a --tolerance above {outcome['tolerance']:g}")
     return [*sentences, f"The model is as it was. Check the labels. If they are right, {rerun} {' and '.join(flags)}."]
-
-
-def _points(share: float) -> str:
-    points = round(100 * share, 6)
-    return units.plural(int(points), "point") if points == int(points) else f"{points:g} points"

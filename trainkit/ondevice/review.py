@@ -22,9 +22,9 @@ import torch
 from trainkit.base import files, machine
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
+from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import pictures
-from trainkit.launch.reopen import config_for_other_data
-from trainkit.launch.trained import Classifier, load
+from trainkit.experiment.load import load
 from trainkit.ondevice import memory, outcome
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.samples import Samples
@@ -32,6 +32,7 @@ from trainkit.ondevice.teach import SCORED_AT_ONCE, Lesson, learn
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import MetricsWriter
 from trainkit.runs.rollback import rollback
+from trainkit.tasks.classify import Classifier
 
 SCHEMA = 1
 FOLDER, REVIEWS, OUTCOME = "reviews", "reviews.jsonl", "outcome.json"
@@ -49,7 +50,7 @@ class ReviewChanged(InputError):
 
 class Review:
     def __init__(self, source: RunFolder, inbox: Path, lesson: Lesson, overrides: Sequence[str] = ()) -> None:
-        saved_as = config_for_other_data(source, overrides).data
+        saved_as = config_for_other_data(source.config, overrides).data
         self._inbox = Inbox(inbox, load(source.path, lesson.checkpoint, device="cpu"), saved_as)
         with lesson.open(source) as teacher:
             teacher.remember(overrides)  # so that missing data shows now, and not after an hour of reviewing
@@ -232,12 +233,10 @@ class Review:
         report = files.read_json(self._folder / OUTCOME)
         if report.get("generation") != self._generation:
             return None
-        return {
-            "promoted": report["promoted"],
-            "explanation": outcome.explanation(report, _RERUN),
-            "heading": outcome.HEADING,
-            "rows": outcome.score_rows(report),
-        }
+        metric = self._classifier.objective.describe().main_metric
+        heading, *rows = outcome.score_table(report, metric)
+        explanation = outcome.explanation(report, metric, _RERUN)
+        return {"promoted": report["promoted"], "explanation": explanation, "heading": heading, "rows": rows}
 
     def _first_line(self, key: str) -> dict[str, Any]:
         if (item := self._items.get(key)) is None:

@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
 from trainkit.data import single
-from trainkit.data.csv_text import tidy
-from trainkit.data.labelled import targets_of
-from trainkit.data.order import Indices
+from trainkit.data.labelled import Targets
 from trainkit.data.text import field_of, json_lines
-from trainkit.launch.trained import Classifier
+from trainkit.tasks.supervised import Predictor
 
 EXAMPLE = '{"input": "photos/17.png", "label": "cat", "reviewed": true}'
 MAX_BYTES = 2_000_000_000  # of inputs in one file of samples, as the model takes them
@@ -29,7 +27,7 @@ Inputs = NDArray[np.float32]
 @dataclass(frozen=True)
 class Samples:
     inputs: Inputs
-    targets: Indices
+    targets: Targets
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -57,7 +55,7 @@ def key_of(one: Inputs) -> str:
     return hashlib.sha256(one.tobytes()).hexdigest()[:32]
 
 
-def read_samples(path: Path, classifier: Classifier, encoding: str | None = None) -> tuple[Samples, int]:
+def read_samples(path: Path, classifier: Predictor, encoding: str | None = None) -> tuple[Samples, int]:
     """The reviewed samples, and how many others there are. A later line on the same input replaces an earlier one."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. It should be JSON Lines, each like {EXAMPLE}.")
@@ -75,27 +73,19 @@ def read_samples(path: Path, classifier: Classifier, encoding: str | None = None
         if len(lines) * 4 * int(np.prod(shape)) > MAX_BYTES:
             raise InputError(f"{path} comes to more than {units.size(MAX_BYTES)} of inputs. Learn it in parts.")
     if not (reviewed := [line for line in lines.values() if line[2] is not None]):
-        return Samples(np.zeros((0, *shape), np.float32), np.zeros(0, np.int64)), len(lines)
+        return Samples(np.zeros((0, *shape), np.float32), classifier.objective.encode([], [])), len(lines)
     places, inputs, labels = map(list, zip(*reviewed, strict=True))
-    targets = targets_of([_label(label, classifier.labels) for label in labels], classifier.labels, places)
+    targets = classifier.objective.encode(labels, places)
     return Samples(encoded(classifier, inputs, places, path.parent), targets), len(lines) - len(reviewed)
 
 
-def encoded(classifier: Classifier, inputs: Sequence[Any], places: list[str], folder: Path) -> Inputs:
+def encoded(classifier: Predictor, inputs: Sequence[Any], places: list[str], folder: Path) -> Inputs:
     """Pictures' paths, relative to `folder`, or a table's rows, as the model takes them."""
     if isinstance(inputs, str | Mapping) or not inputs:
         raise InputError("Give a list of inputs: pictures' paths, or a table's rows.")
     if "columns" not in classifier.codebook.preprocessing:
         inputs = [_picture(given, folder, place) for given, place in zip(inputs, places, strict=True)]
     return single.encoded(inputs, places, classifier.codebook)
-
-
-def _label(given: Any, labels: list[str]) -> str:
-    """JSON may spell as a number or as true what a table had as text."""
-    if isinstance(given, bool):
-        return next((label for label in labels if label.lower() == json.dumps(given)), json.dumps(given))
-    text = tidy(str(given))
-    return text.removesuffix(".0") if isinstance(given, float) and text not in labels else text
 
 
 def _picture(given: Any, folder: Path, place: str) -> Path:

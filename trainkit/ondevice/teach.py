@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkit.base import units
 from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import filled
+from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import order
+from trainkit.experiment.load import load
 from trainkit.hub.weights import Weights
-from trainkit.launch.reopen import config_for_other_data
-from trainkit.launch.trained import Classifier, load
 from trainkit.ondevice import contract, memory
 from trainkit.ondevice.learner import Learner
 from trainkit.ondevice.memory import Split
@@ -24,17 +24,17 @@ from trainkit.ondevice.outcome import DATA_NAMES
 from trainkit.ondevice.samples import Samples, read_samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.generation import WEIGHTS
-from trainkit.training.task import measure_with_accuracy
+from trainkit.tasks.supervised import MainMetric, Predictor
 
 HELD_BACK = 10  # one new sample in so many is held back, and never trains; the first is the fifth
 NEW, REPLAYED = 32, 48  # examples of each in a batch
 NOISE = 0.6  # of the new pictures' own deviation
 FEWEST_STEPS = 60
 LOSS_TOLERANCE = 5  # nats of loss on old data for each unit of accuracy: 0.1 for two points
-DOUBTED = 0.6  # the share of labels that may be ten times less likely to the model than a blind guess
+DOUBTED = 0.6  # the share of new labels that the model may find very unlikely
 SCORED_AT_ONCE = 500
 
-Score = dict[str, float]  # loss, acc and examples
+Score = dict[str, float]  # the metrics without their `val_`, and `examples`
 
 
 @dataclass(frozen=True)
@@ -68,30 +68,38 @@ class Lesson:
 
 def learn(run: RunFolder, path: Path, lesson: Lesson, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The samples are read first, so a bad file starts no run."""
-    encoding = config_for_other_data(run, overrides).data.encoding
+    encoding = config_for_other_data(run.config, overrides).data.encoding
     given, unreviewed = read_samples(path, load(run.path, lesson.checkpoint, device="cpu"), encoding)
     with lesson.open(run) as teacher:
         return teacher.learn(given, unreviewed, lesson, overrides)
 
 
-def objections(before: dict[str, Score], after: dict[str, Score], first: Score, tolerance: float) -> list[str]:
+def objections(
+    before: dict[str, Score], after: dict[str, Score], first: Score, tolerance: float, metric: MainMetric
+) -> list[str]:
     """Why a candidate is worse. `first` is the deployed model's score on old data, so small losses cannot add up."""
     found = []
     for name, score in after.items():
-        was = max(before[name]["acc"], first["acc"]) if name == "old" else before[name]["acc"]
+        was = first if name == "old" and metric.worsening(first, before[name]) > 0 else before[name]
         slack = max(tolerance, 1 / score["examples"]) if name != "old" and tolerance else tolerance  # one of a handful
-        if not score["acc"] >= was - slack - 1e-9:
-            whose = "before" if was == before[name]["acc"] else "for the deployed model"
-            found.append(f"its accuracy on the {DATA_NAMES[name]} is {score['acc']:.1%}, against {was:.1%} {whose}")
-    was = min(before["old"]["loss"], first["loss"])
-    if not after["old"]["loss"] <= was + LOSS_TOLERANCE * tolerance:  # wrong labels show here before they flip answers
-        whose = "before" if was == before["old"]["loss"] else "for the deployed model"
-        found.append(f"its loss on the {DATA_NAMES['old']} is {after['old']['loss']:.3f}, against {was:.3f} {whose}")
+        if not metric.worsening(was, score) <= slack + 1e-9:
+            now, then = (metric.format(one[metric.key]) for one in (score, was))
+            whose = "for the deployed model" if was is first else "before"
+            found.append(f"its {metric.name} on the {DATA_NAMES[name]} is {now}, against {then} {whose}")
+    loss, lowest = after["old"]["loss"], min(before["old"]["loss"], first["loss"])
+    if not loss <= lowest + LOSS_TOLERANCE * tolerance:  # wrong labels show here before they flip answers
+        whose = "before" if lowest == before["old"]["loss"] else "for the deployed model"
+        found.append(f"its loss on the {DATA_NAMES['old']} is {units.number(loss, 3)}, against {lowest:.3f} {whose}")
     return found
 
 
 class Teacher(Learner):
-    """A classifier's learner that takes a whole file of samples."""
+    """A learner that takes a whole file of rows or images with their labels."""
+
+    @property
+    def _predictor(self) -> Predictor:
+        assert isinstance(self._loaded, Predictor)
+        return self._loaded
 
     def learn(self, given: Samples, unreviewed: int, lesson: Lesson, overrides: Sequence[str]) -> dict[str, Any]:
         with self._turn():
@@ -107,9 +115,8 @@ class Teacher(Learner):
         return place | self._generation.result() | ended | outcome
 
     def remember(self, overrides: Sequence[str]) -> Split:
-        assert isinstance(self._loaded, Classifier)
         places = [one for one in overrides if not one.startswith(("data.encoding", "data.decimal"))]  # of new files
-        return memory.original(self._writer, self._loaded.codebook, places)
+        return memory.original(self._writer, self._predictor, places)
 
     def _try(self, new: Samples, old: Split, earlier: Split, lesson: Lesson) -> dict[str, Any]:
         new = new[np.argsort(new.targets, kind="stable")]  # so that every class gives its share
@@ -125,7 +132,9 @@ class Teacher(Learner):
         doubts = [] if lesson.trust_labels else self._doubts(new)
         self._fit(own.trained, [one for one in (old.trained, earlier.trained) if len(one)], lesson)
         after = {name: self._score(samples) for name, samples in held.items()}
-        if reasons := doubts + objections(before, after, first, lesson.tolerance):
+        if reasons := doubts + objections(
+            before, after, first, lesson.tolerance, self._predictor.objective.describe().main_metric
+        ):
             self._rewind(self._generation)
         else:
             self._count(len(new), new.inputs.tobytes(), new.targets.tobytes())
@@ -137,7 +146,7 @@ class Teacher(Learner):
     def _fit(self, new: Samples, replayed: list[Samples], lesson: Lesson) -> None:
         """The rate falls to nothing, so that the candidate does not end on the noise of its last batches."""
         steps, config = max(FEWEST_STEPS, math.ceil(lesson.epochs * len(new) / NEW)), self._trainer.config
-        peak, seed = self._lr or filled(config.optim.lr), derive_seed(config.seed, "learn", self._step)
+        peak, seed = self._lr or config.optim.lr, derive_seed(config.seed, "learn", self._step)
         shares = list(zip([new, *replayed], [min(NEW, 2 * len(new)), REPLAYED, NEW // 2], strict=False))
         with Progress("step", steps) as progress:
             for step in range(steps):
@@ -149,18 +158,19 @@ class Teacher(Learner):
 
     def _doubts(self, new: Samples) -> list[str]:
         """Labels that are wrong by a rule can be learnt, and then score well on their own held-out part."""
-        chances = self._logits(new).softmax(-1)
-        unlikely = int((chances[range(len(new)), new.targets] < 0.1 / chances.shape[1]).sum())
+        unlikely = int(self._predictor.objective.unlikely(self._outputs(new), torch.from_numpy(new.targets)).sum())
         if len(new) < 10 or unlikely <= DOUBTED * len(new):
             return []
         return [f"the model finds {unlikely:,} of the {len(new):,} labels very unlikely, as it would wrong ones"]
 
     def _score(self, samples: Samples, weights: Weights | None = None) -> Score:
-        sums = measure_with_accuracy(self._logits(samples, weights), torch.from_numpy(samples.targets))
-        return {name: float(sums[name]) / len(samples) for name in ("loss", "acc")} | {"examples": len(samples)}
+        objective = self._predictor.objective
+        sums = objective.measure(self._outputs(samples, weights), torch.from_numpy(samples.targets))
+        metrics = objective.metrics({name: float(value) for name, value in sums.items()})
+        return {name.removeprefix("val_"): value for name, value in metrics.items()} | {"examples": len(samples)}
 
     @torch.no_grad()
-    def _logits(self, samples: Samples, weights: Weights | None = None) -> torch.Tensor:
+    def _outputs(self, samples: Samples, weights: Weights | None = None) -> torch.Tensor:
         """By the candidate, or by other `weights`."""
         parts, others = [], dict(weights or {})
         for inputs in torch.from_numpy(samples.inputs).split(SCORED_AT_ONCE):

@@ -18,6 +18,7 @@ from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, SCHEMA, STATUS
 from trainkit.runs.heartbeat import stamped
+from trainkit.runs.manifest import Manifest
 
 MAX_DIFF = 10_000_000  # bytes kept of the uncommitted changes
 
@@ -27,15 +28,16 @@ def create_run(
     name: str,
     seed: int,
     config: dict[str, Any],
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     contents: Mapping[str, Path | bytes],
 ) -> Path:
     """Make the folder, with `manifest` added to the usual entries and `contents` (files or bytes) copied in."""
     files.make_folder(root)
+    files.remove_abandoned(root)
     safe_name = re.sub(r"[^\w.+-]+", "-", name).strip(".-").encode()[:120].decode(errors="ignore") or "run"
     stem = f"{safe_name}_seed{seed:02}_{datetime.now():%Y%m%d%H%M%S}"
     diff = machine.git_diff()
-    entries = _first_manifest(name, seed, config, diff) | dict(manifest)
+    entries = _first_manifest(name, seed, config, diff) | manifest
     contents = {**contents, **({DIFF: diff[:MAX_DIFF]} if diff else {})}
     for number in itertools.count(1):
         path = root / (stem if number == 1 else f"{stem}-{number}")
@@ -68,12 +70,12 @@ def _fill(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
             (folder / name).write_bytes(content)
 
 
-def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -> dict[str, Any]:
+def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -> Manifest:
     packages = machine.packages()
     return {
         "schema": SCHEMA,
         "kind": "script",
-        "run_id": None,
+        "run_id": "",  # set once the folder has its name
         "name": name,
         "seed": seed,
         "state": "running",

@@ -4,11 +4,12 @@ import socket
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
 from trainkit.runs.generation import Binding, Generation, file_problem
+from trainkit.runs.manifest import AttemptRecord, Manifest
 from trainkit.runs.metrics import Row, read_metrics
 from trainkit.runs.store import Store
 
@@ -39,13 +40,13 @@ class RunFolder:
         return self.path.name
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         """{} if it is damaged; `checked_manifest` refuses instead."""
         manifest = read_json(self.path / MANIFEST)
         is_later = isinstance(manifest.get("schema"), int) and manifest["schema"] > SCHEMA
-        return manifest if is_later or isinstance(manifest.get("state"), str) else {}
+        return cast(Manifest, manifest if is_later or isinstance(manifest.get("state"), str) else {})
 
-    def checked_manifest(self) -> dict[str, Any]:
+    def checked_manifest(self) -> Manifest:
         check_schema(self.manifest, SCHEMA, self.path / MANIFEST)
         if not {"state", "kind"} <= self.manifest.keys():
             raise TrainkitError(
@@ -66,6 +67,17 @@ class RunFolder:
         from trainkit.config.yaml_text import load_yaml
 
         return load_yaml(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+
+    def config_problem(self) -> str | None:
+        """Whether config.yaml is missing, empty or cut short. Any other difference may be a user's edit."""
+        from trainkit.config.yaml_text import dump_yaml
+
+        if not (self.path / CONFIG).is_file():
+            return "is missing"
+        if not (found := (self.path / CONFIG).read_bytes().strip(b"\0 \r\n")):  # a power cut can leave zeros
+            return "is empty"
+        recorded = dump_yaml(self.config).encode().strip() if self.manifest.get("attempts") else b""
+        return "is cut short" if recorded != found and recorded.startswith(found) else None
 
     @property
     def kind(self) -> str:
@@ -95,7 +107,7 @@ class RunFolder:
         binding = self.manifest.get("binding")
         return Store(self.path / "checkpoints", Binding(**binding) if binding else None)
 
-    def attempts_behind(self, generation: Generation) -> list[dict[str, Any]]:
+    def attempts_behind(self, generation: Generation) -> list[AttemptRecord]:
         """The attempts whose steps made these weights, first to last: not those that a crash or a rollback undid."""
         chain, number = [], generation.info().get("attempt")
         while number is not None:
@@ -105,7 +117,7 @@ class RunFolder:
 
     def listing(self) -> dict[str, Any] | None:
         """For each data key, its files' names, hashes and sizes. None if that is not as it was written."""
-        if file_problem(self.path, LISTING, self.manifest.get("copies", {}).get(LISTING)):
+        if file_problem(self.path, LISTING, self.manifest.get("copies", {}).get(LISTING, "")):
             return None
         return dict(read_json(self.path / LISTING)["sources"])
 

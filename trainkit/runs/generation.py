@@ -110,3 +110,9 @@ def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision:
         "files": files | {INFO: sha256_file(folder / INFO)},
     }
     (folder / RECEIPT).write_bytes(json_bytes(sealed(receipt)))
+
+
+def read_assets(folder: Path) -> dict[str, bytes]:
+    """The tokenizer or the labels, from a checkpoint, a run's data/ or a plain export."""
+    paths = (folder / name for name in ("tokenizer.json", "prompting.json", "labels.json"))
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}

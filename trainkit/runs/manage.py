@@ -7,7 +7,7 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.runs import rounds
-from trainkit.runs.folder import MANIFEST, METRICS, STOP, RunFolder
+from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.generation import INFO, WEIGHTS
 from trainkit.runs.lock import locked
 
@@ -49,6 +49,8 @@ def verify(run: RunFolder) -> dict[str, list[str]]:
             if (run.path / "data" / key).is_dir():  # large data is not copied
                 copies |= {f"data/{key}/{name}": sha256 for name, sha256, _ in listed}
         report = {name: _copy_problems(run, name, sha256) for name, sha256 in copies.items()}
+    if problem := run.config_problem():
+        report[CONFIG] = [f"it {problem}" + ("; `trainkit resume` restores it" if run.can_resume else "")]
     store = run.store
     if store.pointer_is_damaged():
         report["checkpoints/CURRENT"] = ["it names no generation"]

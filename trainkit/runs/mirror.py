@@ -279,6 +279,8 @@ def _check(run: RunFolder, url: str) -> None:
     """Damage to a generation is left for `resume`, which reports it and takes the one before."""
     manifest, damaged = run.checked_manifest(), {name: found for name, found in verify(run).items() if found}
     generations = {f"checkpoints/{generation.name}" for generation in run.store.generations()}
+    if manifest.get("attempts"):
+        damaged.pop(CONFIG, None)  # the manifest has it too
     fatal = [name for name in damaged if not name.startswith("checkpoints/") or generations <= damaged.keys()]
     if fatal:
         raise TrainkitError(

@@ -27,7 +27,7 @@ def rollback(run: RunFolder, to: str) -> dict[str, Any]:
 def move_back(run: RunFolder, to: str) -> dict[str, Any]:
     """The work of `rollback`, for the holder of the run's lock."""
     manifest, store = run.checked_manifest(), run.store
-    store.recover()
+    store.finish_interrupted_save()
     target = store.find(to)
     target.check(store.binding)
     info, was_set_aside = target.info(), target not in store.line()
@@ -35,10 +35,10 @@ def move_back(run: RunFolder, to: str) -> dict[str, Any]:
     if target != store.current():
         # First the state: a crash after it leaves a run that `resume` takes up, and rewinds properly.
         state = "completed" if run.kind == "learner" else "paused"  # a learner has no end to train on to
-        manifest |= {"state": state, "error": None, "diverged": None, **target.result()}
+        manifest |= {"state": state, "error": None, "diverged": None}
         if run.kind == "federated":  # the count voids the tickets that are out
             manifest |= {"rollbacks": manifest.get("rollbacks", 0) + 1, "goes_on": False}
-        files.write_json(run.path / MANIFEST, manifest)
+        files.write_json(run.path / MANIFEST, {**manifest, **target.result()})
         store.move_to(target)
     if run.kind == "federated":
         rounds.align(run.path, target)

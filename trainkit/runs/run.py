@@ -20,6 +20,7 @@ from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
+from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import MetricsWriter, Row, flat, plain
 from trainkit.runs.predictions import check_same_items, set_aside_after, write_predictions
 from trainkit.runs.tensorboard import Events
@@ -38,6 +39,8 @@ class RunWriter:
             before = RunFolder(path)
             self.manifest = before.checked_manifest()
             files.remove_unfinished(path)
+            for folder in path.iterdir():
+                files.remove_abandoned(folder)
             self.metrics = MetricsWriter(path / METRICS)
             self._held = stack.pop_all()
         self._before = before.seconds
@@ -53,16 +56,19 @@ class RunWriter:
         """Time spent, over all attempts."""
         return self._before + (time.monotonic() - self._began_at if self._begun else 0)
 
-    def begin(self, config: dict[str, Any], **manifest: Any) -> None:
+    def begin(self, config: dict[str, Any], entries: Manifest) -> None:
         """Start an attempt. Until this is called, closing the writer leaves the run as it was."""
         if self.manifest["state"] != "running" or self._status.get("phase") != "starting":
             (self.dir / STOP).unlink(missing_ok=True)  # it was meant for an earlier attempt
         self.set_status(phase="training", pausing=False)
         self._begun, self._began_at, self._heartbeat = True, time.monotonic(), self._new_heartbeat()
         self.hold(self._heartbeat)
-        for key in ("error", "diverged"):
-            self.manifest.pop(key, None)
-        self.write_manifest(state="running", finished_at=None, config_sha256=sha256_json(config), **manifest)
+        self.manifest.pop("error", None)
+        self.manifest.pop("diverged", None)
+        self.update_manifest({"state": "running", "finished_at": None, "config_sha256": sha256_json(config), **entries})
+        self.write_config(config)
+
+    def write_config(self, config: dict[str, Any]) -> None:
         files.write_bytes(self.dir / CONFIG, dump_yaml(config).encode())
 
     def hold(self, helper: AbstractContextManager[T]) -> T:
@@ -95,7 +101,10 @@ class RunWriter:
 
     def write_manifest(self, **extra: Any) -> None:
         """Add `extra` to the manifest. It is on the disk when this returns."""
-        self.manifest.update(plain(extra))
+        self.update_manifest(plain(extra))
+
+    def update_manifest(self, entries: Manifest) -> None:
+        self.manifest.update(entries)
         files.write_json(self.dir / MANIFEST, self.manifest)
 
     def finish(self, state: str = "completed", **extra: Any) -> None:
@@ -121,10 +130,6 @@ class RunWriter:
             self.write_manifest(state=state, **ending | extra)
             self.write_status()  # before a mirror's last upload
             (self.dir / STOP).unlink(missing_ok=True)
-
-    def place(self) -> dict[str, int]:
-        """What a checkpoint records of the run: the attempt that saved it, and how far the metrics went."""
-        return {"attempt": len(self.manifest["attempts"]) - 1, "metrics_bytes": self.metrics.sync()}
 
     def write_status(self) -> None:
         self._heartbeat.beat()
@@ -183,7 +188,7 @@ class Run(RunWriter):
         self._last_step = math.inf  # unknown until this attempt logs: after a kill, status.json is behind
         with ExitStack() as on_error:
             on_error.push(self)
-            self.begin(plain(config), **self._changed_config(plain(config)))
+            self.begin(plain(config), self._changed_config(plain(config)))
             on_error.pop_all()
 
     def log(self, **values: Any) -> None:
@@ -228,7 +233,7 @@ class Run(RunWriter):
         self._stop_seen |= bool(self._signals and self._signals.received) or self.take_pause()
         return self._stop_seen
 
-    def _changed_config(self, config: dict[str, Any]) -> dict[str, Any]:
+    def _changed_config(self, config: dict[str, Any]) -> Manifest:
         """If the run is reopened with another config, the manifest's entry that keeps them all."""
         if self.manifest["config_sha256"] == sha256_json(config):
             return {}

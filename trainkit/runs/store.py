@@ -136,14 +136,20 @@ class Store:
     def move_to(self, generation: Generation) -> None:
         files.write_bytes(self._pointer, f"{generation.name}\n".encode())
 
-    def recover(self) -> None:
-        """Clear up after a save that was cut short."""
+    def recover(self) -> Generation | None:
+        """After any crash or damage: make the newest undamaged checkpoint the current one. None if none was saved."""
+        self.finish_interrupted_save()
+        if checkpoint := self._newest_sound():
+            self._fall_back_to(checkpoint)
+        return checkpoint
+
+    def finish_interrupted_save(self) -> None:
         files.remove_unfinished(self.path)
         if self._named_in(self._next):
             files.rename(self._next, self._pointer)
         self._next.unlink(missing_ok=True)
 
-    def newest_sound(self) -> Generation | None:
+    def _newest_sound(self) -> Generation | None:
         """Where to resume: the first generation of the line that passes its checks. None if nothing was ever saved."""
         if self.pointer_is_damaged():
             say(f"{self._pointer} is missing or damaged. Looking for the newest sound generation.")
@@ -159,8 +165,8 @@ class Store:
             )
         return None
 
-    def fall_back_to(self, sound: Generation) -> None:
-        """Make `newest_sound` the current generation. The damaged ones after it are renamed, and not deleted."""
+    def _fall_back_to(self, sound: Generation) -> None:
+        """Make `_newest_sound` the current generation. The damaged ones after it are renamed, and not deleted."""
         damaged = [generation for generation in self.line() if generation.sequence > sound.sequence]
         if sound != self.current():
             self.move_to(sound)

@@ -27,7 +27,8 @@ class Events:
 
     def add(self, rows: list[Row]) -> None:
         for row in rows:
-            values = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("step", "t")]
+            logged = {name: value for name, value in row.items() if name not in ("step", "t") and value is not None}
+            values = [{"tag": name, "simple_value": value} for name, value in logged.items()]
             summary = self._summary(value=values)
             self._writer.add_event(self._event(wall_time=time.time(), step=row["step"], summary=summary))
 

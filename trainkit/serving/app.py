@@ -10,7 +10,6 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
-from trainkit.launch.trained import Classifier
 from trainkit.serving import messages, testmodel
 from trainkit.serving.asking import Refused
 from trainkit.serving.cluster import Cluster
@@ -21,6 +20,7 @@ from trainkit.serving.roster import Roster, add_roster
 from trainkit.serving.served import Layered, Options, Writer
 from trainkit.serving.testmodel import Shards, add_node_routes
 from trainkit.serving.worker import Worker
+from trainkit.tasks.supervised import Predictor
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules
@@ -30,7 +30,7 @@ MAX_PROMPT = 4 << 20  # bytes of a request under /v1
 MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
-def head_app(model: Writer | Classifier | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
+def head_app(model: Writer | Predictor | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
     """With no model, it has the JSON routes and the test model alone."""
     layered = model.network if isinstance(model, Writer) and isinstance(model.network, Layered) else None
     cluster, app = Cluster(layered, options.memory, options.workers), _node_app("trainkit head", address, token)
@@ -42,7 +42,7 @@ def head_app(model: Writer | Classifier | None, options: Options, address: Addre
     add_node_routes(app, Shards(), lambda: {"node_id": name, "role": "head", "workers": len(roster.workers())})
     if desk:
         add_completions(app, desk)
-    if isinstance(model, Classifier):
+    if isinstance(model, Predictor):
         add_predict(app, model)
 
     @app.exception_handler(Refused)
@@ -99,9 +99,9 @@ def _node_app(title: str, address: Address, token: str) -> FastAPI:
     return app
 
 
-def _facts(model: Writer | Classifier | None) -> dict[str, Any] | None:
-    if isinstance(model, Classifier):
-        columns = model.codebook.preprocessing.get("columns", [])
+def _facts(model: Writer | Predictor | None) -> dict[str, Any] | None:
+    if isinstance(model, Predictor):
+        columns = model.codebook.columns
         row = {
             one["name"]: one["categories"][0] if "categories" in one else float(f"{one['mean']:.4g}") for one in columns
         }
@@ -110,7 +110,8 @@ def _facts(model: Writer | Classifier | None) -> dict[str, Any] | None:
             for one in columns
         ]
         inputs = {"row": row or None, "columns": fields or None, "image": model.codebook.preprocessing.get("shape")}
-        return {"name": model.name, "step": model.info["step"], "labels": model.labels, **inputs}
+        outputs = {"labels": model.codebook.labels or None, "target": model.config.data.label}
+        return {"name": model.name, "step": model.info["step"], **outputs, **inputs}
     if model is None:
         return None
     facts = {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}

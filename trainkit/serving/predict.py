@@ -1,4 +1,4 @@
-"""A classifier's route."""
+"""The route of a model that predicts from rows or images."""
 
 import base64
 import binascii
@@ -15,8 +15,8 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.base.files import json_object
 from trainkit.data.csv_text import column_key, tidy
 from trainkit.data.single import encoded
-from trainkit.data.tables import Column, _category
-from trainkit.launch.trained import Classifier
+from trainkit.data.tables import Column, category_of
+from trainkit.tasks.supervised import Predictor
 from trainkit.web.app import reply
 
 MAX_INPUTS = 1000
@@ -24,8 +24,8 @@ MAX_WARNINGS = 20
 _SHAPE = '{"inputs": [...]}, with rows as objects or pictures in base64; or one picture\'s own bytes'
 
 
-def add_predict(app: FastAPI, classifier: Classifier) -> None:
-    one_at_a_time, is_table = threading.Lock(), "columns" in classifier.codebook.preprocessing
+def add_predict(app: FastAPI, predictor: Predictor) -> None:
+    one_at_a_time, is_table = threading.Lock(), bool(predictor.codebook.columns)
 
     def predicted(body: bytes) -> dict[str, Any]:
         if not is_table and not body.lstrip().startswith(b"{"):
@@ -37,25 +37,25 @@ def add_predict(app: FastAPI, classifier: Classifier) -> None:
                 raise InputError(f"The body should be {_SHAPE}, with 1 to {MAX_INPUTS:,} inputs.")
             inputs = inputs if is_table else list(map(_picture, inputs))
         with one_at_a_time, torch.no_grad():
-            batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], classifier.codebook))
-            parts = batch.to(next(classifier.model.parameters()).device).split(classifier.config.train.rows_at_once)
-            chances = torch.cat([classifier.model(part) for part in parts]).softmax(-1).cpu()
-        if not chances.isfinite().all():
+            batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], predictor.codebook))
+            parts = batch.to(predictor.device).split(predictor.config.train.rows_at_once)
+            outputs = torch.cat([predictor.model(part) for part in parts]).cpu()
+        if not outputs.isfinite().all():
             raise InputError("The model's output on these inputs is not finite.")
-        warnings = unknown_categories(inputs, classifier.codebook.preprocessing["columns"]) if is_table else []
-        return {"predictions": list(map(classifier.verdict, chances.tolist())), "warnings": warnings}
+        warnings = unknown_categories(inputs, predictor.codebook.columns) if is_table else []
+        return {"predictions": predictor.objective.predictions(outputs), "warnings": warnings}
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         found = await run_in_threadpool(predicted, await request.body())
-        return reply({"model": classifier.name, "step": classifier.info["step"], **found})
+        return reply({"model": predictor.name, "step": predictor.info["step"], **found})
 
 
 def unknown_categories(rows: list[dict[str, Any]], columns: list[Column]) -> list[str]:
     """A sentence for each distinct value that is none of its column's categories."""
     known = {column["name"]: set(column["categories"]) for column in columns if "categories" in column}
     cells = dict.fromkeys(
-        (column_key(name), "" if value is None else _category(tidy(str(value))))
+        (column_key(name), "" if value is None else category_of(tidy(str(value))))
         for row in rows
         for name, value in row.items()
     )

@@ -13,23 +13,25 @@ import torch
 from torch import nn
 
 from trainkit.base import files, units
-from trainkit.base.devices import pick_device
+from trainkit.base.devices import DTYPES, pick_device
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
-from trainkit.config.schema import filled
 from trainkit.data.prompting import Prompting
 from trainkit.data.tokenizer import Tokenizer
+from trainkit.experiment.load import load, revision_of
+from trainkit.experiment.plain_export import read_plain_export
+from trainkit.experiment.pretrained import network_of, open_model, stored_in
+from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
-from trainkit.launch.export import DTYPES
-from trainkit.launch.pretrained import network_of, open_model, stored_in
-from trainkit.launch.reopen import open_if_run, purpose
-from trainkit.launch.trained import Classifier, load, revision_of
+from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.generation import OPTIMIZER, Generation
+from trainkit.runs.locate import PathLike
 from trainkit.runs.lock import is_locked, locked
 from trainkit.serving.placement import Sizes
 from trainkit.serving.stage import Blueprint, names_in
+from trainkit.tasks.supervised import Predictor
 
 USUAL_CONTEXT = 8192  # tokens, at most; and the cache's usual size
 PINNED = f"{files.UNFINISHED}served-"
@@ -75,30 +77,32 @@ class Writer:
 
 
 @contextmanager
-def opened(name: str | None, options: Options) -> Iterator[Writer | Classifier]:
+def opened(name: str | None, options: Options) -> Iterator[Writer | Predictor]:
     if options.dtype not in DTYPES:
         raise InputError(f"--dtype should be one of {', '.join(DTYPES)}, not {options.dtype}.")
-    if (run := open_if_run(name, options.runs, options.trust_code)) is None:
-        stored = open_model(filled(name), revision_of(options.checkpoint), options.runs)
-        yield _layered(Path(stored.name).name if stored.revision is None else stored.name, stored, options)
-        return
-    if purpose(run) == "task of your own":
-        raise InputError(f"{run.id} has a task of your own, whose inputs trainkit does not know. Use `trainkit.load`.")
-    if (config := load_config(run.config)).model.is_transformer:
+    run, place = open_if_run(name, options.runs, options.trust_code, "serve model"), name or ""
+    if run and family_of(load_config(run.config)).splits_into_layers:
         with ExitStack() as stack:
             stored = run.store.read(options.checkpoint, lambda one: stored_in(run, _pinned(run, one, stack)))
             yield _layered(run.id, stored, options)
-        return
+    elif run or read_plain_export(Path(place).expanduser()):
+        yield _whole(run.path if run else place, options)
+    else:
+        stored = open_model(place, revision_of(options.checkpoint), options.runs)
+        yield _layered(Path(stored.name).name if stored.revision is None else stored.name, stored, options)
+
+
+def _whole(place: PathLike, options: Options) -> Writer | Predictor:
     if options.workers or options.dtype != "float32":
         raise InputError("--workers and --dtype are for the built-in transformers. This model runs whole, in float32.")
-    loaded = load(run.path, options.checkpoint, device=options.device)
-    if isinstance(loaded, Classifier):
-        yield loaded
-    else:
-        context = config.model.context
-        yield Writer(
-            run.id, loaded.tokenizer, loaded.prompting, context, True, options.max_requests * context, loaded.model
-        )
+    loaded = load(place, options.checkpoint, device=options.device, trust_code=options.trust_code)
+    check_applies("serve model", loaded.config.task_kind, loaded.name)
+    if isinstance(loaded, Predictor):
+        return loaded
+    context = loaded.config.model.context
+    return Writer(
+        loaded.name, loaded.tokenizer, loaded.prompting, context, True, options.max_requests * context, loaded.model
+    )
 
 
 def _pinned(run: RunFolder, generation: Generation, stack: ExitStack) -> Generation:

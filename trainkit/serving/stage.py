@@ -16,8 +16,8 @@ from trainkit.base.process import release_memory
 from trainkit.config.load import load_config
 from trainkit.hub.weights import fill
 from trainkit.models.cache import KVCache
-from trainkit.models.catalogue import blank_model
 from trainkit.models.decoding import for_decoding
+from trainkit.models.families import blank_model
 from trainkit.models.transformer import Transformer
 from trainkit.serving.placement import words
 

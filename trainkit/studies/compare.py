@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -141,7 +142,7 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
 
 def figure(run: RunFolder, metric: str) -> float | None:
     """At the run's end. A script's figures are those that it gave to `finish`, or else those that it last logged."""
-    value = run.manifest[metric] if metric in run.manifest else run.status.get(metric)
+    value = run.manifest.get(metric, run.status.get(metric))
     return float(value) if isinstance(value, int | float) else None
 
 
@@ -183,7 +184,7 @@ def _settings(run: RunFolder, with_places: bool) -> dict[str, Any]:
 
 def _changed_on_the_way(run: RunFolder) -> dict[str, str]:
     """The keys that a resume changed, each with all its values. Such a run is no seed of its last config."""
-    configs = list(run.manifest.get("configs", []))
+    configs: Sequence[Mapping[str, Any]] = run.manifest.get("configs", [])
     if len(run.manifest.get("attempts", [])) > 1 and (current := run.store.current()):
         configs = run.attempts_behind(current)
     found: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """Training a run again, attempt by attempt, to see whether it gives the same weights."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,17 +12,17 @@ from trainkit.base.errors import InputError
 from trainkit.config.changes import changes
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
-from trainkit.launch.build import build_experiment, inputs_of, new_inputs
+from trainkit.experiment.inputs import Inputs, inputs_of, new_inputs
+from trainkit.experiment.reopen import config_for
+from trainkit.experiment.run_code import code_of
+from trainkit.experiment.run_data import DataChanged
 from trainkit.launch.cluster import Cluster
-from trainkit.launch.code import code_of
-from trainkit.launch.experiment import Inputs
-from trainkit.launch.reopen import config_for
 from trainkit.launch.result import Result, RunFailed
 from trainkit.launch.resume import carry_on
-from trainkit.launch.run_data import DataChanged
 from trainkit.launch.start import start
 from trainkit.runs.folder import DIFF, RunFolder
 from trainkit.runs.manage import delete
+from trainkit.runs.manifest import AttemptRecord
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
     return report
 
 
-def _legs(run: RunFolder, attempts: list[dict[str, Any]], last_step: int, overrides: Overrides) -> list[Leg]:
+def _legs(run: RunFolder, attempts: list[AttemptRecord], last_step: int, overrides: Overrides) -> list[Leg]:
     """Attempts that changed nothing are joined, so the replay of a run that was only interrupted is unbroken."""
     legs: list[Leg] = []
     for attempt, end in zip(attempts, [*(later["first_step"] for later in attempts[1:]), last_step], strict=True):
@@ -100,9 +100,8 @@ def _replay(run: RunFolder, legs: list[Leg]) -> Result:
     first = legs[0]
     try:
         with console.transcript() as transcript:
-            experiment = build_experiment(first.config, _inputs(run, first.config))
-            cluster = Cluster(first.ranks)
-            result = start(experiment, cluster, transcript, run.path.parent, first.last_step, reproduces=run.id)
+            inputs, cluster = _inputs(run, first.config), Cluster(first.ranks)
+            result = start(inputs, cluster, transcript, run.path.parent, first.last_step, facts={"reproduces": run.id})
         for before, leg in itertools.pairwise(legs):
             if result.step < before.last_step or result.signal:
                 break
@@ -118,10 +117,10 @@ def _replay(run: RunFolder, legs: list[Leg]) -> Result:
 def _inputs(run: RunFolder, config: Config) -> Inputs:
     """The run's own data and code. If its data has changed and it has no copy, the data as it now is."""
     try:
-        return inputs_of(run, config, refuse_edits=False, anew=True)
+        return inputs_of(run, config, refuse_edits=False, from_start=True)
     except DataChanged:
-        config, inputs = new_inputs(config, run.path.parent)
-        return replace(inputs, code=code_of(run, config.code))
+        inputs = new_inputs(config, run.path.parent, with_code=False)
+        return replace(inputs, code=code_of(run, config.code), chooses_objective=False)
 
 
 def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:
@@ -138,10 +137,10 @@ def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:
     return int(min(steps, default=last_step))
 
 
-def _what_changed(run: RunFolder, attempts: list[dict[str, Any]], replay: RunFolder) -> dict[str, list[str]]:
+def _what_changed(run: RunFolder, attempts: list[AttemptRecord], replay: RunFolder) -> dict[str, list[str]]:
     old, new = run.manifest, replay.manifest
 
-    def differences(before: dict[str, Any], after: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    def differences(before: Mapping[str, Any], after: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
         return [f"{key} {before.get(key)} -> {after.get(key)}" for key in keys if before.get(key) != after.get(key)]
 
     last = new["attempts"][-1]

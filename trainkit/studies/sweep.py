@@ -53,8 +53,8 @@ def plan(config: Path, arguments: Sequence[str], root: Path) -> list[Point]:
         varied = {key: value for key, value in values.items() if len(axes[key]) > 1}
         checked.append((varied, load_config(config, [f"{key}={value}" for key, value in values.items()])))
 
+    from trainkit.experiment.build import new_experiment
     from trainkit.launch.attempt import Attempt
-    from trainkit.launch.build import new_experiment
     from trainkit.training.ranks import Ranks
 
     points: dict[str, Point] = {}
@@ -73,7 +73,7 @@ def plan(config: Path, arguments: Sequence[str], root: Path) -> list[Point]:
             except InputError as error:
                 raise InputError(f"{label}: {error}") from None
             code, resolved = experiment.inputs.code, experiment.config.to_dict()
-            identity = _identity(resolved, experiment.companions.dataset_revision, code.sha256 if code else None)
+            identity = _identity(resolved, experiment.assets.dataset_revision, code.sha256 if code else None)
             points.setdefault(
                 identity, Point(label, resolved, identity, device.type == "cuda" and device.index is None)
             )

@@ -10,7 +10,7 @@ from torch import nn
 
 from trainkit.base.devices import to_device
 from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import TrainConfig, filled
+from trainkit.config.schema import TrainConfig
 from trainkit.data.order import Indices
 from trainkit.runs.predictions import write_predictions
 from trainkit.training.ranks import settle
@@ -38,7 +38,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def fixed_part(task: Task, config: TrainConfig) -> Indices:
     """The validation examples that are scored on the way, and that choose the best: spread evenly over the set."""
-    count = min(task.val_size, filled(config.eval_examples))
+    count = min(task.val_size, config.eval_examples)
     return np.arange(count) * task.val_size // count
 
 

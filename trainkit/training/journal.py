@@ -4,32 +4,28 @@ Every rank has a journal and makes the same calls, because some of them need all
 """
 
 import math
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainkit.base import machine, units
+from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import TrainkitError
 from trainkit.base.signals import StopSignals
-from trainkit.config.schema import Config, filled
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import Generation
 from trainkit.runs.run import RunWriter
+from trainkit.training import checkpointing
+from trainkit.training.checkpointing import Assets
 from trainkit.training.evaluate import Interrupted, store_predictions
-from trainkit.training.runtime import Runtime
 from trainkit.training.snapshot import Snapshot
 from trainkit.training.state import State
 from trainkit.training.step import StepResult, Trainer
 
 READ_BACK_EVERY = 0.5  # seconds. Every step gets its row, but the device is only waited for this often.
-_DERIVED = ("val_perplexity", "val_bits_per_byte", "val_tokens", "val_examples")  # logged, but not worth a glance
+_NOT_PRINTED = ("val_perplexity", "val_bits_per_byte", "val_tokens", "val_examples", "val_baseline")  # only logged
 
 
 class Diverged(TrainkitError):
@@ -41,46 +37,17 @@ class Diverged(TrainkitError):
         )
 
 
-@dataclass(frozen=True)
-class Companions:
-    """What travels with the weights in every generation, so that it can be used without the data."""
-
-    dataset_revision: str
-    files: dict[str, bytes] = field(default_factory=dict)
-    info: dict[str, Any] = field(default_factory=dict)
-
-    def write(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
-
-
-def attempt_record(
-    config: Config, runtime: Runtime, start: Generation | None, overrides: dict[str, Any]
-) -> dict[str, Any]:
-    """An entry of the manifest's `attempts`."""
-    return {
-        "first_step": start.step if start else 0,
-        "generation": start.name if start else None,
-        "continues": start.info().get("attempt") if start else None,  # the attempt that saved it
-        "started_at": machine.now(),
-        "host": socket.gethostname(),
-        "overrides": overrides,
-        **runtime.describe(),
-        "config": config.to_dict(),
-    }
-
-
 class Journal:
     def __init__(
         self,
         trainer: Trainer,
         run: RunWriter | None,
-        companions: Companions,
+        assets: Assets,
         signals: StopSignals,
         state: State,
         saved: bool,
     ) -> None:
-        self.trainer, self.run, self.companions = trainer, run, companions
+        self.trainer, self.run, self.assets = trainer, run, assets
         self.signal = 0  # the signal that any rank has received
         self.stop_requested = False
         self.progress = Progress("step", trainer.config.train.steps, state.step)
@@ -126,7 +93,11 @@ class Journal:
             self.run.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.figures}])
             self.run.set_status(val_loss=state.figures["val_loss"])
         if not state.is_at_end(self.trainer.config.train):
-            shown = "  ".join(f"{name} {value:.4f}" for name, value in state.figures.items() if name not in _DERIVED)
+            shown = "  ".join(
+                f"{name} {units.number(value)}"
+                for name, value in state.figures.items()
+                if not name.startswith(_NOT_PRINTED)
+            )
             say(f"step {state.step:,}  {shown}{'  (best)' * state.is_best}")
 
     def store_predictions(self, state: State) -> None:
@@ -137,21 +108,13 @@ class Journal:
         if state == self._saved:
             return
         with self._phase("saving"):
-            snapshot = Snapshot.take(self.trainer, state)
+            snapshot = Snapshot.take(self.trainer)
             if self.trainer.runtime.ranks.largest([not snapshot.is_finite])[0]:
-                raise Diverged.at(state.step, "the weights are no longer finite", filled(self.trainer.config.optim.lr))
+                raise Diverged.at(state.step, "the weights are no longer finite", self.trainer.config.optim.lr)
             if self.run:
-                self._store(self.run, snapshot, state.step)
+                checkpointing.save(self.run, self.trainer.config, state, self.assets, snapshot.write, snapshot.info)
+                RunFolder(self.run.dir).store.prune(self.trainer.config.train.keep)
         self._saved = state
-
-    def _store(self, run: RunWriter, snapshot: Snapshot, step: int) -> None:
-        def write(folder: Path) -> None:
-            snapshot.write(folder)
-            self.companions.write(folder)
-
-        store = RunFolder(run.dir).store
-        store.save(step, write, snapshot.info | self.companions.info | run.place(), self.companions.dataset_revision)
-        store.prune(self.trainer.config.train.keep)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
@@ -182,7 +145,7 @@ class Journal:
                 rows.append(row if result.grad_norm is None else row | {"grad_norm": _short(next(values))})
                 self._check_loss(step, "the loss", row["loss"])
                 if not math.isfinite(rows[-1].get("grad_norm", 0)):
-                    raise Diverged.at(step, "the gradient is not finite", filled(self.trainer.config.optim.lr))
+                    raise Diverged.at(step, "the gradient is not finite", self.trainer.config.optim.lr)
         finally:
             rows[-1][f"{unit}_per_s"] = round(rate, 1)
             if self.run:
@@ -193,7 +156,7 @@ class Journal:
 
     def _check_loss(self, step: int, what: str, loss: float) -> None:
         if not math.isfinite(loss) or loss > self.trainer.task.loss_ceiling:
-            raise Diverged.at(step, f"{what} is {loss:.4g}", filled(self.trainer.config.optim.lr))
+            raise Diverged.at(step, f"{what} is {loss:.4g}", self.trainer.config.optim.lr)
 
     def _set_status(self, **fields: Any) -> None:
         if self.run:

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from trainkit.config.schema import OptimConfig, filled
+from trainkit.config.schema import OptimConfig
 from trainkit.models.gpt2 import Projection
 from trainkit.training.muon import Muon
 from trainkit.training.sharding import local
@@ -110,10 +110,10 @@ class Optimizer:
 
 
 def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
-    lr, weight_decay = filled(config.lr), filled(config.weight_decay)
+    lr, weight_decay = config.lr, config.weight_decay
     if config.kind == "sgd":
-        return [SGD(named, lr, weight_decay, filled(config.momentum))]
-    betas = filled(config.betas)
+        return [SGD(named, lr, weight_decay, config.momentum)]
+    betas = config.betas
     if config.kind == "adamw":
         matrices = {name: parameter for name, parameter in named.items() if decays(parameter)}
         vectors = {name: parameter for name, parameter in named.items() if name not in matrices}
@@ -127,7 +127,7 @@ def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
     hidden = {name: p for name, p in named.items() if decays(p) and p not in tables | head}
     others = {name: p for name, p in named.items() if name not in embeddings and name not in hidden}
     return [
-        Muon(hidden, transposed, lr, weight_decay, filled(config.momentum), filled(config.newton_schulz_steps)),
-        AdamW(embeddings, filled(config.embedding_lr), 0.0, betas),
-        AdamW(others, filled(config.adamw_lr), 0.0, betas),
+        Muon(hidden, transposed, lr, weight_decay, config.momentum, config.newton_schulz_steps),
+        AdamW(embeddings, config.embedding_lr, 0.0, betas),
+        AdamW(others, config.adamw_lr, 0.0, betas),
     ]

@@ -108,5 +108,5 @@ def _precision(config: Config, device: torch.device) -> str:
         return config.train.precision
     if device.type == "cuda":
         return "bfloat16" if has_fast_bfloat16(device) else "float16"
-    is_wide = config.model.is_transformer and config.model.width >= BFLOAT16_FROM_WIDTH
+    is_wide = config.model.to_dict().get("width", 0) >= BFLOAT16_FROM_WIDTH
     return "bfloat16" if is_wide and has_fast_bfloat16(device) else "float32"

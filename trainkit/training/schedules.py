@@ -2,7 +2,7 @@
 
 import math
 
-from trainkit.config.schema import OptimConfig, filled
+from trainkit.config.schema import OptimConfig
 
 
 def cosine_lr(step: int, warmup: int, total: int, lr: float, min_ratio: float = 0.1) -> float:
@@ -14,7 +14,7 @@ def cosine_lr(step: int, warmup: int, total: int, lr: float, min_ratio: float = 
 
 def rate_factor(config: OptimConfig, step: int, total: int) -> float:
     """The share of the peak rate that a step uses."""
-    warmup = filled(config.warmup)
+    warmup = config.warmup
     if step < warmup:
         return (step + 1) / warmup
     decay_start = max(warmup, round(total * (1 - config.decay_fraction)))

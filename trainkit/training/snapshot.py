@@ -22,19 +22,14 @@ class Snapshot:
     buffers: set[str]  # among the weights. A mask may hold -inf with good reason.
 
     @staticmethod
-    def take(trainer: Trainer, state: State) -> "Snapshot":
+    def take(trainer: Trainer) -> "Snapshot":
         """Every rank must call this, since shards have to be gathered. Only rank 0's holds the tensors."""
 
         def gathered(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             full = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
             return {name: tensor.cpu() for name, tensor in full if trainer.runtime.ranks.rank == 0}
 
-        info = {
-            "config": trainer.config.to_dict(),
-            **state.info(),
-            "updates": trainer.optimizer.updates,
-            "loss_scale": trainer.loss_scale,
-        }
+        info = {"updates": trainer.optimizer.updates, "loss_scale": trainer.loss_scale}
         weights = stored_tensors(trainer.model, trainer.config.model.is_partial)
         buffers = {name for name, tensor in weights.items() if not isinstance(tensor, nn.Parameter)}
         return Snapshot(gathered(weights), gathered(trainer.optimizer.state), info, buffers)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from trainkit.config.schema import TrainConfig, filled
+from trainkit.config.schema import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class State:
         return config.patience is not None and self.evaluations_since_best >= config.patience
 
     def is_at_end(self, config: TrainConfig) -> bool:
-        return self.step >= filled(config.steps) or self.is_out_of_patience(config)
+        return self.step >= config.steps or self.is_out_of_patience(config)
 
     def is_finished(self, config: TrainConfig) -> bool:
         return self.is_at_end(config) and self.is_evaluated and self.covers_all

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainkit.base.devices import to_device
 from trainkit.base.seeding import derive_seed, seed_all
-from trainkit.config.schema import Config, filled
+from trainkit.config.schema import Config
 from trainkit.data import order
 from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import holding_gradients
@@ -53,9 +53,7 @@ class Trainer:
 
     def step(self, step: int) -> StepResult:
         """Make the update that takes the weights from `step` to `step + 1`."""
-        return self.update(
-            self.batch(step), step, rate_factor(self.config.optim, step, filled(self.config.train.steps))
-        )
+        return self.update(self.batch(step), step, rate_factor(self.config.optim, step, self.config.train.steps))
 
     def update(self, batch: Batch, step: int, factor: float) -> StepResult:
         """One update on `batch`, at `factor` times the peak rate."""
@@ -78,7 +76,7 @@ class Trainer:
         self.optimizer.zero_grad()
         if is_float16:
             self.loss_scale *= 0.5 if overflowed else 2.0 if self.optimizer.updates % SCALE_GROWS_EVERY == 0 else 1.0
-        return StepResult(total / count, None if overflowed else norm, factor * filled(self.config.optim.lr))
+        return StepResult(total / count, None if overflowed else norm, factor * self.config.optim.lr)
 
     def _accumulate(self, batch: Batch, step: int, scale: float) -> Tensor:
         """Backpropagate this rank's part of the batch. Gives its summed loss and its count of targets."""

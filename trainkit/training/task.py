@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
@@ -68,20 +69,9 @@ class Task(ABC):
         """The model's output on each of `items`."""
         return []
 
+    def predict_file(self, model: nn.Module, path: Path) -> Sequence[Any]:
+        """For `trainkit predict`: a prediction for each input in a file or folder, as a value or a dict of values.
 
-class GivenBatches(Task):
-    """The built-in tasks' loss alone, for a trainer that is handed its model and its batches."""
-
-    train_size = val_size = 0
-
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return cross_entropy(model(batch[0]), batch[1])
-
-    def build_model(self) -> nn.Module:
-        raise AssertionError("this task has no model of its own")
-
-    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        raise AssertionError("this task has no training data")
-
-    def val_batch(self, indices: Sequence[int]) -> Batch:
-        raise AssertionError("this task has no validation data")
+        The model is in evaluation mode, and no gradients are recorded.
+        """
+        raise NotImplementedError

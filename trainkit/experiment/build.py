@@ -1,0 +1,83 @@
+"""An experiment: a config with its inputs, made into a task that is ready to train."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_json
+from trainkit.config.schema import Config, objectives_for
+from trainkit.experiment.inputs import Inputs, new_inputs
+from trainkit.experiment.model import make_model
+from trainkit.experiment.model_check import check_model, trainable_count
+from trainkit.models.families import blank_model, family_of
+from trainkit.models.shapes import Shapes
+from trainkit.models.sizes import ModelSize
+from trainkit.models.tuning import tuned
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.generation import Binding
+from trainkit.runs.locate import PathLike
+from trainkit.tasks import task_kind
+from trainkit.tasks.kind import PreparedTask
+from trainkit.training.checkpointing import Assets
+from trainkit.training.task import Task
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config  # resolved
+    inputs: Inputs
+    prepared: PreparedTask
+    size: ModelSize
+    trainable: int  # how many of the parameters train
+
+    @property
+    def task(self) -> Task:
+        return self.prepared.task
+
+    @property
+    def assets(self) -> Assets:
+        return Assets(self.prepared.revision, self.prepared.assets, self.prepared.shapes)
+
+    @property
+    def binding(self) -> Binding:
+        prepared, code = self.prepared, self.inputs.code
+        model = self.config.model.architecture() | (prepared.shapes or {}) | ({"kind": code.identity} if code else {})
+        return Binding(prepared.model_sha256 or sha256_json(model), prepared.label_schema_sha256)
+
+
+def new_experiment(config: Config, runs: PathLike | None = None) -> Experiment:
+    return build_experiment(new_inputs(config, runs))
+
+
+def reopened_experiment(run: RunFolder, inputs: Inputs) -> Experiment:
+    experiment = build_experiment(inputs)
+    if (experiment.binding, experiment.prepared.revision) != (run.store.binding, run.manifest["data"]["revision"]):
+        raise InputError(f"The data of {run.id} no longer gives the examples that it was trained on. Start a new run.")
+    return experiment
+
+
+def build_experiment(inputs: Inputs) -> Experiment:
+    config, prepared = prepare_task(inputs)
+    model, shapes = config.model, prepared.shapes or {}
+    if compute_size := family_of(config).size:
+        size = compute_size(model, shapes)
+        is_partly_frozen = model.lora or model.trainable  # then its patterns are checked here too
+        trainable = trainable_count(tuned(blank_model(model, shapes), model)) if is_partly_frozen else size.parameters
+    else:
+        size, trainable = check_model(prepared.task, prepared.output_shape)
+    return Experiment(config.resolved(prepared.task.train_size), inputs, prepared, size, trainable)
+
+
+def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
+    """The config, with its objective if that had to be chosen, and its task."""
+    config = inputs.config
+    if inputs.chooses_objective:
+        suitable = (name for name in objectives_for(config.data.kind) if task_kind(name).suits(inputs.data))
+        if (chosen := next(suitable, config.task_kind)) != config.task_kind:
+            config = config.model_copy(update={"objective": chosen})
+
+    def build(shapes: Shapes) -> nn.Module:
+        return make_model(config.model, shapes, inputs.code, inputs.base)
+
+    return config, task_kind(config.task_kind).prepare(config, inputs.data, inputs.code, build)

@@ -1,0 +1,39 @@
+"""Making an experiment's run folder."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+from trainkit.base.hashing import sha256_bytes
+from trainkit.experiment import run_data
+from trainkit.experiment.build import Experiment
+from trainkit.experiment.reopen import names_run
+from trainkit.experiment.run_code import FOLDER
+from trainkit.runs.create import create_run
+from trainkit.runs.folder import BASE
+from trainkit.runs.manifest import DataRecord, Manifest
+from trainkit.runs.mirror import check_place
+
+
+def create_run_folder(experiment: Experiment, root: Path, facts: Manifest) -> Path:
+    """Make the run's folder, with its data and its code. `facts` go into the manifest."""
+    config = experiment.config
+    if config.mirror:
+        check_place(config.mirror, root)
+    sources, code = experiment.inputs.sources, experiment.inputs.code
+    contents = run_data.source_copies(sources)
+    contents |= {f"data/{name}": content for name, content in experiment.prepared.assets.items()}
+    contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
+    copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
+    if (base := experiment.inputs.base) and names_run(config.model.pretrained):
+        contents[BASE], copies[BASE] = base.files[0], base.sha256
+    data = {"revision": experiment.prepared.revision, **experiment.prepared.facts, "sources": run_data.summary(sources)}
+    manifest: Manifest = {
+        "parameters": experiment.size.parameters,
+        "data": cast(DataRecord, data),
+        "code_sha256": code.sha256 if code else None,
+        "binding": asdict(experiment.binding),
+        "copies": copies,
+        "attempts": [],
+    }
+    return create_run(root, config.name, config.seed, config.to_dict(), manifest | facts, contents)

@@ -1,0 +1,121 @@
+"""Scoring a checkpoint on the whole validation set, on the test set, or on other data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.console import Progress
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_file
+from trainkit.config.changes import overridden
+from trainkit.config.fixed_keys import config_for_other_data
+from trainkit.config.load import Overrides, absolute, load_config
+from trainkit.config.schema import Config
+from trainkit.data.datasets import read_dataset
+from trainkit.data.sources import Sources, gather
+from trainkit.experiment.load import load, load_stored, revision_of
+from trainkit.experiment.plain_export import read_plain_export
+from trainkit.experiment.pretrained import open_model
+from trainkit.experiment.reopen import config_for
+from trainkit.experiment.run_data import sources_of
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.generation import WEIGHTS
+from trainkit.tasks import KINDS, task_kind
+from trainkit.tasks.kind import TaskKind
+from trainkit.tasks.loaded import LoadedModel
+from trainkit.training.evaluate import Sums, added, evaluate, fixed_part, remainder
+from trainkit.training.ranks import Ranks
+from trainkit.training.runtime import Runtime
+from trainkit.training.task import Task
+
+_FOR_OUTSIDE = ("model.context", "data.encoding", "device", "train.micro_batch", "train.threads")
+
+
+@dataclass(frozen=True)
+class OtherData:
+    path: str
+    labels: str | None
+
+    def sources(self) -> Sources:
+        places = {"path": self.path, "labels": self.labels}
+        return {key: gather(absolute(place, Path.cwd()), f"test_{key}") for key, place in places.items() if place}
+
+
+def evaluate_run(
+    run: RunFolder, overrides: Overrides, checkpoint: str, split: str, other: OtherData | None
+) -> dict[str, Any]:
+    config = config_for_other_data(run.config, overrides) if other else config_for(run, overrides)
+    if "device" not in overridden(overrides, {}) and config.device != "cpu":
+        config.device = "auto"  # the run may have come from a machine with other devices
+    if other and split == "test":
+        raise InputError("Give --data or --split test, not both.")
+    if split == "test":
+        if not run.listing():
+            raise InputError(f"The task of {run.id} brings its own data. Only its validation set can be scored.")
+        if config.data.test_path is None:
+            raise InputError(f"{run.id} has no data.test_path. Add data.test_path=PATH, or use --data PATH.")
+        other = OtherData(config.data.test_path, config.data.test_labels)
+    elif other:
+        split = "other"
+    runtime = Runtime.choose(config, Ranks())
+    loaded = load(run.path, checkpoint, device=str(runtime.device))
+    if other:
+        return _report(loaded, *_on_other_data(loaded, config, other.sources()), config, runtime, split)
+    task = task_on_own_data(run, loaded, config, overrides)
+    return _report(loaded, task_kind(config.task_kind), task, config, runtime, split)
+
+
+def task_on_own_data(run: RunFolder, loaded: LoadedModel, config: Config, overrides: Overrides) -> Task:
+    """The run's data, read with the loaded checkpoint's own tokenizer or labels."""
+    sources = sources_of(run, config.data, overridden(overrides, {}), refuse_edits=False)
+    data = read_dataset(config, sources, loaded.assets, is_new=False)
+    return task_kind(config.task_kind).on_own_data(loaded, config, data)
+
+
+def evaluate_model(
+    name: str, overrides: Overrides, checkpoint: str, other: OtherData | None, trust_code: bool
+) -> dict[str, Any]:
+    """A model from the Hub, a Hugging Face folder or an export."""
+    if other is None:
+        raise InputError(f"{name} is not a run, so it has no validation set. Name the data to score: --data PATH")
+    sources = other.sources()  # a wrong path is refused before any download
+    if exported := read_plain_export(folder := Path(name).expanduser()):
+        config = config_for_other_data(exported.config.to_dict(), overrides, free=["data.label"])
+        runtime = Runtime.choose(config, Ranks())
+        loaded = load(folder, checkpoint, device=str(runtime.device), trust_code=trust_code)
+        loaded.info["weights_sha256"] = sha256_file(folder / WEIGHTS)
+    else:
+        if odd := overridden(overrides, {}).keys() - set(_FOR_OUTSIDE):
+            raise InputError(f"{min(odd)} does not apply to {name}. These do: {', '.join(_FOR_OUTSIDE)}.")
+        config = load_config({"model": {"pretrained": name}, "train": {"micro_batch": 2}}, overrides)
+        runtime, stored = Runtime.choose(config, Ranks()), open_model(name, revision_of(checkpoint), None)
+        loaded = load_stored(stored, runtime.device)
+        loaded.info["weights_sha256"] = stored.weights.sha256  # it reads every byte, and only this report shows it
+        config.model = load_config({"model": loaded.config.model.network() | config.model.network()}).model
+    return _report(loaded, *_on_other_data(loaded, config, sources), config.resolved(1), runtime, "other")
+
+
+def _report(
+    loaded: LoadedModel, kind: TaskKind[Any], task: Task, config: Config, runtime: Runtime, split: str
+) -> dict[str, Any]:
+    sums: Sums = {}
+    with runtime.applied(), Progress("evaluating", task.val_size) as progress:
+        # In the two parts that the last step scored, so that the figure is the same to its last digit.
+        for examples in (fixed_part(task, config.train), remainder(task, config.train)):
+            if len(examples):
+                sums = added(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
+        details = kind.report(task, loaded.model)
+    return {
+        **loaded.origin(),
+        "split": split,
+        **task.figures(sums),
+        "weights_sha256": loaded.info["weights_sha256"],
+        **details,
+    }
+
+
+def _on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> tuple[TaskKind[Any], Task]:
+    """A language model, say, is scored on chats or on plain text, whichever the files hold."""
+    kinds = (task_kind(name) for name, entry in KINDS.items() if entry.noun == KINDS[config.task_kind].noun)
+    kind = next(kind for kind in kinds if kind.recognises(config, sources))
+    return kind, kind.on_other_data(loaded, config, sources)

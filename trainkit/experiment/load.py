@@ -1,0 +1,105 @@
+"""Loading a trained model: from a run's checkpoint, an exported folder, or the Hub."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainkit.base.devices import pick_device
+from trainkit.base.errors import InputError
+from trainkit.base.seeding import preserved_rng_state
+from trainkit.base.user_code import Code, load_code
+from trainkit.config.load import load_config
+from trainkit.config.schema import Config
+from trainkit.experiment.model import make_model
+from trainkit.experiment.plain_export import PlainExport, read_plain_export
+from trainkit.experiment.pretrained import base_of, network_of, open_model
+from trainkit.experiment.reopen import open_if_run
+from trainkit.experiment.run_code import code_of
+from trainkit.hub.stored import StoredModel
+from trainkit.hub.weights import Weights
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.generation import WEIGHTS, Generation, read_assets
+from trainkit.runs.locate import PathLike
+from trainkit.tasks import task_kind
+from trainkit.tasks.loaded import LoadedModel
+from trainkit.training.task import Task
+from trainkit.training.tensors import read_into, stored_tensors
+
+
+def load(
+    run: PathLike | None = None,
+    checkpoint: str | int = "current",
+    *,
+    device: str = "auto",
+    runs: PathLike | None = None,
+    trust_code: bool = False,
+) -> Any:
+    """A trained model. It has `sample` and `chat` for text, `predict` for tables and images, or your own `task`.
+
+    `run` may also be a Hub name, a Hugging Face folder or an export. `checkpoint` is "current", "best" or a step; on
+    the Hub, a branch, a tag or a commit.
+    """
+    target = pick_device(device)
+    if folder := open_if_run(run, runs, trust_code):
+        return folder.store.read(checkpoint, lambda found: load_checkpoint_of(folder, found, target))
+    name, revision = os.fspath(run or ""), revision_of(checkpoint)
+    if not revision and (exported := read_plain_export(path := Path(name).expanduser())):
+        return _load_plain_export(path, exported, target, trust_code)
+    return load_stored(open_model(name, revision, runs), target)
+
+
+def revision_of(checkpoint: str | int) -> str | None:
+    return None if checkpoint == "current" else str(checkpoint)
+
+
+def load_checkpoint_of(run: RunFolder, checkpoint: Generation, device: torch.device) -> LoadedModel:
+    info = checkpoint.info()
+    config = load_config(info["config"])
+    base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
+    with preserved_rng_state():
+        model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
+    model_class = task_kind(config.task_kind).model_class
+    return model_class(model.to(device), config, run.id, run, info, read_assets(checkpoint.path), task)
+
+
+def load_stored(stored: StoredModel, device: torch.device) -> LoadedModel:
+    """A Hugging Face model."""
+    config = load_config({"model": network_of(stored) | {"pretrained": stored.name, "revision": stored.revision}})
+    info = {"step": 0, "shapes": stored.shapes}
+    model, task = _build(config, info, None, stored.weights, None)
+    return task_kind(stored.task_kind).model_class(
+        model.to(device), config, stored.name, None, info, stored.assets, task
+    )
+
+
+def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device, trust_code: bool) -> LoadedModel:
+    config = exported.config
+    if config.code and not trust_code:
+        raise InputError(
+            f"Loading {folder} would run the code {config.code}. "
+            "If you trust where it came from, add --trust-code (from Python: trust_code=True)."
+        )
+    with preserved_rng_state():
+        model, task = _build(
+            config, exported.info, load_code(config.code) if config.code else None, None, folder / WEIGHTS
+        )
+    model_class = task_kind(config.task_kind).model_class
+    return model_class(model.to(device), config, folder.resolve().name, None, exported.info, read_assets(folder), task)
+
+
+def _build(
+    config: Config, info: dict[str, Any], code: Code | None, base: Weights | None, trained: Path | None
+) -> tuple[nn.Module, Task]:
+    """The model in evaluation mode, with the tensors of the file `trained` over those of `base`; and its task."""
+    if trained and not base and not code:  # a built-in model is filled straight from the file, with no initialisation
+        base, trained = Weights.in_files(trained), None
+    task = task_kind(config.task_kind).without_data(
+        config, code, lambda: make_model(config.model, info["shapes"], code, base)
+    )
+    model = task.build_model()
+    if trained:
+        read_into(stored_tensors(model, config.model.is_partial), trained)
+    return model.eval(), task

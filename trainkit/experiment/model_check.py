@@ -1,0 +1,60 @@
+"""Trying a model and its task on two examples, and measuring its size, before any run folder exists."""
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError
+from trainkit.base.seeding import seed_all
+from trainkit.models.sizes import ModelSize
+from trainkit.training.task import Task
+
+
+def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[ModelSize, int]:
+    """Its size, and how many of its parameters train. `output_shape` is what it should return for one example."""
+    seed_all(0)
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model should be a torch.nn.Module, and is a {type(model).__name__}.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no parameters to train.")
+    batch = task.train_batch([0, task.train_size - 1], [0, 0])
+    model.eval()
+    if output_shape:
+        _check_output(model, batch[0], output_shape)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.numel()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        loss = task.loss(model, batch)
+    if not (isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[0], Tensor) and loss[0].ndim == 0):
+        raise InputError(
+            "The task's `loss` should return (sum, count): the loss summed to one number, and over how many."
+        )
+    with torch.no_grad():
+        if not {"loss", "count"} <= task.measure(model, task.val_batch([0, task.val_size - 1])).keys():
+            raise InputError('The task\'s `measure` should return sums that include "loss" and "count".')
+    activations = sum(size for place, size in saved.items() if place not in weights) // 2
+    return ModelSize(sum(one.numel() for one in model.parameters()), activations), trainable_count(model)
+
+
+@torch.no_grad()
+def _check_output(model: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> None:
+    output = model(inputs)
+    if not isinstance(output, Tensor) or output.shape != (2, *shape):
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(
+            f"For inputs of shape {tuple(inputs.shape)} the model should return logits {(2, *shape)}, and gave {found}."
+        )
+    if len(shape) == 2:  # a language model
+        altered = torch.cat([inputs[:, :-1], (inputs[:, -1:] + 1) % shape[1]], dim=1)
+        if not torch.allclose(model(altered)[:, :-1], output[:, :-1], atol=1e-5):
+            say("warning: The model's logits depend on later tokens, so it can see its targets.")
+
+
+def trainable_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -1,0 +1,62 @@
+"""The config.json of a plain export: all that trainkit needs, beside the weights and the assets, to load it again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from trainkit.base.errors import InputError
+from trainkit.base.files import check_schema, read_json
+from trainkit.config.load import load_config
+from trainkit.config.schema import Config
+from trainkit.data import labelled
+from trainkit.experiment.run_code import FOLDER
+from trainkit.runs.generation import WEIGHTS
+
+SCHEMA = 1
+FILE = "config.json"
+
+
+@dataclass(frozen=True)
+class PlainExport:
+    config: Config
+    info: dict[str, Any]  # `shapes` and `step`, as in a checkpoint
+
+
+def plain_config(config: Config, info: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's code is named by its place within the export, and nothing else holds a path of the run's."""
+    stored: dict[str, Any] = {"schema": SCHEMA, "step": info["step"]}
+    if config.task:
+        return stored | {"task": _in_export(config.task), "args": config.args}
+    data = config.data.model_dump(include={"kind", "label"}, exclude_none=True)
+    model = config.model.network() | {"kind": _in_export(config.model.kind)}
+    return stored | {"objective": config.task_kind, "data": data, "model": model, "shapes": info["shapes"]}
+
+
+def read_plain_export(folder: Path) -> PlainExport | None:
+    """None if the folder holds anything else, such as a Hugging Face model."""
+    stored = read_json(folder / FILE)
+    if "schema" not in stored or "model_type" in stored:
+        return None
+    check_schema(stored, SCHEMA, folder / FILE)
+    if not stored.get("task") and not stored.get("shapes"):
+        raise InputError(f"The {FILE} of {folder} does not say which task it is for. Export the run again.")
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{folder} has no {WEIGHTS}. Copy the whole export, or export the run again.")
+    keys: dict[str, Any] = {key: stored[key] for key in ("task", "args", "objective", "model") if key in stored}
+    if not stored.get("task"):
+        keys["data"] = {"path": str(folder), **(stored.get("data") or _implied_data(folder))}
+    return PlainExport(
+        load_config(keys, folder=folder), {"step": stored.get("step", 0), "shapes": stored.get("shapes")}
+    )
+
+
+def _in_export(spec: str) -> str:
+    return f"{FOLDER}/{PureWindowsPath(spec).name}" if ".py:" in spec else spec
+
+
+def _implied_data(folder: Path) -> dict[str, str]:
+    """For an export that does not name its data, as the first release wrote them."""
+    if not (preprocessing := read_json(folder / labelled.FILE).get("preprocessing")):
+        return {"kind": "text"}
+    return {"kind": "table", "label": "label"} if "columns" in preprocessing else {"kind": "images"}

@@ -1,0 +1,119 @@
+"""What a MODEL names (a run, a Hugging Face folder or a Hub name), and a config that starts from one."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.load import load_config
+from trainkit.config.model import TUNING, ModelConfig
+from trainkit.config.schema import Config, objectives_for
+from trainkit.data.cache import cached
+from trainkit.experiment.plain_export import read_plain_export
+from trainkit.experiment.reopen import open_if_run
+from trainkit.hub.stored import StoredModel, read_folder
+from trainkit.hub.weights import Weights
+from trainkit.models.families import family_of
+from trainkit.runs.folder import BASE, RunFolder
+from trainkit.runs.generation import WEIGHTS, Generation, read_assets
+from trainkit.runs.locate import PathLike
+from trainkit.tasks import KINDS
+from trainkit.training.tensors import write_tensors
+
+USUAL_CONTEXT = 512
+_FREE = ("context", "dropout")  # of a pretrained transformer's keys
+
+
+def open_model(name: str, revision: str | None, runs: PathLike | None) -> StoredModel:
+    if run := open_if_run(name, runs, trust_code=False):
+        return run.store.read(revision or "current", lambda generation: stored_in(run, generation))
+    if not (folder := Path(name).expanduser()).is_dir():
+        from trainkit.hub.fetch import from_hub
+
+        return from_hub(name, revision)
+    if revision:
+        raise InputError(f"{name} is a plain folder, which has no revision or checkpoint {revision}. Leave that out.")
+    if exported := read_plain_export(folder):
+        config = exported.config
+        if config.code:
+            raise InputError(f"{name} has a model of your own, and this needs a built-in one.")
+        weights = Weights.in_files(folder / WEIGHTS)
+        shapes, assets = exported.info["shapes"], read_assets(folder)
+        return StoredModel(str(folder.resolve()), None, config.model, shapes, weights, assets, config.task_kind)
+    return read_folder(folder, str(folder.resolve()), None)
+
+
+def stored_in(run: RunFolder, generation: Generation) -> StoredModel:
+    """A generation that has been checked."""
+    info = generation.info()
+    config, weights = load_config(info["config"]), Weights.in_files(generation.path / WEIGHTS)
+    if config.code:
+        raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
+    if config.model.is_partial:
+        weights = base_of(run, load_config(run.config).model).under(weights, config.model)
+    assets = read_assets(generation.path)
+    return StoredModel(str(run.path), generation.name, config.model, info["shapes"], weights, assets, config.task_kind)
+
+
+def base_of(run: RunFolder, config: ModelConfig) -> Weights:
+    """The pretrained weights that a run began with, wherever `config` says they are now."""
+    advice = f"Put it back, or say where it is: trainkit resume {run.id} model.pretrained=PATH"
+    try:
+        kept = run.path / BASE
+        base = (
+            Weights.in_files(kept)
+            if kept.exists()
+            else open_model(config.pretrained or "", config.revision, None).weights
+        )
+    except TrainkitError as error:
+        raise type(error)(f"{run.id} needs the model that it was fine-tuned from. {error} {advice}") from None
+    if base.sha256 != config.sha256:
+        raise InputError(f"{base.files[0]} does not hold the weights that {run.id} was fine-tuned from. {advice}")
+    return base
+
+
+def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Config, StoredModel]:
+    """The config with its pretrained model's network filled in, and that model, with its weights in plain files."""
+    given = config.model.to_dict()
+    base = open_model(name, given.get("revision"), runs)
+    objective = _objective_for(config, base)
+    if base.config.is_partial:
+        base = replace(base, weights=_merged(base))
+    if given.get("sha256", base.weights.sha256) != base.weights.sha256:
+        raise InputError(f"{base.name} has the SHA-256 {base.weights.sha256}, not model.sha256. Correct one of them.")
+    network = network_of(base)
+    for key in given.keys() - {*TUNING, *(_FREE if family_of(base.config).splits_into_layers else ["dropout"])}:
+        if given[key] != network.get(key):
+            raise InputError(f"model.{key} is {given[key]}, and {base.name} has {network.get(key)}. Remove the key.")
+    load_config({"model": network | {key: given[key] for key in _FREE if key in given}})  # the context has to fit
+    origin = {"pretrained": base.name, "revision": base.revision, "sha256": base.weights.sha256}
+    return load_config(config.to_dict() | {"model": network | given | origin, "objective": objective}), base
+
+
+def _objective_for(config: Config, base: StoredModel) -> str | None:
+    """A pretrained model keeps its output layer, so it can only learn what that layer is for."""
+    noun = KINDS[base.task_kind].noun
+    possible = [name for name in objectives_for(config.data.kind) if KINDS[name].noun == noun]
+    if not possible:
+        raise InputError(f"model.pretrained is a {noun}, which cannot learn from data.kind {config.data.kind}.")
+    if config.objective not in (None, *possible):
+        raise InputError(f"model.pretrained is a {noun}, which cannot learn the objective {config.objective}.")
+    return config.objective if config.task_kind in possible else possible[0]
+
+
+def network_of(model: StoredModel) -> dict[str, Any]:
+    """The keys under `model` that build it."""
+    config = model.config
+    network = {key: value for key, value in config.network().items() if key not in ("zero_init", "he_init")}
+    if family_of(config).splits_into_layers:
+        network |= {"positions": config.longest, "context": min(config.longest, USUAL_CONTEXT)}
+        network["vocab_size"] = model.shapes["vocab_size"]
+    return network | {"dropout": 0.0}
+
+
+def _merged(model: StoredModel) -> Weights:
+    def build(folder: Path) -> dict[str, Any]:
+        write_tensors(folder / WEIGHTS, model.weights)
+        return {}
+
+    return Weights.in_files(cached("merged", [model.weights.sha256, model.config.architecture()], build)[0] / WEIGHTS)

@@ -1,0 +1,93 @@
+"""Opening a run that exists: which one a command means, and its config."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.fixed_keys import refuse_fixed_changes
+from trainkit.config.load import Overrides, load_config
+from trainkit.config.schema import Config, task_kind_of
+from trainkit.experiment.run_code import trust
+from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
+from trainkit.runs.generation import Generation
+from trainkit.runs.locate import NoSuchRun, PathLike, choose_run
+from trainkit.tasks import KINDS
+
+
+def names_run(model: PathLike | None) -> bool:
+    """Whether a MODEL is meant as a run. Otherwise it is another folder, or a Hub name: `owner/name`."""
+    if model is None:
+        return True
+    if (folder := Path(model).expanduser()).is_dir():
+        return (folder / MANIFEST).is_file()
+    return not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(model))
+
+
+def open_run(
+    name: PathLike | None, runs: PathLike | None, trust_code: bool, fits: Callable[[RunFolder], bool], wanted: str
+) -> RunFolder:
+    run = choose_run(name, runs, lambda run: run.kind != "script" and fits(run), wanted)
+    if run.checked_manifest()["kind"] == "script":
+        raise InputError(
+            f"{run.id} was written by a script of your own, whose model trainkit does not know. "
+            "Run that script again with resume_id, or read the weights with trainkit.load_checkpoint."
+        )
+    if trust_code:
+        trust(run)
+    return run
+
+
+def open_trained(
+    name: PathLike | None, runs: PathLike | None, trust_code: bool, command: str | None = None
+) -> RunFolder:
+    """A run that has a checkpoint, and to which `command` applies if one is given."""
+    nouns = dict.fromkeys(entry.noun for entry in KINDS.values() if command in entry.commands)
+
+    def fits(run: RunFolder) -> bool:
+        return (not command or command in KINDS[task_kind_of(run.config)].commands) and bool(run.store.line())
+
+    run = open_run(name, runs, trust_code, fits, f"{' or '.join(nouns) or 'run'} with a checkpoint")
+    if command:
+        check_applies(command, task_kind_of(run.config), run.id)
+    return run
+
+
+def check_applies(command: str, kind: str, name: str) -> None:
+    if command not in (entry := KINDS[kind]).commands:
+        raise InputError(
+            f"{name} holds a {entry.noun}, and `{command}` does not apply to that. Use `trainkit {entry.commands[0]}`."
+        )
+
+
+def open_if_run(
+    model: PathLike | None, runs: PathLike | None, trust_code: bool, command: str | None = None
+) -> RunFolder | None:
+    """The run that a MODEL names, or None if it is a Hub name or another folder."""
+    try:
+        return open_trained(model, runs, trust_code, command) if names_run(model) else None
+    except NoSuchRun as error:
+        raise InputError(f"{error} A Hub name starts with its owner, as in openai-community/gpt2.") from None
+
+
+def config_for(run: RunFolder, overrides: Overrides) -> Config:
+    """The run's config.yaml, which the user may have edited, with `overrides`. Neither may change a fixed key."""
+    if problem := run.config_problem():
+        if not run.manifest.get("attempts"):
+            raise TrainkitError(f"{run.path / CONFIG} {problem}, and the run never started. Start a new one.")
+        say(f"note   {run.path / CONFIG} {problem}. Using the config that the run recorded when it last trained.")
+    config = load_config(run.config if problem else run.path / CONFIG, overrides)
+    if bool(config.federated) != (run.kind == "federated"):
+        raise InputError(f"{run.id} was started without a federated block, and cannot become a job. Start a new run.")
+    refuse_fixed_changes(run.config, config, overrides)
+    return config
+
+
+def refuse_going_back(config: Config, generation: Generation | None) -> None:
+    if generation and config.last_step < generation.step:
+        raise InputError(
+            f"{'federated.rounds' if config.federated else 'train.steps'} is {config.last_step:,}, and the run is "
+            f"already at step {generation.step:,}. Give more, or go back first with `trainkit rollback --to STEP`."
+        )

@@ -1,0 +1,39 @@
+"""A run's own copy of the user's code, and whether it may be run."""
+
+from pathlib import Path
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.hashing import sha256_file
+from trainkit.base.user_code import Code, load_code
+from trainkit.runs.folder import UNTRUSTED, RunFolder
+
+FOLDER = "code"  # in a run
+
+
+def code_of(run: RunFolder, spec: str | None) -> Code | None:
+    """A run's code, from its own copy: editing the original changes no run that has started."""
+    if spec is None:
+        return None
+    if (run.path / UNTRUSTED).exists():
+        raise InputError(
+            f"{run.id} came from a mirror, and would run the code {spec} (see {run.path / FOLDER}). "
+            "If you trust where it came from, add --trust-code."
+        )
+    kept = {name: sha256 for name, sha256 in run.manifest["copies"].items() if name.startswith(f"{FOLDER}/")}
+    for name, sha256 in kept.items():
+        if not (run.path / name).is_file() or sha256_file(run.path / name) != sha256:
+            raise TrainkitError(
+                f"{run.path / name} is not the code that the run started with. Restore it, or start a new run."
+            )
+        original = Path(spec.rpartition(":")[0]).parent / name.removeprefix(f"{FOLDER}/")
+        if original.is_file() and sha256_file(original) != sha256:
+            say(f"{original} has changed since the run started. Using the run's own copy.")
+    code = load_code(spec, run.path / FOLDER)
+    if code.sha256 != run.manifest["code_sha256"]:
+        say(f"{spec} has changed since the run started, and a run keeps no copy of an installed module.")
+    return code
+
+
+def trust(run: RunFolder) -> None:
+    (run.path / UNTRUSTED).unlink(missing_ok=True)

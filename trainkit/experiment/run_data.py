@@ -1,0 +1,113 @@
+"""What a run remembers of its data: each file's hash and, when they are small, the files themselves."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.files import json_bytes
+from trainkit.base.hashing import sha256_file
+from trainkit.config.load import is_url
+from trainkit.config.schema import DataConfig
+from trainkit.data.bins import sidecar
+from trainkit.data.sources import SourceFile, Sources, fingerprint, gather, is_present, locations
+from trainkit.runs.folder import LISTING, RunFolder
+
+COPY_BELOW = 10_000_000  # bytes
+
+
+class DataChanged(InputError):
+    """What lies where a run's data lay is other data."""
+
+
+def summary(sources: Sources) -> dict[str, Any]:
+    return {
+        key: {"sha256": fingerprint(files), "files": len(files), "bytes": sum(file.size for file in files)}
+        for key, files in sources.items()
+    }
+
+
+def source_copies(sources: Sources) -> dict[str, Path | bytes]:
+    """The files to put into a new run folder."""
+    listing = {key: [[file.name, file.sha256, file.size] for file in files] for key, files in sources.items()}
+    kept: dict[str, Path | bytes] = {LISTING: json_bytes({"schema": 1, "sources": listing})}
+    if sum(file.size for files in sources.values() for file in files) < COPY_BELOW:
+        for key, files in sources.items():
+            for file in files:
+                kept[f"data/{key}/{file.name}"] = file.path
+                if file.name.endswith(".bin") and sidecar(file.path).exists():
+                    kept[f"data/{key}/{sidecar(Path(file.name)).as_posix()}"] = sidecar(file.path).read_bytes()
+    return kept
+
+
+def sources_of(run: RunFolder, data: DataConfig, just_named: Collection[str], refuse_edits: bool) -> Sources:
+    """The data that the run was started on, wherever it is now.
+
+    The run's own copy stands in for data that has gone, and for data that was edited unless `refuse_edits`.
+    It never stands in for the keys in `just_named`, which the user has this moment pointed somewhere.
+    """
+    if not (recorded := _recorded(run)):  # its task brings its own data
+        return {}
+    where = locations(data)
+    if extra := where.keys() - recorded.keys():
+        raise InputError(
+            f"{run.id} was started without data.{extra.pop()}, and its data cannot change. Start a new run."
+        )
+    sources = {}
+    for key, copy in recorded.items():
+        location = where.get(key, data.path)
+        may_use_copy = f"data.{key}" not in just_named and all(file.path.is_file() for file in copy)
+        is_local = location is not None and not is_url(location)
+        if location and is_local and not is_present(location) and f"data.{key}" not in just_named:
+            problem = f"{location} is gone"
+        elif is_local or not may_use_copy:
+            sources[key] = gather(location, key, data.sha256 if key == "path" and not is_local else None)
+            if fingerprint(sources[key]) == fingerprint(copy):
+                continue
+            problem = _difference(copy, sources[key], location)
+            if refuse_edits or not may_use_copy:
+                own = copy[0].path if len(copy) == 1 else run.path / "data" / key
+                fix = (
+                    f"go on with the run's own copy: data.{key}={own}"
+                    if own.exists()
+                    else f"give the original: data.{key}=PATH"
+                )
+                raise DataChanged(f"{problem}, and a run's data cannot change. Start a new run, or {fix}")
+        else:
+            problem = ""
+        if not may_use_copy:
+            raise InputError(f"{problem}. Say where the same content is now: data.{key}=PATH")
+        if problem:
+            say(f"{problem}. Using the run's own copy.")
+        sources[key] = _checked(copy)
+    return sources
+
+
+def _recorded(run: RunFolder) -> Sources:
+    """The run's data, each file at the path that its copy would have."""
+    if (listing := run.listing()) is None:
+        raise TrainkitError(f"{run.path / LISTING} is missing or damaged. Restore it from a copy.")
+    return {
+        key: [SourceFile(run.path / "data" / key / name, name, sha256, size) for name, sha256, size in files]
+        for key, files in listing.items()
+    }
+
+
+def _checked(copy: list[SourceFile]) -> list[SourceFile]:
+    for file in copy:
+        if sha256_file(file.path) != file.sha256:
+            raise TrainkitError(
+                f"{file.path}, the run's copy of its data, is damaged. Give the original: data.path=PATH"
+            )
+    return copy
+
+
+def _difference(recorded: list[SourceFile], found: list[SourceFile], location: str | None) -> str:
+    if len(recorded) == len(found) == 1:
+        return f"{found[0].path} is not what the run was started on"
+    before = {file.name: file.sha256 for file in recorded}
+    for file in found:
+        if before.get(file.name) != file.sha256:
+            return f"{file.path} has {'changed' if file.name in before else 'been added'} since the run started"
+    return f"{min(before.keys() - {file.name for file in found})} is no longer in {location}"

@@ -1,0 +1,84 @@
+"""An export's model card: what the model is, how to load it, and where it came from."""
+
+import html
+import re
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+from trainkit.base import units
+from trainkit.base.console import escape_controls
+from trainkit.config.yaml_text import dump_yaml
+from trainkit.exporters.source import ExportFormat
+from trainkit.runs.generation import Generation
+from trainkit.runs.manifest import Manifest
+
+
+def model_card(manifest: Manifest, checkpoint: Generation, export_format: ExportFormat) -> str:
+    """It is made to be published, so it holds names and hashes, and no path, host or note."""
+    info, receipt = checkpoint.info(), checkpoint.receipt()
+    config, figures = info["config"], info["figures"]
+    model = config.get("model", {})
+    base = model.get("pretrained")
+    head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header}
+    if base and _without_paths(base) == base:
+        head["base_model"] = base
+    source: Mapping[str, Any] = manifest["learner"]["source"] if "learner" in manifest else {}
+    facts = {
+        "Run": f"{manifest['run_id']} ({manifest['kind']})",
+        "Round" if manifest["kind"] == "federated" else "Step": info["step"],
+        "Saved": info["saved_at"],
+        "SHA-256 of the checkpoint": info["weights_sha256"],
+        "Deployed run": source.get("run_id"),
+        "SHA-256 of the deployed weights": source.get("weights_sha256"),
+        "Base model": _without_paths(base),
+        "Base revision": model.get("revision"),
+        "SHA-256 of the base": model.get("sha256"),
+        **{f"SHA-256 of data.{key}": source["sha256"] for key, source in manifest["data"]["sources"].items()},
+        "Dataset revision": receipt["datasetRevision"],
+        "Reviewed samples seen": receipt["reviewedSamplesSeen"] or None,
+        "Code commit": manifest["code_commit"] + (" with changes" if manifest["code_dirty"] else ""),
+        "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",
+        **{name: f"{value:.6g}" for name, value in figures.items() if value is not None},
+    }
+    rows = "".join(f"| {_as_text(name)} | {_as_code(value)} |\n" for name, value in facts.items() if value is not None)
+    shown = dump_yaml(_without_paths({key: config[key] for key in config if key not in ("mirror", "notes", "device")}))
+    made = f"fine-tuned from {_as_text(_without_paths(base))}" if base else "trained from scratch"
+    if source:
+        made += " and then updated from reviewed samples"
+    fence = _backticks_for(shown, 3)
+    return (
+        f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
+        f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
+        f"```python\n{export_format.usage}\n```\n\n"
+        f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
+    )
+
+
+def _as_text(text: str) -> str:
+    """Escaped, so that Markdown shows it as it is. An underscore within a word marks nothing."""
+    escaped = html.escape(escape_controls(text), quote=False)
+    return re.sub(r"[\\`*\[\]#|~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escaped)
+
+
+def _as_code(value: object) -> str:
+    """For a table's cell."""
+    text = escape_controls(str(value)).replace("|", r"\|")
+    ticks = _backticks_for(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _backticks_for(text: str, fewest: int) -> str:
+    """More than any run of them in the text."""
+    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _without_paths(value: Any) -> Any:
+    """Of an absolute path or a URL, at any depth, only the file's name is left."""
+    if isinstance(value, dict):
+        return {_without_paths(key): _without_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    if isinstance(value, str) and re.match(r"[/\\]|~\w*[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://", value):
+        return PureWindowsPath(value.partition("?")[0].rpartition("@")[2]).name  # it knows both kinds of slash
+    return value

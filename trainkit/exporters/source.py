@@ -1,0 +1,51 @@
+"""What every export format is given."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.schema import Config
+from trainkit.experiment.pretrained import stored_in
+from trainkit.hub.stored import StoredModel
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.generation import Generation
+
+
+@dataclass(frozen=True)
+class Source:
+    run: RunFolder
+    checkpoint: Generation  # its hashes have been checked
+    config: Config
+    dtype: str
+    out: Path  # where the folder will be once it is complete
+
+    @cached_property
+    def model(self) -> StoredModel:
+        """With any adapters merged in. Its tensors are read one at a time, so a large model need not fit in memory."""
+        return stored_in(self.run, self.checkpoint)
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    # It fills a folder, then reads it back and raises if that is not the model.
+    write: Callable[[Source, Path], None]
+    refusal: Callable[[Config], str | None]  # why it cannot hold this model, if it cannot
+    usage: str  # Python that loads the export from `folder`
+    dtypes: tuple[str, ...] = ("float32",)
+    card_header: dict[str, str] = field(default_factory=dict)  # for the Hub
+
+
+def check_written(written: Mapping[str, Tensor], expected: Mapping[str, Tensor], names: Iterable[str]) -> None:
+    for name in names:
+        tensor = written.get(name)
+        if tensor is None or not torch.equal(tensor, expected[name].to(tensor.dtype)):
+            raise TrainkitError(
+                f"The exported {name} is not the checkpoint's, so nothing was exported. Check the disk."
+            )
+        if tensor.dtype == torch.float16 and not tensor.isfinite().all():
+            raise InputError(f"{name} has values too large for float16. Use --dtype bfloat16 or float32.")

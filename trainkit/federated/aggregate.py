@@ -1,0 +1,77 @@
+"""`trainkit aggregate`: which job and which round are meant, and what can be said of them."""
+
+from typing import Any
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError
+from trainkit.experiment.run_code import trust
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.locate import PathLike, command, find_run, list_runs, runs_root, short_path
+from trainkit.runs.rounds import RoundFolder
+
+_HOW_TO_START = "Start one with: trainkit run configs/federated.yaml (`trainkit init` writes that file)."
+
+
+def aggregate(name: PathLike | None, runs: PathLike | None, number: int | None, trust_code: bool) -> dict[str, Any]:
+    """Close the round if it is open, then work it out again. Left out, it is the last that was closed."""
+    run = _choose(name, runs, number)
+    run.checked_manifest()
+    reached = _reached(run)
+    number = reached - 1 if number is None else number
+    if not _has(run, number):
+        raise InputError(f"{run.id} has no {f'round {number}' if number >= 0 else 'closed round'}. {_what_exists(run)}")
+    if number == reached:
+        if not any("file" in entry for entry in RoundFolder.of(run.path, number).entries()):
+            raise InputError(f"Round {number} is open, and has no update to combine yet. {_what_exists(run)}")
+        if trust_code:
+            trust(run)
+
+        from trainkit.federated.setup import close_round
+
+        close_round(run, number)
+
+    from trainkit.federated.audit import recompute
+
+    record = recompute(run := RunFolder(run.path), number)
+    return {
+        "run_id": run.id,
+        "run_dir": run.path,
+        "state": run.state,
+        "step": number + 1,
+        **record["result"],
+        **{key: record[key] for key in ("round", "closed_by", "rule", "updates", "refused")},
+        "closed_now": number == reached,
+        "confirmed": True,
+    }
+
+
+def _choose(name: PathLike | None, runs: PathLike | None, number: int | None) -> RunFolder:
+    if name is not None:
+        if (run := find_run(name, runs)).kind != "federated":
+            raise InputError(f"{run.id} is not a federated job, so it has no rounds. {_HOW_TO_START}")
+        return run
+    if not (jobs := [run for run in list_runs(runs) if run.kind == "federated"]):
+        raise InputError(f"There is no federated job in {short_path(runs_root(runs))}. {_HOW_TO_START}")
+    run = ([job for job in jobs if number is None or _has(job, number)] or jobs)[-1]
+    say(f"Using the newest job{f' with a round {number}' * (run is not jobs[-1])}: {run.id}")
+    return run
+
+
+def _reached(run: RunFolder) -> int:
+    return next((generation.step for generation in run.store.line()), 0)
+
+
+def _has(run: RunFolder, number: int) -> bool:
+    return 0 <= number < _reached(run) + (run.state != "completed")
+
+
+def _what_exists(run: RunFolder) -> str:
+    reached = _reached(run)
+    closed = f"Rounds 0 to {reached - 1} are closed" if reached else "No round is closed"
+    if run.state == "completed":
+        return (
+            f"{closed}, and the job is done. For more: {command('resume', run.path, f'federated.rounds={2 * reached}')}"
+        )
+    if run.state == "running":
+        return f"{closed}, and round {reached} is open."
+    return f"{closed}, and round {reached} is open. To go on: {command('resume', run.path)}"

@@ -1,0 +1,66 @@
+"""Starting a coordinator: the jobs that its mirrors hold, and the one that its config names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.load import absolute, load_config
+from trainkit.experiment.run_code import trust
+from trainkit.federated.card import id_of
+from trainkit.federated.coordinator import Coordinator
+from trainkit.federated.setup import create_job, set_up
+from trainkit.federated.templates import stand_ins_of
+from trainkit.runs.folder import MANIFEST, RunFolder
+from trainkit.runs.locate import find_run, list_runs
+from trainkit.runs.mirror import check_place, mirrored_jobs, restore
+from trainkit.runs.run import RunWriter
+
+
+def open_coordinator(
+    root: Path, job: str | None, overrides: Sequence[str], data: list[str], mirror: str | None, trust_code: bool
+) -> tuple[Coordinator, str | None]:
+    """A coordinator that is not started yet, and the id of `job`, which is a config or a run."""
+    stand_ins, mirror = stand_ins_of(data), mirror and absolute(mirror, Path.cwd())
+    is_config = job is not None and (job.endswith((".yaml", ".yml")) or Path(job).is_file())
+    config = load_config(str(job), overrides) if is_config else None
+    if overrides and not config:
+        raise InputError("Overrides are for a CONFIG. To change a job that exists, give them to `trainkit resume`.")
+    for url in filter(None, {mirror, config.mirror if config else None}):
+        check_place(url, root)
+        _restore_missing(url, root)
+    run = None
+    if config:
+        same = [one for one in _hosted(root) if one.manifest["job"].get("config_sha256") == config.sha256]
+        run = next((one for one in reversed(same) if one.state != "cancelled"), None)
+        if run and run.state == "completed":
+            say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
+        run = run or RunFolder(create_job(config, root, {}))
+    elif job is not None:
+        run = _handed_over(find_run(job, root), root)
+    for hosted in _hosted(root) if trust_code else ():
+        trust(hosted)
+    return Coordinator(root, create_job, set_up, stand_ins, mirror), id_of(run) if run else None
+
+
+def _hosted(root: Path) -> list[RunFolder]:
+    return [run for run in list_runs(root) if run.kind == "federated" and run.manifest.get("hosted")]
+
+
+def _restore_missing(url: str, root: Path) -> None:
+    """If the mirror cannot be listed, the start fails: a job that it holds would otherwise be made a second time."""
+    for name in mirrored_jobs(url, lambda name: not (root / name / MANIFEST).exists()):
+        try:
+            restore(f"{url.rstrip('/')}/{name}", root)
+        except TrainkitError as error:
+            say(f"error: {error}")
+
+
+def _handed_over(run: RunFolder, root: Path) -> RunFolder:
+    if run.kind != "federated":
+        raise InputError(f"{run.id} is not a federated job. Give a config with a federated block.")
+    if run.path.parent.resolve() != root.resolve():
+        raise InputError(f"A coordinator hosts the jobs of one folder. Add: --runs {run.path.parent}")
+    with RunWriter(run.path) as writer:
+        writer.update_manifest({"hosted": True, "goes_on": run.state != "completed"})
+    return run

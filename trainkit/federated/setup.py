@@ -1,0 +1,68 @@
+"""From a config or a run folder to all that a job needs."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import InputError
+from trainkit.config.changes import overridden
+from trainkit.config.load import Overrides
+from trainkit.config.schema import Config
+from trainkit.experiment.build import Experiment, new_experiment, reopened_experiment
+from trainkit.experiment.create import create_run_folder
+from trainkit.experiment.inputs import inputs_of
+from trainkit.experiment.memory import refuse_what_cannot_fit
+from trainkit.experiment.reopen import config_for, refuse_going_back
+from trainkit.federated import shards
+from trainkit.federated.card import facts_of
+from trainkit.federated.job import Job
+from trainkit.federated.judge import Setup
+from trainkit.runs import requests
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.manifest import Manifest
+from trainkit.runs.run import RunWriter
+from trainkit.training.ranks import Ranks
+from trainkit.training.runtime import COMPUTE, Runtime
+
+
+def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
+    """Make the folder of a job that a coordinator on `root` will take in and start."""
+    if config.federated is None:
+        raise InputError("This config has no federated block, so it is no job. Add one, or add: federated.rounds=20")
+    with COMPUTE:
+        experiment = new_experiment(config, root)
+    runtime = Runtime.choose(experiment.config, Ranks())
+    refuse_what_cannot_fit(experiment, runtime, copies=1)
+    manifest = job_manifest(job_setup(experiment, runtime), facts | {"config_sha256": config.sha256})
+    return create_run_folder(experiment, root, manifest | {"state": "paused", "hosted": True, "goes_on": True})
+
+
+def set_up(run: RunFolder, overrides: Overrides) -> Setup:
+    with COMPUTE:
+        inputs = inputs_of(run, config_for(run, overrides), overridden(overrides, {}), refuse_edits=False)
+        experiment = reopened_experiment(run, inputs)
+    refuse_going_back(experiment.config, run.store.current())
+    return job_setup(experiment, Runtime.choose(experiment.config, Ranks()))
+
+
+def close_round(run: RunFolder, number: int) -> None:
+    """Close the open round with the updates that are in, here or by whoever holds the job."""
+    if requests.ask(run, {"do": "close", "round": number}):
+        return
+    with RunWriter(run.path) as writer:
+        job = Job(writer, set_up(RunFolder(run.path), ()))
+        if job.standing.round == number:
+            job.close("command")
+            ended = {"state": "completed", "goes_on": False} if job.is_done else {}
+            writer.write_manifest(**job.standing.generation.result() | ended)
+            writer.write_status()
+
+
+def job_setup(experiment: Experiment, runtime: Runtime) -> Setup:
+    with COMPUTE:
+        shards.check_sizes(experiment.prepared, experiment.config)
+    return Setup(experiment.config, experiment.prepared, experiment.assets, runtime)
+
+
+def job_manifest(setup: Setup, more: dict[str, Any]) -> Manifest:
+    return {"kind": "federated", "job": facts_of(setup) | more | {"created": round(time.time(), 3)}}

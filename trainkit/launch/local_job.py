@@ -1,0 +1,69 @@
+"""Training a federated job with simulated volunteers, for `run` and `resume`."""
+
+from contextlib import suppress
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError
+from trainkit.base.signals import StopSignals
+from trainkit.experiment.build import Experiment
+from trainkit.federated.job import Job
+from trainkit.federated.setup import job_manifest, job_setup
+from trainkit.federated.simulate import Simulation
+from trainkit.launch.attempt import Attempt
+from trainkit.runs import requests
+from trainkit.runs.generation import Generation
+from trainkit.runs.manifest import Manifest
+from trainkit.runs.run import RunWriter
+from trainkit.training.evaluate import Interrupted
+from trainkit.training.ranks import Ranks
+
+
+class LocalJobAttempt(Attempt):
+    """An attempt whose steps are rounds, played by volunteers in this process."""
+
+    def __init__(
+        self, experiment: Experiment, ranks: Ranks, generation: Generation | None, stop_at: int | None
+    ) -> None:
+        if ranks.size > 1:
+            raise InputError("A job's local volunteers take turns in one process. Leave out --nproc, or torchrun.")
+        super().__init__(experiment, ranks, generation, stop_at)
+        self._setup = job_setup(experiment, self.runtime)
+
+    def facts(self) -> Manifest:
+        return job_manifest(self._setup, {})
+
+    def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
+        assert run, "a job has one rank"
+        job = Job(run, self._setup, self.mirror)
+        simulation = Simulation(job)
+
+        def answer(request: requests.Message) -> requests.Message:
+            if request["do"] != "close":
+                raise InputError(f"{job.run.run_id} is running. Stop it first: trainkit pause {job.run.run_id}")
+            if request["round"] == job.standing.round:
+                job.close("command")
+            return {"status": "running"}
+
+        def check_in() -> None:
+            requests.answer_all(job.run.dir, answer)
+            if signals.received or job.run.take_pause():
+                raise Interrupted
+
+        with Progress("round", job.rules.rounds, job.standing.round) as progress, suppress(Interrupted):
+            while not job.is_done and job.standing.round != self.stop_at:
+                simulation.play_round(progress, check_in)
+                state = job.standing.state
+                progress.update(state.step)
+                job.run.set_status(seconds_left=progress.seconds_left)
+                loss, mark = units.number(state.figures["val_loss"]), "  (best)" if state.is_best else ""
+                say(f"round {state.step - 1:,}  val_loss {loss}{mark}")
+        return job.is_done, signals.received
+
+    def describe(self) -> str:
+        rules = self.config.job
+        return (
+            f"{super().describe()}\n"
+            f"job    {rules.rounds:,} rounds of {rules.local_steps:,} steps by {rules.k} of {rules.volunteers} local "
+            f"volunteers, on {rules.shards} shards, combined by {rules.aggregator}"
+        )

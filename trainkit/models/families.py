@@ -1,0 +1,75 @@
+"""The model families, by `model.kind`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from trainkit.config.model import ModelConfig
+from trainkit.config.schema import Config
+from trainkit.config.section import OWN
+from trainkit.models.cnn import build_cnn
+from trainkit.models.decoder import Decoder
+from trainkit.models.gpt2 import GPT2
+from trainkit.models.hf_config import DECODER_FORMAT, GPT2_FORMAT, HuggingFaceFormat
+from trainkit.models.mlp import build_mlp, mlp_widths
+from trainkit.models.shapes import Shapes
+from trainkit.models.sizes import ModelSize, decoder_size, gpt2_size
+
+
+@dataclass(frozen=True)
+class Family:
+    """Everything that depends on the architecture. Other code asks this, and never tests `model.kind`."""
+
+    build: Callable[[ModelConfig, Shapes], nn.Module] | None  # None: the user's own code builds it
+    size: Callable[[ModelConfig, Shapes], ModelSize] | None = None  # None: it is built, and then measured
+    hugging_face: HuggingFaceFormat | None = None  # None: transformers has no class for it
+    splits_into_layers: bool = False  # a `Transformer`: it generates with a KV cache, on one machine or several
+    predicts_last_token_only: bool = False  # on text, a window has one target and not one at each position
+    mlp_widths: Callable[[ModelConfig, Shapes], list[int]] | None = None  # of a plain MLP, which a browser can train
+
+
+FAMILIES = {
+    "decoder": Family(
+        lambda config, shapes: Decoder(config, shapes["vocab_size"]),
+        decoder_size,
+        DECODER_FORMAT,
+        splits_into_layers=True,
+    ),
+    "gpt2": Family(
+        lambda config, shapes: GPT2(config, shapes["vocab_size"]), gpt2_size, GPT2_FORMAT, splits_into_layers=True
+    ),
+    "mlp": Family(build_mlp, predicts_last_token_only=True, mlp_widths=mlp_widths),
+    "cnn": Family(build_cnn),
+    OWN: Family(None),
+}
+
+
+def family_of(config: Config | ModelConfig) -> Family:
+    return FAMILIES[config.family]
+
+
+def build_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
+    build = family_of(config).build
+    assert build, "only built-in models are built here"
+    return build(config, shapes)
+
+
+def blank_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
+    """The model with no memory behind its parameters, until they are filled from a file."""
+    with torch.device("meta"), _Uninitialised():
+        return build_model(config, shapes)
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Drawing random numbers on the meta device imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        if func is torch.Tensor.normal_:
+            return args[0]
+        return func(*args, **kwargs or {})

@@ -1,0 +1,100 @@
+"""The keys of manifest.json. It stays a dict, because `Run.manifest` is public and takes a script's own keys too."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+RunKind = Literal["train", "federated", "learner", "script"]
+
+
+class AttemptRecord(TypedDict):
+    """One start or resume."""
+
+    first_step: int
+    generation: str | None  # the checkpoint that it began from
+    continues: int | None  # the attempt that saved that checkpoint
+    started_at: str
+    host: str
+    overrides: dict[str, Any]
+    config: dict[str, Any]
+    device: str
+    hardware: str
+    threads: int
+    ranks: int
+    precision: str
+    torch: str
+    torchrun: NotRequired[bool]
+    hosted: NotRequired[bool]  # by a coordinator
+
+
+class SourceRecord(TypedDict):
+    sha256: str
+    files: int
+    bytes: int
+
+
+class DataRecord(TypedDict):
+    """It also holds the task's own sizes, such as `train_tokens`."""
+
+    revision: str
+    sources: dict[str, SourceRecord]  # by the key under `data`
+
+
+class LearnerSource(TypedDict):
+    run_id: str
+    weights_sha256: str | None
+
+
+class LearnerRecord(TypedDict):
+    source: LearnerSource
+    trainable: list[str] | None
+
+
+class Manifest(TypedDict, total=False):
+    """A damaged one has no keys at all. The last evaluation's other metrics, such as `val_acc`, are here too."""
+
+    # Of every run.
+    schema: int  # the version of the whole folder
+    kind: RunKind
+    run_id: str
+    name: str
+    seed: int
+    state: str  # running, paused, completed, failed or cancelled
+    error: str | None
+    diverged: bool | None
+    started_at: str
+    finished_at: str | None
+    wall_seconds: float
+    peak_memory_bytes: int
+    code_commit: str
+    code_dirty: bool
+    code_diff_sha256: str | None
+    config_sha256: str
+    command: str
+    host: str
+    python: str
+    torch: str | None
+    trainkit: str
+    packages: dict[str, str]
+
+    # Of a script's run that was reopened with another config: each `config`, with its `first_step`.
+    configs: list[dict[str, Any]]
+
+    # Of all but scripts.
+    parameters: int
+    data: DataRecord
+    code_sha256: str | None
+    binding: dict[str, str]  # the fields of `Binding`
+    copies: dict[str, str]  # the hashes of the files that were copied into the run
+    attempts: list[AttemptRecord]
+    reproduces: str
+    step: int  # these three are of the current checkpoint, when the last attempt ended
+    val_loss: float | None
+    weights_sha256: str | None
+
+    # Of a federated job.
+    job: dict[str, Any]  # the fields of the protocol's `job` object that never change
+    layout: list[Any]
+    hosted: bool  # whether it belongs to a coordinator
+    goes_on: bool  # whether the next coordinator starts it
+    rollbacks: int
+
+    learner: LearnerRecord

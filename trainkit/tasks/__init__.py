@@ -1,0 +1,30 @@
+"""The kinds of task. Each has one file here, which answers all that depends on it. This list needs no torch."""
+
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trainkit.config.schema import CUSTOM
+
+if TYPE_CHECKING:
+    from trainkit.tasks.kind import TaskKind
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str  # in this package. Its `KIND` is the `TaskKind`.
+    noun: str  # for its trained model. A model of one kind can be fine-tuned or scored as any with the same noun.
+    commands: tuple[str, ...]  # those that apply, beside the ones that apply to every run. The first is the usual one.
+
+
+KINDS = {
+    "chat": Entry("chat", "language model", ("sample", "serve model")),
+    "next_token": Entry("text", "language model", ("sample", "serve model")),
+    "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
+    CUSTOM: Entry("custom", "task of your own", ("eval", "predict")),
+}
+
+
+def task_kind(name: str) -> "TaskKind[Any]":
+    kind: TaskKind[Any] = importlib.import_module(f"trainkit.tasks.{KINDS[name].module}").KIND
+    return kind

@@ -1,0 +1,100 @@
+"""What a kind of task must answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from trainkit.base.user_code import Code
+from trainkit.config.schema import Config
+from trainkit.data.bins import Tokens
+from trainkit.data.sources import Sources
+from trainkit.models.shapes import Shapes
+from trainkit.tasks.loaded import LoadedModel
+from trainkit.training.task import Batch, Task
+
+Data = TypeVar("Data")  # what `data.datasets.read_dataset` gives for it
+BuildModel = Callable[[Shapes], nn.Module]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a federated job sends the training data to its volunteers. federated/shards.py describes the encodings."""
+
+    encoding: str = "rows"
+    is_contiguous: bool = False  # whether a shard is a run of neighbouring examples, and not every n-th
+    tokens: Tokens | None = None  # the text, for the encoding `tokens`
+    header: dict[str, Any] = field(default_factory=dict)  # further fields of each shard's header
+    job: dict[str, Any] = field(default_factory=dict)  # further fields of the protocol's `job` object
+    browser_has_loss: bool = False  # the volunteer's page computes cross-entropy on one target, and no other loss
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    """A task with its data, and what a run records of them."""
+
+    task: Task
+    revision: str  # a hash of the data
+    facts: dict[str, Any]  # the sizes of the data
+    description: str  # the same in words
+    label_schema_sha256: str  # of what the model's outputs mean: the tokenizer, or the labels
+    assets: dict[str, bytes] = field(default_factory=dict)  # those, as the files that every checkpoint holds
+    shapes: dict[str, Any] | None = None  # None: the task builds its own model, and gives `model_sha256`
+    model_sha256: str | None = None
+    output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
+    sharding: Sharding = field(default_factory=Sharding)
+    summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `facts`
+
+
+class TaskKind(ABC, Generic[Data]):
+    model_class: type[LoadedModel]
+    next_command: tuple[str, ...] = ("eval",)  # suggested at the end of a run
+
+    def suits(self, data: Data) -> bool:
+        """Whether it should be chosen for this data, when the config names no objective."""
+        return True
+
+    @abstractmethod
+    def prepare(self, config: Config, data: Data, code: Code | None, build: BuildModel) -> PreparedTask: ...
+
+    @abstractmethod
+    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
+        """The task for those who bring their own batches: a volunteer, a learner, or a model that is being loaded."""
+
+    def recognises(self, config: Config, sources: Sources) -> bool:
+        """Whether `eval --data` should score these files as this kind, for a model that can do several kinds."""
+        return True
+
+    @abstractmethod
+    def on_other_data(self, loaded: Any, config: Config, sources: Sources) -> Task:
+        """A task whose validation set is the files under `path`, read as the loaded model needs them."""
+
+    def on_own_data(self, loaded: LoadedModel, config: Config, data: Data) -> Task:
+        return self.prepare(config, data, None, lambda _: loaded.model).task
+
+    def report(self, task: Any, model: nn.Module) -> dict[str, Any]:
+        """What `eval` shows beside the metrics."""
+        return {}
+
+
+class LossOnly(Task):
+    """A task with no data: the model, and a loss that compares its outputs with the targets."""
+
+    train_size = val_size = 0
+
+    def __init__(self, build: Callable[[], nn.Module], loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor | int]]):
+        self._build, self._loss = build, loss
+
+    def build_model(self) -> nn.Module:
+        return self._build()
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        return self._loss(model(batch[0]), batch[1])
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        raise AssertionError("this task has no training data")
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        raise AssertionError("this task has no validation data")

@@ -1,0 +1,131 @@
+"""What the tasks of language models share."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from trainkit.base.errors import InputError
+from trainkit.config.schema import Config
+from trainkit.data import prompting as promptings
+from trainkit.data import tokenizer as tokenizers
+from trainkit.data.chat import Asker
+from trainkit.data.language import ChatData, TextData
+from trainkit.data.prompting import Prompting
+from trainkit.data.tokenizer import Tokenizer
+from trainkit.models.decoding import for_decoding
+from trainkit.models.families import family_of
+from trainkit.models.generate import Sampling, generate
+from trainkit.tasks.kind import PreparedTask, Sharding
+from trainkit.tasks.loaded import LoadedModel
+from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.task import Task
+
+MAX_EXPONENT = 700  # beyond it, exp overflows
+
+
+class LanguageModel(LoadedModel):
+    expects_chat = False  # whether it was trained on chats
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.assets[tokenizers.FILE].decode())
+
+    @cached_property
+    def prompting(self) -> Prompting:
+        return Prompting.from_bytes(self.assets[promptings.FILE])
+
+    def sample(
+        self,
+        prompt: str = "",
+        tokens: int = 400,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The continuation of `prompt`: `tokens` tokens, or fewer if the model ends its document."""
+        return "".join(self.stream(prompt, tokens, Sampling(temperature, top_k, top_p, seed)))
+
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        tokens: int = 400,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The assistant's reply to a user's message, or to a list of messages, each with `role` and `content`."""
+        return "".join(self.stream(self.chat_ids(messages), tokens, Sampling(temperature, top_k, top_p, seed)))
+
+    def chat_ids(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        asker = Asker(self.tokenizer, self.prompting)
+        return asker.encode(asker.text(listed))
+
+    def stream(self, prompt: str | list[int], tokens: int, sampling: Sampling) -> Iterator[str]:
+        """The continuation in pieces. Bad input is refused by this call, and not at the first piece."""
+        if tokens < 0:
+            raise InputError(f"The number of tokens should be 0 or more, not {tokens}.")
+        ids = self.prompting.ids(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
+        prompts = torch.tensor([ids], device=self.device)
+        columns = generate(self.model, prompts, tokens, self.config.model.longest, sampling, self.prompting.never)
+        drawn = itertools.takewhile(lambda token: token not in self.prompting.stop_tokens, map(int, columns))
+        return self.tokenizer.decode_stream(ids, drawn)
+
+    def optimize_for_inference(self) -> Self:
+        """As a served model is, where that applies. Its weights can then no longer be read or trained."""
+        if family_of(self.config).splits_into_layers and not self.config.model.lora:
+            for_decoding(self.model)
+        return self
+
+    def batch_spec(self) -> list[TensorSpec]:
+        tokens, window = range(self.info["shapes"]["vocab_size"]), (range(1, self.config.model.longest + 1),)
+        targets = () if family_of(self.config).predicts_last_token_only else window
+        return [TensorSpec("inputs", torch.int64, window, tokens), TensorSpec("targets", torch.int64, targets, tokens)]
+
+    def example_text(self) -> str:
+        """To show at the end of its run."""
+        return self.sample(tokens=self.config.train.sample_tokens)
+
+
+def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) -> dict[str, Any]:
+    model = config.model
+    if model.vocab_size and model.vocab_size < tokenizer.vocab_size:
+        raise InputError(f"model.vocab_size is below the tokenizer's {tokenizer.vocab_size:,}. Leave it out.")
+    # An MLP has a weight for every token at every position, so it gets no end-of-text token that its text never holds.
+    drops_last = family_of(config).mlp_widths and prompting.never == [tokenizer.vocab_size - 1]
+    return {"vocab_size": model.vocab_size or tokenizer.vocab_size - bool(drops_last), "context": model.context}
+
+
+def prepared_language_task(
+    config: Config, data: TextData | ChatData, task: Task, shapes: dict[str, Any], sharding: Sharding
+) -> PreparedTask:
+    has_all_positions = not family_of(config).predicts_last_token_only
+    return PreparedTask(
+        task,
+        data.revision,
+        data.facts(),
+        data.describe(),
+        data.tokenizer.sha256,
+        {tokenizers.FILE: data.tokenizer.definition.encode(), promptings.FILE: data.prompting.to_bytes()},
+        shapes,
+        output_shape=(config.model.context, data.tokenizer.vocab_size) if has_all_positions else None,
+        sharding=replace(sharding, job={"ctx": config.model.context, "vocab": shapes["vocab_size"], **sharding.job}),
+    )
+
+
+def loss_ceiling(tokenizer: Tokenizer) -> float:
+    """A hundred times worse than guessing."""
+    return 100 * math.log(tokenizer.vocab_size + 1)
+
+
+def token_figures(sums: Mapping[str, float]) -> dict[str, Any]:
+    loss = sums["loss"] / sums["count"]
+    perplexity = math.exp(loss) if loss < MAX_EXPONENT else None
+    return {"val_loss": loss, "val_perplexity": perplexity, "val_tokens": int(sums["count"])}

@@ -1,0 +1,61 @@
+"""A trained model, ready to use: what `trainkit.load` returns. Each kind of task has a subclass."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainkit.config.schema import Config
+from trainkit.runs.folder import RunFolder
+from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.task import Task
+
+Prediction = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class LoadedModel(ABC):
+    model: nn.Module  # in evaluation mode
+    config: Config
+    name: str
+    run: RunFolder | None  # None for a model from the Hub or an exported folder
+    info: dict[str, Any]  # the checkpoint's checkpoint.json
+    assets: dict[str, bytes]  # its tokenizer or its labels, by file name
+    task: Task  # a built-in one has its loss, and no data
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} at step {self.info['step']}>"
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def origin(self) -> dict[str, Any]:
+        """What a command's JSON says of where the model is from."""
+        if self.run:
+            return {
+                "run_id": self.run.id,
+                "run_dir": str(self.run.path),
+                "state": self.run.state,
+                **{key: self.info[key] for key in ("step", "weights_sha256")},
+            }
+        outside = {"model": self.name, "revision": self.config.model.revision}
+        return {"run_id": None, "run_dir": None, "state": None, "step": self.info["step"], **outside}
+
+    @abstractmethod
+    def batch_spec(self) -> list[TensorSpec]:
+        """The tensors of a training batch."""
+
+    def encode_targets(self, given: Any) -> Any:
+        """Targets as a user's program gives them to `Learner.train`, made into what the loss takes."""
+        return given
+
+    def decode_output(self, output: Any) -> Any:
+        """The model's output as `Learner.infer` returns it."""
+        return output
+
+    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
+        """The columns in which `trainkit predict` prints a prediction."""
+        return prediction

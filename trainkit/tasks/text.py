@@ -1,0 +1,163 @@
+"""Language modelling: predict each token of a window from those before it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkit.base import units
+from trainkit.base.errors import InputError
+from trainkit.base.user_code import Code
+from trainkit.config.schema import Config
+from trainkit.data import order
+from trainkit.data.corpus import Corpus, Split, prepare_other
+from trainkit.data.language import TextData
+from trainkit.data.sources import Sources
+from trainkit.models.families import family_of
+from trainkit.models.generate import Sampling, generate
+from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_figures
+from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy, measure_with_accuracy
+
+ITEMS = 36  # the dashboard draws a dozen of them
+CONTINUATION = 48  # tokens, at most
+
+
+class TextTask(Task):
+    def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module]) -> None:
+        self.config, self.corpus, self._build = config, corpus, build
+        self.context = self.tokens_per_example = config.model.context
+        self.train_size = (len(corpus.train.tokens) - 1) // self.context
+        self.val_size = math.ceil((len(corpus.val.tokens) - 1) / self.context)  # the last window may be short
+        self.loss_ceiling = loss_ceiling(corpus.tokenizer)
+        self._span = np.arange(self.context + 1)
+
+    def build_model(self) -> nn.Module:
+        return self._build()
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        tokens = self.corpus.train.tokens
+        starts = order.window_starts(indices, epochs, len(tokens), self.context, self.config.seed)
+        rows = torch.from_numpy(tokens.take(starts[:, None] + self._span))
+        return rows[:, :-1], rows[:, 1:]
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        """Windows that do not overlap. Over all of them, every token but the first is a target exactly once."""
+        tokens = self.corpus.val.tokens
+        positions = np.asarray(indices)[:, None] * self.context + self._span
+        rows = tokens.take(np.minimum(positions, len(tokens) - 1))
+        targets = np.where(positions < len(tokens), rows, NO_TARGET)
+        return torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:])
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return cross_entropy(model(batch[0]), batch[1])
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        figures, val = token_figures(sums), self.corpus.val
+        if val.text_bytes:
+            figures["val_bits_per_byte"] = figures["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
+        return figures
+
+    def items(self) -> list[dict[str, Any]]:
+        decode = self.corpus.tokenizer.decode
+        pairs = zip(*(part.tolist() for part in self._prompts()), strict=True)
+        return [{"prompt": decode(prompt), "reference": decode(reference)} for prompt, reference in pairs]
+
+    def predict(self, model: nn.Module) -> list[Any]:
+        prompts, references = self._prompts()
+        tokenizer = self.corpus.tokenizer
+        never = [] if self.corpus.train.has_breaks or tokenizer.end_of_text is None else [tokenizer.end_of_text]
+        device = next(model.parameters()).device
+        columns = generate(model, prompts.to(device), references.shape[1], self.context, Sampling(), never)
+        return [tokenizer.decode(row) for row in torch.stack(list(columns), dim=1).tolist()]
+
+    def _prompts(self) -> tuple[Tensor, Tensor]:
+        """Passages spread over the validation text, each cut into a prompt and what follows it."""
+        tokens = self.corpus.val.tokens
+        prompt, length = self._passage()
+        starts = np.unique(np.linspace(0, len(tokens) - length, ITEMS).astype(np.int64))
+        rows = torch.from_numpy(tokens.take(starts[:, None] + np.arange(length)))
+        return rows[:, :prompt], rows[:, prompt:]
+
+    def _passage(self) -> tuple[int, int]:
+        """The lengths of a prompt, and of the prompt with what follows."""
+        prompt = min(max(1, self.context // 4), 32)
+        return prompt, min(self.context + 1, prompt + CONTINUATION)
+
+
+class LastTokenTask(TextTask):
+    """For an MLP: an example is a window, and its one target is the token after it."""
+
+    def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> None:
+        super().__init__(config, corpus, build)
+        self.vocab_size, self.tokens_per_example = vocab_size, 1
+        self.train_size, self.val_size = (len(split.tokens) - self.context for split in (corpus.train, corpus.val))
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        return self._examples(self.corpus.train, indices)
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        return self._examples(self.corpus.val, indices)
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
+        return measure_with_accuracy(model(batch[0]), batch[1])
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return super().figures(sums) | {"val_acc": sums["acc"] / sums["count"]}
+
+    def _examples(self, split: Split, indices: Sequence[int]) -> Batch:
+        rows = torch.from_numpy(split.tokens.take(np.asarray(indices)[:, None] + self._span))
+        return rows[:, :-1], rows[:, -1].where(rows[:, -1] < self.vocab_size, NO_TARGET)
+
+    def _passage(self) -> tuple[int, int]:
+        return self.context, min(len(self.corpus.val.tokens), self.context + CONTINUATION)
+
+
+class TextKind(TaskKind[TextData]):
+    model_class = LanguageModel
+    next_command = ("sample", "--tokens", "1000", "--seed", "1")
+
+    def prepare(self, config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
+        shapes = language_shapes(config, data.tokenizer, data.prompting)
+        task = _task(config, data.corpus, lambda: build(shapes), shapes["vocab_size"])
+        return prepared_language_task(config, data, task, shapes, _sharding(config, data.corpus, shapes["vocab_size"]))
+
+    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
+        return LossOnly(build, cross_entropy)
+
+    def on_other_data(self, loaded: LanguageModel, config: Config, sources: Sources) -> Task:
+        files, last_only = sources["path"], family_of(config).predicts_last_token_only
+        text = prepare_other(config.data, files, loaded.tokenizer)
+        if len(text.tokens) < (fewest := config.model.context + 1 if last_only else 2):
+            raise InputError(
+                f"{files[0].path} has {units.plural(len(text.tokens), 'token')}. Scoring needs at least {fewest}."
+            )
+        corpus = Corpus(loaded.tokenizer, text, text)
+        return _task(config, corpus, lambda: loaded.model, loaded.info["shapes"]["vocab_size"])
+
+
+def _task(config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> TextTask:
+    if family_of(config).predicts_last_token_only:
+        return LastTokenTask(config, corpus, build, vocab_size)
+    return TextTask(config, corpus, build)
+
+
+def _sharding(config: Config, corpus: Corpus, vocab_size: int) -> Sharding:
+    if not family_of(config).predicts_last_token_only:
+        return Sharding("tokens", is_contiguous=True, tokens=corpus.train.tokens)
+    tokens = (
+        [corpus.tokenizer.decode([token]) for token in range(vocab_size)] if config.data.tokenizer == "char" else []
+    )
+    return Sharding(
+        "onehot" if vocab_size <= 256 else "rows",
+        is_contiguous=True,
+        header={"vocab": vocab_size},
+        job={"chars": "".join(tokens) if set(map(len, tokens)) == {1} else None},
+        browser_has_loss=True,
+    )
+
+
+KIND = TextKind()
