@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.helpers import prose
@@ -44,6 +44,33 @@ def test_ids_are_the_librarys_own_and_come_back_as_the_text(kind, text):
 def test_streamed_text_never_shows_half_a_character(kind, prompt, rest):
     tokenizer = KINDS[kind]
     assert "".join(tokenizer.decode_stream(tokenizer.encode(prompt), tokenizer.encode(rest))) == rest
+
+
+def byte_fallback_tokenizer():
+    """Like Llama 2's: whatever has no token, a line break too, is spelt in UTF-8 bytes."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "h", "i", "o", "k", "</s>"]
+    vocabulary, steps = {piece: number for number, piece in enumerate(pieces)}, tokenizers.decoders
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    return Tokenizer(backend.to_str())
+
+
+@given(st.text("hi 😀\n日", min_size=1, max_size=12), st.text("hiok 😀\n日", max_size=20))
+@example("hi", " hi 😀😀\n\nok")
+def test_streamed_byte_fallback_is_the_text(prompt, rest):
+    tokenizer = byte_fallback_tokenizer()
+    given, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + rest)
+    assert "".join(tokenizer.decode_stream(given, whole[len(given) :])) == rest
+
+
+def test_bytes_that_are_no_character_cost_only_themselves():
+    tokenizer = byte_fallback_tokenizer()
+    hi, ok = tokenizer.encode("hi"), tokenizer.encode("ok")
+    assert "".join(tokenizer.decode_stream(hi, [0x0A, 0xFF, *ok, 0xF0])) == "\n\ufffd ok\ufffd"
+    assert "".join(tokenizer.decode_stream([*hi, 0xFF], ok[1:])) == "ok"
 
 
 def prefixing_tokenizer():

@@ -63,9 +63,9 @@ class Tokenizer:
 
     def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that `ids` add to `prompt`, as it comes. A character split over tokens waits until it is whole."""
-        speller = Speller(self, prompt)
-        yield from filter(None, map(speller.add, ids))
-        if rest := speller.rest():
+        detokenizer = Detokenizer(self, prompt)
+        yield from filter(None, map(detokenizer.add, ids))
+        if rest := detokenizer.rest():
             yield rest
 
     def look_up(self, text: str, what: str) -> Ids | None:
@@ -101,24 +101,28 @@ class Tokenizer:
         return "char", table
 
 
-class Speller:
+class Detokenizer:
     """The text that tokens add to a prompt, one token at a time."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._decode, self._window = tokenizer.decode, prompt[-8:]  # how a token is spelt can depend on those before it
-        self._shown = len(self._decode(self._window))
+        self._tokenizer, self._pending = tokenizer, list[int]()
+        # The stream would take a prompt that ends in U+FFFD for unfinished, and give all of it as new text.
+        self._stream = decoders.DecodeStream([] if tokenizer.decode(prompt).endswith("\ufffd") else prompt)
 
     def add(self, token: int) -> str:
         """Nothing, while a character is split over tokens and not yet whole."""
-        self._window.append(token)
-        if not (new := self.rest()) or new.endswith("\ufffd"):
-            return ""
-        self._window = self._window[-8:]
-        self._shown = len(self._decode(self._window))
-        return new
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # bytes that are not UTF-8 changed text that was already given. It has no narrower class.
+            text, self._stream = self.rest(), decoders.DecodeStream([token])
+        if text is not None:
+            self._pending.clear()
+        return text or ""
 
     def rest(self) -> str:
-        return self._decode(self._window)[self._shown :]
+        """At the end: the tokens that never made a whole character."""
+        return self._tokenizer.decode(self._pending)
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from trainkit.data.tokenizer import Speller
+from trainkit.data.tokenizer import Detokenizer
 from trainkit.models.generate import Sampler, Sampling
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.journey import Journey, WholeJourney
@@ -79,7 +79,7 @@ class Reply:
             journey: Journey | WholeJourney = Journey(cluster, capacity, sampler)
         else:
             journey = WholeJourney(cluster, writer.network, sampler)
-        speller, stops, tokens = Speller(writer.tokenizer, self.prompt), Stops(self.stops), list(self.prompt)
+        detokenizer, stops, tokens = Detokenizer(writer.tokenizer, self.prompt), Stops(self.stops), list(self.prompt)
         async with room.taken(capacity):
             cluster.running += 1
             try:
@@ -90,12 +90,12 @@ class Reply:
                     if tokens[-1] in writer.prompting.stop_tokens:
                         self.finish_reason = "stop"
                         break
-                    if text := stops.add(speller.add(tokens[-1])):
+                    if text := stops.add(detokenizer.add(tokens[-1])):
                         yield text
             finally:
                 cluster.running -= 1
                 journey.close()
-        if not stops.has_hit and (text := stops.add(speller.rest()) + stops.held):
+        if not stops.has_hit and (text := stops.add(detokenizer.rest()) + stops.held):
             yield text
         if stops.has_hit:
             self.finish_reason = "stop"
