@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -117,22 +117,33 @@ def test_an_edited_file_is_read_or_refused(name):
 
 
 def test_edited_samples_are_read_or_refused():
-    classifier = trainkit.load(next((REPOSITORY / "tests/stored/1").glob("table_*")))
+    classifier, path = trainkit.load(next((REPOSITORY / "tests/stored/1").glob("table_*"))), Path("samples.jsonl")
+    intact = json.dumps({"input": {"size": 1.5, "colour": "g"}, "label": "b", "reviewed": True}).encode() + b"\n"
     clean = json.dumps({"input": {"size": 3.5, "colour": "b"}, "label": "a", "reviewed": True}).encode()
+    outcomes = set()
 
     @given(EDITS)
+    @example([(0.0, 0, b"\n")])
+    @example([(0.0, 1, b"")])
     def check(edits):
-        Path("samples.jsonl").write_bytes(edited(clean, edits))
-        with suppress(trainkit.InputError):
-            assert np.isfinite(read_samples(Path("samples.jsonl"), classifier)[0].inputs).all()
+        path.write_bytes(intact + edited(clean, edits))
+        try:
+            samples = read_samples(path, classifier)[0]
+        except trainkit.InputError:
+            outcomes.add("refused")
+        else:
+            assert classifier.labels[samples.targets[0]] == "b" and np.isfinite(samples.inputs).all()
+            outcomes.add("read")
 
     check()
+    assert outcomes == {"read", "refused"}
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
 def test_a_models_settings_with_any_value_are_read_or_refused(pretrained, name):
     folder = pretrained("qwen2")
     clean = json.loads((folder / name).read_text())
+    read_folder(folder, "tiny", None)
 
     @given(st.sampled_from([*clean, "rope_scaling", "chat_template", "head_dim", "suppress_tokens"]), VALUES)
     def check(key, value):

@@ -69,11 +69,25 @@ def test_a_signal_cuts_a_long_evaluation_short_and_the_resume_makes_it(tiny, spa
     assert result.weights_sha256 == report["weights_sha256"]
 
 
+ENDLESS_STEP = """
+import pathlib, threading, torch
+
+class Model(torch.nn.Embedding):
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size, vocab_size)
+
+    def forward(self, tokens):
+        if self.training:
+            pathlib.Path("in-step").touch()
+            threading.Event().wait()
+        return super().forward(tokens)
+"""
+
+
 def test_a_second_ctrl_c_exits_at_once(tiny, spawn):
-    process = spawn("run", tiny, "train.batch=200000", "train.micro_batch=1")  # one step takes minutes
-    while "train  20 steps" not in process.stderr.readline():
-        assert process.poll() is None
-    time.sleep(1)
+    Path("endless.py").write_text(ENDLESS_STEP)
+    process = spawn("run", tiny, "model.kind=endless.py:Model")
+    wait_for(Path("in-step").exists)
     process.send_signal(signal.SIGINT)
     while "Ctrl-C again" not in process.stderr.readline():
         assert process.poll() is None

@@ -1,6 +1,7 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -109,18 +110,21 @@ def test_a_pretrained_model_stops_at_its_context(pretrained, head):
 def test_requests_share_the_model_overload_is_refused_and_leaving_frees_the_cache(tiny, head):
     served = head(trainkit.train(tiny).run_dir, max_requests=3)
     alone = served.text()
-    endless = [served.complete(max_tokens=32_000, stream=True) for _ in range(2)]
+    huge = {"max_tokens": 32_000, "n": 16}  # unread, such a stream fills the socket's buffers and never ends
+    endless = [served.complete(**huge, stream=True) for _ in range(2)]
     assert served.text() == alone
-    endless.append(served.complete(max_tokens=32_000, stream=True))
+    wait_for(lambda: served.cluster()["open"] == 2)
+    endless.append(served.complete(**huge, stream=True))
     with pytest.raises(openai.RateLimitError, match="3 requests at once"):
         served.text()
     endless.pop().close()
     wait_for(lambda: served.cluster()["open"] == 2)
-    with pytest.raises(openai.APITimeoutError):
-        served.complete(max_tokens=32_000, timeout=0.5)
-    for stream in endless:
-        stream.close()
-    wait_for(lambda: (now := served.cluster())["open"] == now["head"]["cached_tokens"] == 0, 10)
+    endless.append(unstreamed := HTTPConnection("127.0.0.1", served.http.base_url.port))
+    unstreamed.request("POST", "/v1/completions", json.dumps(huge), {"content-type": "application/json"})
+    wait_for(lambda: served.cluster()["open"] == 3)
+    for connection in endless:
+        connection.close()
+    wait_for(lambda: (now := served.cluster())["open"] == now["head"]["cached_tokens"] == 0)
 
 
 def test_requests_wait_for_room_in_the_cache(pretrained, head):
