@@ -4,6 +4,7 @@ trainkit run experiments/examples/my_task.yaml
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -44,3 +45,9 @@ class Task(trainkit.Task):
         noisy, clean = batch
         error = model(noisy) - clean
         return {"loss": error.square().sum(), "mae": error.abs().sum(), "count": clean.numel()}
+
+    def predict_file(self, model: nn.Module, path: Path) -> list[dict[str, list[float]]]:
+        """Optional, for `trainkit predict`. Here the file has one noisy wave on each line."""
+        device = next(model.parameters()).device
+        waves = [torch.tensor([[float(cell) for cell in line.split()]]) for line in path.read_text().splitlines()]
+        return [{"clean": model(wave[None].to(device))[0, 0].tolist()} for wave in waves]

@@ -1,5 +1,6 @@
 import errno
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -199,3 +200,22 @@ def test_a_rollback_deletes_nothing_can_be_undone_and_resumes_exactly(tiny, cli)
     cli("rollback", "--to", 10)
     assert cli("resume", "optim.lr=0.01", "--json").json["weights_sha256"] == finished.weights_sha256
     assert losses(finished.run_dir) == curve
+
+
+@pytest.mark.parametrize("kept", [None, 0, 0.5, "mid-number"])
+def test_a_lost_config_is_reported_and_restored(tiny, cli, kept):
+    expected = trainkit.train(tiny).weights_sha256
+    path = trainkit.train(tiny, stop_at=7).run_dir / "config.yaml"
+    whole = path.read_text()
+    if kept is None:
+        path.unlink()
+    else:
+        path.write_text(whole[: whole.index("steps: 20") + 8 if kept == "mid-number" else int(kept * len(whole))])
+    assert re.search("config.yaml.*(missing|empty|cut short)", cli("verify", status=1).out)
+    assert "config that the run recorded" in cli("eval").err
+    resumed = cli("resume", "--json")
+    assert "config that the run recorded" in resumed.err
+    assert (resumed.json["weights_sha256"], path.read_text()) == (expected, whole)
+    path.unlink()
+    assert "already complete" in cli("resume", path.parent).err
+    cli("verify")

@@ -1,7 +1,10 @@
+import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import trainkit
 from tests.helpers import REPOSITORY, losses, table_text
@@ -167,3 +170,36 @@ def test_an_own_task_whose_data_has_changed_is_not_resumed(cli):
     trainkit.resume(stop_at=3)
     Path("my_task.py.turn").write_text("1")
     assert "no longer gives the examples" in cli("resume", status=2).err
+
+
+PREDICT_FILE = """
+    def predict_file(self, model, path):
+        waves = torch.tensor([[[float(cell) for cell in line.split()]] for line in path.read_text().splitlines()])
+        return [{"peak": wave.max()} for wave in model(waves)]
+"""
+
+
+def test_predict_uses_the_tasks_own_method_which_can_be_added_after_training(cli):
+    for suffix in (".py", ".yaml"):
+        shutil.copy(EXAMPLES / f"my_task{suffix}", ".")
+    source = Path("my_task.py").read_text().partition("\n    def predict_file")[0]
+    Path("my_task.py").write_text(source)
+    run = trainkit.train("my_task.yaml", ["train.steps=3"])
+    Path("waves.txt").write_text("0 1 0\n1 1 2\n")
+    assert "task=my_task.py:Task" in cli("predict", "waves.txt", status=2).err
+    Path("my_task.py").write_text(source + PREDICT_FILE)
+    peaks = trainkit.load(run).model(torch.tensor([[[0.0, 1, 0]], [[1, 1, 2]]])).amax((1, 2)).tolist()
+    expected = [{"input": number, "peak": pytest.approx(peak)} for number, peak in enumerate(peaks, start=1)]
+    assert cli("predict", "waves.txt", "task=my_task.py:Task", "--json").json["predictions"] == expected
+    trainkit.train("my_task.yaml", ["train.steps=3"])
+    assert cli("predict", "waves.txt", "--csv").out.splitlines()[0] == "input,peak"
+
+
+def test_loading_an_own_task_leaves_the_callers_generators_alone():
+    run = trainkit.train(EXAMPLES / "my_task.yaml", ["train.steps=1"])
+    draws = []
+    for work in (lambda: None, lambda: trainkit.load(run), lambda: trainkit.Learner(run).close()):
+        trainkit.seed_all(123)
+        work()
+        draws.append((random.random(), np.random.rand(), torch.rand(1).item()))
+    assert draws[0] == draws[1] == draws[2]
