@@ -41,7 +41,7 @@ def _character_mlp(setting: Setting, hidden: list[int], **federated: Any) -> dic
         "model": {"kind": "mlp", "hidden": hidden, "he_init": True},
         "optim": {"kind": "sgd", "lr": 0.3, "schedule": "constant", "warmup": 0, "clip": 0},
         "train": {"batch": 32, "micro_batch": 1000, "eval_examples": 2000},
-        "federated": federated,
+        "federated": {"deadline": 180, **federated},  # named, so that every round waits for all k
     }
 
 

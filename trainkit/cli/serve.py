@@ -65,7 +65,7 @@ def dashboard(
     address = Address.bind(host, port, public_url)
     token = token_for(address)
     if not root.is_dir() or not any(root.iterdir()):
-        typer.echo(f"There are no runs in {root} yet. They will show as they start: trainkit run CONFIG", err=True)
+        typer.echo(f"There are no runs in {root} yet. They will show here as they start.", err=True)
     with Machine() as machine:
         signal = serve(
             dashboard(root, machine, address, token), address, "Dashboard", with_token(token), not no_browser

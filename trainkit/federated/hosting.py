@@ -5,7 +5,9 @@ from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.federated import DEFAULT_DEADLINE
 from trainkit.config.load import absolute, load_config
+from trainkit.config.schema import Config
 from trainkit.experiment.run_code import trust
 from trainkit.federated.card import id_of
 from trainkit.federated.coordinator import Coordinator
@@ -31,7 +33,7 @@ def open_coordinator(
         _restore_missing(url, root)
     run = None
     if config:
-        same = [one for one in _hosted(root) if one.manifest["job"].get("config_sha256") == config.sha256]
+        same = [one for one in _hosted(root) if one.manifest["job"].get("config_sha256") in _hashes_of(config)]
         run = next((one for one in reversed(same) if one.state != "cancelled"), None)
         if run and run.state == "completed":
             say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
@@ -41,6 +43,13 @@ def open_coordinator(
     for hosted in _hosted(root) if trust_code else ():
         trust(hosted)
     return Coordinator(root, create_job, set_up, stand_ins, mirror), id_of(run) if run else None
+
+
+def _hashes_of(config: Config) -> list[str]:
+    """A job of the first release has the default deadline in its config, and so in its hash."""
+    if not config.federated or config.federated.deadline:
+        return [config.sha256]
+    return [config.sha256, load_config(config.to_dict(), {"federated.deadline": DEFAULT_DEADLINE}).sha256]
 
 
 def _hosted(root: Path) -> list[RunFolder]:

@@ -12,6 +12,7 @@ from trainkit.base.errors import InputError, TrainkitError, suggestion
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import Overrides, load_config
 from trainkit.federated.client import Client
+from trainkit.federated.wire import Refusal
 from trainkit.tasks import task_kind
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from trainkit.federated.volunteer import Volunteer
 
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
+_PREFERRED = ("running", "paused", "done", "cancelled")
 _OWN_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
 
 
@@ -33,7 +35,7 @@ def joined(
     with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch:
         if not client.invite:
             raise InputError("That address holds no invite. Give the whole link that the job's owner sent, in quotes.")
-        job = _choose(client.json("GET", "jobs"), job_id or client.job)
+        job = _choose(client, job_id)
         if job["has_code"] and not trust_code:
             raise InputError(_needs_trust(job["name"]))
         size = f"{units.count(job['parameters'])} parameters"
@@ -54,15 +56,21 @@ def joined(
             torch.set_num_threads(threads)
 
 
-def _choose(jobs: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]:
-    named = [job for job in jobs if job["id"] == wanted] or [job for job in jobs if job["id"].startswith(wanted or "")]
-    if not named:
-        near = suggestion(wanted or "", [printable(job["id"]) for job in jobs])
-        raise InputError(
-            f"The coordinator has no job{f' {wanted!r}' * bool(wanted)} for this invite.{near} "
-            "The link may have expired, or lost its end."
-        )
-    return min(named, key=lambda job: ("running", "paused", "done", "cancelled").index(job["status"]))  # newest first
+def _choose(client: Client, prefix: str | None) -> dict[str, Any]:
+    """The job whose id starts with `prefix`; or else exactly the one that the link names; or else any."""
+    jobs, wanted = client.json("GET", "jobs"), prefix or client.job
+    named = [job for job in jobs if job["id"] == wanted]
+    if not named and (prefix or not wanted):
+        named = [job for job in jobs if job["id"].startswith(prefix or "")]
+    if named:
+        return dict(min(named, key=lambda job: _PREFERRED.index(job["status"])))  # they come newest first
+    try:
+        client.json("GET", "invite", params={"job": client.job or ""})
+    except Refusal as refusal:
+        if refusal.status == 401:  # it says what is wrong with the invite
+            raise InputError(str(refusal)) from None
+    near = suggestion(wanted or "", [printable(job["id"]) for job in jobs])
+    raise InputError(f"The coordinator has no job{f' {wanted!r}' if wanted else ''} for this invite.{near}")
 
 
 def _needs_trust(name: str) -> str:

@@ -24,7 +24,8 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs, run_paths
 from trainkit.studies import grid
 
-_INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard")  # they do not change what a run computes
+# Keys that do not change what a local run computes.
+_INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
 
 
 @dataclass
