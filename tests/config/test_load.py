@@ -41,7 +41,7 @@ def test_overrides_take_the_type_of_their_key():
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=30), st.floats(1e-30, 1e9))
 def test_a_saved_config_loads_back_equal(name, lr):
-    config = load_config({"name": name, "optim": {"lr": lr}}).sized(100)
+    config = load_config({"name": name, "optim": {"lr": lr}}).resolved(100)
     assert load_config(written(dump_yaml(config.to_dict()))) == config
 
 
@@ -104,7 +104,7 @@ def test_a_new_value_drops_the_keys_that_belonged_to_the_old_one():
     )
     config = load_config(file, ["data.path=mine.txt", "model.kind=gpt2", "train.epochs=2", "train.batch=10"])
     assert (config.data.sha256, config.model.qk_norm) == (None, None)
-    assert config.sized(train_examples=101).train.steps == 21
+    assert config.resolved(train_examples=101).train.steps == 21
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

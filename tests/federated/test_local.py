@@ -176,7 +176,7 @@ def test_what_cannot_work_is_said_plainly(job_config, cli, override, status, wor
 
 def test_rounds_follow_from_steps_unless_they_are_given(job_config):
     def length(*overrides):
-        config = load_config(job_config, overrides).sized(100)
+        config = load_config(job_config, overrides).resolved(100)
         return config.federated.rounds, config.train.steps
 
     assert [length(), length("train.steps=10"), length("train.epochs=1")] == [(4, 12), (4, 12), (3, 9)]

@@ -150,7 +150,7 @@ def test_a_bad_line_is_named_and_starts_no_run(plants, cli, change, said):
 
 
 def test_learn_is_for_classifiers(tiny, cli):
-    assert "not a classifier" in cli("learn", trainkit.train(tiny).run_dir, "samples.jsonl", status=2).err
+    assert "`learn` does not apply" in cli("learn", trainkit.train(tiny).run_dir, "samples.jsonl", status=2).err
 
 
 def test_a_file_of_corrections_alone_is_believed(shared_data, deployed, cli):

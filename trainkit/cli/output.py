@@ -24,6 +24,7 @@ _FIGURES: dict[str, Callable[[float], str]] = {
     "val_perplexity": lambda value: f"perplexity {units.number(value, 2)}",
     "val_bits_per_byte": lambda value: f"{units.number(value, 3)} bits per byte",
 }
+_BASELINE = "val_baseline_"
 _NOT_FIGURES = ("val_loss", "val_step", "val_tokens", "val_examples")
 
 
@@ -60,11 +61,13 @@ def number(value: Any) -> str:
 
 
 def figures(values: Mapping[str, Any], label: str = "validation") -> str:
-    names = [
-        name for name in values if name.startswith("val_") and name not in _NOT_FIGURES and values[name] is not None
-    ]
-    others = [
-        _FIGURES[name](values[name]) if name in _FIGURES else f"{name[4:]} {units.significant(values[name])}"
-        for name in names
-    ]
-    return f"{label} loss {number(values['val_loss'])}" + (f"  ({', '.join(others)})" if others else "")
+    shown, baseline = list[str](), list[str]()
+    for name, value in values.items():
+        if not name.startswith("val_") or name in _NOT_FIGURES or value is None:
+            continue
+        if name.startswith(_BASELINE):
+            baseline.append(f"{name.removeprefix(_BASELINE)} {units.significant(value)}")
+        else:
+            shown.append(_FIGURES[name](value) if name in _FIGURES else f"{name[4:]} {units.significant(value)}")
+    details = ", ".join(shown) + (f"; always guessing the mean: {', '.join(baseline)}" if baseline else "")
+    return f"{label} loss {number(values['val_loss'])}" + (f"  ({details})" if details else "")

@@ -137,7 +137,10 @@ def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
         row for rows in by_class.values() for row in rows[: min(max(1, round(len(rows) * fraction)), len(rows) - 1)]
     ]
     if not held:
-        raise InputError("No class has two examples, so none can be held back for validation. Is the label an id?")
+        raise InputError(
+            "No class has two examples, so none can be held out for validation. Is the label an id? "
+            "To predict a number, set objective=regression."
+        )
     return np.setdiff1d(np.arange(len(labels)), held), np.array(sorted(held))
 
 

@@ -13,7 +13,7 @@ from trainkit.config.schema import Config, task_kind_of
 from trainkit.experiment.run_code import trust
 from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
 from trainkit.runs.generation import Generation
-from trainkit.runs.locate import NoSuchRun, PathLike, choose_run
+from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
 from trainkit.tasks import KINDS
 
 
@@ -44,19 +44,24 @@ def open_trained(
     name: PathLike | None, runs: PathLike | None, trust_code: bool, command: str | None = None
 ) -> RunFolder:
     """A run that has a checkpoint, and to which `command` applies if one is given."""
-    nouns = dict.fromkeys(entry.noun for entry in KINDS.values() if command in entry.commands)
 
     def fits(run: RunFolder) -> bool:
         return (not command or command in KINDS[task_kind_of(run.config)].commands) and bool(run.store.line())
 
-    run = open_run(name, runs, trust_code, fits, f"{' or '.join(nouns) or 'run'} with a checkpoint")
+    def may_fit(run: RunFolder) -> bool:
+        return command in KINDS[task_kind_of(run.config)].optional_commands and bool(run.store.line())
+
+    has_sure_fit = name is not None or any(run.kind != "script" and fits(run) for run in reversed(list_runs(runs)))
+    wanted = f"run that `{command}` applies to" if command else "run with a checkpoint"
+    run = open_run(name, runs, trust_code, fits if has_sure_fit else may_fit, wanted)
     if command:
         check_applies(command, task_kind_of(run.config), run.id)
     return run
 
 
 def check_applies(command: str, kind: str, name: str) -> None:
-    if command not in (entry := KINDS[kind]).commands:
+    entry = KINDS[kind]
+    if command not in (*entry.commands, *entry.optional_commands):
         raise InputError(
             f"{name} holds a {entry.noun}, and `{command}` does not apply to that. Use `trainkit {entry.commands[0]}`."
         )

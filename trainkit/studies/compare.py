@@ -21,7 +21,7 @@ _UNSHOWN = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.test
 _UNSHOWN |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
 _PLACES = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _OF_TRAINING = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
-_HIGHER_IS_BETTER = ("acc", "accuracy", "f1", "auc", "precision", "recall", "score")
+_HIGHER_IS_BETTER = ("acc", "accuracy", "f1", "auc", "precision", "recall", "score", "r2")
 
 # Student's t at 95%, two-sided, for 1 to 20 degrees of freedom. Beyond that the last is used, which errs toward noise.
 _T_95 = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]

@@ -15,13 +15,14 @@ class Entry:
     module: str  # in this package. Its `KIND` is the `TaskKind`.
     noun: str  # for its trained model. A model of one kind can be fine-tuned or scored as any with the same noun.
     commands: tuple[str, ...]  # those that apply, beside the ones that apply to every run. The first is the usual one.
+    optional_commands: tuple[str, ...] = ()  # they apply only if the task defines a method for them
 
 
 KINDS = {
     "chat": Entry("chat", "language model", ("sample", "serve model")),
     "next_token": Entry("text", "language model", ("sample", "serve model")),
     "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
-    CUSTOM: Entry("custom", "task of your own", ("eval", "predict")),
+    CUSTOM: Entry("custom", "task of your own", ("eval",), ("predict",)),
 }
 
 

@@ -25,9 +25,10 @@ export function itemCard(key, run, clip, output, step) {
       el("div", el("h3", "Reference"), expected ? marked(expected, "del") : text(reference ?? "–")),
       el("div.output", el("h3", "Model", step != null && el("span.warn", `, still at step ${number(step)}`)), outputMedia,
         result.label != null && verdict(shown(result.label), reference),
+        result.value != null && text(shown(result.value)),
         said ? marked(said, "ins") : (result.text != null || isEmpty) && text(shown(result.text)),
         typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
-        otherFields(result, ["text", "label", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+        otherFields(result, ["text", "label", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
     isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
     otherFields(item, used));
 }
