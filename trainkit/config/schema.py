@@ -44,6 +44,7 @@ OBJECTIVES = {
     "next_token": ("text", "tokens"),
     "chat": ("chat",),
     "classification": ("table", "images"),
+    "regression": ("table",),
 }
 # The built-in models that take each kind of data.
 MODELS = {
@@ -228,7 +229,8 @@ class Config(Section):
     args: Arguments | None = key(None, "Keyword arguments for your task.")
     objective: str | None = key(
         None,
-        f"What the model learns: {', '.join(f'`{name}`' for name in OBJECTIVES)}. Default: it follows from the data.",
+        f"What the model learns: {', '.join(f'`{name}`' for name in OBJECTIVES)}. Default: it follows from the data. "
+        "A table gets `regression` if its label is a number with too many values to be classes.",
     )
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)

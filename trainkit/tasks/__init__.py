@@ -22,6 +22,7 @@ KINDS = {
     "chat": Entry("chat", "language model", ("sample", "serve model")),
     "next_token": Entry("text", "language model", ("sample", "serve model")),
     "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
+    "regression": Entry("regress", "regressor", ("predict", "serve model", "learn")),
     CUSTOM: Entry("custom", "task of your own", ("eval",), ("predict",)),
 }
 
