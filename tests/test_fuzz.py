@@ -17,7 +17,7 @@ import trainkit
 from tests.helpers import REPOSITORY, prose, table_text
 from tests.pretrained import write_chats
 from trainkit.config.load import load_config
-from trainkit.data.pictures import read_picture
+from trainkit.data.image_files import read_image
 from trainkit.experiment.prepare import prepare
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
@@ -75,7 +75,7 @@ def idx_reader(path):
 
 
 def picture_reader(path):
-    read_picture(path, (3, 4, 4))
+    read_image(path, (3, 4, 4))
 
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)

@@ -140,7 +140,7 @@ def harm(setting: Setting) -> dict[str, Any]:
     def loss(aggregator: str, attack: Callable[[Layout, Vector, Vector, float], Vector] | None) -> Any:
         def harmful(job: Job, ticket: Any, read: Any) -> Any:
             for strength in (8, 4, 2, 1, 0.5, 0.25) if attack and ticket.user == "volunteer 1" else ():
-                update = {"weights": attack(job.layout, job.standing.weights, read()["weights"], strength)}  # type: ignore[misc]
+                update = {"weights": attack(job.layout, job.job_state.weights, read()["weights"], strength)}  # type: ignore[misc]
                 entry = submit(job, ticket.model_copy(update={"task_id": f"{ticket.task_id}-{strength}"}), update.copy)
                 if "file" in entry:
                     return entry

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.helpers import table_rows
 from trainkit.cli import output
-from trainkit.tasks.language import token_figures
+from trainkit.tasks.language import token_metrics
 
 ODD = "oak\x1b[2J\nerror: fake"
 
@@ -30,9 +30,9 @@ def test_control_characters_in_labels_and_names_are_spelt_out_for_a_terminal(cli
 
 
 def test_a_huge_loss_gives_a_short_line_and_no_false_perplexity():
-    assert output.figures(token_figures({"loss": 2202.0, "count": 1})) == "validation loss 2202.0000"
-    assert output.figures(token_figures({"loss": 100.0, "count": 1})).endswith("(perplexity 2.69e+43)")
-    assert output.figures({"val_loss": 1e30}) == "validation loss 1e+30"
+    assert output.metrics(token_metrics({"loss": 2202.0, "count": 1})) == "validation loss 2202.0000"
+    assert output.metrics(token_metrics({"loss": 100.0, "count": 1})).endswith("(perplexity 2.69e+43)")
+    assert output.metrics({"val_loss": 1e30}) == "validation loss 1e+30"
 
 
 def test_only_a_run_that_was_still_improving_is_advised_to_train_longer(tiny, cli):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.helpers import labelled_task
 from trainkit import InputError
-from trainkit.data.pictures import read_picture
+from trainkit.data.image_files import read_image
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 5), dtype=np.uint8)
 LABELS = np.array([2, 10] * 10, dtype=np.uint8)
@@ -41,7 +41,7 @@ def test_idx_and_npz_in_any_layout_give_the_inputs_worked_out_by_hand():
         *(prepared(path=f"{name}.npz") for name in ("plain", "last", "keras")),
     ]:
         seen, val = PIXELS[data.train.rows].astype(float), np.arange(4)
-        assert (data.objective.codebook.labels, len(data.val)) == (["2", "10"], 4)
+        assert (data.objective.processor.labels, len(data.val)) == (["2", "10"], 4)
         np.testing.assert_allclose(
             data.val.inputs(val)[:, 0], (PIXELS[data.val.rows] - seen.mean()) / seen.std(), atol=1e-5
         )
@@ -54,10 +54,10 @@ def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_no_picture(caps
     for stray in ("pictures/.DS_Store", "pictures/2/._00.png", "pictures/10/Thumbs.db", "pictures/README.txt"):
         Path(stray).write_text("stray")
     data = prepared(path="pictures")
-    assert (len(data.train) + len(data.val), data.objective.codebook.preprocessing["shape"]) == (21, [1, 6, 5])
+    assert (len(data.train) + len(data.val), data.objective.processor.preprocessing["shape"]) == (21, [1, 6, 5])
     assert "1 file that no picture format names, such as README.txt" in capsys.readouterr().err
     Image.new("RGB", (5, 6), "red").save("pictures/2/red.png")
-    assert prepared(path="pictures", image_size=8).objective.codebook.preprocessing["shape"] == [3, 8, 8]
+    assert prepared(path="pictures", image_size=8).objective.processor.preprocessing["shape"] == [3, 8, 8]
 
 
 def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():
@@ -69,7 +69,7 @@ def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():
     Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save("deep.png")
     Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - PIXELS[0])]).save("ink.png")
     for name in ("turned.png", "colour.bmp", "palette.gif", "deep.png", "ink.png"):
-        assert read_picture(Path(name), [1, 6, 5])[0].tolist() == PIXELS[0].tolist(), name
+        assert read_image(Path(name), [1, 6, 5])[0].tolist() == PIXELS[0].tolist(), name
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def essence(data):
     arrays = [
         get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.targets)
     ]
-    return data.objective.codebook, arrays
+    return data.objective.processor, arrays
 
 
 def edited(line, column, value):
@@ -100,10 +100,12 @@ def test_what_cannot_be_read_for_sure_is_refused_with_its_place(words):
 
 def test_the_keys_that_refusals_name_do_settle_them():
     assert essence(prepared(REFUSED["data.ignore=[name]"], ignore="Name")) == essence(prepared(CLEAN))
-    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).objective.codebook.preprocessing["columns"]
+    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).objective.processor.preprocessing["columns"]
     assert columns[-1] == {"name": "zip", "categories": ["01000", "01001", "01002", "01003"]}
     for decimal, mean in [("point", 1.2), ("comma", 1200)]:
-        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).objective.codebook.preprocessing["columns"]
+        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).objective.processor.preprocessing[
+            "columns"
+        ]
         assert columns[0]["mean"] == pytest.approx(mean)
 
 
@@ -128,7 +130,7 @@ def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
             assert inputs.tolist() == pytest.approx(
                 [*first, scaled(count, leaves), int(soil == "clay"), int(soil == "löss")], abs=1e-6
             )
-    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).objective.codebook == data.objective.codebook
+    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).objective.processor == data.objective.processor
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4, max_size=80), st.floats(0.05, 0.95))

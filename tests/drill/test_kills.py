@@ -145,7 +145,7 @@ def test_a_learner_ends_at_its_unbroken_hash(spawn, cli, draws):
     assert [teach(runs, end).wait() for runs in ("experiments/runs", "unbroken")] == [0, 0]
     [broken], [whole] = list_runs(), list_runs("unbroken")
     assert broken.manifest["weights_sha256"] == whole.manifest["weights_sha256"]
-    assert [one.step for one in broken.store.line()] == [one.step for one in whole.store.line()]
+    assert [one.step for one in broken.store.lineage()] == [one.step for one in whole.store.lineage()]
     cli("verify")
 
 

@@ -61,10 +61,10 @@ def test_no_turn_is_dealt_between_the_last_rounds_closing_and_the_jobs_end(hub, 
 
 def test_a_volunteer_takes_a_config_that_changed_before_its_first_turn(hub, job_config, cli):
     hub.start(job_config)
-    with joined(hub.link, None, "early", [], False) as (lender, _):
+    with joined(hub.link, None, "early", [], False) as (volunteer_client, _):
         cli("resume", hub.job, "optim.lr=1e-30")
-        next(lender.receipts())
-    assert hub.coordinator.find(hub.job).job.standing.accepted[0]["distance"] < 1e-20
+        next(volunteer_client.receipts())
+    assert hub.coordinator.find(hub.job).job.job_state.accepted[0]["distance"] < 1e-20
 
 
 def test_a_config_job_needs_an_invite_that_holds_for_it(hub, job_config):

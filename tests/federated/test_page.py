@@ -226,16 +226,16 @@ def test_a_job_that_is_deleted_during_training_says_so_and_offers_the_others(hub
 
 
 def test_a_tab_sends_heartbeats_in_the_middle_of_a_long_turn(hub, visit, monkeypatch):
-    monkeypatch.setattr("trainkit.federated.desk.HEARTBEAT_EVERY", 0.1)
+    monkeypatch.setattr("trainkit.federated.scheduler.HEARTBEAT_EVERY", 0.1)
     Path("plants.csv").write_text(table_text(), encoding="utf-8")
     Path("job.yaml").write_text(
         "data: {kind: table, path: plants.csv, label: species}\nmodel: {hidden: [512, 512]}\n"
         "federated: {k: 1, rounds: 1, local_steps: 20000}\n"
     )
     hub.start("job.yaml")
-    page, desk = visit(hub.link), hub.coordinator.find(hub.job).desk
+    page, scheduler = visit(hub.link), hub.coordinator.find(hub.job).scheduler
     page.get_by_role("button", name="Start").click()
     expect(page.get_by_role("status")).to_contain_text("Training in round 0")
     training_since = time.time()
-    wait_for(lambda: any(turn.heard_at > training_since + 0.5 for turn in desk._turns.values()), 30)
+    wait_for(lambda: any(turn.heard_at > training_since + 0.5 for turn in scheduler._turns.values()), 30)
     assert "has all the volunteers" in ask(hub, "next", hub.job)["wait"]

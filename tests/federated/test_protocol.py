@@ -159,8 +159,8 @@ def test_the_deadline_closes_a_round_with_no_further_request_and_the_late_one_is
 def test_deleting_needs_the_admin_key_and_other_sites_may_call(outsider):
     http = outsider.http
     assert [http.delete("/jobs/j", headers=headers).status_code for headers in ({}, {"X-Admin-Key": "x"})] == [401, 401]
-    asking = {"origin": "https://issuer.example", "access-control-request-method": "POST"}
-    allowed = http.options("/jobs/j/submit", headers=asking | {"access-control-request-headers": "x-ticket"})
+    preflight = {"origin": "https://issuer.example", "access-control-request-method": "POST"}
+    allowed = http.options("/jobs/j/submit", headers=preflight | {"access-control-request-headers": "x-ticket"})
     assert allowed.headers["access-control-allow-origin"] == "*"
     assert http.delete("/jobs/j", headers={"X-Admin-Key": ADMIN_KEY, "origin": "https://issuer.example"}).json() == {
         "ok": True

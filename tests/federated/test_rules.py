@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainkit.base.errors import InputError
-from trainkit.federated.combine import combine, shares
+from trainkit.federated.aggregators import combine, shares
 from trainkit.federated.weights import Layout, applied, bytes_of, quantised
 from trainkit.federated.wire import pack, sign, unpack
 

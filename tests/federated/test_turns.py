@@ -8,7 +8,7 @@ import pytest
 from tests.federated.conftest import ask
 from tests.federated.outsider import SECRET
 from tests.helpers import newest_run, wait_for
-from trainkit.federated.desk import Turn
+from trainkit.federated.scheduler import Turn
 from trainkit.federated.tickets import invite
 
 
@@ -29,18 +29,18 @@ class Round:
         return self.outsider.submit(self.outsider.weights(), turn["round"], turn).json()["receipt"]["ts"]
 
     def ask_at(self, now, volunteer, heartbeats=True):
-        return self.hosted.desk.deal(self.hosted.job, self.hosted.job.standing, volunteer, None, now, heartbeats)
+        return self.hosted.scheduler.deal(self.hosted.job, self.hosted.job.job_state, volunteer, None, now, heartbeats)
 
     def beat_at(self, now, volunteer, turn):
-        self.hosted.desk.heartbeat(self.hosted.job.standing, volunteer, turn.task_id, turn.shard, now)
+        self.hosted.scheduler.heartbeat(self.hosted.job.job_state, volunteer, turn.task_id, turn.shard, now)
 
     @property
     def idle_at(self):
-        return self.hosted.desk.idle_at(self.hosted.job, time.time())
+        return self.hosted.scheduler.idle_at(self.hosted.job, time.time())
 
 
 def test_a_lone_volunteer_finishes_a_job_for_three_and_the_records_say_why(hub, cli, monkeypatch):
-    monkeypatch.setattr("trainkit.federated.desk.IDLE_WAIT", 0.2)
+    monkeypatch.setattr("trainkit.federated.scheduler.IDLE_WAIT", 0.2)
     outsider = hub.start()
     outsider.create(k=3, target_rounds=2)
     assert cli("volunteer", hub.link, "--json").json["status"] == "done"
@@ -57,7 +57,7 @@ def test_a_round_waits_for_those_who_train_and_five_seconds_more_and_says_so(hub
     opened.beat_at(start + 100, "slow", turn)
     assert opened.idle_at == pytest.approx(start + 120, abs=0.01)
     assert opened.ask_at(delivered + 30, "quick").endswith("waits for 1 other volunteer, for 150 s at most.")
-    opened.hosted.desk.leave("slow", start + 101)
+    opened.hosted.scheduler.leave("slow", start + 101)
     assert opened.ask_at(start + 103, "quick").endswith("has 1 of 4, and closes in 3 s unless others join.")
 
 
@@ -107,11 +107,11 @@ def test_after_a_restart_a_round_waits_for_the_turns_from_before(hub):
 
 
 def test_a_volunteer_holds_its_turn_through_training_and_loses_it_when_killed(hub, job_config, spawn, monkeypatch):
-    monkeypatch.setattr("trainkit.federated.desk.HEARTBEAT_EVERY", 0.1)
+    monkeypatch.setattr("trainkit.federated.scheduler.HEARTBEAT_EVERY", 0.1)
     hub.start(job_config, ["federated.k=1", "federated.local_steps=1000000"])
-    process, desk = spawn("volunteer", hub.link), hub.coordinator.find(hub.job).desk
-    wait_for(lambda: any(turn.heard_at > turn.since + 1 for turn in desk._turns.values()))
+    process, scheduler = spawn("volunteer", hub.link), hub.coordinator.find(hub.job).scheduler
+    wait_for(lambda: any(turn.heard_at > turn.since + 1 for turn in scheduler._turns.values()))
     assert "has all the volunteers" in ask(hub, "next", hub.job)["wait"]
     process.kill()
-    monkeypatch.setattr("trainkit.federated.desk.HEARTBEAT_TIMEOUT", 0.3)
+    monkeypatch.setattr("trainkit.federated.scheduler.HEARTBEAT_TIMEOUT", 0.3)
     assert "ticket" in ask(hub, "next", hub.job, patience=10)

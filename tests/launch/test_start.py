@@ -38,8 +38,8 @@ def test_a_run_leaves_the_documented_folder(tiny):
     assert [row["step"] for row in run.metrics() if "val_loss" in row] == [10, 20]
     assert "step 10  val_loss" in (run.path / "log.txt").read_text()
 
-    generation = run.path / "checkpoints" / (run.path / "checkpoints/CURRENT").read_text().strip()
-    receipt = strict_json((generation / "receipt.json").read_text())
+    checkpoint = run.path / "checkpoints" / (run.path / "checkpoints/CURRENT").read_text().strip()
+    receipt = strict_json((checkpoint / "receipt.json").read_text())
     assert set(receipt["files"]) == {
         "model.safetensors",
         "optimizer.safetensors",
@@ -47,10 +47,10 @@ def test_a_run_leaves_the_documented_folder(tiny):
         "prompting.json",
         "checkpoint.json",
     }
-    assert all(trainkit.sha256_file(generation / name) == sha256 for name, sha256 in receipt["files"].items())
+    assert all(trainkit.sha256_file(checkpoint / name) == sha256 for name, sha256 in receipt["files"].items())
     assert result.weights_sha256 == receipt["files"]["model.safetensors"] == manifest["weights_sha256"]
     assert receipt["labelSchemaSha256"] == receipt["files"]["tokenizer.json"]
-    assert "model.layers.0.self_attn.q_proj.weight" in safetensors.torch.load_file(generation / "model.safetensors")
+    assert "model.layers.0.self_attn.q_proj.weight" in safetensors.torch.load_file(checkpoint / "model.safetensors")
 
 
 def test_each_evaluation_stores_continuations_of_the_same_validation_prompts(tiny):
@@ -98,7 +98,7 @@ def test_early_stopping_ends_after_patience_and_keeps_the_best(tiny):
     run = RunFolder(result.run_dir)
     best = min((row["val_loss"], row["step"]) for row in run.metrics()[:-1] if "val_loss" in row)[1]
     assert (result.state, result.step, result.figures["val_tokens"]) == ("completed", best + 3 * 4, 89)
-    assert [generation.step for generation in run.store.generations()] == [best, result.step]
+    assert [checkpoint.step for checkpoint in run.store.checkpoints()] == [best, result.step]
     paused = trainkit.train(tiny, [*overrides, "train.eval_examples=2"], stop_at=best + 5)
     assert trainkit.resume(paused).weights_sha256 == result.weights_sha256
 

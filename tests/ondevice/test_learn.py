@@ -9,12 +9,12 @@ import pytest
 import trainkit
 from tests.helpers import table_rows
 from tests.ondevice.conftest import rotated, write_samples
-from trainkit.data.labelled import Codebook
+from trainkit.data.labelled import Processor
+from trainkit.ondevice.finetune import objections
 from trainkit.ondevice.outcome import explanation, score_table
-from trainkit.ondevice.teach import objections
 from trainkit.tasks.classify import Classification
 
-ACCURACY = Classification(Codebook(["a", "b"], {})).describe().main_metric
+ACCURACY = Classification(Processor(["a", "b"], {})).describe().main_metric
 
 
 def accuracy(cli, run, pictures, labels):

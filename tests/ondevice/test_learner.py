@@ -190,7 +190,7 @@ def test_restoring_goes_to_any_generation_deletes_none_and_refuses_the_unfit(pla
             assert torch.equal(learner.infer(X), candidate)
         learner.restore(RunFolder(plants).store.current().path)
         assert torch.equal(learner.infer(X), outputs[names[0]])
-    assert len(RunFolder(learner.run_dir).store.generations()) == 7
+    assert len(RunFolder(learner.run_dir).store.checkpoints()) == 7
 
 
 def test_threads_take_turns(plants):
@@ -226,7 +226,7 @@ def test_killed_and_reopened_it_ends_as_an_unbroken_one(plants, spawn, monkeypat
         process.kill()
         process.wait()
         [run] = map(RunFolder, Path("killed").iterdir())
-        assert acknowledged in [generation.name for generation in run.store.line()]
+        assert acknowledged in [generation.name for generation in run.store.lineage()]
     end = run.store.current().step + 40
     for runs in ("killed", "unbroken"):
         monkeypatch.setattr(sys, "argv", ["", str(plants), runs, str(end)])

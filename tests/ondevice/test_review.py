@@ -8,15 +8,15 @@ from tests.helpers import table_rows, table_text
 from tests.ondevice.conftest import rows_inbox, write_samples
 from trainkit.config.schema import DataConfig
 from trainkit.ondevice.app import review_app
+from trainkit.ondevice.finetune import LearnOptions
 from trainkit.ondevice.inbox import Inbox
 from trainkit.ondevice.review import Review
-from trainkit.ondevice.teach import Lesson
 from trainkit.runs.folder import RunFolder
 
 
 def test_rows_are_reviewed_and_the_reviews_are_samples_for_learn(plants, host, cli):
     Path("inbox.csv").write_text(table_text([row[:3] for row in table_rows(70)[:1] + table_rows(70)[61:]], ";"))
-    with Review(RunFolder(plants), Path("inbox.csv").absolute(), Lesson()) as review:
+    with Review(RunFolder(plants), Path("inbox.csv").absolute(), LearnOptions()) as review:
         client = host(lambda address: review_app(review, address, None))
         item = client.get("/api/state").json()["queue"][0]
         assert list(item["row"]) == ["height", "leaves", "soil"]
@@ -41,7 +41,7 @@ def test_a_tables_decimal_mark_is_settled_in_the_inbox_and_never_guessed(plants,
     assert "data.encoding" in cli(*serving, status=2).err
     assert "data.decimal" in cli(*serving, "data.encoding=cp1252", status=2).err
     with Review(
-        RunFolder(plants), Path("inbox.csv"), Lesson(), ["data.encoding=cp1252", "data.decimal=comma"]
+        RunFolder(plants), Path("inbox.csv"), LearnOptions(), ["data.encoding=cp1252", "data.decimal=comma"]
     ) as review:
         assert review.state()["queue"][0]["row"] == {"height": "1234", "leaves": "3", "soil": "löss"}
 
@@ -50,7 +50,7 @@ def test_a_picture_that_was_replaced_since_it_was_shown_takes_no_label(deployed,
     run, pictures, labels = deployed
     write_samples("inbox", pictures[:2], labels[:2])
     monkeypatch.setattr("trainkit.ondevice.review.LOOK_EVERY", 3600)
-    with Review(RunFolder(run), Path("inbox"), Lesson()) as review:
+    with Review(RunFolder(run), Path("inbox"), LearnOptions()) as review:
         shown, other = review.state()["queue"]
         Path("inbox", shown["name"]).write_bytes(Path("inbox", other["name"]).read_bytes())
         assert review.picture(shown["key"]) is None
@@ -59,7 +59,7 @@ def test_a_picture_that_was_replaced_since_it_was_shown_takes_no_label(deployed,
 
 
 def test_only_the_review_that_a_reviewer_saw_is_replaced_and_a_repeat_is_harmless(plants, host):
-    with Review(RunFolder(plants), rows_inbox(), Lesson()) as review:
+    with Review(RunFolder(plants), rows_inbox(), LearnOptions()) as review:
         client, key = host(lambda address: review_app(review, address, None)), review.state()["queue"][0]["key"]
 
         def send(label, review_id, replaces):

@@ -17,8 +17,8 @@ from tests.browser import Person, cut_off, until
 from tests.helpers import announced, table_text
 from tests.ondevice.conftest import rotated, rows_inbox, write_samples
 from trainkit.ondevice.app import review_app
+from trainkit.ondevice.finetune import LearnOptions
 from trainkit.ondevice.review import Review
-from trainkit.ondevice.teach import Lesson
 from trainkit.runs.folder import RunFolder
 
 LONG_HEADER = "what_was_the_total_household_income_before_taxes_in_24"
@@ -38,7 +38,7 @@ def serve(host, monkeypatch):
     with ExitStack() as stack:
 
         def start(run, inbox):
-            review = stack.enter_context(Review(RunFolder(run), Path(inbox).absolute(), Lesson(epochs=20)))
+            review = stack.enter_context(Review(RunFolder(run), Path(inbox).absolute(), LearnOptions(epochs=20)))
             return review, host(lambda address: review_app(review, address, None)).base_url
 
         yield start
@@ -309,7 +309,7 @@ def test_a_bad_row_is_never_taken_for_all_reviewed(plants, serve, visit):
 def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_emptied(deployed, serve, person):
     run, images, labels = deployed
     write_samples("inbox", images[:3], labels[:3])
-    with Review(RunFolder(run), Path("inbox"), Lesson(epochs=1, tolerance=1)) as review:
+    with Review(RunFolder(run), Path("inbox"), LearnOptions(epochs=1, tolerance=1)) as review:
         for item in review.state()["queue"]:
             review.record(item["key"], "3")
         assert review.learn()["promoted"]

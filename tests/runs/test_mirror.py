@@ -41,7 +41,7 @@ def test_a_run_is_restored_from_a_folder_and_ends_as_an_unbroken_one(tiny, cli):
     report = cli("resume", "backup", "--json").json
     assert (report["weights_sha256"], report["run_dir"]) == (expected, str(paused.run_dir))
     copy = RunFolder(Path("backup", paused.run_dir.name))
-    assert (copy.state, [generation.step for generation in copy.store.generations()]) == ("completed", [20])
+    assert (copy.state, [checkpoint.step for checkpoint in copy.store.checkpoints()]) == ("completed", [20])
     cli("verify", copy.path)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import Crash, Saboteur, flip_byte
 from trainkit import InputError, TrainkitError
-from trainkit.runs.generation import Binding
+from trainkit.runs.checkpoint import Binding
 from trainkit.runs.store import Store
 
 BINDING = Binding("model", "labels")
@@ -24,19 +24,19 @@ def save(store, step, score=None, keep="all"):
         (folder / "model.safetensors").write_bytes(b"weights of %d" % step)
         (folder / "optimizer.safetensors").write_bytes(b"moments")
 
-    generation = store.save(step, write, {"score": score}, "data")
+    checkpoint = store.save(step, write, {"score": score}, "data")
     store.prune(keep)
-    return generation
+    return checkpoint
 
 
-def steps(generations):
-    return [generation.step for generation in generations]
+def steps(checkpoints):
+    return [checkpoint.step for checkpoint in checkpoints]
 
 
 def test_pruning_orders_by_number_and_spares_the_best(store):
     for step, score in [(9700, 3.0), (9800, 1.0), (9900, 2.0), (10000, 2.0), (10100, None)]:
         save(store, step, score, keep=2)
-    assert steps(store.generations()) == [9800, 10000, 10100]
+    assert steps(store.checkpoints()) == [9800, 10000, 10100]
     assert (store.find("best").step, store.find("current").step) == (9800, 10100)
 
 
@@ -46,9 +46,9 @@ def test_after_a_rollback_the_new_line_counts_and_nothing_set_aside_is_deleted(s
     store.move_to(store.find(100))
     for step, score in [(200, 2.5), (300, 2.6), (400, 2.7), (500, 2.8)]:
         newest = save(store, step, score, keep=2)
-    assert steps(store.line()) == [500, 400, 200]
+    assert steps(store.lineage()) == [500, 400, 200]
     assert (store.find("best").step, store.find(400).sequence, newest.sequence) == (200, 6, 7)
-    assert steps(store.generations()) == [400, 700, 200, 400, 500]
+    assert steps(store.checkpoints()) == [400, 700, 200, 400, 500]
     with pytest.raises(InputError, match=r"200, 400, 500.*000003-step700"):
         store.find(700)
 
@@ -70,7 +70,7 @@ def test_a_failure_at_any_file_operation_of_a_save_loses_nothing(store, monkeypa
             except type(error):
                 pass
         assert not store.pointer_is_damaged()
-        assert all(not generation.problems(BINDING) for generation in store.generations())
+        assert all(not checkpoint.problems(BINDING) for checkpoint in store.checkpoints())
         store.recover()
         step = store.current().step if store.current() else 0
         assert step in ([earlier + 1] if acknowledged else [earlier, earlier + 1])
@@ -84,13 +84,13 @@ def test_a_failure_at_any_file_operation_of_a_save_loses_nothing(store, monkeypa
 
 
 def test_a_flip_of_any_byte_of_the_receipt_is_noticed(store):
-    generation = save(store, 1)
-    receipt = generation.path / "receipt.json"
+    checkpoint = save(store, 1)
+    receipt = checkpoint.path / "receipt.json"
     for position in range(receipt.stat().st_size):
         flip_byte(receipt, position)
-        assert generation.problems(BINDING), position
+        assert checkpoint.problems(BINDING), position
         flip_byte(receipt, position)
-    assert not generation.problems(BINDING)
+    assert not checkpoint.problems(BINDING)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json", "receipt.json"])
@@ -113,31 +113,31 @@ def test_a_damaged_pointer_is_reported_and_the_newest_generation_taken(store, ca
 
 
 def test_a_generation_of_another_model_or_tokenizer_is_refused(store):
-    generation = save(store, 1)
+    checkpoint = save(store, 1)
     with pytest.raises(TrainkitError, match="another model"):
-        generation.check(Binding("other", "labels"))
+        checkpoint.check(Binding("other", "labels"))
     with pytest.raises(TrainkitError, match="another tokenizer"):
-        generation.check(Binding("model", "other"))
+        checkpoint.check(Binding("model", "other"))
 
 
 @pytest.mark.parametrize("name", ["../CURRENT", "/outside", "link"])
 def test_a_path_that_leaves_the_generation_is_refused(store, name):
-    generation = save(store, 1)
-    (generation.path / "link").symlink_to(store.path / "CURRENT")
-    receipt = generation.receipt()
+    checkpoint = save(store, 1)
+    (checkpoint.path / "link").symlink_to(store.path / "CURRENT")
+    receipt = checkpoint.receipt()
     receipt["files"][name] = "0" * 64
-    Path(generation.path, "receipt.json").write_text(json.dumps(receipt))
+    Path(checkpoint.path, "receipt.json").write_text(json.dumps(receipt))
     with pytest.raises(TrainkitError, match="leaves the generation"):
-        generation.check(BINDING)
+        checkpoint.check(BINDING)
 
 
 def test_a_reader_whose_generation_is_pruned_takes_the_next(store):
     save(store, 1)
 
-    def load(generation):
-        if generation.step == 1:
+    def load(checkpoint):
+        if checkpoint.step == 1:
             save(store, 2, keep=1)
-        return (generation.path / "model.safetensors").read_bytes()
+        return (checkpoint.path / "model.safetensors").read_bytes()
 
     assert store.read("current", load) == b"weights of 2"
 
@@ -149,7 +149,7 @@ def test_a_reader_that_a_save_overtakes_finds_no_damage(store, monkeypatch):
     def overtaken():
         monkeypatch.undo()
         save(store, 2, keep=1)
-        return reader.generations()
+        return reader.checkpoints()
 
     monkeypatch.setattr(reader, "generations", overtaken)
     assert not reader.pointer_is_damaged()

@@ -15,7 +15,7 @@ from PIL import Image
 import trainkit
 from tests.helpers import table_text, wait_for
 from tests.pretrained import greedy, oracle
-from trainkit.serving.replies import Stops
+from trainkit.serving.replies import StopStrings
 
 ASKED = [{"role": "user", "content": "the cat"}]
 
@@ -72,7 +72,7 @@ def test_stops_seeds_choices_and_biases(tiny, head, pretrained):
 
 @given(st.lists(st.text("ab", max_size=4), max_size=8), st.lists(st.text("ab", min_size=1, max_size=4), max_size=1))
 def test_a_stop_string_is_found_however_the_text_is_cut(pieces, strings):
-    stops, shown = Stops(strings), ""
+    stops, shown = StopStrings(strings), ""
     for piece in pieces:
         shown += "" if stops.has_hit else stops.add(piece)
     assert shown + stops.held == ("".join(pieces).partition(strings[0])[0] if strings else "".join(pieces))

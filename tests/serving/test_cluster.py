@@ -23,9 +23,9 @@ from tests.helpers import COMMAND, announced, flip_byte, wait_for
 from tests.pretrained import greedy, oracle
 from tests.serving.conftest import TOKEN, Head
 from trainkit import InputError, TrainkitError
-from trainkit.serving import link, stage
-from trainkit.serving.journey import Journey
+from trainkit.serving import connection, stage
 from trainkit.serving.placement import HEAD, DoesNotFit, Sizes, place
+from trainkit.serving.session import Session
 from trainkit.serving.worker import Worker
 
 LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
@@ -34,14 +34,14 @@ LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
 @pytest.fixture
 def midway(monkeypatch):
     """Takes something to do once, before the tenth token from now. A client that did it might lag behind the head."""
-    next_token, plan = Journey.next_token, []
+    next_token, plan = Session.next_token, []
 
     async def interrupted(*arguments):
         if plan:
             plan.pop(0)()
         return await next_token(*arguments)
 
-    monkeypatch.setattr(Journey, "next_token", interrupted)
+    monkeypatch.setattr(Session, "next_token", interrupted)
     yield lambda action: plan.extend([lambda: None] * 9 + [action])
     assert not plan
 
@@ -170,7 +170,7 @@ def test_a_worker_whose_disk_fails_is_left_out(pretrained, head, join):
     served.wait_for("good")
     Path("disk-bad").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainkit.serving.shelf.Shelf.add", lambda *_: Path("/dev/full").write_bytes(b"x"))
+        patch.setattr("trainkit.serving.weight_cache.WeightCache.add", lambda *_: Path("/dev/full").write_bytes(b"x"))
         bad = join(served, "bad")
         wait_for(lambda: bad.stage)
         assert served.text() == expected
@@ -208,7 +208,7 @@ def test_spans_do_not_depend_on_who_dialled_first_and_a_stuck_worker_is_left_out
     join(served, "a")
     served.wait_for("a", "b")
     assert served.spans() == {"a": [0, 2], "b": [2, 4]}
-    monkeypatch.setattr(link, "STUCK", 2.0)
+    monkeypatch.setattr(connection, "STUCK", 2.0)
     monkeypatch.setattr(stuck.stage, "forward", lambda _, x, *__: (released.wait(60), x)[1])
     assert (served.text(), served.spans()) == (expected, {"a": [0, 4]})
     released.set()

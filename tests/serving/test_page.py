@@ -24,8 +24,8 @@ from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import TOKEN
 from trainkit.serving import app
-from trainkit.serving.journey import Journey
 from trainkit.serving.served import Options, opened
+from trainkit.serving.session import Session
 from trainkit.serving.worker import Worker
 from trainkit.tasks.classify import Classification
 from trainkit.web.address import Address
@@ -76,7 +76,7 @@ def trained(folder, data):
 @pytest.fixture
 def pace(monkeypatch):
     """The server writes only as many more tokens as `pace.tokens` allows."""
-    next_token = Journey.next_token
+    next_token = Session.next_token
 
     async def paced(*arguments):
         while paced.tokens <= 0:
@@ -85,7 +85,7 @@ def pace(monkeypatch):
         return await next_token(*arguments)
 
     paced.tokens = 0
-    monkeypatch.setattr(Journey, "next_token", paced)
+    monkeypatch.setattr(Session, "next_token", paced)
     yield paced
     paced.tokens = math.inf
 

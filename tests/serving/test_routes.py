@@ -9,7 +9,7 @@ from fastapi import FastAPI
 
 from tests.helpers import wait_for
 from tests.serving.conftest import TOKEN
-from trainkit.serving import roster, testmodel
+from trainkit.serving import testmodel, worker_registry
 from trainkit.serving.app import worker_app
 from trainkit.serving.worker import Worker
 
@@ -64,7 +64,7 @@ def test_workers_are_listed_until_they_fall_silent(head, join, monkeypatch):
 
     wait_for(lambda: listed().keys() == {"old", "dialled"})
     assert listed()["old"].keys() >= {"worker_id", "url", "info", "registered_at", "last_seen", "status"}
-    monkeypatch.setattr(roster, "SILENCE", 0)
+    monkeypatch.setattr(worker_registry, "SILENCE", 0)
     assert list(listed()) == ["dialled"]
     assert served.http.post("/api/heartbeat", json={"worker_id": "old"}).json() == {"success": False}
 

@@ -14,7 +14,7 @@ from trainkit.studies.sweep import device_share
 def test_values_split_at_commas_outside_brackets_and_quotes():
     axes = grid.axes(["model.hidden=[8],[8, 8]", "notes='a,b',it's", "seed=0,1"])
     assert axes == {"model.hidden": ["[8]", "[8, 8]"], "notes": ["'a,b'", "it's"], "seed": ["0", "1"]}
-    assert [point["seed"] for point in grid.points(axes)] == ["0"] * 4 + ["1"] * 4
+    assert [trial["seed"] for trial in grid.trials(axes)] == ["0"] * 4 + ["1"] * 4
     for bad in (["seed"], ["seed=0,"], ["seed=0", "seed=1"], [f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcde"]):
         with pytest.raises(InputError):
             grid.axes(bad)

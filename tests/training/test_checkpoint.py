@@ -109,7 +109,7 @@ def test_two_failed_saves_in_a_row_at_any_operations_leave_a_matching_pair(monke
 def test_a_run_and_its_generations_load_too(tiny):
     result = trainkit.train(tiny)
     model = trainkit.load(result).model
-    generation = sorted(result.run_dir.glob("checkpoints/*-step20"))[0]
-    assert {load_checkpoint(path, model)["weights_sha256"] for path in (result, generation)} == {result.weights_sha256}
+    checkpoint = sorted(result.run_dir.glob("checkpoints/*-step20"))[0]
+    assert {load_checkpoint(path, model)["weights_sha256"] for path in (result, checkpoint)} == {result.weights_sha256}
     with pytest.raises(trainkit.InputError, match="sealed"):
-        save_checkpoint(generation, model, {})
+        save_checkpoint(checkpoint, model, {})

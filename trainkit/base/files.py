@@ -21,7 +21,7 @@ Stamp = tuple[int, int]
 UNFINISHED = ".tmp-"  # starts the name of whatever is still being written, or is being deleted
 
 
-def aside(path: Path) -> Path:
+def scratch_path(path: Path) -> Path:
     """An unused name beside `path` that readers know to ignore. It names this process, for `remove_abandoned`."""
     return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{os.getpid()}@{_host_id()}-{path.name[:80]}")
 
@@ -71,7 +71,7 @@ def rename(source: Path, target: Path, durable: bool = True) -> None:
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path. The file or folder that the block writes there becomes `path`, whole or not at all."""
-    scratch = aside(path)
+    scratch = scratch_path(path)
     try:
         yield scratch
         if durable:
@@ -141,7 +141,7 @@ def make_folder(path: Path) -> None:
 def remove(path: Path) -> None:
     """Delete a file or a folder. A folder is renamed first, so nobody ever sees half of it."""
     if path.is_dir() and not path.is_symlink():
-        doomed = path if path.name.startswith(UNFINISHED) else _in_turn(lambda: path.replace(aside(path)))
+        doomed = path if path.name.startswith(UNFINISHED) else _in_turn(lambda: path.replace(scratch_path(path)))
         shutil.rmtree(doomed)
     else:
         path.unlink(missing_ok=True)

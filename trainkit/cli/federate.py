@@ -15,7 +15,7 @@ from trainkit.runs.locate import runs_root
 
 job_app = typer.Typer(help="Manage a coordinator's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
-JobName = Annotated[str | None, typer.Argument(metavar="[JOB]", help="An id or a unique prefix. Left out: the newest.")]
+JobName = Annotated[str | None, typer.Argument(metavar="[JOB]", help="An id or a unique prefix. Default: the newest.")]
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TRAINKIT_COORDINATOR", help="The coordinator.")]
 _USUAL_URL = f"http://127.0.0.1:{COORDINATOR_PORT}"
 
@@ -23,7 +23,7 @@ _USUAL_URL = f"http://127.0.0.1:{COORDINATOR_PORT}"
 def aggregate(
     run: RunName = None,
     number: Annotated[
-        int | None, typer.Option("--round", metavar="N", min=0, help="From 0. Left out: the last closed.")
+        int | None, typer.Option("--round", metavar="N", min=0, help="From 0. Default: the last closed.")
     ] = None,
     trust_code: TrustCode = False,
     runs: Runs = None,
@@ -55,15 +55,15 @@ def aggregate(
     for refused in report["refused"]:
         print(f"refused {printable(refused['user'])}: {refused['refusal']}")
     print(f"\nWorked out again from the stored updates, the weights are as recorded:\n  {report['weights_sha256']}")
-    return print(f"They score: {output.figures(report)}")
+    return print(f"They score: {output.metrics(report)}")
 
 
 def volunteer(
     link: Annotated[str, typer.Argument(metavar="URL", help="The invite link, in quotes.", show_default=False)],
     overrides: Overrides = None,
-    job: Annotated[str | None, typer.Option(metavar="ID", help="Left out: the link's, or the newest running.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="ID", help="Default: the link's, or the newest running.")] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="What others see. Left out: a random one.")
+        str | None, typer.Option("--name", metavar="NAME", help="What others see. Default: a random one.")
     ] = None,
     rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Leave after this many receipts.")] = None,
     trust_code: TrustCode = False,
@@ -73,14 +73,14 @@ def volunteer(
     from trainkit.federated.volunteering import joined
 
     user = name or f"volunteer-{os.urandom(2).hex()}"
-    with joined(link, job, user, overrides or [], trust_code) as (lender, job_id):
-        receipts = list(itertools.islice(lender.receipts(), rounds))
+    with joined(link, job, user, overrides or [], trust_code) as (volunteer_client, job_id):
+        receipts = list(itertools.islice(volunteer_client.receipts(), rounds))
     if as_json:
-        traffic = {"bytes_sent": lender.bytes_sent, "bytes_received": lender.bytes_received}
+        traffic = {"bytes_sent": volunteer_client.bytes_sent, "bytes_received": volunteer_client.bytes_received}
         return output.print_json(
-            {"job": job_id, "status": lender.status, "user": user, "receipts": receipts, **traffic}
+            {"job": job_id, "status": volunteer_client.status, "user": user, "receipts": receipts, **traffic}
         )
-    return print(f"Thank you: {units.plural(len(receipts), 'update')} counted. The job is {lender.status}.")
+    return print(f"Thank you: {units.plural(len(receipts), 'update')} counted. The job is {volunteer_client.status}.")
 
 
 @job_app.command()
@@ -137,9 +137,9 @@ def ls(url: Url = _USUAL_URL, as_json: Json = False) -> None:
 
 @job_app.command()
 def invite(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Left out: the link holds for every job.")] = None,
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Default: the link holds for every job.")] = None,
     days: Annotated[
-        float | None, typer.Option(metavar="N", min=1e-6, max=36500, help="Left out: it never expires.")
+        float | None, typer.Option(metavar="N", min=1e-6, max=36500, help="Default: it never expires.")
     ] = None,
     url: Url = _USUAL_URL,
     as_json: Json = False,

@@ -16,7 +16,7 @@ Deployed = Annotated[
 Trainable = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Train only these parameters. Give it once for each.")
 ]
-Rate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="From 1e-6 to 1. Left out: 1e-3.")]
+Rate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="From 1e-6 to 1. Default: 1e-3.")]
 Epochs = Annotated[float, typer.Option(metavar="N", help="Passes over the new samples.")]
 Tolerance = Annotated[float, typer.Option(metavar="SHARE", help="The accuracy that a candidate may lose.")]
 TrustLabels = Annotated[bool, typer.Option("--trust-labels", help="Accept labels that the model finds most unlikely.")]
@@ -46,12 +46,12 @@ def learn(
     source = open_trained(run, runs, trust_code, "learn")
     refuse_other_keys("learn", overrides or [])
 
-    from trainkit.ondevice.teach import Lesson, learn
+    from trainkit.ondevice.finetune import LearnOptions, learn
 
     report = learn(
         source,
         samples,
-        Lesson(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
+        LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
         overrides or [],
     )
     output.print_json(report) if as_json else _print(report)

@@ -51,7 +51,7 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
     }
     typer.echo(output.table([[name, value] for name, value in facts.items() if value], heading=False))
     if report["generations"]:
-        rows = [_generation_row(generation) for generation in report["generations"]]
+        rows = [_generation_row(checkpoint) for checkpoint in report["generations"]]
         typer.echo("\n" + output.table([["CHECKPOINT", "STEP", "SCORE", "SIZE", "SAVED", ""], *rows], right=(1, 2, 3)))
     print("\n" + dump_yaml(report["config"]), end="")
     if folder.can_resume and folder.state in ("paused", "interrupted", "failed"):
@@ -118,7 +118,7 @@ def rollback(
     """Go back to an earlier checkpoint. Nothing is deleted."""
     from trainkit.runs.rollback import rollback
 
-    folder = choose_run(run, runs, lambda run: bool(run.store.line()), "run with a checkpoint")
+    folder = choose_run(run, runs, lambda run: bool(run.store.lineage()), "run with a checkpoint")
     left = folder.store.current()
     report = rollback(folder, to)
     if as_json:
@@ -158,10 +158,10 @@ def _steps(run: dict[str, Any]) -> str:
     return "/".join(f"{run[key]:,}" for key in ("step", "total_steps") if isinstance(run[key], int)) or "-"
 
 
-def _generation_row(generation: dict[str, Any]) -> list[str]:
-    marks = ", ".join(mark.replace("_", " ") for mark in ("current", "best", "set_aside") if generation[mark])
-    size, saved = units.size(generation["bytes"]), _local_time(generation["saved_at"])
-    return [generation["name"], f"{generation['step']:,}", output.number(generation["score"]), size, saved, marks]
+def _generation_row(checkpoint: dict[str, Any]) -> list[str]:
+    marks = ", ".join(mark.replace("_", " ") for mark in ("current", "best", "set_aside") if checkpoint[mark])
+    size, saved = units.size(checkpoint["bytes"]), _local_time(checkpoint["saved_at"])
+    return [checkpoint["name"], f"{checkpoint['step']:,}", output.number(checkpoint["score"]), size, saved, marks]
 
 
 def _local_time(stamp: str | None) -> str:

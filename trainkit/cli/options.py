@@ -25,7 +25,7 @@ def _complete_override(incomplete: str) -> list[str]:
     return [f"{key}=" for key in all_keys() if key.startswith(incomplete) and key not in SECTIONS]
 
 
-_RUN_HELP = "A run's folder, id or unique prefix. Left out: the newest run that fits."
+_RUN_HELP = "A run's folder, id or unique prefix. Default: the newest run that fits."
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
 Overrides = Annotated[
@@ -45,7 +45,7 @@ ModelName = Annotated[
     str | None,
     typer.Argument(
         metavar="[MODEL]",
-        help="A run, a Hub name or a Hugging Face folder. Left out: the newest run that fits.",
+        help="A run, a Hub name or a Hugging Face folder. Default: the newest run that fits.",
         autocompletion=complete_run,
     ),
 ]

@@ -19,13 +19,13 @@ _COLOURS = {
     "failed": "red",
     "damaged": "red",
 }
-_FIGURES: dict[str, Callable[[float], str]] = {
+_FORMATS: dict[str, Callable[[float], str]] = {
     "val_acc": "accuracy {:.2%}".format,
     "val_perplexity": lambda value: f"perplexity {units.number(value, 2)}",
     "val_bits_per_byte": lambda value: f"{units.number(value, 3)} bits per byte",
 }
 _BASELINE = "val_baseline_"
-_NOT_FIGURES = ("val_loss", "val_step", "val_tokens", "val_examples")
+_NOT_METRICS = ("val_loss", "val_step", "val_tokens", "val_examples")
 
 
 def print_json(value: Mapping[str, Any]) -> None:
@@ -60,14 +60,14 @@ def number(value: Any) -> str:
     return units.number(value) if isinstance(value, float | int) else "-"
 
 
-def figures(values: Mapping[str, Any], label: str = "validation") -> str:
+def metrics(values: Mapping[str, Any], label: str = "validation") -> str:
     shown, baseline = list[str](), list[str]()
     for name, value in values.items():
-        if not name.startswith("val_") or name in _NOT_FIGURES or value is None:
+        if not name.startswith("val_") or name in _NOT_METRICS or value is None:
             continue
         if name.startswith(_BASELINE):
             baseline.append(f"{name.removeprefix(_BASELINE)} {units.significant(value)}")
         else:
-            shown.append(_FIGURES[name](value) if name in _FIGURES else f"{name[4:]} {units.significant(value)}")
+            shown.append(_FORMATS[name](value) if name in _FORMATS else f"{name[4:]} {units.significant(value)}")
     details = ", ".join(shown) + (f"; always guessing the mean: {', '.join(baseline)}" if baseline else "")
     return f"{label} loss {number(values['val_loss'])}" + (f"  ({details})" if details else "")

@@ -32,8 +32,8 @@ app = typer.Typer(
 def _by_itself(
     context: typer.Context,
     runs: Runs = None,
-    host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Left out: 127.0.0.1.")] = None,
-    port: Annotated[int | None, typer.Option(metavar="N", help="Left out: 8008.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 8008.")] = None,
     public_url: PublicUrl = None,
     no_browser: NoBrowser = False,
 ) -> None:
@@ -147,16 +147,16 @@ def review(
     source, address = open_trained(run, runs, trust_code, "serve review"), Address.bind(host, port, public_url)
 
     from trainkit.ondevice.app import review_app
+    from trainkit.ondevice.finetune import LearnOptions
     from trainkit.ondevice.review import Review
-    from trainkit.ondevice.teach import Lesson
     from trainkit.web.server import serve, token_for, with_token
 
     with address.listener:
-        lesson, token = (
-            Lesson(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
+        options, token = (
+            LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
             token_for(address),
         )
-        with Review(source, inbox.expanduser().absolute(), lesson, overrides or []) as opened:
+        with Review(source, inbox.expanduser().absolute(), options, overrides or []) as opened:
             signal = serve(review_app(opened, address, token), address, "Review", with_token(token), not no_browser)
     raise typer.Exit(128 + signal)
 

@@ -16,7 +16,7 @@ from trainkit.cli.options import Checkpoint, Device, Host, ModelName, NoBrowser,
 NODE_PORT = 7860
 
 Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="For weights and caches, as in 4GB. Left out: 80% of what is free.")
+    str | None, typer.Option(metavar="SIZE", help="For weights and caches, as in 4GB. Default: 80% of what is free.")
 ]
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", envvar="NODE_ID", help="What the head calls it.")]
 
@@ -26,10 +26,10 @@ def model(
     memory: Memory = None,
     workers: Annotated[int, typer.Option(metavar="N", min=0, help="Load no layer until this many have joined.")] = 0,
     context: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Tokens in a request. Left out: the model's, up to 8192.")
+        int | None, typer.Option(metavar="N", min=1, help="Tokens in a request. Default: the model's, up to 8192.")
     ] = None,
     cache_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Tokens of all running requests together. Left out: 8192.")
+        int | None, typer.Option(metavar="N", min=1, help="Tokens of all running requests together. Default: 8192.")
     ] = None,
     max_requests: Annotated[int, typer.Option(metavar="N", min=1, help="Running and waiting; more get 429.")] = 32,
     timeout: Annotated[float, typer.Option(metavar="S", min=1, max=3600, help="A worker's longest silence.")] = 10,
@@ -67,12 +67,12 @@ def worker(
     memory: Memory = None,
     name: Name = None,
     cache: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For its weights. Left out: layers/ in the data folder.")
+        Path | None, typer.Option(metavar="DIR", help="For its weights. Default: layers/ in the data folder.")
     ] = None,
     device: Device = "auto",
     host: Host = "127.0.0.1",
     port: Annotated[
-        int | None, typer.Option(metavar="N", help="For its status page and the test model. Left out: it opens none.")
+        int | None, typer.Option(metavar="N", help="For its status page and the test model. Default: it opens none.")
     ] = None,
     public_url: PublicUrl = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", hidden=True)] = False,  # it never opens one

@@ -50,24 +50,24 @@ def sweep(
 
     if plot:
         report.check_plot_path(plot)
-    points = sweep.plan(config, axes, runs_root(runs))
-    signal = sweep.run_all(points, runs_root(runs), jobs)
-    comparison = compare([point.run for point in points if point.run], metric)
+    trials = sweep.plan(config, axes, runs_root(runs))
+    signal = sweep.run_all(trials, runs_root(runs), jobs)
+    comparison = compare([trial.run for trial in trials if trial.run], metric)
     if as_json:
         outcomes = [
-            {"point": point.label, "run_dir": point.run and point.run.path, "outcome": sweep.outcome(point)}
-            for point in points
+            {"point": trial.label, "run_dir": trial.run and trial.run.path, "outcome": sweep.outcome(trial)}
+            for trial in trials
         ]
         output.print_json(comparison.to_dict() | {"points": outcomes})
     elif comparison.groups:
         print(file=sys.stderr)
         _print(comparison)
     _draw(comparison, plot)
-    if unsettled := sum(not sweep.is_settled(point) for point in points):
+    if unsettled := sum(not sweep.is_settled(trial) for trial in trials):
         print(
-            f"{unsettled:,} of {len(points):,} points are unfinished. The same command continues them.", file=sys.stderr
+            f"{unsettled:,} of {len(trials):,} points are unfinished. The same command continues them.", file=sys.stderr
         )
-    failed = any(point.error for point in points) or not (unsettled or any(group.values for group in comparison.groups))
+    failed = any(trial.error for trial in trials) or not (unsettled or any(group.values for group in comparison.groups))
     raise typer.Exit(128 + signal if signal else int(failed))
 
 
@@ -76,7 +76,7 @@ def compare(
         list[str] | None,
         typer.Argument(
             metavar="[RUN]...",
-            help="Folders, ids, or prefixes of any number of ids. Left out: all.",
+            help="Folders, ids, or prefixes of any number of ids. Default: all.",
             autocompletion=complete_run,
         ),
     ] = None,
@@ -145,7 +145,7 @@ def reproduce(
 
 def _print(comparison: "Comparison") -> None:
     from trainkit.studies.report import rows
-    from trainkit.studies.sketch import sketch
+    from trainkit.studies.terminal_plot import terminal_plot
 
     table = rows(comparison)
     typer.echo(output.table(table, right=(0, *range(len(table[0]) - 4, len(table[0]) - 1))))
@@ -153,7 +153,7 @@ def _print(comparison: "Comparison") -> None:
         print("A verdict sets a row against the best: Welch's t-test over the seeds, at 95%.")
     for warning in comparison.warnings:
         typer.secho(warning, fg="yellow")
-    if curves := sketch(comparison, width=min(80, max(30, shutil.get_terminal_size().columns - 12))):
+    if curves := terminal_plot(comparison, width=min(80, max(30, shutil.get_terminal_size().columns - 12))):
         print(f"\n{curves}")
 
 

@@ -132,7 +132,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         yield f"Paused at {unit} {result.step:,} of {config.last_step:,}, and saved. Continue with:"
         yield f"  {command('resume', run.path, *ranks)}"
         return
-    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.figures(result.to_dict())}"
+    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.metrics(result.to_dict())}"
     verb, *arguments = task_kind(config.task_kind).next_command
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()

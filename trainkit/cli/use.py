@@ -65,7 +65,7 @@ def evaluate(
         return output.print_json(report)
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
     label = f"{data}:" if data else {"val": "validation", "test": "test"}[split]
-    print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, output.figures(report, label)]))
+    print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, output.metrics(report, label)]))
     return _print_classes(report) if "confusion" in report else None
 
 

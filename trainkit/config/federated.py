@@ -11,10 +11,10 @@ DEFAULT_DEADLINE = 180.0  # seconds
 
 class FederatedConfig(Section):
     volunteers: Count = key(4, "How many `run` and `resume` simulate. A coordinator takes all who come.", le=256)
-    k: Count = derived("Accepted updates that close a round. Left out: `volunteers`.", le=1000)
-    rounds: Count = derived("Left out: what `train.steps` comes to, or 20.", le=99_999)
+    k: Count = derived("Accepted updates that close a round. Default: `volunteers`.", le=1000)
+    rounds: Count = derived("Default: what `train.steps` comes to, or 20.", le=99_999)
     local_steps: Count = key(20, "Steps that a volunteer makes in a round, each of `train.batch` examples.", le=10**6)
-    shards: Count = derived("The parts that the training data is cut into. Left out: `k`.", le=10**5)
+    shards: Count = derived("The parts that the training data is cut into. Default: `k`.", le=10**5)
     deadline: Positive | None = key(
         None,
         "Seconds after its first update at which a round closes with what it has. Default: 180, or 5 seconds after "
@@ -30,7 +30,7 @@ class FederatedConfig(Section):
         True, "Score each update, and refuse one that is much worse than the weights it came from."
     )
     keep_rounds: Count | Literal["all"] | None = key(
-        None, "Newest rounds that keep what `aggregate` needs to work them out again; or `all`. Left out: 2 GB of them."
+        None, "Newest rounds that keep what `aggregate` needs to work them out again; or `all`. Default: 2 GB of them."
     )
 
     @property

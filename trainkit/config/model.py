@@ -29,9 +29,9 @@ TUNING = ("pretrained", "revision", "sha256", "lora", "trainable")
 
 class Lora(Section):
     rank: Count = key(8, "The adapters' rank.", le=4096)
-    alpha: Positive | None = key(None, "An adapter's output is scaled by alpha / rank. Left out: twice the rank.")
+    alpha: Positive | None = key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.")
     dropout: BelowOne = key(0.0, "On the adapters' inputs.")
-    targets: Names | None = key(None, "Patterns for the layers to adapt. Left out: every linear layer but the head.")
+    targets: Names | None = key(None, "Patterns for the layers to adapt. Default: every linear layer but the head.")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -98,19 +98,19 @@ class ModelConfig(Section):
         64, "Tokens in a window. An MLP on text takes 8 unless told, and a pretrained model 512.", le=2**20
     )
     dropout: BelowOne = key(0.0, "The share of activations dropped in training.")
-    mlp_width: Count = derived("Left out: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
-    kv_heads: Count = derived("Key and value heads, shared by groups of heads. Left out: as many as `heads`.")
+    mlp_width: Count = derived("Default: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
+    kv_heads: Count = derived("Key and value heads, shared by groups of heads. Default: as many as `heads`.")
     qk_norm: bool | None = key(None, "Normalise queries and keys, as Qwen3 does.")
     rope_theta: Positive = derived("The base of the rotary positions.")
     rope_scaling: RopeScaling | None = key(None, "As in Hugging Face's configs: `linear`, `llama3` or `yarn`.")
-    head_size: Count | None = key(None, "Left out: the width over the heads.", le=2**12)
+    head_size: Count | None = key(None, "Default: the width over the heads.", le=2**12)
     biases: Literal["qkv", "attention", "mlp", "all"] | None = key(
-        None, "Which projections have biases: `qkv` as in Qwen2, `attention`, `mlp` or `all`. Left out: none."
+        None, "Which projections have biases: `qkv` as in Qwen2, `attention`, `mlp` or `all`. Default: none."
     )
-    positions: Count | None = key(None, "The longest text that the model takes. Left out: `context`.", le=2**24)
-    vocab_size: Count | None = key(None, "Rows of the embedding. Left out: the tokenizer's size.", le=2**21)
-    norm_eps: Positive | None = key(None, "Left out: 1e-6 (gpt2: 1e-5).")
-    gelu: Literal["erf", "tanh"] | None = key(None, "`tanh` is OpenAI's approximation. Left out: `erf`, the exact one.")
+    positions: Count | None = key(None, "The longest text that the model takes. Default: `context`.", le=2**24)
+    vocab_size: Count | None = key(None, "Rows of the embedding. Default: the tokenizer's size.", le=2**21)
+    norm_eps: Positive | None = key(None, "Default: 1e-6 (gpt2: 1e-5).")
+    gelu: Literal["erf", "tanh"] | None = key(None, "`tanh` is OpenAI's approximation. Default: `erf`, the exact one.")
     zero_init: bool | None = key(None, "Start output projections and the head at zero, and the rest large: for Muon.")
     bias: bool = derived("Biases in linear layers and norms.")
     tie_embeddings: bool | None = key(None, "Use the embedding matrix as the head.")

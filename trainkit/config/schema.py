@@ -58,7 +58,7 @@ MODELS = {
 
 class DataConfig(Section):
     kind: Literal["text", "tokens", "chat", "table", "images"] = key("text", "`tokens` are bins made elsewhere.")
-    path: Location | None = key(None, "A file, folder, glob or URL. Left out: the built-in corpus.")
+    path: Location | None = key(None, "A file, folder, glob or URL. Default: the built-in corpus.")
     sha256: Sha256 | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
     val_path: Location | None = key(None, "Validation data of its own, in place of `val_fraction`.")
     test_path: Location | None = key(None, "Read only by `eval --split test`.")
@@ -66,12 +66,12 @@ class DataConfig(Section):
         0.1, "Held back for validation: the tail of a text, or a share of each class.", gt=0, lt=1
     )
     val_size: Count | None = key(None, "The same as a count: characters of text, tokens of a bin, or examples.")
-    encoding: str | None = key(None, "The encoding of files with no byte-order mark. Left out: UTF-8.")
+    encoding: str | None = key(None, "The encoding of files with no byte-order mark. Default: UTF-8.")
     tokenizer: Location = derived(
         "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained`: that model's own, and its default."
     )
     vocab_size: Count = derived("For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
-    chat_template: Location | None = key(None, "A Jinja file. Left out: the pretrained model's, or a plain one.")
+    chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
     label: Location = derived("The column to predict.")
     ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
     categorical: Names | None = key(None, "Columns that are categories, whatever they look like.")
@@ -80,9 +80,9 @@ class DataConfig(Section):
     val_labels: Location | None = key(None, "The IDX label file of `val_path`.")
     test_labels: Location | None = key(None, "The IDX label file of `test_path`.")
     image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
-        None, "A side, or [height, width], for picture files. Left out: their commonest size, at most 64 a side."
+        None, "A side, or [height, width], for picture files. Default: their commonest size, at most 64 a side."
     )
-    standardise: bool | None = key(None, "Left out: each channel gets mean 0 and deviation 1. `false`: from 0 to 1.")
+    standardise: bool | None = key(None, "Default: each channel gets mean 0 and deviation 1. `false`: from 0 to 1.")
 
     KINDS: ClassVar[Kinds] = {
         "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
@@ -145,7 +145,7 @@ class OptimConfig(Section):
     kind: Literal["adamw", "muon", "sgd"] = key("adamw", "`muon` trains the blocks' matrices, and AdamW the rest.")
     lr: Positive = derived("The peak learning rate.")
     schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the rate falls to `min_ratio`.")
-    warmup: CountOrZero = derived("Steps over which the rate rises. Left out: 5% of the steps.")
+    warmup: CountOrZero = derived("Steps over which the rate rises. Default: 5% of the steps.")
     decay_fraction: float = key(
         1.0, "The rate falls over this last share of the steps, and is flat before.", gt=0, le=1
     )
@@ -155,8 +155,8 @@ class OptimConfig(Section):
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's decay rates.")
     momentum: BelowOne = derived("Nesterov momentum.")
     newton_schulz_steps: Count = derived("Iterations that orthogonalise an update.", le=20)
-    embedding_lr: Positive = derived("AdamW's peak rate on embeddings. Left out: `adamw_lr`.")
-    adamw_lr: Positive = derived("AdamW's peak rate on the head and on vectors. Left out: half of `lr`.")
+    embedding_lr: Positive = derived("AdamW's peak rate on embeddings. Default: `adamw_lr`.")
+    adamw_lr: Positive = derived("AdamW's peak rate on the head and on vectors. Default: half of `lr`.")
 
     KINDS: ClassVar[Kinds] = {
         "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
@@ -177,13 +177,13 @@ class OptimConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = derived("Optimizer steps. Left out: 2000, or what `epochs` comes to.")
+    steps: Count = derived("Optimizer steps. Default: 2000, or what `epochs` comes to.")
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
     batch: Count = key(12, "Examples a step, over all ranks and micro-batches.", le=2**24)
     micro_batch: Count | None = key(None, "The most examples in memory at once, on each rank.")
     eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
     eval_examples: Count = derived(
-        "The fixed part of the validation set scored on the way. Left out: 256 windows (pretrained: 32), or 10,000 "
+        "The fixed part of the validation set scored on the way. Default: 256 windows (pretrained: 32), or 10,000 "
         "examples.",
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
@@ -193,7 +193,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key("auto", "Of the products. Weights stay float32.")
     compile: bool = key(False, "Run the training passes through `torch.compile`.")
     deterministic: bool = key(True, "Use repeatable kernels on CUDA and under `compile`, which exact resume needs.")
-    threads: Count | None = key(None, "CPU threads on each rank. Left out: the cores, shared among the ranks.", le=1024)
+    threads: Count | None = key(None, "CPU threads on each rank. Default: the cores, shared among the ranks.", le=1024)
     tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
     parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
 
@@ -218,7 +218,7 @@ class TrainConfig(Section):
 
 class Config(Section):
     name: str = key(
-        "run", "Starts the run folder's name. Left out: the config file's name.", min_length=1, max_length=200
+        "run", "Starts the run folder's name. Default: the config file's name.", min_length=1, max_length=200
     )
     seed: CountOrZero = key(0, "All randomness is derived from it.")
     device: str = key("auto", "`auto` (cuda, then mps, then cpu), `cpu`, `mps`, `cuda` or `cuda:N`.")

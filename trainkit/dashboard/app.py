@@ -20,10 +20,10 @@ from trainkit.dashboard import samples
 from trainkit.dashboard.curves import View, curve, listed
 from trainkit.dashboard.log import Array
 from trainkit.dashboard.machine import Machine
-from trainkit.dashboard.watch import Watch, Watched
+from trainkit.dashboard.watch import RunsWatcher, WatchedRun
 from trainkit.runs.folder import STOP, RunFolder
 from trainkit.runs.locate import command, runs_root
-from trainkit.runs.manage import generations
+from trainkit.runs.manage import checkpoints
 from trainkit.runs.metrics import plain
 from trainkit.runs.predictions import MEDIA_TYPES
 from trainkit.web.address import Address
@@ -34,16 +34,16 @@ STATIC = Path(__file__).parent / "static"
 
 
 def dashboard(root: Path, machine: Machine, address: Address, token: str | None) -> FastAPI:
-    app, watch = new_app("trainkit dashboard", address, Rules(token), STATIC), Watch(root)
+    app, watch = new_app("trainkit dashboard", address, Rules(token), STATIC), RunsWatcher(root)
     start_command = _start_command(root)
 
-    def found(name: str) -> Watched:
+    def found(name: str) -> WatchedRun:
         if (run := watch.find(name)) is None:
             raise HTTPException(404, f"There is no run {name!r} in {root}.")
         return run
 
     @contextmanager
-    def opened(name: str) -> Iterator[Watched]:
+    def opened(name: str) -> Iterator[WatchedRun]:
         run = found(name)
         with run.lock:
             yield run
@@ -149,7 +149,7 @@ def _start_command(root: Path) -> str:
     return "trainkit init && " + command_line("trainkit", "run", "configs/char_lm.yaml", *options)
 
 
-def _is_cancelled(run: Watched) -> bool:
+def _is_cancelled(run: WatchedRun) -> bool:
     """A trainer takes a pause by saying so in its status, and then deleting the stop file."""
     try:
         (run.path / STOP).unlink()
@@ -159,16 +159,16 @@ def _is_cancelled(run: Watched) -> bool:
     return not run.summary["pause_taken"]
 
 
-def _saved_steps(run: Watched) -> list[int]:
+def _saved_steps(run: WatchedRun) -> list[int]:
     with suppress(OSError, TypeError):  # a damaged manifest, or a folder that is being deleted
-        return [checkpoint.step for checkpoint in run.folder.store.line()]
+        return [checkpoint.step for checkpoint in run.folder.store.lineage()]
     return []
 
 
-def _details(run: Watched) -> dict[str, Any]:
+def _details(run: WatchedRun) -> dict[str, Any]:
     kept = []
     with suppress(OSError, TypeError):
-        kept = generations(run.folder)
+        kept = checkpoints(run.folder)
     can_resume = run.folder.can_resume and run.summary["state"] in ("paused", "interrupted", "failed")
     return {
         "folder": run.path,

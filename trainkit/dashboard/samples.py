@@ -11,7 +11,7 @@ from typing import Any
 from trainkit.base.files import stamp_of
 from trainkit.dashboard.log import Log
 from trainkit.dashboard.tail import is_number
-from trainkit.dashboard.watch import Watched
+from trainkit.dashboard.watch import WatchedRun
 from trainkit.runs import predictions
 from trainkit.runs.metrics import plain
 
@@ -19,7 +19,7 @@ SHOWN = 12
 _GROUPED_BY = ("group", "reciter", "riwaya")
 
 
-def draw(run: Watched, seed: int) -> dict[str, Any]:
+def draw(run: WatchedRun, seed: int) -> dict[str, Any]:
     """`clips`, `evals` and whether another seed would `reshuffle` them. The caller holds the run's lock."""
     for folder, listing, field in [(predictions.FOLDER, predictions.ITEMS, "outputs"), ("heard", "clips.json", "hyps")]:
         items = _read(run.path / folder / listing)
@@ -55,7 +55,7 @@ def spread(items: list[Any], seed: int) -> tuple[int, ...]:
     return tuple(sorted(itertools.islice(taken, SHOWN)))
 
 
-def media_file(run: Watched, name: str) -> Path | None:
+def media_file(run: WatchedRun, name: str) -> Path | None:
     """An image or audio file that an item names. Nothing else is served, and nothing from outside the run."""
     for folder in (run.path / predictions.FOLDER, run.path / "heard", run.path):
         with suppress(OSError, RuntimeError, ValueError):  # a name too long, a loop of links, a NUL

@@ -29,7 +29,7 @@ SETTLING = 2.0  # seconds; a file this fresh may change again without its time d
 MAX_CELLS = 30_000_000  # values held in memory over all runs; the logs opened longest ago are let go first
 
 
-class Watched:
+class WatchedRun:
     """One run. Hold `lock` to use its log."""
 
     def __init__(self, path: Path) -> None:
@@ -151,10 +151,10 @@ class Watched:
         return _number(self.folder.status.get("seconds_left")) or _number(paced)
 
 
-class Watch:
+class RunsWatcher:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._runs: dict[str, Watched] = {}
+        self._runs: dict[str, WatchedRun] = {}
         self._lock = threading.Lock()
         self._looks = 0
         self._listed: tuple[int, int] | None = None
@@ -174,7 +174,7 @@ class Watch:
                     run.find_best(deadline)
             return [run.summary for run in runs]
 
-    def find(self, name: str) -> Watched | None:
+    def find(self, name: str) -> WatchedRun | None:
         """Only a name that the folder lists is ever made into a path."""
         with self._lock:
             if name not in self._runs:
@@ -195,9 +195,9 @@ class Watch:
                 names = [entry.name for entry in entries if not entry.name.startswith(UNFINISHED) and entry.is_dir()]
         except OSError:
             names = []
-        self._runs = {name: self._runs.get(name) or Watched(self.root / name) for name in names}
+        self._runs = {name: self._runs.get(name) or WatchedRun(self.root / name) for name in names}
 
-    def _trim(self, wanted: Watched) -> None:
+    def _trim(self, wanted: WatchedRun) -> None:
         held = 0
         for run in sorted((run for run in self._runs.values() if run.opened_at), key=lambda run: -run.opened_at):
             if run is not wanted and run.lock.acquire(blocking=False):
@@ -207,7 +207,7 @@ class Watch:
                 run.lock.release()
 
 
-def _place_in_list(run: Watched) -> tuple[bool, float, str]:
+def _place_in_list(run: WatchedRun) -> tuple[bool, float, str]:
     """Running ones go by name, or they would change places at every heartbeat."""
     is_running = run.summary["state"] == "running"
     return not is_running, 0 if is_running else -run.summary["updated_at"], run.summary["name"]

@@ -45,7 +45,7 @@ class Chats:
         return (stored % _IS_TARGET).astype(np.int64), stored >= _IS_TARGET
 
 
-class Asker:
+class ChatPrompter:
     """From a conversation to the tokens after which the model writes its reply."""
 
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
-from trainkit.data import pictures
+from trainkit.data import image_files
 from trainkit.data.arrays import read_arrays
 from trainkit.data.cache import cached
 from trainkit.data.csv_text import tidy
@@ -31,11 +31,11 @@ def read_images(
     files: list[SourceFile],
     label_files: list[SourceFile] | None,
     split: str,
-    shape: pictures.Shape | None,
+    shape: image_files.Shape | None,
     size: list[int] | None = None,
 ) -> Images:
     """`shape` is the one that a model already has. Without it, `size` or the pictures themselves decide."""
-    if len(files) == 1 and not pictures.is_picture(files[0].name):
+    if len(files) == 1 and not image_files.is_image_file(files[0].name):
         return _from_arrays(files[0], label_files, split, shape, size)
     if label_files:
         raise InputError("data.labels is for an IDX file. Pictures take their labels from their folders' names.")
@@ -57,7 +57,7 @@ def _from_arrays(
     file: SourceFile,
     label_files: list[SourceFile] | None,
     split: str,
-    shape: pictures.Shape | None,
+    shape: image_files.Shape | None,
     size: list[int] | None,
 ) -> Images:
     def build(folder: Path) -> dict[str, Any]:
@@ -78,19 +78,19 @@ def _from_arrays(
     )
 
 
-def _from_pictures(files: list[SourceFile], shape: pictures.Shape | None, size: list[int] | None) -> Images:
+def _from_pictures(files: list[SourceFile], shape: image_files.Shape | None, size: list[int] | None) -> Images:
     origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
-    if others := [file.name for file in files if not pictures.is_picture(file.name)]:
+    if others := [file.name for file in files if not image_files.is_image_file(file.name)]:
         say(f"Skipping {units.plural(len(others), 'file')} that no picture format names, such as {others[0]}.")
-    files = [file for file in files if pictures.is_picture(file.name)]
+    files = [file for file in files if image_files.is_image_file(file.name)]
     if not files:
         raise InputError(f"{origin} holds no pictures. For IDX or .npz, name the file itself.")
 
     def build(folder: Path) -> dict[str, Any]:
-        chosen = shape or pictures.common_shape([file.path for file in files], size)
+        chosen = shape or image_files.common_shape([file.path for file in files], size)
         with (folder / "pixels.bin").open("wb") as out, Progress("pictures", len(files)) as progress:
             for file in files:
-                out.write(pictures.read_picture(file.path, chosen).tobytes())
+                out.write(image_files.read_image(file.path, chosen).tobytes())
                 progress.advance(1)
         return {"shape": [len(files), *chosen]}
 

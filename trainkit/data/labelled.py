@@ -16,9 +16,9 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config, DataConfig
 from trainkit.data import tables
 from trainkit.data.csv_text import Table, read_table
+from trainkit.data.image_files import is_image_file, thumbnail
 from trainkit.data.images import Images, channel_statistics, read_images
 from trainkit.data.order import Indices, scramble
-from trainkit.data.pictures import is_picture, thumbnail
 from trainkit.data.sources import SourceFile, Sources, fingerprint
 
 FILE = "labels.json"
@@ -29,7 +29,7 @@ Targets = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Codebook:
+class Processor:
     """All that turns a user's files into a model's inputs, and its outputs into names."""
 
     labels: list[str]  # the classes, if there are any
@@ -41,9 +41,9 @@ class Codebook:
         return list(self.preprocessing.get("columns", []))
 
     @staticmethod
-    def from_bytes(content: bytes) -> "Codebook":
+    def from_bytes(content: bytes) -> "Processor":
         check_schema(record := json.loads(content), SCHEMA, Path(FILE))
-        return Codebook(record["labels"], record["preprocessing"])
+        return Processor(record["labels"], record["preprocessing"])
 
     def to_bytes(self) -> bytes:
         return json_bytes({"schema": SCHEMA, "labels": self.labels, "preprocessing": self.preprocessing})
@@ -86,7 +86,7 @@ class LabelledData:
     config: DataConfig
     sources: Sources
     raw: RawExamples  # of data.path
-    codebook: Codebook | None  # the one that the model already has
+    processor: Processor | None  # the one that the model already has
 
     @property
     def revision(self) -> str:
@@ -108,9 +108,9 @@ class LabelledData:
 
 
 def read_labelled_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> LabelledData:
-    codebook = Codebook.from_bytes(assets[FILE]) if FILE in assets else None
-    raw = read_labelled(config.data, sources["path"], sources.get("labels"), "train", codebook)
-    return LabelledData(config.data, sources, raw, codebook)
+    processor = Processor.from_bytes(assets[FILE]) if FILE in assets else None
+    raw = read_labelled(config.data, sources["path"], sources.get("labels"), "train", processor)
+    return LabelledData(config.data, sources, raw, processor)
 
 
 def read_labelled(
@@ -118,14 +118,16 @@ def read_labelled(
     files: list[SourceFile],
     label_files: list[SourceFile] | None,
     split: str,
-    codebook: Codebook | None,
+    processor: Processor | None,
 ) -> RawExamples:
-    inputs = _read(data, files, label_files, split, codebook, [data.label])
+    inputs = _read(data, files, label_files, split, processor, [data.label])
     return RawExamples(inputs, _labels(inputs, data))
 
 
-def read_unlabelled(data: DataConfig, files: list[SourceFile], codebook: Codebook) -> RawExamples:
-    return RawExamples(_read(data, files, None, "test", codebook, [column["name"] for column in codebook.columns]), [])
+def read_unlabelled(data: DataConfig, files: list[SourceFile], processor: Processor) -> RawExamples:
+    return RawExamples(
+        _read(data, files, None, "test", processor, [column["name"] for column in processor.columns]), []
+    )
 
 
 def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
@@ -162,14 +164,14 @@ def _read(
     files: list[SourceFile],
     label_files: list[SourceFile] | None,
     split: str,
-    codebook: Codebook | None,
+    processor: Processor | None,
     wanted_columns: list[str],
 ) -> Table | Images:
     if data.kind == "images":
         return read_images(
-            files, label_files, split, codebook.preprocessing["shape"] if codebook else None, data.image_size
+            files, label_files, split, processor.preprocessing["shape"] if processor else None, data.image_size
         )
-    if picture := next((file.path for file in files if is_picture(file.path.name)), None):
+    if picture := next((file.path for file in files if is_image_file(file.path.name)), None):
         raise InputError(f"{picture} is a picture, and with data.kind table a model reads rows. Give CSV files.")
     return read_table([file.path for file in files], data.encoding, wanted_columns)
 
@@ -196,16 +198,16 @@ def _labels(raw: Table | Images, data: DataConfig) -> list[str]:
     return raw.labels
 
 
-def encode_inputs(raw: Table | Images, codebook: Codebook, decimal: str | None) -> Examples:
+def encode_inputs(raw: Table | Images, processor: Processor, decimal: str | None) -> Examples:
     if isinstance(raw, Table):
-        table, inputs = raw, tables.encode(raw, codebook.columns, decimal)
-        keys = [column["name"] for column in codebook.columns]
+        table, inputs = raw, tables.encode(raw, processor.columns, decimal)
+        keys = [column["name"] for column in processor.columns]
         return Examples(
             np.arange(len(inputs)),
             lambda rows: inputs[rows],
             lambda row: {"row": {table.names[key]: table.cells[key][row] for key in keys}},
         )
-    how = codebook.preprocessing
+    how = processor.preprocessing
     # Arrays of the training data's type are on its scale, however dark this particular file is.
     images = replace(raw, white=how["white"]) if raw.pixels.dtype.name == how["dtype"] else raw
     mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))

@@ -10,12 +10,12 @@ from trainkit.config.schema import Config, objectives_for
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
 from trainkit.experiment.model_check import check_model, trainable_count
-from trainkit.models.families import blank_model, family_of
+from trainkit.models.families import family_of, meta_model
+from trainkit.models.lora import with_adapters
 from trainkit.models.shapes import Shapes
 from trainkit.models.sizes import ModelSize
-from trainkit.models.tuning import tuned
+from trainkit.runs.checkpoint import Binding
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import Binding
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_kind
 from trainkit.tasks.kind import PreparedTask
@@ -63,7 +63,9 @@ def build_experiment(inputs: Inputs) -> Experiment:
     if compute_size := family_of(config).size:
         size = compute_size(model, shapes)
         is_partly_frozen = model.lora or model.trainable  # then its patterns are checked here too
-        trainable = trainable_count(tuned(blank_model(model, shapes), model)) if is_partly_frozen else size.parameters
+        trainable = (
+            trainable_count(with_adapters(meta_model(model, shapes), model)) if is_partly_frozen else size.parameters
+        )
     else:
         size, trainable = check_model(prepared.task, prepared.output_shape)
     return Experiment(config.resolved(prepared.task.train_size), inputs, prepared, size, trainable)

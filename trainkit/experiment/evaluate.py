@@ -18,12 +18,12 @@ from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model
 from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_data import sources_of
+from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import WEIGHTS
 from trainkit.tasks import KINDS, task_kind
 from trainkit.tasks.kind import TaskKind
 from trainkit.tasks.loaded import LoadedModel
-from trainkit.training.evaluate import Sums, added, evaluate, fixed_part, remainder
+from trainkit.training.evaluate import Sums, added, eval_subset, evaluate, remainder
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
@@ -101,7 +101,7 @@ def _report(
     sums: Sums = {}
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
         # In the two parts that the last step scored, so that the figure is the same to its last digit.
-        for examples in (fixed_part(task, config.train), remainder(task, config.train)):
+        for examples in (eval_subset(task, config.train), remainder(task, config.train)):
             if len(examples):
                 sums = added(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
         details = kind.report(task, loaded.model)

@@ -14,8 +14,8 @@ from trainkit.data.datasets import Dataset, read_dataset
 from trainkit.data.sources import Sources, gather_all
 from trainkit.experiment.run_code import code_of
 from trainkit.experiment.run_data import sources_of
+from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import Generation, read_assets
 from trainkit.runs.locate import PathLike
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def inputs_of(
     config: Config,
     just_named: Collection[str] = (),
     refuse_edits: bool = True,
-    checkpoint: Generation | None = None,
+    checkpoint: Checkpoint | None = None,
     from_start: bool = False,
 ) -> Inputs:
     """What a run was started on, with the tokenizer or the labels of `checkpoint` if one is given.
@@ -61,7 +61,7 @@ def inputs_of(
     `from_start` is for training it again from its first step. `just_named` and `refuse_edits` are for `sources_of`.
     """
     sources, base = sources_of(run, config.data, just_named, refuse_edits), None
-    if config.model.pretrained and (from_start or config.model.is_partial or not run.store.line()):
+    if config.model.pretrained and (from_start or config.model.is_partial or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 
         base = base_of(run, config.model)

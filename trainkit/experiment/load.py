@@ -20,8 +20,8 @@ from trainkit.experiment.reopen import open_if_run
 from trainkit.experiment.run_code import code_of
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
+from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import WEIGHTS, Generation, read_assets
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_kind
 from trainkit.tasks.loaded import LoadedModel
@@ -55,7 +55,7 @@ def revision_of(checkpoint: str | int) -> str | None:
     return None if checkpoint == "current" else str(checkpoint)
 
 
-def load_checkpoint_of(run: RunFolder, checkpoint: Generation, device: torch.device) -> LoadedModel:
+def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.device) -> LoadedModel:
     info = checkpoint.info()
     config = load_config(info["config"])
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None

@@ -11,7 +11,7 @@ from trainkit.config.load import load_config
 from trainkit.config.schema import Config
 from trainkit.data import labelled
 from trainkit.experiment.run_code import FOLDER
-from trainkit.runs.generation import WEIGHTS
+from trainkit.runs.checkpoint import WEIGHTS
 
 SCHEMA = 1
 FILE = "config.json"

@@ -14,8 +14,8 @@ from trainkit.experiment.reopen import open_if_run
 from trainkit.hub.stored import StoredModel, read_folder
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
+from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
-from trainkit.runs.generation import WEIGHTS, Generation, read_assets
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import KINDS
 from trainkit.training.tensors import write_tensors
@@ -26,7 +26,7 @@ _FREE = ("context", "dropout")  # of a pretrained transformer's keys
 
 def open_model(name: str, revision: str | None, runs: PathLike | None) -> StoredModel:
     if run := open_if_run(name, runs, trust_code=False):
-        return run.store.read(revision or "current", lambda generation: stored_in(run, generation))
+        return run.store.read(revision or "current", lambda checkpoint: stored_in(run, checkpoint))
     if not (folder := Path(name).expanduser()).is_dir():
         from trainkit.hub.fetch import from_hub
 
@@ -43,16 +43,16 @@ def open_model(name: str, revision: str | None, runs: PathLike | None) -> Stored
     return read_folder(folder, str(folder.resolve()), None)
 
 
-def stored_in(run: RunFolder, generation: Generation) -> StoredModel:
+def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
     """A generation that has been checked."""
-    info = generation.info()
-    config, weights = load_config(info["config"]), Weights.in_files(generation.path / WEIGHTS)
+    info = checkpoint.info()
+    config, weights = load_config(info["config"]), Weights.in_files(checkpoint.path / WEIGHTS)
     if config.code:
         raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
     if config.model.is_partial:
         weights = base_of(run, load_config(run.config).model).under(weights, config.model)
-    assets = read_assets(generation.path)
-    return StoredModel(str(run.path), generation.name, config.model, info["shapes"], weights, assets, config.task_kind)
+    assets = read_assets(checkpoint.path)
+    return StoredModel(str(run.path), checkpoint.name, config.model, info["shapes"], weights, assets, config.task_kind)
 
 
 def base_of(run: RunFolder, config: ModelConfig) -> Weights:

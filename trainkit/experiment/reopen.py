@@ -11,8 +11,8 @@ from trainkit.config.fixed_keys import refuse_fixed_changes
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config, task_kind_of
 from trainkit.experiment.run_code import trust
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
-from trainkit.runs.generation import Generation
 from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
 from trainkit.tasks import KINDS
 
@@ -46,10 +46,10 @@ def open_trained(
     """A run that has a checkpoint, and to which `command` applies if one is given."""
 
     def fits(run: RunFolder) -> bool:
-        return (not command or command in KINDS[task_kind_of(run.config)].commands) and bool(run.store.line())
+        return (not command or command in KINDS[task_kind_of(run.config)].commands) and bool(run.store.lineage())
 
     def may_fit(run: RunFolder) -> bool:
-        return command in KINDS[task_kind_of(run.config)].optional_commands and bool(run.store.line())
+        return command in KINDS[task_kind_of(run.config)].optional_commands and bool(run.store.lineage())
 
     has_sure_fit = name is not None or any(run.kind != "script" and fits(run) for run in reversed(list_runs(runs)))
     wanted = f"run that `{command}` applies to" if command else "run with a checkpoint"
@@ -90,9 +90,9 @@ def config_for(run: RunFolder, overrides: Overrides) -> Config:
     return config
 
 
-def refuse_going_back(config: Config, generation: Generation | None) -> None:
-    if generation and config.last_step < generation.step:
+def refuse_going_back(config: Config, checkpoint: Checkpoint | None) -> None:
+    if checkpoint and config.last_step < checkpoint.step:
         raise InputError(
             f"{'federated.rounds' if config.federated else 'train.steps'} is {config.last_step:,}, and the run is "
-            f"already at step {generation.step:,}. Give more, or go back first with `trainkit rollback --to STEP`."
+            f"already at step {checkpoint.step:,}. Give more, or go back first with `trainkit rollback --to STEP`."
         )

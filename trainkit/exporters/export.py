@@ -10,7 +10,7 @@ from trainkit.experiment.reopen import open_trained
 from trainkit.exporters import peft, plain, transformers
 from trainkit.exporters.model_card import model_card
 from trainkit.exporters.source import Source
-from trainkit.runs.generation import Generation
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
 
 # Unless one is asked for, the first that can hold the model is used.
@@ -38,7 +38,7 @@ def export(
     if dtype not in chosen.dtypes:
         raise InputError(f"--dtype should be {' or '.join(chosen.dtypes)} for a {name} export, not {dtype}.")
 
-    def write(found: Generation) -> dict[str, Any]:
+    def write(found: Checkpoint) -> dict[str, Any]:
         files.make_folder(target.parent)
         files.remove_abandoned(target.parent)
         with files.replacing(target) as scratch:

@@ -10,14 +10,14 @@ from trainkit.base import units
 from trainkit.base.console import escape_controls
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.exporters.source import ExportFormat
-from trainkit.runs.generation import Generation
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.manifest import Manifest
 
 
-def model_card(manifest: Manifest, checkpoint: Generation, export_format: ExportFormat) -> str:
+def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: ExportFormat) -> str:
     """It is made to be published, so it holds names and hashes, and no path, host or note."""
     info, receipt = checkpoint.info(), checkpoint.receipt()
-    config, figures = info["config"], info["figures"]
+    config, metrics = info["config"], info["figures"]
     model = config.get("model", {})
     base = model.get("pretrained")
     head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header}
@@ -39,7 +39,7 @@ def model_card(manifest: Manifest, checkpoint: Generation, export_format: Export
         "Reviewed samples seen": receipt["reviewedSamplesSeen"] or None,
         "Code commit": manifest["code_commit"] + (" with changes" if manifest["code_dirty"] else ""),
         "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",
-        **{name: f"{value:.6g}" for name, value in figures.items() if value is not None},
+        **{name: f"{value:.6g}" for name, value in metrics.items() if value is not None},
     }
     rows = "".join(f"| {_as_text(name)} | {_as_code(value)} |\n" for name, value in facts.items() if value is not None)
     shown = dump_yaml(_without_paths({key: config[key] for key in config if key not in ("mirror", "notes", "device")}))

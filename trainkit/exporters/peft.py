@@ -10,9 +10,9 @@ from trainkit.exporters.transformers import write_model, write_tokenizer
 from trainkit.hub.model_config import format_of
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
-from trainkit.models.tuning import DOWN
+from trainkit.models.lora import DOWN
+from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import BASE
-from trainkit.runs.generation import WEIGHTS
 from trainkit.training.tensors import write_tensors
 
 

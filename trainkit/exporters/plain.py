@@ -7,7 +7,7 @@ from trainkit.base import files
 from trainkit.experiment import plain_export, run_code
 from trainkit.exporters.source import ExportFormat, Source, check_written
 from trainkit.hub.weights import Weights
-from trainkit.runs.generation import WEIGHTS, read_assets
+from trainkit.runs.checkpoint import WEIGHTS, read_assets
 from trainkit.training.tensors import write_tensors
 
 

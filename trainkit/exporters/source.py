@@ -12,14 +12,14 @@ from trainkit.base.errors import InputError, TrainkitError
 from trainkit.config.schema import Config
 from trainkit.experiment.pretrained import stored_in
 from trainkit.hub.stored import StoredModel
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import Generation
 
 
 @dataclass(frozen=True)
 class Source:
     run: RunFolder
-    checkpoint: Generation  # its hashes have been checked
+    checkpoint: Checkpoint  # its hashes have been checked
     config: Config
     dtype: str
     out: Path  # where the folder will be once it is complete

@@ -17,7 +17,7 @@ from trainkit.hub import stored
 from trainkit.hub.model_config import from_hugging_face, to_hugging_face
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
-from trainkit.models.families import blank_model, family_of
+from trainkit.models.families import family_of, meta_model
 from trainkit.training.tensors import named_tensors, untied, write_tensors
 
 SHARD_BYTES = 2_000_000_000  # one shard is in memory at a time
@@ -33,7 +33,7 @@ def write_model(folder: Path, model: StoredModel, dtype: str) -> None:
         "suppress_tokens": prompting.never or None,
     }
     (folder / stored.GENERATION).write_bytes(json_bytes(generation))
-    wanted = untied(named_tensors(blank_model(from_hugging_face(config, model.name), model.shapes)))
+    wanted = untied(named_tensors(meta_model(from_hugging_face(config, model.name), model.shapes)))
     _write_shards(folder, model.weights, wanted, getattr(torch, dtype))
     write_tokenizer(folder, model)
     written = Weights.in_files(*(folder / file for file in stored.weight_files(folder, model.name)))

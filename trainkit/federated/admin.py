@@ -38,7 +38,7 @@ class Admin(Client):
             raise InputError(str(refusal)) from None
 
     def find(self, name: str | None) -> dict[str, Any]:
-        """By its id or a unique prefix. Left out: the newest."""
+        """By its id or a unique prefix. Default: the newest."""
         jobs: list[dict[str, Any]] = self.json("GET", "jobs")
         found = [job for job in jobs if job["id"] == name] or [job for job in jobs if job["id"].startswith(name or "")]
         if len(found) == 1 or (found and name is None):

@@ -58,7 +58,7 @@ def _choose(name: PathLike | None, runs: PathLike | None, number: int | None) ->
 
 
 def _reached(run: RunFolder) -> int:
-    return next((generation.step for generation in run.store.line()), 0)
+    return next((checkpoint.step for checkpoint in run.store.lineage()), 0)
 
 
 def _has(run: RunFolder, number: int) -> bool:

@@ -17,12 +17,12 @@ from starlette.responses import Response, StreamingResponse
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
-from trainkit.federated import desk, shards, tickets
-from trainkit.federated.card import recipe_of
+from trainkit.federated import scheduler, shards, tickets
 from trainkit.federated.coordinator import Coordinator
-from trainkit.federated.desk import Turn
-from trainkit.federated.hosted import Hosted
-from trainkit.federated.job import Job, Standing
+from trainkit.federated.hosted import HostedJob
+from trainkit.federated.job import Job, JobState
+from trainkit.federated.job_info import recipe_of
+from trainkit.federated.scheduler import Turn
 from trainkit.federated.volunteer import seed_of
 from trainkit.federated.weights import bytes_of, form_of
 from trainkit.federated.wire import MAX_HEADER, Refusal, pack_header, signed
@@ -40,7 +40,7 @@ PIECE = 1 << 20  # bytes sent at a time, so that many downloads at once hold no 
 Text = Annotated[str | None, Header()]
 
 
-class Asking(BaseModel):
+class TurnRequest(BaseModel):
     volunteer: str = Field(pattern=r"^[\w-]{1,64}$")  # one process's or tab's own, until it leaves
     user: str = Field("anonymous", min_length=1, max_length=60, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")
     holds: int | None = None  # the shard that it has
@@ -72,16 +72,16 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
     async def refuse(_: Request, refusal: Refusal) -> Response:
         return rules.refusal(refusal.status, str(refusal))
 
-    def may_read(hosted: Hosted, invite: str | None) -> bool:
+    def may_read(hosted: HostedJob, invite: str | None) -> bool:
         return hosted.card["template"] is not None or tickets.is_invited(secret, invite, hosted.card["id"])
 
-    def found(job_id: str, invite: str | None, to_train: bool = False) -> Hosted:
+    def found(job_id: str, invite: str | None, to_train: bool = False) -> HostedJob:
         hosted = coordinator.find(job_id)
         if to_train or not may_read(hosted, invite):
             tickets.invite_scope(secret, invite, [job_id])
         return hosted
 
-    def state_of(hosted: Hosted) -> Response:
+    def state_of(hosted: HostedJob) -> Response:
         card = hosted.card
         state = {
             "kind": "state",
@@ -138,9 +138,9 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
     async def weights(job_id: str, have: str | None = None, x_invite: Text = None) -> Response:
         hosted = found(job_id, x_invite)
         opened = hosted.running_job or await run_in_threadpool(lambda: hosted.job)
-        now = opened.standing
+        now = opened.job_state
         update = (now.last_step if have and have == now.previous_sha256 else None) or {"weights": now.weights}
-        header = hosted.card | {"round": now.round, "val_loss": now.state.figures["val_loss"], "sha256": now.sha256}
+        header = hosted.card | {"round": now.round, "val_loss": now.state.metrics["val_loss"], "sha256": now.sha256}
         header |= {"shapes": [part.shape for part in opened.layout.parts], "form": form_of(update)}
         return _streamed([memoryview(pack_header(header)), *bytes_of(update)])
 
@@ -163,16 +163,18 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
         return _streamed(found(job_id, x_invite).job.frozen)
 
     @app.post("/jobs/{job_id}/turns")
-    async def turn(job_id: str, asking: Asking, request: Request, x_invite: Text = None) -> Response:
-        deadline = time.monotonic() + asking.patience
+    async def turn(job_id: str, turn_request: TurnRequest, request: Request, x_invite: Text = None) -> Response:
+        deadline = time.monotonic() + turn_request.patience
         while True:
             hosted = found(job_id, x_invite, to_train=True)
             card, dealt = hosted.card, f"The job is {hosted.card['status']}."
             if opened := hosted.running_job:
-                now = opened.standing
-                offer = hosted.desk.deal(opened, now, asking.volunteer, asking.holds, time.time(), asking.heartbeats)
+                now = opened.job_state
+                offer = hosted.scheduler.deal(
+                    opened, now, turn_request.volunteer, turn_request.holds, time.time(), turn_request.heartbeats
+                )
                 if isinstance(offer, Turn):
-                    return reply(_turn(secret, job_id, opened, now, asking, offer))
+                    return reply(_turn(secret, job_id, opened, now, turn_request, offer))
                 dealt = offer
             if card["status"] in ("running", "paused") and (left := deadline - time.monotonic()) > 0:
                 with suppress(TimeoutError):
@@ -186,13 +188,13 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
     @app.post("/jobs/{job_id}/turns/{volunteer}/heartbeat")
     async def heartbeat(job_id: str, volunteer: str, beat: Heartbeat, x_invite: Text = None) -> Response:
         hosted = found(job_id, x_invite, to_train=True)
-        if (opened := hosted.running_job) and (now := opened.standing).round == beat.round:
-            hosted.desk.heartbeat(now, volunteer, beat.task_id, beat.shard, time.time())
+        if (opened := hosted.running_job) and (now := opened.job_state).round == beat.round:
+            hosted.scheduler.heartbeat(now, volunteer, beat.task_id, beat.shard, time.time())
         return reply({"ok": True})
 
     @app.delete("/jobs/{job_id}/turns/{volunteer}")
     async def leave(job_id: str, volunteer: str, x_invite: Text = None) -> Response:
-        found(job_id, x_invite, to_train=True).desk.leave(volunteer, time.time())
+        found(job_id, x_invite, to_train=True).scheduler.leave(volunteer, time.time())
         wake(job_id)
         return reply({"ok": True})
 
@@ -204,7 +206,7 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
         async for chunk in request.stream():  # what is beyond any sound update is counted by the guard, and not kept
             message += chunk if len(message) <= most else b""
         if ticket.dealt:
-            hosted.desk.returned(ticket.dealt.volunteer, time.time())
+            hosted.scheduler.returned(ticket.dealt.volunteer, time.time())
         receipt = None
         try:
             receipt = await run_in_threadpool(hosted.submit, ticket, message)
@@ -232,7 +234,7 @@ def coordinator_app(coordinator: Coordinator, address: Address, secret: str, adm
     return app
 
 
-def _most_bytes(hosted: Hosted) -> int:
+def _most_bytes(hosted: HostedJob) -> int:
     return 4 + MAX_HEADER + 4 * hosted.size
 
 
@@ -245,9 +247,11 @@ def _header_ticket(text: str | None) -> dict[str, Any] | None:
     return None
 
 
-def _turn(secret: str, job_id: str, job: Job, now: Standing, asking: Asking, turn: Turn) -> dict[str, Any]:
+def _turn(secret: str, job_id: str, job: Job, now: JobState, turn_request: TurnRequest, turn: Turn) -> dict[str, Any]:
     config, steps = job.setup.config, job.rules.local_steps
-    dealt = tickets.Dealt(round=now.round, shard=turn.shard, volunteer=asking.volunteer, rollbacks=job.rollbacks)
+    dealt = tickets.Assignment(
+        round=now.round, shard=turn.shard, volunteer=turn_request.volunteer, rollbacks=job.rollbacks
+    )
     in_round = (
         range(now.round * steps, (now.round + 1) * steps) if family_of(config).mlp_widths else ()
     )  # for a browser
@@ -258,16 +262,16 @@ def _turn(secret: str, job_id: str, job: Job, now: Standing, asking: Asking, tur
         "seed": seed_of(config, turn.shard, turn.repeat),
         "weights": now.sha256,
         "recipe": job.recipe_id,
-        "heartbeat_every": desk.HEARTBEAT_EVERY,
+        "heartbeat_every": scheduler.HEARTBEAT_EVERY,
         "rates": [config.optim.lr * rate_factor(config.optim, step, config.train.steps) for step in in_round],
         **tickets.issue(
-            secret, tickets.TaskTicket, job_id, task_id=turn.task_id, user=asking.user, dealt=dealt.model_dump()
+            secret, tickets.TaskTicket, job_id, task_id=turn.task_id, user=turn_request.user, dealt=dealt.model_dump()
         ),
     }
 
 
-def _metrics(hosted: Hosted, job: Job) -> dict[str, Any]:
-    card, records, accepted = hosted.card, list(job.history), job.standing.accepted
+def _metrics(hosted: HostedJob, job: Job) -> dict[str, Any]:
+    card, records, accepted = hosted.card, list(job.history), job.job_state.accepted
     updates = [*(update for record in records for update in record["updates"]), *accepted]
     return {
         "round": card["round"],
@@ -285,7 +289,7 @@ def _metrics(hosted: Hosted, job: Job) -> dict[str, Any]:
         ],
         "contributors": collections.Counter(str(update["user"]) for update in updates).most_common(100),
         "open_updates": len(accepted),
-        "present": hosted.desk.present(time.time()),
+        "present": hosted.scheduler.present(time.time()),
     }
 
 

@@ -8,10 +8,10 @@ import safetensors.torch
 
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
-from trainkit.federated.combine import combine, distance, shares
+from trainkit.federated.aggregators import combine, distance, shares
 from trainkit.federated.weights import Layout, applied
+from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import OPTIMIZER, WEIGHTS, file_problem
 from trainkit.runs.rounds import RECORD, START, RoundFolder
 from trainkit.training.tensors import read_arrays, write_tensors
 

@@ -14,8 +14,8 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.config.schema import Config
 from trainkit.federated import templates
-from trainkit.federated.card import id_of
-from trainkit.federated.hosted import Hosted, SetUp
+from trainkit.federated.hosted import HostedJob, SetUp
+from trainkit.federated.job_info import id_of
 from trainkit.federated.tickets import CreateJob
 from trainkit.federated.wire import Refusal
 from trainkit.runs.folder import MANIFEST, RunFolder
@@ -31,7 +31,7 @@ class Coordinator:
         self, root: Path, create: Create, set_up: SetUp, stand_ins: templates.StandIns, mirror_url: str | None = None
     ) -> None:
         self.root, self.mirror_url = root, mirror_url
-        self.jobs: dict[str, Hosted] = {}  # by id. It is replaced whole, so routes read it without a lock.
+        self.jobs: dict[str, HostedJob] = {}  # by id. It is replaced whole, so routes read it without a lock.
         self._create, self._set_up, self._stand_ins = create, set_up, stand_ins
         self._changing = threading.RLock()
         self._seen: set[str] = set()  # folders that are hosted, or are not for hosting
@@ -51,12 +51,12 @@ class Coordinator:
             for hosted in self.jobs.values():
                 stack.callback(hosted.close)
 
-    def find(self, job_id: str) -> Hosted:
+    def find(self, job_id: str) -> HostedJob:
         if (hosted := self.jobs.get(job_id)) is None:
             raise Refusal(404, f"There is no job {job_id[:130]!r} here.")
         return hosted
 
-    def create(self, ticket: CreateJob) -> Hosted:
+    def create(self, ticket: CreateJob) -> HostedJob:
         """The job with the ticket's id, made now unless it is there."""
         config = templates.config_of(ticket, self._stand_ins)
         with self._changing:
@@ -96,9 +96,9 @@ class Coordinator:
     def _folders(self) -> list[str]:
         return sorted(path.parent.name for path in self.root.glob(f"[!.]*/{MANIFEST}"))
 
-    def _host(self, path: Path) -> Hosted:
+    def _host(self, path: Path) -> HostedJob:
         self._seen.add(path.name)
-        hosted = Hosted(path, self._set_up, self.mirror_url)
+        hosted = HostedJob(path, self._set_up, self.mirror_url)
         self.jobs = self.jobs | {hosted.card["id"]: hosted}
         return hosted
 

@@ -12,11 +12,11 @@ from trainkit.base import console
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.config.changes import overridden
 from trainkit.config.load import Overrides, load_config
-from trainkit.federated.card import card_of
-from trainkit.federated.desk import Desk
 from trainkit.federated.job import Entry, Job
-from trainkit.federated.judge import Setup
+from trainkit.federated.job_info import job_info
+from trainkit.federated.scheduler import TurnScheduler
 from trainkit.federated.tickets import TaskTicket
+from trainkit.federated.validator import JobSetup
 from trainkit.federated.wire import Refusal, unpack
 from trainkit.runs import requests
 from trainkit.runs.folder import LOG, STOP, RunFolder
@@ -24,9 +24,9 @@ from trainkit.runs.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
 from trainkit.training import checkpointing
-from trainkit.training.journal import Diverged
+from trainkit.training.logger import Diverged
 
-SetUp = Callable[[RunFolder, Overrides], Setup]  # opens a run's data and code
+SetUp = Callable[[RunFolder, Overrides], JobSetup]  # opens a run's data and code
 RETRY = 5.0  # seconds between tries to close a round, on a full disk
 _CLOSED_EARLY = {
     "deadline": "  (closed at its deadline)",
@@ -35,11 +35,11 @@ _CLOSED_EARLY = {
 }
 
 
-class Hosted:
+class HostedJob:
     def __init__(self, path: Path, set_up: SetUp, mirror_url: str | None) -> None:
         self._set_up, self._retry_at = set_up, 0.0
         self._job: Job | None = None
-        self.desk, self.lock, self.is_closed = Desk(), threading.RLock(), False
+        self.scheduler, self.lock, self.is_closed = TurnScheduler(), threading.RLock(), False
         with ExitStack() as stack:
             self.run = stack.enter_context(RunWriter(path))
             folder = RunFolder(path)
@@ -88,7 +88,7 @@ class Hosted:
                 entry = job.submit(ticket, lambda: job.layout.parse(header.get("form", "float32"), payload))
             if "refusal" in entry:
                 raise Refusal(400, f"{entry['refusal']} The ticket is spent.")
-            if entry["closes"] and entry in job.standing.entries:
+            if entry["closes"] and entry in job.job_state.entries:
                 self._close("k")
             return self._receipt(entry)
 
@@ -143,7 +143,7 @@ class Hosted:
                 self._mirror_now()
         if request["do"] == "resume":
             self.set_status("running", request["overrides"])
-        elif request["round"] == self.job.standing.round:  # otherwise it has closed meanwhile
+        elif request["round"] == self.job.job_state.round:  # otherwise it has closed meanwhile
             self._close("command")
         return {"status": self.card["status"]}
 
@@ -159,13 +159,13 @@ class Hosted:
         try:
             job = self._job = Job(self.run, setup, self.mirror)
             if current:
-                self.run.metrics.rewind(job.standing.round, self.run.seconds, "resume")
+                self.run.metrics.rewind(job.job_state.round, self.run.seconds, "resume")
         except BaseException as error:
             self._rest("failed", error=explain(error), goes_on=True)
             raise
-        self.desk.resume(job.standing, time.time())
+        self.scheduler.resume(job.job_state, time.time())
         self._publish()
-        self._say(f"running, at round {job.standing.round} of {job.rules.rounds}")
+        self._say(f"running, at round {job.job_state.round} of {job.rules.rounds}")
         if job.is_done:
             self._rest("completed")
 
@@ -186,7 +186,7 @@ class Hosted:
             return "k"
         if (now := time.time()) >= job.closes_at:
             return "deadline"
-        return "idle" if now >= self.desk.idle_at(job, now) else None
+        return "idle" if now >= self.scheduler.idle_at(job, now) else None
 
     def _close(self, reason: str) -> None:
         try:
@@ -213,11 +213,11 @@ class Hosted:
     def _publish(self) -> None:
         """Routes read `card` without the lock."""
         if self._job:
-            number, figures = self._job.standing.round, self._job.standing.state.figures
+            number, metrics = self._job.job_state.round, self._job.job_state.state.metrics
         else:
             current = RunFolder(self.run.dir).store.current()
-            number, figures = (current.step, current.result()) if current else (0, {})
-        self.card = card_of(self.run.run_id, self.run.manifest, self._config, number, figures.get("val_loss"))
+            number, metrics = (current.step, current.result()) if current else (0, {})
+        self.card = job_info(self.run.run_id, self.run.manifest, self._config, number, metrics.get("val_loss"))
 
     def _mirror_now(self) -> None:
         if self.mirror:

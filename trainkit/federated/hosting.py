@@ -9,8 +9,8 @@ from trainkit.config.federated import DEFAULT_DEADLINE
 from trainkit.config.load import absolute, load_config
 from trainkit.config.schema import Config
 from trainkit.experiment.run_code import trust
-from trainkit.federated.card import id_of
 from trainkit.federated.coordinator import Coordinator
+from trainkit.federated.job_info import id_of
 from trainkit.federated.setup import create_job, set_up
 from trainkit.federated.templates import stand_ins_of
 from trainkit.runs.folder import MANIFEST, RunFolder

@@ -19,20 +19,20 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.federated import shards
-from trainkit.federated.card import recipe_of
-from trainkit.federated.combine import RULE_KEYS, combine, shares
-from trainkit.federated.judge import Judge, Setup
+from trainkit.federated.aggregators import RULE_KEYS, combine, shares
+from trainkit.federated.job_info import recipe_of
 from trainkit.federated.tickets import TaskTicket
+from trainkit.federated.validator import JobSetup, Validator
 from trainkit.federated.weights import Arrays, Vector, applied
 from trainkit.federated.wire import Refusal
 from trainkit.runs import rounds
+from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, file_problem
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation, file_problem
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.rounds import RoundFolder
 from trainkit.runs.run import RunWriter
 from trainkit.training import checkpointing
-from trainkit.training.journal import Diverged
+from trainkit.training.logger import Diverged
 from trainkit.training.state import State
 from trainkit.training.tensors import mapped_arrays, read_arrays, write_arrays
 
@@ -42,10 +42,10 @@ _SENT = ("scales", "buffers", "levels")
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobState:
     """Where a job stands. It is replaced whole, so another thread may read it at any time."""
 
-    generation: Generation
+    checkpoint: Checkpoint
     state: State  # its step is the open round
     weights: Vector
     sha256: str
@@ -69,41 +69,41 @@ class Standing:
 class Job:
     """The caller holds the run, and lets one thread at a time change the job."""
 
-    def __init__(self, run: RunWriter, setup: Setup, mirror: Mirror | None = None) -> None:
+    def __init__(self, run: RunWriter, setup: JobSetup, mirror: Mirror | None = None) -> None:
         self.run, self.setup, self.mirror = run, setup, mirror
-        self.rules, self._judge = setup.config.job, Judge(setup)
-        self.layout, self._store = self._judge.layout, RunFolder(run.dir).store
+        self.rules, self._validator = setup.config.job, Validator(setup)
+        self.layout, self._store = self._validator.layout, RunFolder(run.dir).store
         self.recipe_id = sha256_json(recipe_of(setup))[:16]
         self.rollbacks: int = run.manifest.get("rollbacks", 0)
-        if generation := self._store.recover():
-            self.standing = self._load(generation)
+        if checkpoint := self._store.recover():
+            self.job_state = self._load(checkpoint)
         else:
             run.update_manifest({"layout": self.layout.to_json()})
-            self._save(self._judge.weights(), {}, None, {})
+            self._save(self._validator.weights(), {}, None, {})
         folders = rounds.all_rounds(run.dir)
         self._spent = {repr(entry["task_id"]): entry for one in folders if one != self._open for entry in one.entries()}
-        self._spent |= {repr(entry["task_id"]): entry for entry in self.standing.entries}
-        self.history = [record for number in range(self.standing.round) if (record := self._folder(number).record())]
+        self._spent |= {repr(entry["task_id"]): entry for entry in self.job_state.entries}
+        self.history = [record for number in range(self.job_state.round) if (record := self._folder(number).record())]
         self.shard_use = Counter(update["shard"] for record in self.history for update in record["updates"])
         self._show_status()
 
     @property
     def is_done(self) -> bool:
-        return self.ends_at(self.standing.state)
+        return self.ends_at(self.job_state.state)
 
     @property
     def is_full(self) -> bool:
-        return len(self.standing.accepted) >= self.rules.k
+        return len(self.job_state.accepted) >= self.rules.k
 
     @property
     def closes_at(self) -> float:
         """The time of the open round's deadline."""
-        return min((entry["ts"] + self.rules.longest_wait for entry in self.standing.accepted), default=math.inf)
+        return min((entry["ts"] + self.rules.longest_wait for entry in self.job_state.accepted), default=math.inf)
 
     @property
     def frozen(self) -> list[memoryview]:
         """The bytes of the parameters that do not train, which a volunteer cannot make up if they are pretrained."""
-        return self._judge.frozen()
+        return self._validator.frozen()
 
     def spent(self, ticket: TaskTicket) -> Entry | None:
         return self._spent.get(repr(ticket.task_id))
@@ -112,23 +112,23 @@ class Job:
         """Refuse, without spending its ticket, an update that was not made from the open round's weights."""
         if ticket.dealt and ticket.dealt.rollbacks != self.rollbacks:
             raise Refusal(401, "The ticket is void: the job has been rolled back since it was issued. Get a new one.")
-        now = self.standing
+        now = self.job_state
         if number != now.round or base not in (None, now.sha256) or (ticket.dealt and ticket.dealt.round != number):
             raise Refusal(409, f"The round is stale: round {now.round} is open, with other weights. Fetch them anew.")
 
     def submit(self, ticket: TaskTicket, read: Callable[[], Arrays]) -> Entry:
         """Spend a ticket on the update that `read` gives. The entry has its `file`, or else the gates' `refusal`."""
-        now, dealt = self.standing, ticket.dealt
+        now, dealt = self.job_state, ticket.dealt
         entry: Entry = {
             "task_id": ticket.task_id,
             "user": ticket.user,
             "round": now.round,
-            "start": now.generation.name,
+            "start": now.checkpoint.name,
         }
         entry |= {"volunteer": dealt and dealt.volunteer, "shard": dealt and dealt.shard}
         try:
             update = read()
-            entry |= self._judge.admit(applied(update, now.weights), now.weights, now.state.score or 0.0)
+            entry |= self._validator.admit(applied(update, now.weights), now.weights, now.state.score or 0.0)
         except InputError as refusal:
             entry["refusal"] = str(refusal)
         else:
@@ -138,7 +138,7 @@ class Job:
         entry["ts"] = round(time.time(), 3)
         self._open.add(entry)
         self._spent[repr(ticket.task_id)] = entry
-        self.standing = replace(now, entries=(*now.entries, entry))
+        self.job_state = replace(now, entries=(*now.entries, entry))
         return entry
 
     def close(
@@ -148,7 +148,7 @@ class Job:
 
         `row` goes into the metrics, and `also` may add files to the generation.
         """
-        now, folder = self.standing, self._open
+        now, folder = self.job_state, self._open
         if self.is_done:
             raise InputError(
                 f"{self.run.run_id} is done. To go on: trainkit resume {self.run.run_id} federated.rounds=N"
@@ -171,7 +171,7 @@ class Job:
             "closed_by": reason,
             "ts": round(time.time(), 3),
             "rule": rule,
-            "start": {"generation": now.generation.name, "weights_sha256": now.sha256},
+            "start": {"generation": now.checkpoint.name, "weights_sha256": now.sha256},
             "updates": [
                 {key: one[key] for key in shown} | {"share": share} for one, share in zip(updates, factors, strict=True)
             ],
@@ -196,7 +196,7 @@ class Job:
 
     @property
     def _open(self) -> RoundFolder:
-        return self._folder(self.standing.round)
+        return self._folder(self.job_state.round)
 
     def _folder(self, number: int) -> RoundFolder:
         return RoundFolder.of(self.run.dir, number)
@@ -208,7 +208,7 @@ class Job:
         return len(shards.members(self.setup.prepared, self.setup.config, shard))
 
     def _keep(self, update: Arrays) -> dict[str, Any]:
-        taken = {entry["file"] for entry in self.standing.accepted}
+        taken = {entry["file"] for entry in self.job_state.accepted}
         name = next(name for n in range(len(taken) + 1) if (name := f"{n}.safetensors") not in taken)
         files.make_folder(self._open.path)
         with files.replacing(self._open.path / name) as scratch, ThreadPoolExecutor(1) as beside:
@@ -219,13 +219,13 @@ class Job:
 
     def _keep_start(self) -> dict[str, str]:
         """Link the round's starting point into its folder, where it outlives its generation. Gives the hashes."""
-        generation, folder = self.standing.generation, self._open.path
+        checkpoint, folder = self.job_state.checkpoint, self._open.path
         files.remove(folder / rounds.START)
         with files.replacing(folder / rounds.START) as scratch:
             scratch.mkdir()
             for name in (WEIGHTS, OPTIMIZER):
-                files.link_or_copy(generation.path / name, scratch / name)
-        hashes = {f"{rounds.START}/{name}": generation.receipt()["files"][name] for name in (WEIGHTS, OPTIMIZER)}
+                files.link_or_copy(checkpoint.path / name, scratch / name)
+        hashes = {f"{rounds.START}/{name}": checkpoint.receipt()["files"][name] for name in (WEIGHTS, OPTIMIZER)}
         return hashes | {rounds.LEDGER: sha256_file(folder / rounds.LEDGER)}
 
     def _save(
@@ -238,50 +238,50 @@ class Job:
     ) -> None:
         """Score the weights and make them the current generation. With no `record`, they are the first."""
         run, config = self.run, self.setup.config
-        sums, figures = self._judge.figures(weights)
+        sums, metrics = self._validator.evaluate(weights)
         if record and not (
-            np.isfinite(weights).all() and figures["val_loss"] <= min(self.setup.task.loss_ceiling, 1e300)
+            np.isfinite(weights).all() and metrics["val_loss"] <= min(self.setup.task.loss_ceiling, 1e300)
         ):
             raise Diverged(
-                f"Round {record['round']} diverged: its validation loss would be {figures['val_loss']:.4g}, so it was "
+                f"Round {record['round']} diverged: its validation loss would be {metrics['val_loss']:.4g}, so it was "
                 "not saved. Resume with a lower federated.outer_lr, or a robust federated.aggregator."
             )
-        state = (self.standing.state.stepped() if record else State()).scored(sums, figures, covers_all=False)
+        state = (self.job_state.state.stepped() if record else State()).scored(sums, metrics, covers_all=False)
         if self.ends_at(state):
-            state = replace(state, figures=self._judge.whole_figures(sums), covers_all=True)
+            state = replace(state, metrics=self._validator.full_metrics(sums), covers_all=True)
 
         def write(folder: Path) -> None:
-            self._judge.write(folder / WEIGHTS)
+            self._validator.write(folder / WEIGHTS)
             write_arrays(folder / OPTIMIZER, outer)
             also(folder)
 
-        run.append([{"step": state.step, "t": round(run.seconds, 3), **row, **state.figures}])
-        self._judge.store_predictions(run.dir, state.step, is_last=self.ends_at(state))
-        generation = checkpointing.save(run, config, state, self.setup.assets, write, {"round": record})
+        run.append([{"step": state.step, "t": round(run.seconds, 3), **row, **state.metrics}])
+        self._validator.store_predictions(run.dir, state.step, is_last=self.ends_at(state))
+        checkpoint = checkpointing.save(run, config, state, self.setup.assets, write, {"round": record})
         previous = record["start"]["weights_sha256"] if record else None
         if record:  # first, because the next round's turns are dealt as soon as it stands
             self.shard_use.update(update["shard"] for update in record["updates"])
-        self.standing = Standing(generation, state, weights, generation.info()["weights_sha256"], previous, outer)
+        self.job_state = JobState(checkpoint, state, weights, checkpoint.info()["weights_sha256"], previous, outer)
         if record:
-            self._folder(record["round"]).write_record(generation)
+            self._folder(record["round"]).write_record(checkpoint)
         if self.mirror:
-            self.mirror.saved(generation)
+            self.mirror.saved(checkpoint)
 
-    def _load(self, generation: Generation) -> Standing:
-        rounds.align(self.run.dir, generation)
-        info, folder = generation.info(), self._folder(generation.step)
+    def _load(self, checkpoint: Checkpoint) -> JobState:
+        rounds.align(self.run.dir, checkpoint)
+        info, folder = checkpoint.info(), self._folder(checkpoint.step)
         if folder.path.is_dir():
             files.remove_unfinished(folder.path)
         entries = []
         for entry in folder.entries():
             if "file" in entry and (problem := file_problem(folder.path, entry["file"], entry["sha256"])):
-                say(f"Round {generation.step}: {problem}, so {entry['user']}'s update is left out until sent again.")
+                say(f"Round {checkpoint.step}: {problem}, so {entry['user']}'s update is left out until sent again.")
             else:
                 entries.append(entry)
         previous = info["round"] and info["round"]["start"]["weights_sha256"]
-        weights, outer = self._judge.weights(generation.path / WEIGHTS), read_arrays(generation.path / OPTIMIZER)
-        return Standing(
-            generation, State(**info["loop"]), weights, info["weights_sha256"], previous, outer, tuple(entries)
+        weights, outer = self._validator.weights(checkpoint.path / WEIGHTS), read_arrays(checkpoint.path / OPTIMIZER)
+        return JobState(
+            checkpoint, State.from_info(info), weights, info["weights_sha256"], previous, outer, tuple(entries)
         )
 
     def _prune(self, bytes_a_round: int) -> None:
@@ -289,7 +289,7 @@ class Job:
         keep = self.rules.keep_rounds or max(1, KEPT_BYTES // bytes_a_round)
         if keep == "all":
             return
-        for folder in map(self._folder, range(self.standing.round - keep)[::-1]):
+        for folder in map(self._folder, range(self.job_state.round - keep)[::-1]):
             if folder.is_pruned or not folder.path.is_dir():
                 break
             folder.prune()
@@ -297,5 +297,5 @@ class Job:
                 say(f"Only the last {units.plural(keep, 'round')} keep their updates. federated.keep_rounds sets that.")
 
     def _show_status(self) -> None:
-        state = self.standing.state
-        self.run.set_status(step=state.step, total_steps=self.rules.rounds, val_loss=state.figures["val_loss"])
+        state = self.job_state.state
+        self.run.set_status(step=state.step, total_steps=self.rules.rounds, val_loss=state.metrics["val_loss"])

@@ -14,9 +14,9 @@ from trainkit.experiment.inputs import inputs_of
 from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.experiment.reopen import config_for, refuse_going_back
 from trainkit.federated import shards
-from trainkit.federated.card import facts_of
 from trainkit.federated.job import Job
-from trainkit.federated.judge import Setup
+from trainkit.federated.job_info import facts_of
+from trainkit.federated.validator import JobSetup
 from trainkit.runs import requests
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
@@ -37,7 +37,7 @@ def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
     return create_run_folder(experiment, root, manifest | {"state": "paused", "hosted": True, "goes_on": True})
 
 
-def set_up(run: RunFolder, overrides: Overrides) -> Setup:
+def set_up(run: RunFolder, overrides: Overrides) -> JobSetup:
     with COMPUTE:
         inputs = inputs_of(run, config_for(run, overrides), overridden(overrides, {}), refuse_edits=False)
         experiment = reopened_experiment(run, inputs)
@@ -51,18 +51,18 @@ def close_round(run: RunFolder, number: int) -> None:
         return
     with RunWriter(run.path) as writer:
         job = Job(writer, set_up(RunFolder(run.path), ()))
-        if job.standing.round == number:
+        if job.job_state.round == number:
             job.close("command")
             ended = {"state": "completed", "goes_on": False} if job.is_done else {}
-            writer.write_manifest(**job.standing.generation.result() | ended)
+            writer.write_manifest(**job.job_state.checkpoint.result() | ended)
             writer.write_status()
 
 
-def job_setup(experiment: Experiment, runtime: Runtime) -> Setup:
+def job_setup(experiment: Experiment, runtime: Runtime) -> JobSetup:
     with COMPUTE:
         shards.check_sizes(experiment.prepared, experiment.config)
-    return Setup(experiment.config, experiment.prepared, experiment.assets, runtime)
+    return JobSetup(experiment.config, experiment.prepared, experiment.assets, runtime)
 
 
-def job_manifest(setup: Setup, more: dict[str, Any]) -> Manifest:
+def job_manifest(setup: JobSetup, more: dict[str, Any]) -> Manifest:
     return {"kind": "federated", "job": facts_of(setup) | more | {"created": round(time.time(), 3)}}

@@ -15,9 +15,9 @@ from trainkit.base.console import Progress, say
 from trainkit.base.hashing import sha256_json
 from trainkit.federated import shards
 from trainkit.federated.job import Job
-from trainkit.federated.tickets import Dealt, TaskTicket
+from trainkit.federated.tickets import Assignment, TaskTicket
 from trainkit.federated.volunteer import Volunteer, seed_of
-from trainkit.training.journal import Diverged
+from trainkit.training.logger import Diverged
 from trainkit.training.step import fresh_model
 from trainkit.training.tensors import write_tensors
 
@@ -32,18 +32,18 @@ class Simulation:
             for _ in range(job.rules.volunteers)
         ]
         self._held: dict[int, tuple[int, shards.Shard]] = {}  # each volunteer's shard, with its number
-        if (path := job.standing.generation.path / STATES).exists():
+        if (path := job.job_state.checkpoint.path / STATES).exists():
             states = safetensors.torch.load_file(path)
             for number, volunteer in enumerate(self._volunteers):
                 volunteer.restore(
                     {name.partition(".")[2]: states[name] for name in states if name.startswith(f"{number}.")}
                 )
-        elif job.standing.round:
+        elif job.job_state.round:
             say("note   No local volunteers made this checkpoint, so their optimizers start afresh.")
 
     def play_round(self, progress: Progress, after_step: Callable[[], None]) -> None:
         """`after_step` may raise to stop, or may close the round."""
-        job, losses, now = self._job, [], self._job.standing
+        job, losses, now = self._job, [], self._job.job_state
         k, count = job.rules.k, job.rules.shards
         for seat in range(k):
             turn = now.round * k + seat
@@ -54,14 +54,14 @@ class Simulation:
             progress.update(now.round, f"volunteer {number + 1}")
             seed = seed_of(job.setup.config, shard, seat // count)
             update, loss = volunteer.train(now.weights, now.round, self._shard(number, shard), seed, after_step)
-            if job.standing.round != now.round:
+            if job.job_state.round != now.round:
                 return
             entry = job.spent(ticket) or job.submit(ticket, update.copy)
             volunteer.settle("file" in entry)
             losses.append(loss)
             if "refusal" in entry:
                 say(f"round {now.round}  {ticket.user} is refused. {entry['refusal']}")
-        if not job.standing.accepted:
+        if not job.job_state.accepted:
             raise Diverged(
                 f"Round {now.round} diverged: the gates refused every update, so it was not saved. "
                 f"Resume with a lower optim.lr (it is {job.setup.config.optim.lr:g})."
@@ -74,8 +74,8 @@ class Simulation:
         """The same turn under the same recipe is the same ticket."""
         job, config = self._job, self._job.setup.config
         recipe = sha256_json([config.optim.to_dict(), config.train.batch, job.rules.local_steps, job.rollbacks])[:8]
-        dealt = Dealt(round=job.standing.round, shard=shard, volunteer=f"local-{number}", rollbacks=job.rollbacks)
-        task_id = f"local-{job.standing.generation.sequence}-{seat}-{recipe}"
+        dealt = Assignment(round=job.job_state.round, shard=shard, volunteer=f"local-{number}", rollbacks=job.rollbacks)
+        task_id = f"local-{job.job_state.checkpoint.sequence}-{seat}-{recipe}"
         return TaskTicket(task_id=task_id, user=f"volunteer {number + 1}", dealt=dealt)
 
     def _shard(self, volunteer: int, number: int) -> shards.Shard:

@@ -50,7 +50,7 @@ class CreateJob(Ticket):
     deadline: float | None = None
 
 
-class Dealt(Ticket):
+class Assignment(Ticket):
     """What the coordinator assigned, in a ticket of its own."""
 
     round: int
@@ -62,7 +62,7 @@ class Dealt(Ticket):
 class TaskTicket(Ticket):
     task_id: Name
     user: Name
-    dealt: Dealt | None = None
+    dealt: Assignment | None = None
 
 
 class SetStatus(Ticket):

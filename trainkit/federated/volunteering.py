@@ -16,7 +16,7 @@ from trainkit.federated.wire import Refusal
 from trainkit.tasks import task_kind
 
 if TYPE_CHECKING:
-    from trainkit.federated.lend import Lender
+    from trainkit.federated.remote_volunteer import RemoteVolunteer
     from trainkit.federated.volunteer import Volunteer
 
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
@@ -27,7 +27,7 @@ _OWN_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", 
 @contextmanager
 def joined(
     link: str, job_id: str | None, user: str, overrides: list[str], trust_code: bool
-) -> Iterator[tuple["Lender", str]]:
+) -> Iterator[tuple["RemoteVolunteer", str]]:
     """A lender, and the id of its job."""
     for override in overrides:
         if override.partition("=")[0].strip() not in _OWN_KEYS:
@@ -43,7 +43,7 @@ def joined(
 
         import torch
 
-        from trainkit.federated.lend import Lender
+        from trainkit.federated.remote_volunteer import RemoteVolunteer
 
         def build(recipe: dict[str, Any]) -> "Volunteer":
             frozen = client.request("GET", "jobs", job["id"], "frozen").content if recipe["has_frozen"] else None
@@ -51,7 +51,7 @@ def joined(
 
         threads = torch.get_num_threads()
         try:
-            yield Lender(client, job, user, build), job["id"]
+            yield RemoteVolunteer(client, job, user, build), job["id"]
         finally:
             torch.set_num_threads(threads)
 

@@ -17,7 +17,7 @@ from trainkit.data.text import checked_text, small_text
 from trainkit.data.tokenizer import Tokenizer
 from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights
-from trainkit.models.families import blank_model
+from trainkit.models.families import meta_model
 
 CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 WEIGHTS, INDEX, TEMPLATE = "model.safetensors", "model.safetensors.index.json", "chat_template.jinja"
@@ -78,7 +78,7 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
     head = weights.places.pop("lm_head.weight", None) if config.tie_embeddings else None
     if head and weights.places.setdefault(table, head) != head and not torch.equal(head.read(), weights[table]):
         weights.places["lm_head.weight"], config.tie_embeddings = head, False  # as transformers does
-    if mismatch := weights.mismatch(blank_model(config, shapes)):
+    if mismatch := weights.mismatch(meta_model(config, shapes)):
         raise InputError(f"The weights of {name} do not fit its {CONFIG}. Tensors {mismatch}.")
     definition, prefix = tokenizer.pretrained_definition(folder / tokenizer.FILE)
     if (size := (own := Tokenizer(definition)).vocab_size) > shapes["vocab_size"]:

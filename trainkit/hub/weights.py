@@ -15,14 +15,14 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.model import ModelConfig
 from trainkit.models.families import family_of
-from trainkit.models.tuning import DOWN, UP
+from trainkit.models.lora import DOWN, UP
 from trainkit.training.tensors import Mismatch, named_tensors, untied
 
 M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorLocation:
     file: Path
     name: str  # as that file has it
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Weights(Mapping[str, Tensor]):
-    places: dict[str, Place]
+    places: dict[str, TensorLocation]
     changes: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # what adapters add, by tensor
     adapter_files: tuple[Path, ...] = ()
 
@@ -48,7 +48,7 @@ class Weights(Mapping[str, Tensor]):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (no dict)
                     part = file.get_slice(name)
-                    places[name] = Place(path, name, tuple(part.get_shape()), part.get_dtype())
+                    places[name] = TensorLocation(path, name, tuple(part.get_shape()), part.get_dtype())
         return Weights(places)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -93,7 +93,7 @@ class Weights(Mapping[str, Tensor]):
         return Mismatch.between(untied(named_tensors(model)), {name: one.shape for name, one in self.places.items()})
 
 
-def filled_from(weights: Weights, blank: M) -> M:
+def load_weights(weights: Weights, blank: M) -> M:
     """A blank model with all its tensors, in float32 on the CPU."""
     if mismatch := weights.mismatch(blank):
         raise InputError(f"{weights.files[0]} does not fit the model. Tensors {mismatch}.")

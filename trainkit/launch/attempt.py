@@ -15,16 +15,16 @@ from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
-from trainkit.launch.cluster import Cluster, under_torchrun
+from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
-from trainkit.runs.generation import Generation
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.training import checkpointing
-from trainkit.training.journal import Diverged, Journal
+from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
@@ -37,11 +37,11 @@ class Attempt:
     """Making one checks all that can be checked, and writes nothing."""
 
     def __init__(
-        self, experiment: Experiment, ranks: Ranks, generation: Generation | None, stop_at: int | None
+        self, experiment: Experiment, ranks: Ranks, checkpoint: Checkpoint | None, stop_at: int | None
     ) -> None:
-        self.experiment, self.config, self.generation, self.stop_at = experiment, experiment.config, generation, stop_at
+        self.experiment, self.config, self.checkpoint, self.stop_at = experiment, experiment.config, checkpoint, stop_at
         self.mirror: Mirror | None = None
-        self.first_step = generation.step if generation else 0
+        self.first_step = checkpoint.step if checkpoint else 0
         if stop_at is not None and stop_at <= self.first_step:
             raise InputError(
                 f"--stop-at should be after step {self.first_step:,}, where the run stands, not {stop_at:,}."
@@ -69,24 +69,24 @@ class Attempt:
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Gives whether the run is finished, and the signal that stopped it, if one did."""
         trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
-        state = restore(trainer, self.generation) if self.generation else State()
-        journal = Journal(trainer, run, self.experiment.assets, signals, state, saved=self.generation is not None)
-        with journal.progress:
-            state = fit(trainer, journal, state, self.stop_at)
+        state = restore(trainer, self.checkpoint) if self.checkpoint else State()
+        logger = RunLogger(trainer, run, self.experiment.assets, signals, state, saved=self.checkpoint is not None)
+        with logger.progress:
+            state = fit(trainer, logger, state, self.stop_at)
         finished = state.is_finished(self.config.train)
         if finished and state.step < self.config.last_step:
             say(f"Stopping early: {units.plural(state.evaluations_since_best, 'evaluation')} without a new best.")
-        return finished, journal.signal
+        return finished, logger.signal
 
     def facts(self) -> Manifest:
         """What a new run's manifest says of its kind."""
         return {"kind": "train"}
 
-    def lead(self, run: RunWriter, cluster: Cluster, signals: StopSignals, overrides: dict[str, Any]) -> Result:
+    def lead(self, run: RunWriter, rendezvous: Rendezvous, signals: StopSignals, overrides: dict[str, Any]) -> Result:
         """Rank 0's part: record the attempt, gather the other ranks, train, and record the end."""
         try:
             checkpointing.begin_attempt(
-                run, self.config, self.runtime, self.generation, overrides, torchrun=under_torchrun()
+                run, self.config, self.runtime, self.checkpoint, overrides, torchrun=under_torchrun()
             )
             if len(run.manifest["attempts"]) > 1:
                 run.metrics.rewind(self.first_step, run.seconds, "resume")
@@ -98,7 +98,7 @@ class Attempt:
                 run.events = run.hold(Events(run.dir, self.first_step))
             with self.runtime.applied(), ExitStack() as group:
                 if self.runtime.ranks.size > 1:
-                    store = group.enter_context(cluster.assembled(self._plan(run), run.dir))
+                    store = group.enter_context(rendezvous.assembled(self._plan(run), run.dir))
                     group.enter_context(self.runtime.ranks.connected(store, self.runtime.device))
                 finished, signal = self.train(run, signals)
             self._finish(run, "completed" if finished else "paused")
@@ -131,20 +131,20 @@ class Attempt:
         )
 
     def _plan(self, run: RunWriter) -> str:
-        generation = self.generation.name if self.generation else None
+        checkpoint = self.checkpoint.name if self.checkpoint else None
         return json.dumps(
             {
                 "run_dir": str(run.dir),
                 "config": self.config.to_dict(),
-                "generation": generation,
+                "generation": checkpoint,
                 "stop_at": self.stop_at,
             }
         )
 
     def _finish(self, run: RunWriter, state: str) -> None:
         result = Result.of(run.dir)
-        figures = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
-        run.finish(state, **figures | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
+        metrics = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
+        run.finish(state, **metrics | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
 
 
 def _plain_cause(error: Exception) -> str | None:

@@ -10,7 +10,7 @@ from trainkit.base import console
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.process import leave, tune_allocator, when_parent_goes
 from trainkit.base.signals import StopSignals
-from trainkit.launch.cluster import PLAN, PLAN_WAIT, torchrun_store
+from trainkit.launch.rendezvous import PLAN, PLAN_WAIT, torchrun_store
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -20,7 +20,7 @@ def follow(store: "Store | None" = None) -> int:
     """Take part in the run, and give this process's exit status. What all ranks know, rank 0 alone reports."""
     console.mute()
     with StopSignals() as signals:
-        from trainkit.training.journal import Diverged
+        from trainkit.training.logger import Diverged
         from trainkit.training.ranks import Ranks
 
         ranks = Ranks.from_environment()
@@ -54,8 +54,8 @@ def _train(plan: dict[str, Any], store: "Store", signals: StopSignals) -> None:
         )
     config = load_config(plan["config"])
     experiment = build_experiment(inputs_of(run, config, refuse_edits=False))
-    generation = run.store.find(plan["generation"]) if plan["generation"] else None
-    attempt = Attempt(experiment, Ranks.from_environment(), generation, plan["stop_at"])
+    checkpoint = run.store.find(plan["generation"]) if plan["generation"] else None
+    attempt = Attempt(experiment, Ranks.from_environment(), checkpoint, plan["stop_at"])
     with attempt.runtime.applied(), attempt.runtime.ranks.connected(store, attempt.runtime.device):
         attempt.train(None, signals)
 

@@ -12,7 +12,7 @@ from trainkit.federated.setup import job_manifest, job_setup
 from trainkit.federated.simulate import Simulation
 from trainkit.launch.attempt import Attempt
 from trainkit.runs import requests
-from trainkit.runs.generation import Generation
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.run import RunWriter
 from trainkit.training.evaluate import Interrupted
@@ -23,11 +23,11 @@ class LocalJobAttempt(Attempt):
     """An attempt whose steps are rounds, played by volunteers in this process."""
 
     def __init__(
-        self, experiment: Experiment, ranks: Ranks, generation: Generation | None, stop_at: int | None
+        self, experiment: Experiment, ranks: Ranks, checkpoint: Checkpoint | None, stop_at: int | None
     ) -> None:
         if ranks.size > 1:
             raise InputError("A job's local volunteers take turns in one process. Leave out --nproc, or torchrun.")
-        super().__init__(experiment, ranks, generation, stop_at)
+        super().__init__(experiment, ranks, checkpoint, stop_at)
         self._setup = job_setup(experiment, self.runtime)
 
     def facts(self) -> Manifest:
@@ -41,7 +41,7 @@ class LocalJobAttempt(Attempt):
         def answer(request: requests.Message) -> requests.Message:
             if request["do"] != "close":
                 raise InputError(f"{job.run.run_id} is running. Stop it first: trainkit pause {job.run.run_id}")
-            if request["round"] == job.standing.round:
+            if request["round"] == job.job_state.round:
                 job.close("command")
             return {"status": "running"}
 
@@ -50,13 +50,13 @@ class LocalJobAttempt(Attempt):
             if signals.received or job.run.take_pause():
                 raise Interrupted
 
-        with Progress("round", job.rules.rounds, job.standing.round) as progress, suppress(Interrupted):
-            while not job.is_done and job.standing.round != self.stop_at:
+        with Progress("round", job.rules.rounds, job.job_state.round) as progress, suppress(Interrupted):
+            while not job.is_done and job.job_state.round != self.stop_at:
                 simulation.play_round(progress, check_in)
-                state = job.standing.state
+                state = job.job_state.state
                 progress.update(state.step)
                 job.run.set_status(seconds_left=progress.seconds_left)
-                loss, mark = units.number(state.figures["val_loss"]), "  (best)" if state.is_best else ""
+                loss, mark = units.number(state.metrics["val_loss"]), "  (best)" if state.is_best else ""
                 say(f"round {state.step - 1:,}  val_loss {loss}{mark}")
         return job.is_done, signals.received
 

@@ -10,12 +10,12 @@ from trainkit.base.signals import StopSignals
 from trainkit.config.changes import changes, overridden
 from trainkit.config.load import Overrides
 from trainkit.experiment.reopen import config_for, open_run, refuse_going_back
-from trainkit.launch.cluster import Cluster
+from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result
 from trainkit.launch.start import leave_if_follower, new_attempt
 from trainkit.runs import requests
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG, RunFolder
-from trainkit.runs.generation import Generation
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.lock import is_locked
 from trainkit.runs.mirror import catch_up, is_mirror, restore
@@ -33,7 +33,7 @@ def resume(
 ) -> Result:
     """What `trainkit resume` does. `run` may be a mirror's address; left out, it is the newest that can go on."""
     leave_if_follower()
-    with Cluster(nproc) as cluster:
+    with Rendezvous(nproc) as rendezvous:
         if run is not None and is_mirror(os.fspath(run)):
             run = restore(os.fspath(run), runs_root(runs)).path
         extends = bool(
@@ -47,11 +47,11 @@ def resume(
                 f"{folder.id} is a learner, which goes on with new samples: trainkit learn {folder.id} FILE"
             )
         handed = _handed_to_coordinator(folder, overrides, stop_at) if folder.manifest.get("hosted") else None
-        return handed or carry_on(folder, overrides, cluster, stop_at)
+        return handed or continue_run(folder, overrides, rendezvous, stop_at)
 
 
-def carry_on(
-    run: RunFolder, overrides: Overrides, cluster: Cluster, stop_at: int | None, refuse_edits: bool = True
+def continue_run(
+    run: RunFolder, overrides: Overrides, rendezvous: Rendezvous, stop_at: int | None, refuse_edits: bool = True
 ) -> Result:
     with console.transcript() as transcript, RunWriter(run.path) as writer:
         run = RunFolder(run.path)  # read again, now that nobody else can change it
@@ -74,7 +74,7 @@ def carry_on(
 
         experiment = reopened_experiment(run, inputs)
         refuse_going_back(experiment.config, checkpoint)
-        attempt = new_attempt(experiment, cluster.ranks, checkpoint, stop_at)
+        attempt = new_attempt(experiment, rendezvous.ranks, checkpoint, stop_at)
         resolved = experiment.config.to_dict()
         with StopSignals() as signals:
             transcript.attach(run.path / LOG)
@@ -83,10 +83,10 @@ def carry_on(
                 console.say(f"change {key}: {old} -> {new}")
             if checkpoint:
                 _say_if_inexact(run.manifest["attempts"][checkpoint.info()["attempt"]], attempt.runtime.describe())
-            return attempt.lead(writer, cluster, signals, overridden(overrides, resolved))
+            return attempt.lead(writer, rendezvous, signals, overridden(overrides, resolved))
 
 
-def _is_complete(run: RunFolder, checkpoint: Generation | None) -> bool:
+def _is_complete(run: RunFolder, checkpoint: Checkpoint | None) -> bool:
     """Not if its last checkpoint was damaged, and an earlier one has taken its place."""
     is_last = checkpoint is not None and checkpoint.result().items() <= run.manifest.items()
     return run.state == "completed" and is_last

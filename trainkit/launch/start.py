@@ -10,10 +10,10 @@ from trainkit.base import console
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
 from trainkit.config.load import ConfigSource, Overrides, load_config
-from trainkit.launch.cluster import Cluster, is_follower
+from trainkit.launch.rendezvous import Rendezvous, is_follower
 from trainkit.launch.result import Result
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG
-from trainkit.runs.generation import Generation
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.run import RunWriter
@@ -38,17 +38,17 @@ def train(
     Under torchrun only rank 0 returns: the others exit when their part is done.
     """
     leave_if_follower()
-    with Cluster(nproc) as cluster, console.transcript() as transcript:
+    with Rendezvous(nproc) as rendezvous, console.transcript() as transcript:
         checked = load_config(config, overrides)
 
         from trainkit.experiment.inputs import new_inputs
 
-        return start(new_inputs(checked, runs), cluster, transcript, runs_root(runs), stop_at, overrides)
+        return start(new_inputs(checked, runs), rendezvous, transcript, runs_root(runs), stop_at, overrides)
 
 
 def start(
     inputs: "Inputs",
-    cluster: Cluster,
+    rendezvous: Rendezvous,
     transcript: console.Transcript,
     root: Path,
     stop_at: int | None,
@@ -60,17 +60,17 @@ def start(
     from trainkit.experiment.create import create_run_folder
 
     experiment = build_experiment(inputs)
-    attempt = new_attempt(experiment, cluster.ranks, None, stop_at)
+    attempt = new_attempt(experiment, rendezvous.ranks, None, stop_at)
     with StopSignals() as signals:
         path = create_run_folder(experiment, root, attempt.facts() | (facts or {}))
         transcript.attach(path / LOG)
         console.say(f"run    {path.name}")
         with RunWriter(path) as run:
-            return attempt.lead(run, cluster, signals, overridden(overrides, experiment.config.to_dict()))
+            return attempt.lead(run, rendezvous, signals, overridden(overrides, experiment.config.to_dict()))
 
 
 def new_attempt(
-    experiment: "Experiment", ranks: "Ranks", checkpoint: Generation | None, stop_at: int | None
+    experiment: "Experiment", ranks: "Ranks", checkpoint: Checkpoint | None, stop_at: int | None
 ) -> "Attempt":
     if experiment.config.federated:
         from trainkit.launch.local_job import LocalJobAttempt
@@ -93,7 +93,7 @@ def dry_run(
     from trainkit.training.runtime import Runtime
 
     experiment = build_experiment(new_inputs(checked, runs))
-    runtime, train = Runtime.choose(experiment.config, Cluster(nproc).ranks), experiment.config.train
+    runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
     return {
         "config": experiment.config.to_dict(),
         "data": experiment.prepared.facts,

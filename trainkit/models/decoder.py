@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
 from trainkit.models import kernels
-from trainkit.models.cache import KVCache
+from trainkit.models.kv_cache import KVCache
 from trainkit.models.rotary import Rotary, rotate
 from trainkit.models.transformer import Transformer
 

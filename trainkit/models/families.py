@@ -58,7 +58,7 @@ def build_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
     return build(config, shapes)
 
 
-def blank_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
+def meta_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
     """The model with no memory behind its parameters, until they are filled from a file."""
     with torch.device("meta"), _Uninitialised():
         return build_model(config, shapes)

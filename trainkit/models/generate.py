@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.errors import InputError
-from trainkit.models.cache import KVCache
+from trainkit.models.kv_cache import KVCache
 
 
 @dataclass(frozen=True)

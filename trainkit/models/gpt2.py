@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
 from trainkit.models import kernels
-from trainkit.models.cache import KVCache
+from trainkit.models.kv_cache import KVCache
 from trainkit.models.transformer import Transformer
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainkit.models.cache import KVCache
+from trainkit.models.kv_cache import KVCache
 
 
 class Transformer(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.files import Stamp, stamp_of
 from trainkit.config.schema import DataConfig
-from trainkit.data import pictures
+from trainkit.data import image_files
 from trainkit.data.sources import files_at
 from trainkit.ondevice.inbox_rows import read_rows
 from trainkit.ondevice.samples import Inputs, encoded, key_of
@@ -47,7 +47,7 @@ class Inbox:
     def __init__(self, path: Path, classifier: Predictor, data: DataConfig) -> None:
         """`data` says how its tables were saved."""
         self.path, self._classifier, self._data = path, classifier, data
-        self._columns = classifier.codebook.preprocessing.get("columns", [])
+        self._columns = classifier.processor.preprocessing.get("columns", [])
         self._files: dict[Path, _File] = {}
         self._ends_lines: set[Path] = set()  # tables that have been seen to end with a line break
         if not path.exists():
@@ -81,7 +81,7 @@ class Inbox:
         return items, problems
 
     def _fits(self, path: Path) -> bool:
-        return path.suffix.lower() in _TABLES if self._columns else pictures.is_picture(path.name)
+        return path.suffix.lower() in _TABLES if self._columns else image_files.is_image_file(path.name)
 
     def _read(self, path: Path, stamp: Stamp) -> _File:
         name = path.relative_to(self.path).as_posix() if path != self.path else path.name

@@ -17,13 +17,13 @@ from trainkit.base.seeding import preserved_rng_state
 from trainkit.config.load import load_config
 from trainkit.experiment.load import load_checkpoint_of
 from trainkit.experiment.reopen import open_trained
-from trainkit.models.tuning import train_only
-from trainkit.ondevice import contract
-from trainkit.ondevice.home import Home
-from trainkit.ondevice.memory import ADOPTED
+from trainkit.models.lora import train_only
+from trainkit.ondevice import checks
+from trainkit.ondevice.learner_folder import LearnerFolder
+from trainkit.ondevice.replay import ADOPTED
 from trainkit.ondevice.samples import encoded
+from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation
 from trainkit.runs.locate import PathLike
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
@@ -56,16 +56,18 @@ class Learner:
         runs: PathLike | None = None,
         trust_code: bool = False,
     ) -> None:
-        self._runtime = Runtime(torch.device("cpu"), contract.checked_threads(threads), "float32", Ranks(), False)
-        self._lr, self._is_closed = lr if lr is None else contract.checked_rate(lr), False
-        home = Home.of(open_trained(run, runs, trust_code), checkpoint, trainable, runs)
+        self._runtime = Runtime(torch.device("cpu"), checks.checked_threads(threads), "float32", Ranks(), False)
+        self._lr, self._is_closed = lr if lr is None else checks.checked_rate(lr), False
+        learner_folder = LearnerFolder.of(open_trained(run, runs, trust_code), checkpoint, trainable, runs)
         with self._turn(), ExitStack() as stack:
-            if (folder := home.find()) is None or not folder.store.line():
+            if (folder := learner_folder.find()) is None or not folder.store.lineage():
                 self._read(
-                    home.source, home.generation, folder.manifest["learner"]["trainable"] if folder else home.trainable
+                    learner_folder.source,
+                    learner_folder.generation,
+                    folder.manifest["learner"]["trainable"] if folder else learner_folder.trainable,
                 )
-            self._writer = stack.enter_context(RunWriter((folder or home.create()).path))
-            self._begin(home)
+            self._writer = stack.enter_context(RunWriter((folder or learner_folder.create()).path))
+            self._begin(learner_folder)
             self._held = stack.pop_all()
 
     @property
@@ -75,7 +77,7 @@ class Learner:
     @property
     def generation(self) -> str:
         """The name of the last one saved or restored."""
-        return self._generation.name
+        return self._checkpoint.name
 
     @property
     def step(self) -> int:
@@ -97,10 +99,10 @@ class Learner:
         with self._turn(), torch.no_grad():
             if not 1 <= len(inputs) <= (most := max(1, len(self._parts) - 1)):
                 raise InputError(f"`infer` takes the inputs without the targets: {most} at most, not {len(inputs)}.")
-            batch = contract.checked_batch(self._parts[: len(inputs)], inputs)
+            batch = checks.checked_batch(self._parts[: len(inputs)], inputs)
             if len(batch[0]) > 1:  # refuse what is too large before it is computed
-                contract.check_output(self._model_on(tuple(part[:1] for part in batch)), times=len(batch[0]))
-            contract.check_output(output := self._model_on(batch))
+                checks.check_output(self._model_on(tuple(part[:1] for part in batch)), times=len(batch[0]))
+            checks.check_output(output := self._model_on(batch))
             return self._loaded.decode_output(output)
 
     def train(self, *batch: Any, reviewed: bool | Sequence[bool], lr: float | None = None) -> float:
@@ -111,7 +113,7 @@ class Learner:
         """
         with self._turn():
             chosen = self._reviewed(batch, reviewed)
-            loss = self._update(chosen, self._lr if lr is None else contract.checked_rate(lr))
+            loss = self._update(chosen, self._lr if lr is None else checks.checked_rate(lr))
             self._count(len(chosen[0]), *(part.numpy().tobytes() for part in chosen))
             return loss
 
@@ -128,7 +130,7 @@ class Learner:
         """Drop the candidate, and go on from a generation: one of its own by step or name, or another run's folder."""
         with self._turn():
             run = RunFolder(self.run_dir)
-            outside = None if isinstance(generation, int) else Generation.at(Path(generation).expanduser().resolve())
+            outside = None if isinstance(generation, int) else Checkpoint.at(Path(generation).expanduser().resolve())
             is_own = outside is None or outside.path.parent == run.store.path.resolve()
             target = outside if outside and not is_own else run.store.find(outside.name if outside else str(generation))
             if problems := target.problems(run.store.binding):
@@ -145,10 +147,10 @@ class Learner:
                 return
             self._is_closed = True
             with self._held:
-                if self._step != self._generation.step:
+                if self._step != self._checkpoint.step:
                     say(f"The learner is closed with steps that were not saved. It stands at {self.generation}.")
-                    self._rewind(self._generation, load=False)
-                self._writer.finish(**self._generation.result())
+                    self._rewind(self._checkpoint, load=False)
+                self._writer.finish(**self._checkpoint.result())
 
     def __enter__(self) -> Self:
         return self
@@ -163,7 +165,7 @@ class Learner:
                 raise InputError("This learner is closed. Open another on its run.")
             yield
 
-    def _read(self, run: RunFolder, generation: Generation, trainable: Sequence[str] | None) -> None:
+    def _read(self, run: RunFolder, generation: Checkpoint, trainable: Sequence[str] | None) -> None:
         """The model stays in evaluation mode: no dropout, and no batch statistics."""
         generation.check(run.store.binding)
         self._loaded = loaded = load_checkpoint_of(run, generation, self._runtime.device)
@@ -174,7 +176,7 @@ class Learner:
         if trainable:
             train_only(loaded.model, trainable, "The contract")
 
-    def _begin(self, home: Home) -> None:
+    def _begin(self, learner_folder: LearnerFolder) -> None:
         run = RunFolder(self.run_dir)
         if current := run.store.recover():
             self._read(run, current, run.manifest["learner"]["trainable"])
@@ -194,7 +196,7 @@ class Learner:
     def _reviewed(self, given: Sequence[Any], reviewed: Any) -> Batch:
         if len(given) != len(self._parts):
             raise InputError(f"`train` takes {len(self._parts)} tensors for this model, not {len(given)}.")
-        batch = contract.checked_batch(self._parts, [*given[:-1], self._loaded.encode_targets(given[-1])])
+        batch = checks.checked_batch(self._parts, [*given[:-1], self._loaded.encode_targets(given[-1])])
         marks = reviewed.tolist() if hasattr(reviewed, "tolist") else reviewed
         marks = [marks] * len(batch[0]) if not isinstance(marks, list | tuple) else marks
         if len(marks) != len(batch[0]) or any(type(mark) is not bool for mark in marks):
@@ -243,12 +245,12 @@ class Learner:
         self._revision = hashlib.sha256(b"".join([self._revision.encode(), *content])).hexdigest()
 
     def _go_back(self, cause: str) -> None:
-        self._generation.check(RunFolder(self.run_dir).store.binding)
-        self._rewind(self._generation)
+        self._checkpoint.check(RunFolder(self.run_dir).store.binding)
+        self._rewind(self._checkpoint)
         raise TrainkitError(f"{cause}, so the candidate is dropped, and the learner is back at {self.generation}.")
 
     def _save(
-        self, revision: str, figures: dict[str, float] | None = None, also: Callable[[Path], None] = lambda _: None
+        self, revision: str, metrics: dict[str, float] | None = None, also: Callable[[Path], None] = lambda _: None
     ) -> str:
         optimizer, writer = self._trainer.optimizer, self._writer
         if not all_finite(
@@ -256,9 +258,9 @@ class Learner:
         ):
             self._go_back("The weights are no longer finite")
         state = State(self._step)
-        if figures:
-            state = replace(state, val_step=self._step, figures=figures)
-            writer.append([{"step": self._step, "t": round(writer.seconds, 3), **figures}])
+        if metrics:
+            state = replace(state, val_step=self._step, metrics=metrics)
+            writer.append([{"step": self._step, "t": round(writer.seconds, 3), **metrics}])
 
         def write(folder: Path) -> None:
             write_tensors(folder / WEIGHTS, self._stored)
@@ -266,19 +268,19 @@ class Learner:
             also(folder)
 
         assets, info = replace(self._assets, dataset_revision=revision), {"updates": optimizer.updates}
-        self._generation = checkpointing.save(writer, self._trainer.config, state, assets, write, info, self._seen)
+        self._checkpoint = checkpointing.save(writer, self._trainer.config, state, assets, write, info, self._seen)
         self._revision = revision
-        writer.set_status(step=self._step, val_loss=state.figures.get("val_loss"))
+        writer.set_status(step=self._step, val_loss=state.metrics.get("val_loss"))
         return self.generation
 
-    def _load(self, generation: Generation) -> None:
+    def _load(self, generation: Checkpoint) -> None:
         read_into(self._stored, generation.path / WEIGHTS)
         read_into(self._trainer.optimizer.state, generation.path / OPTIMIZER)
         receipt, self._trainer.optimizer.updates = generation.receipt(), generation.info()["updates"]
-        self._generation, self._step = generation, generation.step
+        self._checkpoint, self._step = generation, generation.step
         self._seen, self._revision = receipt["reviewedSamplesSeen"], receipt["datasetRevision"]
 
-    def _rewind(self, generation: Generation, load: bool = True) -> None:
+    def _rewind(self, generation: Checkpoint, load: bool = True) -> None:
         if load:
             self._load(generation)
         if generation == RunFolder(self.run_dir).store.current():
@@ -288,7 +290,7 @@ class Learner:
             self._writer.write_manifest(**generation.result())
         self._writer.set_status(step=generation.step, val_loss=generation.result()["val_loss"])
 
-    def _adopt(self, other: Generation) -> str:
+    def _adopt(self, other: Checkpoint) -> str:
         """Another run's weights become a generation here, with its optimizer's state if that trained the same."""
         weights, optimizer = read_arrays(other.path / WEIGHTS), self._trainer.optimizer
         if weights.keys() != self._stored.keys():

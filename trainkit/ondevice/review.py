@@ -23,12 +23,12 @@ from trainkit.base import files, machine
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
 from trainkit.config.fixed_keys import config_for_other_data
-from trainkit.data import pictures
+from trainkit.data import image_files
 from trainkit.experiment.load import load
-from trainkit.ondevice import memory, outcome
+from trainkit.ondevice import outcome, replay
+from trainkit.ondevice.finetune import SCORED_AT_ONCE, LearnOptions, learn
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.samples import Samples
-from trainkit.ondevice.teach import SCORED_AT_ONCE, Lesson, learn
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import MetricsWriter
 from trainkit.runs.rollback import rollback
@@ -49,14 +49,14 @@ class ReviewChanged(InputError):
 
 
 class Review:
-    def __init__(self, source: RunFolder, inbox: Path, lesson: Lesson, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, source: RunFolder, inbox: Path, options: LearnOptions, overrides: Sequence[str] = ()) -> None:
         saved_as = config_for_other_data(source.config, overrides).data
-        self._inbox = Inbox(inbox, load(source.path, lesson.checkpoint, device="cpu"), saved_as)
-        with lesson.open(source) as teacher:
-            teacher.remember(overrides)  # so that missing data shows now, and not after an hour of reviewing
-        self.run_dir, self._lesson = teacher.run_dir, lesson.going_on()
+        self._inbox = Inbox(inbox, load(source.path, options.checkpoint, device="cpu"), saved_as)
+        with options.open(source) as learner:
+            learner.remember(overrides)  # so that missing data shows now, and not after an hour of reviewing
+        self.run_dir, self._options = learner.run_dir, options.going_on()
         self._folder, self._lock, self._learning = self.run_dir / FOLDER, threading.RLock(), threading.Lock()
-        self._generation, self._next_look, self._skipped = "", 0.0, dict[str, float]()
+        self._checkpoint, self._next_look, self._skipped = "", 0.0, dict[str, float]()
         files.make_folder(self._folder)
         with ExitStack() as stack:
             try:
@@ -85,7 +85,7 @@ class Review:
             withdrawn = [line for key, line in self._reviews.items() if key in self._learnt and key not in reviewed]
             return {
                 "run": self.run_dir.name,
-                "generation": self._generation,
+                "generation": self._checkpoint,
                 "parent": self._classifier.info["parent"],
                 "figures": self._classifier.info["figures"],
                 "labels": self._classifier.labels,
@@ -162,9 +162,9 @@ class Review:
             self._catch_up()
             item, stored = self._items.get(key), self._reviews.get(key, {}).get("input")
         if isinstance(stored, str) and (self._folder / stored).is_file():
-            image = pictures.opened(self._folder / stored)
+            image = image_files.opened(self._folder / stored)
         elif content := item and item.picture():
-            image = pictures.opened(io.BytesIO(content))
+            image = image_files.opened(io.BytesIO(content))
         else:
             return None
         image.thumbnail((640, 640))
@@ -176,7 +176,7 @@ class Review:
         with self._learning:
             with self._lock:  # a copy, since the next review may be half written when it is read
                 files.copy(self._log.path, copy := self._folder / ".learning.jsonl")
-            report = learn(RunFolder(self.run_dir), copy, self._lesson)
+            report = learn(RunFolder(self.run_dir), copy, self._options)
             if report["samples"]["new"]:
                 files.write_json(self._folder / OUTCOME, {"schema": SCHEMA, **report})
             return report
@@ -193,16 +193,16 @@ class Review:
 
     def _catch_up(self) -> None:
         run = RunFolder(self.run_dir)
-        if (current := run.store.find("current")).name != self._generation:
+        if (current := run.store.find("current")).name != self._checkpoint:
             self._classifier: Classifier = load(self.run_dir, current.name, device="cpu")
             nothing = Samples(
                 np.zeros((0, *self._classifier.info["shapes"]["input_shape"]), np.float32), np.zeros(0, int)
             )
-            known = memory.learnt(run, nothing).all
+            known = replay.learnt(run, nothing).all
             self._learnt = {
                 key: self._classifier.labels[one] for key, one in zip(known.hashes(), known.targets, strict=True)
             }
-            self._generation, self._chances = current.name, dict[str, Any]()
+            self._checkpoint, self._chances = current.name, dict[str, Any]()
         if (start := time.monotonic()) >= self._next_look:
             self._items, self._problems = self._inbox.look()
             self._next_look = start + max(LOOK_EVERY, min(60, 10 * (time.monotonic() - start)))
@@ -231,7 +231,7 @@ class Review:
     def _outcome(self) -> dict[str, Any] | None:
         """Of the last Learn, unless the model has changed since."""
         report = files.read_json(self._folder / OUTCOME)
-        if report.get("generation") != self._generation:
+        if report.get("generation") != self._checkpoint:
             return None
         metric = self._classifier.objective.describe().main_metric
         heading, *rows = outcome.score_table(report, metric)

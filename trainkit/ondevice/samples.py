@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
-from trainkit.data import single
+from trainkit.data import single_inputs
 from trainkit.data.labelled import Targets
 from trainkit.data.text import field_of, json_lines
 from trainkit.tasks.supervised import Predictor
@@ -83,9 +83,9 @@ def encoded(classifier: Predictor, inputs: Sequence[Any], places: list[str], fol
     """Pictures' paths, relative to `folder`, or a table's rows, as the model takes them."""
     if isinstance(inputs, str | Mapping) or not inputs:
         raise InputError("Give a list of inputs: pictures' paths, or a table's rows.")
-    if "columns" not in classifier.codebook.preprocessing:
+    if "columns" not in classifier.processor.preprocessing:
         inputs = [_picture(given, folder, place) for given, place in zip(inputs, places, strict=True)]
-    return single.encoded(inputs, places, classifier.codebook)
+    return single_inputs.encoded(inputs, places, classifier.processor)
 
 
 def _picture(given: Any, folder: Path, place: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
-from trainkit.runs.generation import Binding, Generation, file_problem
+from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
 from trainkit.runs.manifest import AttemptRecord, Manifest
 from trainkit.runs.metrics import Row, read_metrics
 from trainkit.runs.store import Store
@@ -107,9 +107,9 @@ class RunFolder:
         binding = self.manifest.get("binding")
         return Store(self.path / "checkpoints", Binding(**binding) if binding else None)
 
-    def attempts_behind(self, generation: Generation) -> list[AttemptRecord]:
+    def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
         """The attempts whose steps made these weights, first to last: not those that a crash or a rollback undid."""
-        chain, number = [], generation.info().get("attempt")
+        chain, number = [], checkpoint.info().get("attempt")
         while number is not None:
             chain.append(self.manifest["attempts"][number])
             number = chain[-1]["continues"]

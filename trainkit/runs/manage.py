@@ -7,25 +7,25 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.runs import rounds
+from trainkit.runs.checkpoint import INFO, WEIGHTS
 from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
-from trainkit.runs.generation import INFO, WEIGHTS
 from trainkit.runs.lock import locked
 
 
-def generations(run: RunFolder) -> list[dict[str, Any]]:
+def checkpoints(run: RunFolder) -> list[dict[str, Any]]:
     store = run.store
-    line, best = store.line(), store.best()
+    line, best = store.lineage(), store.best()
     return [
         {
-            "name": generation.name,
-            "step": generation.step,
-            **{key: generation.info().get(key) for key in ("score", "saved_at", "weights_sha256")},
-            "bytes": files.disk_use(generation.path),
-            "current": generation in line[:1],
-            "best": generation == best,
-            "set_aside": generation not in line,
+            "name": checkpoint.name,
+            "step": checkpoint.step,
+            **{key: checkpoint.info().get(key) for key in ("score", "saved_at", "weights_sha256")},
+            "bytes": files.disk_use(checkpoint.path),
+            "current": checkpoint in line[:1],
+            "best": checkpoint == best,
+            "set_aside": checkpoint not in line,
         }
-        for generation in store.generations()
+        for checkpoint in store.checkpoints()
     ]
 
 
@@ -33,7 +33,7 @@ def describe(run: RunFolder) -> dict[str, Any]:
     return run.summary() | {
         "error": run.manifest.get("error"),
         "disk_bytes": files.disk_use(run.path),
-        "generations": generations(run),
+        "generations": checkpoints(run),
         "config": run.config,
         "manifest": run.manifest,
     }
@@ -54,10 +54,10 @@ def verify(run: RunFolder) -> dict[str, list[str]]:
     store = run.store
     if store.pointer_is_damaged():
         report["checkpoints/CURRENT"] = ["it names no generation"]
-    for generation in store.generations():
-        problems = generation.problems(store.binding)
-        if generation.path.exists():  # a live run may have pruned it meanwhile
-            report[f"checkpoints/{generation.name}"] = problems
+    for checkpoint in store.checkpoints():
+        problems = checkpoint.problems(store.binding)
+        if checkpoint.path.exists():  # a live run may have pruned it meanwhile
+            report[f"checkpoints/{checkpoint.name}"] = problems
     if run.kind == "federated" and (current := store.current()):
         for folder in (rounds.RoundFolder.of(run.path, number) for number in range(current.step)):
             if folder.number < current.step - 1 or (folder.path / rounds.RECORD).exists():  # it follows the save

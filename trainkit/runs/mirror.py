@@ -15,8 +15,8 @@ from typing import Any, Self
 from trainkit.base import files
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.runs.checkpoint import RECEIPT, Checkpoint
 from trainkit.runs.folder import CONFIG, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
-from trainkit.runs.generation import RECEIPT, Generation
 from trainkit.runs.manage import verify
 from trainkit.runs.remote import Remote
 from trainkit.runs.rounds import FOLDER as ROUNDS
@@ -44,7 +44,7 @@ class Mirror:
         self._remote = Remote.at(f"{url.rstrip('/')}/{run_dir.name}")
         self._there: set[str] | None = None  # the remote's files, once it has been reached
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file when it was sent
-        self._mirrored: Generation | None = None
+        self._mirrored: Checkpoint | None = None
         self._error: str | None = None
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="trainkit-mirror", daemon=True)
@@ -76,15 +76,15 @@ class Mirror:
     def nudge(self) -> None:
         self._is_due = self._is_used = True
 
-    def saved(self, generation: Generation) -> None:
+    def saved(self, checkpoint: Checkpoint) -> None:
         self._is_used = True
-        if self.lacks(generation):
+        if self.lacks(checkpoint):
             self.nudge()
 
-    def lacks(self, generation: Generation) -> bool:
+    def lacks(self, checkpoint: Checkpoint) -> bool:
         """Whether a job's generation belongs in the copy's history, and is not there yet."""
-        is_kept = generation.step % EVERY_ROUNDS == 0
-        return is_kept and f"checkpoints/{generation.name}/{RECEIPT}" not in (self._there or ())
+        is_kept = checkpoint.step % EVERY_ROUNDS == 0
+        return is_kept and f"checkpoints/{checkpoint.name}/{RECEIPT}" not in (self._there or ())
 
     def disown(self) -> None:
         """Take the mark off the copy of a job that is deleted, so that no start restores it. Its files stay."""
@@ -115,7 +115,7 @@ class Mirror:
                 return
 
     def _try(self) -> bool:
-        staging = files.aside(self._dir / "mirror")
+        staging = files.scratch_path(self._dir / "mirror")
         try:
             self._upload(staging)
         except Exception as error:  # every storage library has errors of its own
@@ -137,12 +137,14 @@ class Mirror:
         if current is None and not self._ending.is_set():
             return None
         upload: dict[str, Path | bytes] = {}
-        history = [each for each in store.line() if self._in_rounds and current and each < current and self.lacks(each)]
-        for generation in sorted({each for each in (current, store.best(), *history) if each}):
+        history = [
+            each for each in store.lineage() if self._in_rounds and current and each < current and self.lacks(each)
+        ]
+        for checkpoint in sorted({each for each in (current, store.best(), *history) if each}):
             try:
-                upload |= self._missing_files(generation, staging)
+                upload |= self._missing_files(checkpoint, staging)
             except OSError:
-                if generation.path.exists():
+                if checkpoint.path.exists():
                     raise
                 return self.nudge()  # it was pruned this moment; the next look finds a newer one
         others = self._other_files()
@@ -151,7 +153,7 @@ class Mirror:
         upload[MIRROR_MARK] = files.json_bytes({"schema": 1})
         if current:
             upload[POINTER] = f"{current.name}\n".encode()
-        kept = {generation.name for generation in store.generations()} | {POINTER.partition("/")[2]}
+        kept = {checkpoint.name for checkpoint in store.checkpoints()} | {POINTER.partition("/")[2]}
         stale = [name for name in self._there if name.startswith("checkpoints/") and name not in upload]
         stale = [name for name in stale if name.split("/")[1] not in kept | {current and current.name}]
         if self._in_rounds:
@@ -163,13 +165,13 @@ class Mirror:
         self._sent, self._mirrored = others, current
         return None
 
-    def _missing_files(self, generation: Generation, staging: Path) -> dict[str, Path | bytes]:
+    def _missing_files(self, checkpoint: Checkpoint, staging: Path) -> dict[str, Path | bytes]:
         """A generation's files, receipt last, linked aside so that pruning cannot take them in mid-upload."""
-        prefix = f"checkpoints/{generation.name}"
-        receipt = (generation.path / RECEIPT).read_bytes()
+        prefix = f"checkpoints/{checkpoint.name}"
+        receipt = (checkpoint.path / RECEIPT).read_bytes()
         if f"{prefix}/{RECEIPT}" in (self._there or ()) and self._remote.read(f"{prefix}/{RECEIPT}") == receipt:
             return {}
-        held = shutil.copytree(generation.path, staging / generation.name, copy_function=files.link_or_copy)
+        held = shutil.copytree(checkpoint.path, staging / checkpoint.name, copy_function=files.link_or_copy)
         return {f"{prefix}/{name}": held / name for name in [*files.read_json(held / RECEIPT)["files"], RECEIPT]}
 
     def _other_files(self) -> dict[str, tuple[int, int]]:
@@ -278,10 +280,10 @@ def _download(remote: Remote, names: list[str], folder: Path) -> None:
 def _check(run: RunFolder, url: str) -> None:
     """Damage to a generation is left for `resume`, which reports it and takes the one before."""
     manifest, damaged = run.checked_manifest(), {name: found for name, found in verify(run).items() if found}
-    generations = {f"checkpoints/{generation.name}" for generation in run.store.generations()}
+    checkpoints = {f"checkpoints/{checkpoint.name}" for checkpoint in run.store.checkpoints()}
     if manifest.get("attempts"):
         damaged.pop(CONFIG, None)  # the manifest has it too
-    fatal = [name for name in damaged if not name.startswith("checkpoints/") or generations <= damaged.keys()]
+    fatal = [name for name in damaged if not name.startswith("checkpoints/") or checkpoints <= damaged.keys()]
     if fatal:
         raise TrainkitError(
             f"The copy at {url} is damaged, so nothing was restored. {fatal[0]}: {damaged[fatal[0]][0]}."

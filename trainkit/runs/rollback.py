@@ -30,7 +30,7 @@ def move_back(run: RunFolder, to: str) -> dict[str, Any]:
     store.finish_interrupted_save()
     target = store.find(to)
     target.check(store.binding)
-    info, was_set_aside = target.info(), target not in store.line()
+    info, was_set_aside = target.info(), target not in store.lineage()
     rows = read_metrics(run.path / METRICS, info["metrics_bytes"])
     if target != store.current():
         # First the state: a crash after it leaves a run that `resume` takes up, and rewinds properly.

@@ -15,7 +15,7 @@ from typing import Any
 
 from trainkit.base import files
 from trainkit.base.hashing import sealed
-from trainkit.runs.generation import Generation, file_problem
+from trainkit.runs.checkpoint import Checkpoint, file_problem
 from trainkit.runs.metrics import MetricsWriter
 
 SCHEMA = 1
@@ -73,7 +73,7 @@ class RoundFolder:
         files.check_schema(record, SCHEMA, self.path / RECORD)
         return record
 
-    def write_record(self, made: Generation) -> None:
+    def write_record(self, made: Checkpoint) -> None:
         """The generation carries all of it, so a crash between the save and this loses nothing."""
         info = made.info()
         result = {"generation": made.name, "weights_sha256": info["weights_sha256"], **info["figures"]}
@@ -101,7 +101,7 @@ def all_rounds(run_dir: Path) -> list[RoundFolder]:
     return [RoundFolder(path) for path in sorted(paths) if path.is_dir() and path.name.partition("-")[0].isdecimal()]
 
 
-def align(run_dir: Path, current: Generation) -> None:
+def align(run_dir: Path, current: Checkpoint) -> None:
     """Make rounds/ hold the rounds that led to `current`, and set the others aside. A crash in it harms nothing."""
     folders = all_rounds(run_dir)
     by_result = {record["result"]["generation"]: (one, record) for one in folders if (record := one.record())}

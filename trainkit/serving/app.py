@@ -11,15 +11,15 @@ from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
 from trainkit.serving import messages, testmodel
-from trainkit.serving.asking import Refused
 from trainkit.serving.cluster import Cluster
-from trainkit.serving.completions import Desk, add_completions, error_body
-from trainkit.serving.link import Hello, Link
+from trainkit.serving.completions import CompletionService, add_completions, error_body
+from trainkit.serving.connection import Handshake, WorkerConnection
 from trainkit.serving.predict import add_predict
-from trainkit.serving.roster import Roster, add_roster
-from trainkit.serving.served import Layered, Options, Writer
+from trainkit.serving.schemas import RequestError
+from trainkit.serving.served import LayeredModel, Options, TextGenerator
 from trainkit.serving.testmodel import Shards, add_node_routes
 from trainkit.serving.worker import Worker
+from trainkit.serving.worker_registry import WorkerRegistry, add_registry_routes
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
@@ -30,30 +30,36 @@ MAX_PROMPT = 4 << 20  # bytes of a request under /v1
 MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
-def head_app(model: Writer | Predictor | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
+def head_app(
+    model: TextGenerator | Predictor | None, options: Options, address: Address, token: str, name: str
+) -> FastAPI:
     """With no model, it has the JSON routes and the test model alone."""
-    layered = model.network if isinstance(model, Writer) and isinstance(model.network, Layered) else None
+    layered = model.network if isinstance(model, TextGenerator) and isinstance(model.network, LayeredModel) else None
     cluster, app = Cluster(layered, options.memory, options.workers), _node_app("trainkit head", address, token)
-    roster, desk = (
-        Roster(cluster, token),
-        Desk(model, cluster, options.max_requests) if isinstance(model, Writer) else None,
+    registry, service = (
+        WorkerRegistry(cluster, token),
+        CompletionService(model, cluster, options.max_requests) if isinstance(model, TextGenerator) else None,
     )
-    add_roster(app, roster)
-    add_node_routes(app, Shards(), lambda: {"node_id": name, "role": "head", "workers": len(roster.workers())})
-    if desk:
-        add_completions(app, desk)
+    add_registry_routes(app, registry)
+    add_node_routes(app, Shards(), lambda: {"node_id": name, "role": "head", "workers": len(registry.workers())})
+    if service:
+        add_completions(app, service)
     if isinstance(model, Predictor):
         add_predict(app, model)
 
-    @app.exception_handler(Refused)
-    async def refuse(_: Request, error: Refused) -> Response:
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, error: RequestError) -> Response:
         body = error_body(error.status, str(error).encode(errors="replace").decode(), error.param, error.code)
         return JSONResponse(body, error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
 
     @app.get("/api/cluster", include_in_schema=False)
     async def described() -> Response:
-        load = {"running": cluster.running, "open": desk.open if desk else 0, "max_requests": options.max_requests}
-        test = {"roster": roster.workers(), "test_model": roster.size and roster.size.model_dump()}
+        load = {
+            "running": cluster.running,
+            "open": service.open if service else 0,
+            "max_requests": options.max_requests,
+        }
+        test = {"roster": registry.workers(), "test_model": registry.size and registry.size.model_dump()}
         facts = {"model": _facts(model), "url": address.urls[0], "time": time.time()}
         return reply(facts | cluster.describe() | load | test)
 
@@ -62,14 +68,16 @@ def head_app(model: Writer | Predictor | None, options: Options, address: Addres
         with suppress(WebSocketDisconnect, TimeoutError, RuntimeError):
             await socket.accept()
             try:
-                hello = Hello.model_validate(
+                handshake = Handshake.model_validate(
                     messages.unpack((await asyncio.wait_for(socket.receive(), 30)).get("bytes"))[0]
                 )
-            except (messages.Garbled, ValidationError) as error:
-                cause = str(error) if isinstance(error, messages.Garbled) else "Its name or its address is not valid."
+            except (messages.BadMessage, ValidationError) as error:
+                cause = (
+                    str(error) if isinstance(error, messages.BadMessage) else "Its name or its address is not valid."
+                )
                 await socket.close(messages.REFUSED, cause)
                 return
-            if refusal := await cluster.refusal_of(link := Link(socket, hello, options.timeout)):
+            if refusal := await cluster.refusal_of(link := WorkerConnection(socket, handshake, options.timeout)):
                 await socket.close(messages.REFUSED, refusal)
             else:
                 await cluster.attend(link)
@@ -99,9 +107,9 @@ def _node_app(title: str, address: Address, token: str) -> FastAPI:
     return app
 
 
-def _facts(model: Writer | Predictor | None) -> dict[str, Any] | None:
+def _facts(model: TextGenerator | Predictor | None) -> dict[str, Any] | None:
     if isinstance(model, Predictor):
-        columns = model.codebook.columns
+        columns = model.processor.columns
         row = {
             one["name"]: one["categories"][0] if "categories" in one else float(f"{one['mean']:.4g}") for one in columns
         }
@@ -109,12 +117,12 @@ def _facts(model: Writer | Predictor | None) -> dict[str, Any] | None:
             {"name": one["name"], "categories": one["categories"][:MAX_SUGGESTIONS] if "categories" in one else None}
             for one in columns
         ]
-        inputs = {"row": row or None, "columns": fields or None, "image": model.codebook.preprocessing.get("shape")}
-        outputs = {"labels": model.codebook.labels or None, "target": model.config.data.label}
+        inputs = {"row": row or None, "columns": fields or None, "image": model.processor.preprocessing.get("shape")}
+        outputs = {"labels": model.processor.labels or None, "target": model.config.data.label}
         return {"name": model.name, "step": model.info["step"], **outputs, **inputs}
     if model is None:
         return None
     facts = {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}
-    if isinstance(model.network, Layered):
-        facts |= {"layers": model.network.sizes.layers, "dtype": model.network.blueprint.dtype}
+    if isinstance(model.network, LayeredModel):
+        facts |= {"layers": model.network.sizes.layers, "dtype": model.network.spec.dtype}
     return facts

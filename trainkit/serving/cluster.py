@@ -18,11 +18,11 @@ import psutil
 from trainkit.base.console import say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.serving.link import Link, Lost
+from trainkit.serving.connection import WorkerConnection, WorkerLost
 from trainkit.serving.placement import HEAD, DoesNotFit, place, words
-from trainkit.serving.served import Layered
+from trainkit.serving.served import LayeredModel
 from trainkit.serving.stage import Stage
-from trainkit.serving.supply import Supply
+from trainkit.serving.weight_source import WeightSource
 
 T = TypeVar("T")
 MAX_WORKERS = 256
@@ -36,7 +36,7 @@ SHUNNED = 60.0  # seconds for which a worker that has failed gets no layers when
 class Route:
     """The nodes that a token passes, in order. None is the head."""
 
-    stops: tuple[tuple[Link | None, range], ...]
+    stops: tuple[tuple[WorkerConnection | None, range], ...]
 
     @property
     def is_broken(self) -> bool:
@@ -44,8 +44,8 @@ class Route:
 
 
 class Cluster:
-    def __init__(self, model: Layered | None, memory: int, least_workers: int = 0) -> None:
-        self.model, self.memory, self.links = model, memory, dict[str, Link]()
+    def __init__(self, model: LayeredModel | None, memory: int, least_workers: int = 0) -> None:
+        self.model, self.memory, self.links = model, memory, dict[str, WorkerConnection]()
         self.problem = ""  # why there is no route
         self.running = 0  # requests
         self._events = deque[dict[str, Any]](maxlen=MAX_EVENTS)
@@ -55,8 +55,8 @@ class Cluster:
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         if model:
-            self._supply = Supply(model.blueprint, model.weights, model.identity)
-            self.stage = Stage(model.blueprint, model.device)
+            self._weight_source = WeightSource(model.spec, model.weights, model.identity)
+            self.stage = Stage(model.spec, model.device)
             self._thread.submit(self.stage.load_ends, model.weights.__getitem__).result()
             if spans := self._plan({}):
                 self._thread.submit(self._hold, spans[HEAD]).result()
@@ -90,15 +90,15 @@ class Cluster:
             self._events.append({"time": time.time(), "text": text, "is_warning": is_warning})
             say(text)
 
-    async def refusal_of(self, link: Link) -> str | None:
+    async def refusal_of(self, link: WorkerConnection) -> str | None:
         """A namesake may be a worker that was restarted, and whose old line has not been found dead yet."""
-        if (other := self.links.get(link.name)) and other.hello.process != link.hello.process:
-            with suppress(Lost):
+        if (other := self.links.get(link.name)) and other.handshake.process != link.handshake.process:
+            with suppress(WorkerLost):
                 await other.call("ping", at=time.monotonic(), timeout=other.timeout)
                 return "Another worker has this name. Give each its own, with --name or NODE_ID."
         return f"There are {MAX_WORKERS} workers, the most." if len(self.links) >= MAX_WORKERS else None
 
-    async def attend(self, link: Link) -> None:
+    async def attend(self, link: WorkerConnection) -> None:
         """For as long as the worker is there."""
         if earlier := self.links.get(link.name):
             earlier.end("it connected again")
@@ -129,7 +129,7 @@ class Cluster:
             head |= {"device": device_name(self.model.device), "cached_tokens": self.stage.cached_tokens}
             head["needs"] += self.model.sizes.ends
         workers = [
-            link.hello.model_dump(include={"name", "memory", "device"})
+            link.handshake.model_dump(include={"name", "memory", "device"})
             | {"latency": link.latency, "loaded": link.loaded, **link.report, **share(name)}
             for name, link in self.links.items()
         ]
@@ -155,7 +155,7 @@ class Cluster:
             self._changed.clear()
             try:
                 await self._arrange()
-            except Lost:
+            except WorkerLost:
                 self._changed.set()
             except Exception as error:  # no memory, or the model's files have gone: requests must not wait for ever
                 self.problem = f"The layers could not be loaded. {explain(error)}"
@@ -179,7 +179,7 @@ class Cluster:
         if not stops:
             return
         self._settled.clear()
-        loading = [self._supply.load(link, spans.get(name, range(0))) for name, link in links.items()]
+        loading = [self._weight_source.load(link, spans.get(name, range(0))) for name, link in links.items()]
         for failure in await asyncio.gather(
             self.compute(self._hold, spans.get(HEAD, range(0))), *loading, return_exceptions=True
         ):
@@ -189,13 +189,13 @@ class Cluster:
         placement = ", ".join(f"{words(span)} on {name or 'the head'}" for name, span in spans.items())
         self.announce(f"Ready: {placement}.")
 
-    def _plan(self, links: dict[str, Link]) -> dict[str, range]:
+    def _plan(self, links: dict[str, WorkerConnection]) -> dict[str, range]:
         """Nothing, if there is a `problem`."""
         assert self.model
         try:
             if len(links) < self._least_workers:
                 raise TrainkitError(f"The head is waiting for workers: it has {len(links)} of {self._least_workers}.")
-            spans = place(self.model.sizes, {name: link.hello.memory for name, link in links.items()}, self.memory)
+            spans = place(self.model.sizes, {name: link.handshake.memory for name, link in links.items()}, self.memory)
         except TrainkitError as error:
             if self.problem != str(error):
                 say(str(error))

@@ -14,11 +14,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.data.chat import Asker
-from trainkit.serving.asking import Asking, Chat, Completion, Refused
+from trainkit.data.chat import ChatPrompter
 from trainkit.serving.cluster import Cluster
-from trainkit.serving.replies import Reply, Room
-from trainkit.serving.served import Writer
+from trainkit.serving.replies import KVBudget, Reply
+from trainkit.serving.schemas import ChatRequest, CompletionRequest, GenerationRequest, RequestError
+from trainkit.serving.served import TextGenerator
 from trainkit.web.app import reply
 
 Json = dict[str, Any]
@@ -37,38 +37,40 @@ def error_body(status: int, text: str, param: str | None = None, code: str | Non
     }
 
 
-class Desk:
+class CompletionService:
     """What the routes share: the model, and the count of the replies that are running or waiting."""
 
-    def __init__(self, writer: Writer, cluster: Cluster, max_requests: int) -> None:
-        self.writer, self.cluster, self.max_requests = writer, cluster, max_requests
-        self.room, self.open, self.created = Room(writer.cache_tokens), 0, int(time.time())
-        self.asker = Asker(writer.tokenizer, writer.prompting) if writer.prompting.chat_template else None
+    def __init__(self, generator: TextGenerator, cluster: Cluster, max_requests: int) -> None:
+        self.generator, self.cluster, self.max_requests = generator, cluster, max_requests
+        self.kv_budget, self.open, self.created = KVBudget(generator.cache_tokens), 0, int(time.time())
+        self.prompter = (
+            ChatPrompter(generator.tokenizer, generator.prompting) if generator.prompting.chat_template else None
+        )
 
     def check_name(self, name: str | None) -> None:
         """A run also goes by a prefix of its id, and a folder by its path."""
-        own = self.writer.name
+        own = self.generator.name
         if name and not own.startswith(name) and Path(name).name != Path(own).name:
-            raise Refused(f"This server has {own}, and no model {name!r:.200}.", "model", "model_not_found", 404)
+            raise RequestError(f"This server has {own}, and no model {name!r:.200}.", "model", "model_not_found", 404)
 
     def check_load(self) -> None:
         if self.open >= self.max_requests:
             text = f"This server takes {self.max_requests} requests at once (--max-requests). Try again shortly."
-            raise Refused(text, None, "rate_limit_exceeded", 429)
+            raise RequestError(text, None, "rate_limit_exceeded", 429)
         if self.cluster.problem:
-            raise Refused(self.cluster.problem, None, "model_not_ready", 503)
+            raise RequestError(self.cluster.problem, None, "model_not_ready", 503)
 
 
-def add_completions(app: FastAPI, desk: Desk) -> None:
-    writer = desk.writer
-    card = {"id": writer.name, "object": "model", "created": desk.created, "owned_by": "trainkit"}
+def add_completions(app: FastAPI, service: CompletionService) -> None:
+    generator = service.generator
+    card = {"id": generator.name, "object": "model", "created": service.created, "owned_by": "trainkit"}
 
-    async def answer(asking: Asking, read: Callable[[], list[Reply]]) -> Response:
-        desk.check_name(asking.model)
-        desk.check_load()
+    async def answer(request: GenerationRequest, read: Callable[[], list[Reply]]) -> Response:
+        service.check_name(request.model)
+        service.check_load()
         replies = await asyncio.to_thread(read)
-        desk.check_load()
-        return _Answer(desk, asking, replies)
+        service.check_load()
+        return _Answer(service, request, replies)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -76,57 +78,65 @@ def add_completions(app: FastAPI, desk: Desk) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        desk.check_name(name)
+        service.check_name(name)
         return reply(card)
 
     @app.post("/v1/completions")
-    async def complete(asking: Completion) -> Response:
-        return await answer(asking, lambda: asking.read(writer))
+    async def complete(request: CompletionRequest) -> Response:
+        return await answer(request, lambda: request.read(generator))
 
     @app.post("/v1/chat/completions")
-    async def chat(asking: Chat) -> Response:
-        return await answer(asking, lambda: asking.read(writer, desk.asker))
+    async def chat(request: ChatRequest) -> Response:
+        return await answer(request, lambda: request.read(generator, service.prompter))
 
 
 class _Answer(Response):
     """Written as it is sent. If the client leaves, streamed or not, the writing is cancelled and its caches freed."""
 
-    def __init__(self, desk: Desk, asking: Asking, replies: list[Reply]) -> None:
+    def __init__(self, service: CompletionService, request: GenerationRequest, replies: list[Reply]) -> None:
         super().__init__()
-        self._desk, self._asking, self._replies, self._is_chat = desk, asking, replies, isinstance(asking, Chat)
+        self._service, self._request, self._replies, self._is_chat = (
+            service,
+            request,
+            replies,
+            isinstance(request, ChatRequest),
+        )
         self._top = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
         }
-        self._top |= {"model": desk.writer.name, "object": "chat.completion" if self._is_chat else "text_completion"}
-        desk.open += 1
+        self._top |= {
+            "model": service.generator.name,
+            "object": "chat.completion" if self._is_chat else "text_completion",
+        }
+        service.open += 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        writing = asyncio.create_task(self._stream(send) if self._asking.stream else self._whole(scope, receive, send))
+        writing = asyncio.create_task(self._stream(send) if self._request.stream else self._whole(scope, receive, send))
         listening = asyncio.create_task(hang_up())
         try:
             await asyncio.wait([writing, listening], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._desk.open -= 1
+            self._service.open -= 1
             listening.cancel()
             writing.cancel()
         if writing.done() and not writing.cancelled():
             writing.result()
 
     async def _texts(self, one: Reply) -> AsyncGenerator[str, None]:
-        desk = self._desk
-        if getattr(self._asking, "echo", None) and not self._is_chat:
+        service = self._service
+        if getattr(self._request, "echo", None) and not self._is_chat:
             prompt = (
-                one.prompt[len(desk.writer.prompting.prefix) :]
-                if one.prompt[:1] == desk.writer.prompting.prefix[:1]
+                one.prompt[len(service.generator.prompting.prefix) :]
+                if one.prompt[:1] == service.generator.prompting.prefix[:1]
                 else one.prompt
             )
-            yield desk.writer.tokenizer.decode(prompt)
-        async with aclosing(one.pieces(desk.writer, desk.cluster, desk.room)) as pieces:
+            yield service.generator.tokenizer.decode(prompt)
+        async with aclosing(one.pieces(service.generator, service.cluster, service.kv_budget)) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -166,11 +176,11 @@ class _Answer(Response):
                 await chunk(index, {}, one.finish_reason)
         except TrainkitError as error:
             return await event(error_body(503, explain(error)), is_last=True)
-        if self._asking.stream_options and self._asking.stream_options.include_usage:
+        if self._request.stream_options and self._request.stream_options.include_usage:
             await event(top | {"choices": [], "usage": self._usage()})
         return await event("[DONE]", is_last=True)
 
     def _usage(self) -> Json:
-        asked = sum(len(one.prompt) for one in self._replies[:: self._asking.n or 1])
+        asked = sum(len(one.prompt) for one in self._replies[:: self._request.n or 1])
         written = sum(one.count for one in self._replies)
         return {"prompt_tokens": asked, "completion_tokens": written, "total_tokens": asked + written}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainkit.base.errors import TrainkitError
 
-VERSION = 1
+VERSION = 2
 PATH = "/api/join"
 TOKEN = "SECRET_TOKEN"  # the environment variable
 REFUSED = 4000  # the code with which a head closes on a worker that should not try again
@@ -21,7 +21,7 @@ REFUSED = 4000  # the code with which a head closes on a worker that should not 
 Header = dict[str, Any]
 
 
-class Garbled(TrainkitError):
+class BadMessage(TrainkitError):
     pass
 
 
@@ -38,9 +38,9 @@ def unpack(message: bytes | str | None) -> tuple[Header, bytes]:
         header = json.loads(message[4:end])
         version = header["version"]
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise Garbled("The other end does not speak trainkit's messages.") from None
+        raise BadMessage("The other end does not speak trainkit's messages.") from None
     if version != VERSION:
-        raise Garbled("The head and the worker have different versions of trainkit. Install the same on both.")
+        raise BadMessage("The head and the worker have different versions of trainkit. Install the same on both.")
     return header, message[end:]
 
 
@@ -59,4 +59,4 @@ def to_tensor(content: bytes) -> Tensor:
     try:
         return safetensors.torch.load(content)["tensor"]
     except (safetensors.SafetensorError, KeyError):
-        raise Garbled("A tensor arrived damaged.") from None
+        raise BadMessage("A tensor arrived damaged.") from None

@@ -15,7 +15,7 @@ from trainkit.base.signals import StopSignals
 from trainkit.data.cache import data_root
 from trainkit.serving.app import head_app, worker_app
 from trainkit.serving.messages import TOKEN
-from trainkit.serving.served import Layered, Options, Writer, opened
+from trainkit.serving.served import LayeredModel, Options, TextGenerator, opened
 from trainkit.serving.worker import Worker
 from trainkit.web.address import Address, checked_url
 from trainkit.web.secrets import secret
@@ -32,8 +32,8 @@ def run_head(model: str | None, has_model: bool, options: Options, address: Addr
     token, url = secret(TOKEN), address.urls[0]
     with address.listener, opened(model, options) if has_model else nullcontext() as served:
         app = head_app(served, options, address, token, name)
-        notes = [f"API:     {url}/{'v1' if isinstance(served, Writer) else 'predict'}"] * has_model
-        if served is None or isinstance(getattr(served, "network", None), Layered):
+        notes = [f"API:     {url}/{'v1' if isinstance(served, TextGenerator) else 'predict'}"] * has_model
+        if served is None or isinstance(getattr(served, "network", None), LayeredModel):
             notes.append(f"Workers: trainkit serve worker --head {command_line(f'{url}/{with_token(token)}')}")
             notes += ["         For workers on other machines, start this with --host 0.0.0.0."] * (
                 not address.is_exposed
@@ -47,8 +47,8 @@ def run_worker(
     parts = urlsplit(checked_url(link, "--head"))
     head = re.sub(r"(/v1)?/*$", "", parts._replace(query="", fragment="").geturl())
     token = parse_qs(parts.query).get("token", [""])[0] or secret(TOKEN)
-    shelf, url = cache or data_root() / "layers", address.urls[0] if address else None
-    worker = Worker(head, token, name, memory_of(memory, device), pick_device(device), shelf, url)
+    weight_cache, url = cache or data_root() / "layers", address.urls[0] if address else None
+    worker = Worker(head, token, name, memory_of(memory, device), pick_device(device), weight_cache, url)
     with StopSignals(saves=False) as signals, ExitStack() as stack:
         if address:
             stack.enter_context(running(worker_app(worker, address, token), address))

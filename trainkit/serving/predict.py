@@ -14,7 +14,7 @@ from starlette.responses import Response
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.files import json_object
 from trainkit.data.csv_text import column_key, tidy
-from trainkit.data.single import encoded
+from trainkit.data.single_inputs import encoded
 from trainkit.data.tables import Column, category_of
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.app import reply
@@ -25,7 +25,7 @@ _SHAPE = '{"inputs": [...]}, with rows as objects or pictures in base64; or one 
 
 
 def add_predict(app: FastAPI, predictor: Predictor) -> None:
-    one_at_a_time, is_table = threading.Lock(), bool(predictor.codebook.columns)
+    one_at_a_time, is_table = threading.Lock(), bool(predictor.processor.columns)
 
     def predicted(body: bytes) -> dict[str, Any]:
         if not is_table and not body.lstrip().startswith(b"{"):
@@ -37,12 +37,12 @@ def add_predict(app: FastAPI, predictor: Predictor) -> None:
                 raise InputError(f"The body should be {_SHAPE}, with 1 to {MAX_INPUTS:,} inputs.")
             inputs = inputs if is_table else list(map(_picture, inputs))
         with one_at_a_time, torch.no_grad():
-            batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], predictor.codebook))
+            batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], predictor.processor))
             parts = batch.to(predictor.device).split(predictor.config.train.rows_at_once)
             outputs = torch.cat([predictor.model(part) for part in parts]).cpu()
         if not outputs.isfinite().all():
             raise InputError("The model's output on these inputs is not finite.")
-        warnings = unknown_categories(inputs, predictor.codebook.columns) if is_table else []
+        warnings = unknown_categories(inputs, predictor.processor.columns) if is_table else []
         return {"predictions": predictor.objective.predictions(outputs), "warnings": warnings}
 
     @app.post("/predict")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from trainkit.data.tokenizer import Detokenizer
 from trainkit.models.generate import Sampler, Sampling
 from trainkit.serving.cluster import Cluster
-from trainkit.serving.journey import Journey, WholeJourney
-from trainkit.serving.served import Layered, Writer
+from trainkit.serving.served import LayeredModel, TextGenerator
+from trainkit.serving.session import Session, UnsplitSession
 
 
-class Room:
+class KVBudget:
     """Requests start in the order in which they came, each once the nodes' caches have room for all of it."""
 
     def __init__(self, tokens: int) -> None:
@@ -41,7 +41,7 @@ class Room:
             may_start.set()
 
 
-class Stops:
+class StopStrings:
     """Cuts a stream of text before the first stop string. What may be the start of one is held back."""
 
     def __init__(self, strings: Sequence[str]) -> None:
@@ -70,31 +70,37 @@ class Reply:
     count: int = 0  # tokens written so far
     finish_reason: str = "length"
 
-    async def pieces(self, writer: Writer, cluster: Cluster, room: Room) -> AsyncGenerator[str, None]:
+    async def pieces(
+        self, generator: TextGenerator, cluster: Cluster, kv_budget: KVBudget
+    ) -> AsyncGenerator[str, None]:
         capacity, sampler = (
-            min(writer.context, len(self.prompt) + self.most),
-            Sampler(self.sampling, writer.prompting.never),
+            min(generator.context, len(self.prompt) + self.most),
+            Sampler(self.sampling, generator.prompting.never),
         )
-        if isinstance(writer.network, Layered):
-            journey: Journey | WholeJourney = Journey(cluster, capacity, sampler)
+        if isinstance(generator.network, LayeredModel):
+            session: Session | UnsplitSession = Session(cluster, capacity, sampler)
         else:
-            journey = WholeJourney(cluster, writer.network, sampler)
-        detokenizer, stops, tokens = Detokenizer(writer.tokenizer, self.prompt), Stops(self.stops), list(self.prompt)
-        async with room.taken(capacity):
+            session = UnsplitSession(cluster, generator.network, sampler)
+        detokenizer, stops, tokens = (
+            Detokenizer(generator.tokenizer, self.prompt),
+            StopStrings(self.stops),
+            list(self.prompt),
+        )
+        async with kv_budget.taken(capacity):
             cluster.running += 1
             try:
                 while self.count < self.most and not stops.has_hit:
-                    afresh = not self.count or len(tokens) > writer.context
-                    tokens.append(await journey.next_token(tokens[-writer.context if afresh else -1 :], afresh))
+                    afresh = not self.count or len(tokens) > generator.context
+                    tokens.append(await session.next_token(tokens[-generator.context if afresh else -1 :], afresh))
                     self.count += 1
-                    if tokens[-1] in writer.prompting.stop_tokens:
+                    if tokens[-1] in generator.prompting.stop_tokens:
                         self.finish_reason = "stop"
                         break
                     if text := stops.add(detokenizer.add(tokens[-1])):
                         yield text
             finally:
                 cluster.running -= 1
-                journey.close()
+                session.close()
         if not stops.has_hit and (text := stops.add(detokenizer.rest()) + stops.held):
             yield text
         if stops.has_hit:

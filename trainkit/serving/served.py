@@ -25,12 +25,12 @@ from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
+from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import OPTIMIZER, Generation
 from trainkit.runs.locate import PathLike
 from trainkit.runs.lock import is_locked, locked
 from trainkit.serving.placement import Sizes
-from trainkit.serving.stage import Blueprint, names_in
+from trainkit.serving.stage import ModelSpec, names_in
 from trainkit.tasks.supervised import Predictor
 
 USUAL_CONTEXT = 8192  # tokens, at most; and the cache's usual size
@@ -53,10 +53,10 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Layered:
+class LayeredModel:
     """A built-in transformer, whose layers can lie on any node. Its weights stay in their files until needed."""
 
-    blueprint: Blueprint
+    spec: ModelSpec
     weights: Weights
     sizes: Sizes
     device: torch.device
@@ -64,7 +64,7 @@ class Layered:
 
 
 @dataclass(frozen=True)
-class Writer:
+class TextGenerator:
     """A language model."""
 
     name: str
@@ -73,11 +73,11 @@ class Writer:
     context: int
     slides: bool  # a model trained here goes on past its context with the latest tokens, as `sample` does
     cache_tokens: int
-    network: Layered | nn.Module
+    network: LayeredModel | nn.Module
 
 
 @contextmanager
-def opened(name: str | None, options: Options) -> Iterator[Writer | Predictor]:
+def opened(name: str | None, options: Options) -> Iterator[TextGenerator | Predictor]:
     if options.dtype not in DTYPES:
         raise InputError(f"--dtype should be one of {', '.join(DTYPES)}, not {options.dtype}.")
     run, place = open_if_run(name, options.runs, options.trust_code, "serve model"), name or ""
@@ -92,7 +92,7 @@ def opened(name: str | None, options: Options) -> Iterator[Writer | Predictor]:
         yield _layered(Path(stored.name).name if stored.revision is None else stored.name, stored, options)
 
 
-def _whole(place: PathLike, options: Options) -> Writer | Predictor:
+def _whole(place: PathLike, options: Options) -> TextGenerator | Predictor:
     if options.workers or options.dtype != "float32":
         raise InputError("--workers and --dtype are for the built-in transformers. This model runs whole, in float32.")
     loaded = load(place, options.checkpoint, device=options.device, trust_code=options.trust_code)
@@ -100,38 +100,38 @@ def _whole(place: PathLike, options: Options) -> Writer | Predictor:
     if isinstance(loaded, Predictor):
         return loaded
     context = loaded.config.model.context
-    return Writer(
+    return TextGenerator(
         loaded.name, loaded.tokenizer, loaded.prompting, context, True, options.max_requests * context, loaded.model
     )
 
 
-def _pinned(run: RunFolder, generation: Generation, stack: ExitStack) -> Generation:
+def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpoint:
     """A run that trains on deletes its old generations, and layers are read again whenever they move.
 
     So it gets a second name beside the run, where a link costs nothing and no cleaner of temporary files looks.
     """
     if run.state == "completed" or not os.access(run.path.parent, os.W_OK):
-        return generation
+        return checkpoint
     for other in run.path.parent.glob(f"{PINNED}*"):
         with suppress(OSError):
             if any(other.glob("*-step*")) and not is_locked(other):  # its head had locked it, and was killed
                 files.remove(other)
     folder = Path(stack.enter_context(TemporaryDirectory(prefix=PINNED, dir=run.path.parent)))
     stack.enter_context(locked(folder))
-    copy = folder / generation.name
-    shutil.copytree(generation.path, copy, ignore=shutil.ignore_patterns(OPTIMIZER), copy_function=files.link_or_copy)
-    return replace(generation, path=copy)
+    copy = folder / checkpoint.name
+    shutil.copytree(checkpoint.path, copy, ignore=shutil.ignore_patterns(OPTIMIZER), copy_function=files.link_or_copy)
+    return replace(checkpoint, path=copy)
 
 
-def _layered(name: str, stored: StoredModel, options: Options) -> Writer:
+def _layered(name: str, stored: StoredModel, options: Options) -> TextGenerator:
     config = stored.config
     if (context := options.context or min(config.longest, USUAL_CONTEXT)) > config.longest:
         raise InputError(f"--context is {context:,}, and {name} takes {config.longest:,} tokens at most.")
     cache_tokens = options.cache_tokens or max(context, min(USUAL_CONTEXT, options.max_requests * context))
     if options.context and cache_tokens < context:
         raise InputError(f"--cache-tokens should hold one whole request: at least --context, {context:,}.")
-    blueprint = Blueprint(network_of(stored), stored.shapes, options.dtype, cache_tokens)
-    blank, size = blueprint.blank(), getattr(torch, options.dtype).itemsize
+    spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens)
+    blank, size = spec.blank(), getattr(torch, options.dtype).itemsize
     layer = sum(blank.get_parameter(one).numel() for one in names_in(blank, 0))
     ends = sum(one.numel() for one in blank.parameters()) - config.layers * layer
     cache = 2 * (config.kv_heads or config.heads) * config.head_width * cache_tokens
@@ -141,6 +141,8 @@ def _layered(name: str, stored: StoredModel, options: Options) -> Writer:
             f"The head holds the embedding and the last layer, {units.size(sizes.ends)}, and its memory is "
             f"{units.size(options.memory)}. Raise --memory, or use --dtype bfloat16."
         )
-    network = Layered(blueprint, stored.weights, sizes, pick_device(options.device), secrets.token_hex(8))
+    network = LayeredModel(spec, stored.weights, sizes, pick_device(options.device), secrets.token_hex(8))
     slides = config.positions is None
-    return Writer(name, stored.tokenizer, stored.prompting, min(context, cache_tokens), slides, cache_tokens, network)
+    return TextGenerator(
+        name, stored.tokenizer, stored.prompting, min(context, cache_tokens), slides, cache_tokens, network
+    )

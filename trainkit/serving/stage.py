@@ -15,9 +15,9 @@ from trainkit.base.errors import TrainkitError
 from trainkit.base.process import release_memory
 from trainkit.config.load import load_config
 from trainkit.hub.weights import fill
-from trainkit.models.cache import KVCache
-from trainkit.models.decoding import for_decoding
-from trainkit.models.families import blank_model
+from trainkit.models.families import meta_model
+from trainkit.models.inference import optimize_for_inference
+from trainkit.models.kv_cache import KVCache
 from trainkit.models.transformer import Transformer
 from trainkit.serving.placement import words
 
@@ -26,12 +26,12 @@ IDLE = 300.0  # seconds after which a request's cache is dropped. If the request
 Read = Callable[[str], Tensor]  # a tensor, by its name
 
 
-class CacheGone(TrainkitError):
+class CacheEvicted(TrainkitError):
     pass
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that a node needs to know of the model, beside its weights."""
 
     network: dict[str, Any]  # the keys under `model`
@@ -40,15 +40,15 @@ class Blueprint:
     cache_tokens: int  # for all requests together
 
     def blank(self) -> Transformer:
-        model = blank_model(load_config({"model": self.network}).model, self.shapes).eval()
+        model = meta_model(load_config({"model": self.network}).model, self.shapes).eval()
         assert isinstance(model, Transformer)
         return model
 
 
 class Stage:
-    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
-        self.blueprint, self.device, self.dtype = blueprint, device, getattr(torch, blueprint.dtype)
-        self.model, self.span = blueprint.blank(), range(0)
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        self.spec, self.device, self.dtype = spec, device, getattr(torch, spec.dtype)
+        self.model, self.span = spec.blank(), range(0)
         self._held: set[int] = set()
         self._caches: dict[str, tuple[KVCache, float]] = {}  # by request, with the time of its last use
         for name, buffer in self.model.named_buffers():
@@ -60,7 +60,7 @@ class Stage:
 
     def keep_only(self, span: range) -> list[int]:
         """Drop all else, and give the layers of `span` that are still to be loaded."""
-        self._caches, self.span, blanks = {}, span, self.blueprint.blank().blocks
+        self._caches, self.span, blanks = {}, span, self.spec.blank().blocks
         for layer in self._held - set(span):
             self.model.blocks[layer] = blanks[layer]
         self._held &= set(span)
@@ -69,13 +69,13 @@ class Stage:
 
     def load_layer(self, layer: int, read: Read) -> None:
         self._load(names_in(self.model, layer), read)
-        self.model.blocks[layer] = for_decoding(self.model.blocks[layer])
+        self.model.blocks[layer] = optimize_for_inference(self.model.blocks[layer])
         self._held.add(layer)
         release_memory()
 
     def load_ends(self, read: Read) -> None:
         self._load((name for name, _ in self.model.named_parameters() if not name.startswith(self.model.BLOCKS)), read)
-        self.model.lm_head = for_decoding(self.model.get_submodule("lm_head"))
+        self.model.lm_head = optimize_for_inference(self.model.get_submodule("lm_head"))
         release_memory()
 
     @torch.inference_mode()
@@ -95,11 +95,11 @@ class Stage:
         if start == 0:
             self.drop(request)
             self.expire()
-            if self.cached_tokens + capacity > self.blueprint.cache_tokens:
-                raise CacheGone(f"This node's cache of {self.blueprint.cache_tokens:,} tokens is full.")
+            if self.cached_tokens + capacity > self.spec.cache_tokens:
+                raise CacheEvicted(f"This node's cache of {self.spec.cache_tokens:,} tokens is full.")
         cache = KVCache(capacity) if start == 0 else self._caches.get(request, (None,))[0]
         if cache is None or cache.length != start:
-            raise CacheGone("This node no longer has the request's cache.")
+            raise CacheEvicted("This node no longer has the request's cache.")
         self._caches[request] = cache, time.monotonic()
         pieces = x.to(self.device, copy=True).split(lengths, dim=1)
         return torch.cat([self.model.through(piece, self.span, cache) for piece in pieces], dim=1).cpu()

@@ -23,8 +23,8 @@ from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.serving import messages
 from trainkit.serving.messages import Header, pack, unpack
 from trainkit.serving.placement import words
-from trainkit.serving.shelf import Shelf
-from trainkit.serving.stage import Blueprint, CacheGone, Stage
+from trainkit.serving.stage import CacheEvicted, ModelSpec, Stage
+from trainkit.serving.weight_cache import WeightCache
 from trainkit.web.address import is_loopback
 from trainkit.web.server import MAX_MESSAGE
 
@@ -34,12 +34,19 @@ LONGEST_PAUSE = 5.0  # seconds between tries to reach the head
 
 class Worker:
     def __init__(
-        self, head: str, token: str, name: str | None, memory: int, device: torch.device, shelf: Path, url: str | None
+        self,
+        head: str,
+        token: str,
+        name: str | None,
+        memory: int,
+        device: torch.device,
+        weight_cache: Path,
+        url: str | None,
     ) -> None:
         self.head, self.name, self.memory = head, name or f"{socket.gethostname()}-{os.getpid()}", memory
         self.stage: Stage | None = None
         self.is_connected = False
-        self._token, self._device, self._shelf, self._model = token, device, Shelf(shelf), ""
+        self._token, self._device, self._weight_cache, self._model = token, device, WeightCache(weight_cache), ""
         self._hello = {"name": self.name, "process": secrets.token_hex(8), "memory": memory, "url": url}
         self._hello["device"] = device_name(device)
         self._compute = ThreadPoolExecutor(1, "trainkit-compute")  # so that pings are answered while it works
@@ -139,8 +146,8 @@ class Worker:
         try:
             answer, content = self._do(header, payload)
         except Exception as error:  # whatever it is, the head must hear of it, and can go on without this worker
-            answer, content = {"error": explain(error), "cache_gone": isinstance(error, CacheGone)}, b""
-            if not isinstance(error, CacheGone):
+            answer, content = {"error": explain(error), "cache_gone": isinstance(error, CacheEvicted)}, b""
+            if not isinstance(error, CacheEvicted):
                 say(f"error: {explain(error)}")
         self._busy_since = 0.0
         if "id" in header:
@@ -150,11 +157,11 @@ class Worker:
     def _do(self, header: Header, payload: bytes) -> tuple[Header, bytes]:
         if header["do"] == "assign":
             if self.stage is None or self._model != header["model"]:
-                self.stage, self._model = Stage(Blueprint(**header["blueprint"]), self._device), header["model"]
+                self.stage, self._model = Stage(ModelSpec(**header["spec"]), self._device), header["model"]
             say(f"Taking {words(span := range(*header['span']))}.")
             return {"lacks": self.stage.keep_only(span)}, b""
         if (stage := self.stage) is None:
-            raise CacheGone("This worker holds no layers.")
+            raise CacheEvicted("This worker holds no layers.")
         if header["do"] == "forward":
             x = stage.forward(
                 header["request"], messages.to_tensor(payload), header["start"], header["lengths"], header["capacity"]
@@ -162,13 +169,13 @@ class Worker:
             return {}, messages.to_bytes(x)
         if header["do"] == "load":
             hashes = header["hashes"]
-            if not (lacks := [name for name in hashes if not self._shelf.has(hashes[name])]):
-                stage.load_layer(header["layer"], lambda name: self._shelf.read(hashes[name]))
+            if not (lacks := [name for name in hashes if not self._weight_cache.has(hashes[name])]):
+                stage.load_layer(header["layer"], lambda name: self._weight_cache.read(hashes[name]))
             elif header.get("is_last_try"):
                 raise TrainkitError(f"{lacks[0]} did not stay on this worker's disk.")
             return {"lacks": lacks}, b""
         if header["do"] == "chunk":
-            self._shelf.add(header["sha256"], header["start"], header["size"], payload)
+            self._weight_cache.add(header["sha256"], header["start"], header["size"], payload)
         elif header["do"] == "drop":
             stage.drop(header["request"])
         return {}, b""

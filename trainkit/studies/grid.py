@@ -25,7 +25,7 @@ def axes(arguments: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
-def points(grid: dict[str, list[str]]) -> list[dict[str, str]]:
+def trials(grid: dict[str, list[str]]) -> list[dict[str, str]]:
     """Seeds change slowest, so a sweep that is stopped early has tried every setting."""
     keys = sorted(grid, key=lambda key: key != "seed")
     combinations = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(grid[key] for key in keys))]

@@ -16,9 +16,9 @@ from trainkit.experiment.inputs import Inputs, inputs_of, new_inputs
 from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_code import code_of
 from trainkit.experiment.run_data import DataChanged
-from trainkit.launch.cluster import Cluster
+from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result, RunFailed
-from trainkit.launch.resume import carry_on
+from trainkit.launch.resume import continue_run
 from trainkit.launch.start import start
 from trainkit.runs.folder import DIFF, RunFolder
 from trainkit.runs.manage import delete
@@ -26,7 +26,7 @@ from trainkit.runs.manifest import AttemptRecord
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     """A stretch of steps that were trained under one config and on one number of ranks."""
 
     config: Config
@@ -38,19 +38,19 @@ def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
     """The replay is a run of its own beside the original. It is deleted if it is identical, and otherwise kept."""
     if run.kind == "learner":
         raise InputError(f"{run.id} learnt from samples as they came, which cannot be done again from its config.")
-    generation = run.store.find("current")
-    generation.check(run.store.binding)
+    checkpoint = run.store.find("current")
+    checkpoint.check(run.store.binding)
     config_for(run, overrides)
-    attempts = run.attempts_behind(generation)
+    attempts = run.attempts_behind(checkpoint)
     if any(attempt.get("hosted") for attempt in attempts):
         raise InputError(
             f"Volunteers trained {run.id} on their own machines, which cannot be done again here. "
             "`trainkit aggregate --round N` works a round out again from the updates that they sent."
         )
-    result = _replay(run, _legs(run, attempts, generation.step, overrides))
-    replay, expected = RunFolder(result.run_dir), generation.result()
+    result = _replay(run, _segments(run, attempts, checkpoint.step, overrides))
+    replay, expected = RunFolder(result.run_dir), checkpoint.result()
     identical = result.weights_sha256 == expected["weights_sha256"]
-    cut_short = result.state == "paused" and result.step < generation.step
+    cut_short = result.state == "paused" and result.step < checkpoint.step
     report = {
         "run_id": run.id,
         "run_dir": run.path,
@@ -58,7 +58,7 @@ def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
         **expected,
         "identical": None if cut_short else identical,
         "reproduced_sha256": result.weights_sha256,
-        "first_different_step": None if identical or cut_short else _first_difference(run, replay, generation.step),
+        "first_different_step": None if identical or cut_short else _first_difference(run, replay, checkpoint.step),
         "changed": _what_changed(run, attempts, replay),
         "reproduction_dir": None if identical else replay.path,
         "signal": result.signal,
@@ -68,9 +68,9 @@ def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
     return report
 
 
-def _legs(run: RunFolder, attempts: list[AttemptRecord], last_step: int, overrides: Overrides) -> list[Leg]:
+def _segments(run: RunFolder, attempts: list[AttemptRecord], last_step: int, overrides: Overrides) -> list[Segment]:
     """Attempts that changed nothing are joined, so the replay of a run that was only interrupted is unbroken."""
-    legs: list[Leg] = []
+    segments: list[Segment] = []
     for attempt, end in zip(attempts, [*(later["first_step"] for later in attempts[1:]), last_step], strict=True):
         if end == attempt["first_step"]:
             continue
@@ -81,13 +81,13 @@ def _legs(run: RunFolder, attempts: list[AttemptRecord], last_step: int, overrid
             "train": attempt["config"]["train"] | {"threads": attempt["threads"], "precision": attempt["precision"]},
             **{key: run.config[key] for key in ["data"] if key in run.config},  # where it was last seen
         }
-        leg = Leg(load_config(attempt["config"] | as_it_ran, overrides), attempt["ranks"], end)
-        if legs and replace(legs[-1], last_step=end) == leg:
-            legs.pop()
-        legs.append(leg)
-    if not legs:
+        segment = Segment(load_config(attempt["config"] | as_it_ran, overrides), attempt["ranks"], end)
+        if segments and replace(segments[-1], last_step=end) == segment:
+            segments.pop()
+        segments.append(segment)
+    if not segments:
         raise InputError(f"{run.id} has not trained a step yet, so there is nothing to reproduce.")
-    return legs
+    return segments
 
 
 def _is_here(device: str) -> bool:
@@ -96,17 +96,21 @@ def _is_here(device: str) -> bool:
     return False
 
 
-def _replay(run: RunFolder, legs: list[Leg]) -> Result:
-    first = legs[0]
+def _replay(run: RunFolder, segments: list[Segment]) -> Result:
+    first = segments[0]
     try:
         with console.transcript() as transcript:
-            inputs, cluster = _inputs(run, first.config), Cluster(first.ranks)
-            result = start(inputs, cluster, transcript, run.path.parent, first.last_step, facts={"reproduces": run.id})
-        for before, leg in itertools.pairwise(legs):
+            inputs, rendezvous = _inputs(run, first.config), Rendezvous(first.ranks)
+            result = start(
+                inputs, rendezvous, transcript, run.path.parent, first.last_step, facts={"reproduces": run.id}
+            )
+        for before, segment in itertools.pairwise(segments):
             if result.step < before.last_step or result.signal:
                 break
-            changed = {key: new for key, (_, new) in changes(before.config.to_dict(), leg.config.to_dict()).items()}
-            result = carry_on(RunFolder(result.run_dir), changed, Cluster(leg.ranks), leg.last_step, refuse_edits=False)
+            changed = {key: new for key, (_, new) in changes(before.config.to_dict(), segment.config.to_dict()).items()}
+            result = continue_run(
+                RunFolder(result.run_dir), changed, Rendezvous(segment.ranks), segment.last_step, refuse_edits=False
+            )
     except RunFailed as failure:
         if not RunFolder(failure.result.run_dir).manifest.get("diverged"):
             raise
@@ -132,8 +136,10 @@ def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:
         for row in logged
         if any(row.get(key) != again.get(row["step"], {}).get(key) for key in ("loss", "grad_norm", "lr"))
     ]
-    saved = {generation.step: generation.result()["weights_sha256"] for generation in replay.store.line()}
-    steps += [old.step for old in run.store.line() if saved.get(old.step) not in (None, old.result()["weights_sha256"])]
+    saved = {checkpoint.step: checkpoint.result()["weights_sha256"] for checkpoint in replay.store.lineage()}
+    steps += [
+        old.step for old in run.store.lineage() if saved.get(old.step) not in (None, old.result()["weights_sha256"])
+    ]
     return int(min(steps, default=last_step))
 
 

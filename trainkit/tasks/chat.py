@@ -21,7 +21,7 @@ from trainkit.models.families import family_of
 from trainkit.models.generate import Sampling, generate
 from trainkit.runs import predictions
 from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
-from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_figures
+from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
 ITEMS = 6  # each is written by itself, a token at a time
@@ -54,7 +54,7 @@ class ChatTask(Task):
         return cross_entropy(model(batch[0]), batch[1])
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return token_figures(sums)
+        return token_metrics(sums)
 
     def items(self) -> list[dict[str, Any]]:
         return [

@@ -17,7 +17,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.data import tables
 from trainkit.data.csv_text import tidy
-from trainkit.data.labelled import Codebook, LabelledData, Targets
+from trainkit.data.labelled import LabelledData, Processor, Targets
 from trainkit.data.order import Indices
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.supervised import MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
@@ -28,9 +28,9 @@ MAX_CLASSES = 10_000
 
 
 class Classification(Objective):
-    def __init__(self, codebook: Codebook) -> None:
-        super().__init__(codebook)
-        self.classes = codebook.labels
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self.classes = processor.labels
         self.loss_ceiling = 1000 * math.log(len(self.classes))  # one outlier can cost a great deal
 
     @staticmethod
@@ -44,7 +44,7 @@ class Classification(Objective):
     @classmethod
     def fit(cls, data: LabelledData, train_rows: Indices) -> Self:
         preprocessing = data.fit_preprocessing(train_rows)
-        return cls(Codebook(_classes(data.raw.labels, data.raw.inputs.origin), preprocessing))
+        return cls(Processor(_classes(data.raw.labels, data.raw.inputs.origin), preprocessing))
 
     def describe(self) -> TargetDescription:
         return TargetDescription(
@@ -136,7 +136,7 @@ class Classifier(Predictor):
 
     @property
     def labels(self) -> list[str]:
-        return self.codebook.labels
+        return self.processor.labels
 
 
 def _points(share: float) -> str:

@@ -13,13 +13,13 @@ from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.data import prompting as promptings
 from trainkit.data import tokenizer as tokenizers
-from trainkit.data.chat import Asker
+from trainkit.data.chat import ChatPrompter
 from trainkit.data.language import ChatData, TextData
 from trainkit.data.prompting import Prompting
 from trainkit.data.tokenizer import Tokenizer
-from trainkit.models.decoding import for_decoding
 from trainkit.models.families import family_of
 from trainkit.models.generate import Sampling, generate
+from trainkit.models.inference import optimize_for_inference
 from trainkit.tasks.kind import PreparedTask, Sharding
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
@@ -65,8 +65,8 @@ class LanguageModel(LoadedModel):
 
     def chat_ids(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        asker = Asker(self.tokenizer, self.prompting)
-        return asker.encode(asker.text(listed))
+        prompter = ChatPrompter(self.tokenizer, self.prompting)
+        return prompter.encode(prompter.text(listed))
 
     def stream(self, prompt: str | list[int], tokens: int, sampling: Sampling) -> Iterator[str]:
         """The continuation in pieces. Bad input is refused by this call, and not at the first piece."""
@@ -81,7 +81,7 @@ class LanguageModel(LoadedModel):
     def optimize_for_inference(self) -> Self:
         """As a served model is, where that applies. Its weights can then no longer be read or trained."""
         if family_of(self.config).splits_into_layers and not self.config.model.lora:
-            for_decoding(self.model)
+            optimize_for_inference(self.model)
         return self
 
     def batch_spec(self) -> list[TensorSpec]:
@@ -125,7 +125,7 @@ def loss_ceiling(tokenizer: Tokenizer) -> float:
     return 100 * math.log(tokenizer.vocab_size + 1)
 
 
-def token_figures(sums: Mapping[str, float]) -> dict[str, Any]:
+def token_metrics(sums: Mapping[str, float]) -> dict[str, Any]:
     loss = sums["loss"] / sums["count"]
     perplexity = math.exp(loss) if loss < MAX_EXPONENT else None
     return {"val_loss": loss, "val_perplexity": perplexity, "val_tokens": int(sums["count"])}

@@ -20,7 +20,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import DataConfig
 from trainkit.data import numbers
 from trainkit.data.csv_text import Table, column_key, tidy
-from trainkit.data.labelled import Codebook, LabelledData, RawExamples, Targets
+from trainkit.data.labelled import LabelledData, Processor, RawExamples, Targets
 from trainkit.data.order import Indices
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.supervised import MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
@@ -30,9 +30,9 @@ MAX_VALUE = 1e100  # well below where a square overflows
 
 
 class Regression(Objective):
-    def __init__(self, codebook: Codebook) -> None:
-        super().__init__(codebook)
-        self.target = codebook.preprocessing["target"]
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self.target = processor.preprocessing["target"]
         self.mean, self.std = float(self.target["mean"]), float(self.target["std"])
 
     @staticmethod
@@ -43,7 +43,7 @@ class Regression(Objective):
     @classmethod
     def fit(cls, data: LabelledData, train_rows: Indices) -> Self:
         preprocessing = data.fit_preprocessing(train_rows)
-        values = _read_column(data.raw, data.config, Codebook([], preprocessing))[train_rows]
+        values = _read_column(data.raw, data.config, Processor([], preprocessing))[train_rows]
         if not np.ptp(values):
             raise InputError(
                 f"{data.config.label} is {values[0]:g} in every training row, so there is nothing to learn."
@@ -53,7 +53,7 @@ class Regression(Objective):
                 f"{data.config.label} has values beyond {MAX_VALUE:g}. Divide them, or take their logarithm."
             )
         target = {"name": data.config.label, "mean": float(values.mean()), "std": float(values.std())}
-        return cls(Codebook([], preprocessing | {"target": target}))
+        return cls(Processor([], preprocessing | {"target": target}))
 
     def describe(self) -> TargetDescription:
         return TargetDescription(
@@ -72,7 +72,7 @@ class Regression(Objective):
         )
 
     def encode_file(self, raw: RawExamples, data: DataConfig) -> Targets:
-        return self._scaled(_read_column(raw, data, self.codebook))
+        return self._scaled(_read_column(raw, data, self.processor))
 
     @staticmethod
     def loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
@@ -131,9 +131,9 @@ class Regressor(Predictor):
     objective_class = Regression
 
 
-def _read_column(raw: RawExamples, data: DataConfig, codebook: Codebook) -> NDArray[np.float64]:
+def _read_column(raw: RawExamples, data: DataConfig, processor: Processor) -> NDArray[np.float64]:
     assert isinstance(raw.inputs, Table)
-    numeric = [column["name"] for column in codebook.columns if "mean" in column]
+    numeric = [column["name"] for column in processor.columns if "mean" in column]
     return _read_numbers(raw.inputs, column_key(data.label), numeric, data.decimal)
 
 

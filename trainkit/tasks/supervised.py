@@ -18,9 +18,9 @@ from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config, DataConfig
 from trainkit.data import labelled, tables
 from trainkit.data.labelled import (
-    Codebook,
     Examples,
     LabelledData,
+    Processor,
     RawExamples,
     Targets,
     encode_inputs,
@@ -69,8 +69,8 @@ class Objective(ABC):
 
     loss_ceiling = math.inf  # a mean loss above it counts as divergence
 
-    def __init__(self, codebook: Codebook) -> None:
-        self.codebook = codebook
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
 
     @staticmethod
     @abstractmethod
@@ -185,18 +185,18 @@ class Predictor(LoadedModel):
     objective_class: type[Objective]
 
     @cached_property
-    def codebook(self) -> Codebook:
-        return Codebook.from_bytes(self.assets[labelled.FILE])
+    def processor(self) -> Processor:
+        return Processor.from_bytes(self.assets[labelled.FILE])
 
     @cached_property
     def objective(self) -> Objective:
-        return self.objective_class(self.codebook)
+        return self.objective_class(self.processor)
 
     def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
         """For each row or image in a file, folder or glob: its place as `input`, and the prediction."""
         config = config_for_other_data(self.config.to_dict(), overrides)
-        raw = read_unlabelled(config.data, gather(absolute(str(source), Path.cwd()), "path"), self.codebook)
-        examples = encode_inputs(raw.inputs, self.codebook, config.data.decimal)
+        raw = read_unlabelled(config.data, gather(absolute(str(source), Path.cwd()), "path"), self.processor)
+        examples = encode_inputs(raw.inputs, self.processor, config.data.decimal)
         outputs = outputs_on(self.model, examples, np.arange(len(examples)), config.train.rows_at_once)
         pairs = zip(raw.places, self.objective.predictions(outputs), strict=True)
         return [{"input": place, **prediction} for place, prediction in pairs]
@@ -224,12 +224,12 @@ class SupervisedKind(TaskKind[LabelledData]):
 
     def prepare(self, config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
         train_rows, val_rows = data.split(self._objective.strata(data.raw.labels))
-        objective = self._objective(data.codebook) if data.codebook else self._objective.fit(data, train_rows)
-        codebook, target, sources = objective.codebook, objective.describe(), data.sources
+        objective = self._objective(data.processor) if data.processor else self._objective.fit(data, train_rows)
+        processor, target, sources = objective.processor, objective.describe(), data.sources
         examples = _encoded(data.raw, objective, data.config)
         train, val = replace(examples, rows=train_rows), replace(examples, rows=val_rows)
         if "val_path" in sources:
-            raw = read_labelled(data.config, sources["val_path"], sources.get("val_labels"), "val", codebook)
+            raw = read_labelled(data.config, sources["val_path"], sources.get("val_labels"), "val", processor)
             val = _encoded(raw, objective, data.config)
         shapes = {"input_shape": list(train.inputs(np.zeros(1, np.int64)).shape[1:]), **target.shapes}
         return PreparedTask(
@@ -237,15 +237,15 @@ class SupervisedKind(TaskKind[LabelledData]):
             data.revision,
             {"train_examples": len(train), "val_examples": len(val), **target.shapes, **shapes},
             f"{len(train):,} training and {len(val):,} validation examples {target.words}\n"
-            f"       {_inputs_in_words(codebook)}",
+            f"       {_inputs_in_words(processor)}",
             target.sha256,
-            {labelled.FILE: codebook.to_bytes()},
+            {labelled.FILE: processor.to_bytes()},
             shapes,
             output_shape=(output_size(shapes),),
-            sharding=_sharding(codebook, target),
+            sharding=_sharding(processor, target),
             summary={
-                **({"labels": codebook.labels} if codebook.labels else {}),
-                "preprocessing": codebook.preprocessing,
+                **({"labels": processor.labels} if processor.labels else {}),
+                "preprocessing": processor.preprocessing,
             },
         )
 
@@ -253,7 +253,7 @@ class SupervisedKind(TaskKind[LabelledData]):
         return LossOnly(build, self._objective.loss)
 
     def on_other_data(self, loaded: Predictor, config: Config, sources: Sources) -> Task:
-        raw = read_labelled(config.data, sources["path"], sources.get("labels"), "test", loaded.codebook)
+        raw = read_labelled(config.data, sources["path"], sources.get("labels"), "test", loaded.processor)
         examples = _encoded(raw, loaded.objective, config.data)
         return SupervisedTask(loaded.objective, examples, examples, lambda: loaded.model, config.train.rows_at_once)
 
@@ -274,19 +274,21 @@ def _batch(examples: Examples, indices: Indices) -> Batch:
 
 
 def _encoded(raw: RawExamples, objective: Objective, data: DataConfig) -> Examples:
-    examples = encode_inputs(raw.inputs, objective.codebook, data.decimal)
+    examples = encode_inputs(raw.inputs, objective.processor, data.decimal)
     return replace(examples, targets_by_row=objective.encode_file(raw, data))
 
 
-def _inputs_in_words(codebook: Codebook) -> str:
-    if codebook.columns:
-        return tables.describe(codebook.columns)
-    return f"images of {' x '.join(map(str, codebook.preprocessing['shape']))}"
+def _inputs_in_words(processor: Processor) -> str:
+    if processor.columns:
+        return tables.describe(processor.columns)
+    return f"images of {' x '.join(map(str, processor.preprocessing['shape']))}"
 
 
-def _sharding(codebook: Codebook, target: TargetDescription) -> Sharding:
-    how = codebook.preprocessing
-    if not (target.is_class and how.get("dtype") == "uint8" and len(codebook.labels) <= 256):  # not all are bytes
+def _sharding(processor: Processor, target: TargetDescription) -> Sharding:
+    how = processor.preprocessing
+    if not (target.is_class and how.get("dtype") == "uint8" and len(processor.labels) <= 256):  # not all are bytes
         return Sharding(browser_has_loss=target.is_class)
     image = {key: how[key] for key in ("shape", "mean", "std")}
-    return Sharding("pixels", header=image, job={"picture": image | {"labels": codebook.labels}}, browser_has_loss=True)
+    return Sharding(
+        "pixels", header=image, job={"picture": image | {"labels": processor.labels}}, browser_has_loss=True
+    )

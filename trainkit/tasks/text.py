@@ -19,7 +19,7 @@ from trainkit.data.sources import Sources
 from trainkit.models.families import family_of
 from trainkit.models.generate import Sampling, generate
 from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
-from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_figures
+from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy, measure_with_accuracy
 
 ITEMS = 36  # the dashboard draws a dozen of them
@@ -56,10 +56,10 @@ class TextTask(Task):
         return cross_entropy(model(batch[0]), batch[1])
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        figures, val = token_figures(sums), self.corpus.val
+        metrics, val = token_metrics(sums), self.corpus.val
         if val.text_bytes:
-            figures["val_bits_per_byte"] = figures["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
-        return figures
+            metrics["val_bits_per_byte"] = metrics["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
+        return metrics
 
     def items(self) -> list[dict[str, Any]]:
         decode = self.corpus.tokenizer.decode

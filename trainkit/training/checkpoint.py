@@ -13,8 +13,8 @@ from torch import nn
 from trainkit.base import files, machine
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sha256_file
+from trainkit.runs.checkpoint import INFO, RECEIPT, SCHEMA, WEIGHTS, Checkpoint
 from trainkit.runs.folder import MANIFEST, RunFolder
-from trainkit.runs.generation import INFO, RECEIPT, SCHEMA, WEIGHTS, Generation
 from trainkit.runs.locate import PathLike
 from trainkit.runs.metrics import plain
 from trainkit.training.tensors import all_finite, named_tensors, read_into, untied, write_tensors
@@ -63,10 +63,10 @@ def load_checkpoint(path: PathLike, model: nn.Module, strict: bool = True) -> di
 
     if not (folder / WEIGHTS).exists():
         if (folder / MANIFEST).exists():
-            return RunFolder(folder).store.read("current", lambda generation: load(generation.path / INFO))
+            return RunFolder(folder).store.read("current", lambda checkpoint: load(checkpoint.path / INFO))
         raise InputError(f"There is no checkpoint in {folder}: it has no {WEIGHTS}.")
     if (folder / RECEIPT).exists():
-        Generation(0, 0, folder).check(None)
+        Checkpoint(0, 0, folder).check(None)
         return load(folder / INFO)
     if record_file := _record_of_weights(folder):
         return load(record_file)

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from trainkit.base import machine
 from trainkit.config.schema import Config
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import Generation
 from trainkit.runs.manifest import AttemptRecord
 from trainkit.runs.run import RunWriter
 from trainkit.training.runtime import Runtime
@@ -32,7 +32,7 @@ def begin_attempt(
     run: RunWriter,
     config: Config,
     runtime: Runtime,
-    start: Generation | None,
+    start: Checkpoint | None,
     overrides: dict[str, Any],
     **flags: bool,
 ) -> None:
@@ -59,7 +59,7 @@ def save(
     write_tensors: Callable[[Path], None],
     info: dict[str, Any],
     reviewed_samples: int = 0,
-) -> Generation:
+) -> Checkpoint:
     """Make a new current checkpoint. `write_tensors` fills its folder, and `info` is added to its checkpoint.json."""
 
     def write(folder: Path) -> None:

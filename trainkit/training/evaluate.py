@@ -36,14 +36,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-def fixed_part(task: Task, config: TrainConfig) -> Indices:
+def eval_subset(task: Task, config: TrainConfig) -> Indices:
     """The validation examples that are scored on the way, and that choose the best: spread evenly over the set."""
     count = min(task.val_size, config.eval_examples)
     return np.arange(count) * task.val_size // count
 
 
 def remainder(task: Task, config: TrainConfig) -> Indices:
-    return np.delete(np.arange(task.val_size), fixed_part(task, config))
+    return np.delete(np.arange(task.val_size), eval_subset(task, config))
 
 
 def evaluate(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainkit.runs.generation import OPTIMIZER, WEIGHTS, Generation
+from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.training.sharding import whole
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
@@ -46,10 +46,10 @@ class Snapshot:
         write_tensors(folder / OPTIMIZER, self.optimizer)
 
 
-def restore(trainer: Trainer, generation: Generation) -> State:
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
     """Load a generation that has been checked."""
-    info = generation.info()
-    read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), generation.path / WEIGHTS)
-    read_into(trainer.optimizer.state, generation.path / OPTIMIZER)
+    info = checkpoint.info()
+    read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), checkpoint.path / WEIGHTS)
+    read_into(trainer.optimizer.state, checkpoint.path / OPTIMIZER)
     trainer.optimizer.updates, trainer.loss_scale = info["updates"], info["loss_scale"]
-    return State(**info["loop"])
+    return State.from_info(info)

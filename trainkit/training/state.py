@@ -11,7 +11,7 @@ class State:
     step: int = 0  # updates made
     val_step: int | None = None  # the step of the latest evaluation
     sums: dict[str, float] = field(default_factory=dict)  # of that evaluation
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     covers_all: bool = False  # whether it took in the whole validation set, or only the fixed part
     score: float | None = None  # its loss on the fixed part, which is what chooses the best
     best_score: float | None = None
@@ -20,15 +20,15 @@ class State:
     def stepped(self) -> Self:
         return replace(self, step=self.step + 1)
 
-    def scored(self, sums: dict[str, float], figures: dict[str, float], covers_all: bool) -> Self:
+    def scored(self, sums: dict[str, float], metrics: dict[str, float], covers_all: bool) -> Self:
         """After an evaluation on the fixed part."""
-        score = figures["val_loss"]
+        score = metrics["val_loss"]
         is_best = self.best_score is None or score < self.best_score
         return replace(
             self,
             val_step=self.step,
             sums=sums,
-            figures=figures,
+            metrics=metrics,
             covers_all=covers_all,
             score=score,
             best_score=score if is_best else self.best_score,
@@ -36,9 +36,14 @@ class State:
         )
 
     def info(self) -> dict[str, Any]:
-        """Its part of checkpoint.json."""
-        figures = self.figures | {"val_step": self.val_step}
-        return {"score": self.score if self.is_evaluated else None, "figures": figures, "loop": asdict(self)}
+        """Its part of checkpoint.json, where the metrics are stored as `figures`."""
+        loop = {"figures" if name == "metrics" else name: value for name, value in asdict(self).items()}
+        latest = self.metrics | {"val_step": self.val_step}
+        return {"score": self.score if self.is_evaluated else None, "figures": latest, "loop": loop}
+
+    @classmethod
+    def from_info(cls, info: dict[str, Any]) -> Self:
+        return cls(**{"metrics" if name == "figures" else name: value for name, value in info["loop"].items()})
 
     @property
     def is_evaluated(self) -> bool:

@@ -2,7 +2,7 @@
 
 import { $, el, render } from "./dom.js";
 import { duration, number, shown } from "./format.js";
-import { command, figures, swatch, table } from "./widgets.js";
+import { command, stats, swatch, table } from "./widgets.js";
 import { downloadButton, failureOf, pauseButton } from "./actions.js";
 import { nameOf, progressOf, stateOf } from "./labels.js";
 import { change, colourOf, view } from "./view.js";
@@ -24,7 +24,7 @@ function summary(run) {
   return el("div.stack", { key: `run ${run.name}` },
     el("div.row", el("div.row.grow", { id: "title" }, el("h1", nameOf(run)), stateOf(run), phase),
       el("div.row", pauseButton(run), downloadButton(run))),
-    figures({
+    stats({
       [run.kind === "federated" ? "round" : "step"]: progressOf(run) || null,
       "time left": known(run.seconds_left, duration),
       [`best ${run.best_metric}`]: known(run.best_loss),

@@ -7,7 +7,7 @@ import { number, percent } from "./format.js";
 import { unpack, weightsFrom } from "./packed.js";
 import { api, poll, request } from "./server.js";
 import { Training } from "./training.js";
-import { command, empty, figures, meter, state, table } from "./widgets.js";
+import { command, empty, stats, meter, state, table } from "./widgets.js";
 
 const EVERY_JOB = "*";
 const query = new URLSearchParams(location.search), invite = query.get("invite") ?? "", linkedJob = query.get("job") || null;
@@ -123,7 +123,7 @@ function jobView({ job, report, training, demo, hasModel, demoFailure }) {
     jobs.length > 1 && el("label", "Job ", el("select", { id: "jobs", disabled: training.isOn, onchange: ({ target }) => choose(target.value) },
       jobs.map(({ id, name, status }) => el("option", { key: id, value: id, selected: id === chosen }, `${name} (${status})`)))),
     el("div.row", { id: "title" }, el("h1", job.name), state(job.status)),
-    el("div.stack", { id: "figures" }, figures({
+    el("div.stack", { id: "figures" }, stats({
       "rounds closed": `${job.round} / ${job.target_rounds}`, "validation loss": number(job.val_loss),
       accuracy: accuracy == null ? null : percent(accuracy), parameters: number(job.parameters),
       "updates this round": isOpen ? `${report.open_updates} / ${job.k}` : null, "volunteers here": isOpen ? number(report.present) : null,

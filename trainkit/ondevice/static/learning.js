@@ -4,7 +4,7 @@ import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
 import { button } from "./parts.js";
 import { api } from "./server.js";
-import { figures, table } from "./widgets.js";
+import { stats, table } from "./widgets.js";
 
 export class LearningCard {
   #isBusy = false;
@@ -22,7 +22,7 @@ export class LearningCard {
       el("div.row", el("h2.grow", "Learning"),
         button("button", { id: "rollback", onclick: () => this.#change("api/rollback", { generation }) }, !isWorking && parent, "Roll back"),
         button("button.primary", { id: "learn", onclick: () => this.#change("api/learn", {}) }, !isWorking && unlearnt, "Learn")),
-      figures({ checkpoint: generation, "accuracy on the original data": percent(metrics.val_acc) }),
+      stats({ checkpoint: generation, "accuracy on the original data": percent(metrics.val_acc) }),
       el("div.stack", { id: "outcome", role: "status" },
         this.#failure && el("p.note.bad", this.#failure),
         withdrawn > 0 && el("p.note", `The model keeps what it learnt from ${number(withdrawn)} ${withdrawn > 1 ? "reviews that have" : "review that has"} `,

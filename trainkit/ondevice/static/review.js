@@ -8,7 +8,7 @@ import { LearningCard } from "./learning.js";
 import { retryImages } from "./parts.js";
 import { poll } from "./server.js";
 import { Session } from "./session.js";
-import { figures } from "./widgets.js";
+import { stats } from "./widgets.js";
 
 const waiters = []; // of those who wait for the next poll
 
@@ -21,7 +21,7 @@ const history = new HistoryCard(session, refresh), cards = [new ItemCard(session
 function draw() {
   const { run, waiting, reviewed, unlearnt, problems, problem_count: problemCount } = session.state;
   render($("run"), run);
-  render($("counts"), figures({ waiting: number(waiting), reviewed: number(reviewed), "not yet learnt": number(unlearnt) }));
+  render($("counts"), stats({ waiting: number(waiting), reviewed: number(reviewed), "not yet learnt": number(unlearnt) }));
   render($("problems"), problems.map((text) => el("p.note", text)),
     problemCount > problems.length && el("p.note", `And ${number(problemCount - problems.length)} more that could not be read.`));
   $("problems").hidden = !problemCount;

@@ -8,7 +8,7 @@ import { layerRange, showNodes } from "./nodes.js";
 import { showPredict } from "./predict.js";
 import { api, poll } from "./server.js";
 import { showTestModel } from "./test_model.js";
-import { figures, state } from "./widgets.js";
+import { stats, state } from "./widgets.js";
 
 const STATE_STYLES = { ready: "ready", connected: "ready", loading: "running", waiting: "paused" };
 let status, cluster; // as last known. A worker has no cluster.
@@ -19,7 +19,7 @@ function summary(name, condition, facts, problem) {
   const current = isStale ? "no connection" : condition;
   return [
     el("div.row", el("h1", name), el("span", { id: "state" }, state(STATE_STYLES[current] ?? "lost", current))),
-    figures(facts),
+    stats(facts),
     problem && el("p.note", problem),
   ];
 }

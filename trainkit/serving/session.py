@@ -10,14 +10,14 @@ from trainkit.base.errors import TrainkitError
 from trainkit.models.generate import Sampler
 from trainkit.serving import messages
 from trainkit.serving.cluster import Cluster, Route
-from trainkit.serving.link import Link, Lost
-from trainkit.serving.stage import CacheGone
+from trainkit.serving.connection import WorkerConnection, WorkerLost
+from trainkit.serving.stage import CacheEvicted
 
 PIECE = 128  # tokens that pass at once. A long prompt goes in several, and other requests get their turns between.
 MAX_REPLAYS = 8  # in a row, with no token gained
 
 
-class Journey:
+class Session:
     """A replay feeds the same pieces as the first time, so on the same hardware it gives the same bits."""
 
     def __init__(self, cluster: Cluster, capacity: int, sampler: Sampler) -> None:
@@ -42,7 +42,7 @@ class Journey:
                 for pieces in self._unfed():
                     x = await self._pass(route, pieces)
                 return await self._cluster.compute(self._draw, x)
-            except (Lost, CacheGone) as error:
+            except (WorkerLost, CacheEvicted) as error:
                 self.close()
                 cause = error
         raise TrainkitError(f"The reply was replayed {MAX_REPLAYS} times, and got no further. {cause}")
@@ -67,7 +67,7 @@ class Journey:
         x = await cluster.compute(cluster.stage.embed, pieces, start)
         for link, _ in route.stops:
             if not cluster.is_current(route):  # a node may hold other layers by now
-                raise CacheGone("The layers have moved.")
+                raise CacheEvicted("The layers have moved.")
             if link:
                 x = await self._through(link, x, start, lengths)
             else:
@@ -75,22 +75,22 @@ class Journey:
         self._fed, self._position = self._fed + len(pieces), start + sum(lengths)
         return x
 
-    async def _through(self, link: Link, x: Tensor, start: int, lengths: list[int]) -> Tensor:
+    async def _through(self, link: WorkerConnection, x: Tensor, start: int, lengths: list[int]) -> Tensor:
         place = {"request": self._id, "start": start, "lengths": lengths, "capacity": self._capacity}
         try:
             y = messages.to_tensor((await link.call("forward", messages.to_bytes(x), **place))[1])
             if (y.shape, y.dtype) == (x.shape, x.dtype):
                 return y
-        except messages.Garbled:
+        except messages.BadMessage:
             pass
         link.fail("its answer is not the tensor that was due")
-        raise Lost(f"The worker {link.name} answers nonsense.")
+        raise WorkerLost(f"The worker {link.name} answers nonsense.")
 
     def _draw(self, x: Tensor) -> int:
         return drawn(self._sampler, self._cluster.stage.logits(x))
 
 
-class WholeJourney:
+class UnsplitSession:
     """For a model that has no layers to place: an MLP, or one of your own. It sees its whole window each time."""
 
     def __init__(self, cluster: Cluster, model: torch.nn.Module, sampler: Sampler) -> None:

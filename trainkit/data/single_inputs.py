@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base.errors import InputError, suggestion
-from trainkit.data import pictures
+from trainkit.data import image_files
 from trainkit.data.csv_text import Table, column_key, tidy
 from trainkit.data.images import Images
-from trainkit.data.labelled import Codebook, encode_inputs
+from trainkit.data.labelled import Processor, encode_inputs
 
 
 def encoded(
-    inputs: Sequence[Mapping[str, Any] | Path | IO[bytes]], places: list[str], codebook: Codebook
+    inputs: Sequence[Mapping[str, Any] | Path | IO[bytes]], places: list[str], processor: Processor
 ) -> NDArray[np.float32]:
-    how = codebook.preprocessing
+    how = processor.preprocessing
     raw: Table | Images
     if "columns" in how:
         names = {column["name"]: column["name"] for column in how["columns"]}
@@ -26,9 +26,9 @@ def encoded(
     else:
         files: Any = inputs
         raw = Images(
-            "the inputs", np.stack([pictures.read_picture(one, how["shape"]) for one in files]), 255, None, places
+            "the inputs", np.stack([image_files.read_image(one, how["shape"]) for one in files]), 255, None, places
         )
-    return encode_inputs(raw, codebook, None).inputs(np.arange(len(inputs)))
+    return encode_inputs(raw, processor, None).inputs(np.arange(len(inputs)))
 
 
 def _cells(row: Any, names: list[str], place: str) -> dict[str, str]:

@@ -17,13 +17,13 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import order
 from trainkit.experiment.load import load
 from trainkit.hub.weights import Weights
-from trainkit.ondevice import contract, memory
+from trainkit.ondevice import checks, replay
 from trainkit.ondevice.learner import Learner
-from trainkit.ondevice.memory import Split
 from trainkit.ondevice.outcome import DATA_NAMES
+from trainkit.ondevice.replay import Split
 from trainkit.ondevice.samples import Samples, read_samples
+from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import WEIGHTS
 from trainkit.tasks.supervised import MainMetric, Predictor
 
 HELD_BACK = 10  # one new sample in so many is held back, and never trains; the first is the fifth
@@ -38,7 +38,7 @@ Score = dict[str, float]  # the metrics without their `val_`, and `examples`
 
 
 @dataclass(frozen=True)
-class Lesson:
+class LearnOptions:
     epochs: float = 60.0
     tolerance: float = 0.02  # of accuracy
     lr: float | None = None
@@ -53,25 +53,25 @@ class Lesson:
             raise InputError(f"--epochs should be above 0 and at most 10,000, not {self.epochs}.")
         if not 0 <= self.tolerance <= 1:
             raise InputError(f"--tolerance is a share, from 0 to 1: 0.02 is two points. {self.tolerance} is not.")
-        contract.checked_threads(self.threads)
+        checks.checked_threads(self.threads)
         if self.lr is not None:
-            contract.checked_rate(self.lr)
+            checks.checked_rate(self.lr)
 
-    def going_on(self) -> "Lesson":
+    def going_on(self) -> "LearnOptions":
         """For the learner's own run, which has its contract and its start."""
         return replace(self, trainable=None, checkpoint="current")
 
-    def open(self, run: RunFolder) -> "Teacher":
+    def open(self, run: RunFolder) -> "SampleLearner":
         options = {name: getattr(self, name) for name in ("trainable", "lr", "threads", "checkpoint", "runs")}
-        return Teacher(run.path, **options)
+        return SampleLearner(run.path, **options)
 
 
-def learn(run: RunFolder, path: Path, lesson: Lesson, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def learn(run: RunFolder, path: Path, options: LearnOptions, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The samples are read first, so a bad file starts no run."""
     encoding = config_for_other_data(run.config, overrides).data.encoding
-    given, unreviewed = read_samples(path, load(run.path, lesson.checkpoint, device="cpu"), encoding)
-    with lesson.open(run) as teacher:
-        return teacher.learn(given, unreviewed, lesson, overrides)
+    given, unreviewed = read_samples(path, load(run.path, options.checkpoint, device="cpu"), encoding)
+    with options.open(run) as learner:
+        return learner.learn(given, unreviewed, options, overrides)
 
 
 def objections(
@@ -93,7 +93,7 @@ def objections(
     return found
 
 
-class Teacher(Learner):
+class SampleLearner(Learner):
     """A learner that takes a whole file of rows or images with their labels."""
 
     @property
@@ -101,24 +101,24 @@ class Teacher(Learner):
         assert isinstance(self._loaded, Predictor)
         return self._loaded
 
-    def learn(self, given: Samples, unreviewed: int, lesson: Lesson, overrides: Sequence[str]) -> dict[str, Any]:
+    def learn(self, given: Samples, unreviewed: int, options: LearnOptions, overrides: Sequence[str]) -> dict[str, Any]:
         with self._turn():
-            earlier = memory.learnt(RunFolder(self.run_dir), given)
+            earlier = replay.learnt(RunFolder(self.run_dir), given)
             new = _unseen(given.last_of_each(), earlier.all)
             counts = {"new": len(new), "unreviewed": unreviewed, "already_learnt": len(given) - len(new)}
             outcome: dict[str, Any] = {"promoted": False, "reasons": [], "before": {}, "after": {}}
             parent = self.generation
             if len(new):
-                outcome = self._try(new, self.remember(overrides), earlier.without(set(new.hashes())), lesson)
+                outcome = self._try(new, self.remember(overrides), earlier.without(set(new.hashes())), options)
         place = {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), "state": "completed"}
-        ended = {"generation": self.generation, "parent": parent, "tolerance": lesson.tolerance, "samples": counts}
-        return place | self._generation.result() | ended | outcome
+        ended = {"generation": self.generation, "parent": parent, "tolerance": options.tolerance, "samples": counts}
+        return place | self._checkpoint.result() | ended | outcome
 
     def remember(self, overrides: Sequence[str]) -> Split:
         places = [one for one in overrides if not one.startswith(("data.encoding", "data.decimal"))]  # of new files
-        return memory.original(self._writer, self._predictor, places)
+        return replay.original(self._writer, self._predictor, places)
 
-    def _try(self, new: Samples, old: Split, earlier: Split, lesson: Lesson) -> dict[str, Any]:
+    def _try(self, new: Samples, old: Split, earlier: Split, options: LearnOptions) -> dict[str, Any]:
         new = new[np.argsort(new.targets, kind="stable")]  # so that every class gives its share
         # The old validation set never trains, though the inbox may hold some of it. A review corrects its labels.
         scored, reviewed = set(old.held.hashes()), earlier.all + new
@@ -129,30 +129,30 @@ class Teacher(Learner):
         held = {"old": old.held + reviewed[reviewed.among(scored)], "earlier": earlier.held, "new": own.held}
         held = {name: samples for name, samples in held.items() if len(samples)}
         first, before = self._first_score(held["old"]), {name: self._score(samples) for name, samples in held.items()}
-        doubts = [] if lesson.trust_labels else self._doubts(new)
-        self._fit(own.trained, [one for one in (old.trained, earlier.trained) if len(one)], lesson)
+        doubts = [] if options.trust_labels else self._doubts(new)
+        self._fit(own.trained, [one for one in (old.trained, earlier.trained) if len(one)], options)
         after = {name: self._score(samples) for name, samples in held.items()}
         if reasons := doubts + objections(
-            before, after, first, lesson.tolerance, self._predictor.objective.describe().main_metric
+            before, after, first, options.tolerance, self._predictor.objective.describe().main_metric
         ):
-            self._rewind(self._generation)
+            self._rewind(self._checkpoint)
         else:
             self._count(len(new), new.inputs.tobytes(), new.targets.tobytes())
-            figures = {f"val_{name}": value for name, value in after["old"].items()}
-            self._save(self._revision, figures, lambda folder: own.write(folder / memory.LEARNT))
+            metrics = {f"val_{name}": value for name, value in after["old"].items()}
+            self._save(self._revision, metrics, lambda folder: own.write(folder / replay.LEARNT))
         scores = {"before": before, "after": after, "deployed": first}
         return {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(doubts), **scores}
 
-    def _fit(self, new: Samples, replayed: list[Samples], lesson: Lesson) -> None:
+    def _fit(self, new: Samples, replayed: list[Samples], options: LearnOptions) -> None:
         """The rate falls to nothing, so that the candidate does not end on the noise of its last batches."""
-        steps, config = max(FEWEST_STEPS, math.ceil(lesson.epochs * len(new) / NEW)), self._trainer.config
+        steps, config = max(FEWEST_STEPS, math.ceil(options.epochs * len(new) / NEW)), self._trainer.config
         peak, seed = self._lr or config.optim.lr, derive_seed(config.seed, "learn", self._step)
         shares = list(zip([new, *replayed], [min(NEW, 2 * len(new)), REPLAYED, NEW // 2], strict=False))
         with Progress("step", steps) as progress:
             for step in range(steps):
                 parts = [one[order.draw(seed, step, count, len(one))[0]] for one, count in shares]
                 batch = sum(parts[1:], _varied(parts[0], np.random.default_rng([seed, step])))
-                rate = max(contract.RATES[0], peak * min((step + 1) / 10, 1 - step / steps))
+                rate = max(checks.RATES[0], peak * min((step + 1) / 10, 1 - step / steps))
                 self._update((torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)), rate)
                 progress.advance(1)
 
@@ -180,7 +180,7 @@ class Teacher(Learner):
 
     def _first_score(self, samples: Samples) -> Score:
         store = RunFolder(self.run_dir).store
-        (first := store.line()[-1]).check(store.binding)
+        (first := store.lineage()[-1]).check(store.binding)
         return self._score(samples, Weights.in_files(first.path / WEIGHTS))
 
 

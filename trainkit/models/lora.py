@@ -14,7 +14,7 @@ from trainkit.models.gpt2 import Projection
 DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
 
 
-class Adapted(nn.Module):
+class LoRALinear(nn.Module):
     """A linear layer plus a product of two thin matrices, which starts at zero. Its tensors keep their names."""
 
     def __init__(self, layer: nn.Linear | Projection, lora: Lora) -> None:
@@ -31,7 +31,7 @@ class Adapted(nn.Module):
         return kernels.linear(x, self.weight.T if self.is_transposed else self.weight, self.bias) + change
 
 
-def tuned(model: nn.Module, config: ModelConfig) -> nn.Module:
+def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
     """The model with its adapters, and with all that should not train frozen."""
     if config.lora or config.trainable:
         train_only(model, config.trainable or [], "model.trainable")
@@ -40,7 +40,7 @@ def tuned(model: nn.Module, config: ModelConfig) -> nn.Module:
         layers.pop("lm_head", None)  # it is often the embedding as well, and then no change to it alone can be merged
         chosen = matching(layers, config.lora.targets or ["*"], "model.lora.targets")
         for name in (name for name in layers if name in chosen):
-            model.set_submodule(name, Adapted(layers[name], config.lora))
+            model.set_submodule(name, LoRALinear(layers[name], config.lora))
     return model
 
 

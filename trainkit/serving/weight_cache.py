@@ -17,7 +17,7 @@ from trainkit.hub.weights import Weights
 UNUSED_FOR = 30 * 86400  # seconds, after which a file is deleted
 
 
-class Shelf:
+class WeightCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._arriving = folder / f"{files.UNFINISHED}{secrets.token_hex(4)}"  # workers may share the folder

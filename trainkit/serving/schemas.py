@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainkit.base.errors import InputError
-from trainkit.data.chat import Asker
+from trainkit.data.chat import ChatPrompter
 from trainkit.models.generate import Sampling
 from trainkit.serving.replies import Reply
-from trainkit.serving.served import Writer
+from trainkit.serving.served import TextGenerator
 
 MAX_TOKENS = 32_768  # of one reply
 MAX_REPLIES = 16  # of one request: its prompts times `n`
@@ -33,7 +33,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Refused(InputError):
+class RequestError(InputError):
     def __init__(self, text: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(text)
         self.param, self.code, self.status = param, code, status
@@ -48,7 +48,7 @@ _Count = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class Asking(BaseModel):
+class GenerationRequest(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     model: str | None = None
@@ -65,23 +65,27 @@ class Asking(BaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def replies(self, writer: Writer, prompts: list[list[int]], most: int, param: str) -> list[Reply]:
+    def replies(self, generator: TextGenerator, prompts: list[list[int]], most: int, param: str) -> list[Reply]:
         for name, value in (self.model_extra or {}).items():
             if name in _IDLE and not _asks_for_nothing(value, _IDLE[name]):
-                raise Refused(f"{name} is not supported by this server. Leave it out.", name, "unsupported_parameter")
+                raise RequestError(
+                    f"{name} is not supported by this server. Leave it out.", name, "unsupported_parameter"
+                )
         if len(prompts) * (self.n or 1) > MAX_REPLIES:
-            raise Refused(f"One request may ask for {MAX_REPLIES} replies at most.", "n")
+            raise RequestError(f"One request may ask for {MAX_REPLIES} replies at most.", "n")
         for ids, name in [*((prompt, param) for prompt in prompts), (list(self.logit_bias or {}), "logit_bias")]:
-            if odd := [token for token in ids if not 0 <= token < writer.tokenizer.vocab_size]:
-                raise Refused(f"{name} holds {odd[0]}, and the ids end at {writer.tokenizer.vocab_size - 1}.", name)
-        if (longest := max(map(len, prompts))) > writer.context:
-            raise too_long(f"{longest:,}", writer, param)
+            if odd := [token for token in ids if not 0 <= token < generator.tokenizer.vocab_size]:
+                raise RequestError(
+                    f"{name} holds {odd[0]}, and the ids end at {generator.tokenizer.vocab_size - 1}.", name
+                )
+        if (longest := max(map(len, prompts))) > generator.context:
+            raise too_long(f"{longest:,}", generator, param)
         first = secrets.randbits(62) if self.seed is None else self.seed
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [
             Reply(
                 prompt,
-                most if writer.slides else min(most, writer.context + 1 - len(prompt)),
+                most if generator.slides else min(most, generator.context + 1 - len(prompt)),
                 self._sampling(first + n),
                 stops,
             )
@@ -95,38 +99,38 @@ class Asking(BaseModel):
         return Sampling(temperature, self.top_k, self.top_p or 1.0, seed, *penalties, self.logit_bias or {})
 
 
-class Completion(Asking):
+class CompletionRequest(GenerationRequest):
     prompt: str | list[int] | list[str] | list[list[int]] | None = None
     echo: bool | None = None
 
-    def read(self, writer: Writer) -> list[Reply]:
+    def read(self, generator: TextGenerator) -> list[Reply]:
         given: Any = self.prompt or ""
         listed = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        check_size(sum(map(len, listed)) // len(listed), writer, "prompt")
+        check_size(sum(map(len, listed)) // len(listed), generator, "prompt")
         prompts = [
-            writer.prompting.ids(writer.tokenizer, one or "") if isinstance(one, str) or not one else one
+            generator.prompting.ids(generator.tokenizer, one or "") if isinstance(one, str) or not one else one
             for one in listed[: MAX_REPLIES + 1]
         ]
         return self.replies(
-            writer, prompts, USUAL_TOKENS["completion"] if self.max_tokens is None else self.max_tokens, "prompt"
+            generator, prompts, USUAL_TOKENS["completion"] if self.max_tokens is None else self.max_tokens, "prompt"
         )
 
 
-class Chat(Asking):
+class ChatRequest(GenerationRequest):
     messages: list[dict[str, Any]]
     max_completion_tokens: _Count | None = None
 
-    def read(self, writer: Writer, asker: Asker | None) -> list[Reply]:
-        if asker is None:
-            raise Refused(
-                f"{writer.name} has no chat template: it only continues text. Use /v1/completions.", "messages"
+    def read(self, generator: TextGenerator, prompter: ChatPrompter | None) -> list[Reply]:
+        if prompter is None:
+            raise RequestError(
+                f"{generator.name} has no chat template: it only continues text. Use /v1/completions.", "messages"
             )
-        text = asker.text(self.messages)
-        check_size(len(text), writer, "messages")
+        text = prompter.text(self.messages)
+        check_size(len(text), generator, "messages")
         most = next(
             one for one in (self.max_completion_tokens, self.max_tokens, USUAL_TOKENS["chat"]) if one is not None
         )
-        return self.replies(writer, [asker.encode(text)], most, "messages")
+        return self.replies(generator, [prompter.encode(text)], most, "messages")
 
 
 def _asks_for_nothing(value: Any, idle: tuple[Any, ...]) -> bool:
@@ -134,13 +138,13 @@ def _asks_for_nothing(value: Any, idle: tuple[Any, ...]) -> bool:
     return value is None or any(value is one if one is False else value == one for one in idle)
 
 
-def check_size(characters: int, writer: Writer, param: str) -> None:
+def check_size(characters: int, generator: TextGenerator, param: str) -> None:
     """Refuse what cannot fit before it is tokenized."""
-    if characters > writer.context * writer.tokenizer.longest_token:
-        raise too_long(f"more than {writer.context:,}", writer, param)
+    if characters > generator.context * generator.tokenizer.longest_token:
+        raise too_long(f"more than {generator.context:,}", generator, param)
 
 
-def too_long(count: str, writer: Writer, param: str) -> Refused:
+def too_long(count: str, generator: TextGenerator, param: str) -> RequestError:
     what, fix = ("conversation", "Shorten it, or start a new chat") if param == "messages" else ("prompt", "Shorten it")
-    text = f"The {what} has {count} tokens, and this model's context is {writer.context:,}. {fix}."
-    return Refused(text, param, "context_length_exceeded")
+    text = f"The {what} has {count} tokens, and this model's context is {generator.context:,}. {fix}."
+    return RequestError(text, param, "context_length_exceeded")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainkit.config.schema import Config
-from trainkit.federated.judge import Setup
+from trainkit.federated.validator import JobSetup
 from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
@@ -12,7 +12,7 @@ _ORIGIN = ("pretrained", "revision", "sha256")  # a volunteer gets those weights
 _STATUSES = {"running": "running", "completed": "done", "cancelled": "cancelled"}  # all other states are "paused"
 
 
-def facts_of(setup: Setup) -> dict[str, Any]:
+def facts_of(setup: JobSetup) -> dict[str, Any]:
     """What never changes. It goes into the manifest, so that a job can be listed without opening its data."""
     sharding, widths = setup.prepared.sharding, family_of(setup.config).mlp_widths
     # Clients take `layers` to mean an MLP that they can train with cross-entropy.
@@ -24,7 +24,7 @@ def id_of(run: RunFolder) -> str:
     return str(run.manifest.get("job", {}).get("id") or run.id)
 
 
-def card_of(run_id: str, manifest: Manifest, config: Config, number: int, val_loss: float | None) -> dict[str, Any]:
+def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_loss: float | None) -> dict[str, Any]:
     rules, facts = config.job, manifest["job"]
     return {
         "id": facts.get("id") or run_id,
@@ -49,7 +49,7 @@ def card_of(run_id: str, manifest: Manifest, config: Config, number: int, val_lo
     }
 
 
-def recipe_of(setup: Setup) -> dict[str, Any]:
+def recipe_of(setup: JobSetup) -> dict[str, Any]:
     """The config without what is the coordinator's own: its paths, its device, its mirror and its notes."""
     config = setup.config.to_dict()
     recipe: dict[str, Any] = {

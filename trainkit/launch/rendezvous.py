@@ -44,7 +44,7 @@ def torchrun_store() -> "Store":
     return dist.PrefixStore(f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-class Cluster:
+class Rendezvous:
     """Rank 0's hold on the others. If the `with` block ends with no plan posted, torchrun's ranks are sent home."""
 
     def __init__(self, nproc: int) -> None:
@@ -56,7 +56,7 @@ class Cluster:
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         self._nproc, self._posted = nproc, False
 
-    def __enter__(self) -> "Cluster":
+    def __enter__(self) -> "Rendezvous":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,7 +86,7 @@ def _local_ranks(count: int, run_dir: Path) -> Iterator["Store"]:
 
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if sys.platform != "win32" else ():
         os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
-    meeting_place = files.aside(run_dir / "ranks")
+    meeting_place = files.scratch_path(run_dir / "ranks")
     followers: list[subprocess.Popen[bytes]] = []
     over = threading.Event()
     try:

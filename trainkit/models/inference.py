@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from trainkit.base.devices import cpu_features
 from trainkit.models import decoder, kernels
-from trainkit.models.cache import KVCache
 from trainkit.models.gpt2 import Projection
+from trainkit.models.kv_cache import KVCache
 from trainkit.models.rotary import rotate
 
 Step = Callable[[Tensor], Tensor]
@@ -24,19 +24,19 @@ _HAS_HALF_KERNEL = (
 _SPLIT_IS_FASTER = "AMD" in str(cpu_features().get("cpu_name"))
 
 
-def for_decoding(module: nn.Module) -> nn.Module:
+def optimize_for_inference(module: nn.Module) -> nn.Module:
     """What gives the same result sooner, and cannot train. `module` has no adapters, and may be changed in place."""
     if isinstance(module, decoder.Block):
-        return QuickBlock(module)
+        return InferenceBlock(module)
     if isinstance(module, nn.Linear | Projection):
         weight = module.weight.T if isinstance(module, Projection) else module.weight
         return _quick(weight.detach(), module.bias)
     for name, child in module.named_children():
-        setattr(module, name, for_decoding(child))
+        setattr(module, name, optimize_for_inference(child))
     return module
 
 
-class QuickBlock(nn.Module):
+class InferenceBlock(nn.Module):
     """`decoder.Block` in as few calls as may be: for one token, each costs as much as reading a hundred kilobytes."""
 
     def __init__(self, block: decoder.Block) -> None:
@@ -92,7 +92,7 @@ def _fused(*layers: nn.Linear) -> Step:
 
 def _quick(weight: Tensor, bias: Tensor | None) -> nn.Module:
     bias = bias if bias is None else bias.detach()
-    return Halved(weight, bias) if _fits_in_half(weight) else Split(weight, bias)
+    return Fp16Linear(weight, bias) if _fits_in_half(weight) else ShardedLinear(weight, bias)
 
 
 def _fits_in_half(weight: Tensor) -> bool:
@@ -105,7 +105,7 @@ def _fits_in_half(weight: Tensor) -> bool:
     ) and all(part.abs().max() <= 65504 for part in parts)
 
 
-class Halved(nn.Module):
+class Fp16Linear(nn.Module):
     """Weights that were stored in 16 bits are kept so, and read in half the time."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -118,7 +118,7 @@ class Halved(nn.Module):
         return self._multiply(x, self._packed)
 
 
-class Split(nn.Module):
+class ShardedLinear(nn.Module):
     """One row is multiplied by parts of the matrix as a batch, which gives each part a core."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:

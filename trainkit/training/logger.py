@@ -37,7 +37,7 @@ class Diverged(TrainkitError):
         )
 
 
-class Journal:
+class RunLogger:
     def __init__(
         self,
         trainer: Trainer,
@@ -56,7 +56,7 @@ class Journal:
         self._unread: list[tuple[int, float, StepResult]] = []
         self._read_at = time.monotonic()
         self._set_status(
-            step=state.step, total_steps=trainer.config.train.steps, val_loss=state.figures.get("val_loss")
+            step=state.step, total_steps=trainer.config.train.steps, val_loss=state.metrics.get("val_loss")
         )
 
     def check_in(self) -> None:
@@ -88,14 +88,14 @@ class Journal:
             yield before_batch
 
     def evaluated(self, state: State) -> None:
-        self._check_loss(state.step, "the validation loss", state.figures["val_loss"])
+        self._check_loss(state.step, "the validation loss", state.metrics["val_loss"])
         if self.run:
-            self.run.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.figures}])
-            self.run.set_status(val_loss=state.figures["val_loss"])
+            self.run.append([{"step": state.step, "t": round(self.run.seconds, 3), **state.metrics}])
+            self.run.set_status(val_loss=state.metrics["val_loss"])
         if not state.is_at_end(self.trainer.config.train):
             shown = "  ".join(
                 f"{name} {units.number(value)}"
-                for name, value in state.figures.items()
+                for name, value in state.metrics.items()
                 if not name.startswith(_NOT_PRINTED)
             )
             say(f"step {state.step:,}  {shown}{'  (best)' * state.is_best}")

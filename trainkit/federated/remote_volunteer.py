@@ -23,7 +23,7 @@ MAX_REFUSALS = 5  # in a row
 PATIENCE = 10.0  # seconds that the coordinator may hold a request for a turn
 
 
-class Lender:
+class RemoteVolunteer:
     """`build` makes a volunteer from a job's recipe."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Lender:
         self._shard: tuple[int, Shard] | None = None
 
     def _next_turn(self) -> dict[str, Any] | None:
-        asking: dict[str, Any] = {
+        turn_request: dict[str, Any] = {
             "volunteer": self._id,
             "user": self._user,
             "holds": self._shard and self._shard[0],
@@ -77,7 +77,7 @@ class Lender:
         while True:
             try:
                 turn: dict[str, Any] = self._client.json(
-                    "POST", *self._job, "turns", json=asking, timeout=PATIENCE + 30
+                    "POST", *self._job, "turns", json=turn_request, timeout=PATIENCE + 30
                 )
             except Refusal as refusal:
                 raise (InputError if refusal.status in (400, 401) else TrainkitError)(str(refusal)) from None
@@ -86,7 +86,7 @@ class Lender:
                 return turn if "ticket" in turn else None
             if told != (told := (turn["round"], self.status)):
                 say(f"round {turn['round']}  waiting. {printable(turn['wait'])}")
-            asking["patience"] = PATIENCE
+            turn_request["patience"] = PATIENCE
 
     @contextmanager
     def _sending_heartbeats(self, turn: dict[str, Any]) -> Iterator[None]:

@@ -10,19 +10,19 @@ from pydantic import BaseModel, Field
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from trainkit.base.errors import TrainkitError
-from trainkit.serving.messages import Garbled, Header, pack, unpack
-from trainkit.serving.stage import CacheGone
+from trainkit.serving.messages import BadMessage, Header, pack, unpack
+from trainkit.serving.stage import CacheEvicted
 
 PING_EVERY = 1.0  # seconds
 SLOWEST_LINE = 50_000  # bytes a second. A ping's answer waits behind a tensor, so that much more silence is allowed.
 STUCK = 600.0  # seconds on one piece of work, after which a worker that still answers pings has failed
 
 
-class Lost(TrainkitError):
+class WorkerLost(TrainkitError):
     """The worker has died, frozen or failed, and is no longer in the cluster."""
 
 
-class Hello(BaseModel):
+class Handshake(BaseModel):
     name: str = Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,200}$")
     process: str = Field(max_length=100)  # the same when it dials again, and another for a namesake
     memory: int = Field(ge=1, le=2**60)
@@ -30,9 +30,9 @@ class Hello(BaseModel):
     url: str | None = Field(None, max_length=2000)
 
 
-class Link:
-    def __init__(self, socket: WebSocket, hello: Hello, timeout: float) -> None:
-        self.hello, self.name, self._socket, self.timeout = hello, hello.name, socket, timeout
+class WorkerConnection:
+    def __init__(self, socket: WebSocket, handshake: Handshake, timeout: float) -> None:
+        self.handshake, self.name, self._socket, self.timeout = handshake, handshake.name, socket, timeout
         self.joined_at = self.last_seen = time.time()
         self.latency: float | None = None  # seconds there and back
         self.report: dict[str, Any] = {}  # what the worker last said of itself
@@ -77,7 +77,7 @@ class Link:
             del self._waiting[number]
             self._owed -= owed
         if answer.get("cache_gone"):
-            raise CacheGone(f"{self.name}: {answer.get('error')}")
+            raise CacheEvicted(f"{self.name}: {answer.get('error')}")
         if "error" in answer:
             self.fail(f"{answer['error']!s:.300}")
             raise self._lost()
@@ -86,8 +86,8 @@ class Link:
     def tell(self, what: str, payload: bytes = b"", **fields: Any) -> None:
         self._outbox.put_nowait(pack({"do": what, **fields}, payload))
 
-    def _lost(self) -> Lost:
-        return Lost(f"The worker {self.name} is gone: {self.cause}.")
+    def _lost(self) -> WorkerLost:
+        return WorkerLost(f"The worker {self.name} is gone: {self.cause}.")
 
     async def _listen(self) -> None:
         try:
@@ -104,7 +104,7 @@ class Link:
                     self.report = {
                         key: answer[key] for key in ("resident", "cached_tokens") if type(answer.get(key)) is int
                     }
-        except Garbled as error:
+        except BadMessage as error:
             self.end(str(error))
         self.end("its connection closed")
 

@@ -22,15 +22,15 @@ class Binding:
 
 
 @dataclass(frozen=True, order=True)
-class Generation:
+class Checkpoint:
     sequence: int
     step: int
     path: Path
 
     @staticmethod
-    def at(path: Path) -> "Generation | None":
+    def at(path: Path) -> "Checkpoint | None":
         named = re.fullmatch(r"(\d+)-step(\d+)", path.name)
-        return Generation(int(named[1]), int(named[2]), path) if named and path.is_dir() else None
+        return Checkpoint(int(named[1]), int(named[2]), path) if named and path.is_dir() else None
 
     @property
     def name(self) -> str:

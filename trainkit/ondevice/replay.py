@@ -14,8 +14,8 @@ from trainkit.data.order import scramble
 from trainkit.experiment.evaluate import task_on_own_data
 from trainkit.experiment.reopen import config_for
 from trainkit.ondevice.samples import Samples
+from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.generation import file_problem
 from trainkit.runs.run import RunWriter
 from trainkit.tasks.supervised import Predictor, SupervisedTask
 from trainkit.training.tensors import read_arrays, write_arrays
@@ -71,7 +71,7 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Spli
 def learnt(run: RunFolder, like: Samples) -> Split:
     """The samples of the current generation and its ancestors, so a rollback also forgets them. Later labels win."""
     found = Split(like[:0], like[:0])
-    for generation in reversed(run.store.line()):
+    for generation in reversed(run.store.lineage()):
         if (generation.path / ADOPTED).exists():
             found = Split(like[:0], like[:0])
         if sha256 := generation.receipt().get("files", {}).get(LEARNT):

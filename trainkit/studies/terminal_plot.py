@@ -9,7 +9,7 @@ MOST = 6  # groups drawn
 HEIGHT = 12  # lines
 
 
-def sketch(comparison: Comparison, width: int) -> str:
+def terminal_plot(comparison: Comparison, width: int) -> str:
     """Each group's mean curve, drawn with the digit of its rank. With too few evaluations, the training loss."""
     for metric in (comparison.metric, "loss"):
         curves = [mean_curve(group.curves(metric)) for group in comparison.groups[:MOST]]

@@ -53,12 +53,12 @@ class Entry:
     refusal: str | None = None
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, cluster: Cluster, token: str) -> None:
         self._cluster, self._token, self._entries = cluster, token, dict[str, Entry]()
         self._spans: list[tuple[str | None, range]] = []  # of the test model. None is the head.
         self.size: Size | None = None
-        self._busy, self._asking = asyncio.Lock(), dict[str, asyncio.Task[None]]()
+        self._busy, self._request = asyncio.Lock(), dict[str, asyncio.Task[None]]()
 
     def workers(self) -> list[dict[str, Any]]:
         """Those that registered, and those that dialled in."""
@@ -87,8 +87,8 @@ class Roster:
         if name not in present and len(present) >= MAX_WORKERS:
             raise InputError(f"There are {MAX_WORKERS} workers, the most that a head takes.")
         self._entries[name] = Entry(url, plain(asked.info) or {}, time.time(), time.time(), asked.check)
-        if asked.check and (name not in self._asking or self._asking[name].done()):
-            self._asking[name] = asyncio.create_task(self._keep_asking(name))
+        if asked.check and (name not in self._request or self._request[name].done()):
+            self._request[name] = asyncio.create_task(self._keep_asking(name))
         return name
 
     def heard(self, name: str) -> bool:
@@ -122,8 +122,8 @@ class Roster:
         for name, link in self._cluster.links.items():
             entry = self._entries.get(name)
             if entry is None or entry.registered_at < link.joined_at:
-                info = link.hello.model_dump(include={"memory", "device"}) | {"dialled_in": True}
-                entry = self._entries[name] = Entry(link.hello.url, info, link.joined_at, 0)
+                info = link.handshake.model_dump(include={"memory", "device"}) | {"dialled_in": True}
+                entry = self._entries[name] = Entry(link.handshake.url, info, link.joined_at, 0)
             entry.last_seen = link.last_seen
         connected = self._connected_by_url()
         self._entries = {
@@ -135,7 +135,7 @@ class Roster:
         return self._entries
 
     def _connected_by_url(self) -> dict[str, str]:
-        return {link.hello.url: name for name, link in self._cluster.links.items() if link.hello.url}
+        return {link.handshake.url: name for name, link in self._cluster.links.items() if link.handshake.url}
 
     async def _load(self, size: Size) -> None:
         self.size = size
@@ -217,24 +217,24 @@ def _dialled_in(entry: Entry) -> bool:
     return isinstance(entry.info, dict) and bool(entry.info.get("dialled_in"))
 
 
-def add_roster(app: FastAPI, roster: Roster) -> None:
+def add_registry_routes(app: FastAPI, registry: WorkerRegistry) -> None:
     @app.post("/api/register_worker")
     async def register_worker(asked: Registration) -> Response:
-        return reply({"success": True, "message": f"Worker {await roster.register(asked)} is registered."})
+        return reply({"success": True, "message": f"Worker {await registry.register(asked)} is registered."})
 
     @app.post("/api/heartbeat")
     async def heartbeat(named: Named) -> Response:
-        return reply({"success": roster.heard(named.worker_id)})
+        return reply({"success": registry.heard(named.worker_id)})
 
     @app.post("/api/get_workers")
     async def get_workers() -> Response:
-        return reply({"workers": roster.workers()})
+        return reply({"workers": registry.workers()})
 
     @app.post("/api/load_test_model")
     async def load_test_model(size: Size) -> Response:
-        await roster.load(size)
-        return reply({"success": True, "workers": roster.workers()})
+        await registry.load(size)
+        return reply({"success": True, "workers": registry.workers()})
 
     @app.post("/api/run_test_model")
     async def run_test_model(asked: Text) -> Response:
-        return reply(await roster.run(asked.text))
+        return reply(await registry.run(asked.text))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from trainkit.base import units
 from trainkit.config.federated import DEFAULT_DEADLINE
-from trainkit.federated.job import Job, Standing
+from trainkit.federated.job import Job, JobState
 
 # All in seconds.
 REFUSED_WAIT = 30.0  # before a volunteer whose update was refused gets another turn in the round
@@ -35,7 +35,7 @@ class Turn:
         return math.inf if self.heard_at is None else self.heard_at + HEARTBEAT_TIMEOUT
 
 
-class Desk:
+class TurnScheduler:
     """It is kept in memory alone. After a restart a few more may train than are needed, and nothing is lost."""
 
     def __init__(self) -> None:
@@ -49,14 +49,14 @@ class Desk:
         self._busy_until = 0.0  # the round does not count as idle before this time
 
     def deal(
-        self, job: Job, standing: Standing, volunteer: str, holds: int | None, now: float, heartbeats: bool = False
+        self, job: Job, job_state: JobState, volunteer: str, holds: int | None, now: float, heartbeats: bool = False
     ) -> Turn | str:
         """A turn, or why there is none yet. One who asks again gets the same turn. `holds` is the shard that it has."""
         with self._lock:
-            self._catch_up(standing, now)
+            self._catch_up(job_state, now)
             if volunteer in self._left:
                 return "You have left this job. To come back, ask as a new volunteer."
-            if job.ends_at(standing.state):
+            if job.ends_at(job_state.state):
                 return "The last round has closed."
             self._seen[volunteer], heard_at = now, now if heartbeats else None
             reserved = self._reserved(job, now)
@@ -64,14 +64,14 @@ class Desk:
                 self._turns[volunteer] = replace(reserved[volunteer], heard_at=heard_at)
                 return self._turns[volunteer]
             self._turns.pop(volunteer, None)
-            own = [entry for entry in standing.entries if entry["volunteer"] == volunteer]
+            own = [entry for entry in job_state.entries if entry["volunteer"] == volunteer]
             if any("file" in entry for entry in own):
-                return self._after_delivery(job, standing, now)
+                return self._after_delivery(job, job_state, now)
             if own and now - own[-1]["ts"] < min(REFUSED_WAIT, job.rules.longest_wait):
                 return "Your last update was refused. You get another turn soon."
-            if len(standing.accepted) + len(reserved) >= job.rules.k:
+            if len(job_state.accepted) + len(reserved) >= job.rules.k:
                 return "This round has all the volunteers that it needs. You are in line for the next."
-            busy = collections.Counter(entry["shard"] for entry in standing.accepted)
+            busy = collections.Counter(entry["shard"] for entry in job_state.accepted)
             busy.update(turn.shard for turn in reserved.values())
             shards = range(job.rules.shards)
             shard = min(shards, key=lambda one: (job.shard_use[one] + busy[one], busy[one], one != holds))
@@ -79,10 +79,10 @@ class Desk:
             self._turns[volunteer], self._dealt[shard] = turn, turn.repeat + 1
             return turn
 
-    def heartbeat(self, standing: Standing, volunteer: str, task_id: str, shard: int, now: float) -> None:
+    def heartbeat(self, job_state: JobState, volunteer: str, task_id: str, shard: int, now: float) -> None:
         """For a turn of the open round. One that was handed out before a restart becomes known again."""
         with self._lock:
-            self._catch_up(standing, now)
+            self._catch_up(job_state, now)
             if volunteer not in self._left:
                 turn = self._turns.get(volunteer) or Turn(task_id, shard, 0, now)
                 self._turns[volunteer] = replace(turn, heard_at=now)
@@ -100,11 +100,11 @@ class Desk:
             self._seen.pop(volunteer, None)
             self._left = {other: at for other, at in self._left.items() if now - at < PRESENT} | {volunteer: now}
 
-    def resume(self, standing: Standing, now: float) -> None:
+    def resume(self, job_state: JobState, now: float) -> None:
         """After a restart or a pause, a round that has begun waits until its volunteers have had time to come back."""
         with self._lock:
-            self._catch_up(standing, now)
-            if standing.accepted or self._turns:
+            self._catch_up(job_state, now)
+            if job_state.accepted or self._turns:
                 self._busy_until = now + HEARTBEAT_TIMEOUT
 
     def present(self, now: float) -> int:
@@ -116,18 +116,18 @@ class Desk:
     def idle_at(self, job: Job, now: float) -> float:
         """When the open round closes for want of volunteers, unless one is heard from. Infinity if it does not."""
         with self._lock:
-            standing = job.standing
+            job_state = job.job_state
             # Holders of an outside issuer's tickets train without asking, so nobody knows whether any are at work.
-            has_outsiders = job.shard_use[None] or any(entry["volunteer"] is None for entry in standing.entries)
-            if job.rules.deadline is not None or has_outsiders or not standing.accepted:
+            has_outsiders = job.shard_use[None] or any(entry["volunteer"] is None for entry in job_state.entries)
+            if job.rules.deadline is not None or has_outsiders or not job_state.accepted:
                 return math.inf
-            self._catch_up(standing, now)
-            ends = [*(entry["ts"] for entry in standing.entries), *(turn.lapses_at for turn in self._turns.values())]
+            self._catch_up(job_state, now)
+            ends = [*(entry["ts"] for entry in job_state.entries), *(turn.lapses_at for turn in self._turns.values())]
             return max(self._busy_until, *ends) + IDLE_WAIT
 
-    def _after_delivery(self, job: Job, standing: Standing, now: float) -> str:
-        count = f"Your update is in. The round has {len(standing.accepted)} of {job.rules.k}"
-        if job.standing is not standing or job.is_full:
+    def _after_delivery(self, job: Job, job_state: JobState, now: float) -> str:
+        count = f"Your update is in. The round has {len(job_state.accepted)} of {job.rules.k}"
+        if job.job_state is not job_state or job.is_full:
             return f"{count}, and is closing."
         if training := sum(now < turn.lapses_at for turn in self._turns.values()):
             others = units.plural(training, "other volunteer")
@@ -150,10 +150,10 @@ class Desk:
             if now < turn.lapses_at and now - turn.since < (silent if turn.heard_at is None else live)
         }
 
-    def _catch_up(self, standing: Standing, now: float) -> None:
-        if standing.generation.name != self._round:
-            self._round, self._turns, self._dealt = standing.generation.name, {}, collections.Counter()
+    def _catch_up(self, job_state: JobState, now: float) -> None:
+        if job_state.checkpoint.name != self._round:
+            self._round, self._turns, self._dealt = job_state.checkpoint.name, {}, collections.Counter()
             self._busy_until = 0.0
             self.present(now)
-        ended = {entry["task_id"] for entry in standing.entries}
+        ended = {entry["task_id"] for entry in job_state.entries}
         self._turns = {volunteer: turn for volunteer, turn in self._turns.items() if turn.task_id not in ended}

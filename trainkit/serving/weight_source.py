@@ -5,23 +5,23 @@ from dataclasses import asdict
 
 from trainkit.base.hashing import sha256_bytes
 from trainkit.hub.weights import Weights
-from trainkit.serving.link import Link
+from trainkit.serving.connection import WorkerConnection
 from trainkit.serving.messages import to_bytes
-from trainkit.serving.stage import Blueprint, names_in
+from trainkit.serving.stage import ModelSpec, names_in
 
 CHUNK = 256 << 10  # bytes. Each is answered, so even on a slow line the worker is heard from.
 IN_FLIGHT = 16
 
 
-class Supply:
-    def __init__(self, blueprint: Blueprint, weights: Weights, identity: str) -> None:
-        self._blueprint, self._weights, self._identity = blueprint, weights, identity
-        self._blank, self._hashes = blueprint.blank(), dict[str, str]()
+class WeightSource:
+    def __init__(self, spec: ModelSpec, weights: Weights, identity: str) -> None:
+        self._spec, self._weights, self._identity = spec, weights, identity
+        self._blank, self._hashes = spec.blank(), dict[str, str]()
 
-    async def load(self, link: Link, span: range) -> None:
+    async def load(self, link: WorkerConnection, span: range) -> None:
         """A worker keeps the layers that it already holds of this head's model."""
-        blueprint, ends = asdict(self._blueprint), [span.start, span.stop]
-        answer, _ = await link.call("assign", span=ends, model=self._identity, blueprint=blueprint)
+        spec, ends = asdict(self._spec), [span.start, span.stop]
+        answer, _ = await link.call("assign", span=ends, model=self._identity, spec=spec)
         lacking = [layer for layer in span if layer in answer["lacks"]]
         for done, layer in enumerate(lacking):
             link.loaded = 1 - (len(lacking) - done) / len(span)
@@ -40,7 +40,7 @@ class Supply:
     def _content(self, name: str) -> bytes:
         return to_bytes(self._weights[name])
 
-    async def _send(self, link: Link, name: str) -> None:
+    async def _send(self, link: WorkerConnection, name: str) -> None:
         content, sha256 = await asyncio.to_thread(self._content, name), self._hashes[name]
         starts = iter(range(0, len(content), CHUNK))
 

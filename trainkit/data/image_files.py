@@ -23,7 +23,7 @@ SURVEYED = 500  # pictures, spread over the set, that decide its size and whethe
 Shape = Sequence[int]  # channels, height, width
 
 
-def is_picture(name: str) -> bool:
+def is_image_file(name: str) -> bool:
     return Path(name).suffix.lower() in SUFFIXES
 
 
@@ -41,7 +41,7 @@ def common_shape(paths: list[Path], size: list[int] | None) -> Shape:
     return [3 if has_colour else 1, size[0], size[-1]]
 
 
-def read_picture(path: Path | IO[bytes], shape: Shape) -> NDArray[np.uint8]:
+def read_image(path: Path | IO[bytes], shape: Shape) -> NDArray[np.uint8]:
     """Stretched to the shape, so that nothing is cropped away."""
     channels, height, width = shape
     fitted = opened(path).convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)

@@ -9,9 +9,9 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.run_code import code_of
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import UNTRUSTED, RunFolder
-from trainkit.runs.generation import Generation
 from trainkit.runs.locate import PathLike, list_runs, runs_root
 from trainkit.runs.manifest import LearnerSource, Manifest
 
@@ -19,16 +19,18 @@ USUAL_RATE = 1e-3
 
 
 @dataclass(frozen=True)
-class Home:
+class LearnerFolder:
     """Where a learner of `source` lives, whether or not its run has been made."""
 
     source: RunFolder
-    generation: Generation  # of the source: what a new learner starts from
+    generation: Checkpoint  # of the source: what a new learner starts from
     trainable: list[str] | None  # None: that of the newest learner, or else all that the source trained
     root: Path
 
     @staticmethod
-    def of(source: RunFolder, checkpoint: str | int, trainable: Sequence[str] | None, runs: PathLike | None) -> "Home":
+    def of(
+        source: RunFolder, checkpoint: str | int, trainable: Sequence[str] | None, runs: PathLike | None
+    ) -> "LearnerFolder":
         patterns = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)
         if patterns == []:
             raise InputError("The contract names no parameter to train. Give a pattern, or leave it out for all.")
@@ -38,7 +40,9 @@ class Home:
             raise InputError(
                 f"The contract of {source.id} is {agreed or 'all'}, and cannot change. Start from its source."
             )
-        return Home(source, source.store.find(checkpoint), patterns, runs_root(runs) if runs else source.path.parent)
+        return LearnerFolder(
+            source, source.store.find(checkpoint), patterns, runs_root(runs) if runs else source.path.parent
+        )
 
     def find(self) -> RunFolder | None:
         if self.source.kind == "learner":

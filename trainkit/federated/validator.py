@@ -12,12 +12,12 @@ import numpy as np
 
 from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
-from trainkit.federated.combine import distance
+from trainkit.federated.aggregators import distance
 from trainkit.federated.weights import Layout, Vector, frozen_of, norm
 from trainkit.models.families import family_of
 from trainkit.tasks.kind import PreparedTask
 from trainkit.training.checkpointing import Assets
-from trainkit.training.evaluate import Sums, added, evaluate, fixed_part, remainder, store_predictions
+from trainkit.training.evaluate import Sums, added, eval_subset, evaluate, remainder, store_predictions
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
@@ -27,7 +27,7 @@ PREDICTING_SHARE = 0.1  # of the time, at most
 
 
 @dataclass(frozen=True)
-class Setup:
+class JobSetup:
     """All that a job is made from."""
 
     config: Config
@@ -40,10 +40,10 @@ class Setup:
         return self.prepared.task
 
 
-class Judge:
+class Validator:
     """Each job on a coordinator has one, and they take turns at the device."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: JobSetup) -> None:
         self._setup, self._predict_at = setup, 0.0
         self._base: Vector | None = None  # the weights for which `_farthest` was worked out
         with self._computing():
@@ -66,7 +66,7 @@ class Judge:
             return [tensor.detach().cpu().numpy().ravel().view(np.uint8).data for tensor in frozen_of(self._model)]
 
     def admit(self, update: Vector, base: Vector, base_loss: float) -> dict[str, Any]:
-        """An update's `distance` and its figures, or an `InputError` that says which gate refuses it."""
+        """An update's `distance` and its metrics, or an `InputError` that says which gate refuses it."""
         if not np.isfinite(update).all():
             raise InputError("The update holds a value that is not finite.")
         trained = self.layout.trained
@@ -77,19 +77,19 @@ class Judge:
             raise InputError(f"The update lies {far:.4g} from the current weights, and may lie {farthest:.4g}.")
         if not self._setup.config.job.validation_gate:
             return {"distance": far, "val_loss": None, "val_acc": None}
-        figures, worst = self.figures(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
-        if not -math.inf < figures["val_loss"] <= worst:
-            raise InputError(f"The update's validation loss is {figures['val_loss']:.4g}, and may be {worst:.4g}.")
-        return {"distance": far, "val_loss": figures["val_loss"], "val_acc": figures.get("val_acc")}
+        metrics, worst = self.evaluate(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
+        if not -math.inf < metrics["val_loss"] <= worst:
+            raise InputError(f"The update's validation loss is {metrics['val_loss']:.4g}, and may be {worst:.4g}.")
+        return {"distance": far, "val_loss": metrics["val_loss"], "val_acc": metrics.get("val_acc")}
 
-    def figures(self, weights: Vector) -> tuple[Sums, dict[str, float]]:
+    def evaluate(self, weights: Vector) -> tuple[Sums, dict[str, float]]:
         """On the fixed part of the validation set. The model keeps these weights."""
         with COMPUTE:
             self.layout.load(self._model, weights)
-        sums = self._sums(fixed_part(self._setup.task, self._setup.config.train))
+        sums = self._sums(eval_subset(self._setup.task, self._setup.config.train))
         return sums, self._setup.task.figures(sums)
 
-    def whole_figures(self, fixed: Sums) -> dict[str, float]:
+    def full_metrics(self, fixed: Sums) -> dict[str, float]:
         """Of the weights last scored, on all of the validation set."""
         rest = remainder(self._setup.task, self._setup.config.train)
         return self._setup.task.figures(added(fixed, self._sums(rest)) if len(rest) else fixed)
