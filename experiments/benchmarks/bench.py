@@ -45,7 +45,7 @@ def timed(command: list[str], **options: Any) -> tuple[float, str]:
 
 
 def train(folder: Path, config: str, *overrides: str) -> tuple[float, Path]:
-    """`trainkit run` as a user types it, with its runs and its cache in `folder`. Gives its seconds and its run."""
+    """`trainkit run` as a user types it, with its runs and its cache in `folder`. Returns seconds and the run."""
     places = {"TRAINKIT_RUNS": str(folder / "runs"), "TRAINKIT_DATA": str(folder / "data")}
     before = set(folder.glob("runs/*"))
     seconds, _ = timed(

@@ -32,7 +32,7 @@ from trainkit.runs.rounds import all_rounds
 HERE = Path(__file__).parent
 HIDDEN, ROUNDS = [1024, 1024, 1024], 14  # with 8 characters of 65 in, 2.7M parameters
 QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-HEARD: dict[str, Any] = QUIET | {"stdout": subprocess.PIPE}
+CAPTURED: dict[str, Any] = QUIET | {"stdout": subprocess.PIPE}
 
 
 def _character_mlp(setting: Setting, hidden: list[int], **federated: Any) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _coordinator(setting: Setting, config: dict[str, Any]) -> Iterator[tuple[str
         yield link, next(root.glob("*_seed*"))
 
 
-def _a_round(ends: list[float]) -> float:
+def _seconds_per_round(ends: list[float]) -> float:
     return median(later - earlier for earlier, later in itertools.pairwise(ends[2:]))
 
 
@@ -63,17 +63,17 @@ def rounds(setting: Setting) -> dict[str, Any]:
     """Seconds a round, with four volunteers that train nothing. Ours still scores 16 examples and stores all."""
     config = _character_mlp(setting, HIDDEN, rounds=ROUNDS, validation_gate=False, outer_lr=1, outer_momentum=0)
     config["train"]["eval_examples"] = 16
-    laps = []
+    repeats = []
     for _ in range(5):
         with _coordinator(setting, config) as (link, run):
             idle = [subprocess.Popen([sys.executable, HERE / "idle_volunteer.py", link]) for _ in range(4)]
             assert not any(process.wait() for process in idle)
-        lap = {"ours": _a_round([folder.record()["ts"] for folder in all_rounds(run)])}
+        repeat = {"ours": _seconds_per_round([folder.record()["ts"] for folder in all_rounds(run)])}
         if setting.peers:
-            lap["Flower"] = _flower(setting.peers)
-            lap["ours / Flower"] = lap["ours"] / lap["Flower"]
-        laps.append(lap)
-    return {name: median(lap[name] for lap in laps) for name in laps[0]}
+            repeat["Flower"] = _flower(setting.peers)
+            repeat["ours / Flower"] = repeat["ours"] / repeat["Flower"]
+        repeats.append(repeat)
+    return {name: median(repeat[name] for repeat in repeats) for name in repeats[0]}
 
 
 def _flower(python: Path) -> float:
@@ -81,13 +81,13 @@ def _flower(python: Path) -> float:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     script, rest = [str(python), str(HERE / "flower_round.py")], [address, json.dumps([520, *HIDDEN, 65]), str(ROUNDS)]
-    server = subprocess.Popen([*script, "server", *rest], env=environment, **HEARD)
+    server = subprocess.Popen([*script, "server", *rest], env=environment, **CAPTURED)
     time.sleep(4)  # a client that finds no server gives up
     clients = [subprocess.Popen([*script, "client", *rest], env=environment, **QUIET) for _ in range(4)]
     ends = json.loads(server.communicate()[0].splitlines()[-1])
     for client in clients:
         client.wait()
-    return _a_round(ends)
+    return _seconds_per_round(ends)
 
 
 def together(setting: Setting) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def together(setting: Setting) -> dict[str, Any]:
     config = load_config(CONFIGS / "federated.yaml", [path]).to_dict()
     plain = {key: value for key, value in config.items() if key != "federated"}
     batch, steps = config["train"]["batch"], config["federated"]["rounds"] * config["federated"]["local_steps"]
-    ways = {
+    variants = {
         "one volunteer alone": (plain, [f"train.steps={steps}"]),
         "four volunteers": (config, []),
         "four volunteers, int8": (config, ["federated.compress=int8"]),
@@ -104,7 +104,7 @@ def together(setting: Setting) -> dict[str, Any]:
     }
     found: dict[str, Any] = {
         name: [trainkit.train(base, [*more, f"seed={seed}"], runs=runs).val_loss for seed in range(setting.seeds)]
-        for name, (base, more) in ways.items()
+        for name, (base, more) in variants.items()
     }
     return found
 
@@ -115,8 +115,8 @@ def traffic(setting: Setting) -> dict[str, Any]:
     for compress in ("none", "int8"):
         with _coordinator(setting, _character_mlp(setting, HIDDEN, rounds=20, compress=compress)) as (link, run):
             command = [*TRAINKIT, "volunteer", link, "train.threads=1", "--json"]
-            lenders = [subprocess.Popen(command, **HEARD) for _ in range(4)]
-            reports = [json.loads(process.communicate()[0]) for process in lenders]
+            volunteers = [subprocess.Popen(command, **CAPTURED) for _ in range(4)]
+            reports = [json.loads(process.communicate()[0]) for process in volunteers]
         total = sum(report["bytes_sent"] + report["bytes_received"] for report in reports)
         found[compress] = {"MB a round": total / 20e6, "val_loss": all_rounds(run)[-1].record()["result"]["val_loss"]}
     return found
@@ -134,7 +134,7 @@ def _rescaled(layout: Layout, _: Vector, honest: Vector, strength: float) -> Vec
 
 
 def harm(setting: Setting) -> dict[str, Any]:
-    """The character MLP's loss when one volunteer of four sends the strongest harm that passes the gates."""
+    """The character MLP's loss when one volunteer of four sends the most harmful update that passes the gates."""
     submit = Job.submit
 
     def loss(aggregator: str, attack: Callable[[Layout, Vector, Vector, float], Vector] | None) -> Any:
@@ -201,7 +201,7 @@ async def _crowd(client: Client) -> tuple[Counter[int], set[str]]:
     async def count(response: httpx.Response) -> None:
         statuses[response.status_code] += 1
 
-    async def lend(name: str) -> None:
+    async def volunteer(name: str) -> None:
         options: dict[str, Any] = {"headers": {"x-invite": client.invite}, "event_hooks": {"response": [count]}}
         async with httpx.AsyncClient(
             base_url=f"{client.url}/jobs/{client.job}/", timeout=300, verify=context, **options
@@ -216,5 +216,5 @@ async def _crowd(client: Client) -> tuple[Counter[int], set[str]]:
                     if (await http.post("submit", headers=headers, content=message)).is_success:
                         receipted.add(turn["ticket"]["task_id"])
 
-    await asyncio.gather(*(lend(f"v{number}") for number in range(200)))
+    await asyncio.gather(*(volunteer(f"v{number}") for number in range(200)))
     return statuses, receipted

@@ -1,4 +1,4 @@
-"""Learning on the device: what 500 reviewed digits win back after all digits have turned by 30 degrees."""
+"""Learning on the device: the accuracy that 500 reviewed digits recover after all digits are rotated by 30 degrees."""
 
 import json
 from pathlib import Path
@@ -18,16 +18,18 @@ UNSEEN, REVIEWED = 2000, 500
 
 
 def rotated(setting: Setting) -> list[dict[str, Any]]:
-    """MNIST's test set, if it lies beside --text, and otherwise its training set. Each seed holds back other digits."""
+    """MNIST's test set, if it lies beside --text, and otherwise its training set. Each seed holds out other digits."""
     paths = [setting.text.with_name(f"t10k-{kind}-ubyte.gz") for kind in ("images-idx3", "labels-idx1")]
     if not paths[0].exists():
         paths = [files[0].path for files in gather_all(load_config(CONFIGS / "mnist_mlp.yaml").data).values()]
     pixels, labels = read_arrays(paths[0], paths[1], "train")
     orders = (np.random.default_rng(seed).permutation(len(pixels)) for seed in range(setting.seeds))
-    return [_lap(setting.scratch / str(n), pixels[order, 0], np.array(labels)[order]) for n, order in enumerate(orders)]
+    return [
+        _repeat(setting.scratch / str(n), pixels[order, 0], np.array(labels)[order]) for n, order in enumerate(orders)
+    ]
 
 
-def _lap(folder: Path, pixels: NDArray[Any], labels: NDArray[Any]) -> dict[str, Any]:
+def _repeat(folder: Path, pixels: NDArray[Any], labels: NDArray[Any]) -> dict[str, Any]:
     folder.mkdir()
     turned = np.array([Image.fromarray(one).rotate(30, Image.Resampling.BILINEAR) for one in pixels[:UNSEEN]])
     np.savez(folder / "train.npz", x=pixels[UNSEEN:], y=labels[UNSEEN:])
@@ -40,8 +42,8 @@ def _lap(folder: Path, pixels: NDArray[Any], labels: NDArray[Any]) -> dict[str, 
 
     def accuracy(model: Path, shown: NDArray[Any]) -> float:
         np.savez(folder / "scored.npz", x=shown[REVIEWED:UNSEEN])
-        said = [one["label"] for one in trainkit.load(model).predict(folder / "scored.npz")]
-        return float(np.mean(said == labels[REVIEWED:UNSEEN]))
+        predicted = [one["label"] for one in trainkit.load(model).predict(folder / "scored.npz")]
+        return float(np.mean(predicted == labels[REVIEWED:UNSEEN]))
 
     models = run, Path(json.loads(printed)["run_dir"])
     old, lost, kept, won = (accuracy(model, shown) for model in models for shown in (pixels, turned))

@@ -57,10 +57,10 @@ def dashboard(setting: Setting) -> dict[str, Any]:
 
 
 def _rows(count: int) -> Iterator[dict[str, float]]:
-    draws = random.Random(0)
+    rng = random.Random(0)
     for step in range(1, count + 1):
-        loss = round(1.5 + 3 / step**0.3 + draws.random() / 5, 6)
-        yield {"step": step, "t": step / 50, "loss": loss, "lr": 1 / (step + 99), "grad_norm": round(draws.random(), 6)}
+        loss = round(1.5 + 3 / step**0.3 + rng.random() / 5, 6)
+        yield {"step": step, "t": step / 50, "loss": loss, "lr": 1 / (step + 99), "grad_norm": round(rng.random(), 6)}
 
 
 def _copies(real: Path, root: Path, runs: int, points: int) -> None:
@@ -85,22 +85,22 @@ def _seconds_to(page: Page, url: str, selector: str) -> float:
 def _open_ours(browser: Browser, root: Path, measure_idle: bool) -> dict[str, float]:
     with served([*TRAINKIT, "serve", "--runs", str(root), "--port", "0", "--no-browser"]) as (server, url):
         page = browser.new_page()
-        figures = {"first chart": _seconds_to(page, url, OURS)}
+        metrics = {"first chart": _seconds_to(page, url, OURS)}
         page.wait_for_timeout(1000)
         zoom = """async () => {
             const chart = document.querySelector(".chart"), start = performance.now(), end = chart.lines[0].x.at(-1);
             (await import("./static/view.js")).change({zoom: `${end / 4},${end / 2}`});
             while (chart.lines[0].x.at(-1) === end) await new Promise(requestAnimationFrame);
             return (performance.now() - start) / 1000 }"""
-        figures["zoom"] = page.evaluate(zoom)
+        metrics["zoom"] = page.evaluate(zoom)
         if measure_idle:
             page.wait_for_timeout(30_000)  # for the best losses of all runs to be read
             process = psutil.Process(server.pid)
             process.cpu_percent()
             page.wait_for_timeout(20_000)
-            figures |= {"idle, % of a core": process.cpu_percent(), "server MB": process.memory_info().rss / 1e6}
+            metrics |= {"idle, % of a core": process.cpu_percent(), "server MB": process.memory_info().rss / 1e6}
         page.context.close()
-    return figures
+    return metrics
 
 
 def _open_trackio(browser: Browser, setting: Setting) -> dict[str, float]:
@@ -137,8 +137,8 @@ _KERNELS = """async () => {
     model.inputs.set(x.map((value) => (value < 0.19 ? value * 5 : 0)));
     return {
         "naive loops": rate(flops, () => naive(out, x, matrix, n, inputs, outputs)),
-        "our product, dense": rate(flops, () => addProduct(out, x, matrix, n, inputs, outputs)),
-        "a pass with 19% of ink, counted as dense": rate(2 * flops + 60 * n * outputs, () => model.backward(targets)),
+        "our matmul, dense": rate(flops, () => addProduct(out, x, matrix, n, inputs, outputs)),
+        "a pass, 19% nonzero, counted as dense": rate(2 * flops + 60 * n * outputs, () => model.backward(targets)),
     };
 }"""
 
@@ -149,5 +149,5 @@ def kernels(setting: Setting) -> dict[str, Any]:
     with served(command) as (_, url), chromium() as browser:
         page = browser.new_page()
         page.goto(url)
-        laps = [page.evaluate(_KERNELS) for _ in range(5)]
-    return {name: median(lap[name] for lap in laps) for name in laps[0]}
+        repeats = [page.evaluate(_KERNELS) for _ in range(5)]
+    return {name: median(repeat[name] for repeat in repeats) for name in repeats[0]}

@@ -24,44 +24,48 @@ RECIPE = (
 
 
 @dataclass(frozen=True)
-class Lap:
+class Timing:
     seconds: float
     val_loss: float
     curve: list[tuple[float, float]]  # seconds since the process started, and the training loss
 
 
 def measure(setting: Setting) -> dict[str, Any]:
-    # The baseline runs in the middle of each round, so that a slow spell of the machine weighs on both sides.
+    # The baseline runs in the middle of each round, so that a slow period on the machine affects both sides.
     names = ["nanogpt_cpu", "speedrun", *(["nanoGPT"] if setting.nanogpt else []), "shakespeare"]
-    laps: dict[str, list[Lap]] = {name: [] for name in names}
+    timings: dict[str, list[Timing]] = {name: [] for name in names}
     for seed in range(setting.seeds):
         for name in names:
-            laps[name].append(lap := _nanogpt(setting) if name == "nanoGPT" else _trainkit(setting, name, seed))
-            print(f"  seed {seed}  {name:12} {lap.seconds:6.1f} s  {lap.val_loss:.4f}", file=sys.stderr, flush=True)
+            timings[name].append(timing := _nanogpt(setting) if name == "nanoGPT" else _trainkit(setting, name, seed))
+            print(
+                f"  seed {seed}  {name:12} {timing.seconds:6.1f} s  {timing.val_loss:.4f}", file=sys.stderr, flush=True
+            )
     baseline = "nanoGPT" if setting.nanogpt else "nanogpt_cpu"
-    _plot(laps, setting.out / "loss-against-time.svg")
+    _plot(timings, setting.out / "loss-against-time.svg")
     return {"baseline": baseline} | {
         name: {
-            "seconds": median(lap.seconds for lap in own),
-            "val_loss": median(lap.val_loss for lap in own),
-            "times_faster": median(base.seconds / lap.seconds for base, lap in zip(laps[baseline], own, strict=True)),
-            "laps": [[round(lap.seconds, 1), round(lap.val_loss, 4)] for lap in own],
+            "seconds": median(timing.seconds for timing in own),
+            "val_loss": median(timing.val_loss for timing in own),
+            "times_faster": median(
+                base.seconds / timing.seconds for base, timing in zip(timings[baseline], own, strict=True)
+            ),
+            "laps": [[round(timing.seconds, 1), round(timing.val_loss, 4)] for timing in own],
         }
-        for name, own in laps.items()
+        for name, own in timings.items()
     }
 
 
-def _trainkit(setting: Setting, config: str, seed: int) -> Lap:
+def _trainkit(setting: Setting, config: str, seed: int) -> Timing:
     """With an empty cache, so tokenizing counts, as do the last evaluation, the save and the printed sample."""
     seconds, run = train(setting.scratch / f"{config}-{seed}", config, f"data.path={setting.text}", f"seed={seed}")
     outside = seconds - manifest(run)["wall_seconds"]  # nearly all of it is imports
-    return Lap(
+    return Timing(
         seconds, manifest(run)["val_loss"], [(outside + row["t"], row["loss"]) for row in RunFolder(run).metrics()]
     )
 
 
-def _nanogpt(setting: Setting) -> Lap:
-    """Its data is prepared for it, off the clock. Its seed is fixed; its loss is its estimate from 20 batches."""
+def _nanogpt(setting: Setting) -> Timing:
+    """Preparing its data is not timed. Its seed is fixed; its loss is its estimate from 20 batches."""
     checkout, folder = Path(str(setting.nanogpt)), setting.scratch / "nanoGPT"
     data = folder / "data/shakespeare_char"
     data.mkdir(parents=True, exist_ok=True)
@@ -80,20 +84,20 @@ def _nanogpt(setting: Setting) -> Lap:
                 val_loss = float(found[1])
     if process.returncode:
         sys.exit("nanoGPT failed")
-    return Lap(time.perf_counter() - start, val_loss, curve)
+    return Timing(time.perf_counter() - start, val_loss, curve)
 
 
-def _plot(laps: dict[str, list[Lap]], path: Path) -> None:
+def _plot(timings: dict[str, list[Timing]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, own in laps.items():
-        lap = sorted(own, key=lambda lap: lap.seconds)[len(own) // 2]
-        points = np.array([part.mean(axis=0) for part in np.array_split(np.array(lap.curve), 60)])
+    for name, own in timings.items():
+        timing = sorted(own, key=lambda timing: timing.seconds)[len(own) // 2]
+        points = np.array([part.mean(axis=0) for part in np.array_split(np.array(timing.curve), 60)])
         [line] = axes.plot(*points.T, label=name if name == "nanoGPT" else f"{name}.yaml", linewidth=1.5)
-        axes.plot(lap.seconds, lap.val_loss, "o", color=line.get_color())
+        axes.plot(timing.seconds, timing.val_loss, "o", color=line.get_color())
     axes.axhline(1.89, color="grey", linestyle=":", linewidth=1)
     axes.set(xlabel="seconds since the process started", ylabel="loss", ylim=(1.2, 2.8), xlim=(0, None))
     axes.set_title("Tiny Shakespeare. Lines: training loss. Dots: validation loss at exit.", fontsize=10, loc="left")

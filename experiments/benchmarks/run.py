@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints their figures, and keeps them with the plot in --out. Keep the machine otherwise idle."""
+"""Runs the benchmarks, prints their results, and saves them with the plot in --out. Keep the machine otherwise idle."""
 
 import argparse
 import json
@@ -41,7 +41,7 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-parser.add_argument("--text", type=Path, help="Tiny Shakespeare; it is downloaded if left out")
+parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
 parser.add_argument("--peers", type=Path, help="a Python that has trackio and flwr, to run them beside us")
 parser.add_argument("--seeds", type=int, default=3)
@@ -55,9 +55,9 @@ for name in options.only:
     with tempfile.TemporaryDirectory(dir=options.out.resolve()) as scratch:  # a real disk: /tmp may be memory
         os.environ["TRAINKIT_DATA"] = os.environ["XDG_CONFIG_HOME"] = scratch
         nanogpt = options.nanogpt and options.nanogpt.resolve()
-        figures = BENCHMARKS[name](
+        results = BENCHMARKS[name](
             Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers)
         )
-    report = json.dumps(json.loads(json.dumps(figures), parse_float=lambda number: float(f"{float(number):.4g}")))
+    report = json.dumps(json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.4g}")))
     (options.out / f"{name}.json").write_text(report + "\n")
     print(f"{name}: {report}", flush=True)

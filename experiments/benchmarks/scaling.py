@@ -1,4 +1,4 @@
-"""What should not grow: a step with the corpus or the run, memory with the text prepared, and the time to start."""
+"""Costs that should stay flat: step time against corpus and run length, memory against text size, and start-up time."""
 
 import json
 import random
@@ -14,8 +14,8 @@ from bench import CONFIGS, TRAINKIT, Setting, manifest, timed, train
 from trainkit.runs.folder import RunFolder
 
 
-def _grown(setting: Setting, copies: int) -> Path:
-    """Copies of the text, each with its letters swapped about, so that new words keep coming as in a real corpus."""
+def _enlarged_corpus(setting: Setting, copies: int) -> Path:
+    """Copies of the text, each with its letters permuted, so that new words keep coming as in a real corpus."""
     path, text, letters = setting.scratch / f"x{copies}.txt", setting.text.read_bytes(), string.ascii_lowercase.encode()
     with path.open("wb") as file:
         for copy in range(copies):
@@ -26,7 +26,7 @@ def _grown(setting: Setting, copies: int) -> Path:
 def growth(setting: Setting) -> dict[str, Any]:
     """The smoke config's tiny model, beside which any cost that grows would show soonest."""
     (val := setting.scratch / "val.txt").write_bytes(setting.text.read_bytes()[:20_000])
-    small, large = _grown(setting, 10), _grown(setting, 100)
+    small, large = _enlarged_corpus(setting, 10), _enlarged_corpus(setting, 100)
     cases = {"11 MB, 200 steps": (small, 200), "112 MB, 200 steps": (large, 200), "11 MB, 2000 steps": (small, 2000)}
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
     for seed in range(-1, setting.seeds):  # the first round fills the cache
@@ -39,7 +39,8 @@ def growth(setting: Setting) -> dict[str, Any]:
             ]
             _, run = train(setting.scratch / "growth", "smoke", *keys, "train.eval_every=0", "train.save_every=250")
             rows = RunFolder(run).metrics()[-151:]  # the end of the run, where growth would be greatest
-            found[name] += [((rows[-1]["t"] - rows[0]["t"]) / 150, manifest(run)["peak_memory_bytes"])] * (seed >= 0)
+            if seed >= 0:
+                found[name].append(((rows[-1]["t"] - rows[0]["t"]) / 150, manifest(run)["peak_memory_bytes"]))
     return {
         name: {"step_ms": 1e3 * median(s for s, _ in runs), "peak_mb": median(m for _, m in runs) / 1e6}
         for name, runs in found.items()
@@ -60,7 +61,7 @@ print(peak_process_memory() - imports)
 
 def prepare(setting: Setting) -> dict[str, Any]:
     """1 GB of text. BPE takes a quarter of an hour on two cores."""
-    text = _grown(setting, 900)
+    text = _enlarged_corpus(setting, 900)
     report = {}
     for tokenizer in ("char", "bpe"):
         seconds, printed = timed([sys.executable, "-c", _PREPARE, str(text), tokenizer])
@@ -69,7 +70,7 @@ def prepare(setting: Setting) -> dict[str, Any]:
 
 
 def listing(setting: Setting) -> dict[str, Any]:
-    """Seconds for 1,000 runs: copies of one real run's records, as 200 rates with five seeds each."""
+    """Seconds for 1,000 runs: copies of one real run's records, as 200 learning rates with five seeds each."""
     _, run = train(setting.scratch / "one", "smoke")
     record = manifest(run)
     for number in range(1000):

@@ -17,7 +17,7 @@ import torch
 from bench import TRAINKIT, Setting, served
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-PROMPT, TOKENS, LAPS = "Once upon a time, in a small village by the sea, there lived", 64, 5
+PROMPT, TOKENS, REPEATS = "Once upon a time, in a small village by the sea, there lived", 64, 5
 DELAY = 0.05  # seconds, each way
 
 
@@ -28,7 +28,9 @@ def _cluster(model: str, workers: int = 0, delay: float = 0) -> Iterator[tuple[h
     with served([*command, "--context", "256", "--cache-tokens", "1024"]) as (_, link), ExitStack() as stack:
         url, token = link.split("/?token=")
         client = httpx.Client(base_url=url, headers={"authorization": f"Bearer {token}"}, timeout=600)
-        head = f"http://127.0.0.1:{_slow_line(int(url.rpartition(':')[2]), delay)}/?token={token}" if delay else link
+        head = (
+            f"http://127.0.0.1:{_delaying_proxy(int(url.rpartition(':')[2]), delay)}/?token={token}" if delay else link
+        )
         pids = []
         for _number in range(workers):
             process = subprocess.Popen(
@@ -49,21 +51,21 @@ def _ask(client: httpx.Client) -> str:
     return str(answer["choices"][0]["text"])
 
 
-def _rates(ways: dict[str, Callable[[], int]]) -> dict[str, float]:
-    """Medians of interleaved laps, with the second way's ratio to the first. Each way gives its count of replies."""
-    laps = []
-    for _ in range(LAPS):
-        lap = {}
-        for name, way in ways.items():
+def _tokens_per_second(variants: dict[str, Callable[[], int]]) -> dict[str, float]:
+    """Median tokens a second of two interleaved variants, and second / first. Each returns its count of replies."""
+    repeats = []
+    for _ in range(REPEATS):
+        repeat = {}
+        for name, variant in variants.items():
             start = time.perf_counter()
-            lap[name] = way() * TOKENS / (time.perf_counter() - start)
-        first, second = lap.values()
-        laps.append(lap | {"ratio": second / first})
-    return {name: median(lap[name] for lap in laps) for name in laps[0]}
+            repeat[name] = variant() * TOKENS / (time.perf_counter() - start)
+        first, second = repeat.values()
+        repeats.append(repeat | {"ratio": second / first})
+    return {name: median(repeat[name] for repeat in repeats) for name in repeats[0]}
 
 
 def decoding(setting: Setting) -> dict[str, Any]:
-    """Ours is timed through HTTP. Both sides compute in float32, and must write the same text."""
+    """Ours is timed through HTTP. Both sides compute in float32, and must generate the same text."""
     return {model: _beside_transformers(model) for model in MODELS}
 
 
@@ -80,14 +82,16 @@ def _beside_transformers(name: str) -> dict[str, float]:
 
     with _cluster(name) as (client, _):
         assert generate() == _ask(client)
-        return _rates({"transformers": lambda: bool(generate()), "ours": lambda: bool(_ask(client))})
+        return _tokens_per_second({"transformers": lambda: bool(generate()), "ours": lambda: bool(_ask(client))})
 
 
 def pipeline(setting: Setting) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with _cluster(MODELS[0]) as (alone, _), _cluster(MODELS[0], workers=2) as (split, pids):
         assert _ask(alone) == _ask(split)
-        found["loopback"] = _rates({"one process": lambda: bool(_ask(alone)), "two workers": lambda: bool(_ask(split))})
+        found["loopback"] = _tokens_per_second(
+            {"one process": lambda: bool(_ask(alone)), "two workers": lambda: bool(_ask(split))}
+        )
         share = split.get("/api/cluster").json()["workers"][0]["needs"]
         used, peak = psutil.Process(pids[0]).memory_info().rss, _peak(pids[0])
     imports = int(subprocess.check_output([sys.executable, "-c", _IMPORTS]))
@@ -97,7 +101,7 @@ def pipeline(setting: Setting) -> dict[str, Any]:
         "at its peak": (peak - imports) / 1e6,
     }
     with _cluster(MODELS[0], workers=2, delay=DELAY) as (slow, _), ThreadPoolExecutor(4) as pool:
-        found["50 ms links"] = _rates(
+        found["50 ms links"] = _tokens_per_second(
             {"one": lambda: bool(_ask(slow)), "four": lambda: len(list(pool.map(_ask, [slow] * 4)))}
         )
     return found
@@ -111,17 +115,17 @@ def _peak(pid: int) -> int:
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
-def _slow_line(port: int, delay: float) -> int:
-    """A port that passes all to `port` and back, `delay` seconds late, with no limit on its rate."""
+def _delaying_proxy(port: int, delay: float) -> int:
+    """Start a proxy to `port` that adds `delay` seconds each way, with no bandwidth limit. Returns its port."""
 
-    async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         while data := await reader.read(1 << 20):
             loop.call_later(delay, writer.write, data)
         loop.call_later(delay, writer.close)
 
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer), return_exceptions=True)
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer), return_exceptions=True)
 
     loop = asyncio.new_event_loop()
     server = loop.run_until_complete(asyncio.start_server(connect, "127.0.0.1", 0))

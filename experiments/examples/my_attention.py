@@ -1,4 +1,4 @@
-"""A small transformer whose attention is changed: each head forgets at a rate of its own, which it learns.
+"""A small transformer whose attention is changed: each head learns how fast its scores decay with distance.
 
 trainkit run experiments/examples/my_attention.yaml
 """
@@ -22,8 +22,8 @@ class FadingAttention(nn.Module):
         positions = torch.arange(x.shape[1], device=x.device)
         distance = (positions[:, None] - positions).to(q.dtype)
         bias = torch.zeros_like(distance) if self.log_rate is None else -self.log_rate.exp() * distance
-        mixed = F.scaled_dot_product_attention(q, k, v, bias.masked_fill(distance < 0, -torch.inf).to(q.dtype))
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(q, k, v, bias.masked_fill(distance < 0, -torch.inf).to(q.dtype))
+        return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class Model(nn.Module):

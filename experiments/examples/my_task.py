@@ -1,4 +1,4 @@
-"""A task that is neither text nor labels: taking the noise out of a wave.
+"""A task that is neither text nor labels: denoising a wave.
 
 trainkit run experiments/examples/my_task.yaml
 """
@@ -36,7 +36,7 @@ class Task(trainkit.Task):
         return clean + self.val_noise[list(indices)], clean
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
-        """A sum and a count, so that the figures do not depend on how a batch is split."""
+        """A sum and a count, so that the metrics do not depend on how a batch is split."""
         noisy, clean = batch
         return (model(noisy) - clean).square().sum(), clean.numel()
 

@@ -47,7 +47,7 @@ def test_documents_are_separated_by_end_of_text():
     assert (ids(made.train), ids(made.val)) == ([0, 1, 3, 1, 3, 0], [2])
 
 
-def test_the_cache_goes_by_content_and_mends_itself(capsys):
+def test_the_cache_goes_by_content_and_repairs_itself(capsys):
     Path("a.txt").write_text("abcdefghij" * 10)
     Path("b.txt").write_text("abcdefghij" * 10)
     first = corpus(path="a.txt")

@@ -20,7 +20,7 @@ def no_waiting(monkeypatch):
 
 @pytest.fixture
 def server():
-    """Gives the answers in `server.script` one after another, and then the whole file."""
+    """Sends the responses in `server.script` one after another, and then the whole file."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -38,7 +38,7 @@ def server():
         server.shutdown()
 
 
-def test_a_download_rides_out_failures_and_is_made_once(server):
+def test_a_download_survives_failures_and_is_made_once(server):
     server.script = [503, "cut"]
     for _ in range(2):
         assert download(server.url, "path", SHA256).read_bytes() == BODY
@@ -55,7 +55,7 @@ def test_other_content_is_refused_and_not_kept(server, tmp_path):
     assert not list(tmp_path.rglob("input.txt"))
 
 
-def test_an_address_with_no_hash_is_refused_unvisited(server):
+def test_an_address_with_no_hash_is_refused_without_a_request(server):
     with pytest.raises(InputError, match=r"data\.sha256"):
         download(server.url, "path", None)
     assert server.requests == 0

@@ -24,7 +24,7 @@ def write_idx(name, array):
     )
 
 
-def write_pictures(folder="pictures"):
+def write_images(folder="images"):
     for number, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
         Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(f"{folder}/{label}/{number:02}.png")
@@ -48,19 +48,19 @@ def test_idx_and_npz_in_any_layout_give_the_inputs_worked_out_by_hand():
         assert data.val.targets(val).tolist() == (LABELS[data.val.rows] == 10).tolist()
 
 
-def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_no_picture(capsys):
-    write_pictures()
-    Image.new("RGB", (50, 70), "grey").save("pictures/2/big.JPG")
-    for stray in ("pictures/.DS_Store", "pictures/2/._00.png", "pictures/10/Thumbs.db", "pictures/README.txt"):
+def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_not_an_image(capsys):
+    write_images()
+    Image.new("RGB", (50, 70), "grey").save("images/2/big.JPG")
+    for stray in ("images/.DS_Store", "images/2/._00.png", "images/10/Thumbs.db", "images/README.txt"):
         Path(stray).write_text("stray")
-    data = prepared(path="pictures")
+    data = prepared(path="images")
     assert (len(data.train) + len(data.val), data.objective.processor.preprocessing["shape"]) == (21, [1, 6, 5])
-    assert "1 file that no picture format names, such as README.txt" in capsys.readouterr().err
-    Image.new("RGB", (5, 6), "red").save("pictures/2/red.png")
-    assert prepared(path="pictures", image_size=8).objective.processor.preprocessing["shape"] == [3, 8, 8]
+    assert "1 file without an image extension, such as README.txt" in capsys.readouterr().err
+    Image.new("RGB", (5, 6), "red").save("images/2/red.png")
+    assert prepared(path="images", image_size=8).objective.processor.preprocessing["shape"] == [3, 8, 8]
 
 
-def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():
+def test_an_image_reads_as_a_viewer_shows_it_however_it_is_stored():
     upright, exif = Image.fromarray(PIXELS[0]), Image.Exif()
     exif[0x0112] = 6  # to be turned a quarter clockwise
     upright.rotate(90, expand=True).save("turned.png", exif=exif)
@@ -76,22 +76,22 @@ def test_a_picture_reads_as_a_viewer_shows_it_however_it_is_stored():
     ("spoil", "words"),
     [
         (
-            lambda: Path("pictures/2/00.png").write_bytes(Path("pictures/2/00.png").read_bytes()[:50]),
+            lambda: Path("images/2/00.png").write_bytes(Path("images/2/00.png").read_bytes()[:50]),
             "00.png cannot be read",
         ),
-        (lambda: Path("pictures/2/00.png").rename("pictures/loose.png"), "loose.png is in no class's folder"),
+        (lambda: Path("images/2/00.png").rename("images/loose.png"), "loose.png is in no class's folder"),
         (
-            lambda: [Path("pictures", a).rename(f"pictures/{b}") for a, b in [("2", "train"), ("10", "test")]],
+            lambda: [Path("images", a).rename(f"images/{b}") for a, b in [("2", "train"), ("10", "test")]],
             "are splits",
         ),
-        (lambda: Path("pictures/2/huge.pgm").write_bytes(b"P5 90000 90000 255 "), "Scale it down"),
+        (lambda: Path("images/2/huge.pgm").write_bytes(b"P5 90000 90000 255 "), "Scale it down"),
     ],
 )
 def test_a_bad_folder_is_refused_with_the_cause(spoil, words):
-    write_pictures()
+    write_images()
     spoil()
     with pytest.raises(InputError, match=words):
-        prepared(path="pictures")
+        prepared(path="images")
 
 
 def test_bad_arrays_are_refused_with_the_cause():

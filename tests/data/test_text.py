@@ -52,7 +52,7 @@ def test_json_lines_are_documents():
         ('{"text": "cut', "not valid JSON"),
         ('{"Text": "a"}', "Is it Text?"),
         ('{"text": 5}', "not a string"),
-        (r'{"text": "\ud83d"}', "half of a character"),
+        (r'{"text": "\ud83d"}', "lone surrogate"),
     ],
 )
 def test_a_bad_json_line_is_refused_with_its_number(line, words):

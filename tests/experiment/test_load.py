@@ -14,7 +14,7 @@ def trained(tiny):
     return trainkit.train(tiny, ["train.keep=all", "train.eval_examples=7"])
 
 
-def test_eval_repeats_the_last_steps_figure_exactly(trained, cli):
+def test_eval_repeats_the_last_steps_metric_exactly(trained, cli):
     first, second = cli("eval", "--json").json, cli("eval", trained.run_dir.name[:4], "--json").json
     assert first == second
     assert (first["val_loss"], first["weights_sha256"]) == (trained.val_loss, trained.weights_sha256)
@@ -75,7 +75,7 @@ def test_other_text_at_the_same_path_does_not_reach_a_trained_run(trained, tiny,
     assert "input.txt is not what the run was started on. Using the run's own copy" in outcome.err
 
 
-def test_a_generation_from_another_run_is_refused(trained, tiny, cli):
+def test_a_checkpoint_from_another_run_is_refused(trained, tiny, cli):
     other = trainkit.train(tiny, ["data.tokenizer=byte", "train.keep=all"])
     (trained.run_dir / "checkpoints").rename("mine")
     (other.run_dir / "checkpoints").rename(trained.run_dir / "checkpoints")

@@ -30,7 +30,7 @@ def test_transformers_loads_an_export_of_a_model_trained_here(tiny, cli, overrid
     assert trainkit.load("out").sample("", 9, seed=1) == trainkit.load(run).sample("", 9, seed=1)
 
 
-def test_an_export_overwrites_nothing_and_can_be_sharded_and_halved(tiny, cli, monkeypatch):
+def test_an_export_overwrites_nothing_and_can_be_sharded_and_in_16_bits(tiny, cli, monkeypatch):
     run = trainkit.train(tiny).run_dir
     assert "overwrites nothing" in cli("export", "--out", ".", status=2).err
     assert "model.lora" in cli("export", "--out", "out", "--adapter", status=2).err

@@ -72,7 +72,7 @@ def test_what_is_not_supported_is_refused_by_name(pretrained, cli, variant, chan
     assert named in cli("sample", f"tiny-{variant}", status=2).err
 
 
-def test_a_slip_in_a_file_of_settings_is_named_with_its_place(pretrained, cli):
+def test_a_mistake_in_a_settings_file_is_named_with_its_place(pretrained, cli):
     ((folder := pretrained("llama")) / "generation_config.json").write_text('{\n  "top_k": 1\n  "top_p": 1\n}')
     assert "generation_config.json is not a JSON object (line 3, column 3" in cli("sample", folder, status=2).err
 

@@ -27,11 +27,11 @@ needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="torch.compi
 def test_it_follows_the_plain_cpu_and_resumes(tiny, overrides, nproc):
     overrides = ["model.dropout=0", *overrides.split()]
     plain = trainkit.train(tiny, [*overrides, "device=cpu", "train.compile=false", "train.precision=float32"])
-    unbroken = trainkit.train(tiny, overrides, nproc=nproc)
-    assert losses(unbroken.run_dir) == pytest.approx(losses(plain.run_dir), abs=0.05)
+    uninterrupted = trainkit.train(tiny, overrides, nproc=nproc)
+    assert losses(uninterrupted.run_dir) == pytest.approx(losses(plain.run_dir), abs=0.05)
     trainkit.train(tiny, overrides, nproc=nproc, stop_at=7)
     resumed = trainkit.resume(nproc=nproc)
     if "device=mps" in overrides:  # it adds in a varying order, so the manual promises no exact resume there
-        assert losses(resumed.run_dir) == pytest.approx(losses(unbroken.run_dir), abs=1e-3)
+        assert losses(resumed.run_dir) == pytest.approx(losses(uninterrupted.run_dir), abs=1e-3)
     else:
-        assert resumed.weights_sha256 == unbroken.weights_sha256
+        assert resumed.weights_sha256 == uninterrupted.weights_sha256

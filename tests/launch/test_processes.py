@@ -19,16 +19,19 @@ ENDLESS = ["train.steps=1000000", "optim.warmup=2", "optim.schedule=constant", "
 
 
 def ends_as_an_unbroken_run(tiny, run, overrides=()):
-    """With a constant rate, any step can be made the last."""
+    """With a constant learning rate, any step can be made the last."""
     more = f"train.steps={run.store.current().step + 5}"
-    result, unbroken = (
+    result, uninterrupted = (
         trainkit.resume(run.path, [more]),
         trainkit.train(tiny, [*ENDLESS, *overrides, more, "train.save_every=0"]),
     )
-    return (result.weights_sha256, losses(result.run_dir)) == (unbroken.weights_sha256, losses(unbroken.run_dir))
+    return (result.weights_sha256, losses(result.run_dir)) == (
+        uninterrupted.weights_sha256,
+        losses(uninterrupted.run_dir),
+    )
 
 
-def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tiny, spawn, cli):
+def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tiny, spawn, cli):
     moments, step = random.Random(0), 0
     process = spawn("run", tiny, *ENDLESS, "train.save_every=1")  # so that most kills land inside a save
     for kills in range(5):
@@ -108,7 +111,7 @@ def test_pause_stops_a_run_that_no_other_command_may_change(tiny, spawn, cli):
     assert ends_as_an_unbroken_run(tiny, run)
 
 
-def test_a_file_size_limit_gives_a_plain_message_and_the_last_generation_loads(tiny):
+def test_a_file_size_limit_gives_a_plain_message_and_the_last_checkpoint_loads(tiny):
     overrides = ["model.width=64"]
     expected = trainkit.train(tiny, overrides).weights_sha256
     paused = trainkit.train(tiny, overrides, stop_at=7)
@@ -121,7 +124,7 @@ def test_a_file_size_limit_gives_a_plain_message_and_the_last_generation_loads(t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads a pseudo-terminal as Linux does")
-def test_a_terminal_gets_a_bar_with_loss_rate_and_time_left(tiny, spawn):
+def test_a_terminal_gets_a_bar_with_loss_throughput_and_time_left(tiny, spawn):
     screen, terminal = os.openpty()
     process = spawn(
         "run",

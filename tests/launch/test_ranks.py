@@ -60,11 +60,11 @@ def test_when_a_rank_is_killed_the_others_exit_and_the_run_resumes_exactly(tiny,
 
     more = f"train.steps={run.store.current().step + 12}"
     shutil.copytree(run.path, "copy")
-    unbroken = trainkit.train(tiny, [*overrides, more], nproc=ranks)
-    assert trainkit.resume(run.path, [more], nproc=ranks).weights_sha256 == unbroken.weights_sha256
+    uninterrupted = trainkit.train(tiny, [*overrides, more], nproc=ranks)
+    assert trainkit.resume(run.path, [more], nproc=ranks).weights_sha256 == uninterrupted.weights_sha256
     alone = cli("resume", "copy", more, "--json")
     assert f"ranks {ranks} -> 1" in alone.err
-    assert alone.json["val_loss"] == pytest.approx(unbroken.val_loss, abs=0.05)  # its dropout differs
+    assert alone.json["val_loss"] == pytest.approx(uninterrupted.val_loss, abs=0.05)  # its dropout differs
 
 
 def test_a_signal_to_any_rank_stops_all_at_one_step(tiny, spawn):

@@ -22,8 +22,8 @@ from trainkit.runs.folder import RunFolder
         "optim.kind=sgd optim.momentum=0.9 train.precision=float16 data.tokenizer=bpe train.threads=2",
     ],
 )
-def test_a_run_paused_again_and_again_ends_as_an_unbroken_one(tiny, overrides):
-    unbroken = trainkit.train(tiny, overrides.split())
+def test_a_run_paused_again_and_again_ends_as_an_uninterrupted_one(tiny, overrides):
+    uninterrupted = trainkit.train(tiny, overrides.split())
     result = trainkit.train(tiny, overrides.split(), stop_at=1)
     for stop_at in (7, 10, 19):
         result = trainkit.resume(stop_at=stop_at)
@@ -32,10 +32,10 @@ def test_a_run_paused_again_and_again_ends_as_an_unbroken_one(tiny, overrides):
     result = trainkit.resume()
     assert (result.state, result.weights_sha256, result.val_loss) == (
         "completed",
-        unbroken.weights_sha256,
-        unbroken.val_loss,
+        uninterrupted.weights_sha256,
+        uninterrupted.val_loss,
     )
-    assert losses(result.run_dir) == losses(unbroken.run_dir)
+    assert losses(result.run_dir) == losses(uninterrupted.run_dir)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_failure_at_any_file_operation_of_a_run_leaves_no_run_or_one_that_resu
     "name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json", "receipt.json", "tokenizer.json"]
 )
 @pytest.mark.parametrize("damage", [flip_byte, lambda path: path.write_bytes(path.read_bytes()[:-20]), Path.unlink])
-def test_a_damaged_generation_is_reported_and_the_one_before_taken(tiny, cli, name, damage):
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_taken(tiny, cli, name, damage):
     expected = trainkit.train(tiny).weights_sha256
     paused = trainkit.train(tiny, stop_at=12)
     damage(RunFolder(paused.run_dir).store.current().path / name)
@@ -79,15 +79,15 @@ def test_a_damaged_generation_is_reported_and_the_one_before_taken(tiny, cli, na
     cli("verify")
 
 
-def test_with_no_sound_generation_nothing_is_touched(tiny):
+def test_with_no_intact_checkpoint_nothing_is_touched(tiny):
     paused = trainkit.train(tiny, stop_at=3)
     flip_byte(RunFolder(paused.run_dir).store.current().path / "model.safetensors")
-    with pytest.raises(TrainkitError, match="No checkpoint .* is sound"):
+    with pytest.raises(TrainkitError, match="No checkpoint .* is intact"):
         trainkit.resume()
     assert RunFolder(paused.run_dir).state == "paused"
 
 
-def test_a_changed_rate_is_shown_applied_and_recorded(tiny, cli):
+def test_a_changed_learning_rate_is_shown_applied_and_recorded(tiny, cli):
     paused = trainkit.train(tiny, ["optim.schedule=constant"], stop_at=10)
     outcome = cli("resume", "optim.lr=0.002", "train.steps=25")
     assert "optim.lr: 0.01 -> 0.002" in outcome.err
@@ -137,7 +137,7 @@ def test_an_edit_of_the_saved_config_is_treated_as_an_override(tiny):
         trainkit.resume()
 
 
-def test_another_thread_count_goes_on_and_says_so(tiny, cli):
+def test_another_thread_count_continues_and_says_so(tiny, cli):
     trainkit.train(tiny, stop_at=5)
     assert "bit for bit" not in cli("resume", "--stop-at", 7).err
     assert "threads 1 -> 2" in cli("resume", "train.threads=2").err

@@ -79,7 +79,7 @@ def test_evaluating_and_saving_do_not_change_the_weights_and_the_seed_does(tiny)
     assert busy.val_loss == pytest.approx(plain.val_loss, rel=1e-6)
 
 
-def test_the_way_scores_a_fixed_part_and_the_last_step_scores_all(tiny):
+def test_training_scores_the_evaluation_subset_and_the_last_step_scores_all(tiny):
     result = trainkit.train(tiny, ["train.eval_examples=4"])
     run = RunFolder(result.run_dir)
     tail = prose()[int(len(prose()) * 0.9) :]

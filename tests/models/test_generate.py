@@ -6,8 +6,8 @@ from trainkit import InputError
 from trainkit.models.generate import Sampler, Sampling, generate, probabilities
 
 
-def drawn(model, prompt, count, sampling, never=()):
-    return [int(column) for column in generate(model, torch.tensor([prompt]), count, 16, sampling, never)]
+def sampled(model, prompt, count, sampling, suppressed=()):
+    return [int(column) for column in generate(model, torch.tensor([prompt]), count, 16, sampling, suppressed)]
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
@@ -17,7 +17,7 @@ def test_greedy_text_is_that_of_full_passes_over_a_sliding_window(variant, promp
     text = torch.randint(VOCAB, (prompt_length,)).tolist()
     for _ in range(30):
         text.append(int(model(torch.tensor([text[-16:]]))[0, -1].argmax()))
-    assert drawn(model, text[:prompt_length], 30, Sampling(temperature=0)) == text[prompt_length:]
+    assert sampled(model, text[:prompt_length], 30, Sampling(temperature=0)) == text[prompt_length:]
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,10 @@ def test_the_distribution_is_as_worked_out_by_hand(options, expected):
 def test_a_seed_fixes_the_text_and_the_global_generator_is_left_alone():
     _, model = randomised("qwen3")
     before = torch.get_rng_state()
-    first, again, other = (drawn(model, [1], 20, Sampling(seed=seed)) for seed in (1, 1, 2))
+    first, again, other = (sampled(model, [1], 20, Sampling(seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
-    assert first[0] not in drawn(model, [1], 200, Sampling(seed=1), never=first[:1])
+    assert first[0] not in sampled(model, [1], 200, Sampling(seed=1), suppressed=first[:1])
 
 
 @pytest.mark.parametrize("options", [{"temperature": -1}, {"temperature": float("nan")}, {"top_k": 0}, {"top_p": 0}])
@@ -54,9 +54,9 @@ def test_settings_out_of_range_are_refused(options):
         Sampling(**options)
 
 
-def test_tokens_are_drawn_as_often_as_they_should_be_and_rounding_changes_none():
-    chances = torch.tensor([0.6, 0.3, 0.1, 0.0])
-    counts = Sampler(Sampling(1)).draw(chances.log().expand(20_000, -1)).flatten().bincount(minlength=4)
-    assert (counts / 20_000).tolist() == pytest.approx(chances.tolist(), abs=0.012) and not counts[3]
+def test_tokens_are_sampled_as_often_as_they_should_be_and_rounding_changes_none():
+    expected = torch.tensor([0.6, 0.3, 0.1, 0.0])
+    counts = Sampler(Sampling(1)).sample(expected.log().expand(20_000, -1)).flatten().bincount(minlength=4)
+    assert (counts / 20_000).tolist() == pytest.approx(expected.tolist(), abs=0.012) and not counts[3]
     logits, rounding = torch.randn(2, 100, 50_000, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(Sampler(Sampling(1)).draw(logits), Sampler(Sampling(1)).draw(logits + 1e-3 * rounding))
+    assert torch.equal(Sampler(Sampling(1)).sample(logits), Sampler(Sampling(1)).sample(logits + 1e-3 * rounding))

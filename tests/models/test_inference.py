@@ -8,7 +8,7 @@ from trainkit.models.kv_cache import KVCache
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_the_quick_model_gives_transformers_logits_for_pieces_and_single_tokens(pretrained, variant, dtype):
+def test_the_inference_model_gives_transformers_logits_for_pieces_and_single_tokens(pretrained, variant, dtype):
     folder, tokens, cache = pretrained(variant, dtype), torch.arange(5, 17)[None], KVCache(12)
     quick = trainkit.load(folder, device="cpu").optimize_for_inference().model
     with torch.no_grad():

@@ -18,7 +18,7 @@ VARIANTS = {
 
 
 def randomised(variant):
-    """With every weight random, gains and biases too, so that no mistake hides behind a zero or a one."""
+    """With every weight random, norm weights and biases too, so that no mistake hides behind a zero or a one."""
     torch.manual_seed(0)
     config = ModelConfig(**SHAPE, **VARIANTS[variant])
     model = build_model(config, {"vocab_size": VOCAB}).eval()

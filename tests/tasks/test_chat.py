@@ -73,7 +73,7 @@ def test_a_blank_template_is_none(pretrained, cli):
         taught(base, MESSAGES, chat_template=str(base / "chat_template.jinja"))
 
 
-def test_copies_of_a_conversation_stay_on_one_side(pretrained):
+def test_copies_of_a_conversation_stay_in_one_split(pretrained):
     Path("chats.jsonl").write_text(write_chats(Path("chats.jsonl")).read_text() * 3)
     task = new_experiment(load_config(chatting(pretrained("llama"), val_fraction=0.25))).task
     sides = [{side.example(n)[0].tobytes() for n in range(len(side))} for side in (task.train, task.val)]

@@ -31,13 +31,13 @@ def bigram():
 @pytest.mark.parametrize("name", ["my_attention", "my_task"])
 def test_an_example_learns_and_resumes_exactly(name, cli):
     config, short = EXAMPLES / f"{name}.yaml", ["train.steps=40", "device=cpu"]
-    unbroken = trainkit.train(config, short)
-    assert unbroken.val_loss < 0.7 * losses(unbroken.run_dir)[0]
-    assert (unbroken.run_dir / f"code/{name}.py").read_bytes() == (EXAMPLES / f"{name}.py").read_bytes()
+    uninterrupted = trainkit.train(config, short)
+    assert uninterrupted.val_loss < 0.7 * losses(uninterrupted.run_dir)[0]
+    assert (uninterrupted.run_dir / f"code/{name}.py").read_bytes() == (EXAMPLES / f"{name}.py").read_bytes()
     trainkit.train(config, short, stop_at=13)
     assert "warning" not in cli("resume").err
     report = cli("eval", "--json").json
-    assert (report["weights_sha256"], report["val_loss"]) == (unbroken.weights_sha256, unbroken.val_loss)
+    assert (report["weights_sha256"], report["val_loss"]) == (uninterrupted.weights_sha256, uninterrupted.val_loss)
 
 
 def test_an_own_task_reports_its_metric_and_two_ranks_follow_one():
@@ -67,7 +67,7 @@ def test_a_run_keeps_its_code_whatever_becomes_of_the_original(tiny, bigram, cli
     cli("verify", paused.run_dir, status=1)
 
 
-def test_a_run_that_was_started_on_windows_goes_on_with_its_own_copies(tiny, bigram):
+def test_a_run_that_was_started_on_windows_continues_with_its_own_copies(tiny, bigram):
     expected, run = trainkit.train(tiny, bigram).weights_sha256, trainkit.train(tiny, bigram, stop_at=5).run_dir
     for name, separator in [("manifest.json", "\\\\"), ("config.yaml", "\\")]:
         text = (run / name).read_text()
@@ -121,7 +121,7 @@ def build(input_shape, classes):
         ("model.args.vocab_size=5", "trainkit passes vocab_size itself"),
         ("model.kind=bad.py:needy", "missing a required argument: 'depth'"),
         ("model.kind=bad.py:nothing", "should be a torch.nn.Module"),
-        ("model.kind=bad.py:narrow", "and gave shape (2, 16, 3)"),
+        ("model.kind=bad.py:narrow", "but returned shape (2, 16, 3)"),
         ("model.width=8", "belongs to kind decoder or gpt2"),
         ("task=bad.py:needy", "brings its own data and model"),
     ],
@@ -169,7 +169,7 @@ def test_an_own_task_whose_data_has_changed_is_not_resumed(cli):
     trainkit.train(EXAMPLES / "my_task.yaml", ["task=my_task.py:Task"], stop_at=2)
     trainkit.resume(stop_at=3)
     Path("my_task.py.turn").write_text("1")
-    assert "no longer gives the examples" in cli("resume", status=2).err
+    assert "no longer produces the examples" in cli("resume", status=2).err
 
 
 PREDICT_FILE = """

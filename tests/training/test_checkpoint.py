@@ -22,7 +22,7 @@ def tied(seed):
     return model
 
 
-def test_a_checkpoint_comes_back_with_its_record_and_its_ties():
+def test_a_checkpoint_comes_back_with_its_record_and_its_tied_weights():
     sha256 = save_checkpoint("ck", tied(0), {"lr": 0.1}, {"step": 7})
     record = load_checkpoint("ck", model := tied(1))
     assert sha256 == record["weights_sha256"] == hashlib.sha256(Path("ck/model.safetensors").read_bytes()).hexdigest()
@@ -106,10 +106,10 @@ def test_two_failed_saves_in_a_row_at_any_operations_leave_a_matching_pair(monke
     assert not struck  # so every operation has had its turn
 
 
-def test_a_run_and_its_generations_load_too(tiny):
+def test_a_run_and_its_checkpoints_load_too(tiny):
     result = trainkit.train(tiny)
     model = trainkit.load(result).model
     checkpoint = sorted(result.run_dir.glob("checkpoints/*-step20"))[0]
     assert {load_checkpoint(path, model)["weights_sha256"] for path in (result, checkpoint)} == {result.weights_sha256}
-    with pytest.raises(trainkit.InputError, match="sealed"):
+    with pytest.raises(trainkit.InputError, match="a run's checkpoints, which are never changed"):
         save_checkpoint(checkpoint, model, {})

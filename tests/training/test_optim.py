@@ -9,7 +9,7 @@ from trainkit import cosine_lr, make_adamw
 from trainkit.config.schema import OptimConfig
 from trainkit.training import muon
 from trainkit.training.optim import Optimizer
-from trainkit.training.schedules import rate_factor
+from trainkit.training.schedules import lr_factor
 
 
 def test_the_cosine_schedule_is_as_worked_out_by_hand():
@@ -17,16 +17,16 @@ def test_the_cosine_schedule_is_as_worked_out_by_hand():
     assert rates == pytest.approx([0.2, 2.0, 2.0, 1.1, 0.2, 0.2])
 
 
-def test_a_flat_rate_then_a_linear_fall():
+def test_a_constant_learning_rate_then_linear_decay():
     config = OptimConfig(schedule="linear", warmup=2, decay_fraction=0.5, min_ratio=0)
-    assert [rate_factor(config, step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [lr_factor(config, step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("warmup", [0, 10, 20])
-def test_rates_stay_finite_whatever_the_warm_up(schedule, warmup):
+def test_learning_rates_stay_finite_whatever_the_warm_up(schedule, warmup):
     config = OptimConfig(schedule=schedule, warmup=warmup)
-    assert all(0 < rate_factor(config, step, 10) <= 1 and 0 < cosine_lr(step, warmup, 10, 1) <= 1 for step in range(25))
+    assert all(0 < lr_factor(config, step, 10) <= 1 and 0 < cosine_lr(step, warmup, 10, 1) <= 1 for step in range(25))
 
 
 def side_by_side(config, make_oracles):
@@ -82,7 +82,7 @@ def test_muon_is_torchs_on_hidden_matrices_with_adamw_on_the_rest(monkeypatch, b
     torch.testing.assert_close(*side_by_side(config, oracles), atol=0.01, rtol=0)  # torch's works in bfloat16
 
 
-def test_orthogonalising_keeps_the_directions_and_levels_their_sizes():
+def test_orthogonalising_keeps_the_directions_and_equalises_the_singular_values():
     torch.manual_seed(0)
     stack = torch.randn(3, 16, 48) * torch.tensor([1e-4, 1, 1e4])[:, None, None]
     left, _, right = torch.linalg.svd(stack, full_matrices=False)

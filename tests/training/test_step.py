@@ -79,7 +79,7 @@ def test_a_step_reads_nothing_back_from_the_device(tiny):
     assert Trainer(trainer.task, trainer.model, trainer.config, runtime).step(0).loss.is_meta
 
 
-def test_101_windows_give_one_figure_at_any_batch_size(tiny):
+def test_101_windows_give_one_metric_at_any_batch_size(tiny):
     (tiny.parent / "val.txt").write_text((tiny.parent / "input.txt").read_text("utf-8")[: 100 * 16 + 6], "utf-8")
     trainer = trainer_for(tiny, "data.val_path=val.txt", "model.dropout=0.5")
     for step in range(10):
@@ -97,8 +97,8 @@ def test_101_windows_give_one_figure_at_any_batch_size(tiny):
 
 
 @given(count=st.integers(1, 200), size=st.integers(1, 9), most=st.none() | st.integers(1, 50))
-def test_ranks_share_out_every_example_once_in_as_many_pieces_each(count, size, most):
-    shares = [Ranks(rank, size).share(count, most) for rank in range(size)]
+def test_ranks_get_every_example_once_in_equal_numbers_of_micro_batches(count, size, most):
+    shares = [Ranks(rank, size).micro_batches(count, most) for rank in range(size)]
     assert sorted(index for share in shares for piece in share for index in piece) == list(range(count))
     assert len({len(share) for share in shares}) == 1
     assert all(len(piece) <= (most or count) for share in shares for piece in share)

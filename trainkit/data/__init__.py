@@ -1,1 +1,1 @@
-"""From a user's files to arrays that a task can draw batches from."""
+"""From a user's files to arrays that a task can make batches from."""

@@ -36,7 +36,7 @@ def _read_idx(path: Path) -> NDArray[Any]:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 1 <= magic[3] <= 4:
             raise InputError(
-                f"{path} is not an IDX file, an .npz or a picture. Give one of those, or a folder of pictures."
+                f"{path} is not an IDX file, an .npz or an image. Give one of those, or a folder of images."
             )
         shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]).ljust(4 * magic[3], b"\0"))
         size = math.prod(shape) * np.dtype(_IDX_TYPES[magic[2]]).itemsize
@@ -57,11 +57,11 @@ def _read_npz(path: Path, split: str) -> tuple[NDArray[Any], NDArray[Any] | None
             splits = [split, "test"] if split == "val" else [split]
 
             def find(choices: list[str]) -> str | None:
-                spelt = [
+                candidates = [
                     *choices,
                     *(form for part in splits for c in choices for form in (f"{c}_{part}", f"{part}_{c}")),
                 ]
-                return next((names[name] for name in spelt if name in names), None)
+                return next((names[name] for name in candidates if name in names), None)
 
             images, labels = find(_IMAGE_NAMES), find(_LABEL_NAMES)
             if images is None:
@@ -76,7 +76,7 @@ def _read_npz(path: Path, split: str) -> tuple[NDArray[Any], NDArray[Any] | None
 
 
 def _declared_bytes(file: IO[bytes]) -> int:
-    """NumPy allocates what a header says before it reads any of it."""
+    """NumPy allocates the size that a header declares before it reads any of it."""
     if file.read(6) != np.lib.format.MAGIC_PREFIX:
         return 0
     read = np.lib.format.read_array_header_1_0 if file.read(2)[:1] == b"\1" else np.lib.format.read_array_header_2_0
@@ -87,7 +87,7 @@ def _declared_bytes(file: IO[bytes]) -> int:
 def _refuse_if_huge(size: int, path: Path) -> None:
     if size > MAX_BYTES:
         raise InputError(
-            f"{path} holds an array of {units.size(size)}; the limit is {units.size(MAX_BYTES)}. Use picture files."
+            f"{path} holds an array of {units.size(size)}; the limit is {units.size(MAX_BYTES)}. Use image files."
         )
 
 

@@ -1,6 +1,6 @@
 """Token bins: ids as little-endian integers with no header, read through a memory map.
 
-`train.bin.json` beside `train.bin` records the width. A bin without one is uint16, as nanoGPT writes them.
+`train.bin.json` beside `train.bin` records the dtype. A bin without one is uint16, as nanoGPT writes them.
 """
 
 import itertools
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 DTYPES = {"uint16": "<u2", "uint32": "<u4"}
-RESIDENT = 8 << 20  # bytes; a larger bin gives its pages back after each read, so memory does not grow with it
+RESIDENT = 8 << 20  # bytes; a larger bin releases its pages after each read, so memory does not grow with it
 
 
 def sidecar(path: Path) -> Path:
@@ -31,7 +31,7 @@ def sidecar(path: Path) -> Path:
 
 
 def write_bin(path: Path, pieces: Iterable[Ids], vocab_size: int) -> None:
-    """Write a bin as narrow as the vocabulary allows. The caller makes it durable."""
+    """Write a bin in the smallest dtype that fits the vocabulary. The caller syncs it to disk."""
     dtype = "uint16" if vocab_size <= 2**16 else "uint32"
     count = 0
     with path.open("wb") as file:
@@ -87,8 +87,8 @@ class TokenBin(Tokens):
     ) -> "Iterator[tuple[torch.Tensor, torch.Tensor]]":
         """Endless random windows. A batch depends only on `seed` and its step, so `start_step` resumes the stream."""
         for step in itertools.count(start_step):
-            draws = np.random.PCG64(derive_seed(seed, "batch", step)).random_raw(batch_size)
-            yield self._batch((draws % np.uint64(len(self) - self.seq_len)).astype(np.int64), device)
+            random_bits = np.random.PCG64(derive_seed(seed, "batch", step)).random_raw(batch_size)
+            yield self._batch((random_bits % np.uint64(len(self) - self.seq_len)).astype(np.int64), device)
 
     def sequential_batches(
         self, batch_size: int, device: "str | torch.device", max_batches: int | None = None
@@ -125,7 +125,7 @@ def _dtype_of(path: Path) -> str:
     record = read_json(sidecar(path)) if sidecar(path).exists() else {"dtype": "uint16"}
     check_schema(record, SCHEMA, sidecar(path))
     if record.get("dtype") not in DTYPES:
-        raise InputError(f'{sidecar(path)} should give the width of {path.name}, as in {{"dtype": "uint16"}}.')
+        raise InputError(f'{sidecar(path)} should give the dtype of {path.name}, as in {{"dtype": "uint16"}}.')
     dtype = DTYPES[record["dtype"]]
     count, extra = divmod(size, np.dtype(dtype).itemsize)
     if extra or record.get("tokens", count) != count:

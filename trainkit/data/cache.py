@@ -1,4 +1,4 @@
-"""Prepared data, kept under a hash of all that it was made from."""
+"""The cache of prepared data, keyed by a hash of its inputs."""
 
 import os
 from collections.abc import Callable
@@ -23,13 +23,13 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> t
     Of several processes that want the same entry, one builds it and the others wait.
     """
     folder = data_root() / kind / sha256_json([SCHEMA, inputs])[:24]
-    if facts := _sound_entry(folder):
+    if facts := _valid_entry(folder):
         return folder, facts
     import filelock
 
     files.make_folder(folder.parent)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if facts := _sound_entry(folder):
+        if facts := _valid_entry(folder):
             return folder, facts
         if folder.exists():
             say(f"The prepared data in {folder} is damaged. Building it again.")
@@ -43,7 +43,7 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> t
     return folder, facts
 
 
-def _sound_entry(folder: Path) -> dict[str, Any]:
+def _valid_entry(folder: Path) -> dict[str, Any]:
     facts = files.read_json(folder / INDEX)
     try:
         return facts if all(sha256_file(folder / name) == sha256 for name, sha256 in facts["files"].items()) else {}

@@ -30,7 +30,7 @@ _IS_TARGET = 1 << 31  # the top bit of a stored token
 
 @dataclass(frozen=True)
 class Chats:
-    """Examples of any length, end to end in one array."""
+    """Examples of any length, concatenated in one array."""
 
     stored: NDArray[np.uint32]
     rows: Indices  # (examples, 3): where each starts and ends, and a hash of its conversation
@@ -46,7 +46,7 @@ class Chats:
 
 
 class ChatPrompter:
-    """From a conversation to the tokens after which the model writes its reply."""
+    """Turns a conversation into the prompt from which the model generates its reply."""
 
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
         if prompting.chat_template is None:
@@ -86,13 +86,13 @@ def with_template(prompting: Prompting, tokenizer: Tokenizer, file_name: str | N
 def prepare_chats(
     data: DataConfig, sources: Sources, tokenizer: Tokenizer, prompting: Prompting, context: int
 ) -> tuple[Chats, Chats]:
-    """The training and the validation examples. A conversation, and any copy of it, is on one side only."""
+    """The training and the validation examples. A conversation, and any copy of it, is in only one of the splits."""
     chats = read_chats(sources["path"], data.encoding, tokenizer, prompting, context)
     if "val_path" in sources:
         return chats, read_chats(sources["val_path"], data.encoding, tokenizer, prompting, context)
     distinct = np.unique(chats.rows[:, 2])
     if len(distinct) < 2:
-        raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held back. Add more.")
+        raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
     kept = min(max(1, data.training_part(len(distinct), "conversations")), len(distinct) - 1)
     is_train = np.isin(chats.rows[:, 2], distinct[np.argsort(scramble(distinct.astype(np.uint64), 0))[:kept]])
     train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{kept}") for side in (is_train, ~is_train))
@@ -114,15 +114,15 @@ def read_chats(
         with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
             for place, record in (line for file in files for line in json_lines(file.path, encoding, EXAMPLE)):
                 messages = checked_messages(field_of(record, "messages", place, EXAMPLE), place)
-                mark = int(sha256_json([[one["role"], one.get("content")] for one in messages])[:15], 16)
+                conversation_hash = int(sha256_json([[one["role"], one.get("content")] for one in messages])[:15], 16)
                 try:
                     examples = list(_examples(messages, record.get("tools"), template, tokenizer, prompting))
-                    fitted = [_fitted(example, context) for example in examples]
+                    truncated = [_truncated(example, context) for example in examples]
                 except InputError as error:
                     raise InputError(f"{place}: {error}") from None
-                for example in fitted:
+                for example in truncated:
                     out.write(example.astype("<u4").tobytes())
-                    rows.append([end, end := end + len(example), mark])
+                    rows.append([end, end := end + len(example), conversation_hash])
                 lengths += map(len, examples)
                 progress.advance(1)
         if not rows:
@@ -165,9 +165,9 @@ def checked_messages(messages: Any, place: str) -> list[Message]:
 def _examples(
     messages: list[Message], tools: Any, template: ChatTemplate, tokenizer: Tokenizer, prompting: Prompting
 ) -> Iterator[Indices]:
-    """One for the conversation, unless its template rewrites earlier turns, as Qwen3's does.
+    """One example for the conversation, unless its template rewrites earlier turns, as Qwen3's does.
 
-    Then each reply is learnt after the very text that the model would be shown before writing it.
+    Then each reply is its own example, after exactly the prompt that the model would see when generating it.
     """
     text, replies = "", list[tuple[int, int]]()
     for turn in (turn for turn, one in enumerate(messages) if turn and one["role"] == "assistant"):
@@ -179,17 +179,17 @@ def _examples(
         if "".join(messages[turn]["content"].split())[-20:] not in "".join(after[start:].split()):
             raise InputError("The chat template does not put the assistant's reply after the prompt that asks for it.")
         if not after.startswith(text):
-            yield _marked(text, replies, tokenizer, prompting)
+            yield _ids_with_targets(text, replies, tokenizer, prompting)
             replies = []
         text = after
         replies.append((start, len(after)))
     if not replies:
         raise InputError("No assistant's message follows another message, so there is nothing to learn from it.")
-    yield _marked(text, replies, tokenizer, prompting)
+    yield _ids_with_targets(text, replies, tokenizer, prompting)
 
 
-def _marked(text: str, replies: list[tuple[int, int]], tokenizer: Tokenizer, prompting: Prompting) -> Indices:
-    """A reply runs up to its last stop token. What the template puts after that, the model never has to write."""
+def _ids_with_targets(text: str, replies: list[tuple[int, int]], tokenizer: Tokenizer, prompting: Prompting) -> Indices:
+    """Token ids with the replies flagged as targets. A reply ends at its last stop token; what follows is no target."""
     tokenizer.encode(text, "The conversation")  # refuses a character that the next line would drop
     encoded = tokenizer.backend.encode(text, add_special_tokens=False)
     ids, ends = np.array(encoded.ids), np.array([end for _, end in encoded.offsets])
@@ -204,10 +204,10 @@ def _marked(text: str, replies: list[tuple[int, int]], tokenizer: Tokenizer, pro
     return ids[: last + 1]
 
 
-def _fitted(example: Indices, context: int) -> Indices:
+def _truncated(example: Indices, context: int) -> Indices:
     if (first := int(np.argmax(example >= _IS_TARGET))) > context:
         raise InputError(
             f"The assistant starts at token {first:,}, and model.context is {context:,}. "
-            "Raise that; if a pretrained model allows no more, take one with a longer context."
+            "Raise model.context; if the pretrained model allows no more, use one with a longer context."
         )
     return example[: context + 1]

@@ -25,7 +25,9 @@ from trainkit.data.tokenizer import Tokenizer, code_points
 class Split:
     tokens: Tokens
     revision: str  # a hash of the tokens
-    text_bytes: int | None  # the text's size in UTF-8, with one byte for each break; None when there is no text
+    text_bytes: (
+        int | None
+    )  # the text's size in UTF-8, with one byte for each document break; None when there is no text
     has_breaks: bool
 
 
@@ -47,7 +49,7 @@ def prepare_corpus(data: DataConfig, sources: Sources, tokenizer: Tokenizer | No
     train = _Text(sources["path"], data.encoding)
     if "val_path" in sources:
         val = _Text(sources["val_path"], data.encoding)
-    else:  # The text is cut before anything is learnt or windowed, so no validation text is ever trained on.
+    else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
         cut = data.training_part(train.survey()["characters"], "characters")
         train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
     tokenizer = tokenizer or _make_tokenizer(data, train, val)
@@ -89,7 +91,7 @@ class _Text:
                 progress.advance(len(piece))
 
     def survey(self) -> dict[str, Any]:
-        """Of the whole files: how many characters they hold, and which."""
+        """The character count and the alphabet of the whole files, ignoring `start` and `stop`."""
 
         def build(_: Path) -> dict[str, Any]:
             seen, count = np.zeros(0x110000, dtype=bool), 0
@@ -140,7 +142,7 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         cached("tokenizers", [train.content, train.stop, vocab_size], build)[0] / definitions.FILE
     )
     if tokenizer.vocab_size < vocab_size:
-        say(f"The text has merges for a vocabulary of {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
+        say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""Reading a config's files, by `data.kind`. What is learnt from them is the task's business."""
+"""Reading a config's files, by `data.kind`. The task decides what is learnt from them."""
 
 from collections.abc import Callable, Mapping
 

@@ -13,7 +13,7 @@ from trainkit.base.errors import InputError, TrainkitError
 from trainkit.data.cache import cached
 
 RETRY_DELAYS = (0.5, 1.0, 2.0)  # seconds
-TIMEOUT = 20.0  # seconds of silence
+TIMEOUT = 20.0  # seconds without data
 
 
 def download(location: str, key: str, sha256: str | None) -> Path:
@@ -50,13 +50,13 @@ def _fetch_with_retries(url: str, target: Path, key: str) -> None:
             return _fetch(url, target)
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
-            cause, may_pass = (
+            cause, is_transient = (
                 f"the server answered {status} {error.response.reason_phrase}",
                 status in (408, 429) or status >= 500,
             )
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            cause, may_pass = str(error) or type(error).__name__, isinstance(error, httpx.TransportError)
-        if delay is None or not may_pass:
+            cause, is_transient = str(error) or type(error).__name__, isinstance(error, httpx.TransportError)
+        if delay is None or not is_transient:
             break
         say(f"The download failed ({cause}). Trying again in {delay:g} s.")
         time.sleep(delay)

@@ -1,4 +1,4 @@
-"""Picture files as arrays of one shape: upright, on white, in grey or in colour."""
+"""Image files as arrays of one shape: EXIF rotation applied, transparency on white, in greyscale or RGB."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
 MAX_PIXELS = 120_000_000
 DEFAULT_SIDE = 64
-SURVEYED = 500  # pictures, spread over the set, that decide its size and whether it has colour
+SAMPLE_SIZE = 500  # evenly spaced images that decide the set's image size and whether it has colour
 
 Shape = Sequence[int]  # channels, height, width
 
@@ -30,10 +30,10 @@ def is_image_file(name: str) -> bool:
 def common_shape(paths: list[Path], size: list[int] | None) -> Shape:
     sizes: Counter[tuple[int, int]] = Counter()
     has_colour = False
-    for path in paths[:: max(1, len(paths) // SURVEYED)]:
-        picture = opened(path)
-        sizes[picture.height, picture.width] += 1
-        pixels = np.asarray(picture.resize((32, 32)))
+    for path in paths[:: max(1, len(paths) // SAMPLE_SIZE)]:
+        image = open_image(path)
+        sizes[image.height, image.width] += 1
+        pixels = np.asarray(image.resize((32, 32)))
         has_colour |= bool(np.ptp(pixels, axis=2).max() > 2)  # JPEG leaves a tint of a level or two
     height, width = sizes.most_common(1)[0][0]
     shrink = min(1.0, DEFAULT_SIDE / max(height, width))
@@ -44,34 +44,36 @@ def common_shape(paths: list[Path], size: list[int] | None) -> Shape:
 def read_image(path: Path | IO[bytes], shape: Shape) -> NDArray[np.uint8]:
     """Stretched to the shape, so that nothing is cropped away."""
     channels, height, width = shape
-    fitted = opened(path).convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    fitted = (
+        open_image(path).convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    )
     return np.asarray(fitted).reshape(height, width, channels).transpose(2, 0, 1)
 
 
 def thumbnail(pixels: NDArray[Any], white: float) -> str:
     """An array (channels, height, width) as a small PNG, in a data URL."""
     levels = (pixels * (255 / white)).clip(0, 255).astype(np.uint8)
-    picture = Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0])
-    picture.thumbnail((DEFAULT_SIDE, DEFAULT_SIDE))
-    picture.save(file := io.BytesIO(), "PNG")
+    image = Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0])
+    image.thumbnail((DEFAULT_SIDE, DEFAULT_SIDE))
+    image.save(file := io.BytesIO(), "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def opened(path: Path | IO[bytes]) -> Image.Image:
-    """The picture as a viewer shows it, in RGB."""
+def open_image(path: Path | IO[bytes]) -> Image.Image:
+    """The image as a viewer shows it, in RGB."""
     name = path if isinstance(path, Path) else "The input"
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            picture = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            if picture.has_transparency_data:
-                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-            picture = picture.convert("RGB")
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGB")
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{name} cannot be read as a picture ({error}). Replace or remove it.") from None
-    return picture
+        raise InputError(f"{name} cannot be read as an image ({error}). Replace or remove it.") from None
+    return image

@@ -1,4 +1,4 @@
-"""A set of images, from picture files or arrays, prepared once and then memory-mapped."""
+"""A set of images, from image files or arrays, prepared once and then memory-mapped."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,16 +34,16 @@ def read_images(
     shape: image_files.Shape | None,
     size: list[int] | None = None,
 ) -> Images:
-    """`shape` is the one that a model already has. Without it, `size` or the pictures themselves decide."""
+    """`shape` is the one that a model already has. Without it, `size` or the images themselves decide."""
     if len(files) == 1 and not image_files.is_image_file(files[0].name):
         return _from_arrays(files[0], label_files, split, shape, size)
     if label_files:
-        raise InputError("data.labels is for an IDX file. Pictures take their labels from their folders' names.")
-    return _from_pictures(files, shape, size)
+        raise InputError("data.labels is for an IDX file. Image files take their labels from their folders' names.")
+    return _from_image_files(files, shape, size)
 
 
 def channel_statistics(images: Images, rows: Indices) -> dict[str, list[float]]:
-    """Each channel's mean and deviation over these rows, with white at 1."""
+    """Each channel's mean and standard deviation over these rows, with white at 1."""
     sums = np.zeros((2, images.pixels.shape[1]))
     for part in np.array_split(rows, max(1, len(rows) * images.pixels[0].size // 4_000_000)):
         values = images.pixels[part] / np.float64(images.white)
@@ -78,17 +78,17 @@ def _from_arrays(
     )
 
 
-def _from_pictures(files: list[SourceFile], shape: image_files.Shape | None, size: list[int] | None) -> Images:
+def _from_image_files(files: list[SourceFile], shape: image_files.Shape | None, size: list[int] | None) -> Images:
     origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
     if others := [file.name for file in files if not image_files.is_image_file(file.name)]:
-        say(f"Skipping {units.plural(len(others), 'file')} that no picture format names, such as {others[0]}.")
+        say(f"Skipping {units.plural(len(others), 'file')} without an image extension, such as {others[0]}.")
     files = [file for file in files if image_files.is_image_file(file.name)]
     if not files:
-        raise InputError(f"{origin} holds no pictures. For IDX or .npz, name the file itself.")
+        raise InputError(f"{origin} holds no images. For IDX or .npz, name the file itself.")
 
     def build(folder: Path) -> dict[str, Any]:
         chosen = shape or image_files.common_shape([file.path for file in files], size)
-        with (folder / "pixels.bin").open("wb") as out, Progress("pictures", len(files)) as progress:
+        with (folder / "pixels.bin").open("wb") as out, Progress("images", len(files)) as progress:
             for file in files:
                 out.write(image_files.read_image(file.path, chosen).tobytes())
                 progress.advance(1)

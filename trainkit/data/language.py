@@ -87,7 +87,7 @@ def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes]
     if corpus.train.has_breaks and end is not None:
         prompting = prompting or Prompting(end)
         prompting = replace(prompting, stop_tokens=list(dict.fromkeys([*prompting.stop_tokens, end])), never=[])
-    elif prompting is None:  # a model that never saw end-of-text can neither start from it nor write it
+    elif prompting is None:  # a model that never saw end-of-text can neither start from it nor generate it
         first = next(corpus.train.tokens.pieces())[:4096].tolist()
         line_breaks = (token for token in dict.fromkeys(first) if tokenizer.decode([token]) == "\n")
         prompting = Prompting(next(line_breaks, first[0]), never=[] if end is None else [end])

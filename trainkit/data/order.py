@@ -8,28 +8,29 @@ from numpy.typing import NDArray
 
 from trainkit.base.seeding import derive_seed
 
-BLOCK = 4096  # places of the endless order that are worked out at once
+BLOCK = 4096  # positions in the endless sequence of examples that are computed at once
 
 Indices = NDArray[np.int64]
 
 
-def draw(seed: int, step: int, batch: int, examples: int) -> tuple[Indices, Indices]:
+def batch_indices(seed: int, step: int, batch: int, examples: int) -> tuple[Indices, Indices]:
     """The indices of a step's examples, and the epoch that each belongs to. Steps count from 0."""
     first, last = step * batch, (step + 1) * batch
     blocks = [_block(seed, examples, number) for number in range(first // BLOCK, (last - 1) // BLOCK + 1)]
     return np.concatenate(blocks)[first % BLOCK :][:batch], np.arange(first, last) // examples
 
 
-@functools.lru_cache(maxsize=6)  # two blocks for each of the three sources that `learn` draws from
+@functools.lru_cache(maxsize=6)  # two blocks for each of the three sources that `learn` samples from
 def _block(seed: int, examples: int, number: int) -> Indices:
-    epochs, places = np.divmod(np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64), np.uint64(examples))
+    epochs, positions = np.divmod(np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64), np.uint64(examples))
     keys = scramble(epochs, derive_seed(seed, "order"))
     half_bits = max(2, ((examples - 1).bit_length() + 1) // 2)
     pending = np.ones(BLOCK, dtype=bool)
-    while pending.any():  # The network permutes a power of four. Going on until it lands in range permutes the range.
-        places[pending] = _feistel(places[pending], keys[pending], half_bits)
-        pending = places >= examples
-    return places.astype(np.int64)
+    # Cycle walking: the Feistel network permutes a power of four, so repeat it until each value is in range.
+    while pending.any():
+        positions[pending] = _feistel(positions[pending], keys[pending], half_bits)
+        pending = positions >= examples
+    return positions.astype(np.int64)
 
 
 def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: int) -> NDArray[np.uint64]:
@@ -50,7 +51,7 @@ def scramble(values: NDArray[np.uint64], salt: int) -> NDArray[np.uint64]:
 
 
 def window_starts(indices: Sequence[int], epochs: Sequence[int], tokens: int, context: int, seed: int) -> Indices:
-    """Each epoch tiles the text with windows from an offset of its own."""
+    """Each epoch tiles the text with windows from its own random offset."""
     offsets = scramble(np.array(epochs, np.uint64), derive_seed(seed, "offset"))
     starts: Indices = np.array(indices) * context + (offsets % np.uint64(context)).astype(np.int64)
     return starts % (tokens - context)

@@ -1,4 +1,4 @@
-"""How a language model is prompted, and where its text ends. It travels with the tokenizer."""
+"""How a language model is prompted, and where its text ends. It is stored with the tokenizer."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,10 +13,10 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class Prompting:
-    start_token: int  # stands for an empty prompt
+    start_token: int  # used in place of an empty prompt
     stop_tokens: list[int] = field(default_factory=list)
-    never: list[int] = field(default_factory=list)  # tokens that the model was not taught, and so may not write
-    prefix: list[int] = field(default_factory=list)  # goes before every plain prompt, as Llama's first token does
+    never: list[int] = field(default_factory=list)  # suppressed when generating: the model was not trained on them
+    prefix: list[int] = field(default_factory=list)  # goes before every plain prompt, as Llama's BOS token does
     special_tokens: dict[str, str] = field(default_factory=dict)  # `eos_token` and the like, which templates use
     chat_template: str | None = None
 

@@ -1,4 +1,4 @@
-"""The files behind a config's data keys, each known by its hash."""
+"""The files behind a config's data keys, each identified by its hash."""
 
 import glob
 import itertools
@@ -74,7 +74,7 @@ def is_present(location: str) -> bool:
 
 
 def files_at(location: Path) -> Iterator[Path]:
-    """A file, or all in a folder but the hidden ones and an editor's leavings."""
+    """A file, or every file in a folder except hidden files and editor or system clutter."""
     return _walk(location) if location.is_dir() else iter([location])
 
 
@@ -110,7 +110,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # a link that leads back
+        if (real := Path(parent).resolve()) in visited:  # a symlink cycle
             folders.clear()
             continue
         visited.add(real)

@@ -1,4 +1,4 @@
-"""Chat templates. One comes with a model from anywhere, so it runs in Jinja's sandbox, and on a budget."""
+"""Chat templates. They come with untrusted models, so they run in Jinja's sandbox, with limits on steps and size."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -18,10 +18,10 @@ from trainkit.base.errors import InputError
 
 Message = Mapping[str, Any]
 
-MAX_STEPS = 1_000_000  # turns of loops, and calls, in one rendering
-MAX_TEXT = 30_000_000  # characters in the result, or items in any value on the way
+MAX_STEPS = 1_000_000  # loop iterations and calls in one rendering
+MAX_TEXT = 30_000_000  # characters in the result, or items in any intermediate value
 
-# For a model that has none of its own. It needs no special token but the end of a text.
+# For a model with no template of its own. The only special token that it needs is end-of-text.
 PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
@@ -32,7 +32,7 @@ _steps: ContextVar[int] = ContextVar("steps")
 
 
 class ChatTemplate:
-    """It renders as transformers does, but is not told the date, so a conversation always gives the same tokens."""
+    """Renders as transformers does, but without the date, so a conversation always has the same tokens."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
@@ -42,10 +42,10 @@ class ChatTemplate:
             tree = _Budgeted().visit(sandbox.parse(source))
             self._template = sandbox.from_string(tree.set_environment(sandbox))
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise InputError(f"The chat template is not valid Jinja ({error}). Mend it, or give another.") from None
+            raise InputError(f"The chat template is not valid Jinja ({error}). Fix it, or give another.") from None
 
     def render(self, messages: Sequence[Message], for_reply: bool, tools: Any = None) -> str:
-        """`for_reply` ends the text with what opens the assistant's next turn."""
+        """`for_reply` appends the generation prompt, which opens the assistant's next turn."""
         _steps.set(0)
         pieces, size = [], 0
         try:
@@ -84,7 +84,7 @@ class _Budgeted(NodeTransformer):
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's words for transformers. They are found here without it."""
+    """`{% generation %}` marks the assistant's words for transformers. We accept the tag and ignore it."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja's own form)
 
@@ -99,7 +99,7 @@ def _count_step() -> None:
         raise SecurityError(f"it takes more than {MAX_STEPS:,} steps")
 
 
-@jinja2.pass_context  # so that it is not worked out ahead, as a constant
+@jinja2.pass_context  # prevents constant folding
 def _metered(_: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _count_step()
@@ -125,5 +125,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML, and sorts the keys."""
+    """Jinja's own `tojson` escapes HTML, and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

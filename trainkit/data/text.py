@@ -12,7 +12,7 @@ from typing import IO, Any
 from trainkit.base.encodings import encoding_of
 from trainkit.base.errors import InputError, suggestion
 
-# Stands between documents in the stream. It is half of a surrogate pair, which no valid text holds.
+# Separates documents in the stream. It is a lone surrogate, which valid text never contains.
 BREAK = "\ud800"
 END_OF_TEXT = "<|endoftext|>"  # corpora often mark their own documents with it
 PIECE = 1 << 19  # characters
@@ -20,7 +20,7 @@ MAX_LINE = 20_000_000  # characters in one line of JSON Lines
 
 
 def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
-    """The files' text in pieces, with BREAK between documents. Line ends become "\\n", and empty documents vanish."""
+    """The files' text in pieces, with BREAK between documents. Line ends become "\\n"; empty documents are skipped."""
     pending: list[str] = []
     size, started = 0, False
     for path in paths:
@@ -81,7 +81,7 @@ def _plain_pieces(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def json_lines(path: Path, encoding: str | None, example: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line's place and its object. `example` shows what a line should look like."""
+    """Each line's location (`path:line`) and its object. `example` shows what a line should look like."""
     shape = f"Each line should be one object, like {example}."
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
@@ -118,7 +118,7 @@ def checked_text(text: Any, name: str, place: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{place} holds half of a character, {text[error.start]!a}. Mend or remove it.") from None
+        raise InputError(f"{place} holds a lone surrogate, {text[error.start]!a}. Fix or remove it.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -166,7 +166,7 @@ def open_text(path: Path, declared: str | None) -> Iterator[IO[str]]:
 
 
 def small_text(path: Path) -> str:
-    """A file of settings, whole."""
+    """The whole text of a settings file."""
     with open_text(path, None) as file:
         if len(text := file.read(MAX_LINE + 1)) > MAX_LINE:
             raise InputError(f"{path} is larger than 20 MB. Is it the right file?")
@@ -182,6 +182,6 @@ def _first_bad_line(path: Path, encoding: str) -> int:
                 line += good.count("\n")
                 if bad:
                     break
-        except UnicodeError:  # "utf-16" refuses a stream with no mark outright
+        except UnicodeError:  # "utf-16" refuses a stream that has no byte-order mark
             pass
     return line

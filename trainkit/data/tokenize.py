@@ -10,7 +10,7 @@ from trainkit.base.errors import InputError
 from trainkit.data.text import BREAK
 from trainkit.data.tokenizer import Ids, Tokenizer
 
-SPAN = 8192  # characters that the library is handed at once, roughly
+SPAN = 8192  # roughly how many characters go to `tokenizers` as one text
 LOOK_BACK = 64  # characters of the span before, tokenized again so that a span does not look like the start of a text
 BATCH = 1 << 17  # characters tokenized in one parallel call
 
@@ -76,9 +76,9 @@ def _encode_spans(batch: list[tuple[str, str]], tokenizer: Tokenizer, what: str)
 
 def bpe_sample(pieces: Iterable[str], characters: int) -> list[str]:
     """What BPE learns from: the whole stream or, if its `characters` are too many, spans from all over it."""
-    draws = random.Random(0)
-    sample = [span.removesuffix(BREAK) for span in spans(pieces) if draws.random() * characters < SAMPLE_CHARACTERS]
-    sample.sort(key=lambda _: draws.random())
+    rng = random.Random(0)
+    sample = [span.removesuffix(BREAK) for span in spans(pieces) if rng.random() * characters < SAMPLE_CHARACTERS]
+    sample.sort(key=lambda _: rng.random())
     seen: set[str] = set()
     distinct_bytes = 0
     for number, span in enumerate(sample):

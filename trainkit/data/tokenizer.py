@@ -62,14 +62,14 @@ class Tokenizer:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
 
     def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text that `ids` add to `prompt`, as it comes. A character split over tokens waits until it is whole."""
+        """The text that `ids` add to `prompt`, streamed. A character split over tokens is yielded once complete."""
         detokenizer = Detokenizer(self, prompt)
         yield from filter(None, map(detokenizer.add, ids))
         if rest := detokenizer.rest():
             yield rest
 
     def look_up(self, text: str, what: str) -> Ids | None:
-        """Ids by table, for tokenizers of single characters or bytes: a hundred times faster. None for the others."""
+        """Ids by lookup table, for tokenizers of single characters or bytes: 100 times faster. None for the others."""
         if self._table is None:
             return None
         unit, table = self._table
@@ -106,22 +106,22 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._tokenizer, self._pending = tokenizer, list[int]()
-        # The stream would take a prompt that ends in U+FFFD for unfinished, and give all of it as new text.
+        # The stream would treat a prompt that ends in U+FFFD as incomplete, and return all of it as new text.
         self._stream = decoders.DecodeStream([] if tokenizer.decode(prompt).endswith("\ufffd") else prompt)
 
     def add(self, token: int) -> str:
-        """Nothing, while a character is split over tokens and not yet whole."""
+        """The new text. It is empty while a character that is split over tokens is incomplete."""
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer.backend, token)
-        except Exception:  # bytes that are not UTF-8 changed text that was already given. It has no narrower class.
+        except Exception:  # invalid UTF-8 changed text that was already returned; there is no narrower class
             text, self._stream = self.rest(), decoders.DecodeStream([token])
         if text is not None:
             self._pending.clear()
         return text or ""
 
     def rest(self) -> str:
-        """At the end: the tokens that never made a whole character."""
+        """The text of the final tokens that never formed a complete character."""
         return self._tokenizer.decode(self._pending)
 
 
@@ -134,14 +134,14 @@ def _end_token(backend: tokenizers.Tokenizer) -> int | None:
     return next((added[token] for token in END_TOKENS if token in added), None)
 
 
-def _finished(backend: tokenizers.Tokenizer, may_grow: bool = True) -> str:
-    """As it is stored: nothing padded, cut, added or left to chance. End-of-text comes last if there is none."""
+def _to_definition(backend: tokenizers.Tokenizer, add_end_token: bool = True) -> str:
+    """The stored form: no padding, truncation, post-processor or dropout. End-of-text is appended if missing."""
     backend.no_padding()
     backend.no_truncation()
     backend.post_processor = None
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None
-    if may_grow and _end_token(backend) is None:
+    if add_end_token and _end_token(backend) is None:
         backend.add_special_tokens([END_OF_TEXT])
     return str(backend.to_str())
 
@@ -151,15 +151,15 @@ def char_definition(characters: Iterable[str]) -> str:
     vocabulary = {character: number for number, character in enumerate(sorted(characters))}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
     backend.decoder = decoders.Fuse()
-    return _finished(backend)
+    return _to_definition(backend)
 
 
 def byte_definition() -> str:
     """A token's id is its byte. Byte-level files spell a printable byte as itself, and the others from U+0100 up."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    stand_ins = iter(range(0x100, 0x200))
-    vocabulary = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
-    return _finished(_byte_level(models.BPE(vocabulary, []), split_words=False))
+    substitutes = iter(range(0x100, 0x200))
+    vocabulary = {chr(byte if byte in printable else next(substitutes)): byte for byte in range(256)}
+    return _to_definition(_byte_level(models.BPE(vocabulary, []), split_words=False))
 
 
 def bpe_definition(texts: Iterable[str], vocab_size: int) -> str:
@@ -167,7 +167,7 @@ def bpe_definition(texts: Iterable[str], vocab_size: int) -> str:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=vocab_size - 1, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(texts, trainer)
-    return _finished(backend)
+    return _to_definition(backend)
 
 
 def _byte_level(model: models.Model, split_words: bool) -> tokenizers.Tokenizer:
@@ -192,7 +192,7 @@ def named_definition(name: str) -> str:
     path = path / FILE if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"data.tokenizer: there is no file at {path}.")
-    return _finished(_read(path))
+    return _to_definition(_read(path))
 
 
 def pretrained_definition(path: Path) -> tuple[str, list[int]]:
@@ -201,7 +201,7 @@ def pretrained_definition(path: Path) -> tuple[str, list[int]]:
     backend.no_padding()
     marked = backend.encode([backend.id_to_token(min(backend.get_vocab().values()))], is_pretokenized=True)
     added = itertools.takewhile(lambda pair: pair[1] is None, zip(marked.ids, marked.sequence_ids, strict=True))
-    return _finished(backend, may_grow=False), [token for token, _ in added]
+    return _to_definition(backend, add_end_token=False), [token for token, _ in added]
 
 
 def _read(path: Path) -> tokenizers.Tokenizer:
@@ -228,4 +228,4 @@ def _from_hub(name: str) -> Path:
         ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"The Hub gives no {FILE} for {name!r} ({cause}). {kinds}") from None
+        raise InputError(f"The Hub has no {FILE} for {name!r} ({cause}). {kinds}") from None

@@ -53,7 +53,9 @@ def new_experiment(config: Config, runs: PathLike | None = None) -> Experiment:
 def reopened_experiment(run: RunFolder, inputs: Inputs) -> Experiment:
     experiment = build_experiment(inputs)
     if (experiment.binding, experiment.prepared.revision) != (run.store.binding, run.manifest["data"]["revision"]):
-        raise InputError(f"The data of {run.id} no longer gives the examples that it was trained on. Start a new run.")
+        raise InputError(
+            f"The data of {run.id} no longer produces the examples that it was trained on. Start a new run."
+        )
     return experiment
 
 

@@ -23,12 +23,12 @@ from trainkit.runs.folder import RunFolder
 from trainkit.tasks import KINDS, task_kind
 from trainkit.tasks.kind import TaskKind
 from trainkit.tasks.loaded import LoadedModel
-from trainkit.training.evaluate import Sums, added, eval_subset, evaluate, remainder
+from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
 
-_FOR_OUTSIDE = ("model.context", "data.encoding", "device", "train.micro_batch", "train.threads")
+_EXTERNAL_MODEL_KEYS = ("model.context", "data.encoding", "device", "train.micro_batch", "train.threads")
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,10 @@ def evaluate_model(
         loaded = load(folder, checkpoint, device=str(runtime.device), trust_code=trust_code)
         loaded.info["weights_sha256"] = sha256_file(folder / WEIGHTS)
     else:
-        if odd := overridden(overrides, {}).keys() - set(_FOR_OUTSIDE):
-            raise InputError(f"{min(odd)} does not apply to {name}. These do: {', '.join(_FOR_OUTSIDE)}.")
+        if unsupported := overridden(overrides, {}).keys() - set(_EXTERNAL_MODEL_KEYS):
+            raise InputError(
+                f"{min(unsupported)} does not apply to {name}. These do: {', '.join(_EXTERNAL_MODEL_KEYS)}."
+            )
         config = load_config({"model": {"pretrained": name}, "train": {"micro_batch": 2}}, overrides)
         runtime, stored = Runtime.choose(config, Ranks()), open_model(name, revision_of(checkpoint), None)
         loaded = load_stored(stored, runtime.device)
@@ -100,10 +102,10 @@ def _report(
 ) -> dict[str, Any]:
     sums: Sums = {}
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
-        # In the two parts that the last step scored, so that the figure is the same to its last digit.
-        for examples in (eval_subset(task, config.train), remainder(task, config.train)):
+        # In the same two parts as at the run's last step, so that the metrics match to the last digit.
+        for examples in (eval_subset(task, config.train), eval_remainder(task, config.train)):
             if len(examples):
-                sums = added(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
+                sums = add_sums(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
         details = kind.report(task, loaded.model)
     return {
         **loaded.origin(),

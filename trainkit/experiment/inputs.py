@@ -29,7 +29,7 @@ class Inputs:
     data: Dataset | None  # None: the task brings its own
     code: Code | None
     base: "Weights | None" = None  # the pretrained weights, unless a checkpoint will replace them all
-    chooses_objective: bool = False  # a run or a pretrained model has made that choice already
+    chooses_objective: bool = False  # False if the config, a run or a pretrained model has fixed it
 
 
 def new_inputs(config: Config, runs: PathLike | None = None, with_code: bool = True) -> Inputs:
@@ -51,16 +51,16 @@ def new_inputs(config: Config, runs: PathLike | None = None, with_code: bool = T
 def inputs_of(
     run: RunFolder,
     config: Config,
-    just_named: Collection[str] = (),
+    overridden_keys: Collection[str] = (),
     refuse_edits: bool = True,
     checkpoint: Checkpoint | None = None,
     from_start: bool = False,
 ) -> Inputs:
     """What a run was started on, with the tokenizer or the labels of `checkpoint` if one is given.
 
-    `from_start` is for training it again from its first step. `just_named` and `refuse_edits` are for `sources_of`.
+    `from_start` is for training it again from step 0. `overridden_keys` and `refuse_edits` are for `sources_of`.
     """
-    sources, base = sources_of(run, config.data, just_named, refuse_edits), None
+    sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
     if config.model.pretrained and (from_start or config.model.is_partial or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 

@@ -93,8 +93,8 @@ def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device
 def _build(
     config: Config, info: dict[str, Any], code: Code | None, base: Weights | None, trained: Path | None
 ) -> tuple[nn.Module, Task]:
-    """The model in evaluation mode, with the tensors of the file `trained` over those of `base`; and its task."""
-    if trained and not base and not code:  # a built-in model is filled straight from the file, with no initialisation
+    """The model in evaluation mode, and its task. Tensors in the file `trained` replace those of `base`."""
+    if trained and not base and not code:  # a built-in model is loaded straight from the file, with no initialisation
         base, trained = Weights.in_files(trained), None
     task = task_kind(config.task_kind).without_data(
         config, code, lambda: make_model(config.model, info["shapes"], code, base)

@@ -11,7 +11,7 @@ _COPIES = {"adamw": 3, "muon": 2, "sgd": 2}
 
 
 def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
-    """Bytes on each rank, beyond what the imports take."""
+    """Bytes on each rank, not counting imported libraries."""
     train, ranks = experiment.config.train, runtime.ranks.size
     state = 4 * (experiment.size.parameters + experiment.trainable * _COPIES[experiment.config.optim.kind])
     examples = min(-(-train.batch // ranks), train.rows_at_once)
@@ -22,7 +22,7 @@ def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
 
 
 def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime, copies: int) -> None:
-    """Only what clearly cannot: the figure for activations is rough, so half of it is counted."""
+    """Refuse only clear cases: the estimate of activations is rough, so half of it is counted."""
     parameters = units.count(experiment.size.parameters)
     need, have = expected_memory(experiment, runtime), total_memory_bytes(runtime.device)
     if need["state_bytes"] > have:

@@ -18,9 +18,8 @@ def make_model(config: ModelConfig, shapes: Shapes, code: Code | None, base: Wei
     """Built-in or the user's own, with the weights of `base` if there are any, and with its adapters."""
     if code:
         model = code.call(config.args, shapes, "model.args")
-        return (
-            with_adapters(model, config) if isinstance(model, nn.Module) else model
-        )  # `check_model` refuses anything else
+        # `check_model` refuses a result that is not a module.
+        return with_adapters(model, config) if isinstance(model, nn.Module) else model
     if not family_of(config).size:  # the others are refused earlier, by `refuse_what_cannot_fit`
         _refuse_if_too_large(meta_model(config, shapes))
     return with_adapters(
@@ -28,8 +27,8 @@ def make_model(config: ModelConfig, shapes: Shapes, code: Code | None, base: Wei
     )
 
 
-def _refuse_if_too_large(blank: nn.Module) -> None:
-    count, memory = sum(one.numel() for one in blank.parameters()), total_memory_bytes(torch.device("cpu"))
+def _refuse_if_too_large(model: nn.Module) -> None:
+    count, memory = sum(one.numel() for one in model.parameters()), total_memory_bytes(torch.device("cpu"))
     if 4 * count > memory:
         raise InputError(
             f"A model of {units.count(count)} parameters needs {units.size(4 * count)}, and this machine has "

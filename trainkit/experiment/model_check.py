@@ -11,7 +11,7 @@ from trainkit.training.task import Task
 
 
 def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[ModelSize, int]:
-    """Its size, and how many of its parameters train. `output_shape` is what it should return for one example."""
+    """The model's size and trainable parameter count. `output_shape` is its expected output for one example."""
     seed_all(0)
     model = task.build_model()
     if not isinstance(model, nn.Module):
@@ -33,12 +33,12 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
         loss = task.loss(model, batch)
     if not (isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[0], Tensor) and loss[0].ndim == 0):
         raise InputError(
-            "The task's `loss` should return (sum, count): the loss summed to one number, and over how many."
+            "The task's `loss` should return (sum, count): the summed loss as a scalar, and the number of targets."
         )
     with torch.no_grad():
         if not {"loss", "count"} <= task.measure(model, task.val_batch([0, task.val_size - 1])).keys():
             raise InputError('The task\'s `measure` should return sums that include "loss" and "count".')
-    activations = sum(size for place, size in saved.items() if place not in weights) // 2
+    activations = sum(size for address, size in saved.items() if address not in weights) // 2
     return ModelSize(sum(one.numel() for one in model.parameters()), activations), trainable_count(model)
 
 
@@ -48,7 +48,8 @@ def _check_output(model: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> N
     if not isinstance(output, Tensor) or output.shape != (2, *shape):
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(
-            f"For inputs of shape {tuple(inputs.shape)} the model should return logits {(2, *shape)}, and gave {found}."
+            f"For inputs of shape {tuple(inputs.shape)} the model should return logits {(2, *shape)}, "
+            f"but returned {found}."
         )
     if len(shape) == 2:  # a language model
         altered = torch.cat([inputs[:, :-1], (inputs[:, -1:] + 1) % shape[1]], dim=1)

@@ -24,7 +24,7 @@ class PlainExport:
 
 
 def plain_config(config: Config, info: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's code is named by its place within the export, and nothing else holds a path of the run's."""
+    """A user's code is named by its path inside the export. No other path from the run is stored."""
     stored: dict[str, Any] = {"schema": SCHEMA, "step": info["step"]}
     if config.task:
         return stored | {"task": _in_export(config.task), "args": config.args}

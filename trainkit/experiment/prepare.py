@@ -9,7 +9,7 @@ from trainkit.experiment.inputs import new_inputs
 
 
 def prepare(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Download, check and convert the data ahead of a run, and say what came of it."""
+    """Download, check and convert the data ahead of a run, and return a summary."""
     inputs = new_inputs(load_config(config, overrides), with_code=False)
     if inputs.data is None:
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")

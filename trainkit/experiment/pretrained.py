@@ -6,7 +6,7 @@ from typing import Any
 
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.config.load import load_config
-from trainkit.config.model import TUNING, ModelConfig
+from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
 from trainkit.config.schema import Config, objectives_for
 from trainkit.data.cache import cached
 from trainkit.experiment.plain_export import read_plain_export
@@ -20,8 +20,8 @@ from trainkit.runs.locate import PathLike
 from trainkit.tasks import KINDS
 from trainkit.training.tensors import write_tensors
 
-USUAL_CONTEXT = 512
-_FREE = ("context", "dropout")  # of a pretrained transformer's keys
+DEFAULT_CONTEXT = 512
+_OVERRIDABLE = ("context", "dropout")  # the keys of a pretrained transformer that a config may change
 
 
 def open_model(name: str, revision: str | None, runs: PathLike | None) -> StoredModel:
@@ -44,13 +44,13 @@ def open_model(name: str, revision: str | None, runs: PathLike | None) -> Stored
 
 
 def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
-    """A generation that has been checked."""
+    """The model in a checkpoint whose hashes have been verified."""
     info = checkpoint.info()
     config, weights = load_config(info["config"]), Weights.in_files(checkpoint.path / WEIGHTS)
     if config.code:
         raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
     if config.model.is_partial:
-        weights = base_of(run, load_config(run.config).model).under(weights, config.model)
+        weights = base_of(run, load_config(run.config).model).merged_with(weights, config.model)
     assets = read_assets(checkpoint.path)
     return StoredModel(str(run.path), checkpoint.name, config.model, info["shapes"], weights, assets, config.task_kind)
 
@@ -82,10 +82,13 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
     if given.get("sha256", base.weights.sha256) != base.weights.sha256:
         raise InputError(f"{base.name} has the SHA-256 {base.weights.sha256}, not model.sha256. Correct one of them.")
     network = network_of(base)
-    for key in given.keys() - {*TUNING, *(_FREE if family_of(base.config).splits_into_layers else ["dropout"])}:
+    overridable = _OVERRIDABLE if family_of(base.config).splits_into_layers else ["dropout"]
+    for key in given.keys() - {*FINE_TUNING_KEYS, *overridable}:
         if given[key] != network.get(key):
             raise InputError(f"model.{key} is {given[key]}, and {base.name} has {network.get(key)}. Remove the key.")
-    load_config({"model": network | {key: given[key] for key in _FREE if key in given}})  # the context has to fit
+    load_config(
+        {"model": network | {key: given[key] for key in _OVERRIDABLE if key in given}}
+    )  # the context has to fit
     origin = {"pretrained": base.name, "revision": base.revision, "sha256": base.weights.sha256}
     return load_config(config.to_dict() | {"model": network | given | origin, "objective": objective}), base
 
@@ -106,7 +109,7 @@ def network_of(model: StoredModel) -> dict[str, Any]:
     config = model.config
     network = {key: value for key, value in config.network().items() if key not in ("zero_init", "he_init")}
     if family_of(config).splits_into_layers:
-        network |= {"positions": config.longest, "context": min(config.longest, USUAL_CONTEXT)}
+        network |= {"positions": config.longest, "context": min(config.longest, DEFAULT_CONTEXT)}
         network["vocab_size"] = model.shapes["vocab_size"]
     return network | {"dropout": 0.0}
 

@@ -51,9 +51,11 @@ def open_trained(
     def may_fit(run: RunFolder) -> bool:
         return command in KINDS[task_kind_of(run.config)].optional_commands and bool(run.store.lineage())
 
-    has_sure_fit = name is not None or any(run.kind != "script" and fits(run) for run in reversed(list_runs(runs)))
+    has_definite_match = name is not None or any(
+        run.kind != "script" and fits(run) for run in reversed(list_runs(runs))
+    )
     wanted = f"run that `{command}` applies to" if command else "run with a checkpoint"
-    run = open_run(name, runs, trust_code, fits if has_sure_fit else may_fit, wanted)
+    run = open_run(name, runs, trust_code, fits if has_definite_match else may_fit, wanted)
     if command:
         check_applies(command, task_kind_of(run.config), run.id)
     return run
@@ -94,5 +96,5 @@ def refuse_going_back(config: Config, checkpoint: Checkpoint | None) -> None:
     if checkpoint and config.last_step < checkpoint.step:
         raise InputError(
             f"{'federated.rounds' if config.federated else 'train.steps'} is {config.last_step:,}, and the run is "
-            f"already at step {checkpoint.step:,}. Give more, or go back first with `trainkit rollback --to STEP`."
+            f"already at step {checkpoint.step:,}. Raise it, or roll back first with `trainkit rollback --to STEP`."
         )

@@ -1,4 +1,4 @@
-"""What a run remembers of its data: each file's hash and, when they are small, the files themselves."""
+"""What a run records of its data: each file's hash and, when they are small, the files themselves."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -18,7 +18,7 @@ COPY_BELOW = 10_000_000  # bytes
 
 
 class DataChanged(InputError):
-    """What lies where a run's data lay is other data."""
+    """The files at a run's data path are not the ones that it was started on."""
 
 
 def summary(sources: Sources) -> dict[str, Any]:
@@ -41,11 +41,11 @@ def source_copies(sources: Sources) -> dict[str, Path | bytes]:
     return kept
 
 
-def sources_of(run: RunFolder, data: DataConfig, just_named: Collection[str], refuse_edits: bool) -> Sources:
+def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str], refuse_edits: bool) -> Sources:
     """The data that the run was started on, wherever it is now.
 
-    The run's own copy stands in for data that has gone, and for data that was edited unless `refuse_edits`.
-    It never stands in for the keys in `just_named`, which the user has this moment pointed somewhere.
+    The run's own copy replaces data that is missing, and data that was edited unless `refuse_edits`.
+    The copy is never used for the keys in `overridden_keys`, which the user has overridden in this command.
     """
     if not (recorded := _recorded(run)):  # its task brings its own data
         return {}
@@ -57,9 +57,9 @@ def sources_of(run: RunFolder, data: DataConfig, just_named: Collection[str], re
     sources = {}
     for key, copy in recorded.items():
         location = where.get(key, data.path)
-        may_use_copy = f"data.{key}" not in just_named and all(file.path.is_file() for file in copy)
+        may_use_copy = f"data.{key}" not in overridden_keys and all(file.path.is_file() for file in copy)
         is_local = location is not None and not is_url(location)
-        if location and is_local and not is_present(location) and f"data.{key}" not in just_named:
+        if location and is_local and not is_present(location) and f"data.{key}" not in overridden_keys:
             problem = f"{location} is gone"
         elif is_local or not may_use_copy:
             sources[key] = gather(location, key, data.sha256 if key == "path" and not is_local else None)
@@ -69,7 +69,7 @@ def sources_of(run: RunFolder, data: DataConfig, just_named: Collection[str], re
             if refuse_edits or not may_use_copy:
                 own = copy[0].path if len(copy) == 1 else run.path / "data" / key
                 fix = (
-                    f"go on with the run's own copy: data.{key}={own}"
+                    f"continue with the run's own copy: data.{key}={own}"
                     if own.exists()
                     else f"give the original: data.{key}=PATH"
                 )

@@ -1,4 +1,4 @@
-"""Exporting a run's checkpoint. The folder appears whole, or not at all."""
+"""Exporting a run's checkpoint. The folder is written atomically."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
 
-# Unless one is asked for, the first that can hold the model is used.
+# Default: the first format that supports the model.
 FORMATS = {"transformers": transformers.FORMAT, "plain": plain.FORMAT, "peft": peft.FORMAT}
 
 
@@ -46,7 +46,7 @@ def export(
             chosen.write(Source(folder, found, config, dtype, target), scratch)
             (scratch / "README.md").write_bytes(model_card(folder.manifest, found, chosen).encode())
             if target.exists():
-                target.rmdir()  # Windows renames no folder onto another
+                target.rmdir()  # Windows cannot rename a folder onto an existing one
         return found.result()
 
     result = folder.store.read(checkpoint, write)

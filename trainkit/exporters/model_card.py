@@ -62,19 +62,19 @@ def _as_text(text: str) -> str:
 
 
 def _as_code(value: object) -> str:
-    """For a table's cell."""
+    """Inline code, for a table cell."""
     text = escape_controls(str(value)).replace("|", r"\|")
     ticks = _backticks_for(text, 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def _backticks_for(text: str, fewest: int) -> str:
-    """More than any run of them in the text."""
+    """A fence of more backticks than the text has in a row."""
     return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _without_paths(value: Any) -> Any:
-    """Of an absolute path or a URL, at any depth, only the file's name is left."""
+    """Reduce every absolute path or URL, at any depth, to its file name."""
     if isinstance(value, dict):
         return {_without_paths(key): _without_paths(inner) for key, inner in value.items()}
     if isinstance(value, list):

@@ -32,9 +32,9 @@ class Source:
 
 @dataclass(frozen=True)
 class ExportFormat:
-    # It fills a folder, then reads it back and raises if that is not the model.
+    # Writes the folder, then reads it back and raises if it differs from the checkpoint.
     write: Callable[[Source, Path], None]
-    refusal: Callable[[Config], str | None]  # why it cannot hold this model, if it cannot
+    refusal: Callable[[Config], str | None]  # why the format does not support this model, or None
     usage: str  # Python that loads the export from `folder`
     dtypes: tuple[str, ...] = ("float32",)
     card_header: dict[str, str] = field(default_factory=dict)  # for the Hub
@@ -45,7 +45,7 @@ def check_written(written: Mapping[str, Tensor], expected: Mapping[str, Tensor],
         tensor = written.get(name)
         if tensor is None or not torch.equal(tensor, expected[name].to(tensor.dtype)):
             raise TrainkitError(
-                f"The exported {name} is not the checkpoint's, so nothing was exported. Check the disk."
+                f"The exported {name} differs from the checkpoint's, so nothing was exported. Check the disk."
             )
         if tensor.dtype == torch.float16 and not tensor.isfinite().all():
             raise InputError(f"{name} has values too large for float16. Use --dtype bfloat16 or float32.")

@@ -33,15 +33,15 @@ def write_model(folder: Path, model: StoredModel, dtype: str) -> None:
         "suppress_tokens": prompting.never or None,
     }
     (folder / stored.GENERATION).write_bytes(json_bytes(generation))
-    wanted = untied(named_tensors(meta_model(from_hugging_face(config, model.name), model.shapes)))
-    _write_shards(folder, model.weights, wanted, getattr(torch, dtype))
+    expected = untied(named_tensors(meta_model(from_hugging_face(config, model.name), model.shapes)))
+    _write_shards(folder, model.weights, expected, getattr(torch, dtype))
     write_tokenizer(folder, model)
     written = Weights.in_files(*(folder / file for file in stored.weight_files(folder, model.name)))
-    check_written(written, model.weights, wanted.keys() & model.weights.keys())
+    check_written(written, model.weights, expected.keys() & model.weights.keys())
 
 
 def write_tokenizer(folder: Path, model: StoredModel) -> None:
-    """The generic class takes tokenizer.json as it is. A family's own class would rebuild it in its own way."""
+    """The generic class takes tokenizer.json as it is. A model-specific class would rebuild it in its own way."""
     own, prompting = model.tokenizer, model.prompting
     if prompting.prefix:
         first = [(own.backend.id_to_token(token), token) for token in prompting.prefix]
@@ -61,12 +61,12 @@ def write_tokenizer(folder: Path, model: StoredModel) -> None:
         (folder / stored.TEMPLATE).write_bytes(prompting.chat_template.encode())
 
 
-def _write_shards(folder: Path, weights: Weights, wanted: dict[str, Tensor], dtype: torch.dtype) -> None:
-    sizes = {name: tensor.numel() * dtype.itemsize for name, tensor in wanted.items()}
-    groups, files = list(_groups(sizes)), dict[str, str]()
+def _write_shards(folder: Path, weights: Weights, expected: dict[str, Tensor], dtype: torch.dtype) -> None:
+    sizes = {name: tensor.numel() * dtype.itemsize for name, tensor in expected.items()}
+    groups, files = list(_shard_groups(sizes)), dict[str, str]()
     for number, names in enumerate(groups, start=1):
         file = stored.WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        shard = {name: weights[name] if name in weights else torch.zeros(wanted[name].shape) for name in names}
+        shard = {name: weights[name] if name in weights else torch.zeros(expected[name].shape) for name in names}
         write_tensors(folder / file, {name: tensor.to(dtype) for name, tensor in shard.items()})
         files |= dict.fromkeys(names, file)
     if len(groups) > 1:
@@ -74,7 +74,7 @@ def _write_shards(folder: Path, weights: Weights, wanted: dict[str, Tensor], dty
         (folder / stored.INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
+def _shard_groups(sizes: dict[str, int]) -> Iterator[list[str]]:
     group, total = list[str](), 0
     for name, size in sizes.items():
         if group and total + size > SHARD_BYTES:

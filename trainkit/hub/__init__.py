@@ -1,1 +1,1 @@
-"""Pretrained models in, and exports out, in Hugging Face's formats."""
+"""Downloading and reading pretrained models in Hugging Face's formats."""

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face Hub into its cache. The weights come only once the config is accepted."""
+"""Fetching a model from the Hugging Face Hub into its cache. The config is checked before any weights are fetched."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ def from_hub(name: str, revision: str | None) -> StoredModel:
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    """A commit never changes, so one that is here whole needs no network."""
+    """A commit never changes, so one that is fully cached needs no network."""
     if not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
         return None
     try:
@@ -39,7 +39,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
         raise InputError(f"{name} is gated. Accept its terms on the Hub, then set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise InputError(
-            f"There is no run or folder {name}, and the Hub has no such model{f' at {revision}' * bool(revision)}. "
+            f"There is no run or folder {name}, and the Hub has no such model{f' at {revision}' if revision else ''}. "
             "For a private one, set HF_TOKEN."
         ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:

@@ -17,7 +17,7 @@ def from_hugging_face(given: Json, name: str) -> ModelConfig:
     known = formats[kinds[model_type]]
     refuse_others(given, "architectures", known.classes[model_type], name)
     if "AutoModelForCausalLM" in str(given.get("auto_map")):
-        raise InputError(f"{name} has an auto_map, so it is defined by code of its own, which trainkit does not run.")
+        raise InputError(f"{name} has an auto_map, so it needs custom code, which trainkit does not run.")
     keys = known.read_config(given, name) | {"kind": kinds[model_type], "context": 1}
     try:
         return load_config({"model": keys}).model

@@ -1,4 +1,4 @@
-"""A model as it lies on a disk, whether in a run or in a Hugging Face folder, and reading the latter."""
+"""`StoredModel`, a model on disk in a run or a Hugging Face folder, and the reader for Hugging Face folders."""
 
 import json
 import re
@@ -23,13 +23,13 @@ CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", 
 WEIGHTS, INDEX, TEMPLATE = "model.safetensors", "model.safetensors.index.json", "chat_template.jinja"
 SMALL_FILES = [CONFIG, GENERATION, tokenizer.FILE, TOKENIZER_CONFIG, "special_tokens_map.json", TEMPLATE, INDEX]
 
-_DERIVED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")  # old files hold masks and angles
+_DERIVED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")  # buffers that old files include
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    name: str  # a Hub name, or a folder's whole path
-    revision: str | None  # the Hub's commit, or the run's generation
+    name: str  # a Hub name, or a folder's absolute path
+    revision: str | None  # the Hub's commit, or the name of the run's checkpoint
     config: ModelConfig
     shapes: dict[str, Any]
     weights: Weights  # with any adapters merged in
@@ -59,7 +59,7 @@ def weight_files(folder: Path, name: str) -> list[str]:
     listed = _json(folder / INDEX).get("weight_map")
     names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
     if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", one) for one in names):
-        raise InputError(f"The {INDEX} of {name} should list the safetensors files that lie beside it.")
+        raise InputError(f"The {INDEX} of {name} should list the safetensors files in the same folder.")
     return names
 
 
@@ -69,15 +69,23 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
         if not path.is_file():
             raise InputError(
                 f"{name} has no {path.name}. trainkit reads safetensors and tokenizer.json, and never a pickle. "
-                "Load it in transformers, and write it anew with save_pretrained."
+                "Load it in transformers, and save it again with save_pretrained."
             )
-    shapes, weights = {"vocab_size": config.vocab_size or 0}, _under_our_names(Weights.in_files(*paths), config)
-    if odd := next((one for one in weights.places.values() if one.dtype not in ("F32", "F16", "BF16")), None):
-        raise InputError(f"{name} has {odd.name} as {odd.dtype}. trainkit reads float32, float16 and bfloat16.")
-    table = format_of(config).embedding
-    head = weights.places.pop("lm_head.weight", None) if config.tie_embeddings else None
-    if head and weights.places.setdefault(table, head) != head and not torch.equal(head.read(), weights[table]):
-        weights.places["lm_head.weight"], config.tie_embeddings = head, False  # as transformers does
+    shapes, weights = {"vocab_size": config.vocab_size or 0}, _with_our_names(Weights.in_files(*paths), config)
+    if unsupported := next(
+        (one for one in weights.locations.values() if one.dtype not in ("F32", "F16", "BF16")), None
+    ):
+        raise InputError(
+            f"{name} has {unsupported.name} as {unsupported.dtype}. trainkit reads float32, float16 and bfloat16."
+        )
+    embedding = format_of(config).embedding
+    head = weights.locations.pop("lm_head.weight", None) if config.tie_embeddings else None
+    if (
+        head
+        and weights.locations.setdefault(embedding, head) != head
+        and not torch.equal(head.read(), weights[embedding])
+    ):
+        weights.locations["lm_head.weight"], config.tie_embeddings = head, False  # as transformers does
     if mismatch := weights.mismatch(meta_model(config, shapes)):
         raise InputError(f"The weights of {name} do not fit its {CONFIG}. Tensors {mismatch}.")
     definition, prefix = tokenizer.pretrained_definition(folder / tokenizer.FILE)
@@ -87,11 +95,11 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
     return StoredModel(name, revision, config, shapes, weights, assets)
 
 
-def _under_our_names(weights: Weights, config: ModelConfig) -> Weights:
-    """A model that was saved without its head lacks the first part of each name."""
+def _with_our_names(weights: Weights, config: ModelConfig) -> Weights:
+    """Add the prefix, such as `model.`, that is missing from the names of a model saved without its head."""
     trunk = format_of(config).trunk
-    kept = {name: place for name, place in weights.places.items() if not _DERIVED.fullmatch(name)}
-    return replace(weights, places={n if n.startswith((trunk, "lm_head.")) else trunk + n: kept[n] for n in kept})
+    kept = {name: location for name, location in weights.locations.items() if not _DERIVED.fullmatch(name)}
+    return replace(weights, locations={n if n.startswith((trunk, "lm_head.")) else trunk + n: kept[n] for n in kept})
 
 
 def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:
@@ -102,8 +110,8 @@ def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:
         listed = value if isinstance(value := generation.get(key), list) else [value]
         return [token for token in listed if type(token) is int and 0 <= token < own.vocab_size]
 
-    spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    special = {key: value for key, value in spelt.items() if key.endswith("_token") and isinstance(value, str)}
+    contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    special = {key: value for key, value in contents.items() if key.endswith("_token") and isinstance(value, str)}
     end, never = own.backend.token_to_id(special.get("eos_token", "")), ids("suppress_tokens")
     stops = [token for token in dict.fromkeys([*ids("eos_token_id"), end]) if token is not None and token not in never]
     template = settings.get("chat_template")
@@ -120,5 +128,5 @@ def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:
 
 def _json(path: Path) -> dict[str, Any]:
     settings = json_object(small_text(path), str(path)) if path.is_file() else {}
-    checked_text(json.dumps(settings, ensure_ascii=False), path.name, str(path))  # JSON can spell half a character
+    checked_text(json.dumps(settings, ensure_ascii=False), path.name, str(path))  # JSON can escape a lone surrogate
     return settings

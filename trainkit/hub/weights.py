@@ -24,95 +24,97 @@ M = TypeVar("M", bound=nn.Module)
 @dataclass(frozen=True)
 class TensorLocation:
     file: Path
-    name: str  # as that file has it
+    name: str  # in that file
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it: F32, BF16
 
     def read(self) -> Tensor:
-        """A copy. The tensor itself would keep the whole file mapped, and Windows reserves memory for each mapping."""
-        with _opened(self.file) as file:
+        """A copy. A mapped tensor would keep the whole file mapped, and Windows reserves memory for each mapping."""
+        with _open_file(self.file) as file:
             tensor: Tensor = file.get_tensor(self.name)
             return tensor.clone()
 
 
 @dataclass(frozen=True)
 class Weights(Mapping[str, Tensor]):
-    places: dict[str, TensorLocation]
-    changes: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # what adapters add, by tensor
+    locations: dict[str, TensorLocation]
+    deltas: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # LoRA's update, by tensor name
     adapter_files: tuple[Path, ...] = ()
 
     @staticmethod
     def in_files(*paths: Path) -> "Weights":
-        places = {}
+        locations = {}
         for path in paths:
-            with _opened(path) as file:
+            with _open_file(path) as file:
                 for name in file.keys():  # noqa: SIM118 (no dict)
                     part = file.get_slice(name)
-                    places[name] = TensorLocation(path, name, tuple(part.get_shape()), part.get_dtype())
-        return Weights(places)
+                    locations[name] = TensorLocation(path, name, tuple(part.get_shape()), part.get_dtype())
+        return Weights(locations)
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self.places[name].read()
-        return tensor.float() + self.changes[name]() if name in self.changes else tensor
+        tensor = self.locations[name].read()
+        return tensor.float() + self.deltas[name]() if name in self.deltas else tensor
 
     def __contains__(self, name: object) -> bool:
-        return name in self.places
+        return name in self.locations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
+        return iter(self.locations)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.locations)
 
     @property
     def files(self) -> list[Path]:
-        return sorted({*(place.file for place in self.places.values()), *self.adapter_files})
+        return sorted({*(location.file for location in self.locations.values()), *self.adapter_files})
 
     @cached_property
     def sha256(self) -> str:
-        """Of the files. For a single one, its own."""
+        """One hash of all the files. For a single file, that file's hash."""
         hashes = [sha256_file(path) for path in self.files]
         return hashes[0] if len(hashes) == 1 else sha256_json(hashes)
 
-    def under(self, trained: "Weights", config: ModelConfig) -> "Weights":
+    def merged_with(self, trained: "Weights", config: ModelConfig) -> "Weights":
         """These weights after fine-tuning: with the tensors that were `trained`, and the adapters merged in."""
         scale, stored_as = config.lora.scale if config.lora else 0, family_of(config).hugging_face
 
-        def change(layer: str) -> Callable[[], Tensor]:
-            def product() -> Tensor:
+        def delta(layer: str) -> Callable[[], Tensor]:
+            def compute() -> Tensor:
                 merged = trained[layer + UP] @ trained[layer + DOWN] * scale
                 return merged.T if stored_as and stored_as.is_transposed else merged
 
-            return product
+            return compute
 
         layers = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)]
-        plain = {name: place for name, place in trained.places.items() if not name.endswith((DOWN, UP))}
-        return Weights(self.places | plain, {f"{one}weight": change(one) for one in layers}, tuple(trained.files))
+        plain = {name: location for name, location in trained.locations.items() if not name.endswith((DOWN, UP))}
+        return Weights(self.locations | plain, {f"{one}weight": delta(one) for one in layers}, tuple(trained.files))
 
     def mismatch(self, model: nn.Module) -> Mismatch:
-        return Mismatch.between(untied(named_tensors(model)), {name: one.shape for name, one in self.places.items()})
+        return Mismatch.between(untied(named_tensors(model)), {name: one.shape for name, one in self.locations.items()})
 
 
-def load_weights(weights: Weights, blank: M) -> M:
-    """A blank model with all its tensors, in float32 on the CPU."""
-    if mismatch := weights.mismatch(blank):
+def load_weights(weights: Weights, model: M) -> M:
+    """Load all the tensors of a meta-device model, in float32 on the CPU."""
+    if mismatch := weights.mismatch(model):
         raise InputError(f"{weights.files[0]} does not fit the model. Tensors {mismatch}.")
-    fill(blank, ((name, weights[name]) for name in weights), torch.device("cpu"), torch.float32)
-    return blank
+    load_parameters(model, ((name, weights[name]) for name in weights), torch.device("cpu"), torch.float32)
+    return model
 
 
-def fill(blank: nn.Module, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype) -> None:
-    """Give some of a blank model's parameters their values. Those that are tied stay so."""
+def load_parameters(
+    model: nn.Module, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype
+) -> None:
+    """Load some parameters of a meta-device model. Tied parameters stay tied."""
     for name, tensor in tensors:
-        torch.utils.swap_tensors(blank.get_parameter(name), nn.Parameter(tensor.to(device, dtype)))
+        torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(tensor.to(device, dtype)))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_file(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file
     except safetensors.SafetensorError as error:
         raise InputError(
-            f"{path} is not a sound safetensors file ({error}). Fetch it again; in a git clone, with `git lfs pull`."
+            f"{path} is not a valid safetensors file ({error}). Fetch it again; in a git clone, with `git lfs pull`."
         ) from None

@@ -1,1 +1,1 @@
-"""Starting, resuming and opening runs: what the commands and the notebook functions call."""
+"""Starting and resuming runs: what the commands and the notebook functions call."""

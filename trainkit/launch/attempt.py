@@ -1,4 +1,4 @@
-"""One attempt at a run: from a generation, or from nothing, until it finishes, pauses or fails."""
+"""One attempt at a run: from a checkpoint, or from scratch, until it finishes, pauses or fails."""
 
 import json
 import re
@@ -34,7 +34,7 @@ from trainkit.training.step import Trainer, fresh_model
 
 
 class Attempt:
-    """Making one checks all that can be checked, and writes nothing."""
+    """The constructor validates everything that it can, and writes nothing."""
 
     def __init__(
         self, experiment: Experiment, ranks: Ranks, checkpoint: Checkpoint | None, stop_at: int | None
@@ -44,7 +44,7 @@ class Attempt:
         self.first_step = checkpoint.step if checkpoint else 0
         if stop_at is not None and stop_at <= self.first_step:
             raise InputError(
-                f"--stop-at should be after step {self.first_step:,}, where the run stands, not {stop_at:,}."
+                f"--stop-at should be after step {self.first_step:,}, the run's current step, not {stop_at:,}."
             )
         if self.config.train.batch < ranks.size:
             raise InputError(
@@ -67,7 +67,7 @@ class Attempt:
             self.model = fresh_model(experiment.task, self.config.seed)
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
-        """Every rank runs this. Gives whether the run is finished, and the signal that stopped it, if one did."""
+        """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
         trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
         state = restore(trainer, self.checkpoint) if self.checkpoint else State()
         logger = RunLogger(trainer, run, self.experiment.assets, signals, state, saved=self.checkpoint is not None)
@@ -83,7 +83,7 @@ class Attempt:
         return {"kind": "train"}
 
     def lead(self, run: RunWriter, rendezvous: Rendezvous, signals: StopSignals, overrides: dict[str, Any]) -> Result:
-        """Rank 0's part: record the attempt, gather the other ranks, train, and record the end."""
+        """Rank 0's part: record the attempt, connect the other ranks, train, and record the end."""
         try:
             checkpointing.begin_attempt(
                 run, self.config, self.runtime, self.checkpoint, overrides, torchrun=under_torchrun()
@@ -98,12 +98,12 @@ class Attempt:
                 run.events = run.hold(Events(run.dir, self.first_step))
             with self.runtime.applied(), ExitStack() as group:
                 if self.runtime.ranks.size > 1:
-                    store = group.enter_context(rendezvous.assembled(self._plan(run), run.dir))
+                    store = group.enter_context(rendezvous.start_ranks(self._plan(run), run.dir))
                     group.enter_context(self.runtime.ranks.connected(store, self.runtime.device))
                 finished, signal = self.train(run, signals)
             self._finish(run, "completed" if finished else "paused")
         except Exception as error:
-            if (message := _plain_cause(error)) is None:
+            if (message := _failure_message(error)) is None:
                 raise
             record(f"error: {message}")
             run.fail(message, diverged=isinstance(error, Diverged))
@@ -147,15 +147,17 @@ class Attempt:
         run.finish(state, **metrics | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
 
 
-def _plain_cause(error: Exception) -> str | None:
-    """Words for a failure that is not a bug."""
+def _failure_message(error: Exception) -> str | None:
+    """The message for an expected failure, or None for a bug."""
     if isinstance(error, TrainkitError):
         return str(error)
     if isinstance(error, OSError):
         return f"{explain(error)} What was saved before is intact, and `trainkit resume` continues from it."
-    is_exhausted = re.search("(allocate|out of|not enough) memory", str(error))  # mps and the CPU have no class for it
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or is_exhausted:
-        return "Out of memory. Resume with a lower train.micro_batch, which leaves the batch as it is."
+    is_out_of_memory = re.search(
+        "(allocate|out of|not enough) memory", str(error)
+    )  # mps and the CPU have no class for it
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or is_out_of_memory:
+        return "Out of memory. Resume with a lower train.micro_batch, which does not change the batch size."
     if "deterministic implementation" in str(error):
         return (
             f"{str(error).partition(', but')[0]}. Resume with train.deterministic=false, which gives up exact resume."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainkit.base import console
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.base.process import leave, tune_allocator, when_parent_goes
+from trainkit.base.process import exit_fast, on_stdin_closed, tune_allocator
 from trainkit.base.signals import StopSignals
 from trainkit.launch.rendezvous import PLAN, PLAN_WAIT, torchrun_store
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def follow(store: "Store | None" = None) -> int:
-    """Take part in the run, and give this process's exit status. What all ranks know, rank 0 alone reports."""
+    """Train as one rank, and return the exit status. Only rank 0 reports errors that all ranks see."""
     console.mute()
     with StopSignals() as signals:
         from trainkit.training.logger import Diverged
@@ -25,7 +25,7 @@ def follow(store: "Store | None" = None) -> int:
 
         ranks = Ranks.from_environment()
         try:
-            with ranks.noticing_loss():
+            with ranks.detecting_lost_ranks():
                 store = store or torchrun_store()
                 store.wait([PLAN], PLAN_WAIT)
                 plan = json.loads(store.get(PLAN))
@@ -60,15 +60,15 @@ def _train(plan: dict[str, Any], store: "Store", signals: StopSignals) -> None:
         attempt.train(None, signals)
 
 
-def _leave_with_rank_0() -> None:
+def _exit_with_rank_0() -> None:
     os.write(2, f"error: rank {os.environ['RANK']}: rank 0 has died. `trainkit resume` continues the run.\n".encode())
     os._exit(1)
 
 
 if __name__ == "__main__":
-    when_parent_goes(_leave_with_rank_0)
-    with StopSignals():  # a scheduler signals every process, and rank 0 will pass the word on
+    on_stdin_closed(_exit_with_rank_0)
+    with StopSignals():  # a scheduler signals every process, and rank 0 tells the others to stop
         import torch.distributed
 
         tune_allocator()
-        leave(follow(torch.distributed.FileStore(sys.argv[1], -1)))
+        exit_fast(follow(torch.distributed.FileStore(sys.argv[1], -1)))

@@ -20,13 +20,13 @@ from trainkit.training.ranks import Ranks
 
 
 class LocalJobAttempt(Attempt):
-    """An attempt whose steps are rounds, played by volunteers in this process."""
+    """An attempt whose steps are rounds, trained by simulated volunteers in this process."""
 
     def __init__(
         self, experiment: Experiment, ranks: Ranks, checkpoint: Checkpoint | None, stop_at: int | None
     ) -> None:
         if ranks.size > 1:
-            raise InputError("A job's local volunteers take turns in one process. Leave out --nproc, or torchrun.")
+            raise InputError("A job's local volunteers take turns in one process. Run it without --nproc or torchrun.")
         super().__init__(experiment, ranks, checkpoint, stop_at)
         self._setup = job_setup(experiment, self.runtime)
 
@@ -52,7 +52,7 @@ class LocalJobAttempt(Attempt):
 
         with Progress("round", job.rules.rounds, job.job_state.round) as progress, suppress(Interrupted):
             while not job.is_done and job.job_state.round != self.stop_at:
-                simulation.play_round(progress, check_in)
+                simulation.run_round(progress, check_in)
                 state = job.job_state.state
                 progress.update(state.step)
                 job.run.set_status(seconds_left=progress.seconds_left)

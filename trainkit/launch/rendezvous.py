@@ -1,7 +1,7 @@
 """Bringing several ranks together: under torchrun, or as processes started here for `--nproc`.
 
-Either way rank 0 does what a lone process does (it checks the input, and holds the run folder and its lock), and
-then posts a plan in the store. The other ranks wait for the plan and follow it.
+Either way, rank 0 validates the input and owns the run folder and its lock, as a single process does. It then posts
+a plan in the store. The other ranks wait for the plan, and only compute.
 """
 
 import os
@@ -45,7 +45,7 @@ def torchrun_store() -> "Store":
 
 
 class Rendezvous:
-    """Rank 0's hold on the others. If the `with` block ends with no plan posted, torchrun's ranks are sent home."""
+    """Rank 0's handle on the other ranks. If the `with` block ends with no plan posted, torchrun's ranks exit."""
 
     def __init__(self, nproc: int) -> None:
         if not 1 <= nproc <= MAX_RANKS:
@@ -70,8 +70,8 @@ class Rendezvous:
         return Ranks.from_environment() if under_torchrun() else Ranks(0, self._nproc, 0, self._nproc)
 
     @contextmanager
-    def assembled(self, plan: str, run_dir: Path) -> Iterator["Store"]:
-        """Post the plan, and give the store through which the ranks find each other."""
+    def start_ranks(self, plan: str, run_dir: Path) -> Iterator["Store"]:
+        """Post the plan, and yield the store through which the ranks find each other."""
         self._posted = True
         with ExitStack() as stack:
             store = torchrun_store() if under_torchrun() else stack.enter_context(_local_ranks(self._nproc, run_dir))
@@ -81,40 +81,40 @@ class Rendezvous:
 
 @contextmanager
 def _local_ranks(count: int, run_dir: Path) -> Iterator["Store"]:
-    """Start ranks 1 and up. They meet through a file and talk over loopback, so nothing listens on the network."""
+    """Start ranks 1 and up. They use a FileStore and loopback sockets, so nothing listens on the network."""
     import torch.distributed as dist
 
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if sys.platform != "win32" else ():
         os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
-    meeting_place = files.scratch_path(run_dir / "ranks")
+    store_file = files.scratch_path(run_dir / "ranks")
     followers: list[subprocess.Popen[bytes]] = []
-    over = threading.Event()
+    done = threading.Event()
     try:
         for rank in range(1, count):
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-            environment = os.environ | {name: str(value) for name, value in place.items()}
-            command = [sys.executable, "-m", "trainkit.launch.follower", str(meeting_place)]
+            variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+            environment = os.environ | {name: str(value) for name, value in variables.items()}
+            command = [sys.executable, "-m", "trainkit.launch.follower", str(store_file)]
             # A follower's stdin closes when this process dies. In a session of its own, Ctrl-C reaches only rank 0.
             followers.append(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment, start_new_session=True)
             )
-        threading.Thread(target=_watch, args=(followers, over), daemon=True).start()
-        yield dist.FileStore(str(meeting_place), -1)
+        threading.Thread(target=_watch, args=(followers, done), daemon=True).start()
+        yield dist.FileStore(str(store_file), -1)
         for follower in followers:
             with suppress(subprocess.TimeoutExpired):
                 follower.wait(GRACE)
     finally:
-        over.set()
+        done.set()
         for follower in followers:
             follower.kill()
             follower.communicate()
-        meeting_place.unlink(missing_ok=True)
+        store_file.unlink(missing_ok=True)
 
 
-def _watch(followers: list[subprocess.Popen[bytes]], over: threading.Event) -> None:
-    """gloo reports a dead peer at once. NCCL, and the first rendezvous, would wait for it, so this ends the wait."""
-    while not over.wait(0.5):
+def _watch(followers: list[subprocess.Popen[bytes]], done: threading.Event) -> None:
+    """Exit if a rank dies. gloo reports that at once, but NCCL and the first rendezvous would keep waiting."""
+    while not done.wait(0.5):
         dead = [rank for rank, follower in enumerate(followers, start=1) if follower.poll()]
-        if dead and not over.wait(GRACE):
+        if dead and not done.wait(GRACE):
             say(f"error: Rank {dead[0]} has died. The last checkpoint is safe: `trainkit resume` continues from it.")
             os._exit(1)

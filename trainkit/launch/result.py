@@ -15,20 +15,20 @@ class Result:
     step: int = 0
     val_loss: float | None = None
     weights_sha256: str | None = None
-    figures: dict[str, Any] = field(default_factory=dict)  # the others of the latest evaluation, and its `val_step`
+    figures: dict[str, Any] = field(default_factory=dict)  # the latest evaluation's other metrics, and `val_step`
     signal: int = 0  # the signal that paused the run, if one did
 
     @staticmethod
     def of(run_dir: Path, signal: int = 0) -> "Result":
-        """Read from the disk, so it tells of nothing that a crash could take back."""
+        """Read from disk, so it reports only what would survive a crash."""
         run = RunFolder(run_dir)
         current = run.store.current()
-        figures = current.result() if current else {}
-        main = {name: figures.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in figures}
-        return Result(run_dir, run.state, **main, figures=figures, signal=signal)
+        metrics = current.result() if current else {}
+        main = {name: metrics.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in metrics}
+        return Result(run_dir, run.state, **main, figures=metrics, signal=signal)
 
     def __fspath__(self) -> str:
-        """A result can stand wherever a run's folder can."""
+        """A result can be passed wherever a run's folder is expected."""
         return str(self.run_dir)
 
     def to_dict(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Result:
 
 
 class RunFailed(TrainkitError):
-    """A run had started, and failed. `result` tells of its last checkpoint."""
+    """A run had started, and failed. `result` describes its last checkpoint."""
 
     def __init__(self, message: str, result: Result) -> None:
         super().__init__(message)

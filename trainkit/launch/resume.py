@@ -1,4 +1,4 @@
-"""Continuing a run from its newest sound generation."""
+"""Continuing a run from its newest intact checkpoint."""
 
 import os
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def resume(
     nproc: int = 1,
     trust_code: bool = False,
 ) -> Result:
-    """What `trainkit resume` does. `run` may be a mirror's address; left out, it is the newest that can go on."""
+    """What `trainkit resume` does. `run` may be a mirror's address. Default: the newest run that can continue."""
     leave_if_follower()
     with Rendezvous(nproc) as rendezvous:
         if run is not None and is_mirror(os.fspath(run)):
@@ -39,15 +39,15 @@ def resume(
         extends = bool(
             {"train.steps", "train.epochs", "train.patience", "federated.rounds"} & overridden(overrides, {}).keys()
         )
-        over = ("running", "damaged") if extends else ("running", "damaged", "completed")
+        excluded = ("running", "damaged") if extends else ("running", "damaged", "completed")
         wanted = "run that is not running" if extends else "unfinished run"
-        folder = open_run(run, runs, trust_code, lambda run: run.can_resume and run.state not in over, wanted)
+        folder = open_run(run, runs, trust_code, lambda run: run.can_resume and run.state not in excluded, wanted)
         if folder.kind == "learner":
             raise InputError(
-                f"{folder.id} is a learner, which goes on with new samples: trainkit learn {folder.id} FILE"
+                f"{folder.id} is a learner, which continues from new samples: trainkit learn {folder.id} FILE"
             )
-        handed = _handed_to_coordinator(folder, overrides, stop_at) if folder.manifest.get("hosted") else None
-        return handed or continue_run(folder, overrides, rendezvous, stop_at)
+        result = _resume_on_coordinator(folder, overrides, stop_at) if folder.manifest.get("hosted") else None
+        return result or continue_run(folder, overrides, rendezvous, stop_at)
 
 
 def continue_run(
@@ -87,13 +87,13 @@ def continue_run(
 
 
 def _is_complete(run: RunFolder, checkpoint: Checkpoint | None) -> bool:
-    """Not if its last checkpoint was damaged, and an earlier one has taken its place."""
+    """False if its last checkpoint was damaged, and an earlier one has replaced it."""
     is_last = checkpoint is not None and checkpoint.result().items() <= run.manifest.items()
     return run.state == "completed" and is_last
 
 
-def _handed_to_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | None) -> Result | None:
-    """A job that a coordinator holds goes on there."""
+def _resume_on_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | None) -> Result | None:
+    """Ask the coordinator that hosts the job to resume it. None if no coordinator is running."""
     resolved = config_for(run, overrides).to_dict()  # paths are the caller's, so they are resolved here
     if stop_at is not None and is_locked(run.path):
         raise InputError("--stop-at is not for a job that a coordinator holds. Give federated.rounds=N, or pause it.")
@@ -101,7 +101,8 @@ def _handed_to_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | 
         console.say(f"A coordinator holds {run.id}, and its volunteers train it. It is {answer['status']}.")
         return Result.of(run.path)
     console.say(
-        f"note   No coordinator runs, so local volunteers go on. For real ones: trainkit serve coordinator {run.id}"
+        f"note   No coordinator is running, so local volunteers train. "
+        f"For real ones:  trainkit serve coordinator {run.id}"
     )
     return None
 
@@ -112,8 +113,8 @@ def _say_if_inexact(earlier: Mapping[str, Any], now: dict[str, Any]) -> None:
     ]
     if differences:
         console.say(
-            f"note   This attempt computes differently ({', '.join(differences)}). Training goes on, "
-            "but its weights will not be bit for bit those of an unbroken run."
+            f"note   This attempt computes differently ({', '.join(differences)}). Training continues, "
+            "but its weights will not match an uninterrupted run's bit for bit."
         )
     elif now["device"] == "mps":
-        console.say("note   An Apple GPU adds in a varying order, so no two runs on it agree bit for bit. A CPU's do.")
+        console.say("note   An Apple GPU sums in a varying order, so its runs never match bit for bit. CPU runs do.")

@@ -1,6 +1,6 @@
-"""Starting a run. All that can be refused is refused before its folder is made.
+"""Starting a run. All validation happens before its folder is made.
 
-Imports stand inside functions here so that a bad config, and then bad data, is refused before torch is imported.
+Imports are inside functions here so that a bad config, and then bad data, is refused before torch is imported.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The Llama and Qwen3 layout: RMSNorm, rotary positions, a gated MLP, grouped heads, and QK-norm as a switch.
+"""The Llama and Qwen3 layout: RMSNorm, rotary embeddings, a gated MLP, grouped-query attention, and optional QK-norm.
 
 Parameters have Hugging Face's names and shapes. B is the batch, T the time, W the width and D the head size.
 """
@@ -32,8 +32,8 @@ class Linear(nn.Linear):
         return kernels.linear(input, self.weight, self.bias)
 
 
-def together(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    """Several projections of one input: in one product, if they are all plain."""
+def fused_projections(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+    """Several projections of one input: in one matmul, if none has a bias or an adapter."""
     weights: list[Any] = [layer.weight for layer in layers if isinstance(layer, Linear) and layer.bias is None]
     return kernels.linears(x, *weights) if len(weights) == len(layers) else [layer(x) for layer in layers]
 
@@ -51,14 +51,14 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.head_size, config.epsilon) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
-        projected = together(x, self.q_proj, self.k_proj, self.v_proj)
+        projected = fused_projections(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.view(*x.shape[:2], -1, self.head_size) for part in projected)  # each (B, T, heads, D)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache:
             k, v = cache.extend(self.layer, k, v)
-        mixed = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        attended = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
+        return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -69,7 +69,7 @@ class MLP(nn.Module):
         self.down_proj = Linear(config.mlp_width, config.width, config.has_bias("mlp"))
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = together(x, self.gate_proj, self.up_proj)
+        gate, up = fused_projections(x, self.gate_proj, self.up_proj)
         return self.down_proj(F.silu(gate) * up)
 
 
@@ -83,10 +83,10 @@ class Block(nn.Module):
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
-        x = x + self._dropped(self.self_attn(self.input_layernorm(x), cos, sin, cache))
-        return x + self._dropped(self.mlp(self.post_attention_layernorm(x)))
+        x = x + self._dropout(self.self_attn(self.input_layernorm(x), cos, sin, cache))
+        return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
 
-    def _dropped(self, x: Tensor) -> Tensor:
+    def _dropout(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training else x
 
 
@@ -117,7 +117,7 @@ class Decoder(Transformer):
     def embed(self, tokens: Tensor, start: int) -> Tensor:
         return self.model.embed_tokens(tokens)
 
-    def for_blocks(self, start: int, count: int) -> tuple[Tensor, ...]:
+    def position_inputs(self, start: int, count: int) -> tuple[Tensor, ...]:
         return self.model.rotary(start, count)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -125,9 +125,9 @@ class Decoder(Transformer):
 
 
 def _initial_std(name: str, inputs: int, config: ModelConfig) -> float:
-    writes_to_stream = "o_proj" in name or "down_proj" in name
-    if not config.zero_init:  # GPT-2's rule: the stream's variance should not grow with depth
-        return 0.02 / math.sqrt(2 * config.layers) if writes_to_stream else 0.02
-    if writes_to_stream or "lm_head" in name:
+    is_residual_output = "o_proj" in name or "down_proj" in name
+    if not config.zero_init:  # GPT-2's rule: the residual stream's variance should not grow with depth
+        return 0.02 / math.sqrt(2 * config.layers) if is_residual_output else 0.02
+    if is_residual_output or "lm_head" in name:
         return 0.0
     return 0.5 if "embed_tokens" in name else 1 / math.sqrt(inputs)

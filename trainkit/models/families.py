@@ -59,13 +59,13 @@ def build_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
 
 
 def meta_model(config: ModelConfig, shapes: Shapes) -> nn.Module:
-    """The model with no memory behind its parameters, until they are filled from a file."""
+    """The model on the meta device: its parameters have no memory until they are loaded from a file."""
     with torch.device("meta"), _Uninitialised():
         return build_model(config, shapes)
 
 
 class _Uninitialised(TorchFunctionMode):
-    """Drawing random numbers on the meta device imports the compiler, which takes seconds."""
+    """Skips weight initialisation, which on the meta device imports the compiler and takes seconds."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__module__", None) == "torch.nn.init":

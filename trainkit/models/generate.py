@@ -1,4 +1,4 @@
-"""Drawing tokens from a language model."""
+"""Sampling tokens from a language model."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,8 +17,8 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
-    frequency_penalty: float = 0.0  # taken off a token's logit for each time that it has been drawn
-    presence_penalty: float = 0.0  # and once, if it has been
+    frequency_penalty: float = 0.0  # subtracted from a token's logit for each time that it has been sampled
+    presence_penalty: float = 0.0  # subtracted once, if it has been sampled at all
     bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -31,27 +31,27 @@ class Sampling:
 
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The distribution to draw from, for logits (batch, vocabulary) and a temperature above 0."""
+    """The distribution to sample from, for logits (batch, vocabulary) and a temperature above 0."""
     logits = logits.double()
     logits = (logits - logits.amax(-1, keepdim=True)) / sampling.temperature
     if sampling.top_k and sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
     if sampling.top_p < 1:
         ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
-        beyond = ordered.cumsum(-1) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
-        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
+        outside_nucleus = ordered.cumsum(-1) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
+        logits = logits.masked_fill(outside_nucleus.scatter(-1, order, outside_nucleus), -math.inf)
     return logits.softmax(-1)
 
 
 class Sampler:
-    """It has a generator of its own, so sampling disturbs no training, and no other request."""
+    """Samples with its own RNG, so it affects neither training nor other requests."""
 
-    def __init__(self, sampling: Sampling, never: Sequence[int] = ()) -> None:
-        self._sampling, self._bias = sampling, {**sampling.bias, **dict.fromkeys(never, -math.inf)}
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
+        self._sampling, self._bias = sampling, {**sampling.bias, **dict.fromkeys(suppressed, -math.inf)}
         self._generator = torch.Generator().manual_seed(sampling.seed % 2**63)
         self._counts = torch.zeros(())
 
-    def draw(self, logits: Tensor) -> Tensor:
+    def sample(self, logits: Tensor) -> Tensor:
         """Tokens (batch, 1) on the CPU, for logits (batch, vocabulary)."""
         logits, sampling = logits.float().cpu(), self._sampling
         for token, bias in self._bias.items():
@@ -59,9 +59,9 @@ class Sampler:
         if is_penalised := bool(sampling.frequency_penalty or sampling.presence_penalty):
             logits = logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * (self._counts > 0)
         if sampling.temperature:
-            # A race between exponential clocks. With one lot on the running sum, rounding would often change the token.
-            times = torch.rand(logits.shape, dtype=torch.float64, generator=self._generator).log_().neg_()
-            tokens = (probabilities(logits, sampling) / times).argmax(-1, keepdim=True)
+            # Gumbel-max sampling, as argmax(p / Exp(1)). With an inverse CDF, rounding would often change the token.
+            noise = torch.rand(logits.shape, dtype=torch.float64, generator=self._generator).log_().neg_()
+            tokens = (probabilities(logits, sampling) / noise).argmax(-1, keepdim=True)
         else:
             tokens = logits.argmax(-1, keepdim=True)
         if is_penalised:
@@ -71,18 +71,18 @@ class Sampler:
 
 @torch.no_grad()
 def generate(
-    model: nn.Module, prompts: Tensor, count: int, context: int, sampling: Sampling, never: Sequence[int] = ()
+    model: nn.Module, prompts: Tensor, count: int, context: int, sampling: Sampling, suppressed: Sequence[int] = ()
 ) -> Iterator[Tensor]:
-    """Yield `count` tokens for each of `prompts` (batch, time), one column at a time, none of them in `never`.
+    """Yield `count` tokens for each of `prompts` (batch, time), one column at a time, never one in `suppressed`.
 
-    Each is drawn given the last `context` tokens. Once the text outgrows the context, every position shifts at
-    every step, so the cache is filled afresh each time.
+    Each is conditioned on the last `context` tokens. Once the text is longer than that, every position shifts at
+    every step, so the cache is rebuilt each time.
     """
-    sampler, window = Sampler(sampling, never), prompts[:, -context:]
+    sampler, window = Sampler(sampling, suppressed), prompts[:, -context:]
     cache = KVCache(min(context, window.shape[1] + count))
     for _ in range(count):
         logits = model(window[:, cache.length :], cache) if getattr(model, "takes_cache", False) else model(window)
-        tokens = sampler.draw(logits[:, -1])
+        tokens = sampler.sample(logits[:, -1])
         yield tokens[:, 0]
         window = torch.cat([window, tokens.to(window.device)], dim=1)
         if window.shape[1] > context:

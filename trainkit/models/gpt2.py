@@ -18,9 +18,10 @@ from trainkit.models.transformer import Transformer
 class Projection(nn.Module):
     """A linear layer whose weight is (inputs, outputs), as GPT-2's checkpoints store it."""
 
-    def __init__(self, inputs: int, outputs: int, config: ModelConfig, writes_to_stream: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, config: ModelConfig, is_residual_output: bool = False) -> None:
         super().__init__()
-        std = 0.02 / math.sqrt(2 * config.layers) if writes_to_stream else 0.02  # so variance does not grow with depth
+        # Scaled so that the residual stream's variance does not grow with depth.
+        std = 0.02 / math.sqrt(2 * config.layers) if is_residual_output else 0.02
         self.weight = nn.Parameter(nn.init.normal_(torch.empty(inputs, outputs), std=std))
         self.bias = nn.Parameter(torch.zeros(outputs)) if config.bias else None
 
@@ -33,22 +34,22 @@ class Attention(nn.Module):
         super().__init__()
         self.layer, self.heads, self.dropout = layer, config.heads, config.dropout
         self.c_attn = Projection(config.width, 3 * config.width, config)
-        self.c_proj = Projection(config.width, config.width, config, writes_to_stream=True)
+        self.c_proj = Projection(config.width, config.width, config, is_residual_output=True)
 
     def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
         projected = self.c_attn(x).unflatten(2, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in projected.unbind(2))  # each (B, heads, T, D)
         if cache:
             k, v = cache.extend(self.layer, k, v)
-        mixed = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
-        return self.c_proj(mixed.transpose(1, 2).flatten(2))
+        attended = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
+        return self.c_proj(attended.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.c_fc = Projection(config.width, config.mlp_width, config)
-        self.c_proj = Projection(config.mlp_width, config.width, config, writes_to_stream=True)
+        self.c_proj = Projection(config.mlp_width, config.width, config, is_residual_output=True)
         self.approximation = "tanh" if config.gelu == "tanh" else "none"
 
     def forward(self, x: Tensor) -> Tensor:

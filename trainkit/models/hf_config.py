@@ -41,7 +41,7 @@ _DECODER = _SHARED | {
     "head_size": "head_dim",
 }
 
-# What transformers takes for a key that a config leaves out, where ours would differ.
+# transformers' defaults for keys that a config omits, where they differ from ours.
 _DEFAULTS: dict[str, Json] = {
     "gpt2": {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257},
     "llama": {"max_position_embeddings": 2048},
@@ -50,7 +50,7 @@ _DEFAULTS: dict[str, Json] = {
 }
 _GELUS = {"gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 
-# Options that change what a model computes, and the values with which they change nothing. Left out, they do not.
+# Options that change what a model computes, with the values that we support. An absent option is always accepted.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "hidden_act": ("silu", "swish"),
@@ -92,7 +92,7 @@ def _renamed(given: Json, keys: dict[str, str], name: str) -> Json:
     theirs = _DEFAULTS[given["model_type"]] | given
     for key in ("layers", "heads", "width", "positions", "vocab_size"):
         if not isinstance(theirs.get(keys[key]), int):
-            raise InputError(f"The config.json of {name} gives no whole number for {keys[key]}.")
+            raise InputError(f"The config.json of {name} has no integer for {keys[key]}.")
     return {key: theirs.get(their_key) for key, their_key in keys.items()}
 
 
@@ -111,7 +111,7 @@ def _refuse_unsupported(given: Json, name: str) -> None:
     for key, supported in _SUPPORTED.items():
         if given.get(key) is not None and given[key] not in supported:
             choices = f"Supported: {', '.join(map(str, supported))}." if supported else "Use the model without it."
-            raise InputError(f"{name} has {key}: {given[key]!r:.80}, which trainkit does not compute. {choices}")
+            raise InputError(f"{name} has {key}: {given[key]!r:.80}, which trainkit does not support. {choices}")
     refuse_others(given, "layer_types", "full_attention", name)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trainkit.base.devices import cpu_features
 
-# torch sends float32 products to MKL, which keeps AVX-512 for Intel's CPUs. Convolutions go to oneDNN, which does not.
+# torch runs float32 matmuls in MKL, which uses AVX-512 only on Intel CPUs. Convolutions run in oneDNN, which uses it
+# on AMD's too.
 CONVOLUTION_IS_FASTER = "AMD" in str(cpu_features().get("cpu_name")) and bool(cpu_features().get("avx512_f"))
 CONVOLUTION_FROM = 1 << 26  # multiplications; below it, setting up the convolution costs more than it saves
 
@@ -25,14 +26,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linears(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """Several projections of one input. With many rows, one wide product repays the copying of the weights."""
+    """Several projections of one input. With many rows, one wide matmul saves more than joining the weights costs."""
     if x.numel() < x.shape[-1] ** 2:
         return tuple(linear(x, weight) for weight in weights)
     return tuple(linear(x, torch.cat(weights)).split([len(weight) for weight in weights], dim=-1))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In the weight's precision, whatever `x` comes in."""
+    """Computed in the weight's dtype, whatever the dtype of `x`."""
     x = x if x.dtype == weight.dtype else x.to(weight.dtype)
     if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         return _RMSNorm.apply(x.contiguous(), weight, eps)  # type: ignore[no-untyped-call]
@@ -40,7 +41,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """On the CPU torch has a fused kernel for LayerNorm's backward pass, and none for RMSNorm's. This borrows it."""
+    """On the CPU torch has a fused kernel for LayerNorm's backward pass, and none for RMSNorm's. This reuses it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -55,12 +56,12 @@ class _RMSNorm(torch.autograd.Function):
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
         )
-        # With a mean of zero, the two norms differ only in the term that LayerNorm takes off for its centring.
+        # With a mean of zero, the two norms differ only in the term that LayerNorm subtracts for its centring.
         return grad_x.add_((grad @ weight).unsqueeze_(-1).mul_(scale), alpha=1 / len(weight)), grad_weight, None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """Causal attention over (batch, heads, time, head size), by a flash kernel. The queries are the keys' last."""
+    """Causal attention over (batch, heads, time, head size), by a flash kernel. The queries are the last positions."""
     queries, keys = q.shape[2], k.shape[2]
     mask = None
     if 1 < queries < keys:

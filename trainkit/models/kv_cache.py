@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class KVCache:
-    """Room for `capacity` positions. A model's forward pass extends it in each layer, then advances `length`."""
+    """Holds up to `capacity` positions. A model's forward pass extends it in each layer, then advances `length`."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -12,7 +12,7 @@ class KVCache:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each (batch, heads, capacity, head size)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values, and give them after the earlier ones."""
+        """Store a layer's new keys and values, and return all of that layer's so far."""
         batch, heads, time, head_size = keys.shape
         if layer not in self._layers:
             shape = batch, heads, self.capacity, head_size

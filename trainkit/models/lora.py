@@ -1,4 +1,4 @@
-"""Which parameters train: those that some patterns name, and LoRA adapters."""
+"""Which parameters train: those that match `model.trainable`, and LoRA adapters."""
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
 
 
 class LoRALinear(nn.Module):
-    """A linear layer plus a product of two thin matrices, which starts at zero. Its tensors keep their names."""
+    """A linear layer plus a low-rank update, which starts at zero. Its tensors keep their names."""
 
     def __init__(self, layer: nn.Linear | Projection, lora: Lora) -> None:
         super().__init__()
@@ -32,12 +32,12 @@ class LoRALinear(nn.Module):
 
 
 def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
-    """The model with its adapters, and with all that should not train frozen."""
+    """The model with its adapters, and with every parameter frozen that should not train."""
     if config.lora or config.trainable:
         train_only(model, config.trainable or [], "model.trainable")
     if config.lora:
         layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Projection)}
-        layers.pop("lm_head", None)  # it is often the embedding as well, and then no change to it alone can be merged
+        layers.pop("lm_head", None)  # it is often tied to the embedding, and then its adapter could not be merged
         chosen = matching(layers, config.lora.targets or ["*"], "model.lora.targets")
         for name in (name for name in layers if name in chosen):
             model.set_submodule(name, LoRALinear(layers[name], config.lora))
@@ -52,7 +52,7 @@ def train_only(model: nn.Module, patterns: Sequence[str], what: str) -> None:
 
 
 def matching(names: Collection[str], patterns: Sequence[str], what: str) -> set[str]:
-    """A pattern may have `*`, `?` and `[...]`, and stands for any whole parts of a dotted name."""
+    """A pattern may have `*`, `?` and `[...]`, and matches one or more whole components of a dotted name."""
     found: set[str] = set()
     for pattern in patterns:
         if not (matched := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}):

@@ -26,7 +26,7 @@ def mlp(config: ModelConfig, input_shape: Sequence[int], outputs: int) -> nn.Seq
 
 
 class WindowMLP(nn.Module):
-    """A language model that sees the last few tokens, as one-hot vectors end to end."""
+    """A language model that sees the last few tokens, as concatenated one-hot vectors."""
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class WindowMLP(nn.Module):
         self.mlp = mlp(config, (config.context, vocab_size), vocab_size)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Logits (B, 1, vocabulary), for the token after (B, T). Places before the text's start are all zeros."""
+        """Logits (B, 1, vocabulary), for the token after (B, T). Positions before the text's start are all zeros."""
         window = F.pad(tokens, (self.context - tokens.shape[1], 0), value=-1)
         return self.mlp((window[..., None] == torch.arange(self.vocab_size, device=tokens.device)).float())[:, None]
 
@@ -46,7 +46,7 @@ def build_mlp(config: ModelConfig, shapes: Shapes) -> nn.Module:
 
 
 def mlp_widths(config: ModelConfig, shapes: Shapes) -> list[int]:
-    """Of every layer, from the input to the output."""
+    """The width of every layer, from the input to the output."""
     if "vocab_size" in shapes:
         return [config.context * shapes["vocab_size"], *config.hidden, shapes["vocab_size"]]
     return [math.prod(shapes["input_shape"]), *config.hidden, output_size(shapes)]

@@ -8,7 +8,7 @@ from trainkit.models.shapes import Shapes
 
 class ModelSize(NamedTuple):
     parameters: int
-    activations: int  # roughly how many numbers one example keeps for the backward pass
+    activations: int  # roughly how many values one example saves for the backward pass
 
 
 def gpt2_size(config: ModelConfig, shapes: Shapes) -> ModelSize:

@@ -17,21 +17,21 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, cache: KVCache | None = None) -> Tensor:
         """Logits (B, T, vocabulary) for tokens (B, T). With a cache, only the last position's."""
-        x = self.through(self.embed(tokens, cache.length if cache else 0), range(len(self.blocks)), cache)
+        x = self.run_blocks(self.embed(tokens, cache.length if cache else 0), range(len(self.blocks)), cache)
         return self.logits(x[:, -1:] if cache else x)
 
-    def through(self, x: Tensor, span: range, cache: KVCache | None) -> Tensor:
+    def run_blocks(self, x: Tensor, span: range, cache: KVCache | None) -> Tensor:
         """Pass (B, T, W) through some of the blocks, at the positions after those in the cache."""
         start, blocks = cache.length if cache else 0, list(self.blocks)
-        shared = [part.to(x.dtype) for part in self.for_blocks(start, x.shape[1])]
+        shared = [part.to(x.dtype) for part in self.position_inputs(start, x.shape[1])]
         for layer in span:
             x = blocks[layer](x, *shared, cache)
         if cache:
             cache.length = start + x.shape[1]
         return x
 
-    def for_blocks(self, start: int, count: int) -> tuple[Tensor, ...]:
-        """What every block is told of the positions."""
+    def position_inputs(self, start: int, count: int) -> tuple[Tensor, ...]:
+        """The positional arguments that every block takes, such as RoPE's cos and sin."""
         return ()
 
     def embed(self, tokens: Tensor, start: int) -> Tensor:

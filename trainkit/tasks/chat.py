@@ -24,7 +24,7 @@ from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, Ta
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
-ITEMS = 6  # each is written by itself, a token at a time
+ITEMS = 6  # few, because each reply is generated separately, a token at a time
 REPLY = 32  # tokens, at most
 
 
@@ -58,13 +58,14 @@ class ChatTask(Task):
 
     def items(self) -> list[dict[str, Any]]:
         return [
-            {"prompt": self.tokenizer.decode(asked), "reference": self._text(said)} for asked, said in self._firsts()
+            {"prompt": self.tokenizer.decode(prompt_ids), "reference": self._text(reply_ids)}
+            for prompt_ids, reply_ids in self._first_turns()
         ]
 
     def predict(self, model: nn.Module) -> list[Any]:
         device, replies = next(model.parameters()).device, []
-        for asked, _ in self._firsts():
-            prompt = torch.tensor([asked], device=device)
+        for prompt_ids, _ in self._first_turns():
+            prompt = torch.tensor([prompt_ids], device=device)
             columns = generate(model, prompt, REPLY, self.context, Sampling(0), self.prompting.never)
             replies.append(self._text(map(int, columns)))
         return replies
@@ -72,12 +73,15 @@ class ChatTask(Task):
     def _text(self, tokens: Any) -> str:
         return self.tokenizer.decode(itertools.takewhile(lambda one: one not in self.prompting.stop_tokens, tokens))
 
-    def _firsts(self) -> list[tuple[list[int], list[int]]]:
-        """Of some validation examples: the tokens before the first reply, and from there on."""
+    def _first_turns(self) -> list[tuple[list[int], list[int]]]:
+        """For evenly spaced validation examples: the tokens before the first reply, and the start of that reply."""
         examples = (
             self.val.example(index) for index in np.unique(np.linspace(0, len(self.val) - 1, ITEMS).astype(int))
         )
-        return [(ids[: own.argmax()].tolist(), ids[own.argmax() :][:REPLY].tolist()) for ids, own in examples]
+        return [
+            (ids[: is_target.argmax()].tolist(), ids[is_target.argmax() :][:REPLY].tolist())
+            for ids, is_target in examples
+        ]
 
 
 def _padded(chats: Chats, indices: Sequence[int]) -> Batch:

@@ -29,7 +29,7 @@ SAMPLED = 64  # examples of each split that are hashed to recognise the data
 
 class CustomModel(LoadedModel):
     def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
-        """What the task's `predict_file` gives. The override `task=FILE:NAME` takes that method from other code."""
+        """What the task's `predict_file` returns. The override `task=FILE:NAME` takes that method from other code."""
         named = overridden(overrides, {})
         if others := named.keys() - {"task"}:
             raise InputError(f"{min(others)} has no effect here, because a task of your own reads its own files.")
@@ -83,7 +83,7 @@ class CustomKind(TaskKind[None]):
         )
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        """It cannot be made without its data."""
+        """A user's task always loads its data, so this constructs the whole task."""
         assert code
         return _construct(code, config.args)
 
@@ -99,18 +99,18 @@ class CustomKind(TaskKind[None]):
 def _construct(code: Code, arguments: Mapping[str, Any] | None) -> Task:
     if missing := sorted(getattr(code.target, "__abstractmethods__", ())):
         raise InputError(f"{code.spec} does not define {', '.join(missing)}.")
-    seed_all(0)  # not the run's seed: data that it makes up is then the same for all seeds, and they can be compared
+    seed_all(0)  # not the run's seed: synthetic data is then the same for every seed, so runs can be compared
     task = code.call(arguments, {}, "args")
     if not isinstance(task, Task):
-        raise InputError(f"{code.spec} should be a subclass of trainkit.Task, and gave a {type(task).__name__}.")
+        raise InputError(f"{code.spec} should be a subclass of trainkit.Task, but returned a {type(task).__name__}.")
     for name in ("train_size", "val_size"):
         if not isinstance(size := getattr(task, name, None), int) or size < 1:
-            raise InputError(f"{code.spec} should set self.{name} to its number of examples, and has it as {size!r}.")
+            raise InputError(f"{code.spec} should set self.{name} to its number of examples, but it is {size!r}.")
     return task
 
 
 def data_sample_sha256(task: Task) -> str:
-    """A hash of examples from all over both splits, coarse enough that another machine's rounding seldom shows."""
+    """A hash of examples from all over both splits, in bfloat16, so another machine's rounding seldom changes it."""
     train, val = (
         np.unique(np.linspace(0, size - 1, SAMPLED).astype(int)).tolist() for size in (task.train_size, task.val_size)
     )

@@ -1,4 +1,4 @@
-"""What a kind of task must answer."""
+"""`TaskKind`: the interface that each kind of task implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from trainkit.models.shapes import Shapes
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Batch, Task
 
-Data = TypeVar("Data")  # what `data.datasets.read_dataset` gives for it
+Data = TypeVar("Data")  # what `data.datasets.read_dataset` returns for it
 BuildModel = Callable[[Shapes], nn.Module]
 
 
@@ -40,8 +40,8 @@ class PreparedTask:
     facts: dict[str, Any]  # the sizes of the data
     description: str  # the same in words
     label_schema_sha256: str  # of what the model's outputs mean: the tokenizer, or the labels
-    assets: dict[str, bytes] = field(default_factory=dict)  # those, as the files that every checkpoint holds
-    shapes: dict[str, Any] | None = None  # None: the task builds its own model, and gives `model_sha256`
+    assets: dict[str, bytes] = field(default_factory=dict)  # the tokenizer or label files in every checkpoint
+    shapes: dict[str, Any] | None = None  # None: the task builds its own model, and sets `model_sha256`
     model_sha256: str | None = None
     output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
     sharding: Sharding = field(default_factory=Sharding)
@@ -61,7 +61,7 @@ class TaskKind(ABC, Generic[Data]):
 
     @abstractmethod
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        """The task for those who bring their own batches: a volunteer, a learner, or a model that is being loaded."""
+        """The task for callers that supply their own batches: a volunteer, a learner, or `load`."""
 
     def recognises(self, config: Config, sources: Sources) -> bool:
         """Whether `eval --data` should score these files as this kind, for a model that can do several kinds."""

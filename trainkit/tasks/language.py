@@ -48,7 +48,7 @@ class LanguageModel(LoadedModel):
         top_p: float = 1.0,
         seed: int = 0,
     ) -> str:
-        """The continuation of `prompt`: `tokens` tokens, or fewer if the model ends its document."""
+        """The continuation of `prompt`: `tokens` tokens, or fewer if the model generates a stop token."""
         return "".join(self.stream(prompt, tokens, Sampling(temperature, top_k, top_p, seed)))
 
     def chat(
@@ -69,17 +69,17 @@ class LanguageModel(LoadedModel):
         return prompter.encode(prompter.text(listed))
 
     def stream(self, prompt: str | list[int], tokens: int, sampling: Sampling) -> Iterator[str]:
-        """The continuation in pieces. Bad input is refused by this call, and not at the first piece."""
+        """The continuation, streamed. Bad input raises in this call, and not on the first iteration."""
         if tokens < 0:
             raise InputError(f"The number of tokens should be 0 or more, not {tokens}.")
         ids = self.prompting.ids(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
         prompts = torch.tensor([ids], device=self.device)
         columns = generate(self.model, prompts, tokens, self.config.model.longest, sampling, self.prompting.never)
-        drawn = itertools.takewhile(lambda token: token not in self.prompting.stop_tokens, map(int, columns))
-        return self.tokenizer.decode_stream(ids, drawn)
+        sampled = itertools.takewhile(lambda token: token not in self.prompting.stop_tokens, map(int, columns))
+        return self.tokenizer.decode_stream(ids, sampled)
 
     def optimize_for_inference(self) -> Self:
-        """As a served model is, where that applies. Its weights can then no longer be read or trained."""
+        """Apply the inference-only optimisations, if the family has them. The weights become unusable for training."""
         if family_of(self.config).splits_into_layers and not self.config.model.lora:
             optimize_for_inference(self.model)
         return self
@@ -90,7 +90,7 @@ class LanguageModel(LoadedModel):
         return [TensorSpec("inputs", torch.int64, window, tokens), TensorSpec("targets", torch.int64, targets, tokens)]
 
     def example_text(self) -> str:
-        """To show at the end of its run."""
+        """A sample to print at the end of the run."""
         return self.sample(tokens=self.config.train.sample_tokens)
 
 
@@ -100,7 +100,8 @@ def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) 
         raise InputError(f"model.vocab_size is below the tokenizer's {tokenizer.vocab_size:,}. Leave it out.")
     # An MLP has a weight for every token at every position, so it gets no end-of-text token that its text never holds.
     drops_last = family_of(config).mlp_widths and prompting.never == [tokenizer.vocab_size - 1]
-    return {"vocab_size": model.vocab_size or tokenizer.vocab_size - bool(drops_last), "context": model.context}
+    vocab_size = tokenizer.vocab_size - 1 if drops_last else tokenizer.vocab_size
+    return {"vocab_size": model.vocab_size or vocab_size, "context": model.context}
 
 
 def prepared_language_task(
@@ -121,7 +122,7 @@ def prepared_language_task(
 
 
 def loss_ceiling(tokenizer: Tokenizer) -> float:
-    """A hundred times worse than guessing."""
+    """100 times the loss of a uniform guess."""
     return 100 * math.log(tokenizer.vocab_size + 1)
 
 

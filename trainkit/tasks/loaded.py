@@ -33,7 +33,7 @@ class LoadedModel(ABC):
         return next(self.model.parameters()).device
 
     def origin(self) -> dict[str, Any]:
-        """What a command's JSON says of where the model is from."""
+        """The fields of a command's JSON output that say where the model is from."""
         if self.run:
             return {
                 "run_id": self.run.id,
@@ -49,7 +49,7 @@ class LoadedModel(ABC):
         """The tensors of a training batch."""
 
     def encode_targets(self, given: Any) -> Any:
-        """Targets as a user's program gives them to `Learner.train`, made into what the loss takes."""
+        """Convert the targets passed to `Learner.train` into the form that the loss takes."""
         return given
 
     def decode_output(self, output: Any) -> Any:

@@ -17,11 +17,11 @@ class TensorSpec:
 
     name: str
     dtype: torch.dtype
-    shape: tuple[range, ...]  # after the dimension that counts the examples: the sizes that each may have
+    shape: tuple[range, ...]  # the allowed sizes of each dimension after the batch dimension
     values: range | None = None
 
     def checked(self, given: Any) -> Tensor:
-        """A copy, so that the caller may go on using its own."""
+        """Validate `given`, and return a copy, so that the caller can keep using the original."""
         try:
             tensor = given.detach().cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
         except (TypeError, ValueError):
@@ -35,16 +35,18 @@ class TensorSpec:
             or len(sizes) != len(self.shape)
             or not all(map(range.count, self.shape, sizes))
         ):
-            due = ", ".join(["examples", *(str(one[0]) if len(one) == 1 else f"up to {one[-1]}" for one in self.shape)])
-            raise InputError(f"The {self.name} have the shape {tuple(tensor.shape)}, and should have ({due}).")
+            expected = ", ".join(
+                ["examples", *(str(one[0]) if len(one) == 1 else f"up to {one[-1]}" for one in self.shape)]
+            )
+            raise InputError(f"The {self.name} have the shape {tuple(tensor.shape)}, and should have ({expected}).")
         if tensor.is_complex() or (tensor.is_floating_point() and not self.dtype.is_floating_point):
             raise InputError(f"The {self.name} are {tensor.dtype}, and should be {self.dtype}.")
         tensor = tensor.to(self.dtype, copy=True).contiguous()
         if not tensor.isfinite().all():
             raise InputError(f"The {self.name} hold a value that is not finite.")
         counted = tensor[tensor != NO_TARGET] if self.name == "targets" and self.shape else tensor
-        if self.values and len(odd := counted[(counted < 0) | (counted >= len(self.values))]):
-            raise InputError(f"The {self.name} hold {int(odd[0])}, and should be from 0 to {self.values[-1]}.")
+        if self.values and len(out_of_range := counted[(counted < 0) | (counted >= len(self.values))]):
+            raise InputError(f"The {self.name} hold {int(out_of_range[0])}, and should be from 0 to {self.values[-1]}.")
         return tensor
 
 

@@ -22,7 +22,7 @@ from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, Ta
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy, measure_with_accuracy
 
-ITEMS = 36  # the dashboard draws a dozen of them
+ITEMS = 36  # the dashboard shows 12 of them
 CONTINUATION = 48  # tokens, at most
 
 
@@ -77,12 +77,12 @@ class TextTask(Task):
     def _prompts(self) -> tuple[Tensor, Tensor]:
         """Passages spread over the validation text, each cut into a prompt and what follows it."""
         tokens = self.corpus.val.tokens
-        prompt, length = self._passage()
+        prompt, length = self._passage_lengths()
         starts = np.unique(np.linspace(0, len(tokens) - length, ITEMS).astype(np.int64))
         rows = torch.from_numpy(tokens.take(starts[:, None] + np.arange(length)))
         return rows[:, :prompt], rows[:, prompt:]
 
-    def _passage(self) -> tuple[int, int]:
+    def _passage_lengths(self) -> tuple[int, int]:
         """The lengths of a prompt, and of the prompt with what follows."""
         prompt = min(max(1, self.context // 4), 32)
         return prompt, min(self.context + 1, prompt + CONTINUATION)
@@ -112,7 +112,7 @@ class LastTokenTask(TextTask):
         rows = torch.from_numpy(split.tokens.take(np.asarray(indices)[:, None] + self._span))
         return rows[:, :-1], rows[:, -1].where(rows[:, -1] < self.vocab_size, NO_TARGET)
 
-    def _passage(self) -> tuple[int, int]:
+    def _passage_lengths(self) -> tuple[int, int]:
         return self.context, min(len(self.corpus.val.tokens), self.context + CONTINUATION)
 
 

@@ -1,7 +1,7 @@
 """Checkpoints for a loop of your own: a folder with model.safetensors and checkpoint.json.
 
-Two files cannot be replaced at once. So the new record is first made durable as checkpoint.json.next, then the weights
-are renamed into place, and then the record. Whichever record matches the weights on the disk is the true one.
+Two files cannot be replaced atomically. So the new record is first synced to disk as checkpoint.json.next, then the
+weights are renamed into place, and then the record. The valid record is the one whose hash matches the weights.
 """
 
 from collections.abc import Mapping
@@ -25,19 +25,19 @@ NEXT_INFO = INFO + ".next"
 def save_checkpoint(
     path: PathLike, model: nn.Module, cfg_dict: Mapping[str, Any], extra: Mapping[str, Any] | None = None
 ) -> str:
-    """Save the weights and a record into the folder `path`, and give `weights_sha256`. A crash leaves the old pair."""
+    """Save the weights and a record into the folder `path`, and return `weights_sha256`. A crash keeps the old pair."""
     folder, tensors = Path(path), untied(named_tensors(model))
     if (folder / RECEIPT).exists():
-        raise InputError(f"{folder} is a sealed generation of a run, and is never changed. Save to another folder.")
+        raise InputError(f"{folder} is one of a run's checkpoints, which are never changed. Save to another folder.")
     if not all_finite({name: parameter.detach() for name, parameter in model.named_parameters()}):
         raise TrainkitError(
             f"The model's weights are not finite, so {folder} is left as it was. Lower the learning rate."
         )
     files.make_folder(folder)
     if (folder / NEXT_INFO).exists() and _record_of_weights(folder) == folder / NEXT_INFO:
-        files.rename(folder / NEXT_INFO, folder / INFO)  # finish a save that was cut short
-    for scrap in folder.glob(f"{files.UNFINISHED}*-{WEIGHTS}"):
-        scrap.unlink()
+        files.rename(folder / NEXT_INFO, folder / INFO)  # finish an interrupted save
+    for leftover in folder.glob(f"{files.UNFINISHED}*-{WEIGHTS}"):
+        leftover.unlink()
     with files.replacing(folder / WEIGHTS) as scratch:
         write_tensors(scratch, tensors)
         sha256 = sha256_file(scratch)
@@ -48,7 +48,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: PathLike, model: nn.Module, strict: bool = True) -> dict[str, Any]:
-    """Check the hashes, load the weights, and give the record. `path` may also be a run or one of its generations.
+    """Check the hashes, load the weights, and return the record. `path` may also be a run or one of its checkpoints.
 
     The record gains the lists `_missing` (re-shaped tensors included), `_unexpected` and `_shape_mismatch`.
     When not strict, a tensor that is missing or re-shaped keeps the values it had.

@@ -73,6 +73,6 @@ def save(
         **info,
         **({"shapes": assets.shapes} if assets.shapes else {}),
         "attempt": len(run.manifest["attempts"]) - 1,
-        "metrics_bytes": run.metrics.sync(),  # how far the log went, for a rollback to here
+        "metrics_bytes": run.metrics.sync(),  # the log's length, for a rollback to this checkpoint
     }
     return RunFolder(run.dir).store.save(state.step, write, info, assets.dataset_revision, reviewed_samples)

@@ -13,7 +13,7 @@ from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import TrainConfig
 from trainkit.data.order import Indices
 from trainkit.runs.predictions import write_predictions
-from trainkit.training.ranks import settle
+from trainkit.training.ranks import reshard
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
 
@@ -21,7 +21,7 @@ Sums = dict[str, float]
 
 
 class Interrupted(Exception):
-    """A stop was asked for in the middle of an evaluation."""
+    """A stop was requested in the middle of an evaluation."""
 
 
 @contextmanager
@@ -32,17 +32,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             model.eval()
             yield
     finally:
-        settle(model)
+        reshard(model)
         model.train(was_training)
 
 
 def eval_subset(task: Task, config: TrainConfig) -> Indices:
-    """The validation examples that are scored on the way, and that choose the best: spread evenly over the set."""
+    """The evenly spaced validation examples that are scored during training, and that choose the best checkpoint."""
     count = min(task.val_size, config.eval_examples)
     return np.arange(count) * task.val_size // count
 
 
-def remainder(task: Task, config: TrainConfig) -> Indices:
+def eval_remainder(task: Task, config: TrainConfig) -> Indices:
     return np.delete(np.arange(task.val_size), eval_subset(task, config))
 
 
@@ -54,29 +54,30 @@ def evaluate(
     runtime: Runtime,
     before_batch: Callable[[int], None],
 ) -> Sums:
-    """The task's sums over `examples`, shared out among the ranks.
+    """The task's sums over `examples`, split across the ranks.
 
-    `before_batch` is told how many examples come next. It may raise `Interrupted`, but only on all ranks at once.
+    `before_batch` gets the next batch's size. It may raise `Interrupted`, but only on all ranks at once.
     """
     ranks = runtime.ranks
-    rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # with no gradients to keep, more fit
+    rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # without gradients, a larger batch fits
     sums: Sums = {}
-    ranks.align_buffers(model)
+    ranks.broadcast_buffers(model)
     with evaluating(model):
-        for piece in ranks.share(len(examples), rows):
-            before_batch(len(piece) * ranks.size)
-            indices = examples[piece.start : piece.stop] if piece else examples[:1]  # keep in step, and count nothing
+        for part in ranks.micro_batches(len(examples), rows):
+            before_batch(len(part) * ranks.size)
+            # A rank with no examples still runs a forward pass, to stay in sync, and discards the result.
+            indices = examples[part.start : part.stop] if part else examples[:1]
             runtime.seed_all(derive_seed("validation", int(indices[0])))
             batch = tuple(to_device(part, runtime.device) for part in task.val_batch(indices.tolist()))
-            sums = added(
-                sums, {name: float(value) if piece else 0.0 for name, value in task.measure(model, batch).items()}
+            sums = add_sums(
+                sums, {name: float(value) if part else 0.0 for name, value in task.measure(model, batch).items()}
             )
-    totals = ranks.total(torch.tensor(list(sums.values()), dtype=torch.float64))
+    totals = ranks.all_sum(torch.tensor(list(sums.values()), dtype=torch.float64))
     return dict(zip(sums, totals.tolist(), strict=True))
 
 
 def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: Path | None, step: int) -> None:
-    """Every rank must call this. Only the one that has the folder writes."""
+    """Every rank must call this. Only the rank that has `run_dir` writes."""
     runtime.seed_all(0)
     with evaluating(model):
         outputs = task.predict(model)
@@ -84,5 +85,5 @@ def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: P
         write_predictions(run_dir, step, task.items, outputs)
 
 
-def added(first: Mapping[str, float], second: Mapping[str, float]) -> Sums:
+def add_sums(first: Mapping[str, float], second: Mapping[str, float]) -> Sums:
     return {name: first.get(name, 0.0) + second.get(name, 0.0) for name in {**first, **second}}

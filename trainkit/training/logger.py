@@ -1,6 +1,6 @@
-"""What the loop tells the world (metrics, progress, checkpoints), and the one thing it hears: a request to stop.
+"""The loop's output (metrics, progress, checkpoints), and its one input: a request to stop.
 
-Every rank has a journal and makes the same calls, because some of them need all ranks. Only rank 0's has a run folder.
+Every rank has a logger and makes the same calls, because some are collectives. Only rank 0's has a run folder.
 """
 
 import math
@@ -24,7 +24,7 @@ from trainkit.training.snapshot import Snapshot
 from trainkit.training.state import State
 from trainkit.training.step import StepResult, Trainer
 
-READ_BACK_EVERY = 0.5  # seconds. Every step gets its row, but the device is only waited for this often.
+FLUSH_EVERY = 0.5  # seconds. Every step is logged, but the host syncs with the device only this often.
 _NOT_PRINTED = ("val_perplexity", "val_bits_per_byte", "val_tokens", "val_examples", "val_baseline")  # only logged
 
 
@@ -32,7 +32,7 @@ class Diverged(TrainkitError):
     @staticmethod
     def at(step: int, symptom: str, lr: float) -> "Diverged":
         return Diverged(
-            f"Training diverged at step {step:,}: {symptom}. Nothing from then on was saved. "
+            f"Training diverged at step {step:,}: {symptom}. No checkpoint was saved from that step on. "
             f"Lower optim.lr (it is {lr:g}), lengthen optim.warmup, or check that optim.clip is on."
         )
 
@@ -53,32 +53,32 @@ class RunLogger:
         self.progress = Progress("step", trainer.config.train.steps, state.step)
         self._signals = signals
         self._saved = state if saved else None
-        self._unread: list[tuple[int, float, StepResult]] = []
-        self._read_at = time.monotonic()
+        self._pending: list[tuple[int, float, StepResult]] = []
+        self._flushed_at = time.monotonic()
         self._set_status(
             step=state.step, total_steps=trainer.config.train.steps, val_loss=state.metrics.get("val_loss")
         )
 
-    def check_in(self) -> None:
-        """Agree with the other ranks on whether to stop, and on whether it is time to write the rows."""
+    def poll(self) -> None:
+        """Agree with the other ranks on whether to stop, and on whether it is time to write the buffered metrics."""
         asked = self.run is not None and self.run.take_pause()
-        due = time.monotonic() - self._read_at > READ_BACK_EVERY
-        self.signal, *flags = self.trainer.runtime.ranks.largest([self._signals.received, asked, due])
+        due = time.monotonic() - self._flushed_at > FLUSH_EVERY
+        self.signal, *flags = self.trainer.runtime.ranks.all_max([self._signals.received, asked, due])
         self.stop_requested |= bool(self.signal or flags[0])
         if flags[1]:
-            self._write_rows()
+            self._flush()
 
     def stepped(self, state: State, result: StepResult) -> None:
-        self._unread.append((state.step, self.run.seconds if self.run else 0.0, result))
+        self._pending.append((state.step, self.run.seconds if self.run else 0.0, result))
 
     @contextmanager
     def evaluation(self, examples: int) -> Iterator[Callable[[int], None]]:
-        """Yields what to call before each of an evaluation's batches."""
+        """Yields the callback to run before each of an evaluation's batches."""
         done = 0
 
         def before_batch(size: int) -> None:
             nonlocal done
-            self.check_in()
+            self.poll()
             if self.stop_requested:
                 raise Interrupted
             self.progress.update(self.progress.done, f"evaluating {done / examples:.0%}")
@@ -98,7 +98,7 @@ class RunLogger:
                 for name, value in state.metrics.items()
                 if not name.startswith(_NOT_PRINTED)
             )
-            say(f"step {state.step:,}  {shown}{'  (best)' * state.is_best}")
+            say(f"step {state.step:,}  {shown}{'  (best)' if state.is_best else ''}")
 
     def store_predictions(self, state: State) -> None:
         trainer = self.trainer
@@ -109,7 +109,7 @@ class RunLogger:
             return
         with self._phase("saving"):
             snapshot = Snapshot.take(self.trainer)
-            if self.trainer.runtime.ranks.largest([not snapshot.is_finite])[0]:
+            if self.trainer.runtime.ranks.all_max([not snapshot.is_finite])[0]:
                 raise Diverged.at(state.step, "the weights are no longer finite", self.trainer.config.optim.lr)
             if self.run:
                 checkpointing.save(self.run, self.trainer.config, state, self.assets, snapshot.write, snapshot.info)
@@ -118,40 +118,42 @@ class RunLogger:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        """Work other than stepping. It starts with the rows written, and its time does not count against the rate."""
-        self._write_rows()
+        """Evaluating or saving. Buffered metrics are written first, and the time is excluded from the throughput."""
+        self._flush()
         self._set_status(phase=name)
         try:
             yield
         finally:
             self._set_status(phase="training")
-            self._read_at = time.monotonic()
+            self._flushed_at = time.monotonic()
 
-    def _write_rows(self) -> None:
-        unread, self._unread = self._unread, []
-        if not unread:
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if not pending:
             return
         tensors = [
-            tensor for _, _, result in unread for tensor in (result.loss, result.grad_norm) if tensor is not None
+            tensor for _, _, result in pending for tensor in (result.loss, result.grad_norm) if tensor is not None
         ]
-        values = iter(torch.stack(tensors).tolist())  # the one wait for the device
-        seconds, self._read_at = time.monotonic() - self._read_at, time.monotonic()
+        values = iter(torch.stack(tensors).tolist())  # the only device sync
+        seconds, self._flushed_at = time.monotonic() - self._flushed_at, time.monotonic()
         task, rows = self.trainer.task, []
         unit = "tokens" if task.tokens_per_example else "examples"
-        rate = len(unread) * self.trainer.config.train.batch * (task.tokens_per_example or 1) / max(seconds, 1e-9)
+        throughput = (
+            len(pending) * self.trainer.config.train.batch * (task.tokens_per_example or 1) / max(seconds, 1e-9)
+        )
         try:
-            for step, at, result in unread:
-                row = {"step": step, "t": round(at, 3), "loss": _short(next(values)), "lr": result.lr}
-                rows.append(row if result.grad_norm is None else row | {"grad_norm": _short(next(values))})
+            for step, at, result in pending:
+                row = {"step": step, "t": round(at, 3), "loss": _rounded(next(values)), "lr": result.lr}
+                rows.append(row if result.grad_norm is None else row | {"grad_norm": _rounded(next(values))})
                 self._check_loss(step, "the loss", row["loss"])
                 if not math.isfinite(rows[-1].get("grad_norm", 0)):
                     raise Diverged.at(step, "the gradient is not finite", self.trainer.config.optim.lr)
         finally:
-            rows[-1][f"{unit}_per_s"] = round(rate, 1)
+            rows[-1][f"{unit}_per_s"] = round(throughput, 1)
             if self.run:
                 self.run.append(rows)
             loss = sum(row["loss"] for row in rows) / len(rows)
-            self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(rate)} {unit}/s")
+            self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(throughput)} {unit}/s")
             self._set_status(step=rows[-1]["step"], loss=loss, seconds_left=self.progress.seconds_left)
 
     def _check_loss(self, step: int, what: str, loss: float) -> None:
@@ -163,6 +165,6 @@ class RunLogger:
             self.run.set_status(**fields)
 
 
-def _short(value: float) -> float:
-    """Without the digits that a float32 never had."""
+def _rounded(value: float) -> float:
+    """Rounded to float32's 7 significant digits."""
     return float(f"{value:.7g}")

@@ -1,28 +1,28 @@
-"""The training loop: step, evaluate, save and stop, in plain sight."""
+"""The training loop: step, evaluate, save and stop."""
 
 from contextlib import suppress
 from dataclasses import replace
 
-from trainkit.training.evaluate import Interrupted, added, eval_subset, evaluate, remainder
+from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.logger import RunLogger
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
 
 
 def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) -> State:
-    """Train from `state` until the run is finished or asked to stop. The state returned is on the disk."""
+    """Train from `state` until the run is finished or asked to stop. The returned state has been saved."""
     config = trainer.config.train
     while True:
-        logger.check_in()
-        with suppress(Interrupted):  # whatever is left undone is still due when the run resumes
+        logger.poll()
+        with suppress(Interrupted):  # an interrupted evaluation is repeated when the run resumes
             if not state.is_evaluated and (state.is_multiple_of(config.eval_every) or state.is_at_end(config)):
                 state = _score_subset(trainer, logger, state)
             if state.is_at_end(config) and not state.covers_all:
                 state = _score_remainder(trainer, logger, state)
-        leaving = state.is_finished(config) or logger.stop_requested or state.step == stop_at
-        if leaving or state.is_best or state.is_multiple_of(config.save_every):
+        stopping = state.is_finished(config) or logger.stop_requested or state.step == stop_at
+        if stopping or state.is_best or state.is_multiple_of(config.save_every):
             logger.save(state)
-        if leaving:
+        if stopping:
             return state
         result = trainer.step(state.step)
         state = state.stepped()
@@ -42,9 +42,9 @@ def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
 
 def _score_remainder(trainer: Trainer, logger: RunLogger, state: State) -> State:
     task, config = trainer.task, trainer.config.train
-    examples = remainder(task, config)
+    examples = eval_remainder(task, config)
     with logger.evaluation(len(examples)) as before_batch:
-        sums = added(state.sums, evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
+        sums = add_sums(state.sums, evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
         state = replace(state, sums=sums, metrics=task.figures(sums), covers_all=True)
         logger.evaluated(state)
     return state

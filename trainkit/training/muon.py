@@ -19,7 +19,7 @@ def orthogonalise(stack: Tensor, steps: int) -> Tensor:
     """Newton-Schulz on a stack of matrices (count, rows, columns) with no more rows than columns."""
     a, b, c = COEFFICIENTS
     x: Tensor = stack / torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_min_(1e-7)
-    if has_fast_bfloat16(x.device):  # the iteration forgives rounding, but emulated bfloat16 is 30 times slower
+    if has_fast_bfloat16(x.device):  # the iteration tolerates rounding, but emulated bfloat16 is 30 times slower
         x = x.bfloat16()
     for _ in range(steps):
         gram = x @ x.mT
@@ -27,7 +27,7 @@ def orthogonalise(stack: Tensor, steps: int) -> Tensor:
     return x.to(stack.dtype)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _as_wide_matrix(tensor: Tensor) -> Tensor:
     """A view of a weight as a matrix with no more rows than columns. A convolution's filters become rows."""
     matrix = tensor.flatten(1)
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
@@ -50,21 +50,21 @@ class Muon:
         self._groups: dict[torch.Size, list[tuple[nn.Parameter, Tensor, float]]] = defaultdict(list)
         for name, parameter in named.items():
             rows, columns = parameter.flatten(1).shape
-            widening = columns / rows if parameter in transposed else rows / columns
-            slot = (parameter, self.state[f"{name}.momentum"], math.sqrt(max(1.0, widening)))
-            self._groups[_wide(parameter).shape].append(slot)
+            aspect_ratio = columns / rows if parameter in transposed else rows / columns
+            slot = (parameter, self.state[f"{name}.momentum"], math.sqrt(max(1.0, aspect_ratio)))
+            self._groups[_as_wide_matrix(parameter).shape].append(slot)
 
     def update(self, factor: float, number: int) -> None:
-        rate = self.lr * factor
+        lr = self.lr * factor
         for group in self._groups.values():
-            slots = [(weight, weight.grad, mean, gain) for weight, mean, gain in group if weight.grad is not None]
+            slots = [(weight, weight.grad, buffer, scale) for weight, buffer, scale in group if weight.grad is not None]
             if not slots:
                 continue
-            weights, grads, means, gains = map(list, zip(*slots, strict=True))
-            torch._foreach_lerp_(means, grads, 1 - self.momentum)
-            torch._foreach_lerp_(grads, means, self.momentum)  # Nesterov's look-ahead, written over the gradient
-            changes = orthogonalise(torch.stack([_wide(grad) for grad in grads]), self.steps)
+            weights, grads, momenta, scales = map(list, zip(*slots, strict=True))
+            torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
+            torch._foreach_lerp_(grads, momenta, self.momentum)  # Nesterov's look-ahead, in place in the gradient
+            updates = orthogonalise(torch.stack([_as_wide_matrix(grad) for grad in grads]), self.steps)
             if self.weight_decay:
-                torch._foreach_mul_(weights, 1 - rate * self.weight_decay)
-            for weight, change, gain in zip(weights, changes, gains, strict=True):
-                _wide(weight).sub_(change, alpha=rate * gain)
+                torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+            for weight, update, scale in zip(weights, updates, scales, strict=True):
+                _as_wide_matrix(weight).sub_(update, alpha=lr * scale)

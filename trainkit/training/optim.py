@@ -19,7 +19,7 @@ Named = dict[str, nn.Parameter]
 
 
 def decays(parameter: Tensor) -> bool:
-    """Weight decay is for matrices. Biases and the gains of norms are left alone."""
+    """Weight decay is for matrices. Biases and norm weights do not decay."""
     return parameter.ndim >= 2
 
 
@@ -37,10 +37,10 @@ def make_adamw(
 
 
 class Rule(Protocol):
-    state: dict[str, Tensor]  # by "<parameter>.<what>"; loading copies into these
+    state: dict[str, Tensor]  # by "<parameter>.<state name>"; loading copies into these
 
     def update(self, factor: float, number: int) -> None:
-        """Apply the gradients at `factor` times the peak rate. This is update `number`, counted from 1."""
+        """Apply the gradients at `factor` times the peak learning rate. This is update `number`, counted from 1."""
 
 
 class AdamW:
@@ -118,13 +118,13 @@ def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
         matrices = {name: parameter for name, parameter in named.items() if decays(parameter)}
         vectors = {name: parameter for name, parameter in named.items() if name not in matrices}
         return [AdamW(matrices, lr, weight_decay, betas), AdamW(vectors, lr, 0.0, betas)]
-    # Muon suits maps between hidden vectors. Rows of an embedding, or of the last layer, each stand for one token.
+    # Muon is for hidden layers. In an embedding or the output layer each row belongs to one token, so they use AdamW.
     modules = list(model.modules())
-    tables = {module.weight for module in modules if isinstance(module, nn.Embedding)}
+    embedding_weights = {module.weight for module in modules if isinstance(module, nn.Embedding)}
     head = {module.weight for module in [module for module in modules if isinstance(module, nn.Linear)][-1:]}
     transposed = {module.weight for module in modules if isinstance(module, Projection)}
-    embeddings = {name: p for name, p in named.items() if p in tables}
-    hidden = {name: p for name, p in named.items() if decays(p) and p not in tables | head}
+    embeddings = {name: p for name, p in named.items() if p in embedding_weights}
+    hidden = {name: p for name, p in named.items() if decays(p) and p not in embedding_weights | head}
     others = {name: p for name, p in named.items() if name not in embeddings and name not in hidden}
     return [
         Muon(hidden, transposed, lr, weight_decay, config.momentum, config.newton_schulz_steps),

@@ -1,4 +1,4 @@
-"""The processes that train one run together, on `torch.distributed`. One process alone is a group of one."""
+"""The processes that train one run together, on `torch.distributed`. A single process is a group of size 1."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,11 +15,11 @@ from trainkit.base.errors import TrainkitError
 from trainkit.training.sharding import is_sharded
 
 T = TypeVar("T")
-PATIENCE = timedelta(minutes=30)  # how long a rank waits for a silent one; rank 0 may be saving a large model
+TIMEOUT = timedelta(minutes=30)  # for a collective. It is long because rank 0 may be saving a large model.
 
 
 class RankLost(TrainkitError):
-    """Another process of the run has gone."""
+    """Another rank has died or cannot be reached."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Ranks:
 
     @staticmethod
     def from_environment() -> "Ranks":
-        """As torchrun describes this process."""
+        """From the environment variables that torchrun sets."""
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return Ranks()
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -39,21 +39,21 @@ class Ranks:
 
     @contextmanager
     def connected(self, store: "dist.Store", device: torch.device) -> Iterator[None]:
-        """Join the others. Tensors on a GPU travel by NCCL, and those on the CPU by gloo."""
+        """Join the process group. It uses NCCL for GPU tensors and gloo for CPU tensors."""
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        with self.noticing_loss():
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+        with self.detecting_lost_ranks():
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
             try:
                 yield
-                self.largest([0])  # nobody hangs up while another still has something to receive
+                self.all_max([0])  # a barrier: no rank disconnects while another is still receiving
             except BaseException:
-                if device.type != "cuda":  # NCCL would wait for the rank that is gone
+                if device.type != "cuda":  # NCCL would wait for the dead rank
                     dist.destroy_process_group()
                 raise
         dist.destroy_process_group()
 
     @contextmanager
-    def noticing_loss(self) -> Iterator[None]:
+    def detecting_lost_ranks(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -64,44 +64,42 @@ class Ranks:
                 "The last checkpoint is safe: `trainkit resume` continues from it."
             ) from error
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def largest(self, values: list[int]) -> list[int]:
-        """Each value's maximum over the ranks: how they agree to stop. It goes by the CPU, so no GPU waits."""
+    def all_max(self, values: list[int]) -> list[int]:
+        """Each value's maximum over the ranks, used to agree on stopping. It runs on the CPU, so no GPU syncs."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def align_buffers(self, model: nn.Module) -> None:
-        """Give every rank rank 0's running statistics: they are the ones saved, so they are the ones to score."""
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        """Broadcast rank 0's buffers, such as running statistics, so that the model scored is the model saved."""
         for buffer in model.buffers() if self.size > 1 else ():
             dist.broadcast(buffer, src=0)
 
-    def share(self, count: int, most: int | None) -> list[range]:
-        """This rank's part of `count` examples, in pieces of at most `most`.
+    def micro_batches(self, count: int, max_size: int | None) -> list[range]:
+        """This rank's part of `count` examples, in micro-batches of at most `max_size`.
 
-        Every rank gets as many pieces, because under FSDP each forward pass needs them all. A piece may be empty.
+        Every rank gets the same number, because under FSDP each forward pass needs all ranks. One may be empty.
         """
-        rounds = -(-count // (self.size * most)) if most else 1
-        pieces = self.size * rounds
-        return [
-            range(-(-count * n // pieces), -(-count * (n + 1) // pieces)) for n in range(self.rank, pieces, self.size)
-        ]
+        per_rank = -(-count // (self.size * max_size)) if max_size else 1
+        parts = self.size * per_rank
+        return [range(-(-count * n // parts), -(-count * (n + 1) // parts)) for n in range(self.rank, parts, self.size)]
 
-    def spread(self, model: nn.Module, parallel: str, device: torch.device) -> nn.Module:
-        """Put the model on the device, and give the module through which training passes should go."""
+    def wrap(self, model: nn.Module, parallel: str, device: torch.device) -> nn.Module:
+        """Move the model to the device, and return the module to train through: the DDP wrapper, if there is one."""
         if self.size == 1:
             return model.to(device)
         if parallel == "fsdp":
             return self._shard(model, device)
-        # Looking for unused parameters also stops DDP from regrouping the gradients after its first step.
-        # Regrouping changes the order of the sums, so a resumed run would drift from an unbroken one.
+        # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the first step.
+        # Rebuilding changes the order of summation, so a resumed run would drift from an uninterrupted one.
         return nn.parallel.DistributedDataParallel(model.to(device), find_unused_parameters=True)
 
     def _shard(self, model: nn.Module, device: torch.device) -> nn.Module:
@@ -116,19 +114,19 @@ class Ranks:
         return model
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The Euclidean norm over whole tensors, sharded or not."""
+        """The Euclidean norm over the full tensors, sharded or not."""
         sharded = is_sharded(tensors[0])
         parts = [tensor.to_local() for tensor in tensors] if sharded else list(tensors)  # type: ignore[attr-defined]
         norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts)))
-        return self.total(norm.square()).sqrt() if sharded else norm
+        return self.all_sum(norm.square()).sqrt() if sharded else norm
 
 
-def holding_gradients(model: nn.Module) -> AbstractContextManager[None]:
-    """Within it, backward passes add to the local gradients and send nothing."""
+def no_gradient_sync(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside it, DDP's backward passes accumulate gradients locally, with no all-reduce."""
     return model.no_sync() if isinstance(model, nn.parallel.DistributedDataParallel) else nullcontext()
 
 
-def settle(model: nn.Module) -> None:
-    """After passes with no backward, let go of the whole weights that FSDP gathered for them."""
+def reshard(model: nn.Module) -> None:
+    """Free the full weights that FSDP gathered for forward passes that had no backward pass."""
     if hasattr(model, "reshard"):
         model.reshard()  # type: ignore[operator]

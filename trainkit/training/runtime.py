@@ -16,8 +16,8 @@ from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.training.ranks import Ranks
 
-COMPUTE = threading.RLock()  # torch's generator and switches are the process's, so threads that train take turns
-BFLOAT16_FROM_WIDTH = 256  # on a CPU; in a narrower model the products are too small to repay the casts
+COMPUTE = threading.RLock()  # torch's RNG and settings are global, so only one thread trains at a time
+BFLOAT16_FROM_WIDTH = 256  # on a CPU; in a narrower model the casts cost more than the faster matmuls save
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class Runtime:
     @staticmethod
     def choose(config: Config, ranks: Ranks) -> "Runtime":
         device = _device(config, ranks)
-        threads = config.train.threads or max(1, torch.get_num_threads() // _sharing(ranks))
-        needs_switch = device.type == "cuda" or config.train.compile  # a CPU repeats anyway, and mps cannot
-        return Runtime(device, threads, _precision(config, device), ranks, config.train.deterministic and needs_switch)
+        threads = config.train.threads or max(1, torch.get_num_threads() // _ranks_sharing_threads(ranks))
+        # Eager CPU kernels are deterministic already, and mps cannot be.
+        needs_flag = device.type == "cuda" or config.train.compile
+        return Runtime(device, threads, _precision(config, device), ranks, config.train.deterministic and needs_flag)
 
     def describe(self) -> dict[str, Any]:
         """All that a run's exact result depends on, beside its config and its data."""
@@ -48,7 +49,7 @@ class Runtime:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Set torch's global switches, and put them back afterwards: a notebook goes on living."""
+        """Apply torch's global settings, and restore them afterwards, since the caller may be a notebook."""
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads)
@@ -66,13 +67,13 @@ class Runtime:
         return torch.autocast(self.device.type, getattr(torch, self.precision))
 
     def seed_all(self, seed: int) -> None:
-        """Also Python's and NumPy's generators, which a user's task may draw from."""
+        """Seed torch, and also Python's and NumPy's generators, which a user's task may use."""
         random.seed(seed)
         np.random.seed(seed % 2**32)
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
-        """Seed the generators that dropout draws from. `torch.manual_seed` would visit every backend, which is slow."""
+        """Seed the generators that dropout uses. `torch.manual_seed` would visit every backend, which is slow."""
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -80,8 +81,8 @@ class Runtime:
             torch.mps.manual_seed(seed)
 
 
-def _sharing(ranks: Ranks) -> int:
-    """How many ranks share the threads that torch would take. OMP_NUM_THREADS is already a figure for each."""
+def _ranks_sharing_threads(ranks: Ranks) -> int:
+    """How many ranks share torch's default thread count. OMP_NUM_THREADS, if set, is already per rank."""
     return 1 if "OMP_NUM_THREADS" in os.environ else ranks.local_size
 
 
@@ -91,14 +92,14 @@ def _device(config: Config, ranks: Ranks) -> torch.device:
         return device
     if device.type == "mps" or device.index is not None:
         raise InputError(
-            f"Several ranks cannot share the device {device}. Set device=cpu, or device=cuda for a GPU each."
+            f"Several ranks cannot share the device {device}. Set device=cpu, or device=cuda for one GPU per rank."
         )
     if not torch.distributed.is_nccl_available():
-        raise InputError("Several GPUs need NCCL, which this torch lacks, as on Windows. Use one, or WSL.")
+        raise InputError("Several GPUs need NCCL, which this torch build lacks, as on Windows. Use one GPU, or WSL.")
     if ranks.local_size > torch.cuda.device_count():
         raise InputError(
             f"{ranks.local_size} ranks need a GPU each, and this machine has {torch.cuda.device_count()}. "
-            "Start fewer, or set device=cpu."
+            "Start fewer ranks, or set device=cpu."
         )
     return torch.device("cuda", ranks.local_rank)
 

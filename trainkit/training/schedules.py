@@ -6,14 +6,14 @@ from trainkit.config.schema import OptimConfig
 
 
 def cosine_lr(step: int, warmup: int, total: int, lr: float, min_ratio: float = 0.1) -> float:
-    """A linear rise over `warmup` steps, half a cosine down to `lr * min_ratio` at `total`, and flat after it."""
+    """Linear warm-up for `warmup` steps, cosine decay to `lr * min_ratio` at `total`, and constant after that."""
     if step < warmup:
         return lr * (step + 1) / warmup
-    return lr * (min_ratio + (1 - min_ratio) * (1 + math.cos(math.pi * _share(step, warmup, total))) / 2)
+    return lr * (min_ratio + (1 - min_ratio) * (1 + math.cos(math.pi * _progress(step, warmup, total))) / 2)
 
 
-def rate_factor(config: OptimConfig, step: int, total: int) -> float:
-    """The share of the peak rate that a step uses."""
+def lr_factor(config: OptimConfig, step: int, total: int) -> float:
+    """A step's learning rate, as a fraction of the peak."""
     warmup = config.warmup
     if step < warmup:
         return (step + 1) / warmup
@@ -22,8 +22,8 @@ def rate_factor(config: OptimConfig, step: int, total: int) -> float:
         return 1.0
     if config.schedule == "cosine":
         return cosine_lr(step, decay_start, total, 1.0, config.min_ratio)
-    return 1 - (1 - config.min_ratio) * _share(step, decay_start, total)
+    return 1 - (1 - config.min_ratio) * _progress(step, decay_start, total)
 
 
-def _share(step: int, start: int, end: int) -> float:
+def _progress(step: int, start: int, end: int) -> float:
     return 1.0 if step >= end else (step - start) / (end - start)

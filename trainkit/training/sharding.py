@@ -1,4 +1,4 @@
-"""Tensors that FSDP has spread over the ranks, handled like any other. Without FSDP these do nothing."""
+"""Helpers that treat FSDP's sharded tensors like plain ones. They also accept plain tensors."""
 
 from typing import Any
 
@@ -11,18 +11,18 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part, sharing its memory."""
+    """This rank's shard, as a view."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Any:
-    """The full tensor. If it is sharded, every rank must ask."""
+def full_tensor(tensor: Any) -> Any:
+    """The full tensor. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
-    """Copy a full tensor into `target`; into a sharded one, only this rank's part."""
+    """Copy a full tensor into `target`; into a sharded one, only this rank's shard."""
     if is_sharded(target):
         from torch.distributed.tensor import distribute_tensor
 

@@ -1,4 +1,4 @@
-"""A trainer's state as a checkpoint generation, and back. The format is the same for any number of ranks."""
+"""Saving and restoring a trainer's tensors. The format is the same for any number of ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
-from trainkit.training.sharding import whole
+from trainkit.training.sharding import full_tensor
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
 from trainkit.training.tensors import all_finite, read_into, stored_tensors, write_tensors
@@ -19,14 +19,14 @@ class Snapshot:
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
     info: dict[str, Any]
-    buffers: set[str]  # among the weights. A mask may hold -inf with good reason.
+    buffers: set[str]  # the names in `weights` that are buffers. These may hold -inf, as a mask does.
 
     @staticmethod
     def take(trainer: Trainer) -> "Snapshot":
-        """Every rank must call this, since shards have to be gathered. Only rank 0's holds the tensors."""
+        """Every rank must call this, since shards have to be gathered. Only rank 0's result has tensors."""
 
         def gathered(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            full = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+            full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
             return {name: tensor.cpu() for name, tensor in full if trainer.runtime.ranks.rank == 0}
 
         info = {"updates": trainer.optimizer.updates, "loss_scale": trainer.loss_scale}
@@ -47,7 +47,7 @@ class Snapshot:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
-    """Load a generation that has been checked."""
+    """Load a checkpoint whose hashes have been verified."""
     info = checkpoint.info()
     read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), checkpoint.path / WEIGHTS)
     read_into(trainer.optimizer.state, checkpoint.path / OPTIMIZER)

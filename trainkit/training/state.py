@@ -1,4 +1,4 @@
-"""Where a run stands, beside its tensors. Every generation stores it, so a resumed loop decides as an unbroken one."""
+"""The loop's state, apart from tensors. Checkpoints store it, so a resumed run decides as an uninterrupted one does."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -12,8 +12,8 @@ class State:
     val_step: int | None = None  # the step of the latest evaluation
     sums: dict[str, float] = field(default_factory=dict)  # of that evaluation
     metrics: dict[str, float] = field(default_factory=dict)
-    covers_all: bool = False  # whether it took in the whole validation set, or only the fixed part
-    score: float | None = None  # its loss on the fixed part, which is what chooses the best
+    covers_all: bool = False  # whether it covered the whole validation set, or only the evaluation subset
+    score: float | None = None  # its loss on the evaluation subset, which chooses the best checkpoint
     best_score: float | None = None
     evaluations_since_best: int = 0
 
@@ -21,7 +21,7 @@ class State:
         return replace(self, step=self.step + 1)
 
     def scored(self, sums: dict[str, float], metrics: dict[str, float], covers_all: bool) -> Self:
-        """After an evaluation on the fixed part."""
+        """The state after scoring the evaluation subset."""
         score = metrics["val_loss"]
         is_best = self.best_score is None or score < self.best_score
         return replace(

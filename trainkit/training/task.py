@@ -1,4 +1,4 @@
-"""A task is all that the loop knows of what is being learnt."""
+"""`Task`: the interface through which the loop gets its data, model and loss."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Batch = tuple[Tensor, ...]  # the first dimension of each tensor counts the examples
+Batch = tuple[Tensor, ...]  # the first dimension of each tensor is the batch
 NO_TARGET = -100
 
 
@@ -27,7 +27,7 @@ def measure_with_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
 class Task(ABC):
     """Data, a model and a loss. Subclass it, and name the class in a config as `task: file.py:Name`.
 
-    The global random generators are seeded before each method is called, so a task may draw from them freely.
+    The global random generators are seeded before each method is called, so a task may use them freely.
     It should keep no other state that changes.
     """
 
@@ -38,11 +38,11 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A fresh model."""
+        """A newly initialised model."""
 
     @abstractmethod
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        """The training examples with these indices. `epochs` tells in which pass over the data each is drawn."""
+        """The training examples with these indices. `epochs` holds the epoch of each example."""
 
     @abstractmethod
     def val_batch(self, indices: Sequence[int]) -> Batch:
@@ -50,7 +50,7 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        """The loss summed over the batch's targets, and their count. Dividing comes last, over all splits."""
+        """The loss summed over the batch's targets, and their count. The trainer divides after summing all parts."""
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
         """Sums over a validation batch: `loss`, `count`, and any others, each reported as `val_<name>` over `count`."""
@@ -58,7 +58,7 @@ class Task(ABC):
         return {"loss": total, "count": count}
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        """What to report, from the sums over the examples evaluated."""
+        """The metrics to report, computed from the sums over the examples evaluated."""
         return {f"val_{name}": value / sums["count"] for name, value in sums.items() if name != "count"}
 
     def items(self) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Tensors to and from safetensors files, under the names that the plain model gives them."""
+"""Tensors to and from safetensors files, under the unwrapped model's parameter names."""
 
 import ctypes
 import errno
@@ -24,13 +24,13 @@ from trainkit.training.sharding import assign
 
 @dataclass(frozen=True)
 class Mismatch:
-    missing: list[str]  # wanted, and not in the file with that shape
-    unexpected: list[str]  # in the file, and not wanted
+    missing: list[str]  # in the model, and not in the file with that shape
+    unexpected: list[str]  # in the file, and not in the model
     reshaped: list[str]
 
     @staticmethod
     def between(targets: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> "Mismatch":
-        """Of a model's tensors and those in a file. A tied tensor needs only one of its names."""
+        """Compare a model's tensors with those in a file. A tied tensor needs only one of its names."""
         found = {id(target) for name, target in targets.items() if shapes.get(name) == target.shape}
         return Mismatch(
             missing=[name for name, target in targets.items() if id(target) not in found],
@@ -45,7 +45,9 @@ class Mismatch:
         absent = [name for name in self.missing if name not in self.reshaped]
         kinds = {"missing": absent, "unexpected": self.unexpected, "of another shape": self.reshaped}
         return "; ".join(
-            f"{kind}: {', '.join(names[:5])}{', ...' * (len(names) > 5)}" for kind, names in kinds.items() if names
+            f"{kind}: {', '.join(names[:5])}{', ...' if len(names) > 5 else ''}"
+            for kind, names in kinds.items()
+            if names
         )
 
 
@@ -65,7 +67,7 @@ def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def stored_tensors(model: nn.Module, is_partial: bool) -> dict[str, Tensor]:
-    """What a generation holds. A partial one leaves the frozen parameters to the pretrained model's files."""
+    """The tensors that a checkpoint holds. A partial one omits frozen parameters, which are in the base model."""
     tensors = untied(named_tensors(model))
     return {name: tensor for name, tensor in tensors.items() if not (is_partial and is_frozen(tensor))}
 
@@ -80,15 +82,15 @@ def all_finite(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Equal tensors give equal bytes: the library sorts the names, and there is only one metadata key to order."""
+    """Equal tensors give equal bytes: safetensors sorts the names, and there is only one metadata key to order."""
     separate, storages = {}, set()
     for name, tensor in tensors.items():
         stored = tensor.detach().cpu().contiguous()
         storage = stored.untyped_storage().data_ptr()
-        separate[name] = stored.clone() if storage in storages else stored  # the library refuses shared memory
+        separate[name] = stored.clone() if storage in storages else stored  # safetensors refuses shared memory
         storages.add(storage)
     path.touch()
-    usual_mode = path.stat().st_mode  # the library's files are private to their owner, whatever the umask
+    usual_mode = path.stat().st_mode  # safetensors creates owner-only files, whatever the umask
     try:
         safetensors.torch.save_file(separate, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
@@ -111,16 +113,16 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def mapped_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """With no copy. The file stays open for as long as they live."""
+    """Memory-mapped arrays. The file stays open for as long as they exist."""
     return {name: tensor.numpy() for name, tensor in safetensors.torch.load_file(path).items()}
 
 
 def read_into(targets: Mapping[str, Tensor], path: Path, strict: bool = True) -> Mismatch:
-    """Copy a file's tensors into `targets`, one at a time. When strict, any mismatch is refused before the first."""
+    """Copy a file's tensors into `targets`, one at a time. When strict, a mismatch raises before any is copied."""
     try:
         file = safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError as error:
-        raise TrainkitError(f"{path} is not a sound safetensors file ({error}).") from None
+        raise TrainkitError(f"{path} is not a valid safetensors file ({error}).") from None
     with file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118 (no dict)
         if (mismatch := Mismatch.between(targets, shapes)) and strict:
