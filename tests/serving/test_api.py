@@ -23,7 +23,7 @@ ASKED = [{"role": "user", "content": "the cat"}]
 @pytest.mark.parametrize(
     ("variant", "dtype"), [("gpt2", torch.float32), ("qwen2", torch.half), ("qwen3", torch.bfloat16)]
 )
-def test_a_completion_is_transformers_streamed_or_not(pretrained, head, variant, dtype):
+def test_a_completion_matches_transformers_streamed_or_not(pretrained, head, variant, dtype):
     served, (model, tokenizer) = head(folder := pretrained(variant, dtype)), oracle(folder)
     expected = greedy(model, tokenizer, "the cat", 30)
     whole = served.complete()
@@ -35,7 +35,7 @@ def test_a_completion_is_transformers_streamed_or_not(pretrained, head, variant,
     assert [one.id for one in served.openai.models.list()] == [f"tiny-{variant}"]
 
 
-def test_a_chat_is_transformers_streamed_or_not(pretrained, head):
+def test_a_chat_matches_transformers_streamed_or_not(pretrained, head):
     chat, expected = head(folder := pretrained("llama")).openai.chat.completions, greedy(*oracle(folder), ASKED, 20)
     options = {"model": "tiny-llama", "temperature": 0, "max_completion_tokens": 20}
     assert chat.create(messages=ASKED, **options).choices[0].message.content == expected
@@ -46,7 +46,7 @@ def test_a_chat_is_transformers_streamed_or_not(pretrained, head):
 
 
 @pytest.mark.parametrize("overrides", ["", "model.kind=gpt2", "model.kind=mlp"])
-def test_a_run_writes_what_sample_does_also_past_its_context(tiny, head, overrides):
+def test_a_run_generates_what_sample_does_also_past_its_context(tiny, head, overrides):
     run = trainkit.train(tiny, [overrides] if overrides else []).run_dir
     served, model = head(run), trainkit.load(run)
     assert served.text("the ", max_tokens=40) == model.sample("the ", 40, temperature=0)
@@ -151,7 +151,7 @@ def test_a_classifier_is_served_at_predict(head, cli):
     ]
 
 
-def test_pictures_come_as_bytes_or_base64_and_never_as_paths(head):
+def test_images_come_as_bytes_or_base64_and_never_as_paths(head):
     pixels = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
     np.savez("noise.npz", x=pixels, y=np.arange(40) % 2)
     run = trainkit.train({"data": {"kind": "images", "path": "noise.npz"}, "train": {"steps": 5}})

@@ -69,7 +69,7 @@ def test_spans_follow_the_memory():
 
 
 @pytest.mark.parametrize(("variant", "dtype"), [("gpt2", torch.float32), ("llama3", torch.bfloat16)])
-def test_any_number_of_workers_writes_what_transformers_does(pretrained, head, join, variant, dtype):
+def test_any_number_of_workers_generates_what_transformers_does(pretrained, head, join, variant, dtype):
     served, expected = head(folder := pretrained(variant, dtype)), greedy(*oracle(folder), "the cat", 30)
     assert (served.text(), served.spans()) == (expected, {"head": [0, 4]})
     workers = []
@@ -87,7 +87,7 @@ def test_any_number_of_workers_writes_what_transformers_does(pretrained, head, j
         wait_for(lambda worker=worker: worker.stage.cached_tokens == 0)
 
 
-def test_the_stream_goes_on_when_a_worker_is_killed_and_when_one_is_frozen(pretrained, head, spawn, midway):
+def test_the_stream_continues_when_a_worker_is_killed_and_when_one_is_frozen(pretrained, head, spawn, midway):
     served = head(pretrained("qwen3"), timeout=3)
     expected = served.text(temperature=1, seed=5, **LONG)
     address = f"{served.url}/?token={TOKEN}"
@@ -121,7 +121,7 @@ def test_a_cache_that_timed_out_is_replayed(pretrained, head, join, midway):
 
     def expire():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(stage, "IDLE", 0)
+            patch.setattr(stage, "CACHE_IDLE_TIMEOUT", 0)
             worker._compute.submit(worker.stage.expire).result()
 
     midway(expire)
@@ -150,7 +150,7 @@ def test_workers_rejoin_a_restarted_head_and_fetch_only_what_their_disk_lacks(pr
     assert [path for path in files if path.stat().st_ino != files[path]] == [damaged]
 
 
-def test_a_wrong_token_a_namesake_and_another_version_are_turned_away(pretrained, head, join):
+def test_a_wrong_token_a_duplicate_name_and_another_version_are_refused(pretrained, head, join):
     served = head(pretrained("llama"))
     join(served, "a")
     served.wait_for("a")
@@ -201,20 +201,20 @@ def test_a_worker_in_another_network_namespace_needs_no_open_port(pretrained, tw
     assert subprocess.check_output([*far, shutil.which("ss"), "--listening", "--tcp", "--udp", "--no-header"]) == b""
 
 
-def test_spans_do_not_depend_on_who_dialled_first_and_a_stuck_worker_is_left_out(pretrained, head, join, monkeypatch):
+def test_spans_do_not_depend_on_who_connected_first_and_a_stuck_worker_is_left_out(pretrained, head, join, monkeypatch):
     served = head(pretrained("llama"))
     expected, stuck, released = served.text(), join(served, "b"), threading.Event()
     served.wait_for("b")
     join(served, "a")
     served.wait_for("a", "b")
     assert served.spans() == {"a": [0, 2], "b": [2, 4]}
-    monkeypatch.setattr(connection, "STUCK", 2.0)
+    monkeypatch.setattr(connection, "STUCK_TIMEOUT", 2.0)
     monkeypatch.setattr(stuck.stage, "forward", lambda _, x, *__: (released.wait(60), x)[1])
     assert (served.text(), served.spans()) == (expected, {"a": [0, 4]})
     released.set()
 
 
-def test_a_run_that_trains_on_keeps_serving_the_generation_that_it_had(tiny, head, join):
+def test_a_run_that_is_still_training_is_served_from_the_same_checkpoint(tiny, head, join):
     run = trainkit.train(tiny, ["train.keep=1"], stop_at=5)
     served = head(run.run_dir)
     expected = served.text()
@@ -225,7 +225,7 @@ def test_a_run_that_trains_on_keeps_serving_the_generation_that_it_had(tiny, hea
     assert served.text() == expected
 
 
-def test_a_head_clears_what_a_killed_one_held_of_a_run_and_spares_a_live_ones(tiny, head, spawn, join):
+def test_a_head_clears_what_a_killed_head_pinned_and_keeps_what_a_live_one_pinned(tiny, head, spawn, join):
     run = trainkit.train(tiny, stop_at=5).run_dir
     announced(killed := spawn("serve", "model", run, "--port", 0, "--no-browser"))
     [left] = set(run.parent.iterdir()) - {run}
@@ -241,7 +241,7 @@ def test_a_head_clears_what_a_killed_one_held_of_a_run_and_spares_a_live_ones(ti
 
 
 @pytest.mark.parametrize(("variant", "dtype"), [("qwen3", "bfloat16"), ("gpt2", "float16")])
-def test_in_half_precision_workers_write_what_the_head_does(pretrained, head, join, variant, dtype):
+def test_in_half_precision_workers_generate_what_the_head_does(pretrained, head, join, variant, dtype):
     served = head(folder := pretrained(variant), dtype=dtype)
     alone = served.text()
     assert served.text(max_tokens=1) == greedy(*oracle(folder), "the cat", 1)

@@ -75,7 +75,7 @@ def trained(folder, data):
 
 @pytest.fixture
 def pace(monkeypatch):
-    """The server writes only as many more tokens as `pace.tokens` allows."""
+    """The server generates only as many more tokens as `pace.tokens` allows."""
     next_token = Session.next_token
 
     async def paced(*arguments):
@@ -132,7 +132,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def test_a_conversation_is_what_transformers_writes_for_the_whole_transcript(chat_model, head, person):
+def test_a_conversation_is_what_transformers_generates_for_the_whole_transcript(chat_model, head, person):
     page, reference = person.open(link(head(chat_model))), oracle(chat_model)
     make_greedy(person, page, 8, system="a dog")
     messages = [system := {"role": "system", "content": "a dog"}]

@@ -16,7 +16,7 @@ from trainkit.serving.worker import Worker
 
 @pytest.fixture
 def addressed(host):
-    """A worker's JSON routes on a port. Gives its address."""
+    """A worker's JSON routes on a port. Returns its address."""
 
     def start(name=None):
         worker = Worker("http://127.0.0.1:9", TOKEN, name, 1, torch.device("cpu"), Path("disk"), None)
@@ -54,7 +54,7 @@ def test_a_node_applies_its_layers_in_numeric_order(head):
 
 def test_workers_are_listed_until_they_fall_silent(head, join, monkeypatch):
     served = head(None)
-    join(served, "dialled")
+    join(served, "connected")
     registration = {"worker_id": "old", "worker_url": "http://127.0.0.1:9", "info": {"ram": 2}}
     assert served.http.post("/api/register_worker", json=registration).json()["success"]
     assert served.http.post("/api/heartbeat", json={"worker_id": "old"}).json() == {"success": True}
@@ -62,10 +62,10 @@ def test_workers_are_listed_until_they_fall_silent(head, join, monkeypatch):
     def listed():
         return {one["worker_id"]: one for one in served.http.post("/api/get_workers").json()["workers"]}
 
-    wait_for(lambda: listed().keys() == {"old", "dialled"})
+    wait_for(lambda: listed().keys() == {"old", "connected"})
     assert listed()["old"].keys() >= {"worker_id", "url", "info", "registered_at", "last_seen", "status"}
-    monkeypatch.setattr(worker_registry, "SILENCE", 0)
-    assert list(listed()) == ["dialled"]
+    monkeypatch.setattr(worker_registry, "HEARTBEAT_TIMEOUT", 0)
+    assert list(listed()) == ["connected"]
     assert served.http.post("/api/heartbeat", json={"worker_id": "old"}).json() == {"success": False}
 
 

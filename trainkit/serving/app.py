@@ -1,4 +1,4 @@
-"""The applications of a head and of a worker that has a port."""
+"""The FastAPI apps of a head, and of a worker that listens on a port."""
 
 import asyncio
 import time
@@ -33,7 +33,7 @@ MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 def head_app(
     model: TextGenerator | Predictor | None, options: Options, address: Address, token: str, name: str
 ) -> FastAPI:
-    """With no model, it has the JSON routes and the test model alone."""
+    """With no model, the head serves only the JSON routes and the test model."""
     layered = model.network if isinstance(model, TextGenerator) and isinstance(model.network, LayeredModel) else None
     cluster, app = Cluster(layered, options.memory, options.workers), _node_app("trainkit head", address, token)
     registry, service = (
@@ -53,7 +53,7 @@ def head_app(
         return JSONResponse(body, error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
 
     @app.get("/api/cluster", include_in_schema=False)
-    async def described() -> Response:
+    async def cluster_status() -> Response:
         load = {
             "running": cluster.running,
             "open": service.open if service else 0,
@@ -77,10 +77,10 @@ def head_app(
                 )
                 await socket.close(messages.REFUSED, cause)
                 return
-            if refusal := await cluster.refusal_of(link := WorkerConnection(socket, handshake, options.timeout)):
+            if refusal := await cluster.refusal_reason(worker := WorkerConnection(socket, handshake, options.timeout)):
                 await socket.close(messages.REFUSED, refusal)
             else:
-                await cluster.attend(link)
+                await cluster.serve_worker(worker)
 
     return app
 

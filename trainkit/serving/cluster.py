@@ -1,6 +1,6 @@
-"""The head's view of its nodes: who is there, who holds which layers, and moving layers when that changes.
+"""The head's view of the cluster: which workers are connected, which layers each holds, and reassigning them.
 
-Everything here runs on the server's event loop, and the head's own computing on one other thread.
+Everything here runs on the server's event loop, except the head's own model computation, which has one thread.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from trainkit.base.console import say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.serving.connection import WorkerConnection, WorkerLost
-from trainkit.serving.placement import HEAD, DoesNotFit, place, words
+from trainkit.serving.placement import HEAD, DoesNotFit, describe_span, place
 from trainkit.serving.served import LayeredModel
 from trainkit.serving.stage import Stage
 from trainkit.serving.weight_source import WeightSource
@@ -27,39 +27,39 @@ from trainkit.serving.weight_source import WeightSource
 T = TypeVar("T")
 MAX_WORKERS = 256
 MAX_EVENTS = 12  # the most recent are kept for the page
-JOIN_WAIT = 60.0  # seconds that a new worker waits for a moment with no request, before those running are replayed
-RETRY = 10.0  # seconds after a failure to load
-SHUNNED = 60.0  # seconds for which a worker that has failed gets no layers when it comes back
+JOIN_WAIT = 60.0  # seconds that a new worker waits for running requests to end. After that they are replayed.
+RETRY = 10.0  # seconds before a failed load is tried again
+FAILURE_COOLDOWN = 60.0  # seconds for which a worker that has failed gets no layers when it comes back
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The nodes that a token passes, in order. None is the head."""
+    """The nodes that a token passes through, in order, each with its layers. None is the head."""
 
-    stops: tuple[tuple[WorkerConnection | None, range], ...]
+    hops: tuple[tuple[WorkerConnection | None, range], ...]
 
     @property
     def is_broken(self) -> bool:
-        return any(link and link.cause for link, _ in self.stops)
+        return any(worker and worker.cause for worker, _ in self.hops)
 
 
 class Cluster:
-    def __init__(self, model: LayeredModel | None, memory: int, least_workers: int = 0) -> None:
-        self.model, self.memory, self.links = model, memory, dict[str, WorkerConnection]()
+    def __init__(self, model: LayeredModel | None, memory: int, min_workers: int = 0) -> None:
+        self.model, self.memory, self.connections = model, memory, dict[str, WorkerConnection]()
         self.problem = ""  # why there is no route
         self.running = 0  # requests
         self._events = deque[dict[str, Any]](maxlen=MAX_EVENTS)
         self._route: Route | None = None
-        self._least_workers, self._failed_at = least_workers, dict[str, float]()
+        self._min_workers, self._failed_at = min_workers, dict[str, float]()
         self._thread = ThreadPoolExecutor(1, "trainkit-compute")  # first come, first served: requests take turns
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._rebalancer: asyncio.Task[None] | None = None
         if model:
             self._weight_source = WeightSource(model.spec, model.weights, model.identity)
             self.stage = Stage(model.spec, model.device)
-            self._thread.submit(self.stage.load_ends, model.weights.__getitem__).result()
+            self._thread.submit(self.stage.load_embedding_and_output, model.weights.__getitem__).result()
             if spans := self._plan({}):
-                self._thread.submit(self._hold, spans[HEAD]).result()
+                self._thread.submit(self._load_head_layers, spans[HEAD]).result()
                 self._route = Route(((None, spans[HEAD]),))
         self._settled.set()
 
@@ -67,10 +67,10 @@ class Cluster:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     async def route(self) -> Route:
-        """It waits while layers are on the move."""
+        """The current route. Waits while layers are being reassigned."""
         while not self._settled.is_set() or (self._route and self._route.is_broken):
             if self._settled.is_set():
-                self._unsettle()
+                self._invalidate_route()
             await self._settled.wait()
         if self._route is None:
             raise DoesNotFit(self.problem)
@@ -83,119 +83,128 @@ class Cluster:
         return route is self._route
 
     def announce(self, text: str, is_warning: bool = False) -> None:
-        """Print an event, and keep it for the page. One that repeats, as a replay does for each reply, counts once."""
+        """Print an event, and keep it for the page. An immediate repeat only updates the event's time."""
         if self._events and self._events[-1]["text"] == text:
             self._events[-1]["time"] = time.time()
         else:
             self._events.append({"time": time.time(), "text": text, "is_warning": is_warning})
             say(text)
 
-    async def refusal_of(self, link: WorkerConnection) -> str | None:
-        """A namesake may be a worker that was restarted, and whose old line has not been found dead yet."""
-        if (other := self.links.get(link.name)) and other.handshake.process != link.handshake.process:
+    async def refusal_reason(self, worker: WorkerConnection) -> str | None:
+        """Why the worker may not join, if so. A name in use may belong to a dead connection, so ping that first."""
+        if (other := self.connections.get(worker.name)) and other.handshake.process != worker.handshake.process:
             with suppress(WorkerLost):
                 await other.call("ping", at=time.monotonic(), timeout=other.timeout)
                 return "Another worker has this name. Give each its own, with --name or NODE_ID."
-        return f"There are {MAX_WORKERS} workers, the most." if len(self.links) >= MAX_WORKERS else None
+        return f"The limit of {MAX_WORKERS} workers is reached." if len(self.connections) >= MAX_WORKERS else None
 
-    async def attend(self, link: WorkerConnection) -> None:
-        """For as long as the worker is there."""
-        if earlier := self.links.get(link.name):
+    async def serve_worker(self, worker: WorkerConnection) -> None:
+        """Keep the worker in the cluster until its connection ends."""
+        if earlier := self.connections.get(worker.name):
             earlier.end("it connected again")
-        self.links[link.name] = link
-        self.announce(f"The worker {link.name} has joined.")
-        self._wake()
+        self.connections[worker.name] = worker
+        self.announce(f"The worker {worker.name} has joined.")
+        self._request_rebalance()
         try:
-            await link.run()
+            await worker.run()
         finally:
-            if self.links.get(link.name) is link:
-                del self.links[link.name]
-            if link.has_failed:
-                self._failed_at[link.name] = time.monotonic()
-                asyncio.get_running_loop().call_later(SHUNNED + 1, self._wake)
-            self.announce(f"The worker {link.name} is gone: {link.cause}.", is_warning=True)
-            self._wake()
+            if self.connections.get(worker.name) is worker:
+                del self.connections[worker.name]
+            if worker.has_failed:
+                self._failed_at[worker.name] = time.monotonic()
+                asyncio.get_running_loop().call_later(FAILURE_COOLDOWN + 1, self._request_rebalance)
+            self.announce(f"The worker {worker.name} is gone: {worker.cause}.", is_warning=True)
+            self._request_rebalance()
 
     def describe(self) -> dict[str, Any]:
-        spans = {link.name if link else HEAD: span for link, span in (self._route.stops if self._route else ())}
+        spans = {worker.name if worker else HEAD: span for worker, span in (self._route.hops if self._route else ())}
 
-        def share(name: str) -> dict[str, Any]:
+        def placement_of(name: str) -> dict[str, Any]:
             if not self.model or not (span := spans.get(name)):
                 return {"span": None, "needs": 0}
             return {"span": [span.start, span.stop], "needs": self.model.sizes.of(span)}
 
-        head = {"name": "head", "memory": self.memory, "resident": psutil.Process().memory_info().rss, **share(HEAD)}
+        head = {
+            "name": "head",
+            "memory": self.memory,
+            "resident": psutil.Process().memory_info().rss,
+            **placement_of(HEAD),
+        }
         if self.model:
             head |= {"device": device_name(self.model.device), "cached_tokens": self.stage.cached_tokens}
             head["needs"] += self.model.sizes.ends
         workers = [
-            link.handshake.model_dump(include={"name", "memory", "device"})
-            | {"latency": link.latency, "loaded": link.loaded, **link.report, **share(name)}
-            for name, link in self.links.items()
+            worker.handshake.model_dump(include={"name", "memory", "device"})
+            | {"latency": worker.latency, "loaded": worker.loaded, **worker.report, **placement_of(name)}
+            for name, worker in self.connections.items()
         ]
         state = "loading" if not self._settled.is_set() else "waiting" if self.problem else "ready"
         events = list(self._events)
         return {"state": state, "problem": self.problem or None, "head": head, "workers": workers, "events": events}
 
-    def _wake(self) -> None:
+    def _request_rebalance(self) -> None:
         if self.model:
-            self._keeper = self._keeper or asyncio.create_task(self._keep())
+            self._rebalancer = self._rebalancer or asyncio.create_task(self._rebalance_loop())
             self._changed.set()
 
-    def _unsettle(self) -> None:
+    def _invalidate_route(self) -> None:
         self._route = None
         self._settled.clear()
-        self._wake()
+        self._request_rebalance()
 
-    async def _keep(self) -> None:
+    async def _rebalance_loop(self) -> None:
         while await self._changed.wait():
             deadline = time.monotonic() + JOIN_WAIT
             while self.running and self._route and not self._route.is_broken and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
             self._changed.clear()
             try:
-                await self._arrange()
+                await self._rebalance()
             except WorkerLost:
                 self._changed.set()
-            except Exception as error:  # no memory, or the model's files have gone: requests must not wait for ever
+            except Exception as error:  # out of memory, or model files deleted: requests must not hang
                 self.problem = f"The layers could not be loaded. {explain(error)}"
                 say(f"error: {self.problem}")
-                asyncio.get_running_loop().call_later(RETRY, self._wake)
+                asyncio.get_running_loop().call_later(RETRY, self._request_rebalance)
             if self._route or not self._changed.is_set():
                 self._settled.set()
 
-    async def _arrange(self) -> None:
+    async def _rebalance(self) -> None:
         now = time.monotonic()
-        links = {
-            name: link
-            for name, link in sorted(self.links.items())  # by name, so that one who dials again gets the same span
-            if not link.cause and now - self._failed_at.get(name, -math.inf) >= SHUNNED
+        connections = {
+            name: worker
+            for name, worker in sorted(self.connections.items())  # so that a reconnecting worker keeps its span
+            if not worker.cause and now - self._failed_at.get(name, -math.inf) >= FAILURE_COOLDOWN
         }
-        spans = self._plan(links)
-        stops = tuple((links.get(name), span) for name, span in spans.items())
-        if self._route and self._route.stops == stops:
+        spans = self._plan(connections)
+        hops = tuple((connections.get(name), span) for name, span in spans.items())
+        if self._route and self._route.hops == hops:
             return
         self._route = None
-        if not stops:
+        if not hops:
             return
         self._settled.clear()
-        loading = [self._weight_source.load(link, spans.get(name, range(0))) for name, link in links.items()]
+        loading = [self._weight_source.load(worker, spans.get(name, range(0))) for name, worker in connections.items()]
         for failure in await asyncio.gather(
-            self.compute(self._hold, spans.get(HEAD, range(0))), *loading, return_exceptions=True
+            self.compute(self._load_head_layers, spans.get(HEAD, range(0))), *loading, return_exceptions=True
         ):
             if failure:
                 raise failure
-        self._route, self._least_workers = Route(stops), 0
-        placement = ", ".join(f"{words(span)} on {name or 'the head'}" for name, span in spans.items())
+        self._route, self._min_workers = Route(hops), 0
+        placement = ", ".join(f"{describe_span(span)} on {name or 'the head'}" for name, span in spans.items())
         self.announce(f"Ready: {placement}.")
 
-    def _plan(self, links: dict[str, WorkerConnection]) -> dict[str, range]:
-        """Nothing, if there is a `problem`."""
+    def _plan(self, connections: dict[str, WorkerConnection]) -> dict[str, range]:
+        """Each node's layers. If they cannot be placed, this sets `problem` and returns an empty dict."""
         assert self.model
         try:
-            if len(links) < self._least_workers:
-                raise TrainkitError(f"The head is waiting for workers: it has {len(links)} of {self._least_workers}.")
-            spans = place(self.model.sizes, {name: link.handshake.memory for name, link in links.items()}, self.memory)
+            if len(connections) < self._min_workers:
+                raise TrainkitError(
+                    f"The head is waiting for workers: it has {len(connections)} of {self._min_workers}."
+                )
+            spans = place(
+                self.model.sizes, {name: worker.handshake.memory for name, worker in connections.items()}, self.memory
+            )
         except TrainkitError as error:
             if self.problem != str(error):
                 say(str(error))
@@ -204,7 +213,7 @@ class Cluster:
         self.problem = ""
         return spans
 
-    def _hold(self, span: range) -> None:
+    def _load_head_layers(self, span: range) -> None:
         assert self.model
         for layer in self.stage.keep_only(span):
             self.stage.load_layer(layer, self.model.weights.__getitem__)

@@ -1,4 +1,4 @@
-"""The OpenAI API's routes and the shapes of its answers."""
+"""The OpenAI API's routes and response formats."""
 
 import asyncio
 import json
@@ -48,10 +48,12 @@ class CompletionService:
         )
 
     def check_name(self, name: str | None) -> None:
-        """A run also goes by a prefix of its id, and a folder by its path."""
+        """Also accepts a prefix of a run's id, or a model folder's path."""
         own = self.generator.name
         if name and not own.startswith(name) and Path(name).name != Path(own).name:
-            raise RequestError(f"This server has {own}, and no model {name!r:.200}.", "model", "model_not_found", 404)
+            raise RequestError(
+                f"This server serves {own}, and has no model {name!r:.200}.", "model", "model_not_found", 404
+            )
 
     def check_load(self) -> None:
         if self.open >= self.max_requests:
@@ -63,23 +65,23 @@ class CompletionService:
 
 def add_completions(app: FastAPI, service: CompletionService) -> None:
     generator = service.generator
-    card = {"id": generator.name, "object": "model", "created": service.created, "owned_by": "trainkit"}
+    model_object = {"id": generator.name, "object": "model", "created": service.created, "owned_by": "trainkit"}
 
     async def answer(request: GenerationRequest, read: Callable[[], list[Reply]]) -> Response:
         service.check_name(request.model)
         service.check_load()
         replies = await asyncio.to_thread(read)
         service.check_load()
-        return _Answer(service, request, replies)
+        return _CompletionResponse(service, request, replies)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return reply({"object": "list", "data": [card]})
+        return reply({"object": "list", "data": [model_object]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_name(name)
-        return reply(card)
+        return reply(model_object)
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest) -> Response:
@@ -90,8 +92,8 @@ def add_completions(app: FastAPI, service: CompletionService) -> None:
         return await answer(request, lambda: request.read(generator, service.prompter))
 
 
-class _Answer(Response):
-    """Written as it is sent. If the client leaves, streamed or not, the writing is cancelled and its caches freed."""
+class _CompletionResponse(Response):
+    """Generates while it is sent. If the client disconnects, generation is cancelled and its KV caches are freed."""
 
     def __init__(self, service: CompletionService, request: GenerationRequest, replies: list[Reply]) -> None:
         super().__init__()
@@ -101,31 +103,33 @@ class _Answer(Response):
             replies,
             isinstance(request, ChatRequest),
         )
-        self._top = {
+        self._common_fields = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
         }
-        self._top |= {
+        self._common_fields |= {
             "model": service.generator.name,
             "object": "chat.completion" if self._is_chat else "text_completion",
         }
         service.open += 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        writing = asyncio.create_task(self._stream(send) if self._request.stream else self._whole(scope, receive, send))
-        listening = asyncio.create_task(hang_up())
+        generating = asyncio.create_task(
+            self._stream(send) if self._request.stream else self._send_whole(scope, receive, send)
+        )
+        listening = asyncio.create_task(wait_for_disconnect())
         try:
-            await asyncio.wait([writing, listening], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([generating, listening], return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._service.open -= 1
             listening.cancel()
-            writing.cancel()
-        if writing.done() and not writing.cancelled():
-            writing.result()
+            generating.cancel()
+        if generating.done() and not generating.cancelled():
+            generating.result()
 
     async def _texts(self, one: Reply) -> AsyncGenerator[str, None]:
         service = self._service
@@ -140,21 +144,21 @@ class _Answer(Response):
             async for piece in pieces:
                 yield piece
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         choices = []
         for index, one in enumerate(self._replies):
             async with aclosing(self._texts(one)) as texts:
                 text = "".join([piece async for piece in texts])
-            said = (
+            content = (
                 {"message": {"role": "assistant", "content": text, "refusal": None}}
                 if self._is_chat
                 else {"text": text}
             )
-            choices.append({"index": index, **said, "logprobs": None, "finish_reason": one.finish_reason})
-        await reply(self._top | {"choices": choices, "usage": self._usage()})(scope, receive, send)
+            choices.append({"index": index, **content, "logprobs": None, "finish_reason": one.finish_reason})
+        await reply(self._common_fields | {"choices": choices, "usage": self._usage()})(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        top = self._top | ({"object": "chat.completion.chunk"} if self._is_chat else {})
+        common_fields = self._common_fields | ({"object": "chat.completion.chunk"} if self._is_chat else {})
         headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
         async def event(data: Json | str, is_last: bool = False) -> None:
@@ -162,8 +166,11 @@ class _Answer(Response):
             await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": not is_last})
 
         async def chunk(index: int, delta: Json, finish_reason: str | None = None) -> None:
-            said = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
-            await event(top | {"choices": [{"index": index, **said, "logprobs": None, "finish_reason": finish_reason}]})
+            content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
+            await event(
+                common_fields
+                | {"choices": [{"index": index, **content, "logprobs": None, "finish_reason": finish_reason}]}
+            )
 
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
@@ -177,10 +184,14 @@ class _Answer(Response):
         except TrainkitError as error:
             return await event(error_body(503, explain(error)), is_last=True)
         if self._request.stream_options and self._request.stream_options.include_usage:
-            await event(top | {"choices": [], "usage": self._usage()})
+            await event(common_fields | {"choices": [], "usage": self._usage()})
         return await event("[DONE]", is_last=True)
 
     def _usage(self) -> Json:
-        asked = sum(len(one.prompt) for one in self._replies[:: self._request.n or 1])
-        written = sum(one.count for one in self._replies)
-        return {"prompt_tokens": asked, "completion_tokens": written, "total_tokens": asked + written}
+        prompt_tokens = sum(len(one.prompt) for one in self._replies[:: self._request.n or 1])
+        completion_tokens = sum(one.count for one in self._replies)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }

@@ -14,8 +14,8 @@ from trainkit.serving.messages import BadMessage, Header, pack, unpack
 from trainkit.serving.stage import CacheEvicted
 
 PING_EVERY = 1.0  # seconds
-SLOWEST_LINE = 50_000  # bytes a second. A ping's answer waits behind a tensor, so that much more silence is allowed.
-STUCK = 600.0  # seconds on one piece of work, after which a worker that still answers pings has failed
+MIN_BANDWIDTH = 50_000  # bytes a second. A pong can queue behind a tensor, so the timeout grows by size / this.
+STUCK_TIMEOUT = 600.0  # seconds on one operation, after which a worker that still answers pings has failed
 
 
 class WorkerLost(TrainkitError):
@@ -24,7 +24,7 @@ class WorkerLost(TrainkitError):
 
 class Handshake(BaseModel):
     name: str = Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,200}$")
-    process: str = Field(max_length=100)  # the same when it dials again, and another for a namesake
+    process: str = Field(max_length=100)  # tells a reconnecting worker from another of the same name
     memory: int = Field(ge=1, le=2**60)
     device: str = Field(max_length=200)
     url: str | None = Field(None, max_length=2000)
@@ -34,17 +34,17 @@ class WorkerConnection:
     def __init__(self, socket: WebSocket, handshake: Handshake, timeout: float) -> None:
         self.handshake, self.name, self._socket, self.timeout = handshake, handshake.name, socket, timeout
         self.joined_at = self.last_seen = time.time()
-        self.latency: float | None = None  # seconds there and back
-        self.report: dict[str, Any] = {}  # what the worker last said of itself
-        self.loaded = 1.0  # the share of its span that it has
-        self.cause, self.has_failed = "", False  # why it is gone; and whether its work failed, rather than its line
-        self._ended, self._numbers, self._unanswered = asyncio.Event(), itertools.count(), 0
+        self.latency: float | None = None  # round trip, in seconds
+        self.report: dict[str, Any] = {}  # the worker's latest memory and cache usage
+        self.loaded = 1.0  # the fraction of its layers that is loaded
+        self.cause, self.has_failed = "", False  # why it is gone; whether by an error and not a disconnect
+        self._ended, self._call_ids, self._unanswered = asyncio.Event(), itertools.count(), 0
         self._waiting: dict[int, asyncio.Future[tuple[Header, bytes]]] = {}
-        self._owed = 0  # bytes of tensors that are on their way there and back
+        self._bytes_in_flight = 0  # bytes of tensors that are in flight
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
 
     async def run(self) -> None:
-        """Until the link ends. Sending is a task of its own, since a frozen worker blocks whoever sends to it."""
+        """Runs until the connection ends. Sending has its own task, since a frozen worker blocks the sender."""
         tasks = [asyncio.create_task(work()) for work in (self._listen, self._send, self._watch)]
         try:
             await self._ended.wait()
@@ -67,15 +67,15 @@ class WorkerConnection:
     async def call(self, what: str, payload: bytes = b"", **fields: Any) -> tuple[Header, bytes]:
         if self.cause:
             raise self._lost()
-        number = next(self._numbers)
-        self._waiting[number] = asyncio.get_running_loop().create_future()
-        self.tell(what, payload, id=number, **fields)
-        self._owed += (owed := len(payload) * (what == "forward"))
+        call_id = next(self._call_ids)
+        self._waiting[call_id] = asyncio.get_running_loop().create_future()
+        self.notify(what, payload, id=call_id, **fields)
+        self._bytes_in_flight += (size := len(payload) if what == "forward" else 0)
         try:
-            answer, content = await self._waiting[number]
+            answer, content = await self._waiting[call_id]
         finally:
-            del self._waiting[number]
-            self._owed -= owed
+            del self._waiting[call_id]
+            self._bytes_in_flight -= size
         if answer.get("cache_gone"):
             raise CacheEvicted(f"{self.name}: {answer.get('error')}")
         if "error" in answer:
@@ -83,7 +83,7 @@ class WorkerConnection:
             raise self._lost()
         return answer, content
 
-    def tell(self, what: str, payload: bytes = b"", **fields: Any) -> None:
+    def notify(self, what: str, payload: bytes = b"", **fields: Any) -> None:
         self._outbox.put_nowait(pack({"do": what, **fields}, payload))
 
     def _lost(self) -> WorkerLost:
@@ -98,8 +98,8 @@ class WorkerConnection:
                 if future and not future.done():
                     future.set_result((answer, content))
                 elif isinstance(sent := answer.get("pinged_at"), float):
-                    if isinstance(busy := answer.get("busy_for"), float) and busy > STUCK:
-                        self.fail(f"it has been at one piece of work for {busy:.0f} s")
+                    if isinstance(busy := answer.get("busy_for"), float) and busy > STUCK_TIMEOUT:
+                        self.fail(f"it has been stuck on one operation for {busy:.0f} s")
                     self.latency = time.monotonic() - sent
                     self.report = {
                         key: answer[key] for key in ("resident", "cached_tokens") if type(answer.get(key)) is int
@@ -115,9 +115,9 @@ class WorkerConnection:
         self.end("its connection closed")
 
     async def _watch(self) -> None:
-        """Pings are counted, not seconds: a head that was itself held up must not blame its workers."""
-        while self._unanswered * PING_EVERY < self.timeout + self._owed / SLOWEST_LINE:
+        """Counts unanswered pings, not seconds, so that a stall on the head does not time out its workers."""
+        while self._unanswered * PING_EVERY < self.timeout + self._bytes_in_flight / MIN_BANDWIDTH:
             self._unanswered += 1
-            self.tell("ping", at=time.monotonic(), timeout=self.timeout)
+            self.notify("ping", at=time.monotonic(), timeout=self.timeout)
             await asyncio.sleep(PING_EVERY)
         self.end(f"it was silent for {self._unanswered * PING_EVERY:g} s (--timeout)")

@@ -1,4 +1,4 @@
-"""What a head and a worker say to each other. It is internal: both ends must have the same version of it.
+"""The messages between a head and its workers. The format is internal: both ends need the same version.
 
 A message is the length of a JSON header, that header, and a payload: a tensor as safetensors bytes, or part of a file.
 """
@@ -16,7 +16,7 @@ from trainkit.base.errors import TrainkitError
 VERSION = 2
 PATH = "/api/join"
 TOKEN = "SECRET_TOKEN"  # the environment variable
-REFUSED = 4000  # the code with which a head closes on a worker that should not try again
+REFUSED = 4000  # the WebSocket close code for a worker that should not reconnect
 
 Header = dict[str, Any]
 
@@ -38,21 +38,21 @@ def unpack(message: bytes | str | None) -> tuple[Header, bytes]:
         header = json.loads(message[4:end])
         version = header["version"]
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise BadMessage("The other end does not speak trainkit's messages.") from None
+        raise BadMessage("The other end does not speak trainkit's protocol.") from None
     if version != VERSION:
         raise BadMessage("The head and the worker have different versions of trainkit. Install the same on both.")
     return header, message[end:]
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    return _opening(tensor.shape, tensor.dtype) + tensor.flatten().view(torch.uint8).numpy().tobytes()
+    return _safetensors_header(tensor.shape, tensor.dtype) + tensor.flatten().view(torch.uint8).numpy().tobytes()
 
 
 @functools.lru_cache(256)
-def _opening(shape: torch.Size, dtype: torch.dtype) -> bytes:
-    """What safetensors puts before the numbers. Writing it anew at every hop would be 3% of a token's time."""
-    blank = torch.empty(shape, dtype=dtype)
-    return safetensors.torch.save({"tensor": blank})[: -blank.nbytes]
+def _safetensors_header(shape: torch.Size, dtype: torch.dtype) -> bytes:
+    """The safetensors header. Cached, because building it at every hop would take 3% of a token's time."""
+    skeleton = torch.empty(shape, dtype=dtype)
+    return safetensors.torch.save({"tensor": skeleton})[: -skeleton.nbytes]
 
 
 def to_tensor(content: bytes) -> Tensor:

@@ -21,23 +21,23 @@ from trainkit.web.address import Address, checked_url
 from trainkit.web.secrets import secret
 from trainkit.web.server import running, serve, with_token
 
-SHARE = 0.8  # of the free memory, for a node that declares none
+MEMORY_FRACTION = 0.8  # of the free memory, for a node without --memory
 
 
 def memory_of(declared: int | None, device: str) -> int:
-    return declared or int(SHARE * free_memory_bytes(pick_device(device)))
+    return declared or int(MEMORY_FRACTION * free_memory_bytes(pick_device(device)))
 
 
 def run_head(model: str | None, has_model: bool, options: Options, address: Address, name: str, browser: bool) -> int:
     token, url = secret(TOKEN), address.urls[0]
     with address.listener, opened(model, options) if has_model else nullcontext() as served:
         app = head_app(served, options, address, token, name)
-        notes = [f"API:     {url}/{'v1' if isinstance(served, TextGenerator) else 'predict'}"] * has_model
+        route = "v1" if isinstance(served, TextGenerator) else "predict"
+        notes = [f"API:     {url}/{route}"] if has_model else []
         if served is None or isinstance(getattr(served, "network", None), LayeredModel):
             notes.append(f"Workers: trainkit serve worker --head {command_line(f'{url}/{with_token(token)}')}")
-            notes += ["         For workers on other machines, start this with --host 0.0.0.0."] * (
-                not address.is_exposed
-            )
+            if not address.is_exposed:
+                notes.append("         For workers on other machines, start this with --host 0.0.0.0.")
         return serve(app, address, served.name if served else "Head", with_token(token), browser, notes)
 
 

@@ -1,4 +1,4 @@
-"""Which node holds which layers. No socket and no tensor."""
+"""Assigns layers to nodes by their memory. It does no I/O and loads no tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ class DoesNotFit(TrainkitError):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Bytes."""
+    """A model's layer count, and its sizes in bytes."""
 
     layers: int
     layer: int  # one layer's weights
-    cache: int  # one layer's keys and values, for all requests together
-    ends: int  # the embedding and the last layer, which stay on the head
+    cache: int  # one layer's KV cache, for all requests together
+    ends: int  # the embedding and the output layer, which stay on the head
 
     def of(self, span: range) -> int:
         return len(span) * (self.layer + self.cache)
@@ -38,13 +38,13 @@ def place(sizes: Sizes, workers: Mapping[str, int], head_memory: int) -> dict[st
     for name, count in counts.items():
         spans[name], start = range(start, start + count), start + count
     spans[HEAD] = rest = range(start, sizes.layers)
-    if homeless := rest[max(0, head_memory - sizes.ends) // each :]:
+    if unplaced := rest[max(0, head_memory - sizes.ends) // each :]:
         raise DoesNotFit(
-            f"No node has room for {words(homeless)} ({units.size(sizes.of(homeless))}). "
+            f"No node has room for {describe_span(unplaced)} ({units.size(sizes.of(unplaced))}). "
             "Add a worker, or raise a node's --memory, or lower the head's --cache-tokens."
         )
     return {name: span for name, span in spans.items() if span}
 
 
-def words(span: range) -> str:
+def describe_span(span: range) -> str:
     return f"layers {span[0]} to {span[-1]}" if len(span) > 1 else f"layer {span[0]}" if span else "no layers"

@@ -21,7 +21,7 @@ from trainkit.web.app import reply
 
 MAX_INPUTS = 1000
 MAX_WARNINGS = 20
-_SHAPE = '{"inputs": [...]}, with rows as objects or pictures in base64; or one picture\'s own bytes'
+_EXPECTED_BODY = '{"inputs": [...]}, with rows as objects or images in base64; or one image file\'s raw bytes'
 
 
 def add_predict(app: FastAPI, predictor: Predictor) -> None:
@@ -31,11 +31,11 @@ def add_predict(app: FastAPI, predictor: Predictor) -> None:
         if not is_table and not body.lstrip().startswith(b"{"):
             inputs: Any = [io.BytesIO(body)]
         else:
-            asked = json_object(body, f"The body should be {_SHAPE}, and")
-            inputs = [asked["input"]] if "input" in asked else asked.get("inputs")
+            request_json = json_object(body, f"The body should be {_EXPECTED_BODY}, and")
+            inputs = [request_json["input"]] if "input" in request_json else request_json.get("inputs")
             if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
-                raise InputError(f"The body should be {_SHAPE}, with 1 to {MAX_INPUTS:,} inputs.")
-            inputs = inputs if is_table else list(map(_picture, inputs))
+                raise InputError(f"The body should be {_EXPECTED_BODY}, with 1 to {MAX_INPUTS:,} inputs.")
+            inputs = inputs if is_table else list(map(_decode_image, inputs))
         with one_at_a_time, torch.no_grad():
             batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], predictor.processor))
             parts = batch.to(predictor.device).split(predictor.config.train.rows_at_once)
@@ -52,7 +52,7 @@ def add_predict(app: FastAPI, predictor: Predictor) -> None:
 
 
 def unknown_categories(rows: list[dict[str, Any]], columns: list[Column]) -> list[str]:
-    """A sentence for each distinct value that is none of its column's categories."""
+    """A warning for each distinct value that is not among its column's categories."""
     known = {column["name"]: set(column["categories"]) for column in columns if "categories" in column}
     cells = dict.fromkeys(
         (column_key(name), "" if value is None else category_of(tidy(str(value))))
@@ -67,9 +67,9 @@ def unknown_categories(rows: list[dict[str, Any]], columns: list[Column]) -> lis
     ]
 
 
-def _picture(given: Any) -> io.BytesIO:
-    """Never a path: a client may not read this machine's files."""
+def _decode_image(given: Any) -> io.BytesIO:
+    """Decode base64. Paths are not accepted: a client may not read this machine's files."""
     try:
         return io.BytesIO(base64.b64decode("".join(given.rpartition("base64,")[2].split()), validate=True))
     except (AttributeError, ValueError, binascii.Error):
-        raise InputError("A picture should be a string: its file in base64, or a data URL.") from None
+        raise InputError("An image should be a string: its file in base64, or a data URL.") from None

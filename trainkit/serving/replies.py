@@ -1,4 +1,4 @@
-"""From a prompt to a reply's text: who may start, and where a reply stops. No socket."""
+"""Generates a reply's text: admission by KV cache space, the decode loop and stop strings. No network code."""
 
 import asyncio
 import collections
@@ -14,14 +14,14 @@ from trainkit.serving.session import Session, UnsplitSession
 
 
 class KVBudget:
-    """Requests start in the order in which they came, each once the nodes' caches have room for all of it."""
+    """Requests start in arrival order, each once the KV cache has room for its prompt and its longest reply."""
 
     def __init__(self, tokens: int) -> None:
         self.free = tokens
         self._queue: collections.deque[tuple[int, asyncio.Event]] = collections.deque()
 
     @asynccontextmanager
-    async def taken(self, tokens: int) -> AsyncIterator[None]:
+    async def reserve(self, tokens: int) -> AsyncIterator[None]:
         self._queue.append(turn := (tokens, asyncio.Event()))
         try:
             self._admit()
@@ -42,7 +42,7 @@ class KVBudget:
 
 
 class StopStrings:
-    """Cuts a stream of text before the first stop string. What may be the start of one is held back."""
+    """Cuts a stream of text before the first stop string. Text that may begin one is buffered."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings, self.held, self.has_hit = [one for one in strings if one], "", False
@@ -64,17 +64,17 @@ class StopStrings:
 @dataclass
 class Reply:
     prompt: list[int]
-    most: int  # tokens
+    max_tokens: int
     sampling: Sampling
     stops: Sequence[str]
-    count: int = 0  # tokens written so far
+    count: int = 0  # tokens generated so far
     finish_reason: str = "length"
 
     async def pieces(
         self, generator: TextGenerator, cluster: Cluster, kv_budget: KVBudget
     ) -> AsyncGenerator[str, None]:
         capacity, sampler = (
-            min(generator.context, len(self.prompt) + self.most),
+            min(generator.context, len(self.prompt) + self.max_tokens),
             Sampler(self.sampling, generator.prompting.never),
         )
         if isinstance(generator.network, LayeredModel):
@@ -86,12 +86,12 @@ class Reply:
             StopStrings(self.stops),
             list(self.prompt),
         )
-        async with kv_budget.taken(capacity):
+        async with kv_budget.reserve(capacity):
             cluster.running += 1
             try:
-                while self.count < self.most and not stops.has_hit:
-                    afresh = not self.count or len(tokens) > generator.context
-                    tokens.append(await session.next_token(tokens[-generator.context if afresh else -1 :], afresh))
+                while self.count < self.max_tokens and not stops.has_hit:
+                    reset = not self.count or len(tokens) > generator.context
+                    tokens.append(await session.next_token(tokens[-generator.context if reset else -1 :], reset))
                     self.count += 1
                     if tokens[-1] in generator.prompting.stop_tokens:
                         self.finish_reason = "stop"

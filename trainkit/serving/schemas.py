@@ -1,4 +1,4 @@
-"""The OpenAI API's requests, as far as they are served. A field that would change the reply, and is not, is refused."""
+"""The OpenAI API's request schemas. An unsupported field that would change the reply is refused."""
 
 import secrets
 from typing import Annotated, Any
@@ -13,10 +13,10 @@ from trainkit.serving.served import TextGenerator
 
 MAX_TOKENS = 32_768  # of one reply
 MAX_REPLIES = 16  # of one request: its prompts times `n`
-USUAL_TOKENS = {"completion": 16, "chat": 1024}
+DEFAULT_MAX_TOKENS = {"completion": 16, "chat": 1024}
 
-# Fields that are not served, with the values at which they ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
+# Unsupported fields, each with the values at which it has no effect and is accepted.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "best_of": (1,),
@@ -65,28 +65,29 @@ class GenerationRequest(BaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def replies(self, generator: TextGenerator, prompts: list[list[int]], most: int, param: str) -> list[Reply]:
+    def replies(self, generator: TextGenerator, prompts: list[list[int]], max_tokens: int, param: str) -> list[Reply]:
         for name, value in (self.model_extra or {}).items():
-            if name in _IDLE and not _asks_for_nothing(value, _IDLE[name]):
+            if name in _UNSUPPORTED and not _has_no_effect(value, _UNSUPPORTED[name]):
                 raise RequestError(
                     f"{name} is not supported by this server. Leave it out.", name, "unsupported_parameter"
                 )
         if len(prompts) * (self.n or 1) > MAX_REPLIES:
             raise RequestError(f"One request may ask for {MAX_REPLIES} replies at most.", "n")
         for ids, name in [*((prompt, param) for prompt in prompts), (list(self.logit_bias or {}), "logit_bias")]:
-            if odd := [token for token in ids if not 0 <= token < generator.tokenizer.vocab_size]:
+            if invalid := [token for token in ids if not 0 <= token < generator.tokenizer.vocab_size]:
                 raise RequestError(
-                    f"{name} holds {odd[0]}, and the ids end at {generator.tokenizer.vocab_size - 1}.", name
+                    f"{name} holds {invalid[0]}, but the highest token id is {generator.tokenizer.vocab_size - 1}.",
+                    name,
                 )
         if (longest := max(map(len, prompts))) > generator.context:
             raise too_long(f"{longest:,}", generator, param)
-        first = secrets.randbits(62) if self.seed is None else self.seed
+        first_seed = secrets.randbits(62) if self.seed is None else self.seed
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [
             Reply(
                 prompt,
-                most if generator.slides else min(most, generator.context + 1 - len(prompt)),
-                self._sampling(first + n),
+                max_tokens if generator.slides else min(max_tokens, generator.context + 1 - len(prompt)),
+                self._sampling(first_seed + n),
                 stops,
             )
             for prompt in prompts
@@ -112,7 +113,10 @@ class CompletionRequest(GenerationRequest):
             for one in listed[: MAX_REPLIES + 1]
         ]
         return self.replies(
-            generator, prompts, USUAL_TOKENS["completion"] if self.max_tokens is None else self.max_tokens, "prompt"
+            generator,
+            prompts,
+            DEFAULT_MAX_TOKENS["completion"] if self.max_tokens is None else self.max_tokens,
+            "prompt",
         )
 
 
@@ -127,19 +131,19 @@ class ChatRequest(GenerationRequest):
             )
         text = prompter.text(self.messages)
         check_size(len(text), generator, "messages")
-        most = next(
-            one for one in (self.max_completion_tokens, self.max_tokens, USUAL_TOKENS["chat"]) if one is not None
+        max_tokens = next(
+            one for one in (self.max_completion_tokens, self.max_tokens, DEFAULT_MAX_TOKENS["chat"]) if one is not None
         )
-        return self.replies(generator, [prompter.encode(text)], most, "messages")
+        return self.replies(generator, [prompter.encode(text)], max_tokens, "messages")
 
 
-def _asks_for_nothing(value: Any, idle: tuple[Any, ...]) -> bool:
-    """`logprobs: 0` asks for something, though Python takes it for False."""
-    return value is None or any(value is one if one is False else value == one for one in idle)
+def _has_no_effect(value: Any, neutral_values: tuple[Any, ...]) -> bool:
+    """`logprobs: 0` does ask for log-probabilities, although 0 == False in Python."""
+    return value is None or any(value is one if one is False else value == one for one in neutral_values)
 
 
 def check_size(characters: int, generator: TextGenerator, param: str) -> None:
-    """Refuse what cannot fit before it is tokenized."""
+    """Refuse a prompt that is certainly too long, without tokenizing it."""
     if characters > generator.context * generator.tokenizer.longest_token:
         raise too_long(f"more than {generator.context:,}", generator, param)
 

@@ -1,4 +1,4 @@
-"""The model that a head serves, opened as lightly as its kind allows."""
+"""Opens the model that a head serves. A built-in transformer's weights are loaded lazily, layer by layer."""
 
 import os
 import secrets
@@ -33,7 +33,7 @@ from trainkit.serving.placement import Sizes
 from trainkit.serving.stage import ModelSpec, names_in
 from trainkit.tasks.supervised import Predictor
 
-USUAL_CONTEXT = 8192  # tokens, at most; and the cache's usual size
+DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size
 PINNED = f"{files.UNFINISHED}served-"
 
 
@@ -54,7 +54,7 @@ class Options:
 
 @dataclass(frozen=True)
 class LayeredModel:
-    """A built-in transformer, whose layers can lie on any node. Its weights stay in their files until needed."""
+    """A built-in transformer, whose layers can be placed on any node. Its weights stay in their files until needed."""
 
     spec: ModelSpec
     weights: Weights
@@ -71,7 +71,7 @@ class TextGenerator:
     tokenizer: Tokenizer
     prompting: Prompting
     context: int
-    slides: bool  # a model trained here goes on past its context with the latest tokens, as `sample` does
+    slides: bool  # a model trained here slides its window past its context length, as `sample` does
     cache_tokens: int
     network: LayeredModel | nn.Module
 
@@ -86,15 +86,17 @@ def opened(name: str | None, options: Options) -> Iterator[TextGenerator | Predi
             stored = run.store.read(options.checkpoint, lambda one: stored_in(run, _pinned(run, one, stack)))
             yield _layered(run.id, stored, options)
     elif run or read_plain_export(Path(place).expanduser()):
-        yield _whole(run.path if run else place, options)
+        yield _unsplit(run.path if run else place, options)
     else:
         stored = open_model(place, revision_of(options.checkpoint), options.runs)
         yield _layered(Path(stored.name).name if stored.revision is None else stored.name, stored, options)
 
 
-def _whole(place: PathLike, options: Options) -> TextGenerator | Predictor:
+def _unsplit(place: PathLike, options: Options) -> TextGenerator | Predictor:
     if options.workers or options.dtype != "float32":
-        raise InputError("--workers and --dtype are for the built-in transformers. This model runs whole, in float32.")
+        raise InputError(
+            "--workers and --dtype are for the built-in transformers. This model runs on one node, in float32."
+        )
     loaded = load(place, options.checkpoint, device=options.device, trust_code=options.trust_code)
     check_applies("serve model", loaded.config.task_kind, loaded.name)
     if isinstance(loaded, Predictor):
@@ -106,9 +108,9 @@ def _whole(place: PathLike, options: Options) -> TextGenerator | Predictor:
 
 
 def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpoint:
-    """A run that trains on deletes its old generations, and layers are read again whenever they move.
+    """Protect a checkpoint from pruning: a run that is still training deletes old ones, and moved layers are reread.
 
-    So it gets a second name beside the run, where a link costs nothing and no cleaner of temporary files looks.
+    It is hard-linked beside the run, where links cost no space and no cleaner of temporary files looks.
     """
     if run.state == "completed" or not os.access(run.path.parent, os.W_OK):
         return checkpoint
@@ -125,20 +127,20 @@ def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpo
 
 def _layered(name: str, stored: StoredModel, options: Options) -> TextGenerator:
     config = stored.config
-    if (context := options.context or min(config.longest, USUAL_CONTEXT)) > config.longest:
+    if (context := options.context or min(config.longest, DEFAULT_CONTEXT)) > config.longest:
         raise InputError(f"--context is {context:,}, and {name} takes {config.longest:,} tokens at most.")
-    cache_tokens = options.cache_tokens or max(context, min(USUAL_CONTEXT, options.max_requests * context))
+    cache_tokens = options.cache_tokens or max(context, min(DEFAULT_CONTEXT, options.max_requests * context))
     if options.context and cache_tokens < context:
-        raise InputError(f"--cache-tokens should hold one whole request: at least --context, {context:,}.")
+        raise InputError(f"--cache-tokens should have room for one whole request: at least --context, {context:,}.")
     spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens)
-    blank, size = spec.blank(), getattr(torch, options.dtype).itemsize
-    layer = sum(blank.get_parameter(one).numel() for one in names_in(blank, 0))
-    ends = sum(one.numel() for one in blank.parameters()) - config.layers * layer
+    skeleton, size = spec.skeleton(), getattr(torch, options.dtype).itemsize
+    layer = sum(skeleton.get_parameter(one).numel() for one in names_in(skeleton, 0))
+    ends = sum(one.numel() for one in skeleton.parameters()) - config.layers * layer
     cache = 2 * (config.kv_heads or config.heads) * config.head_width * cache_tokens
     sizes = Sizes(config.layers, layer * size, cache * size, ends * size)
     if sizes.ends > options.memory:
         raise InputError(
-            f"The head holds the embedding and the last layer, {units.size(sizes.ends)}, and its memory is "
+            f"The head holds the embedding and the output layer, {units.size(sizes.ends)}, and its memory is "
             f"{units.size(options.memory)}. Raise --memory, or use --dtype bfloat16."
         )
     network = LayeredModel(spec, stored.weights, sizes, pick_device(options.device), secrets.token_hex(8))

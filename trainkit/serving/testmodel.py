@@ -16,7 +16,7 @@ from trainkit.base.errors import InputError
 from trainkit.web.app import reply
 
 Array = NDArray[np.float32]
-MAX_BODY = 32 << 20  # bytes of JSON: a matrix of 512 by 512 takes five million
+MAX_BODY = 32 << 20  # bytes of JSON: a 512 x 512 matrix takes 5 MB
 MAX_SHARDS, MAX_BYTES = 1000, 256_000_000
 
 
@@ -33,7 +33,7 @@ class Numbers(BaseModel):
         if not np.isfinite(array).all() or not array.size:
             raise InputError("data should hold numbers, and all of them finite.")
         if self.shape is not None and math.prod(self.shape) != array.size:
-            raise InputError(f"data holds {array.size:,} numbers, which is not the shape {self.shape}.")
+            raise InputError(f"data holds {array.size:,} numbers, which does not fit the shape {self.shape}.")
         return array if self.shape is None else array.reshape(self.shape)
 
 
@@ -53,7 +53,7 @@ class Shards:
         self.held = held
 
     def forward(self, x: Array) -> Array:
-        """Each layer held, in numeric order, as relu(x W + b)."""
+        """Apply each stored layer, in numeric order, as relu(x W + b)."""
         held = self.held
         found = [(int(match[1]), name) for name in held if (match := re.fullmatch(r"layer_(\d+)_weight", name))]
         for _, name in sorted(found):
@@ -71,9 +71,9 @@ class Shards:
 
 
 def layer(number: int, width: int) -> dict[str, Array]:
-    draws = np.random.default_rng([number, width])
-    weight = draws.standard_normal((width, width), np.float32) * np.float32(math.sqrt(2 / width))
-    return {f"layer_{number}_weight": weight, f"layer_{number}_bias": draws.standard_normal(width, np.float32) / 10}
+    rng = np.random.default_rng([number, width])
+    weight = rng.standard_normal((width, width), np.float32) * np.float32(math.sqrt(2 / width))
+    return {f"layer_{number}_weight": weight, f"layer_{number}_bias": rng.standard_normal(width, np.float32) / 10}
 
 
 def from_text(text: str, width: int) -> Array:

@@ -1,4 +1,4 @@
-"""A worker's disk: tensors under their hashes. A file is checked when it arrives, and each time that it is loaded."""
+"""A worker's disk cache: one file per tensor, named by its hash, and verified on arrival and on each load."""
 
 import os
 import re
@@ -23,10 +23,10 @@ class WeightCache:
         self._arriving = folder / f"{files.UNFINISHED}{secrets.token_hex(4)}"  # workers may share the folder
         files.make_folder(folder)
         for path in folder.iterdir():
-            is_scrap = path.name.startswith(files.UNFINISHED)
+            is_partial = path.name.startswith(files.UNFINISHED)
             with suppress(OSError):
-                is_ours = is_scrap or re.fullmatch(r"[0-9a-f]{64}\.safetensors", path.name)
-                if is_ours and time.time() - path.stat().st_mtime > (86400 if is_scrap else UNUSED_FOR):
+                is_ours = is_partial or re.fullmatch(r"[0-9a-f]{64}\.safetensors", path.name)
+                if is_ours and time.time() - path.stat().st_mtime > (86400 if is_partial else UNUSED_FOR):
                     path.unlink()
 
     def has(self, sha256: str) -> bool:
@@ -45,11 +45,10 @@ class WeightCache:
         if start + len(chunk) == size:
             if sha256_file(self._arriving) != sha256:
                 raise TrainkitError("A tensor does not match its hash. Have the model's files changed on the head?")
-            files.rename(
-                self._arriving, self._path(sha256), durable=False
-            )  # a torn file fails its hash, and comes again
+            # No fsync: a partly written file fails its hash check, and is sent again.
+            files.rename(self._arriving, self._path(sha256), durable=False)
 
     def _path(self, sha256: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]{64}", sha256):
-            raise TrainkitError("The head names a tensor by something that is no hash.")
+            raise TrainkitError("The head names a tensor by something that is not a SHA-256 hash.")
         return self._folder / f"{sha256}.safetensors"

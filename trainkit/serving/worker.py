@@ -1,4 +1,4 @@
-"""A worker. It dials the head, holds the layers that it is given, and dials again whenever the line drops."""
+"""A worker. It connects to the head, runs the layers that it is assigned, and reconnects when the connection drops."""
 
 import os
 import secrets
@@ -22,14 +22,14 @@ from trainkit.base.devices import device_name
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.serving import messages
 from trainkit.serving.messages import Header, pack, unpack
-from trainkit.serving.placement import words
+from trainkit.serving.placement import describe_span
 from trainkit.serving.stage import CacheEvicted, ModelSpec, Stage
 from trainkit.serving.weight_cache import WeightCache
 from trainkit.web.address import is_loopback
 from trainkit.web.server import MAX_MESSAGE
 
-DEAD_LINE = 120.0  # seconds
-LONGEST_PAUSE = 5.0  # seconds between tries to reach the head
+DEAD_CONNECTION_TIMEOUT = 120.0  # seconds of silence, after which the socket is shut down
+MAX_RETRY_DELAY = 5.0  # seconds between tries to reach the head
 
 
 class Worker:
@@ -47,26 +47,27 @@ class Worker:
         self.stage: Stage | None = None
         self.is_connected = False
         self._token, self._device, self._weight_cache, self._model = token, device, WeightCache(weight_cache), ""
-        self._hello = {"name": self.name, "process": secrets.token_hex(8), "memory": memory, "url": url}
-        self._hello["device"] = device_name(device)
+        self._handshake = {"name": self.name, "process": secrets.token_hex(8), "memory": memory, "url": url}
+        self._handshake["device"] = device_name(device)
         self._compute = ThreadPoolExecutor(1, "trainkit-compute")  # so that pings are answered while it works
         self._stopped, self._busy_since, self._heard_at = threading.Event(), 0.0, 0.0
 
     def run(self) -> None:
-        """Until `stop`. A wrong token, or a head that will not have it, is an error."""
-        pause, said = 0.25, ""
+        """Runs until `stop` is called. Raises if the token is wrong or the head refuses this worker."""
+        delay, reported = 0.25, ""
         while not self._stopped.is_set():
             try:
-                with self._dial() as connection:
-                    pause, said = 0.25, ""
-                    self._attend(connection)
+                with self._connect() as connection:
+                    delay, reported = 0.25, ""
+                    self._serve(connection)
             except (OSError, WebSocketException) as error:
-                if said != (cause := self._cause(error)) and not self._stopped.is_set():
-                    say(f"No line to the head at {self.head}: {(said := cause)} Trying again until it answers.")
+                if reported != (cause := self._cause(error)) and not self._stopped.is_set():
+                    reported = cause
+                    say(f"Cannot connect to the head at {self.head}: {cause} Trying again until it answers.")
             finally:
                 self.is_connected = False
-            self._stopped.wait(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+            self._stopped.wait(delay)
+            delay = min(2 * delay, MAX_RETRY_DELAY)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -77,11 +78,11 @@ class Worker:
             "head": self.head,
             "connected": self.is_connected,
             "memory": self.memory,
-            "device": self._hello["device"],
+            "device": self._handshake["device"],
         }
         return facts | {"span": [span.start, span.stop] if span else None, **self._report()}
 
-    def _dial(self) -> ClientConnection:
+    def _connect(self) -> ClientConnection:
         return connect(
             "ws" + self.head.removeprefix("http") + messages.PATH,
             additional_headers={"authorization": f"Bearer {self._token}"},
@@ -104,18 +105,18 @@ class Worker:
             return f"it answers {error.response.status_code}. Is it a head, and does its proxy pass WebSockets?"
         return "the connection closed." if isinstance(error, ConnectionClosed) else explain(error).rstrip(".") + "."
 
-    def _attend(self, connection: ClientConnection) -> None:
-        connection.send(pack({"do": "hello", **self._hello}))
-        silence, self._heard_at = 30.0, time.monotonic()
-        threading.Thread(target=self._cut_if_dead, args=(connection.socket,), daemon=True).start()
+    def _serve(self, connection: ClientConnection) -> None:
+        connection.send(pack({"do": "hello", **self._handshake}))
+        timeout, self._heard_at = 30.0, time.monotonic()
+        threading.Thread(target=self._shut_down_if_dead, args=(connection.socket,), daemon=True).start()
         while not self._stopped.is_set():
-            header, payload = unpack(connection.recv(silence))
+            header, payload = unpack(connection.recv(timeout))
             self._heard_at = time.monotonic()
             if not self.is_connected:
                 self.is_connected = True
                 say(f"Joined {self.head} as {self.name}.")
             if header["do"] == "ping":
-                silence = max(5.0, header["timeout"])
+                timeout = max(5.0, header["timeout"])
                 busy_for = time.monotonic() - (self._busy_since or time.monotonic())
                 connection.send(
                     pack({"id": header.get("id"), "pinged_at": header["at"], "busy_for": busy_for, **self._report()})
@@ -124,12 +125,12 @@ class Worker:
             else:
                 self._compute.submit(self._answer, header, payload, connection.send)
 
-    def _cut_if_dead(self, line: socket.socket) -> None:
-        """A send into a line that has died blocks all else on it, for as long as TCP keeps trying."""
-        while line.fileno() >= 0 and time.monotonic() - self._heard_at < DEAD_LINE:
+    def _shut_down_if_dead(self, sock: socket.socket) -> None:
+        """A send on a dead connection blocks all other use of it for as long as TCP retries, so shut it down."""
+        while sock.fileno() >= 0 and time.monotonic() - self._heard_at < DEAD_CONNECTION_TIMEOUT:
             time.sleep(1)
         with suppress(OSError):
-            line.shutdown(socket.SHUT_RDWR)
+            sock.shutdown(socket.SHUT_RDWR)
 
     def _report(self) -> dict[str, int]:
         return {
@@ -144,8 +145,8 @@ class Worker:
     def _answer(self, header: Header, payload: bytes, send: Callable[[bytes], None]) -> None:
         self._busy_since = time.monotonic()
         try:
-            answer, content = self._do(header, payload)
-        except Exception as error:  # whatever it is, the head must hear of it, and can go on without this worker
+            answer, content = self._execute(header, payload)
+        except Exception as error:  # report any error to the head, which can continue without this worker
             answer, content = {"error": explain(error), "cache_gone": isinstance(error, CacheEvicted)}, b""
             if not isinstance(error, CacheEvicted):
                 say(f"error: {explain(error)}")
@@ -154,11 +155,11 @@ class Worker:
             with suppress(ConnectionClosed):
                 send(pack({"id": header["id"], **answer}, content))
 
-    def _do(self, header: Header, payload: bytes) -> tuple[Header, bytes]:
+    def _execute(self, header: Header, payload: bytes) -> tuple[Header, bytes]:
         if header["do"] == "assign":
             if self.stage is None or self._model != header["model"]:
                 self.stage, self._model = Stage(ModelSpec(**header["spec"]), self._device), header["model"]
-            say(f"Taking {words(span := range(*header['span']))}.")
+            say(f"Taking {describe_span(span := range(*header['span']))}.")
             return {"lacks": self.stage.keep_only(span)}, b""
         if (stage := self.stage) is None:
             raise CacheEvicted("This worker holds no layers.")
@@ -172,7 +173,7 @@ class Worker:
             if not (lacks := [name for name in hashes if not self._weight_cache.has(hashes[name])]):
                 stage.load_layer(header["layer"], lambda name: self._weight_cache.read(hashes[name]))
             elif header.get("is_last_try"):
-                raise TrainkitError(f"{lacks[0]} did not stay on this worker's disk.")
+                raise TrainkitError(f"{lacks[0]} was sent, but is missing from this worker's disk cache.")
             return {"lacks": lacks}, b""
         if header["do"] == "chunk":
             self._weight_cache.add(header["sha256"], header["start"], header["size"], payload)

@@ -42,7 +42,7 @@ function requestFor(earlier, prompt) {
   return ["v1/chat/completions", { messages, ...settings }];
 }
 
-/** Add a turn after `earlier`. If it fails or is stopped before any text, the transcript is put back and this gives false. */
+/** Add a turn after `earlier`. If it fails or is stopped before any text, the transcript is put back and this returns false. */
 async function ask(earlier, prompt) {
   const asked = mode, before = asked.turns, reply = new Reply(), timer = setInterval(draw, 1000);
   const turns = [...earlier, { prompt, model: cluster.model.name, reply }];

@@ -18,7 +18,7 @@ export function showPredict(latest) {
   draw();
 }
 
-/** `read` gives the input. The reply is dropped if the inputs or the model have changed in the meantime. */
+/** `read` returns the input. The reply is dropped if the inputs or the model have changed in the meantime. */
 async function predict(read) {
   const pending = (result = {});
   draw();

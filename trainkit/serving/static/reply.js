@@ -68,7 +68,7 @@ export class Reply {
     return (performance.now() - this.#lastAt) / 1000;
   }
 
-  /** Short phrases on how it went. */
+  /** Short status phrases for the reply. */
   get summary() {
     if (this.outcome !== "done") return [{ running: "Writing…", stopped: "Stopped", failed: "Cut off" }[this.outcome]];
     if (!this.text) return ["The reply is empty.", this.#limit].filter(Boolean);

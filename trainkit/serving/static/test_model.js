@@ -34,7 +34,7 @@ function clearResult() {
   render($("test-result"));
 }
 
-/** `work` gives what to show, unless a later request or an edit has come in the meantime. */
+/** `work` returns what to show, unless a later request or an edit has come in the meantime. */
 function onSubmit(id, work) {
   $(id).onsubmit = async (event) => {
     event.preventDefault();
