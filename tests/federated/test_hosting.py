@@ -20,7 +20,7 @@ from trainkit.federated.volunteering import joined
 from trainkit.runs.rounds import RoundFolder
 
 
-def test_turns_are_dealt_evenly_and_those_not_needed_wait(hub, outsider):
+def test_turns_are_assigned_evenly_and_those_not_needed_wait(hub, outsider):
     shards = []
     for number in range(2):
         turns, weights = [ask(hub, name) for name in ("a", f"b{number}", "c")], outsider.weights()
@@ -51,7 +51,7 @@ def test_a_dead_volunteers_turn_goes_to_one_who_waits(hub):
     assert time.time() - start >= 0.3
 
 
-def test_no_turn_is_dealt_between_the_last_rounds_closing_and_the_jobs_end(hub, monkeypatch):
+def test_no_turn_is_assigned_between_the_last_rounds_closing_and_the_jobs_end(hub, monkeypatch):
     (outsider := hub.start()).create(k=1, target_rounds=1)
     answers = []
     monkeypatch.setattr(Job, "_prune", lambda *_: answers.append(ask(hub, "late")))
@@ -67,7 +67,7 @@ def test_a_volunteer_takes_a_config_that_changed_before_its_first_turn(hub, job_
     assert hub.coordinator.find(hub.job).job.job_state.accepted[0]["distance"] < 1e-20
 
 
-def test_a_config_job_needs_an_invite_that_holds_for_it(hub, job_config):
+def test_a_config_job_needs_an_invite_that_is_valid_for_it(hub, job_config):
     hub.start(job_config)
     routes = [f"/jobs/{hub.job}{rest}" for rest in ("", "/status", "/metrics", "/weights", "/shards/0", "/recipe")]
     for code in (
@@ -102,7 +102,7 @@ def test_commands_reach_a_job_that_a_coordinator_holds(hub, outsider, cli):
     cli("resume", "j_", "federated.rounds=2")
     assert outsider.state == (1, "running") and "void" in outsider.submit(weights, 1, out).json()["detail"]
     outsider.play(1)
-    assert outsider.state == (2, "done") and "cannot be done again" in cli("reproduce", "j_", status=2).err
+    assert outsider.state == (2, "done") and "cannot be reproduced" in cli("reproduce", "j_", status=2).err
     cli("verify", "j_")
 
 
@@ -132,11 +132,11 @@ def test_a_restart_keeps_each_job_as_it_was_and_makes_none_twice(hub, job_config
     cli("aggregate", "j_", "--round", 0)  # with no coordinator
     outsider = hub.start(job_config)
     assert outsider.state == (1, "paused") and len(hub.coordinator.jobs) == 2
-    assert hub.coordinator.jobs[hub.job].card["status"] == "running"
+    assert hub.coordinator.jobs[hub.job].info["status"] == "running"
 
 
 @pytest.mark.parametrize("kind", ["decoder", "own task"])
-def test_a_volunteer_over_http_makes_the_very_weights_that_a_local_one_does(hub, job_config, cli, kind):
+def test_a_volunteer_over_http_makes_the_same_weights_as_a_local_one(hub, job_config, cli, kind):
     config = job_config if kind == "decoder" else REPOSITORY / "experiments/examples/my_task.yaml"
     alone = ["federated.volunteers=1", "federated.rounds=5", "federated.compress=int8"]
     local = cli("run", config, *alone, "--json").json
@@ -151,7 +151,7 @@ def test_a_volunteer_over_http_makes_the_very_weights_that_a_local_one_does(hub,
         assert report["bytes_sent"] < 5 * size / 3.5 and report["bytes_received"] < 2.2 * size + 13_000
 
 
-def test_a_volunteer_rides_out_a_pause_and_a_restart(hub, spawn):
+def test_a_volunteer_continues_after_a_pause_and_a_restart(hub, spawn):
     outsider = hub.start()
     outsider.create(target_rounds=2, deadline=180)
     process = spawn("volunteer", hub.link, "--name", "Zoë", "--json")
@@ -192,8 +192,8 @@ def test_a_full_disk_signs_nothing_and_the_same_ticket_works_afterwards(outsider
 
     weights, tasks = outsider.weights(), [outsider.task(), outsider.task()]
     for task, failing in zip(
-        tasks, ("job.write_arrays", "judge.write_tensors"), strict=True
-    ):  # the update, then the generation
+        tasks, ("job.write_arrays", "validator.write_tensors"), strict=True
+    ):  # the update, then the checkpoint
         with monkeypatch.context() as patch:
             patch.setattr(f"trainkit.federated.{failing}", full)
             assert outsider.submit(weights, 0, task).status_code == 503

@@ -21,7 +21,7 @@ def net(input_shape, classes):
 """
 
 
-def test_a_job_is_a_run_and_each_of_its_rounds_works_out_again(job_config, cli):
+def test_a_job_is_a_run_and_each_of_its_rounds_can_be_recomputed(job_config, cli):
     done = cli("run", job_config, "--json").json
     run = newest_run()
     assert (run.kind, done["step"], run.summary()["total_steps"]) == ("federated", 4, 4)
@@ -65,14 +65,16 @@ def test_pruned_rounds_keep_their_records_whatever_train_keep_says(job_config, c
     cli("verify")
 
 
-def test_a_kill_changes_no_bit(job_config, cli, spawn):
+def test_a_killed_job_resumes_to_identical_weights(job_config, cli, spawn):
     rules = ["optim.schedule=constant", "optim.warmup=2", "federated.compress=int8", "federated.k=2"]
     process = spawn("run", job_config, *rules, "federated.shards=3", "federated.rounds=9999")
     run = wait_for_checkpoint(process, after_step=2)
     process.kill()
     process.wait()
     assert newest_run().state == "interrupted"
-    rounds = f"federated.rounds={run.store.current().step + 4}"  # with a constant rate, any can be made the last
+    rounds = (
+        f"federated.rounds={run.store.current().step + 4}"  # with a constant learning rate, any can be made the last
+    )
     resumed, unbroken = (
         cli("resume", rounds, "--json"),
         cli("run", job_config, *rules, "federated.shards=3", rounds, "--json"),
@@ -115,9 +117,9 @@ def test_a_rollback_sets_rounds_aside_and_a_second_one_brings_them_back(job_conf
 
 
 def test_the_open_round_of_a_paused_job_is_closed_with_the_updates_that_are_in(job_config, cli, monkeypatch):
-    settle = Volunteer.settle
+    end_turn = Volunteer.end_turn
     with monkeypatch.context() as patch:
-        patch.setattr(Volunteer, "settle", lambda *given: [settle(*given), (newest_run().path / "stop").touch()])
+        patch.setattr(Volunteer, "end_turn", lambda *given: [end_turn(*given), (newest_run().path / "stop").touch()])
         assert cli("run", job_config, "--json").json["step"] == 0
     report = cli("aggregate", "--round", 0, "--json").json
     assert (report["closed_now"], len(report["updates"]), report["state"]) == (True, 1, "paused")
@@ -162,7 +164,7 @@ def test_a_task_of_ones_own_can_be_a_job(cli):
 @pytest.mark.parametrize(
     ("override", "status", "words"),
     [
-        ("optim.lr=1e9", 1, "refused every update"),
+        ("optim.lr=1e9", 1, "every update failed the checks"),
         ("federated.outer_lr=1e5", 1, "federated.outer_lr"),
         ("federated.shards=9999", 2, "federated.shards"),
         ("federated.agregator=median", 2, "federated.aggregator"),

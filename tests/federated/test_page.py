@@ -119,7 +119,7 @@ def test_a_tab_trains_a_table_job_with_adamw_and_int8(hub, visit):
     assert newest_run().store.current().result()["val_acc"] == 1
 
 
-def test_the_page_writes_text_stops_when_told_and_offers_the_command_for_other_jobs(hub, job_config, visit):
+def test_the_page_generates_text_stops_when_told_and_offers_the_command_for_other_jobs(hub, job_config, visit):
     outsider = hub.start(job_config)
     outsider.create(deadline=180)
     page = visit(f"{hub.link.partition('&job')[0]}&job={hub.job}")

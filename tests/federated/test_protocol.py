@@ -55,7 +55,7 @@ def test_a_character_job_is_laid_out_as_the_protocol_says(hub, cli):
     assert cli("eval", "--json").json["val_loss"] == pytest.approx(job["val_loss"])
 
 
-def test_a_digits_job_serves_the_bytes_themselves_and_holds_back_2000(hub, digits):
+def test_a_digits_job_serves_the_bytes_themselves_and_holds_out_2000(hub, digits):
     from trainkit.data.arrays import read_arrays
 
     outsider = hub.start(data=[f"mnist_mlp={digits}"])
@@ -91,7 +91,7 @@ def test_the_kth_update_closes_the_round_with_the_plain_mean_and_a_ticket_counts
     assert outsider.submit(weights, 3).status_code == 409 and newest_run().state == "completed"
 
 
-def test_a_409_keeps_the_ticket_and_a_gate_spends_it(outsider):
+def test_a_409_keeps_the_ticket_and_a_failed_check_spends_it(outsider):
     weights, task = outsider.weights(), outsider.task()
     assert outsider.submit(weights, 1, task).status_code == 409
     outsider.set_status("paused")
@@ -107,7 +107,7 @@ def test_a_409_keeps_the_ticket_and_a_gate_spends_it(outsider):
     assert outsider.state == (0, "running")
 
 
-def test_a_ticket_that_does_not_hold_gets_401(outsider):
+def test_a_ticket_that_is_not_valid_gets_401(outsider):
     fields, weights = {"task_id": "t", "user": "bo"}, outsider.weights()
     wrong = [
         *(ticket("task", **fields | {"exp": expiry}) for expiry in (time.time() - 1, float("nan"), "never", None)),

@@ -101,7 +101,7 @@ def test_with_error_feedback_nothing_is_lost_over_the_rounds(size, scale, seed):
     assert np.abs(total - moves.sum(0)).max() <= np.abs(moves).max() / 240 + 1e-36  # half a level, and not six halves
 
 
-def test_parameters_travel_first_then_statistics_and_nothing_else():
+def test_parameters_are_sent_first_then_statistics_and_nothing_else():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     model[2].requires_grad_(False)
     model.register_buffer("mask", torch.tensor([-torch.inf]))

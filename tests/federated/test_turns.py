@@ -13,7 +13,7 @@ from trainkit.federated.tickets import invite
 
 
 class Round:
-    """The open round of job `j`. Its desk is asked about later times, so no test waits for them."""
+    """The open round of job `j`. Its scheduler is asked about later times, so no test waits for them."""
 
     def __init__(self, hub, **changes):
         self.hub, self.outsider = hub, hub.start()
@@ -24,12 +24,14 @@ class Round:
         return self.hub.coordinator.find("j")
 
     def deliver(self, volunteer):
-        """Gives the time of the update."""
+        """Returns the time of the update."""
         turn = ask(self.hub, volunteer)
         return self.outsider.submit(self.outsider.weights(), turn["round"], turn).json()["receipt"]["ts"]
 
     def ask_at(self, now, volunteer, heartbeats=True):
-        return self.hosted.scheduler.deal(self.hosted.job, self.hosted.job.job_state, volunteer, None, now, heartbeats)
+        return self.hosted.scheduler.assign(
+            self.hosted.job, self.hosted.job.job_state, volunteer, None, now, heartbeats
+        )
 
     def beat_at(self, now, volunteer, turn):
         self.hosted.scheduler.heartbeat(self.hosted.job.job_state, volunteer, turn.task_id, turn.shard, now)

@@ -1,4 +1,4 @@
-"""`trainkit job`: managing a coordinator's jobs, with tickets signed here. No torch."""
+"""`trainkit job`: managing a coordinator's jobs, with tickets signed here. It does not import torch."""
 
 import getpass
 import secrets
@@ -38,17 +38,18 @@ class Admin(Client):
             raise InputError(str(refusal)) from None
 
     def find(self, name: str | None) -> dict[str, Any]:
-        """By its id or a unique prefix. Default: the newest."""
+        """Find a job by its id or a unique prefix of it. Default: the newest job."""
         jobs: list[dict[str, Any]] = self.json("GET", "jobs")
         found = [job for job in jobs if job["id"] == name] or [job for job in jobs if job["id"].startswith(name or "")]
         if len(found) == 1 or (found and name is None):
             return found[0]
         if found:
             raise InputError(
-                f"{name} starts the ids of {len(found)} jobs. Give more of one: `trainkit job ls` lists them."
+                f"{name} starts the ids of {len(found)} jobs. Give a longer prefix: `trainkit job ls` lists them."
             )
         advice = suggestion(name or "", [job["id"] for job in jobs]) or " `trainkit job create` makes one."
-        raise InputError(f"The coordinator at {self.url} has no job{f' {name!r}' * bool(name)}.{advice}")
+        named = f" {name!r}" if name else ""
+        raise InputError(f"The coordinator at {self.url} has no job{named}.{advice}")
 
     def create(self, template: str, settings: list[str]) -> dict[str, Any]:
         fields: dict[str, Any] = {"owner": getpass.getuser(), "shards": 8, "k": 2, "batch": 32} | DEFAULTS[template]

@@ -1,4 +1,4 @@
-"""`trainkit aggregate`: which job and which round are meant, and what can be said of them."""
+"""`trainkit aggregate`: choose the job and the round, recompute the round, and report on it."""
 
 from typing import Any
 
@@ -13,16 +13,18 @@ _HOW_TO_START = "Start one with: trainkit run configs/federated.yaml (`trainkit 
 
 
 def aggregate(name: PathLike | None, runs: PathLike | None, number: int | None, trust_code: bool) -> dict[str, Any]:
-    """Close the round if it is open, then work it out again. Left out, it is the last that was closed."""
+    """Close the round if it is open, then recompute and verify it. Default: the last closed round."""
     run = _choose(name, runs, number)
     run.checked_manifest()
-    reached = _reached(run)
-    number = reached - 1 if number is None else number
-    if not _has(run, number):
-        raise InputError(f"{run.id} has no {f'round {number}' if number >= 0 else 'closed round'}. {_what_exists(run)}")
-    if number == reached:
+    open_round = _open_round(run)
+    number = open_round - 1 if number is None else number
+    if not _has_round(run, number):
+        raise InputError(
+            f"{run.id} has no {f'round {number}' if number >= 0 else 'closed round'}. {_describe_rounds(run)}"
+        )
+    if number == open_round:
         if not any("file" in entry for entry in RoundFolder.of(run.path, number).entries()):
-            raise InputError(f"Round {number} is open, and has no update to combine yet. {_what_exists(run)}")
+            raise InputError(f"Round {number} is open, and has no update to combine yet. {_describe_rounds(run)}")
         if trust_code:
             trust(run)
 
@@ -40,7 +42,7 @@ def aggregate(name: PathLike | None, runs: PathLike | None, number: int | None, 
         "step": number + 1,
         **record["result"],
         **{key: record[key] for key in ("round", "closed_by", "rule", "updates", "refused")},
-        "closed_now": number == reached,
+        "closed_now": number == open_round,
         "confirmed": True,
     }
 
@@ -52,26 +54,26 @@ def _choose(name: PathLike | None, runs: PathLike | None, number: int | None) ->
         return run
     if not (jobs := [run for run in list_runs(runs) if run.kind == "federated"]):
         raise InputError(f"There is no federated job in {short_path(runs_root(runs))}. {_HOW_TO_START}")
-    run = ([job for job in jobs if number is None or _has(job, number)] or jobs)[-1]
-    say(f"Using the newest job{f' with a round {number}' * (run is not jobs[-1])}: {run.id}")
+    run = ([job for job in jobs if number is None or _has_round(job, number)] or jobs)[-1]
+    which = "" if run is jobs[-1] else f" with a round {number}"
+    say(f"Using the newest job{which}: {run.id}")
     return run
 
 
-def _reached(run: RunFolder) -> int:
+def _open_round(run: RunFolder) -> int:
     return next((checkpoint.step for checkpoint in run.store.lineage()), 0)
 
 
-def _has(run: RunFolder, number: int) -> bool:
-    return 0 <= number < _reached(run) + (run.state != "completed")
+def _has_round(run: RunFolder, number: int) -> bool:
+    return 0 <= number < _open_round(run) + (run.state != "completed")
 
 
-def _what_exists(run: RunFolder) -> str:
-    reached = _reached(run)
-    closed = f"Rounds 0 to {reached - 1} are closed" if reached else "No round is closed"
+def _describe_rounds(run: RunFolder) -> str:
+    open_round = _open_round(run)
+    closed = f"Rounds 0 to {open_round - 1} are closed" if open_round else "No round is closed"
     if run.state == "completed":
-        return (
-            f"{closed}, and the job is done. For more: {command('resume', run.path, f'federated.rounds={2 * reached}')}"
-        )
+        more = command("resume", run.path, f"federated.rounds={2 * open_round}")
+        return f"{closed}, and the job is done. For more: {more}"
     if run.state == "running":
-        return f"{closed}, and round {reached} is open."
-    return f"{closed}, and round {reached} is open. To go on: {command('resume', run.path)}"
+        return f"{closed}, and round {open_round} is open."
+    return f"{closed}, and round {open_round} is open. To continue: {command('resume', run.path)}"

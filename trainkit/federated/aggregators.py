@@ -1,5 +1,5 @@
-"""From a round's updates to the next weights. Each number is worked out by itself in float32, with the updates in a
-fixed order, so the result is the same to the bit on any machine and with any number of threads."""
+"""Combines a round's updates into the next weights. The arithmetic is elementwise float32, with the updates in a fixed
+order, so the result is bit-identical on any machine and with any number of threads."""
 
 import statistics
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import numpy as np
 
 from trainkit.federated.weights import Arrays, Vector, applied, norm, quantised
 
-RULE_KEYS = ("aggregator", "trim", "outer_lr", "outer_momentum", "compress")  # of `federated`; a record keeps them
+RULE_KEYS = ("aggregator", "trim", "outer_lr", "outer_momentum", "compress")  # `federated` keys in a record
 OUTLIER = 2.0  # times the median distance
-PIECE = 1 << 16  # numbers worked on at once, which stay in the cache
+CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,19 @@ def distance(update: Vector, base: Vector, trained: int) -> float:
 
 
 def shares(aggregator: str, examples: list[float], distances: list[float]) -> list[float]:
-    """What each update's difference is multiplied by, in a mean. 0 leaves it out, under any aggregator.
+    """Each update's weight in the mean of the differences. Under any aggregator, 0 drops the update.
 
-    Of three or more, all but the plain mean first drop those that lie over twice the median distance away.
+    With three or more updates, every aggregator but `mean` first drops those over twice the median distance away.
     """
     if aggregator == "mean":
         return [count / sum(examples) for count in examples]
-    usual = statistics.median(distances)
-    kept = [len(distances) < 3 or far <= OUTLIER * usual for far in distances]
+    median = statistics.median(distances)
+    kept = [len(distances) < 3 or length <= OUTLIER * median for length in distances]
     if aggregator != "clip":
-        return [counts / sum(kept) for counts in kept]
-    total = sum(count for count, counts in zip(examples, kept, strict=True) if counts)
+        return [is_kept / sum(kept) for is_kept in kept]
+    total = sum(count for count, is_kept in zip(examples, kept, strict=True) if is_kept)
     triples = zip(examples, distances, kept, strict=True)
-    return [counts * count / total * (usual / far if far > usual else 1) for count, far, counts in triples]
+    return [is_kept * count / total * (median / length if length > median else 1) for count, length, is_kept in triples]
 
 
 def combine(
@@ -48,9 +48,9 @@ def combine(
     counted = [(update, factor) for update, factor in zip(updates, factors, strict=True) if factor]
     step = np.empty_like(base)
     with np.errstate(all="ignore"):  # the caller checks that the result is finite
-        for start in range(0, len(base), PIECE):
-            piece = slice(start, start + PIECE)
-            step[piece] = _aggregate(rule, [(update[piece] - base[piece], factor) for update, factor in counted])
+        for start in range(0, len(base), CHUNK):
+            chunk = slice(start, start + CHUNK)
+            step[chunk] = _aggregate(rule, [(update[chunk] - base[chunk], factor) for update, factor in counted])
         state: Arrays = {}
         if momentum := np.float32(rule["outer_momentum"]):
             state["momentum"] = momentum * outer.get("momentum", np.float32(0)) + step[:trained]
@@ -58,7 +58,7 @@ def combine(
         step[:trained] *= np.float32(rule["outer_lr"])
         if rule["compress"] == "none":
             return Outcome(np.add(base, step, out=step), state)
-        # The job itself moves by the quantised step, so a volunteer who adds that step has the very same weights.
+        # The job itself moves by the quantised step, so a volunteer who adds that step has identical weights.
         sent, residual = quantised(step[:trained] + outer.get("residual", np.float32(0)), (base + step)[trained:])
         return Outcome(applied(sent, base), state | sent | {"residual": residual})
 

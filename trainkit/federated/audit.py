@@ -1,4 +1,4 @@
-"""Working a closed round out again from its stored files, to confirm the hash that its record gives."""
+"""Recomputes a closed round from its stored files, to confirm the weights' hash in its record."""
 
 import tempfile
 from pathlib import Path
@@ -17,14 +17,14 @@ from trainkit.training.tensors import read_arrays, write_tensors
 
 
 def recompute(run: RunFolder, number: int) -> dict[str, Any]:
-    """The round's record, if all is as it says. It needs neither the job's data nor its code."""
+    """Verify a round, and return its record. This needs neither the job's data nor its code."""
     folder = RoundFolder.of(run.path, number)
-    if problems := folder.problems() or _breaks_in_the_chain(run, folder):
+    if problems := folder.problems() or _hash_chain_problems(run, folder):
         raise TrainkitError(f"Round {number} has been changed. In {folder.path}: {'; '.join(problems)}.")
     record = folder.record()
     if folder.is_pruned:
         raise TrainkitError(
-            f"Round {number} cannot be worked out again: its updates were pruned, as federated.keep_rounds says. "
+            f"Round {number} cannot be recomputed: its updates were pruned, as federated.keep_rounds says. "
             f"Its record is intact, in {folder.path / RECORD}."
         )
     layout, tensors = (
@@ -47,8 +47,8 @@ def recompute(run: RunFolder, number: int) -> dict[str, Any]:
     return record
 
 
-def _breaks_in_the_chain(run: RunFolder, folder: RoundFolder) -> list[str]:
-    """A round starts from what the one before gave, and gives what the next started from and the checkpoint holds."""
+def _hash_chain_problems(run: RunFolder, folder: RoundFolder) -> list[str]:
+    """A round's start must match the previous result. Its result must match the next start and its checkpoint."""
     record, problems = folder.record(), []
     for other, ours, theirs in [(folder.number - 1, "start", "result"), (folder.number + 1, "result", "start")]:
         neighbour = RoundFolder.of(run.path, other).record()

@@ -1,4 +1,4 @@
-"""Talking to a coordinator. No torch."""
+"""The HTTP client of a coordinator. It does not import torch."""
 
 import time
 from contextlib import suppress
@@ -12,11 +12,11 @@ from trainkit.base.errors import TrainkitError
 from trainkit.federated.wire import Refusal
 from trainkit.web.address import checked_url
 
-LONGEST_WAIT = 10.0  # seconds between tries
+MAX_RETRY_DELAY = 10.0  # seconds between tries
 
 
 class Client:
-    """`link` is a coordinator's address or an invite link. A request that fails is repeated for `patience` seconds."""
+    """`link` is a coordinator's address or an invite link. A failed request is retried for `patience` seconds."""
 
     def __init__(self, link: str, patience: float = 0) -> None:
         parts = urlsplit(checked_url(link if "://" in link else f"http://{link}", "The coordinator's address"))
@@ -40,9 +40,9 @@ class Client:
     def request(
         self, method: str, *path: object, headers: dict[str, str] | None = None, **options: Any
     ) -> httpx.Response:
-        """Every request of the protocol may be repeated, so a lost reply does no harm. A 4xx raises `Refusal`."""
+        """Every request of the protocol is idempotent, so retrying is safe. A 4xx raises `Refusal`."""
         url, headers = self._url_of(path), (headers or {}) | self._invite_header
-        start, wait, is_lost = time.monotonic(), 0.2, False
+        start, wait, has_failed = time.monotonic(), 0.2, False
         while True:
             try:
                 response = self._http.request(method, url, headers=headers, **options)
@@ -53,14 +53,15 @@ class Client:
                 cause = str(error) or type(error).__name__
             if time.monotonic() - start + wait > self.patience:
                 raise TrainkitError(
-                    f"No success from the coordinator at {self.url} ({cause}). Is `trainkit serve coordinator` running?"
+                    f"The request to the coordinator at {self.url} failed ({cause}). "
+                    "Is `trainkit serve coordinator` running?"
                 )
-            if not is_lost:
-                say(f"No success from the coordinator ({cause}). Trying again until there is.")
+            if not has_failed:
+                say(f"The request to the coordinator failed ({cause}). Retrying.")
             time.sleep(wait)
-            wait, is_lost = min(1.5 * wait, LONGEST_WAIT), True
-        if is_lost:
-            say("The coordinator answers.")
+            wait, has_failed = min(1.5 * wait, MAX_RETRY_DELAY), True
+        if has_failed:
+            say("The coordinator answers again.")
         if not response.is_success:
             raise Refusal(response.status_code, _detail(response))
         return response

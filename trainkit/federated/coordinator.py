@@ -1,4 +1,4 @@
-"""The jobs of one runs folder, and the thread that watches their clocks and their folders."""
+"""The jobs of one runs folder, and the thread that watches their deadlines and their folders."""
 
 import threading
 import time
@@ -22,17 +22,17 @@ from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.lock import is_locked
 from trainkit.runs.manage import delete
 
-TICK = 0.1  # seconds between looks at the running jobs; the others, and the folder, get every tenth
-Create = Callable[[Config, Path, dict[str, Any]], Path]  # makes a job's folder from its config, with more facts
+TICK = 0.1  # seconds between checks of running jobs. Other jobs and the runs folder are checked every tenth tick.
+Create = Callable[[Config, Path, dict[str, Any]], Path]  # makes a job's folder from a config and metadata
 
 
 class Coordinator:
     def __init__(
-        self, root: Path, create: Create, set_up: SetUp, stand_ins: templates.StandIns, mirror_url: str | None = None
+        self, root: Path, create: Create, set_up: SetUp, local_data: templates.LocalData, mirror_url: str | None = None
     ) -> None:
         self.root, self.mirror_url = root, mirror_url
         self.jobs: dict[str, HostedJob] = {}  # by id. It is replaced whole, so routes read it without a lock.
-        self._create, self._set_up, self._stand_ins = create, set_up, stand_ins
+        self._create, self._set_up, self._local_data = create, set_up, local_data
         self._changing = threading.RLock()
         self._seen: set[str] = set()  # folders that are hosted, or are not for hosting
         self._ended = threading.Event()
@@ -40,7 +40,7 @@ class Coordinator:
 
     def __enter__(self) -> Self:
         files.make_folder(self.root)
-        self._take_in()
+        self._host_new_jobs()
         self._thread.start()
         return self
 
@@ -57,8 +57,8 @@ class Coordinator:
         return hosted
 
     def create(self, ticket: CreateJob) -> HostedJob:
-        """The job with the ticket's id, made now unless it is there."""
-        config = templates.config_of(ticket, self._stand_ins)
+        """The job with the ticket's id, which is created unless it exists."""
+        config = templates.config_of(ticket, self._local_data)
         with self._changing:
             if ticket.job in self.jobs:
                 return self.jobs[ticket.job]
@@ -89,7 +89,7 @@ class Coordinator:
             hosted.close()
             self.jobs = {other: kept for other, kept in self.jobs.items() if other != job_id}
             if hosted.mirror:
-                hosted.mirror.disown()
+                hosted.mirror.mark_deleted()
             delete(RunFolder(hosted.run.dir))
             self._seen.discard(hosted.run.run_id)
 
@@ -99,11 +99,11 @@ class Coordinator:
     def _host(self, path: Path) -> HostedJob:
         self._seen.add(path.name)
         hosted = HostedJob(path, self._set_up, self.mirror_url)
-        self.jobs = self.jobs | {hosted.card["id"]: hosted}
+        self.jobs = self.jobs | {hosted.info["id"]: hosted}
         return hosted
 
-    def _take_in(self) -> None:
-        """Host the jobs that were made for a coordinator. One that another process holds is taken when it is free."""
+    def _host_new_jobs(self) -> None:
+        """Host the jobs that were made for a coordinator. One locked by another process is hosted once it is free."""
         with self._changing:
             for name in self._folders():
                 if name in self._seen:
@@ -121,18 +121,18 @@ class Coordinator:
                             say(f"error: {name} is not hosted: {explain(error)}")
 
     def _watch(self) -> None:
-        """Closing one job's round may take long, so the work is another thread's, and no other job waits for it."""
+        """Closing a round may be slow, so it runs in a thread pool and does not delay other jobs."""
         busy: dict[object, Any] = {}
         with ThreadPoolExecutor(4, "trainkit-jobs") as pool:
-            next_survey = 0.0
+            next_scan = 0.0
             while not self._ended.wait(TICK):
                 for key, done in list(busy.items()):
                     if done.done() and (error := busy.pop(key).exception()):
-                        traceback.print_exception(error)  # a bug, or a user's code: the other jobs go on
-                is_survey = time.monotonic() >= next_survey
-                if is_survey:
-                    next_survey = time.monotonic() + 10 * TICK
-                    busy[self] = busy.get(self) or pool.submit(self._take_in)
+                        traceback.print_exception(error)  # a bug, or a user's code: the other jobs continue
+                is_scan = time.monotonic() >= next_scan
+                if is_scan:
+                    next_scan = time.monotonic() + 10 * TICK
+                    busy[self] = busy.get(self) or pool.submit(self._host_new_jobs)
                 for hosted in self.jobs.values():
-                    if hosted not in busy and (is_survey or hosted.running_job) and hosted.needs_attention():
-                        busy[hosted] = pool.submit(hosted.attend)
+                    if hosted not in busy and (is_scan or hosted.running_job) and hosted.needs_attention():
+                        busy[hosted] = pool.submit(hosted.handle_pending)

@@ -1,4 +1,4 @@
-"""One job on a coordinator. The coordinator holds its lock whether it runs or rests, and is its only writer."""
+"""One job on a coordinator. The coordinator holds its lock whether it is running or stopped, and is its only writer."""
 
 import math
 import threading
@@ -30,7 +30,7 @@ SetUp = Callable[[RunFolder, Overrides], JobSetup]  # opens a run's data and cod
 RETRY = 5.0  # seconds between tries to close a round, on a full disk
 _CLOSED_EARLY = {
     "deadline": "  (closed at its deadline)",
-    "idle": "  (closed as nobody else was training)",
+    "idle": "  (closed because nobody else was training)",
     "command": "  (closed by `aggregate`)",
 }
 
@@ -50,31 +50,31 @@ class HostedJob:
             if self.run.manifest["state"] == "running" or self.run.manifest.get("goes_on"):
                 self._start()
             if self.mirror and (folder.status.get("mirror") or {}).get("lag_steps") != 0:
-                self.mirror.nudge()
-            self._held = stack.pop_all()
+                self.mirror.request_upload()
+            self._resources = stack.pop_all()
 
     @property
     def job(self) -> Job:
-        """A job at rest opens its data and its model only when they are asked for."""
+        """A job that is not running loads its data and its model only on first use."""
         if job := self._job:
             return job
         with self.lock:
             if self.is_closed:
-                raise Refusal(404, f"The job {self.card['id']} is no longer here.")
+                raise Refusal(404, f"The job {self.info['id']} is no longer here.")
             self._job = self._job or Job(self.run, self._set_up(RunFolder(self.run.dir), ()), self.mirror)
             return self._job
 
     @property
     def size(self) -> int:
-        """The numbers in an update."""
+        """The number of values in an update."""
         return sum(math.prod(shape) for _, shape, *_ in self.run.manifest.get("layout", []))
 
     @property
     def running_job(self) -> Job | None:
-        return self._job if self.card["status"] == "running" else None
+        return self._job if self.info["status"] == "running" else None
 
     def submit(self, ticket: TaskTicket, message: bytes | bytearray) -> dict[str, Any]:
-        """The receipt. A ticket that is sent again gets the answer that it got the first time."""
+        """Returns the receipt. A ticket that is sent again gets the answer that it got the first time."""
         with self.lock:
             job = self.job
             if (entry := job.spent(ticket)) is None:
@@ -82,57 +82,57 @@ class HostedJob:
                 if type(header.get("round")) is not int:
                     raise InputError("The packed message's header should have `round`, a whole number.")
                 self._close_if_due()
-                if self.card["status"] != "running" or job.is_full:
-                    raise Refusal(409, f"The job is {self.card['status']}, and takes no update now.")
+                if self.info["status"] != "running" or job.is_full:
+                    raise Refusal(409, f"The job is {self.info['status']}, and takes no update now.")
                 job.check_fresh(ticket, header["round"], header.get("base"))
                 entry = job.submit(ticket, lambda: job.layout.parse(header.get("form", "float32"), payload))
             if "refusal" in entry:
                 raise Refusal(400, f"{entry['refusal']} The ticket is spent.")
             if entry["closes"] and entry in job.job_state.entries:
-                self._close("k")
+                self._close_round("k")
             return self._receipt(entry)
 
     def set_status(self, status: str, overrides: Overrides = ()) -> None:
         with self.lock:
-            is_same = status == self.card["status"] and not overrides
-            if self.is_closed or is_same or (self.card["status"] == "done" and not overrides):
+            is_same = status == self.info["status"] and not overrides
+            if self.is_closed or is_same or (self.info["status"] == "done" and not overrides):
                 return
             if status == "running":
                 self._start(overrides)
             else:
-                self._rest(status)
+                self._stop(status)
 
     def needs_attention(self) -> bool:
         job = self.running_job
         is_due = job is not None and time.time() >= self._retry_at and self._reason_to_close(job) is not None
         return is_due or (job is not None and (self.run.dir / STOP).exists()) or requests.are_waiting(self.run.dir)
 
-    def attend(self) -> None:
-        """Do what the clock, the `stop` file and other commands ask for."""
+    def handle_pending(self) -> None:
+        """Handle the `stop` file and other commands' requests, and close the round if it is due."""
         with self.lock:
             if self.is_closed:
                 return
             try:
                 if self.running_job and self.run.take_pause():
-                    self._rest("paused")
-                requests.answer_all(self.run.dir, self._answer)
+                    self._stop("paused")
+                requests.answer_all(self.run.dir, self._handle_request)
                 self._close_if_due()
             except (TrainkitError, OSError) as error:
                 self._retry_at = time.time() + RETRY
-                self._say(f"error: {explain(error)}")
+                self._log(f"error: {explain(error)}")
 
     def close(self) -> None:
-        """Let go of the job. If it is running, the next coordinator goes on with it."""
+        """Release the job's lock. If the job is running, the next coordinator continues it."""
         with self.lock:
             if not self.is_closed:
                 self.is_closed = True
-                with self._held:
+                with self._resources:
                     if self.running_job:
-                        self._rest("paused", goes_on=True)
+                        self._stop("paused", goes_on=True)
 
-    def _answer(self, request: requests.Message) -> requests.Message:
+    def _handle_request(self, request: requests.Message) -> requests.Message:
         if request["do"] == "rollback":
-            RunFolder(self.run.dir).store.find(request["to"])  # a step that is not there pauses nothing
+            RunFolder(self.run.dir).store.find(request["to"])  # fail before pausing if there is no such step
             self.set_status("paused")
             try:
                 return move_back(RunFolder(self.run.dir), request["to"])
@@ -144,14 +144,14 @@ class HostedJob:
         if request["do"] == "resume":
             self.set_status("running", request["overrides"])
         elif request["round"] == self.job.job_state.round:  # otherwise it has closed meanwhile
-            self._close("command")
-        return {"status": self.card["status"]}
+            self._close_round("command")
+        return {"status": self.info["status"]}
 
     def _start(self, overrides: Overrides = ()) -> None:
         folder = RunFolder(self.run.dir)
         setup = self._set_up(folder, overrides) if overrides or self._job is None else self._job.setup
         if self.running_job:
-            self._rest("paused")
+            self._stop("paused")
         current = folder.store.current()
         self._config, changed = setup.config, overridden(overrides, setup.config.to_dict())
         self.run.manifest["goes_on"] = False
@@ -161,49 +161,52 @@ class HostedJob:
             if current:
                 self.run.metrics.rewind(job.job_state.round, self.run.seconds, "resume")
         except BaseException as error:
-            self._rest("failed", error=explain(error), goes_on=True)
+            self._stop("failed", error=explain(error), goes_on=True)
             raise
         self.scheduler.resume(job.job_state, time.time())
         self._publish()
-        self._say(f"running, at round {job.job_state.round} of {job.rules.rounds}")
+        self._log(f"running, at round {job.job_state.round} of {job.rules.rounds}")
         if job.is_done:
-            self._rest("completed")
+            self._stop("completed")
 
-    def _rest(self, state: str, **extra: Any) -> None:
+    def _stop(self, state: str, **extra: Any) -> None:
         current = RunFolder(self.run.dir).store.current()
-        self.run.rest(state, **(current.result() if current else {}) | extra)
+        self.run.end_attempt(state, **(current.result() if current else {}) | extra)
         self._publish()
-        self._say(f"{state}, at round {self.card['round']}" + (f": {extra['error']}" if "error" in extra else ""))
+        self._log(f"{state}, at round {self.info['round']}" + (f": {extra['error']}" if "error" in extra else ""))
         self._mirror_now()
 
     def _close_if_due(self) -> None:
         if (job := self.running_job) and (reason := self._reason_to_close(job)):
-            self._close(reason)
+            self._close_round(reason)
 
     def _reason_to_close(self, job: Job) -> str | None:
-        """As the round's record gives it in `closed_by`; None while the round stays open."""
+        """The value for the record's `closed_by`, or None while the round stays open."""
         if job.is_full:
             return "k"
         if (now := time.time()) >= job.closes_at:
             return "deadline"
         return "idle" if now >= self.scheduler.idle_at(job, now) else None
 
-    def _close(self, reason: str) -> None:
+    def _close_round(self, reason: str) -> None:
         try:
             record = self.job.close(reason)
         except Diverged as error:
-            self._rest("failed", error=str(error), diverged=True)
+            self._stop("failed", error=str(error), diverged=True)
             raise
         names = ", ".join(repr(update["user"])[:40] for update in record["updates"][:8])
         loss = record["result"]["val_loss"]
-        self._say(f"round {record['round']}  val_loss {loss:.4f}  from {names}{_CLOSED_EARLY.get(reason, '')}")
-        self._rest("completed") if self.job.is_done else self._publish()
+        self._log(f"round {record['round']}  val_loss {loss:.4f}  from {names}{_CLOSED_EARLY.get(reason, '')}")
+        if self.job.is_done:
+            self._stop("completed")
+        else:
+            self._publish()
 
     def _receipt(self, entry: Entry) -> dict[str, Any]:
         return {
             "kind": "task",
             **{key: entry[key] for key in ("task_id", "user")},
-            "job": self.card["id"],
+            "job": self.info["id"],
             "round": entry["round"],
             "new_round": entry["round"] + entry["closes"],
             "status": "done" if entry["is_last"] else "running",
@@ -211,20 +214,20 @@ class HostedJob:
         }
 
     def _publish(self) -> None:
-        """Routes read `card` without the lock."""
+        """Replace `info`, the protocol's job object, which routes read without the lock."""
         if self._job:
             number, metrics = self._job.job_state.round, self._job.job_state.state.metrics
         else:
             current = RunFolder(self.run.dir).store.current()
             number, metrics = (current.step, current.result()) if current else (0, {})
-        self.card = job_info(self.run.run_id, self.run.manifest, self._config, number, metrics.get("val_loss"))
+        self.info = job_info(self.run.run_id, self.run.manifest, self._config, number, metrics.get("val_loss"))
 
     def _mirror_now(self) -> None:
         if self.mirror:
-            self.mirror.nudge()
+            self.mirror.request_upload()
 
-    def _say(self, message: str) -> None:
+    def _log(self, message: str) -> None:
         log = console.Transcript()
         log.attach(self.run.dir / LOG)
         log.add(message)
-        console.say(f"{self.card['id']}: {message}")
+        console.say(f"{self.info['id']}: {message}")

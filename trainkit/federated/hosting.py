@@ -1,4 +1,4 @@
-"""Starting a coordinator: the jobs that its mirrors hold, and the one that its config names."""
+"""Starting a coordinator: it restores missing jobs from mirrors, and finds or creates the job of its config."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from trainkit.experiment.run_code import trust
 from trainkit.federated.coordinator import Coordinator
 from trainkit.federated.job_info import id_of
 from trainkit.federated.setup import create_job, set_up
-from trainkit.federated.templates import stand_ins_of
+from trainkit.federated.templates import local_data_of
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import find_run, list_runs
 from trainkit.runs.mirror import check_place, mirrored_jobs, restore
@@ -23,7 +23,7 @@ def open_coordinator(
     root: Path, job: str | None, overrides: Sequence[str], data: list[str], mirror: str | None, trust_code: bool
 ) -> tuple[Coordinator, str | None]:
     """A coordinator that is not started yet, and the id of `job`, which is a config or a run."""
-    stand_ins, mirror = stand_ins_of(data), mirror and absolute(mirror, Path.cwd())
+    local_data, mirror = local_data_of(data), mirror and absolute(mirror, Path.cwd())
     is_config = job is not None and (job.endswith((".yaml", ".yml")) or Path(job).is_file())
     config = load_config(str(job), overrides) if is_config else None
     if overrides and not config:
@@ -39,10 +39,10 @@ def open_coordinator(
             say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
         run = run or RunFolder(create_job(config, root, {}))
     elif job is not None:
-        run = _handed_over(find_run(job, root), root)
+        run = _mark_as_hosted(find_run(job, root), root)
     for hosted in _hosted(root) if trust_code else ():
         trust(hosted)
-    return Coordinator(root, create_job, set_up, stand_ins, mirror), id_of(run) if run else None
+    return Coordinator(root, create_job, set_up, local_data, mirror), id_of(run) if run else None
 
 
 def _hashes_of(config: Config) -> list[str]:
@@ -65,7 +65,7 @@ def _restore_missing(url: str, root: Path) -> None:
             say(f"error: {error}")
 
 
-def _handed_over(run: RunFolder, root: Path) -> RunFolder:
+def _mark_as_hosted(run: RunFolder, root: Path) -> RunFolder:
     if run.kind != "federated":
         raise InputError(f"{run.id} is not a federated job. Give a config with a federated block.")
     if run.path.parent.resolve() != root.resolve():

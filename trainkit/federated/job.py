@@ -1,6 +1,6 @@
-"""A job's rounds: taking updates, and closing a round into a generation. No socket, and no clock but the caller's.
+"""A job's rounds: accepting updates, and closing a round into a checkpoint. No network code and no timers.
 
-Whatever a method returns is already on the disk, so a job that is opened again after a kill stands where it stood.
+Whatever a method returns is already on disk, so a job that is reopened after a kill continues where it was.
 """
 
 import math
@@ -43,7 +43,7 @@ _SENT = ("scales", "buffers", "levels")
 
 @dataclass(frozen=True)
 class JobState:
-    """Where a job stands. It is replaced whole, so another thread may read it at any time."""
+    """A snapshot of a job. It is immutable and replaced whole, so another thread may read it at any time."""
 
     checkpoint: Checkpoint
     state: State  # its step is the open round
@@ -67,7 +67,7 @@ class JobState:
 
 
 class Job:
-    """The caller holds the run, and lets one thread at a time change the job."""
+    """The caller holds the run's lock, and lets one thread at a time change the job."""
 
     def __init__(self, run: RunWriter, setup: JobSetup, mirror: Mirror | None = None) -> None:
         self.run, self.setup, self.mirror = run, setup, mirror
@@ -81,7 +81,9 @@ class Job:
             run.update_manifest({"layout": self.layout.to_json()})
             self._save(self._validator.weights(), {}, None, {})
         folders = rounds.all_rounds(run.dir)
-        self._spent = {repr(entry["task_id"]): entry for one in folders if one != self._open for entry in one.entries()}
+        self._spent = {
+            repr(entry["task_id"]): entry for one in folders if one != self._open_folder for entry in one.entries()
+        }
         self._spent |= {repr(entry["task_id"]): entry for entry in self.job_state.entries}
         self.history = [record for number in range(self.job_state.round) if (record := self._folder(number).record())]
         self.shard_use = Counter(update["shard"] for record in self.history for update in record["updates"])
@@ -102,7 +104,7 @@ class Job:
 
     @property
     def frozen(self) -> list[memoryview]:
-        """The bytes of the parameters that do not train, which a volunteer cannot make up if they are pretrained."""
+        """The bytes of the frozen parameters. A volunteer has to download them if they are pretrained."""
         return self._validator.frozen()
 
     def spent(self, ticket: TaskTicket) -> Entry | None:
@@ -112,80 +114,88 @@ class Job:
         """Refuse, without spending its ticket, an update that was not made from the open round's weights."""
         if ticket.dealt and ticket.dealt.rollbacks != self.rollbacks:
             raise Refusal(401, "The ticket is void: the job has been rolled back since it was issued. Get a new one.")
-        now = self.job_state
-        if number != now.round or base not in (None, now.sha256) or (ticket.dealt and ticket.dealt.round != number):
-            raise Refusal(409, f"The round is stale: round {now.round} is open, with other weights. Fetch them anew.")
+        current = self.job_state
+        if (
+            number != current.round
+            or base not in (None, current.sha256)
+            or (ticket.dealt and ticket.dealt.round != number)
+        ):
+            raise Refusal(
+                409, f"The round is stale: round {current.round} is open, with other weights. Fetch them again."
+            )
 
     def submit(self, ticket: TaskTicket, read: Callable[[], Arrays]) -> Entry:
-        """Spend a ticket on the update that `read` gives. The entry has its `file`, or else the gates' `refusal`."""
-        now, dealt = self.job_state, ticket.dealt
+        """Spend a ticket on the update that `read` returns. The entry has `file`, or `refusal` if a check failed."""
+        current, assignment = self.job_state, ticket.dealt
         entry: Entry = {
             "task_id": ticket.task_id,
             "user": ticket.user,
-            "round": now.round,
-            "start": now.checkpoint.name,
+            "round": current.round,
+            "start": current.checkpoint.name,
         }
-        entry |= {"volunteer": dealt and dealt.volunteer, "shard": dealt and dealt.shard}
+        entry |= {"volunteer": assignment and assignment.volunteer, "shard": assignment and assignment.shard}
         try:
             update = read()
-            entry |= self._validator.admit(applied(update, now.weights), now.weights, now.state.score or 0.0)
+            entry |= self._validator.check_update(
+                applied(update, current.weights), current.weights, current.state.score or 0.0
+            )
         except InputError as refusal:
             entry["refusal"] = str(refusal)
         else:
-            entry |= self._keep(update) | {"examples": self._examples(entry["shard"])}
-            entry["closes"] = len(now.accepted) + 1 >= self.rules.k
-            entry["is_last"] = entry["closes"] and now.round + 1 >= self.rules.rounds
+            entry |= self._store_update(update) | {"examples": self._examples(entry["shard"])}
+            entry["closes"] = len(current.accepted) + 1 >= self.rules.k
+            entry["is_last"] = entry["closes"] and current.round + 1 >= self.rules.rounds
         entry["ts"] = round(time.time(), 3)
-        self._open.add(entry)
+        self._open_folder.add(entry)
         self._spent[repr(ticket.task_id)] = entry
-        self.job_state = replace(now, entries=(*now.entries, entry))
+        self.job_state = replace(current, entries=(*current.entries, entry))
         return entry
 
     def close(
-        self, reason: str, row: dict[str, Any] | None = None, also: Callable[[Path], None] = lambda _: None
+        self, reason: str, row: dict[str, Any] | None = None, write_extra: Callable[[Path], None] = lambda _: None
     ) -> dict[str, Any]:
-        """Combine the open round's updates into the next generation, and give the round's record.
+        """Combine the open round's updates into the next checkpoint, and return the round's record.
 
-        `row` goes into the metrics, and `also` may add files to the generation.
+        `row` goes into the metrics, and `write_extra` may add files to the checkpoint.
         """
-        now, folder = self.job_state, self._open
+        current, folder = self.job_state, self._open_folder
         if self.is_done:
             raise InputError(
-                f"{self.run.run_id} is done. To go on: trainkit resume {self.run.run_id} federated.rounds=N"
+                f"{self.run.run_id} is done. To continue: trainkit resume {self.run.run_id} federated.rounds=N"
             )
-        if not now.accepted:
-            raise InputError(f"Round {now.round} has no update yet, so there is nothing to combine.")
+        if not current.accepted:
+            raise InputError(f"Round {current.round} has no update yet, so there is nothing to combine.")
         updates = sorted(
-            now.accepted, key=lambda entry: (repr(entry["shard"]), repr(entry["user"]), repr(entry["task_id"]))
+            current.accepted, key=lambda entry: (repr(entry["shard"]), repr(entry["user"]), repr(entry["task_id"]))
         )
         rule = {key: getattr(self.rules, key) for key in RULE_KEYS}
         factors = shares(
             self.rules.aggregator, *([entry[key] for entry in updates] for key in ("examples", "distance"))
         )
-        vectors = [applied(mapped_arrays(folder.path / entry["file"]), now.weights) for entry in updates]
-        outcome = combine(rule, now.weights, self.layout.trained, vectors, factors, now.outer)
+        vectors = [applied(mapped_arrays(folder.path / entry["file"]), current.weights) for entry in updates]
+        outcome = combine(rule, current.weights, self.layout.trained, vectors, factors, current.outer)
         del vectors
         shown = ("task_id", "user", "shard", "examples", "distance", "val_loss", "file", "bytes")
         record = {
-            "round": now.round,
+            "round": current.round,
             "closed_by": reason,
             "ts": round(time.time(), 3),
             "rule": rule,
-            "start": {"generation": now.checkpoint.name, "weights_sha256": now.sha256},
+            "start": {"generation": current.checkpoint.name, "weights_sha256": current.sha256},
             "updates": [
                 {key: one[key] for key in shown} | {"share": share} for one, share in zip(updates, factors, strict=True)
             ],
             "refused": [
-                {key: entry[key] for key in ("user", "refusal")} for entry in now.entries if "refusal" in entry
+                {key: entry[key] for key in ("user", "refusal")} for entry in current.entries if "refusal" in entry
             ],
-            "files": self._keep_start() | {entry["file"]: entry["sha256"] for entry in updates},
+            "files": self._store_start() | {entry["file"]: entry["sha256"] for entry in updates},
         }
         row = {
             **(row or {}),
             "updates": len(updates),
             "update_norm": float(np.median([e["distance"] for e in updates])),
         }
-        self._save(outcome.weights, outcome.outer, record, row, also)
+        self._save(outcome.weights, outcome.outer, record, row, write_extra)
         self.history.append(folder.record())
         self._prune(sum(entry["bytes"] for entry in updates) + 8 * self.layout.size)
         self._show_status()
@@ -195,7 +205,7 @@ class Job:
         return state.step >= self.rules.rounds or state.is_out_of_patience(self.setup.config.train)
 
     @property
-    def _open(self) -> RoundFolder:
+    def _open_folder(self) -> RoundFolder:
         return self._folder(self.job_state.round)
 
     def _folder(self, number: int) -> RoundFolder:
@@ -207,19 +217,19 @@ class Job:
             return self.setup.task.train_size / self.rules.shards
         return len(shards.members(self.setup.prepared, self.setup.config, shard))
 
-    def _keep(self, update: Arrays) -> dict[str, Any]:
+    def _store_update(self, update: Arrays) -> dict[str, Any]:
         taken = {entry["file"] for entry in self.job_state.accepted}
         name = next(name for n in range(len(taken) + 1) if (name := f"{n}.safetensors") not in taken)
-        files.make_folder(self._open.path)
-        with files.replacing(self._open.path / name) as scratch, ThreadPoolExecutor(1) as beside:
+        files.make_folder(self._open_folder.path)
+        with files.replacing(self._open_folder.path / name) as scratch, ThreadPoolExecutor(1) as pool:
             write_arrays(scratch, update)
-            sha256 = beside.submit(sha256_file, scratch)  # while the disk works
+            sha256 = pool.submit(sha256_file, scratch)  # in parallel with the fsync
             files.fsync(scratch)
         return {"file": name, "sha256": sha256.result(), "bytes": sum(part.nbytes for part in update.values())}
 
-    def _keep_start(self) -> dict[str, str]:
-        """Link the round's starting point into its folder, where it outlives its generation. Gives the hashes."""
-        checkpoint, folder = self.job_state.checkpoint, self._open.path
+    def _store_start(self) -> dict[str, str]:
+        """Hard-link the starting weights into the round's folder, to outlive their checkpoint. Returns the hashes."""
+        checkpoint, folder = self.job_state.checkpoint, self._open_folder.path
         files.remove(folder / rounds.START)
         with files.replacing(folder / rounds.START) as scratch:
             scratch.mkdir()
@@ -234,9 +244,9 @@ class Job:
         outer: Arrays,
         record: dict[str, Any] | None,
         row: dict[str, Any],
-        also: Callable[[Path], None] = lambda _: None,
+        write_extra: Callable[[Path], None] = lambda _: None,
     ) -> None:
-        """Score the weights and make them the current generation. With no `record`, they are the first."""
+        """Evaluate the weights and save them as the current checkpoint. With no `record`, they are the initial ones."""
         run, config = self.run, self.setup.config
         sums, metrics = self._validator.evaluate(weights)
         if record and not (
@@ -253,13 +263,13 @@ class Job:
         def write(folder: Path) -> None:
             self._validator.write(folder / WEIGHTS)
             write_arrays(folder / OPTIMIZER, outer)
-            also(folder)
+            write_extra(folder)
 
         run.append([{"step": state.step, "t": round(run.seconds, 3), **row, **state.metrics}])
         self._validator.store_predictions(run.dir, state.step, is_last=self.ends_at(state))
         checkpoint = checkpointing.save(run, config, state, self.setup.assets, write, {"round": record})
         previous = record["start"]["weights_sha256"] if record else None
-        if record:  # first, because the next round's turns are dealt as soon as it stands
+        if record:  # first, because the next round's turns are assigned as soon as job_state is replaced
             self.shard_use.update(update["shard"] for update in record["updates"])
         self.job_state = JobState(checkpoint, state, weights, checkpoint.info()["weights_sha256"], previous, outer)
         if record:
@@ -284,9 +294,9 @@ class Job:
             checkpoint, State.from_info(info), weights, info["weights_sha256"], previous, outer, tuple(entries)
         )
 
-    def _prune(self, bytes_a_round: int) -> None:
+    def _prune(self, bytes_per_round: int) -> None:
         self._store.prune(self.setup.config.train.keep, self.mirror.lacks if self.mirror else lambda _: False)
-        keep = self.rules.keep_rounds or max(1, KEPT_BYTES // bytes_a_round)
+        keep = self.rules.keep_rounds or max(1, KEPT_BYTES // bytes_per_round)
         if keep == "all":
             return
         for folder in map(self._folder, range(self.job_state.round - keep)[::-1]):

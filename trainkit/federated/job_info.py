@@ -1,4 +1,4 @@
-"""What clients are told of a job: the protocol's `job` object, and the recipe that a volunteer trains by."""
+"""A job as clients see it: the protocol's `job` object, and the recipe that a volunteer builds and trains from."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _STATUSES = {"running": "running", "completed": "done", "cancelled": "cancelled"
 
 
 def facts_of(setup: JobSetup) -> dict[str, Any]:
-    """What never changes. It goes into the manifest, so that a job can be listed without opening its data."""
+    """The job's fixed properties. They go into the manifest, so that a job can be listed without opening its data."""
     sharding, widths = setup.prepared.sharding, family_of(setup.config).mlp_widths
     # Clients take `layers` to mean an MLP that they can train with cross-entropy.
     layers = widths(setup.config.model, setup.assets.shapes or {}) if widths and sharding.browser_has_loss else []
@@ -50,7 +50,7 @@ def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_l
 
 
 def recipe_of(setup: JobSetup) -> dict[str, Any]:
-    """The config without what is the coordinator's own: its paths, its device, its mirror and its notes."""
+    """The config for volunteers: without the coordinator's paths, device, mirror and notes."""
     config = setup.config.to_dict()
     recipe: dict[str, Any] = {
         key: config[key]

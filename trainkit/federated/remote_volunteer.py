@@ -1,4 +1,4 @@
-"""`trainkit volunteer`: ask for a turn, train, send the update, and again until the job is done."""
+"""`trainkit volunteer`: ask for a turn, train, send the update, and repeat until the job is done."""
 
 import json
 import math
@@ -32,18 +32,18 @@ class RemoteVolunteer:
         self.status, self.bytes_sent, self.bytes_received = job["status"], 0, 0
         self._client, self._job, self._user, self._build = client, ("jobs", job["id"]), user, build
         self._id = secrets.token_hex(8)
-        self._start_afresh()
+        self._build_volunteer()
         self._weights: Vector = np.empty(0, np.float32)
         self._sha256 = ""
 
     def receipts(self) -> Iterator[dict[str, Any]]:
-        """Each signed receipt as it comes, until the job is done or cancelled. A turn left unused is given back."""
+        """Yield each signed receipt, until the job is done or cancelled. A turn left unused is given back."""
         refusals, self._client.patience = 0, math.inf
         try:
             while turn := self._next_turn():
                 try:
                     with self._sending_heartbeats(turn):
-                        receipt = self._take(turn)
+                        receipt = self._train_turn(turn)
                     if receipt:
                         refusals, self.status = 0, receipt["receipt"]["status"]
                         yield receipt
@@ -60,7 +60,7 @@ class RemoteVolunteer:
             with suppress(TrainkitError):
                 self._client.request("DELETE", *self._job, "turns", self._id, timeout=3)
 
-    def _start_afresh(self) -> None:
+    def _build_volunteer(self) -> None:
         recipe = self._client.json("GET", *self._job, "recipe")
         self._volunteer, self._recipe = self._build(recipe), recipe["id"]
         self._shard: tuple[int, Shard] | None = None
@@ -73,7 +73,7 @@ class RemoteVolunteer:
             "patience": 1,
             "heartbeats": True,
         }
-        told = None
+        reported = None
         while True:
             try:
                 turn: dict[str, Any] = self._client.json(
@@ -84,7 +84,7 @@ class RemoteVolunteer:
             self.status = turn["status"]
             if "ticket" in turn or self.status in ("done", "cancelled"):
                 return turn if "ticket" in turn else None
-            if told != (told := (turn["round"], self.status)):
+            if reported != (reported := (turn["round"], self.status)):
                 say(f"round {turn['round']}  waiting. {printable(turn['wait'])}")
             turn_request["patience"] = PATIENCE
 
@@ -105,10 +105,10 @@ class RemoteVolunteer:
         finally:
             ended.set()
 
-    def _take(self, turn: dict[str, Any]) -> dict[str, Any] | None:
+    def _train_turn(self, turn: dict[str, Any]) -> dict[str, Any] | None:
         if self._recipe != turn["recipe"]:
-            say("The job's config has changed. Starting afresh with the new one.")
-            self._start_afresh()
+            say("The job's config has changed. Starting again with the new one.")
+            self._build_volunteer()
         if self._shard is None or self._shard[0] != turn["shard"]:
             self._shard = turn["shard"], Shard.unpacked(self._download("shards", turn["shard"]))
         if self._sha256 != turn["weights"]:
@@ -125,9 +125,9 @@ class RemoteVolunteer:
         try:
             receipt: dict[str, Any] = self._client.json("POST", *self._job, "submit", headers=headers, content=message)
         except Refusal:
-            self._volunteer.settle(was_accepted=False)
+            self._volunteer.end_turn(was_accepted=False)
             raise
-        self._volunteer.settle(was_accepted=True)
+        self._volunteer.end_turn(was_accepted=True)
         scored = "" if (val := receipt["receipt"]["val_loss"]) is None else f"  val_loss {val:.4f}"
         sent, signature = units.size(len(message)), printable(receipt["sig"][:12])
         say(f"round {turn['round']}  loss {loss:.4f}{scored}  sent {sent}  receipt {signature}")

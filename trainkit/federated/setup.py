@@ -1,4 +1,4 @@
-"""From a config or a run folder to all that a job needs."""
+"""Builds a job's data, model and runtime from a config or a run folder."""
 
 import time
 from pathlib import Path
@@ -26,9 +26,11 @@ from trainkit.training.runtime import COMPUTE, Runtime
 
 
 def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
-    """Make the folder of a job that a coordinator on `root` will take in and start."""
+    """Make the folder of a job that a coordinator on `root` will find and start."""
     if config.federated is None:
-        raise InputError("This config has no federated block, so it is no job. Add one, or add: federated.rounds=20")
+        raise InputError(
+            "This config has no federated block, so it is not a federated job. Add one, or add: federated.rounds=20"
+        )
     with COMPUTE:
         experiment = new_experiment(config, root)
     runtime = Runtime.choose(experiment.config, Ranks())
@@ -46,7 +48,7 @@ def set_up(run: RunFolder, overrides: Overrides) -> JobSetup:
 
 
 def close_round(run: RunFolder, number: int) -> None:
-    """Close the open round with the updates that are in, here or by whoever holds the job."""
+    """Close the open round with the updates received, here or in the process that holds the job's lock."""
     if requests.ask(run, {"do": "close", "round": number}):
         return
     with RunWriter(run.path) as writer:

@@ -1,7 +1,7 @@
 """A shard: one part of the training data, as it is sent, and the task that a volunteer makes of it.
 
 | encoding  | arrays                                | for                                   |
-| `pixels`  | bytes (n, inputs), labels (n)         | pictures                              |
+| `pixels`  | bytes (n, inputs), labels (n)         | images                                |
 | `onehot`  | bytes (n, context), next tokens (n)   | an MLP on text, with up to 256 tokens |
 | `tokens`  | a stretch of the text                 | other language models                 |
 | `rows`    | the examples as the model takes them  | tables, and all other data            |
@@ -48,7 +48,7 @@ class Shard:
 
 
 def members(prepared: PreparedTask, config: Config, number: int) -> range:
-    """A shard's examples. Text is cut into stretches. Other data gives every n-th, in case it is sorted by class."""
+    """A shard's examples. Text is split contiguously. Other data is strided, in case it is sorted by class."""
     count, size = config.job.shards, prepared.task.train_size
     if prepared.sharding.is_contiguous:
         return range(size * number // count, size * (number + 1) // count)
@@ -58,11 +58,11 @@ def members(prepared: PreparedTask, config: Config, number: int) -> range:
 def check_sizes(prepared: PreparedTask, config: Config) -> None:
     count, task = config.job.shards, prepared.task
     if task.train_size < count:
-        raise InputError(f"federated.shards is {count:,}, and there are {task.train_size:,} examples. Lower it.")
+        raise InputError(f"federated.shards is {count:,}, but there are only {task.train_size:,} examples. Lower it.")
     size = sum(array.nbytes for array in _cut(prepared, config, range(1)).arrays) * task.train_size // count
     if size > MAX_BYTES:
         raise InputError(
-            f"A shard would be {units.size(size)}, and may be {units.size(MAX_BYTES)}. "
+            f"A shard would be {units.size(size)}, and the limit is {units.size(MAX_BYTES)}. "
             f"Set federated.shards to {math.ceil(count * size / MAX_BYTES):,} or more."
         )
 

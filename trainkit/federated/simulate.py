@@ -1,7 +1,7 @@
-"""A job trained by volunteers in this process, through the same gates, ledger and rounds as real ones.
+"""A job trained by volunteers in this process, through the same checks, ledger and rounds as real ones.
 
-Their optimizers' state is saved with each generation, and a round that was cut short is trained again from its start.
-Updates that it already holds are then sent a second time, and count once. So a kill changes no bit of the result.
+Their optimizers' state is saved with each checkpoint, and a round that was cut short is trained again from its start.
+Updates that it already holds are then sent a second time, and count once. So a kill does not change the result.
 """
 
 import statistics
@@ -31,7 +31,7 @@ class Simulation:
             Volunteer(setup.task, fresh_model(setup.task, setup.config.seed), setup.config, setup.runtime)
             for _ in range(job.rules.volunteers)
         ]
-        self._held: dict[int, tuple[int, shards.Shard]] = {}  # each volunteer's shard, with its number
+        self._shards: dict[int, tuple[int, shards.Shard]] = {}  # each volunteer's shard, with its number
         if (path := job.job_state.checkpoint.path / STATES).exists():
             states = safetensors.torch.load_file(path)
             for number, volunteer in enumerate(self._volunteers):
@@ -39,49 +39,53 @@ class Simulation:
                     {name.partition(".")[2]: states[name] for name in states if name.startswith(f"{number}.")}
                 )
         elif job.job_state.round:
-            say("note   No local volunteers made this checkpoint, so their optimizers start afresh.")
+            say("note   No local volunteers made this checkpoint, so their optimizer state is reset.")
 
-    def play_round(self, progress: Progress, after_step: Callable[[], None]) -> None:
+    def run_round(self, progress: Progress, after_step: Callable[[], None]) -> None:
         """`after_step` may raise to stop, or may close the round."""
-        job, losses, now = self._job, [], self._job.job_state
+        job, losses, job_state = self._job, [], self._job.job_state
         k, count = job.rules.k, job.rules.shards
-        for seat in range(k):
-            turn = now.round * k + seat
+        for slot in range(k):
+            turn = job_state.round * k + slot
             number, shard = turn % len(self._volunteers), turn % count
-            volunteer, ticket = self._volunteers[number], self._ticket(seat, number, shard)
+            volunteer, ticket = self._volunteers[number], self._ticket(slot, number, shard)
             if job.is_full and not job.spent(ticket):  # real volunteers had begun the round
                 continue
-            progress.update(now.round, f"volunteer {number + 1}")
-            seed = seed_of(job.setup.config, shard, seat // count)
-            update, loss = volunteer.train(now.weights, now.round, self._shard(number, shard), seed, after_step)
-            if job.job_state.round != now.round:
+            progress.update(job_state.round, f"volunteer {number + 1}")
+            seed = seed_of(job.setup.config, shard, slot // count)
+            update, loss = volunteer.train(
+                job_state.weights, job_state.round, self._shard(number, shard), seed, after_step
+            )
+            if job.job_state.round != job_state.round:
                 return
             entry = job.spent(ticket) or job.submit(ticket, update.copy)
-            volunteer.settle("file" in entry)
+            volunteer.end_turn("file" in entry)
             losses.append(loss)
             if "refusal" in entry:
-                say(f"round {now.round}  {ticket.user} is refused. {entry['refusal']}")
+                say(f"round {job_state.round}  {ticket.user} is refused. {entry['refusal']}")
         if not job.job_state.accepted:
             raise Diverged(
-                f"Round {now.round} diverged: the gates refused every update, so it was not saved. "
+                f"Round {job_state.round} diverged: every update failed the checks, so it was not saved. "
                 f"Resume with a lower optim.lr (it is {job.setup.config.optim.lr:g})."
             )
         row = {"loss": statistics.fmean(losses)} if losses else {}
         job.close("k" if job.is_full else "all have had their turn", row, self._save)
         job.run.set_status(**row)
 
-    def _ticket(self, seat: int, number: int, shard: int) -> TaskTicket:
+    def _ticket(self, slot: int, number: int, shard: int) -> TaskTicket:
         """The same turn under the same recipe is the same ticket."""
         job, config = self._job, self._job.setup.config
         recipe = sha256_json([config.optim.to_dict(), config.train.batch, job.rules.local_steps, job.rollbacks])[:8]
-        dealt = Assignment(round=job.job_state.round, shard=shard, volunteer=f"local-{number}", rollbacks=job.rollbacks)
-        task_id = f"local-{job.job_state.checkpoint.sequence}-{seat}-{recipe}"
-        return TaskTicket(task_id=task_id, user=f"volunteer {number + 1}", dealt=dealt)
+        assignment = Assignment(
+            round=job.job_state.round, shard=shard, volunteer=f"local-{number}", rollbacks=job.rollbacks
+        )
+        task_id = f"local-{job.job_state.checkpoint.sequence}-{slot}-{recipe}"
+        return TaskTicket(task_id=task_id, user=f"volunteer {number + 1}", dealt=assignment)
 
     def _shard(self, volunteer: int, number: int) -> shards.Shard:
-        if volunteer not in self._held or self._held[volunteer][0] != number:
-            self._held[volunteer] = number, shards.cut(self._job.setup.prepared, self._job.setup.config, number)
-        return self._held[volunteer][1]
+        if volunteer not in self._shards or self._shards[volunteer][0] != number:
+            self._shards[volunteer] = number, shards.cut(self._job.setup.prepared, self._job.setup.config, number)
+        return self._shards[volunteer][1]
 
     def _save(self, folder: Path) -> None:
         states: dict[str, Tensor] = {}

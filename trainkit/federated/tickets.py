@@ -12,7 +12,7 @@ from trainkit.federated.wire import Refusal, sign, signed
 from trainkit.web.secrets import matches
 
 EVERY_JOB = "*"
-LIFE = 7 * 86400  # seconds for which our own tickets hold; their round has usually closed long before
+TICKET_LIFETIME = 7 * 86400  # seconds for which our own tickets are valid; their round has usually closed long before
 
 
 def _is_an_id(value: str) -> str:
@@ -62,7 +62,7 @@ class Assignment(Ticket):
 class TaskTicket(Ticket):
     task_id: Name
     user: Name
-    dealt: Assignment | None = None
+    dealt: Assignment | None = None  # None in an outside issuer's ticket
 
 
 class SetStatus(Ticket):
@@ -74,7 +74,7 @@ _KINDS = {CreateJob: "create_job", TaskTicket: "task", SetStatus: "set_status"}
 
 
 def checked(secret: str, ticket: Any, signature: Any, kind: type[T], job: str | None) -> T:
-    """401 for a ticket that does not hold here and now, and 400 for one that does but has a bad value."""
+    """Verify a ticket. 401 if it is missing, wrongly signed, expired or for something else; 400 for a bad value."""
     if not isinstance(ticket, dict) or not isinstance(signature, str):
         raise Refusal(401, "This needs a ticket and its signature.")
     try:
@@ -97,17 +97,19 @@ def checked(secret: str, ticket: Any, signature: Any, kind: type[T], job: str | 
 
 
 def issue(secret: str, kind: type[Ticket], job: str, **fields: Any) -> dict[str, Any]:
-    """`ticket` and `sig`."""
-    return signed(secret, "ticket", {"kind": _KINDS[kind], "job": job, "exp": int(time.time()) + LIFE, **fields})
+    """Returns `ticket` and its signature, `sig`."""
+    return signed(
+        secret, "ticket", {"kind": _KINDS[kind], "job": job, "exp": int(time.time()) + TICKET_LIFETIME, **fields}
+    )
 
 
 def invite(secret: str, job: str = EVERY_JOB, expiry: int = 0) -> str:
-    """An expiry of 0 is never."""
+    """An invite code. With `expiry` 0 it never expires."""
     return f"{expiry:x}-{sign(secret, {'kind': 'invite', 'job': job, 'exp': expiry})[:32]}"
 
 
 def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
-    """The one of `jobs` that an invite holds for, or `EVERY_JOB`. If it holds for none, a 401 says why."""
+    """The one of `jobs` that an invite is valid for, or `EVERY_JOB`. If there is none, a 401 says why."""
     if not code:
         raise Refusal(401, "This needs an invite. Ask the job's owner for a link.")
     if not (parts := re.fullmatch(r"([0-9a-f]{1,12})-[0-9a-f]{32}", code)):

@@ -1,4 +1,4 @@
-"""The coordinator's own copy of the model: it scores weights on the validation set, and keeps the gates."""
+"""The coordinator's own copy of the model: it evaluates weights on the validation set, and checks updates."""
 
 import math
 import time
@@ -17,13 +17,13 @@ from trainkit.federated.weights import Layout, Vector, frozen_of, norm
 from trainkit.models.families import family_of
 from trainkit.tasks.kind import PreparedTask
 from trainkit.training.checkpointing import Assets
-from trainkit.training.evaluate import Sums, added, eval_subset, evaluate, remainder, store_predictions
+from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate, store_predictions
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
 from trainkit.training.tensors import named_tensors, read_into, stored_tensors, write_tensors
 
-PREDICTING_SHARE = 0.1  # of the time, at most
+PREDICTING_SHARE = 0.1  # the largest fraction of the time that is spent on storing predictions
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Validator:
 
     def __init__(self, setup: JobSetup) -> None:
         self._setup, self._predict_at = setup, 0.0
-        self._base: Vector | None = None  # the weights for which `_farthest` was worked out
+        self._base: Vector | None = None  # the weights for which `_max_distance` was computed
         with self._computing():
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
         self.layout = Layout.of(self._model, bool(family_of(setup.config).mlp_widths))
 
     def weights(self, path: Path | None = None) -> Vector:
-        """The model's, after it has taken those in a generation's file, if one is given."""
+        """The model's weights as a vector, after loading the checkpoint file `path` if one is given."""
         with COMPUTE:
             if path:
                 read_into(stored_tensors(self._model, self._setup.config.model.is_partial), path)
@@ -65,37 +65,37 @@ class Validator:
         with COMPUTE:
             return [tensor.detach().cpu().numpy().ravel().view(np.uint8).data for tensor in frozen_of(self._model)]
 
-    def admit(self, update: Vector, base: Vector, base_loss: float) -> dict[str, Any]:
-        """An update's `distance` and its metrics, or an `InputError` that says which gate refuses it."""
+    def check_update(self, update: Vector, base: Vector, base_loss: float) -> dict[str, Any]:
+        """Returns an update's distance and metrics, or raises an `InputError` that names the failed check."""
         if not np.isfinite(update).all():
             raise InputError("The update holds a value that is not finite.")
         trained = self.layout.trained
         if self._base is not base:
-            self._base, self._farthest = base, 2 * norm(base[:trained]) + 20
-        far, farthest = distance(update, base, trained), self._farthest
-        if not far <= farthest:
-            raise InputError(f"The update lies {far:.4g} from the current weights, and may lie {farthest:.4g}.")
+            self._base, self._max_distance = base, 2 * norm(base[:trained]) + 20
+        length, limit = distance(update, base, trained), self._max_distance
+        if not length <= limit:
+            raise InputError(f"The update lies {length:.4g} from the current weights. The limit is {limit:.4g}.")
         if not self._setup.config.job.validation_gate:
-            return {"distance": far, "val_loss": None, "val_acc": None}
-        metrics, worst = self.evaluate(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
-        if not -math.inf < metrics["val_loss"] <= worst:
-            raise InputError(f"The update's validation loss is {metrics['val_loss']:.4g}, and may be {worst:.4g}.")
-        return {"distance": far, "val_loss": metrics["val_loss"], "val_acc": metrics.get("val_acc")}
+            return {"distance": length, "val_loss": None, "val_acc": None}
+        metrics, max_loss = self.evaluate(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
+        if not -math.inf < metrics["val_loss"] <= max_loss:
+            raise InputError(f"The update's validation loss is {metrics['val_loss']:.4g}. The limit is {max_loss:.4g}.")
+        return {"distance": length, "val_loss": metrics["val_loss"], "val_acc": metrics.get("val_acc")}
 
     def evaluate(self, weights: Vector) -> tuple[Sums, dict[str, float]]:
-        """On the fixed part of the validation set. The model keeps these weights."""
+        """Evaluate on the fixed subset of the validation set. The model keeps these weights."""
         with COMPUTE:
             self.layout.load(self._model, weights)
         sums = self._sums(eval_subset(self._setup.task, self._setup.config.train))
         return sums, self._setup.task.figures(sums)
 
     def full_metrics(self, fixed: Sums) -> dict[str, float]:
-        """Of the weights last scored, on all of the validation set."""
-        rest = remainder(self._setup.task, self._setup.config.train)
-        return self._setup.task.figures(added(fixed, self._sums(rest)) if len(rest) else fixed)
+        """The metrics of the weights last evaluated, on the whole validation set."""
+        rest = eval_remainder(self._setup.task, self._setup.config.train)
+        return self._setup.task.figures(add_sums(fixed, self._sums(rest)) if len(rest) else fixed)
 
     def store_predictions(self, run_dir: Path, step: int, is_last: bool) -> None:
-        """Volunteers wait meanwhile, so when it is slow and rounds are quick, some rounds go without."""
+        """Volunteers wait while this runs, so if it is slow and rounds are quick, it skips some rounds."""
         if (start := time.monotonic()) >= self._predict_at or is_last:
             with self._computing():
                 store_predictions(self._setup.task, self._model, self._setup.runtime, run_dir, step)

@@ -1,4 +1,4 @@
-"""A volunteer's turn: from a round's weights, some steps on a shard, by the same step as `trainkit run`."""
+"""A volunteer's turn: local steps on a shard from the round's weights, with the training step of `trainkit run`."""
 
 from collections.abc import Callable
 
@@ -18,22 +18,22 @@ from trainkit.training.tensors import named_tensors
 
 
 def seed_of(config: Config, shard: int, repeat: int) -> int:
-    """`repeat` counts the volunteers who were dealt this shard before in the round, so that their batches differ."""
+    """`repeat` counts the volunteers who were assigned this shard earlier in the round, so their batches differ."""
     return derive_seed(config.seed, "shard", shard, repeat) % 2**31
 
 
 class Volunteer:
-    """It keeps its optimizer's state from round to round, and what rounding to int8 has left unsent."""
+    """It keeps its optimizer's state from round to round, and the int8 rounding error (error feedback)."""
 
     def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
         self.layout, self.steps = Layout.of(model, bool(family_of(config).mlp_widths)), config.job.local_steps
         self._config, self._task, self._rules = config, task, config.job
         self._trainer = Trainer(task, model, config, runtime)
-        travelling = {part.name for part in self.layout.parts}
+        sent = {part.name for part in self.layout.parts}
         self._counters = {
             name: tensor.clone()
             for name, tensor in named_tensors(model).items()
-            if name not in travelling and not isinstance(tensor, nn.Parameter)
+            if name not in sent and not isinstance(tensor, nn.Parameter)
         }
         self._residual = np.zeros(self.layout.trained if self._rules.compress == "int8" else 0, np.float32)
         self._unsent = self._residual
@@ -41,7 +41,7 @@ class Volunteer:
     def train(
         self, weights: Vector, number: int, shard: Shard, seed: int, after_step: Callable[[], None]
     ) -> tuple[Arrays, float]:
-        """Round `number`'s update, and the mean training loss on the way to it."""
+        """Round `number`'s update, and the mean training loss of its local steps."""
         trainer, steps, tensors = self._trainer, self.steps, named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
         trainer.task = ShardTask(shard, trainer.config, self._task)
@@ -58,8 +58,8 @@ class Volunteer:
             update, self._unsent = quantised(difference, update["weights"][trained:])
         return update, float(torch.stack(losses).mean())
 
-    def settle(self, was_accepted: bool) -> None:
-        """What rounding left out of an update is only owed if that update counted."""
+    def end_turn(self, was_accepted: bool) -> None:
+        """End a turn. The rounding error is carried to the next update only if this one was accepted."""
         if was_accepted:
             self._residual = self._unsent
         elif not all(tensor.isfinite().all() for tensor in self._trainer.optimizer.state.values()):

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
 _PREFERRED = ("running", "paused", "done", "cancelled")
-_OWN_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
+_VOLUNTEER_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
 
 
 @contextmanager
 def joined(
     link: str, job_id: str | None, user: str, overrides: list[str], trust_code: bool
 ) -> Iterator[tuple["RemoteVolunteer", str]]:
-    """A lender, and the id of its job."""
+    """Yields a remote volunteer, and the id of its job."""
     for override in overrides:
-        if override.partition("=")[0].strip() not in _OWN_KEYS:
-            raise InputError(f"{override}: the job decides that. A volunteer may set {', '.join(_OWN_KEYS)}.")
+        if override.partition("=")[0].strip() not in _VOLUNTEER_KEYS:
+            raise InputError(f"{override}: the job sets that key. A volunteer may set {', '.join(_VOLUNTEER_KEYS)}.")
     with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch:
         if not client.invite:
             raise InputError("That address holds no invite. Give the whole link that the job's owner sent, in quotes.")
@@ -99,7 +99,9 @@ def _build(
     kind = task_kind(config.task_kind)
     task = kind.without_data(config, code, lambda: make_model(config.model, recipe["shapes"], code))
     if task.train_size and data_sample_sha256(task) != recipe["revision"]:  # it has brought its own data
-        raise InputError("The job's task finds other data here than on the coordinator. Get its data from the owner.")
+        raise InputError(
+            "The job's task finds different data here than on the coordinator. Get its data from the owner."
+        )
     runtime = Runtime.choose(config, Ranks())
     torch.set_num_threads(runtime.threads)
     say(f"train  {config.job.local_steps} steps a turn on {runtime.device}, {runtime.precision}")
@@ -110,7 +112,7 @@ def _build(
 
 
 def _code(spec: str, sources: dict[str, str], scratch: Path) -> Code:
-    """The files lie in a scratch folder, and look for their data in the working one."""
+    """Load the job's code from a scratch folder. It looks for its data in the working directory."""
     for name, text in sources.items():
         if PurePosixPath(name).is_absolute() or not (scratch / name).resolve().is_relative_to(scratch.resolve()):
             raise TrainkitError(f"The coordinator names {name!r}, a path that leaves the job's code.")

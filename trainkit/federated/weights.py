@@ -1,7 +1,7 @@
-"""A model's weights as the one float32 vector that travels, whole or as an int8 difference.
+"""A model's weights as one float32 vector, which is sent whole or as an int8 difference.
 
-The vector holds the parameters that train, then the float32 buffers, such as BatchNorm's statistics. All else (frozen
-parameters, counters, masks) never travels, and keeps the values that the job began with.
+The vector holds the trainable parameters, then the float32 buffers, such as BatchNorm's statistics. All else (frozen
+parameters, counters, masks) is never sent, and keeps the values that the job began with.
 """
 
 import math
@@ -27,7 +27,7 @@ BLOCK = 256  # numbers that share a scale
 @dataclass(frozen=True)
 class Part:
     name: str
-    shape: tuple[int, ...]  # as it travels
+    shape: tuple[int, ...]  # as it is sent
     is_transposed: bool  # the protocol has an MLP's matrices as (inputs, outputs)
     is_buffer: bool
 
@@ -38,15 +38,17 @@ class Layout:
 
     @staticmethod
     def of(model: nn.Module, is_mlp: bool) -> "Layout":
-        """The protocol has an MLP's matrices as (inputs, outputs), which is torch's transposed."""
+        """The protocol has an MLP's matrices as (inputs, outputs), the transpose of torch's layout."""
         parts = []
         for name, tensor in untied(named_tensors(model)).items():
             if tensor.requires_grad and tensor.dtype != torch.float32:
-                raise InputError(f"{name} is {tensor.dtype}, and a job's parameters travel as float32. Make it so.")
+                raise InputError(f"{name} is {tensor.dtype}, and a job's parameters are sent as float32. Convert it.")
             is_statistic = not isinstance(tensor, nn.Parameter) and tensor.dtype == torch.float32
             if tensor.requires_grad or (is_statistic and tensor.isfinite().all()):
-                flips = is_mlp and tensor.ndim == 2
-                parts.append(Part(name, tuple(tensor.shape[:: -1 if flips else 1]), flips, is_statistic))
+                is_transposed = is_mlp and tensor.ndim == 2
+                parts.append(
+                    Part(name, tuple(tensor.shape[:: -1 if is_transposed else 1]), is_transposed, is_statistic)
+                )
         return Layout(tuple(sorted(parts, key=lambda part: part.is_buffer)))
 
     @staticmethod
@@ -85,7 +87,7 @@ class Layout:
             tensors[name].copy_(view)
 
     def parse(self, form: Any, payload: memoryview) -> Arrays:
-        """An update from its bytes, which it goes on sharing."""
+        """An update's arrays, as views of `payload`."""
         forms = {
             "float32": [("weights", "<f4", self.size)],
             "int8": [
@@ -96,8 +98,8 @@ class Layout:
         }
         if not isinstance(form, str) or form not in forms:
             raise InputError("The header's form should be float32 or int8.")
-        if len(payload) != (due := sum(np.dtype(dtype).itemsize * count for _, dtype, count in forms[form])):
-            raise InputError(f"The weights have the wrong size: this job's take {due:,} bytes as {form}.")
+        if len(payload) != (expected := sum(np.dtype(dtype).itemsize * count for _, dtype, count in forms[form])):
+            raise InputError(f"The weights have the wrong size: this job's weights take {expected:,} bytes as {form}.")
         arrays, offset = {}, 0
         for name, dtype, count in forms[form]:
             arrays[name] = np.frombuffer(payload, dtype, count, offset)
@@ -112,7 +114,9 @@ def frozen_of(model: nn.Module) -> list[Tensor]:
 def load_frozen(model: nn.Module, content: bytes) -> None:
     tensors, offset = frozen_of(model), 0
     if len(content) != sum(tensor.nbytes for tensor in tensors):
-        raise InputError("The coordinator's frozen weights do not fit the job's model. Does it run another trainkit?")
+        raise InputError(
+            "The coordinator's frozen weights do not fit the job's model. Does it run another version of trainkit?"
+        )
     for tensor in tensors:
         tensor.detach().numpy()[...] = np.frombuffer(content, "<f4", tensor.numel(), offset).reshape(tensor.shape)
         offset += tensor.nbytes
@@ -127,10 +131,10 @@ def bytes_of(update: Arrays) -> list[memoryview]:
 
 
 def applied(update: Arrays, base: Vector) -> Vector:
-    """The weights that an update stands for. One product and one sum in float32: the same bits on any machine."""
+    """The weights that an update stands for. One float32 multiply and add, so bit-identical on any machine."""
     if "weights" in update:
         return update["weights"]
-    with np.errstate(all="ignore"):  # the gates refuse what is not finite
+    with np.errstate(all="ignore"):  # the validator refuses values that are not finite
         return np.concatenate([base[: len(update["levels"])] + _expanded(update), update["buffers"]])
 
 
@@ -149,5 +153,5 @@ def _expanded(update: Arrays) -> Vector:
 
 
 def norm(vector: Vector) -> float:
-    """Summed in float64 and rounded to float32's digits, so that the order of the sum does not show."""
+    """Summed in float64 and rounded to float32's digits, so that the summation order has no effect."""
     return float(f"{math.sqrt(np.einsum('i,i->', vector, vector, dtype=np.float64)):.7g}")

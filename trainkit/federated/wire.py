@@ -1,4 +1,4 @@
-"""The protocol's bytes: signatures, and packed messages."""
+"""The wire format: signatures, and packed messages."""
 
 import hashlib
 import hmac
@@ -46,5 +46,5 @@ def unpack(message: bytes | bytearray) -> tuple[dict[str, Any], memoryview]:
         raise InputError("A packed message starts with the four bytes of its header's length, and this is shorter.")
     (length,) = struct.unpack_from("<I", message)
     if length > min(MAX_HEADER, len(message) - 4):
-        raise InputError(f"The packed message gives its header {length:,} bytes, more than it has or may have.")
+        raise InputError(f"The packed message declares a header of {length:,} bytes, beyond its size or the limit.")
     return json_object(message[4 : 4 + length], "The packed message's header"), memoryview(message)[4 + length :]

@@ -1,4 +1,4 @@
-// The model at work: text that it writes, or its reading of what you draw.
+// A demo of the model: text that it generates, or its prediction for a digit that you draw.
 
 import { create, el, render } from "./dom.js";
 import { percent } from "./format.js";
@@ -30,7 +30,7 @@ function writing({ layers, ctx, vocab }, alphabet) {
   }
   const form = el("form.row", { onsubmit: (event) => (event.preventDefault(), write()) }, prompt, el("button", { type: "submit" }, "Write"));
   const node = create(el("div.stack", form, out));
-  // Each round's model writes anew, until the visitor turns to the text. From then on only Write replaces it.
+  // Each round's model generates new text, until the visitor interacts with it. From then on only Write replaces it.
   let isInUse = false;
   for (const kind of ["focusin", "pointerdown", "scroll"]) node.addEventListener(kind, () => (isInUse = true), true);
   return Object.assign(node, { use: (weights) => (model.weights.set(weights), isInUse || write()) });

@@ -1,5 +1,5 @@
-// The inner loops. An MLP's inputs are mostly zeros (blank pixels, one-hot text, units that ReLU has shut), so each
-// product first gathers what is not zero. It then takes eight rows in one pass, which saves seven loads and stores.
+// The inner loops. An MLP's inputs are mostly zeros (blank pixels, one-hot text, units that ReLU has zeroed), so each
+// matmul first gathers what is not zero. It then takes eight rows in one pass, which saves seven loads and stores.
 
 let starts = new Int32Array(0), factors = new Float32Array(0);
 

@@ -1,4 +1,4 @@
-// An MLP with ReLU and softmax cross-entropy, on weights in the protocol's order, and the rules that update it.
+// An MLP with ReLU and softmax cross-entropy, on weights in the protocol's order, and its optimizers.
 
 import { addProduct, addTransposedProduct, backThrough } from "./kernels.js";
 
@@ -34,7 +34,7 @@ export class Mlp {
     return values.at(-1);
   }
 
-  /** Fill `gradient` with that of the mean loss, and give that loss. */
+  /** Fill `gradient` with that of the mean loss, and return that loss. */
   backward(targets, dropout = 0, random = null) {
     const { n, values, deltas, layers } = this, logits = this.forward(dropout, random), classes = layers.at(-1).outputs;
     let loss = 0;
@@ -55,7 +55,7 @@ export class Mlp {
   }
 }
 
-/** Write the probabilities into `out`, and give the log of the sum of the exponentials. */
+/** Write the probabilities into `out`, and return the logsumexp. */
 export function softmax(logits, out, temperature = 1) {
   let most = -Infinity, total = 0;
   for (let i = 0; i < logits.length; i++) most = Math.max(most, logits[i]);
@@ -64,7 +64,7 @@ export function softmax(logits, out, temperature = 1) {
   return most + Math.log(total);
 }
 
-/** A function that applies the model's gradient at a rate, as trainkit's own SGD or AdamW would, and keeps its state. */
+/** A function that applies the model's gradient at a learning rate, as trainkit's own SGD or AdamW would, and keeps its state. */
 export function optimizer(model, { kind, clip, weight_decay: decay, momentum = 0, betas = [] }) {
   const { weights, gradient } = model, isAdam = kind === "adamw", [beta1, beta2] = betas;
   const mean = new Float32Array(isAdam || momentum ? weights.length : 0), square = new Float32Array(isAdam ? weights.length : 0);

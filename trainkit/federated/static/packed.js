@@ -1,4 +1,4 @@
-// The protocol's bytes: packed messages, weights whole or as an int8 difference, and shards.
+// The wire format: packed messages, weights whole or as an int8 difference, and shards.
 
 const BLOCK = 256; // numbers that share a scale
 const TYPES = { "|u1": Uint8Array, "<i4": Int32Array, "<f4": Float32Array };
@@ -14,7 +14,7 @@ export function pack(header, parts) {
   return new Blob([length, text, ...parts]);
 }
 
-/** The weights that a reply stands for. Each product is rounded to float32, so they are the coordinator's to the bit. */
+/** The weights that a reply stands for. Each product is rounded to float32, so they are bit-identical to the coordinator's. */
 export function weightsFrom({ form }, payload, before) {
   if (form === "float32") return new Float32Array(payload);
   const scales = new Float32Array(payload, 0, Math.ceil(before.length / BLOCK)), levels = new Int8Array(payload, scales.byteLength);

@@ -16,7 +16,7 @@ const routeOf = (id) => new URL(`jobs/${encodeURIComponent(id)}`, location).href
 const curve = chart("the validation loss");
 
 let chosen = linkedJob; // once it is set, only the visitor changes it
-let jobs = [], access = {}; // `access` has the `job` that the invite holds for, or its `problem`
+let jobs = [], access = {}; // `access` has the `job` that the invite is valid for, or its `problem`
 let shown = null; // the open job: {job, report, training, demo, hasModel, demoFailure}
 let absence = null; // why the chosen job is not open: {status, wasOpen}
 
@@ -109,9 +109,9 @@ function noJobView() {
 
 function whyNoJob() {
   if (absence?.wasOpen && absence.status === 404) return ["This job has been deleted", `Its owner has deleted “${chosen}”. This tab is not training.`];
-  if (absence?.status === 404) return ["There is no such job", `The link names “${chosen}”. That job has been deleted, or the link has lost its end.`];
+  if (absence?.status === 404) return ["There is no such job", `The link names “${chosen}”. That job has been deleted, or the link is cut short.`];
   if (access.problem) return ["This link opens no job"];
-  if (absence && invite) return ["The invite is for another job", `It does not hold for “${chosen}”. Ask that job's owner for a link.`];
+  if (absence && invite) return ["The invite is for another job", `It is not valid for “${chosen}”. Ask that job's owner for a link.`];
   return invite ? ["There is no job yet", "The page keeps looking."] : ["This link has no invite", "Open the whole link that the job's owner sent."];
 }
 
@@ -158,7 +158,7 @@ function howToTrain(job) {
   return [
     el("p.muted", job.in_browser
       ? "Start fetches the model and a part of the data, and keeps one core of this device busy until you stop or close the tab. Only your name and the changed weights are sent. From a terminal, this does the same:"
-      : "A browser cannot train this job. With trainkit installed, this does, on a GPU if you have one:"),
+      : "A browser cannot train this job. With trainkit installed, this command trains it, on a GPU if you have one:"),
     command(`trainkit volunteer "${new URL(`?${new URLSearchParams({ invite, job: job.id })}`, location)}"`),
     job.has_code && el("p.note", "This job runs its owner's Python on your machine. If you trust them, add --trust-code."),
   ];

@@ -1,4 +1,4 @@
-// The volunteer itself, off the page's thread: it asks for a turn, trains, sends the update, and goes again.
+// The volunteer itself, off the page's thread: it asks for a turn, trains, sends the update, and repeats.
 
 import { Mlp, optimizer } from "./mlp.js";
 import { pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
@@ -52,7 +52,7 @@ async function lend({ base, invite, job, volunteer, user }) {
         const headers = { "x-invite": invite, ...options.headers };
         const response = await fetch(`${base}/${route}`, { ...options, headers, signal: AbortSignal.timeout(timeout) });
         if (response.status < 500 && response.status !== 429) return { status: response.status, body: await response.arrayBuffer() };
-      } catch { /* said below */ }
+      } catch { /* reported below */ }
       say("The coordinator does not answer. Trying again.");
       await new Promise((resolve) => setTimeout(resolve, wait));
     }
@@ -112,7 +112,7 @@ async function lend({ base, invite, job, volunteer, user }) {
     const answer = parsed(reply);
     if (reply.status === 200) [kit.unsent, refusals] = [unsent || kit.unsent, 0];
     else if (![400, 401, 409].includes(reply.status) || (refusals += reply.status === 400) === MAX_REFUSALS) throw new Error(answer.detail);
-    if (!Number.isFinite(loss)) kit = null; // its optimizer's state is spoilt too
+    if (!Number.isFinite(loss)) kit = null; // its optimizer's state is not finite either
     postMessage({ turn: { round: turn.round, loss, rate, ...answer } });
   }
 }
