@@ -21,15 +21,15 @@ def read_idx(folder, kind):
     )
 
 
-def rotated(pictures):
-    return np.stack([np.asarray(Image.fromarray(one).rotate(30, Image.Resampling.BILINEAR)) for one in pictures])
+def rotated(images):
+    return np.stack([np.asarray(Image.fromarray(one).rotate(30, Image.Resampling.BILINEAR)) for one in images])
 
 
-def write_samples(name, pictures, labels):
+def write_samples(name, images, labels):
     Path(name).mkdir()
     with Path(f"{name}.jsonl").open("w") as file:
-        for number, (picture, label) in enumerate(zip(pictures, labels, strict=True)):
-            Image.fromarray(picture).save(f"{name}/{number}.png")
+        for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+            Image.fromarray(image).save(f"{name}/{number}.png")
             print(json.dumps({"input": f"{name}/{number}.png", "label": int(label), "reviewed": True}), file=file)
     return f"{name}.jsonl"
 
@@ -37,19 +37,19 @@ def write_samples(name, pictures, labels):
 @pytest.fixture(scope="session")
 def _trained(digits, tmp_path_factory):
     """A model of all digits but the last 2,000, which it meets only once it is deployed."""
-    pictures, labels, folder = (
+    images, labels, folder = (
         read_idx(digits, "images"),
         read_idx(digits, "labels"),
         tmp_path_factory.mktemp("deployed"),
     )
-    np.savez(folder / "digits.npz", x=pictures[:-2000], y=labels[:-2000])
+    np.savez(folder / "digits.npz", x=images[:-2000], y=labels[:-2000])
     config = {"name": "digits", "data": {"kind": "images", "path": str(folder / "digits.npz")}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINKIT_DATA", str(folder))
         result = trainkit.train(
             config | {"train": {"steps": 800, "batch": 64}}, ["optim.lr=2e-3"], runs=folder / "runs"
         )
-    return result.run_dir, pictures[-2000:], labels[-2000:]
+    return result.run_dir, images[-2000:], labels[-2000:]
 
 
 @pytest.fixture

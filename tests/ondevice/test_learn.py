@@ -10,24 +10,24 @@ import trainkit
 from tests.helpers import table_rows
 from tests.ondevice.conftest import rotated, write_samples
 from trainkit.data.labelled import Processor
-from trainkit.ondevice.finetune import objections
+from trainkit.ondevice.finetune import rejection_reasons
 from trainkit.ondevice.outcome import explanation, score_table
 from trainkit.tasks.classify import Classification
 
 ACCURACY = Classification(Processor(["a", "b"], {})).describe().main_metric
 
 
-def accuracy(cli, run, pictures, labels):
-    np.savez("scored.npz", x=pictures, y=labels)
+def accuracy(cli, run, images, labels):
+    np.savez("scored.npz", x=images, y=labels)
     return cli("eval", run, "--data", "scored.npz", "--json").json["val_acc"]
 
 
-def test_it_wins_back_rotated_digits_keeps_the_old_ones_and_can_be_undone(deployed, cli):
-    run, pictures, labels = deployed
-    samples, turned = write_samples("turned", rotated(pictures[:500]), labels[:500]), rotated(pictures[500:])
-    old, lost = (accuracy(cli, run, shown, labels[500:]) for shown in (pictures[500:], turned))
+def test_it_learns_rotated_digits_keeps_the_old_ones_and_can_be_undone(deployed, cli):
+    run, images, labels = deployed
+    samples, turned = write_samples("turned", rotated(images[:500]), labels[:500]), rotated(images[500:])
+    old, lost = (accuracy(cli, run, shown, labels[500:]) for shown in (images[500:], turned))
     report = cli("learn", run, samples, "--json").json
-    kept, won = (accuracy(cli, report["run_dir"], shown, labels[500:]) for shown in (pictures[500:], turned))
+    kept, won = (accuracy(cli, report["run_dir"], shown, labels[500:]) for shown in (images[500:], turned))
     assert report["promoted"]
     assert old - lost > 0.15
     assert (won - lost) / (old - lost) >= 0.65
@@ -49,10 +49,10 @@ def test_it_wins_back_rotated_digits_keeps_the_old_ones_and_can_be_undone(deploy
     ("wrong", "turn", "count"), [("shifted", rotated, 500), ("random", rotated, 40), ("shifted", np.array, 9)]
 )
 def test_wrong_labels_are_not_promoted(deployed, cli, wrong, turn, count):
-    run, pictures, labels = deployed
+    run, images, labels = deployed
     shift = 1 if wrong == "shifted" else np.random.default_rng(0).integers(1, 10, count)
     report = cli(
-        "learn", run, write_samples("wrong", turn(pictures[:count]), (labels[:count] + shift) % 10), "--json"
+        "learn", run, write_samples("wrong", turn(images[:count]), (labels[:count] + shift) % 10), "--json"
     ).json
     assert not report["promoted"]
     assert report["reasons"]
@@ -64,8 +64,8 @@ def test_small_losses_cannot_add_up():
         return {"acc": acc, "loss": 0.2}
 
     before, after = {"old": score(0.935)}, {"old": score(0.92)}
-    assert objections(before, after, score(0.935), 0.02, ACCURACY) == []
-    assert objections(before, after, score(0.95), 0.02, ACCURACY) == [
+    assert rejection_reasons(before, after, score(0.935), 0.02, ACCURACY) == []
+    assert rejection_reasons(before, after, score(0.95), 0.02, ACCURACY) == [
         "its accuracy on the original data is 92.0%, against 95.0% for the deployed model"
     ]
 
@@ -76,7 +76,7 @@ def outcome_of(before, after, deployed=None):
         {name: {"acc": right / count, "examples": count, "loss": loss} for name, (right, count, loss) in one.items()}
         for one in (before, after, deployed or before)
     )
-    reasons = objections(before, after, first["old"], 0.02, ACCURACY)
+    reasons = rejection_reasons(before, after, first["old"], 0.02, ACCURACY)
     scores = {"before": before, "after": after, "deployed": first["old"]}
     return {"promoted": not reasons, "reasons": reasons, "tolerance": 0.02, **scores}
 
@@ -149,22 +149,22 @@ def test_a_bad_line_is_named_and_starts_no_run(plants, cli, change, said):
     assert len(list(plants.parent.iterdir())) == 1
 
 
-def test_learn_is_for_classifiers(tiny, cli):
+def test_learn_refuses_a_language_model(tiny, cli):
     assert "`learn` does not apply" in cli("learn", trainkit.train(tiny).run_dir, "samples.jsonl", status=2).err
 
 
-def test_a_file_of_corrections_alone_is_believed(shared_data, deployed, cli):
-    run, pictures, labels = deployed
-    write_samples("all", turned := rotated(pictures[:400]), labels[:400])
+def test_a_file_of_corrections_alone_is_promoted(shared_data, deployed, cli):
+    run, images, labels = deployed
+    write_samples("all", turned := rotated(images[:400]), labels[:400])
     said = {int(Path(one["input"]).stem): int(one["label"]) for one in trainkit.load(run).predict("all")}
     errors = [number for number in range(400) if said[number] != labels[number]]
     report = cli("learn", run, write_samples("errors", turned[errors], labels[errors]), "--json").json
     assert report["promoted"]
 
 
-def test_labels_that_the_model_rules_out_can_be_vouched_for(deployed, cli):
-    run, pictures, labels = deployed
-    inverted = write_samples("inverted", 255 - pictures[:100], labels[:100])
+def test_trust_labels_accepts_labels_that_the_model_finds_unlikely(deployed, cli):
+    run, images, labels = deployed
+    inverted = write_samples("inverted", 255 - images[:100], labels[:100])
     assert "--trust-labels" in cli("learn", run, inverted, "--epochs", 20).out
     assert "--trust-labels" not in cli("learn", run, inverted, "--epochs", 20, "--trust-labels").out
 
@@ -173,7 +173,7 @@ def test_the_validation_set_never_trains_and_a_review_corrects_it(plants, cli):
     rows = lines_of(table_rows()[1:])
     items = json.loads((plants / "predictions/items.json").read_text())["items"]
     [wrong, *_] = scored = [line for line in rows if line["input"] in [item["row"] for item in items]]
-    assert "never trains" in cli("learn", plants, write(scored), status=2).err
+    assert "never trained on" in cli("learn", plants, write(scored), status=2).err
     corrected = wrong | {"label": "oak" if wrong["label"] != "oak" else "fern"}
     report = cli("learn", plants, write([*lines_of(table_rows(63)[61:]), corrected]), "--json").json
     assert report["promoted"]

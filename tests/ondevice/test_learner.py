@@ -73,7 +73,7 @@ def test_it_learns_in_a_run_of_its_own_which_it_finds_again(plants, cli):
     for command in ("verify", "eval", "show"):
         cli(command, "learner")
     assert "trainkit learn" in cli("resume", "learner", status=2).err
-    assert "cannot be done again" in cli("reproduce", "learner", status=2).err
+    assert "cannot be reproduced" in cli("reproduce", "learner", status=2).err
     with pytest.raises(InputError, match="closed"):
         learner.infer(X)
 
@@ -92,7 +92,7 @@ def test_a_step_is_adamws(plants):
         assert torch.allclose(learner.infer(X), model(X), atol=1e-4)
 
 
-def test_what_the_contract_leaves_out_keeps_every_bit_and_so_do_buffers(own):
+def test_parameters_outside_the_trainable_patterns_and_buffers_stay_identical(own):
     with Learner(own, trainable=["3"]) as learner:
         first = saved(learner)
         learner.infer(X[:, :2])
@@ -106,7 +106,7 @@ def test_what_the_contract_leaves_out_keeps_every_bit_and_so_do_buffers(own):
         Learner(learner.run_dir, trainable=["0"])
 
 
-def test_a_loss_that_is_not_finite_restores_the_last_generation(own):
+def test_a_loss_that_is_not_finite_restores_the_last_checkpoint(own):
     with Learner(own) as learner:
         learner.train(X[:, :2], X[:, :1], reviewed=True)
         name, expected = learner.save(), learner.infer(X[:, :2])
@@ -164,7 +164,7 @@ def test_a_language_model_learns_and_its_output_is_bounded(pretrained):
     assert torch.equal(trainkit.load(learner.run_dir).model(tokens), Learner(run).infer(tokens))
 
 
-def test_restoring_goes_to_any_generation_deletes_none_and_refuses_the_unfit(plants, own):
+def test_restoring_goes_to_any_checkpoint_deletes_none_and_refuses_incompatible_ones(plants, own):
     relabelled = Path("other.csv")
     relabelled.write_text(Path("plants.csv").read_text().replace("oak", "pine"))
     other = trainkit.train(plants / "config.yaml", ["data.path=other.csv", "name=other"]).run_dir
@@ -193,7 +193,7 @@ def test_restoring_goes_to_any_generation_deletes_none_and_refuses_the_unfit(pla
     assert len(RunFolder(learner.run_dir).store.checkpoints()) == 7
 
 
-def test_threads_take_turns(plants):
+def test_calls_from_threads_run_one_at_a_time(plants):
     def work(_):
         learner.train(X, Y, reviewed=True)
         learner.infer(X)
@@ -208,7 +208,7 @@ def test_threads_take_turns(plants):
     assert RunFolder(alone.run_dir).manifest["weights_sha256"] == RunFolder(learner.run_dir).manifest["weights_sha256"]
 
 
-TEACHING = """
+FINE_TUNING = """
 import sys, torch, trainkit
 with trainkit.Learner(sys.argv[1], runs=sys.argv[2]) as learner:
     while learner.step < float(sys.argv[3]):
@@ -219,18 +219,18 @@ with trainkit.Learner(sys.argv[1], runs=sys.argv[2]) as learner:
 """
 
 
-def test_killed_and_reopened_it_ends_as_an_unbroken_one(plants, spawn, monkeypatch):
+def test_killed_and_reopened_it_ends_as_an_uninterrupted_one(plants, spawn, monkeypatch):
     for lines in (1, 7):
-        process = spawn(plants, "killed", "inf", command=[sys.executable, "-c", TEACHING])
+        process = spawn(plants, "killed", "inf", command=[sys.executable, "-c", FINE_TUNING])
         acknowledged = [process.stdout.readline().strip() for _ in range(lines)][-1]
         process.kill()
         process.wait()
         [run] = map(RunFolder, Path("killed").iterdir())
-        assert acknowledged in [generation.name for generation in run.store.lineage()]
+        assert acknowledged in [checkpoint.name for checkpoint in run.store.lineage()]
     end = run.store.current().step + 40
     for runs in ("killed", "unbroken"):
         monkeypatch.setattr(sys, "argv", ["", str(plants), runs, str(end)])
-        exec(TEACHING)
+        exec(FINE_TUNING)
     killed, unbroken = (RunFolder(next(Path(runs).iterdir())).store.current() for runs in ("killed", "unbroken"))
     assert killed.result() == unbroken.result()
     assert killed.receipt()["datasetRevision"] == unbroken.receipt()["datasetRevision"]

@@ -46,14 +46,14 @@ def test_a_tables_decimal_mark_is_settled_in_the_inbox_and_never_guessed(plants,
         assert review.state()["queue"][0]["row"] == {"height": "1234", "leaves": "3", "soil": "löss"}
 
 
-def test_a_picture_that_was_replaced_since_it_was_shown_takes_no_label(deployed, monkeypatch):
-    run, pictures, labels = deployed
-    write_samples("inbox", pictures[:2], labels[:2])
-    monkeypatch.setattr("trainkit.ondevice.review.LOOK_EVERY", 3600)
+def test_an_image_that_was_replaced_since_it_was_shown_takes_no_label(deployed, monkeypatch):
+    run, images, labels = deployed
+    write_samples("inbox", images[:2], labels[:2])
+    monkeypatch.setattr("trainkit.ondevice.review.SCAN_EVERY", 3600)
     with Review(RunFolder(run), Path("inbox"), LearnOptions()) as review:
         shown, other = review.state()["queue"]
         Path("inbox", shown["name"]).write_bytes(Path("inbox", other["name"]).read_bytes())
-        assert review.picture(shown["key"]) is None
+        assert review.image_bytes(shown["key"]) is None
         with pytest.raises(trainkit.InputError, match="no longer in the inbox"):
             review.record(shown["key"], "1")
 
@@ -93,15 +93,15 @@ def test_a_bad_row_is_named_and_hides_no_other(plants_model, appended, said):
     inbox = Inbox(Path("inbox.csv"), plants_model, DataConfig())
     later = b"1003,3,clay\n" if appended.endswith(b"\n") else b""
     Path("inbox.csv").write_bytes(start + appended + later)
-    items, [problem] = inbox.look()
-    assert [item.name for item in items.values()] == ["inbox.csv:2", "inbox.csv:3", *["inbox.csv:5"] * bool(later)]
+    items, [problem] = inbox.scan()
+    assert [item.name for item in items.values()] == ["inbox.csv:2", "inbox.csv:3", *(["inbox.csv:5"] if later else [])]
     assert problem.startswith("inbox.csv:4 ") and said in problem
 
 
 def test_an_inbox_may_start_with_a_header_alone_or_lack_a_last_line_break(plants_model):
     for rows, count in [("\n", 0), ('\n1001,1,"two\nlines"\n1002,2,clay', 2)]:
         Path("inbox.csv").write_text(f"height,leaves,soil{rows}")
-        items, problems = (inbox := Inbox(Path("inbox.csv"), plants_model, DataConfig())).look()
+        items, problems = (inbox := Inbox(Path("inbox.csv"), plants_model, DataConfig())).scan()
         assert (len(items), problems) == (count, [])
     Path("inbox.csv").unlink()
-    assert "no longer there" in inbox.look()[1][0]
+    assert "no longer there" in inbox.scan()[1][0]

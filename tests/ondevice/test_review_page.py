@@ -33,8 +33,8 @@ DISPLAYED_PIXELS = """() => {
 
 @pytest.fixture
 def serve(host, monkeypatch):
-    """Gives the `Review` of an inbox, and its page's address."""
-    monkeypatch.setattr("trainkit.ondevice.review.LOOK_EVERY", 0)
+    """Returns the `Review` of an inbox, and its page's address."""
+    monkeypatch.setattr("trainkit.ondevice.review.SCAN_EVERY", 0)
     with ExitStack() as stack:
 
         def start(run, inbox):
@@ -104,7 +104,7 @@ def test_fifty_reviews_through_a_learn_and_ten_undos_land_on_the_images_that_wer
     for done in range(50):
         number = displayed()
         if done == 20:
-            person.press(page.locator("#learn"))  # reviewing goes on while it learns
+            person.press(page.locator("#learn"))  # reviewing continues while it learns
         if done == 25:
             expect(page.locator("#outcome")).to_contain_text(re.compile("Promoted|Not promoted"))
         if done == 30:

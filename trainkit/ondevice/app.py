@@ -14,22 +14,22 @@ from trainkit.web.guard import Rules
 STATIC = Path(__file__).parent / "static"
 
 
-class Named(BaseModel):
+class ItemRequest(BaseModel):
     key: str
 
 
-class Verdict(Named):
-    label: str | None  # null takes the review back
+class ReviewRequest(ItemRequest):
+    label: str | None  # null removes the review
     id: str | None = Field(None, max_length=64)
     replaces: str | None = None
     predicted: str | None = None
 
 
-class Skip(Named):
+class SkipRequest(ItemRequest):
     is_skipped: bool = True
 
 
-class Undoing(BaseModel):
+class RollbackRequest(BaseModel):
     generation: str
 
 
@@ -47,20 +47,20 @@ def review_app(review: Review, address: Address, token: str | None) -> FastAPI:
 
     @app.get("/api/image/{key}")
     def image(key: str) -> Response:
-        if (content := review.picture(key)) is None:
+        if (content := review.image_bytes(key)) is None:
             return rules.refusal(404, "There is no such image in the inbox or among the reviews.")
         return Response(content, media_type="image/png", headers={"cache-control": "private, max-age=3600"})
 
     @app.post("/api/review")
-    def record(verdict: Verdict) -> Response:
+    def record(request: ReviewRequest) -> Response:
         try:
-            return reply(review.record(verdict.key, verdict.label, verdict.id, verdict.replaces, verdict.predicted))
+            return reply(review.record(request.key, request.label, request.id, request.replaces, request.predicted))
         except ReviewChanged as error:
             return rules.refusal(409, str(error))
 
     @app.post("/api/skip")
-    def skip(asked: Skip) -> Response:
-        review.skip(asked.key, asked.is_skipped)
+    def skip(request: SkipRequest) -> Response:
+        review.skip(request.key, request.is_skipped)
         return reply({"ok": True})
 
     @app.post("/api/learn")
@@ -68,7 +68,7 @@ def review_app(review: Review, address: Address, token: str | None) -> FastAPI:
         return reply(review.learn())
 
     @app.post("/api/rollback")
-    def roll_back(undoing: Undoing) -> Response:
-        return reply(review.roll_back(undoing.generation))
+    def roll_back(request: RollbackRequest) -> Response:
+        return reply(review.roll_back(request.generation))
 
     return app

@@ -1,4 +1,4 @@
-"""What a learner takes and gives: the shapes and values of its tensors, and the limits."""
+"""Validates a learner's inputs and outputs: the shapes and values of tensors, and the limits."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from trainkit.training.task import Batch
 
 MAX_OUTPUT = 128 << 20  # bytes
 MAX_THREADS = 8
-RATES = (1e-6, 1.0)
+LR_RANGE = (1e-6, 1.0)
 
 
 def checked_batch(parts: Sequence[TensorSpec], given: Sequence[Any]) -> Batch:
@@ -24,9 +24,9 @@ def checked_batch(parts: Sequence[TensorSpec], given: Sequence[Any]) -> Batch:
     return batch
 
 
-def checked_rate(lr: Any) -> float:
-    if isinstance(lr, bool) or not isinstance(lr, int | float) or not RATES[0] <= lr <= RATES[1]:
-        raise InputError(f"The learning rate should be from {RATES[0]:g} to {RATES[1]:g}, not {lr!r}.")
+def checked_lr(lr: Any) -> float:
+    if isinstance(lr, bool) or not isinstance(lr, int | float) or not LR_RANGE[0] <= lr <= LR_RANGE[1]:
+        raise InputError(f"The learning rate should be from {LR_RANGE[0]:g} to {LR_RANGE[1]:g}, not {lr!r}.")
     return float(lr)
 
 
@@ -37,11 +37,11 @@ def checked_threads(threads: Any) -> int:
 
 
 def check_output(output: Any, times: int = 1) -> None:
-    """`times` is for the output of one example, which stands for that many."""
+    """Refuse an output that is too large or not finite. `times` scales one example's output up to the batch."""
     for tensor in _tensors_in(output):
         if (size := tensor.nbytes * times) > MAX_OUTPUT:
             raise InputError(
-                f"The output would be {units.size(size)}, and may be 128 MiB. Give fewer examples at once."
+                f"The output would be {units.size(size)}, and the limit is 128 MiB. Give fewer examples at once."
             )
         if not tensor.isfinite().all():
             raise TrainkitError("The model's output is not finite. Are the inputs on the scale that it was trained on?")

@@ -28,8 +28,8 @@ class Item:
     source: Path | dict[str, str]  # the image, or the row
     stamp: Stamp  # of its file, when it was read
 
-    def picture(self) -> bytes | None:
-        """Its file's bytes; None for a row, or if the file is no longer what the model was shown."""
+    def image_bytes(self) -> bytes | None:
+        """The image file's bytes. None for a row, or if the file is no longer the one that the model scored."""
         with suppress(FileNotFoundError):
             if isinstance(self.source, Path) and (content := self.source.read_bytes()):
                 return content if stamp_of(self.source) == self.stamp else None
@@ -44,27 +44,27 @@ class _File:
 
 
 class Inbox:
-    def __init__(self, path: Path, classifier: Predictor, data: DataConfig) -> None:
-        """`data` says how its tables were saved."""
-        self.path, self._classifier, self._data = path, classifier, data
-        self._columns = classifier.processor.preprocessing.get("columns", [])
+    def __init__(self, path: Path, predictor: Predictor, data: DataConfig) -> None:
+        """`data` gives the encoding and the decimal mark of the CSV files."""
+        self.path, self._predictor, self._data = path, predictor, data
+        self._columns = predictor.processor.preprocessing.get("columns", [])
         self._files: dict[Path, _File] = {}
         self._ends_lines: set[Path] = set()  # tables that have been seen to end with a line break
         if not path.exists():
             raise InputError(f"--inbox: there is nothing at {path}. Make the folder; it may be empty.")
         if path.is_file():
-            if not self._fits(path):
+            if not self._is_supported(path):
                 raise InputError(f"--inbox takes {'a CSV file' if self._columns else 'an image'}, or a folder of them.")
-            items, problems = self.look()
+            items, problems = self.scan()
             if problems and not items:
                 raise InputError(problems[0])
 
-    def look(self) -> tuple[dict[str, Item], list[str]]:
+    def scan(self) -> tuple[dict[str, Item], list[str]]:
         """The items by key, and what is wrong with each file or row that is left out. Only changed files are read."""
         known, self._files = self._files, {}
         if not self.path.exists():
             return {}, [f"The inbox {self.path} is no longer there."]
-        if not (paths := sorted(filter(self._fits, there := list(files_at(self.path))))) and there:
+        if not (paths := sorted(filter(self._is_supported, all_files := list(files_at(self.path))))) and all_files:
             return {}, [f"This model reads {'CSV files' if self._columns else 'images'}, and the inbox holds none."]
         items: dict[str, Item] = {}
         problems: list[str] = []
@@ -80,7 +80,7 @@ class Inbox:
                 return items, [f"Only the first {MAX_ITEMS:,} items are shown. Move some away.", *problems]
         return items, problems
 
-    def _fits(self, path: Path) -> bool:
+    def _is_supported(self, path: Path) -> bool:
         return path.suffix.lower() in _TABLES if self._columns else image_files.is_image_file(path.name)
 
     def _read(self, path: Path, stamp: Stamp) -> _File:
@@ -93,7 +93,7 @@ class Inbox:
                 rows, problems = read_rows(path, self._columns, self._data, self._unfinished_line(path))
                 sources = {place.replace(str(path), name): row for place, row in rows.items()}
             if sources:
-                inputs = encoded(self._classifier, list(sources.values()), list(sources), path.parent)
+                inputs = encoded(self._predictor, list(sources.values()), list(sources), path.parent)
                 for one, (place, source) in zip(inputs, sources.items(), strict=True):
                     items.append(Item(key_of(one), place, np.array(one), source, stamp))
         except (TrainkitError, OSError) as error:

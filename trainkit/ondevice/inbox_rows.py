@@ -16,7 +16,7 @@ def read_rows(
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """The rows by their file and line, and what is wrong with the others. `columns` are the model's.
 
-    Numbers are spelt plainly: a reviewed row is later read alone, when no other shows the decimal mark.
+    Numbers are rewritten with a decimal point: a reviewed row is later read alone, with no others to show the mark.
     """
     table, problems = read_good_rows(path, data.encoding, [column["name"] for column in columns])
     numeric = [column["name"] for column in columns if "mean" in column and column["name"] in table.cells]
@@ -40,14 +40,14 @@ def read_rows(
 
 
 def _non_numbers(table: Table, keys: list[str], declared: str | None) -> dict[str, str]:
-    """By place, the cells that are no number under the decimal mark that fits most of their column."""
+    """By place, the cells that are not numbers under the decimal mark that fits most of their column."""
     found = {}
     for key in keys:
         cells = {cell for cell in table.cells[key] if not is_missing(cell)}
         marks = [declared] if declared else ["point", "comma"]
-        odd = min(({cell for cell in cells if parse(cell, mark) is None} for mark in marks), key=len)
+        invalid = min(({cell for cell in cells if parse(cell, mark) is None} for mark in marks), key=len)
         for place, cell in zip(table.places, table.cells[key], strict=True):
-            if cell in odd:
+            if cell in invalid:
                 found[place] = (
                     f"has {cell[:40]!r} in {table.names[key]}, a column of numbers. Correct or empty the cell."
                 )

@@ -1,4 +1,4 @@
-"""A deployed model that goes on learning. What it has learnt is a candidate until it is saved as a generation."""
+"""A deployed model that keeps learning. Its updated weights are a candidate until they are saved as a checkpoint."""
 
 import hashlib
 import math
@@ -39,10 +39,10 @@ from trainkit.training.tensors import all_finite, is_frozen, read_arrays, read_i
 
 
 class Learner:
-    """Opens a run's model on the CPU. Its methods may be called from any thread, and take turns.
+    """Opens a run's model on the CPU. Its methods may be called from any thread, and run one at a time.
 
     A trained run is never changed: its learner has a run of its own, which is found again the next time. `trainable`
-    is the contract: patterns for the parameters that may train. All others, and all buffers, keep every bit.
+    lists patterns for the parameters that may train. All other parameters, and all buffers, stay bit-identical.
     """
 
     def __init__(
@@ -57,18 +57,18 @@ class Learner:
         trust_code: bool = False,
     ) -> None:
         self._runtime = Runtime(torch.device("cpu"), checks.checked_threads(threads), "float32", Ranks(), False)
-        self._lr, self._is_closed = lr if lr is None else checks.checked_rate(lr), False
+        self._lr, self._is_closed = lr if lr is None else checks.checked_lr(lr), False
         learner_folder = LearnerFolder.of(open_trained(run, runs, trust_code), checkpoint, trainable, runs)
-        with self._turn(), ExitStack() as stack:
+        with self._exclusive(), ExitStack() as stack:
             if (folder := learner_folder.find()) is None or not folder.store.lineage():
-                self._read(
+                self._load_model(
                     learner_folder.source,
-                    learner_folder.generation,
+                    learner_folder.checkpoint,
                     folder.manifest["learner"]["trainable"] if folder else learner_folder.trainable,
                 )
             self._writer = stack.enter_context(RunWriter((folder or learner_folder.create()).path))
             self._begin(learner_folder)
-            self._held = stack.pop_all()
+            self._resources = stack.pop_all()
 
     @property
     def run_dir(self) -> Path:
@@ -76,7 +76,7 @@ class Learner:
 
     @property
     def generation(self) -> str:
-        """The name of the last one saved or restored."""
+        """The name of the last checkpoint saved or restored."""
         return self._checkpoint.name
 
     @property
@@ -88,38 +88,38 @@ class Learner:
         return self._seen
 
     def encode(self, inputs: Sequence[PathLike | Mapping[str, Any]]) -> Tensor:
-        """A classifier's inputs, from pictures' paths or a table's rows, prepared as its training data was."""
+        """The model's input tensor, from image paths or table rows, preprocessed as its training data was."""
         if not isinstance(self._loaded, Predictor):
             raise InputError("`encode` is for models of tables and images. Give this model its tensors.")
         places = [f"input {number}" for number in range(len(inputs))]
         return torch.from_numpy(encoded(self._loaded, inputs, places, Path.cwd()))
 
     def infer(self, *inputs: Any) -> Any:
-        """The model's output, with all that it has learnt so far. For the built-in models that is the logits."""
-        with self._turn(), torch.no_grad():
-            if not 1 <= len(inputs) <= (most := max(1, len(self._parts) - 1)):
+        """The candidate's output: logits for the built-in models, or a regressor's values in the column's unit."""
+        with self._exclusive(), torch.no_grad():
+            if not 1 <= len(inputs) <= (most := max(1, len(self._batch_spec) - 1)):
                 raise InputError(f"`infer` takes the inputs without the targets: {most} at most, not {len(inputs)}.")
-            batch = checks.checked_batch(self._parts[: len(inputs)], inputs)
+            batch = checks.checked_batch(self._batch_spec[: len(inputs)], inputs)
             if len(batch[0]) > 1:  # refuse what is too large before it is computed
                 checks.check_output(self._model_on(tuple(part[:1] for part in batch)), times=len(batch[0]))
             checks.check_output(output := self._model_on(batch))
             return self._loaded.decode_output(output)
 
     def train(self, *batch: Any, reviewed: bool | Sequence[bool], lr: float | None = None) -> float:
-        """One step on (inputs, targets), or on your own task's batch. Gives the mean loss before the step.
+        """One step on (inputs, targets), or on your own task's batch. Returns the mean loss before the step.
 
         `reviewed` says, of all the examples or of each, whether a person has checked it. Only those train.
-        A classifier's targets may be its labels.
+        A classifier's targets may be its labels. A regressor's are in the column's unit.
         """
-        with self._turn():
+        with self._exclusive():
             chosen = self._reviewed(batch, reviewed)
-            loss = self._update(chosen, self._lr if lr is None else checks.checked_rate(lr))
+            loss = self._update(chosen, self._lr if lr is None else checks.checked_lr(lr))
             self._count(len(chosen[0]), *(part.numpy().tobytes() for part in chosen))
             return loss
 
     def save(self, dataset_revision: str | None = None) -> str:
-        """Make the candidate a generation, and give its name. Left out, the revision is a hash of all that trained."""
-        with self._turn():
+        """Save the candidate as a checkpoint, and return its name. Default revision: a hash of all data trained on."""
+        with self._exclusive():
             if dataset_revision is not None and not (
                 isinstance(dataset_revision, str) and 0 < len(dataset_revision) < 1000
             ):
@@ -127,8 +127,8 @@ class Learner:
             return self._save(dataset_revision or self._revision)
 
     def restore(self, generation: PathLike | int = "current") -> str:
-        """Drop the candidate, and go on from a generation: one of its own by step or name, or another run's folder."""
-        with self._turn():
+        """Drop the candidate, and continue from a checkpoint: its own by step or name, or another run's by path."""
+        with self._exclusive():
             run = RunFolder(self.run_dir)
             outside = None if isinstance(generation, int) else Checkpoint.at(Path(generation).expanduser().resolve())
             is_own = outside is None or outside.path.parent == run.store.path.resolve()
@@ -136,19 +136,19 @@ class Learner:
             if problems := target.problems(run.store.binding):
                 raise InputError(f"{target.path} cannot be restored: {'; '.join(problems)}.")
             if not is_own:
-                return self._adopt(target)
+                return self._import_checkpoint(target)
             self._rewind(target)
             return target.name
 
     def close(self) -> None:
-        """Let go of the run. What was not saved is dropped."""
+        """Release the run's lock. Unsaved steps are dropped."""
         with COMPUTE:
             if self._is_closed:
                 return
             self._is_closed = True
-            with self._held:
+            with self._resources:
                 if self._step != self._checkpoint.step:
-                    say(f"The learner is closed with steps that were not saved. It stands at {self.generation}.")
+                    say(f"The learner is closed with steps that were not saved. It stays at {self.generation}.")
                     self._rewind(self._checkpoint, load=False)
                 self._writer.finish(**self._checkpoint.result())
 
@@ -159,27 +159,27 @@ class Learner:
         self.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         with COMPUTE, self._runtime.applied(), preserved_rng_state(), torch.enable_grad():
             if self._is_closed:
                 raise InputError("This learner is closed. Open another on its run.")
             yield
 
-    def _read(self, run: RunFolder, generation: Checkpoint, trainable: Sequence[str] | None) -> None:
+    def _load_model(self, run: RunFolder, checkpoint: Checkpoint, trainable: Sequence[str] | None) -> None:
         """The model stays in evaluation mode: no dropout, and no batch statistics."""
-        generation.check(run.store.binding)
-        self._loaded = loaded = load_checkpoint_of(run, generation, self._runtime.device)
+        checkpoint.check(run.store.binding)
+        self._loaded = loaded = load_checkpoint_of(run, checkpoint, self._runtime.device)
         self._stored = stored_tensors(loaded.model, loaded.config.model.is_partial)
         self._buffers = {name: buffer.clone() for name, buffer in loaded.model.named_buffers()}
-        self._parts = loaded.batch_spec()
-        self._assets = Assets(generation.receipt()["datasetRevision"], loaded.assets, loaded.info.get("shapes"))
+        self._batch_spec = loaded.batch_spec()
+        self._assets = Assets(checkpoint.receipt()["datasetRevision"], loaded.assets, loaded.info.get("shapes"))
         if trainable:
-            train_only(loaded.model, trainable, "The contract")
+            train_only(loaded.model, trainable, "trainable")
 
     def _begin(self, learner_folder: LearnerFolder) -> None:
         run = RunFolder(self.run_dir)
         if current := run.store.recover():
-            self._read(run, current, run.manifest["learner"]["trainable"])
+            self._load_model(run, current, run.manifest["learner"]["trainable"])
         config, loaded = load_config(run.config), self._loaded
         self._trainer = Trainer(loaded.task, loaded.model, config, self._runtime)
         checkpointing.begin_attempt(self._writer, config, self._runtime, current, {})
@@ -190,13 +190,13 @@ class Learner:
             )
             return
         self._load(current)
-        if (rows := run.metrics()) and rows[-1]["step"] > current.step:  # of a candidate that a kill has dropped
+        if (rows := run.metrics()) and rows[-1]["step"] > current.step:  # logged by a killed candidate
             self._writer.metrics.rewind(current.step, self._writer.seconds, "resume")
 
     def _reviewed(self, given: Sequence[Any], reviewed: Any) -> Batch:
-        if len(given) != len(self._parts):
-            raise InputError(f"`train` takes {len(self._parts)} tensors for this model, not {len(given)}.")
-        batch = checks.checked_batch(self._parts, [*given[:-1], self._loaded.encode_targets(given[-1])])
+        if len(given) != len(self._batch_spec):
+            raise InputError(f"`train` takes {len(self._batch_spec)} tensors for this model, not {len(given)}.")
+        batch = checks.checked_batch(self._batch_spec, [*given[:-1], self._loaded.encode_targets(given[-1])])
         marks = reviewed.tolist() if hasattr(reviewed, "tolist") else reviewed
         marks = [marks] * len(batch[0]) if not isinstance(marks, list | tuple) else marks
         if len(marks) != len(batch[0]) or any(type(mark) is not bool for mark in marks):
@@ -227,7 +227,7 @@ class Learner:
             trainer.optimizer.zero_grad()
         loss, norm = float(result.loss), float(math.inf if result.grad_norm is None else result.grad_norm)
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            self._go_back(f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite")
+            self._abandon_candidate(f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite")
         self._step += 1
         row = {
             "step": self._step,
@@ -244,19 +244,22 @@ class Learner:
         self._seen += samples
         self._revision = hashlib.sha256(b"".join([self._revision.encode(), *content])).hexdigest()
 
-    def _go_back(self, cause: str) -> None:
+    def _abandon_candidate(self, cause: str) -> None:
         self._checkpoint.check(RunFolder(self.run_dir).store.binding)
         self._rewind(self._checkpoint)
         raise TrainkitError(f"{cause}, so the candidate is dropped, and the learner is back at {self.generation}.")
 
     def _save(
-        self, revision: str, metrics: dict[str, float] | None = None, also: Callable[[Path], None] = lambda _: None
+        self,
+        revision: str,
+        metrics: dict[str, float] | None = None,
+        write_extra: Callable[[Path], None] = lambda _: None,
     ) -> str:
         optimizer, writer = self._trainer.optimizer, self._writer
         if not all_finite(
             {str(number): one.detach() for number, one in enumerate(optimizer.parameters)} | optimizer.state
         ):
-            self._go_back("The weights are no longer finite")
+            self._abandon_candidate("The weights are no longer finite")
         state = State(self._step)
         if metrics:
             state = replace(state, val_step=self._step, metrics=metrics)
@@ -265,7 +268,7 @@ class Learner:
         def write(folder: Path) -> None:
             write_tensors(folder / WEIGHTS, self._stored)
             write_tensors(folder / OPTIMIZER, optimizer.state)
-            also(folder)
+            write_extra(folder)
 
         assets, info = replace(self._assets, dataset_revision=revision), {"updates": optimizer.updates}
         self._checkpoint = checkpointing.save(writer, self._trainer.config, state, assets, write, info, self._seen)
@@ -273,38 +276,38 @@ class Learner:
         writer.set_status(step=self._step, val_loss=state.metrics.get("val_loss"))
         return self.generation
 
-    def _load(self, generation: Checkpoint) -> None:
-        read_into(self._stored, generation.path / WEIGHTS)
-        read_into(self._trainer.optimizer.state, generation.path / OPTIMIZER)
-        receipt, self._trainer.optimizer.updates = generation.receipt(), generation.info()["updates"]
-        self._checkpoint, self._step = generation, generation.step
+    def _load(self, checkpoint: Checkpoint) -> None:
+        read_into(self._stored, checkpoint.path / WEIGHTS)
+        read_into(self._trainer.optimizer.state, checkpoint.path / OPTIMIZER)
+        receipt, self._trainer.optimizer.updates = checkpoint.receipt(), checkpoint.info()["updates"]
+        self._checkpoint, self._step = checkpoint, checkpoint.step
         self._seen, self._revision = receipt["reviewedSamplesSeen"], receipt["datasetRevision"]
 
-    def _rewind(self, generation: Checkpoint, load: bool = True) -> None:
+    def _rewind(self, checkpoint: Checkpoint, load: bool = True) -> None:
         if load:
-            self._load(generation)
-        if generation == RunFolder(self.run_dir).store.current():
-            self._writer.metrics.rewind(generation.step, self._writer.seconds, "rollback")
+            self._load(checkpoint)
+        if checkpoint == RunFolder(self.run_dir).store.current():
+            self._writer.metrics.rewind(checkpoint.step, self._writer.seconds, "rollback")
         else:
-            move_back(RunFolder(self.run_dir), generation.name)
-            self._writer.write_manifest(**generation.result())
-        self._writer.set_status(step=generation.step, val_loss=generation.result()["val_loss"])
+            move_back(RunFolder(self.run_dir), checkpoint.name)
+            self._writer.write_manifest(**checkpoint.result())
+        self._writer.set_status(step=checkpoint.step, val_loss=checkpoint.result()["val_loss"])
 
-    def _adopt(self, other: Checkpoint) -> str:
-        """Another run's weights become a generation here, with its optimizer's state if that trained the same."""
+    def _import_checkpoint(self, other: Checkpoint) -> str:
+        """Save another run's weights as a checkpoint here, with its optimizer state if the same parameters trained."""
         weights, optimizer = read_arrays(other.path / WEIGHTS), self._trainer.optimizer
         if weights.keys() != self._stored.keys():
             raise InputError(f"{other.path} cannot be restored: it holds other tensors than this model has.")
         for name, tensor in self._stored.items():
             is_fixed = is_frozen(tensor) or not isinstance(tensor, nn.Parameter)
             if is_fixed and weights[name].tobytes() != tensor.detach().numpy().tobytes():
-                raise InputError(f"{other.path} cannot be restored: its {name} differs, and the contract keeps that.")
+                raise InputError(f"{other.path} cannot be restored: its {name} differs, but is frozen here.")
         read_into(self._stored, other.path / WEIGHTS)
         optimizer.updates = other.info().get("updates", 0)
         if read_into(optimizer.state, other.path / OPTIMIZER, strict=False).missing:
-            say(f"{other.name} was trained by another optimizer or contract, so the optimizer starts afresh.")
+            say(f"{other.name} had another optimizer or other trainable patterns, so the optimizer state is reset.")
             optimizer.updates = 0
             for tensor in optimizer.state.values():
                 tensor.zero_()
         self._seen = other.receipt()["reviewedSamplesSeen"]
-        return self._save(other.receipt()["datasetRevision"], also=lambda folder: (folder / ADOPTED).touch())
+        return self._save(other.receipt()["datasetRevision"], write_extra=lambda folder: (folder / ADOPTED).touch())

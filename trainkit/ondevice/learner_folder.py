@@ -15,7 +15,7 @@ from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import PathLike, list_runs, runs_root
 from trainkit.runs.manifest import LearnerSource, Manifest
 
-USUAL_RATE = 1e-3
+DEFAULT_LR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class LearnerFolder:
     """Where a learner of `source` lives, whether or not its run has been made."""
 
     source: RunFolder
-    generation: Checkpoint  # of the source: what a new learner starts from
-    trainable: list[str] | None  # None: that of the newest learner, or else all that the source trained
+    checkpoint: Checkpoint  # of the source: what a new learner starts from
+    trainable: list[str] | None  # None: the newest learner's patterns, or else what the source run trained
     root: Path
 
     @staticmethod
@@ -33,12 +33,13 @@ class LearnerFolder:
     ) -> "LearnerFolder":
         patterns = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)
         if patterns == []:
-            raise InputError("The contract names no parameter to train. Give a pattern, or leave it out for all.")
+            raise InputError("The list of trainable patterns is empty. Give a pattern, or omit it to train all.")
         if source.kind == "learner" and checkpoint != "current":
-            raise InputError(f"{source.id} goes on from its current generation. Roll it back to choose another.")
-        if source.kind == "learner" and patterns not in (None, agreed := source.manifest["learner"]["trainable"]):
+            raise InputError(f"{source.id} continues from its current checkpoint. Roll it back to choose another.")
+        if source.kind == "learner" and patterns not in (None, existing := source.manifest["learner"]["trainable"]):
             raise InputError(
-                f"The contract of {source.id} is {agreed or 'all'}, and cannot change. Start from its source."
+                f"The trainable patterns of {source.id} are {existing or 'all'}, and cannot change. "
+                "Start from its source run."
             )
         return LearnerFolder(
             source, source.store.find(checkpoint), patterns, runs_root(runs) if runs else source.path.parent
@@ -54,7 +55,7 @@ class LearnerFolder:
         return None
 
     def create(self) -> RunFolder:
-        """It takes its own copy of the source's data, code and base, so that it outlives the source."""
+        """The new run copies the source's data, code and base model, so that it works without the source."""
         source, config = self.source, self._config()
         if (source.path / UNTRUSTED).exists():
             code_of(source, load_config(config).code)
@@ -76,23 +77,23 @@ class LearnerFolder:
         say(f"{source.id} stays as it is. It learns in a run of its own: {path.name}")
         if earlier:
             say(
-                f"note   {earlier[-1].id} began from other weights of that run, or under another contract. "
-                "It keeps its reviews and all that it has learnt: name it to go on there."
+                f"note   {earlier[-1].id} began from other weights of that run, or with other trainable patterns. "
+                "It keeps its reviews and all that it has learnt: give its name to continue it."
             )
         return RunFolder(path)
 
     def _origin(self) -> LearnerSource:
-        return {"run_id": self.source.id, "weights_sha256": self.generation.info().get("weights_sha256")}
+        return {"run_id": self.source.id, "weights_sha256": self.checkpoint.info().get("weights_sha256")}
 
     def _config(self) -> dict[str, Any]:
-        was = load_config(self.source.config)
-        rate = min(was.optim.lr, USUAL_RATE) if was.model.pretrained else USUAL_RATE
+        source_config = load_config(self.source.config)
+        lr = min(source_config.optim.lr, DEFAULT_LR) if source_config.model.pretrained else DEFAULT_LR
         own = {
-            "name": f"learner-{was.name[:180]}",  # so that a prefix of the source's id does not start this one's too
+            "name": f"learner-{source_config.name[:180]}",  # so that no prefix of the source's id matches this run
             "device": "cpu",
-            "optim": {"lr": max(rate, 1e-6), "schedule": "constant", "warmup": 0, "weight_decay": 0},
-            "train": was.train.model_dump(include={"steps", "batch", "micro_batch", "eval_examples"})
+            "optim": {"lr": max(lr, 1e-6), "schedule": "constant", "warmup": 0, "weight_decay": 0},
+            "train": source_config.train.model_dump(include={"steps", "batch", "micro_batch", "eval_examples"})
             | {"keep": "all", "precision": "float32"},
         }
-        inherited = {key: value for key, value in was.to_dict().items() if key not in ("federated", "mirror")}
+        inherited = {key: value for key, value in source_config.to_dict().items() if key not in ("federated", "mirror")}
         return load_config(inherited | own).to_dict()

@@ -1,6 +1,6 @@
-"""What `learn` came to, in words and as a table, for the terminal and the review page alike.
+"""The result of `learn`, as sentences and as a table, for both the terminal and the review page.
 
-The table holds every score that the words cite.
+The table holds every score that the sentences cite.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a learner remembers: some of the data that its model was first trained on, and the samples of its line."""
+"""A learner's replay buffer: some of the model's original data, and the samples learnt by its checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,8 @@ from trainkit.runs.run import RunWriter
 from trainkit.tasks.supervised import Predictor, SupervisedTask
 from trainkit.training.tensors import read_arrays, write_arrays
 
-ORIGINAL, LEARNT = "data/original.safetensors", "samples.safetensors"  # in the run; in a generation that `learn` made
-ADOPTED = "adopted"  # in a generation whose weights came from another run, and know none of the samples before it
+ORIGINAL, LEARNT = "data/original.safetensors", "samples.safetensors"  # in the run; in a checkpoint that `learn` made
+ADOPTED = "adopted"  # marks a checkpoint imported from another run, which has learnt none of the earlier samples
 MAX_EXAMPLES, MAX_BYTES = 10_000, 100_000_000  # kept of each split of the original data
 
 
@@ -53,7 +53,7 @@ class Split:
 
 
 def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Split:
-    """It is copied into the run the first time, and from then on the device needs none of the source's data."""
+    """A subset of the original data. It is copied into the run on first use, so the source's is not needed again."""
     run, path = RunFolder(writer.dir), writer.dir / ORIGINAL
     if sha256 := run.manifest["copies"].get(ORIGINAL):
         if problem := file_problem(run.path, ORIGINAL, sha256):
@@ -61,7 +61,7 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Spli
         return Split.read(path)
     task = task_on_own_data(run, loaded, config_for(run, overrides), overrides)
     assert isinstance(task, SupervisedTask)
-    kept = Split(_some_of(task.train), _some_of(task.val))
+    kept = Split(_subset(task.train), _subset(task.val))
     with files.replacing(path) as scratch:
         kept.write(scratch)
     writer.update_manifest({"copies": run.manifest["copies"] | {ORIGINAL: sha256_file(path)}})
@@ -69,20 +69,20 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Spli
 
 
 def learnt(run: RunFolder, like: Samples) -> Split:
-    """The samples of the current generation and its ancestors, so a rollback also forgets them. Later labels win."""
+    """The samples of the current checkpoint and its ancestors, so a rollback also forgets them. Later labels win."""
     found = Split(like[:0], like[:0])
-    for generation in reversed(run.store.lineage()):
-        if (generation.path / ADOPTED).exists():
+    for checkpoint in reversed(run.store.lineage()):
+        if (checkpoint.path / ADOPTED).exists():
             found = Split(like[:0], like[:0])
-        if sha256 := generation.receipt().get("files", {}).get(LEARNT):
-            if problem := file_problem(generation.path, LEARNT, sha256):
-                raise TrainkitError(f"In {generation.path}, {problem}. Restore it, or roll back to before it.")
-            own = Split.read(generation.path / LEARNT)
+        if sha256 := checkpoint.receipt().get("files", {}).get(LEARNT):
+            if problem := file_problem(checkpoint.path, LEARNT, sha256):
+                raise TrainkitError(f"In {checkpoint.path}, {problem}. Restore it, or roll back to before it.")
+            own = Split.read(checkpoint.path / LEARNT)
             found = found.without(set(own.all.hashes())) + own
     return found
 
 
-def _some_of(examples: Examples) -> Samples:
-    most = max(1, min(MAX_EXAMPLES, MAX_BYTES // examples.inputs(np.zeros(1, np.int64)).nbytes))
-    rows = np.sort(np.argsort(scramble(np.arange(len(examples), dtype=np.uint64), 1))[:most])
+def _subset(examples: Examples) -> Samples:
+    max_rows = max(1, min(MAX_EXAMPLES, MAX_BYTES // examples.inputs(np.zeros(1, np.int64)).nbytes))
+    rows = np.sort(np.argsort(scramble(np.arange(len(examples), dtype=np.uint64), 1))[:max_rows])
     return Samples(examples.inputs(rows), examples.targets(rows))

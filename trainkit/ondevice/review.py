@@ -1,6 +1,6 @@
-"""A person's reviews of an inbox, and learning from them. No socket.
+"""A person's reviews of an inbox, and learning from them. No network code.
 
-Reviews go into the learner's run, as the file of samples that `trainkit learn` reads. The run itself is held only while
+Reviews go into the learner's run, as the file of samples that `trainkit learn` reads. The run is locked only while
 it learns, so other commands can use it in between.
 """
 
@@ -26,7 +26,7 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import image_files
 from trainkit.experiment.load import load
 from trainkit.ondevice import outcome, replay
-from trainkit.ondevice.finetune import SCORED_AT_ONCE, LearnOptions, learn
+from trainkit.ondevice.finetune import EVAL_BATCH, LearnOptions, learn
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.samples import Samples
 from trainkit.runs.folder import RunFolder
@@ -36,27 +36,27 @@ from trainkit.tasks.classify import Classifier
 
 SCHEMA = 1
 FOLDER, REVIEWS, OUTCOME = "reviews", "reviews.jsonl", "outcome.json"
-SHOWN = 24  # of the queue
+QUEUE_SHOWN = 24  # items of the queue that the page gets
 PAGE = 12  # past reviews at a time
 PROBLEMS_SHOWN = 5
-LOOK_EVERY = 2.0  # seconds between looks at the inbox, or ten times what the last one took
+SCAN_EVERY = 2.0  # seconds between scans of the inbox, or ten times the last scan's duration
 _GONE = "That item is no longer in the inbox."
 _RERUN = "stop the server in its terminal, and start `trainkit serve review` again with"
 
 
 class ReviewChanged(InputError):
-    """The review that was to be replaced is no longer the item's."""
+    """The review that was to be replaced has been changed by another reviewer."""
 
 
 class Review:
     def __init__(self, source: RunFolder, inbox: Path, options: LearnOptions, overrides: Sequence[str] = ()) -> None:
-        saved_as = config_for_other_data(source.config, overrides).data
-        self._inbox = Inbox(inbox, load(source.path, options.checkpoint, device="cpu"), saved_as)
+        data_config = config_for_other_data(source.config, overrides).data
+        self._inbox = Inbox(inbox, load(source.path, options.checkpoint, device="cpu"), data_config)
         with options.open(source) as learner:
-            learner.remember(overrides)  # so that missing data shows now, and not after an hour of reviewing
-        self.run_dir, self._options = learner.run_dir, options.going_on()
+            learner.original_data(overrides)  # so that missing data shows now, and not after an hour of reviewing
+        self.run_dir, self._options = learner.run_dir, options.for_learner_run()
         self._folder, self._lock, self._learning = self.run_dir / FOLDER, threading.RLock(), threading.Lock()
-        self._checkpoint, self._next_look, self._skipped = "", 0.0, dict[str, float]()
+        self._checkpoint, self._next_scan, self._skipped = "", 0.0, dict[str, float]()
         files.make_folder(self._folder)
         with ExitStack() as stack:
             try:
@@ -68,18 +68,18 @@ class Review:
             self._reviews: dict[str, dict[str, Any]] = {}  # each item's last line, in the order of reviewing
             for number, line in enumerate(_lines(self._log.path), start=1):
                 self._index({"id": f"line-{number}" if line["reviewed"] else None} | line)
-            self._held = stack.pop_all()
+            self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._resources.close()
 
     def state(self, current: str | None = None) -> dict[str, Any]:
         """`current` is the key of the item that the page displays."""
         with self._lock:
-            self._catch_up()
+            self._refresh()
             reviewed = {key: line for key, line in self._reviews.items() if line["reviewed"]}
             waiting = self._items.keys() - reviewed.keys()
             withdrawn = [line for key, line in self._reviews.items() if key in self._learnt and key not in reviewed]
@@ -93,7 +93,10 @@ class Review:
                 "reviewed": len(reviewed),
                 "unlearnt": sum(self._learnt.get(key) != line["label"] for key, line in reviewed.items()),
                 "learnt_but_withdrawn": len(withdrawn),
-                "queue": [self._shown(self._items[key]) for key in heapq.nsmallest(SHOWN, waiting, key=self._place)],
+                "queue": [
+                    self._queue_entry(self._items[key])
+                    for key in heapq.nsmallest(QUEUE_SHOWN, waiting, key=self._queue_order)
+                ],
                 "current": self._status(current) if current else None,
                 "problems": self._problems[:PROBLEMS_SHOWN],
                 "problem_count": len(self._problems),
@@ -104,7 +107,7 @@ class Review:
     def history(self, end: int | None = None, search: str = "") -> dict[str, Any]:
         """A page of past reviews, newest first. `end` counts from the oldest, so new reviews do not move a page."""
         with self._lock:
-            self._catch_up()
+            self._refresh()
             lines = [line for line in self._reviews.values() if line["reviewed"] and _matches(line, search)]
             end = len(lines) if end is None else min(max(end, PAGE), len(lines))
             reviews = [
@@ -123,13 +126,13 @@ class Review:
         replaces: str | None = None,
         predicted: str | None = None,
     ) -> dict[str, Any]:
-        """Save a review, or with no label take one back. It is on the disk when this returns the item's status.
+        """Save a review, or with no label remove one. Returns the item's status once it is on disk.
 
         `replaces` is the id of the review that the caller believes the item to have. An undo passes the id of the
-        review that it restores. `predicted` is the guess that the reviewer saw.
+        review that it restores. `predicted` is the prediction that the reviewer saw.
         """
         with self._lock:
-            self._catch_up()
+            self._refresh()
             for one in (label, predicted):
                 if one is not None and one not in self._classifier.labels:
                     raise InputError(f"The model has no label {one[:80]!r}.")
@@ -142,29 +145,29 @@ class Review:
                 raise ReviewChanged(f"Another reviewer {change} in the meantime, and that stands.")
             line = (self._reviews.get(key) or self._first_line(key)) | review
             line |= {"predicted": predicted or line["predicted"], "reviewed": label is not None, "at": machine.now()}
-            MetricsWriter(self._log.path).append([line])  # anew, to drop what a full disk may have torn
+            MetricsWriter(self._log.path).append([line])  # reopened, to drop a line torn by a full disk
             self._log.sync()
             self._index(line)
             return self._status(key)
 
     def skip(self, key: str, is_skipped: bool = True) -> None:
-        """Send it to the end of the queue until the page's server stops, or take that back."""
+        """Move an item to the end of the queue until the server stops, or undo that."""
         with self._lock:
-            self._catch_up()
+            self._refresh()
             if not is_skipped:
                 self._skipped.pop(key, None)
-            elif key in self._chances:
+            elif key in self._probabilities:
                 self._skipped[key] = time.time()
 
-    def picture(self, key: str) -> bytes | None:
+    def image_bytes(self, key: str) -> bytes | None:
         """As a PNG: the copy that was stored with its review, or else the inbox's file."""
         with self._lock:
-            self._catch_up()
+            self._refresh()
             item, stored = self._items.get(key), self._reviews.get(key, {}).get("input")
         if isinstance(stored, str) and (self._folder / stored).is_file():
-            image = image_files.opened(self._folder / stored)
-        elif content := item and item.picture():
-            image = image_files.opened(io.BytesIO(content))
+            image = image_files.open_image(self._folder / stored)
+        elif content := item and item.image_bytes():
+            image = image_files.open_image(io.BytesIO(content))
         else:
             return None
         image.thumbnail((640, 640))
@@ -172,7 +175,7 @@ class Review:
         return file.getvalue()
 
     def learn(self) -> dict[str, Any]:
-        """Reviewing can go on meanwhile."""
+        """Reviewing can continue meanwhile."""
         with self._learning:
             with self._lock:  # a copy, since the next review may be half written when it is read
                 files.copy(self._log.path, copy := self._folder / ".learning.jsonl")
@@ -181,17 +184,17 @@ class Review:
                 files.write_json(self._folder / OUTCOME, {"schema": SCHEMA, **report})
             return report
 
-    def roll_back(self, generation: str) -> dict[str, Any]:
-        """Undo the promotion that made `generation`. Naming it means that a second click undoes no second one."""
+    def roll_back(self, checkpoint: str) -> dict[str, Any]:
+        """Undo the promotion that made `checkpoint`. Naming it keeps a double click from undoing two."""
         with self._learning:
             run = RunFolder(self.run_dir)
-            if (current := run.store.find("current")).name != generation:
+            if (current := run.store.find("current")).name != checkpoint:
                 raise InputError(f"The model is at {current.name} by now, so nothing was rolled back.")
             if (parent := current.info()["parent"]) is None:
                 raise InputError("This is the model as it was deployed. There is nothing to roll back.")
             return rollback(run, parent)
 
-    def _catch_up(self) -> None:
+    def _refresh(self) -> None:
         run = RunFolder(self.run_dir)
         if (current := run.store.find("current")).name != self._checkpoint:
             self._classifier: Classifier = load(self.run_dir, current.name, device="cpu")
@@ -202,15 +205,15 @@ class Review:
             self._learnt = {
                 key: self._classifier.labels[one] for key, one in zip(known.hashes(), known.targets, strict=True)
             }
-            self._checkpoint, self._chances = current.name, dict[str, Any]()
-        if (start := time.monotonic()) >= self._next_look:
-            self._items, self._problems = self._inbox.look()
-            self._next_look = start + max(LOOK_EVERY, min(60, 10 * (time.monotonic() - start)))
-        new = [item for key, item in self._items.items() if key not in self._chances]
-        for part in (new[start : start + SCORED_AT_ONCE] for start in range(0, len(new), SCORED_AT_ONCE)):
+            self._checkpoint, self._probabilities = current.name, dict[str, Any]()
+        if (start := time.monotonic()) >= self._next_scan:
+            self._items, self._problems = self._inbox.scan()
+            self._next_scan = start + max(SCAN_EVERY, min(60, 10 * (time.monotonic() - start)))
+        new = [item for key, item in self._items.items() if key not in self._probabilities]
+        for part in (new[start : start + EVAL_BATCH] for start in range(0, len(new), EVAL_BATCH)):
             with torch.no_grad():
                 rows = self._classifier.model(torch.from_numpy(np.stack([item.inputs for item in part]))).softmax(-1)
-            self._chances |= {item.key: row for item, row in zip(part, rows.nan_to_num().numpy(), strict=True)}
+            self._probabilities |= {item.key: row for item, row in zip(part, rows.nan_to_num().numpy(), strict=True)}
 
     def _index(self, line: dict[str, Any]) -> None:
         """A correction keeps its place among the past reviews."""
@@ -229,7 +232,7 @@ class Review:
         }
 
     def _outcome(self) -> dict[str, Any] | None:
-        """Of the last Learn, unless the model has changed since."""
+        """The result of the last Learn, unless the model has changed since."""
         report = files.read_json(self._folder / OUTCOME)
         if report.get("generation") != self._checkpoint:
             return None
@@ -241,23 +244,31 @@ class Review:
     def _first_line(self, key: str) -> dict[str, Any]:
         if (item := self._items.get(key)) is None:
             raise InputError(_GONE)
-        predicted = self._classifier.labels[int(self._chances[key].argmax())]
-        return {"schema": SCHEMA, "key": key, "name": item.name, "input": self._kept(item), "predicted": predicted}
+        predicted = self._classifier.labels[int(self._probabilities[key].argmax())]
+        return {
+            "schema": SCHEMA,
+            "key": key,
+            "name": item.name,
+            "input": self._stored_input(item),
+            "predicted": predicted,
+        }
 
-    def _place(self, key: str) -> tuple[float, float, str]:
-        return self._skipped.get(key, 0), self._chances[key].max(), key
+    def _queue_order(self, key: str) -> tuple[float, float, str]:
+        return self._skipped.get(key, 0), self._probabilities[key].max(), key
 
-    def _shown(self, item: Item) -> dict[str, Any]:
-        chances = self._chances[item.key]
-        likeliest = [[self._classifier.labels[one], float(chances[one])] for one in np.argsort(-chances)[:36]]
+    def _queue_entry(self, item: Item) -> dict[str, Any]:
+        probabilities = self._probabilities[item.key]
+        likeliest = [
+            [self._classifier.labels[one], float(probabilities[one])] for one in np.argsort(-probabilities)[:36]
+        ]
         row = item.source if isinstance(item.source, dict) else None
         return {"key": item.key, "name": item.name, "row": row, "probabilities": likeliest}
 
-    def _kept(self, item: Item) -> Any:
+    def _stored_input(self, item: Item) -> Any:
         """An image is copied, so that the review outlives the inbox."""
         if isinstance(item.source, dict):
             return item.source
-        if (content := item.picture()) is None:
+        if (content := item.image_bytes()) is None:
             raise InputError(_GONE)
         name = f"pictures/{sha256_bytes(content)[:24]}{item.source.suffix.lower()}"
         files.copy(content, self._folder / name)
@@ -276,4 +287,4 @@ def _lines(path: Path) -> list[dict[str, Any]]:
             files.check_schema(line, SCHEMA, path)
         return [line for line in lines if {"key", "name", "input", "predicted", "label", "reviewed"} <= line.keys()]
     except (ValueError, AttributeError) as error:
-        raise InputError(f"{path} has a line that is not a JSON object ({error}). Mend or remove it.") from None
+        raise InputError(f"{path} has a line that is not a JSON object ({error}). Fix or remove it.") from None

@@ -1,4 +1,4 @@
-"""Reviewed samples: JSON Lines of `input`, `label` and `reviewed`, as a classifier's inputs and targets."""
+"""Reviewed samples: JSON Lines of `input`, `label` and `reviewed`, as a model's inputs and targets."""
 
 import hashlib
 import json
@@ -45,21 +45,21 @@ class Samples:
         return np.array([one in hashes for one in self.hashes()], bool)
 
     def last_of_each(self) -> "Samples":
-        """Of samples with one input, the last stands. They come in the order of their keys, whatever the file's."""
+        """Keep the last sample of each input. The result is sorted by key, whatever the file's order."""
         rows = {key: row for row, key in enumerate(self.hashes())}
         return self[[rows[key] for key in sorted(rows)]]
 
 
 def key_of(one: Inputs) -> str:
-    """An input is known by what the model sees of it, so a renamed file is the same sample."""
+    """An input is identified by the hash of its tensor, so a renamed file is the same sample."""
     return hashlib.sha256(one.tobytes()).hexdigest()[:32]
 
 
-def read_samples(path: Path, classifier: Predictor, encoding: str | None = None) -> tuple[Samples, int]:
+def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) -> tuple[Samples, int]:
     """The reviewed samples, and how many others there are. A later line on the same input replaces an earlier one."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. It should be JSON Lines, each like {EXAMPLE}.")
-    lines, shape = {}, classifier.info["shapes"]["input_shape"]
+    lines, shape = {}, predictor.info["shapes"]["input_shape"]
     for place, record in json_lines(path, encoding, EXAMPLE):
         given, is_reviewed = field_of(record, "input", place, EXAMPLE), record.get("reviewed")
         if is_reviewed is not None and type(is_reviewed) is not bool:
@@ -73,26 +73,26 @@ def read_samples(path: Path, classifier: Predictor, encoding: str | None = None)
         if len(lines) * 4 * int(np.prod(shape)) > MAX_BYTES:
             raise InputError(f"{path} comes to more than {units.size(MAX_BYTES)} of inputs. Learn it in parts.")
     if not (reviewed := [line for line in lines.values() if line[2] is not None]):
-        return Samples(np.zeros((0, *shape), np.float32), classifier.objective.encode([], [])), len(lines)
+        return Samples(np.zeros((0, *shape), np.float32), predictor.objective.encode([], [])), len(lines)
     places, inputs, labels = map(list, zip(*reviewed, strict=True))
-    targets = classifier.objective.encode(labels, places)
-    return Samples(encoded(classifier, inputs, places, path.parent), targets), len(lines) - len(reviewed)
+    targets = predictor.objective.encode(labels, places)
+    return Samples(encoded(predictor, inputs, places, path.parent), targets), len(lines) - len(reviewed)
 
 
-def encoded(classifier: Predictor, inputs: Sequence[Any], places: list[str], folder: Path) -> Inputs:
-    """Pictures' paths, relative to `folder`, or a table's rows, as the model takes them."""
+def encoded(predictor: Predictor, inputs: Sequence[Any], places: list[str], folder: Path) -> Inputs:
+    """Image paths, relative to `folder`, or a table's rows, as the model takes them."""
     if isinstance(inputs, str | Mapping) or not inputs:
-        raise InputError("Give a list of inputs: pictures' paths, or a table's rows.")
-    if "columns" not in classifier.processor.preprocessing:
-        inputs = [_picture(given, folder, place) for given, place in zip(inputs, places, strict=True)]
-    return single_inputs.encoded(inputs, places, classifier.processor)
+        raise InputError("Give a list of inputs: image paths, or a table's rows.")
+    if "columns" not in predictor.processor.preprocessing:
+        inputs = [_image_path(given, folder, place) for given, place in zip(inputs, places, strict=True)]
+    return single_inputs.encoded(inputs, places, predictor.processor)
 
 
-def _picture(given: Any, folder: Path, place: str) -> Path:
+def _image_path(given: Any, folder: Path, place: str) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
-        raise InputError(f"{place}: this model reads pictures, so the input should be a picture's path.")
+        raise InputError(f"{place}: this model reads images, so the input should be an image's path.")
     spellings = [Path(given), Path(str(given).replace("\\", "/"))]  # the second, if it was written on Windows
     found = (path for one in spellings for path in (folder / one.expanduser(), one) if os.path.isfile(path))  # noqa: PTH113
     if (path := next(found, None)) is None:
-        raise InputError(f"{place}: there is no picture at {folder / given}.")
+        raise InputError(f"{place}: there is no image at {folder / given}.")
     return path

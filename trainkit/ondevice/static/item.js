@@ -98,7 +98,7 @@ export class ItemCard {
     const isGone = !item.in_inbox, who = this.session.isOwn(item.review) ? "You have" : "Another reviewer has";
     return [
       item.review.label !== null && `${who} labelled this “${item.review.label}”. Skip keeps that label, and choosing one replaces it.`,
-      isGone && (item.is_stored ? "This item has left the inbox. Its stored copy can still be labelled." : "This item has left the inbox, so it cannot be labelled. Skip goes on to the next."),
+      isGone && (item.is_stored ? "This item has left the inbox. Its stored copy can still be labelled." : "This item has left the inbox, so it cannot be labelled. Skip moves to the next."),
       !isGone && !this.#isPainted && hasFailed(item) && "The image could not be loaded, so it cannot be labelled. The page keeps trying.",
       whatTheModelKeeps(item),
       this.#typed && `${this.#typed}… Type the rest of the label, or press Enter.`,
@@ -138,13 +138,13 @@ export class ItemCard {
     if (key === "Enter") return () => $("confirm").click(); // so that Enter twice is one press, as on the button
     if (key === "ArrowRight") return () => session.skip();
     if ([...key].length > 1) return null;
-    const { label, canGoOn } = lookUp(this.#choices.keys, key);
-    return this.#typed || label !== undefined || canGoOn ? () => this.#canLabel && this.#type(key) : null;
+    const { label, canContinue } = lookUp(this.#choices.keys, key);
+    return this.#typed || label !== undefined || canContinue ? () => this.#canLabel && this.#type(key) : null;
   }
 
   #type(key) {
     this.#setTyped(this.#typed + key);
-    if (lookUp(this.#choices.keys, this.#typed).canGoOn) this.#timer = setTimeout(() => this.#finishTyping(), NEXT_KEY_WITHIN);
+    if (lookUp(this.#choices.keys, this.#typed).canContinue) this.#timer = setTimeout(() => this.#finishTyping(), NEXT_KEY_WITHIN);
     else this.#finishTyping();
   }
 

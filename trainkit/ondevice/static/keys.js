@@ -18,11 +18,11 @@ export function assignKeys(labels, offered) {
   return keys;
 }
 
-/** The `label` that typed text stands for, if any, and whether another key `canGoOn` to a different one. */
+/** The `label` that typed text stands for, if any, and whether another key `canContinue` to a different one. */
 export function lookUp(keys, typed) {
   const find = (fits) => [...keys].find(([, key]) => fits(key))?.[0];
   return {
     label: find((key) => key === typed) ?? find((key) => key.toLowerCase() === typed.toLowerCase()),
-    canGoOn: find((key) => key !== typed && key.startsWith(typed)) !== undefined,
+    canContinue: find((key) => key !== typed && key.startsWith(typed)) !== undefined,
   };
 }

@@ -1,4 +1,4 @@
-// The card with Learn and Roll back, and what the last Learn came to.
+// The card with Learn and Roll back, and the result of the last Learn.
 
 import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
@@ -27,7 +27,7 @@ export class LearningCard {
         this.#failure && el("p.note.bad", this.#failure),
         withdrawn > 0 && el("p.note", `The model keeps what it learnt from ${number(withdrawn)} ${withdrawn > 1 ? "reviews that have" : "review that has"} `,
           "since been taken back. To change that, review again and press Learn, or Roll back to before that Learn."),
-        isWorking ? el("p.muted", "Working… You can go on reviewing.")
+        isWorking ? el("p.muted", "Working… You can continue reviewing.")
           : outcome ? [
             el("p", outcome.promoted ? el("b.good", "Promoted. ") : el("b.bad", "Not promoted. "), outcome.explanation.join(" ")),
             table(outcome.heading, outcome.rows, { stacked: true }),

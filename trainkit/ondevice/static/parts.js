@@ -8,7 +8,7 @@ const attempts = new Map(); // by key: how often its image has been asked for ag
 
 export const button = (spec, attributes, isOn, ...label) => el(spec, { ...attributes, "aria-disabled": !isOn }, ...label);
 
-/** It has a key, because an <img> whose source changes goes on showing the old image until the new one has loaded. */
+/** It has a key, because an <img> whose source changes keeps showing the old image until the new one has loaded. */
 export function image({ key, name }, onsettled) {
   const attempt = attempts.get(key) ?? 0;
   return el("img.pixels", {
