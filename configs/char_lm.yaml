@@ -2,7 +2,7 @@
 # `trainkit run configs/char_lm.yaml --dry-run` shows every key.
 # yaml-language-server: $schema=schema.json
 data:
-  # path: my_text.txt   # a file, folder or glob; left out, it is Python's own language reference
+  # path: my_text.txt   # a file, folder or glob; default: Python's own language reference
   tokenizer: char       # or byte, bpe, a Hub name, a tokenizer.json
 model:
   layers: 2
@@ -14,13 +14,13 @@ model:
   zero_init: true
 optim:
   kind: muon
-  lr: 0.03              # Muon's rate, on the blocks
-  embedding_lr: 0.05    # AdamW's, on the embedding
-  adamw_lr: 0.008       # and on the head and the norms
+  lr: 0.03              # Muon's learning rate, for the blocks
+  embedding_lr: 0.05    # AdamW's, for the embedding
+  adamw_lr: 0.008       # AdamW's, for the head and the norms
   weight_decay: 0.05
   newton_schulz_steps: 4
   schedule: linear
-  decay_fraction: 0.7   # flat at first, then falling to zero
+  decay_fraction: 0.7   # constant at first, then decaying to zero
   min_ratio: 0
   warmup: 0
 train:

@@ -1,6 +1,6 @@
 # Four volunteers train one language model, each on its own part of the text. It needs no network.
 #   trainkit run configs/federated.yaml                  volunteers in this process: about a minute on two cores
-#   trainkit aggregate --round 12                        works a round out again, and checks its hash
+#   trainkit aggregate --round 12                        recomputes a round, and checks its hash
 #   trainkit serve coordinator configs/federated.yaml    real volunteers
 # yaml-language-server: $schema=schema.json
 model:
@@ -10,19 +10,19 @@ model:
   mlp_width: 128
   context: 64
   rope_theta: 100
-optim:                  # each volunteer's own
+optim:                  # each volunteer's local optimizer
   lr: 4e-3
   schedule: linear
   decay_fraction: 0.5
   warmup: 10
 train:
-  batch: 8              # of one volunteer
-  eval_examples: 64     # every update is scored on these before it counts
+  batch: 8              # per volunteer
+  eval_examples: 64     # every update is evaluated on these before it is accepted
 federated:
   volunteers: 4
   rounds: 20
   local_steps: 20
-  aggregator: mean      # for strangers: trimmed_mean
+  aggregator: mean      # for untrusted volunteers: trimmed_mean
   outer_lr: 0.7
   outer_momentum: 0.6
   # compress: int8

@@ -1,4 +1,4 @@
-# Teach a small chat model a manner of its own: it answers in two sentences, as a ship's captain.
+# Fine-tune a small chat model to answer in two sentences, as a ship's captain.
 # It downloads the model once (270 MB), and then takes a few minutes on two cores. Before and after:
 #   trainkit sample HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "How do bees make honey?" --tokens 80
 #   trainkit run configs/finetune.yaml
@@ -9,7 +9,7 @@ data:
   path: captain.jsonl
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora: {rank: 8}       # without this line, all the weights train: then lower the rate to 5e-5
+  lora: {rank: 8}       # without this line, all the weights train: then lower the learning rate to 5e-5
 optim:
   lr: 1e-3
   warmup: 3

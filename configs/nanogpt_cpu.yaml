@@ -26,5 +26,5 @@ optim:
 train:
   steps: 2000
   batch: 12
-  eval_examples: 240    # nanoGPT scores 20 batches on the way
+  eval_examples: 240    # nanoGPT evaluates on 20 batches during training
   sample_tokens: 0      # and prints no sample

@@ -1,9 +1,9 @@
 # Predicts a numeric column of a CSV or TSV file. For your own, add: data.path=my.csv data.label=COLUMN
 # yaml-language-server: $schema=schema.json
-objective: regression   # without it, a number with few distinct values would be taken as classes
+objective: regression   # without it, a numeric column with few distinct values is treated as classes
 data:
   kind: table
-  path: fruit.csv       # made-up measurements, to show the form
+  path: fruit.csv       # made-up measurements, to show the format
   label: weight_g
   val_fraction: 0.2
 model:

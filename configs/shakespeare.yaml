@@ -10,17 +10,17 @@ model:
   width: 96
   mlp_width: 192
   context: 64
-  rope_theta: 100       # the window is short, so the positions should turn fast
+  rope_theta: 100       # a short context needs higher RoPE frequencies
   zero_init: true
 optim:
   kind: muon
-  lr: 0.02              # Muon's rate, on the blocks
-  embedding_lr: 0.04    # AdamW's, on the embedding
-  adamw_lr: 0.004       # and on the head and the norms
+  lr: 0.02              # Muon's learning rate, for the blocks
+  embedding_lr: 0.04    # AdamW's, for the embedding
+  adamw_lr: 0.004       # AdamW's, for the head and the norms
   weight_decay: 0.07
   newton_schulz_steps: 4
   schedule: linear
-  decay_fraction: 0.8   # flat for the first fifth
+  decay_fraction: 0.8   # constant for the first fifth
   min_ratio: 0
   warmup: 0
 train:

@@ -2,7 +2,7 @@
 # yaml-language-server: $schema=schema.json
 data:
   kind: table
-  path: fruit.csv       # made-up measurements, to show the form
+  path: fruit.csv       # made-up measurements, to show the format
   label: fruit
   val_fraction: 0.2
   # ignore: [id]        # columns that are not inputs

@@ -128,5 +128,5 @@ def announced(process):
 
 
 def labelled_task(data):
-    """The task that a `data` block of tables or images comes to."""
+    """The task that a `data` block of tables or images resolves to."""
     return prepare_task(new_inputs(load_config({"data": data})))[1].task

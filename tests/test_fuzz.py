@@ -74,7 +74,7 @@ def idx_reader(path):
     preparing(kind="images", labels="labels-idx1-ubyte")(path)
 
 
-def picture_reader(path):
+def image_reader(path):
     read_image(path, (3, 4, 4))
 
 
@@ -92,8 +92,8 @@ READERS = {
     "table.csv": (lambda: table_text()[:300].rpartition("\n")[0].encode(), preparing(kind="table", label="species")),
     "images.npz": (lambda: saved(lambda file: np.savez(file, x=PIXELS, y=[0, 1] * 3)), preparing(kind="images")),
     "images-idx3-ubyte": (lambda: struct.pack(">4I", 0x803, 6, 2, 2) + PIXELS.tobytes(), idx_reader),
-    "picture.png": (lambda: saved(lambda file: Image.fromarray(PIXELS[0]).save(file, "PNG")), picture_reader),
-    "picture.tiff": (lambda: saved(lambda file: Image.fromarray(PIXELS[0]).save(file, "TIFF")), picture_reader),
+    "picture.png": (lambda: saved(lambda file: Image.fromarray(PIXELS[0]).save(file, "PNG")), image_reader),
+    "picture.tiff": (lambda: saved(lambda file: Image.fromarray(PIXELS[0]).save(file, "TIFF")), image_reader),
     "message": (
         lambda: messages.pack({"id": 1}, messages.to_bytes(torch.ones(2))),
         lambda path: messages.to_tensor(messages.unpack(path.read_bytes())[1]),

@@ -43,7 +43,7 @@ def copied(stored):
 
 
 @every_run
-def test_it_verifies_scores_as_it_did_and_goes_on(stored, cli):
+def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
     run, kind = copied(stored)
     cli("verify", run)
     if kind == "script":

@@ -15,7 +15,7 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
     assert events == [(tmp_path / "a").stat().st_ino, "rename", tmp_path.stat().st_ino]
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_scraps(tmp_path):
+def test_a_failed_write_leaves_the_old_file_and_no_scratch_file(tmp_path):
     files.write_bytes(tmp_path / "a", b"old")
     with pytest.raises(OSError, match="/a'$"), files.replacing(tmp_path / "a") as scratch:
         scratch.write_bytes(b"ne")

@@ -83,7 +83,7 @@ def test_runs_and_data_live_where_they_are_told_to(tiny, cli, monkeypatch):
     assert (Path("cache").is_dir(), Path("experiments").exists()) == (True, False)
 
 
-def test_show_marks_the_current_and_the_best_generation(tiny, cli):
+def test_show_marks_the_current_and_the_best_checkpoint(tiny, cli):
     result = trainkit.train(tiny, stop_at=12)
     report = cli("show", "--json").json
     assert [(g["step"], g["current"], g["best"]) for g in report["generations"]] == [(5, 0, 0), (10, 0, 1), (12, 1, 0)]

@@ -18,7 +18,7 @@ def draws(request):
 
 @pytest.fixture
 def disk(tmp_path):
-    """A small file system of the test's own. Gives its folder, and a function that changes its mount options."""
+    """A small file system of the test's own. Returns its folder, and a function that changes its mount options."""
     (folder := tmp_path / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "none", folder], capture_output=True).returncode:
         pytest.skip("mounting a small disk needs Linux and root")

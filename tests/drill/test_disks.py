@@ -111,17 +111,17 @@ def test_damage_to_any_file_gives_a_message_or_the_same_result(stored, cli, caps
         return found
 
     shutil.copytree(stored, run)
-    sound, faults = outcomes(), []
+    undamaged, faults = outcomes(), []
     for name in sorted(path.relative_to(stored) for path in stored.rglob("*") if path.is_file()):
         for how, damage in DAMAGES.items():
             damage(shutil.copytree(stored, run) / name)
             try:
                 scored, ended = outcomes()
-                assert scored is None or scored["val_loss"] == sound[0]["val_loss"]
+                assert scored is None or scored["val_loss"] == undamaged[0]["val_loss"]
                 is_rewound = (
                     run.name.startswith("learner") and name.parts[0] == "checkpoints"
-                )  # it says so, and learns on
-                assert ended is None or is_rewound or ended["weights_sha256"] == sound[1]["weights_sha256"]
+                )  # it says so, and continues learning
+                assert ended is None or is_rewound or ended["weights_sha256"] == undamaged[1]["weights_sha256"]
             except Exception as error:
                 faults.append(f"{name} {how}: {error!r:.200} at {traceback.extract_tb(error.__traceback__)[-1]}")
                 shutil.rmtree(run.parent, ignore_errors=True)

@@ -30,7 +30,7 @@ SAVING = [
 
 
 def newest_saved():
-    """For each run, the sequence number of its current generation."""
+    """For each run, the sequence number of its current checkpoint."""
     return {run.id: current.sequence for run in list_runs() if (current := run.store.current())}
 
 
@@ -76,7 +76,7 @@ def test_a_trainer_ends_at_its_unbroken_hash(tiny, spawn, cli, draws, kills, npr
         assert trainkit.resume("backup", runs="restored", stop_at=end + 1).step == end + 1
 
 
-def test_a_sweep_ends_with_each_point_once_at_its_unbroken_hash(tiny, spawn, cli, draws):
+def test_a_sweep_ends_with_each_trial_once_at_its_unbroken_hash(tiny, spawn, cli, draws):
     arguments = [*SAVING[1:], "train.steps=600"]
     for _ in range(10):
         strike(spawn("sweep", tiny, *arguments, "seed=0,1"), draws)
@@ -122,7 +122,7 @@ def test_a_live_job_loses_no_receipt_and_every_round_recomputes(tiny, spawn, cli
     cli("verify")
 
 
-TEACHING = """
+FINE_TUNING = """
 import sys, torch, trainkit
 with trainkit.Learner(sys.argv[1], runs=sys.argv[2]) as learner:
     while learner.step < int(sys.argv[3]):
@@ -137,7 +137,7 @@ def test_a_learner_ends_at_its_unbroken_hash(spawn, cli, draws):
     source = shutil.copytree(next((REPOSITORY / "tests/stored/1").glob("table_*")), "source")
 
     def teach(runs, until):
-        return spawn(source, runs, until, command=[sys.executable, "-c", TEACHING])
+        return spawn(source, runs, until, command=[sys.executable, "-c", FINE_TUNING])
 
     for _ in range(40):
         strike(teach("experiments/runs", 10**6), draws)
@@ -149,7 +149,7 @@ def test_a_learner_ends_at_its_unbroken_hash(spawn, cli, draws):
     cli("verify")
 
 
-def test_replies_stay_the_same_while_workers_die_freeze_and_lose_their_line(
+def test_replies_stay_the_same_while_workers_die_freeze_and_lose_their_connection(
     pretrained, spawn, draws, bad_line, monkeypatch
 ):
     monkeypatch.setenv("SECRET_TOKEN", TOKEN)

@@ -20,7 +20,7 @@ from trainkit.runs.folder import RunFolder
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(mirror, "FIRST_RETRY", 0.01)
-    monkeypatch.setattr(mirror, "LOOK_EVERY", 0.01)
+    monkeypatch.setattr(mirror, "POLL_INTERVAL", 0.01)
 
 
 def lose_the_machine():
@@ -85,7 +85,7 @@ def test_a_mirror_that_hangs_does_not_stall_the_training_and_shows_its_lag(tiny,
 
     monkeypatch.setattr(remote.Remote, "send", hanging_send)
     result = trainkit.train(tiny, ["mirror=backup", "train.keep=1", "train.steps=200", "train.eval_every=0"])
-    assert seen == [True, True]  # the first upload held a generation that was pruned long before it went on
+    assert seen == [True, True]  # the first upload held a checkpoint that was pruned long before it continued
     assert RunFolder(Path("backup", result.run_dir.name)).store.current().step == 200
 
 
@@ -147,7 +147,7 @@ def test_the_hub_gets_a_private_repository_and_few_whole_commits(tiny, hub):
     result = trainkit.train(tiny, ["mirror=hf://user/runs", "train.steps=100", "train.eval_every=0"])
     hub.create_repo.assert_called_once_with("user/runs", repo_type="model", private=True, exist_ok=True)
     commits = [call.args[1] for call in hub.create_commit.call_args_list]
-    assert len(commits) == 2  # the first generation, and the last upload: 20 saves fit within the five minutes
+    assert len(commits) == 2  # the first checkpoint, and the last upload: 20 saves fit within the five minutes
     for operations in commits:
         added = {
             op.path_in_repo.removeprefix(f"{result.run_dir.name}/"): op

@@ -40,7 +40,7 @@ def test_pruning_orders_by_number_and_spares_the_best(store):
     assert (store.find("best").step, store.find("current").step) == (9800, 10100)
 
 
-def test_after_a_rollback_the_new_line_counts_and_nothing_set_aside_is_deleted(store):
+def test_after_a_rollback_the_new_lineage_counts_and_nothing_set_aside_is_deleted(store):
     for step, score in [(100, 3.0), (400, 2.0), (700, 1.0)]:
         save(store, step, score)
     store.move_to(store.find(100))
@@ -94,7 +94,7 @@ def test_a_flip_of_any_byte_of_the_receipt_is_noticed(store):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json", "receipt.json"])
-def test_damage_after_a_rollback_falls_back_along_the_current_line(store, name):
+def test_damage_after_a_rollback_falls_back_along_the_current_lineage(store, name):
     first = save(store, 100)
     save(store, 200)
     store.move_to(first)
@@ -105,14 +105,14 @@ def test_damage_after_a_rollback_falls_back_along_the_current_line(store, name):
 
 
 @pytest.mark.parametrize("pointer", [b"", b"../../elsewhere", b"\xff\xfe", None])
-def test_a_damaged_pointer_is_reported_and_the_newest_generation_taken(store, capsys, pointer):
+def test_a_damaged_pointer_is_reported_and_the_newest_checkpoint_taken(store, capsys, pointer):
     newest = [save(store, step) for step in (1, 2)][-1]
     (store.path / "CURRENT").unlink() if pointer is None else (store.path / "CURRENT").write_bytes(pointer)
     assert store.recover() == newest
     assert "CURRENT is missing or damaged" in capsys.readouterr().err
 
 
-def test_a_generation_of_another_model_or_tokenizer_is_refused(store):
+def test_a_checkpoint_of_another_model_or_tokenizer_is_refused(store):
     checkpoint = save(store, 1)
     with pytest.raises(TrainkitError, match="another model"):
         checkpoint.check(Binding("other", "labels"))
@@ -121,17 +121,17 @@ def test_a_generation_of_another_model_or_tokenizer_is_refused(store):
 
 
 @pytest.mark.parametrize("name", ["../CURRENT", "/outside", "link"])
-def test_a_path_that_leaves_the_generation_is_refused(store, name):
+def test_a_path_that_leaves_the_checkpoint_is_refused(store, name):
     checkpoint = save(store, 1)
     (checkpoint.path / "link").symlink_to(store.path / "CURRENT")
     receipt = checkpoint.receipt()
     receipt["files"][name] = "0" * 64
     Path(checkpoint.path, "receipt.json").write_text(json.dumps(receipt))
-    with pytest.raises(TrainkitError, match="leaves the generation"):
+    with pytest.raises(TrainkitError, match="outside the checkpoint"):
         checkpoint.check(BINDING)
 
 
-def test_a_reader_whose_generation_is_pruned_takes_the_next(store):
+def test_a_reader_whose_checkpoint_is_pruned_takes_the_next(store):
     save(store, 1)
 
     def load(checkpoint):
@@ -151,5 +151,5 @@ def test_a_reader_that_a_save_overtakes_finds_no_damage(store, monkeypatch):
         save(store, 2, keep=1)
         return reader.checkpoints()
 
-    monkeypatch.setattr(reader, "generations", overtaken)
+    monkeypatch.setattr(reader, "checkpoints", overtaken)
     assert not reader.pointer_is_damaged()

@@ -1,17 +1,18 @@
 import csv
+import statistics
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import trainkit
-from trainkit.studies.compare import is_within_noise
+from trainkit.studies.compare import welch_p_value
 
 
-def finished(config, seed, val_loss, state="completed", name="a", **figures):
+def finished(config, seed, val_loss, state="completed", name="a", **metrics):
     with trainkit.Run(name, config, seed=seed) as run:
         for step in range(1, 6):
-            run.log(step=step, loss=val_loss + 2 / step, val_loss=val_loss + (5 - step) / 10, **figures)
+            run.log(step=step, loss=val_loss + 2 / step, val_loss=val_loss + (5 - step) / 10, **metrics)
         run.finish(state)
 
 
@@ -32,6 +33,7 @@ def test_seeds_are_grouped_ranked_and_judged(study, cli):
         (0.3, pytest.approx(2.1), pytest.approx(0.1), 3, "worse"),
     ]
     assert cli("compare", "--metric", "val_acc", "--json").json["groups"][0]["settings"] == {"optim.lr": 0.4}
+    assert "not significant with 3 seeds (p = 0.57)" in cli("compare").out  # t = 0.612 at 4 degrees of freedom
     assert "Did you mean val_acc" in cli("compare", "--metric", "valacc", status=2).err
     assert [row["optim.lr"] for row in csv.DictReader(cli("compare", "--csv").out.splitlines())] == [
         "0.1",
@@ -49,15 +51,21 @@ def test_the_terminal_gets_a_table_and_curves_that_end_in_rank_order(study, cli)
     assert curves[-1].endswith("1")
 
 
-def test_the_noise_threshold_is_students_t():
-    # Two samples of three with deviation 1: the standard error is 0.8165, and t at 4 degrees of freedom is 2.776.
-    assert is_within_noise([0, 1, 2], [2.26, 3.26, 4.26])
-    assert not is_within_noise([0, 1, 2], [2.27, 3.27, 4.27])
-    assert is_within_noise([1, 1], [1, 1])
-    assert not is_within_noise([1, 1], [2, 2])
+def test_the_p_value_is_that_of_students_t():
+    # Two samples of three with standard deviation 1: the standard error is 0.8165; t at 4 degrees of freedom is 2.776.
+    assert welch_p_value([0, 1, 2], [2.26, 3.26, 4.26]) > 0.05 > welch_p_value([0, 1, 2], [2.27, 3.27, 4.27])
+    assert welch_p_value([1, 1], [1, 1]) == 1
+    assert welch_p_value([1, 1], [2, 2]) == 0
 
 
-def test_a_repeated_seed_and_an_unfinished_run_are_no_evidence(cli):
+@pytest.mark.parametrize(("freedom", "critical"), [(1, 12.706), (2, 4.303), (5, 2.571), (20, 2.086), (30, 2.086)])
+def test_p_is_5_percent_at_the_tabulated_t_with_at_most_20_degrees_of_freedom(freedom, critical):
+    varying = list(range(freedom + 1))  # against a constant sample, Welch's test has len - 1 degrees of freedom
+    constant = statistics.mean(varying) + critical * statistics.stdev(varying) / len(varying) ** 0.5
+    assert welch_p_value(varying, [constant, constant]) == pytest.approx(0.05, abs=1e-4)
+
+
+def test_a_repeated_seed_and_an_unfinished_run_are_not_counted(cli):
     for seed, state in [(0, "completed"), (0, "completed"), (1, "paused")]:
         finished({}, seed, 1.0 + seed, state)
     [group] = cli("compare", "--json").json["groups"]
@@ -87,7 +95,7 @@ def test_other_data_tokenizers_and_code_are_called_out(tiny, cli):
     assert "The code differs" in verdict(*versions)[2]
 
 
-def test_plots_are_pictures_or_one_page_in_which_text_stays_text(study, cli):
+def test_plots_are_images_or_one_page_in_which_text_stays_text(study, cli):
     finished({"optim": {"lr": "<script>$x^$", "clip": "=1+1"}}, 0, 3.0)
     cli("compare", "--plot", "out/a.png")
     assert len(Image.open("out/a.png").convert("RGB").getcolors(10**6)) > 100
@@ -109,7 +117,7 @@ def test_a_prefix_takes_in_all_its_runs(cli):
     assert len(cli("compare", "al", "--json").json["groups"]) == 2
 
 
-def test_a_run_whose_rate_changed_on_the_way_is_no_seed_of_its_last_config(tiny, cli):
+def test_a_run_whose_learning_rate_a_resume_changed_is_not_grouped_with_its_last_config(tiny, cli):
     trainkit.resume(trainkit.train(tiny, ["optim.lr=1e-5"], stop_at=18), ["optim.lr=1e-2"])
     trainkit.resume(trainkit.train(tiny, ["seed=1"], stop_at=18))
     trainkit.train(tiny, ["seed=2"])
@@ -121,6 +129,6 @@ def test_a_script_that_is_reopened_with_another_config_says_and_records_it(cli, 
     finished({"lr": 1}, 0, 1.0)
     for lr in (1, 2):
         with trainkit.Run("a", {"lr": lr}, resume_id="a"):
-            assert capsys.readouterr().err == "change lr: 1 -> 2\n" * (lr == 2)
+            assert capsys.readouterr().err == ("change lr: 1 -> 2\n" if lr == 2 else "")
     finished({"lr": 2}, 1, 3.0)
     assert [one["settings"] for one in cli("compare", "--json").json["groups"]] == [{"lr": "1, 2 from 5"}, {"lr": 2}]

@@ -33,7 +33,7 @@ def test_jobs_share_out_the_cores_and_take_the_gpus_in_turn():
 @pytest.mark.parametrize(
     ("axis", "words"), [("model.heads=2,3", "model.heads=3"), ("model.context=16,9000", "model.context=9000: The")]
 )
-def test_every_point_is_checked_before_the_first_starts(tiny, cli, axis, words):
+def test_every_trial_is_checked_before_the_first_starts(tiny, cli, axis, words):
     assert words in cli("sweep", tiny, axis, status=2).err
     assert not Path("experiments/runs").exists()
 
@@ -49,13 +49,13 @@ def test_a_sweep_reuses_resumes_outlives_a_divergence_and_ends_with_the_comparis
 
     before = {run.id: run.manifest for run in list_runs()}
     again = cli(*command)
-    assert "4 points, 4 already done" in again.err
+    assert "4 trials, 4 already done" in again.err
     assert "no result (2 diverged)" in again.out
     assert {run.id: run.manifest for run in list_runs()} == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_leaves_its_points_paused(tiny, spawn, number):
+def test_a_stopped_sweep_leaves_its_trials_paused(tiny, spawn, number):
     process = spawn("sweep", tiny, "seed=0,1", "train.steps=1000000")
     wait_for_checkpoint(process)
     process.send_signal(number)

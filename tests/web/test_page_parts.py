@@ -22,7 +22,7 @@ import { command, fields, renderFollowing, state, table } from "./widgets.js";
 
 @pytest.fixture
 def page_with(host, tmp_path):
-    """Serves a page that runs a script, and gives its address. `GET /slow` blocks the server while `gate` is clear."""
+    """Serves a page that runs a script, and returns its URL. `GET /slow` blocks the server while `gate` is clear."""
 
     def make(address):
         app = new_app("test", address, Rules(), tmp_path)

@@ -1,1 +1,1 @@
-"""Errors, durable files, hashing, devices and seeding: what every other package stands on."""
+"""Errors, durable files, hashing, devices and seeding: used by every other package."""

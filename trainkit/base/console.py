@@ -21,7 +21,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class Transcript:
-    """A copy of what is said. It waits in memory until there is a run folder to hold it."""
+    """A copy of the printed messages. It is buffered in memory until there is a run folder to write it to."""
 
     def __init__(self) -> None:
         self._waiting: list[str] = []
@@ -45,7 +45,7 @@ class Transcript:
 
 _transcripts: list[Transcript] = []
 _muted = False
-_said: set[str] | None = None
+_already_printed: set[str] | None = None
 
 
 @contextmanager
@@ -58,34 +58,34 @@ def transcript() -> Iterator[Transcript]:
 
 
 def mute() -> None:
-    """Silence this process: of several ranks, only the first speaks."""
+    """Silence this process: with several ranks, only rank 0 prints."""
     global _muted
     _muted = True
 
 
 @contextmanager
 def once_each() -> Iterator[None]:
-    """Within it, a message that has been said is not said again."""
-    global _said
-    _said = set()
+    """Within the block, each distinct message is printed only once."""
+    global _already_printed
+    _already_printed = set()
     try:
         yield
     finally:
-        _said = None
+        _already_printed = None
 
 
 def escape_controls(text: str, keep: str = "") -> str:
-    """Users' text for a terminal, with escape sequences, line breaks and direction overrides spelt out."""
+    """Users' text for a terminal, with escape sequences, line breaks and direction overrides escaped."""
     return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)
 
 
 def printable(text: object) -> str:
-    """Text from another machine, which may be of any length."""
+    """Text from another machine, escaped and cut to 1,000 characters."""
     return escape_controls(str(text)[:1000])
 
 
 def join_names(names: Sequence[str], most: int) -> str:
-    """Users' names within a message."""
+    """The first `most` user-supplied names, escaped, for use in a message."""
     return escape_controls(", ".join([*names[:most], "..."] if len(names) > most else names))
 
 
@@ -102,10 +102,10 @@ def record(message: str) -> None:
 
 def say(message: str) -> None:
     message = escape_controls(message, keep="\n")
-    if _said is not None:
-        if message in _said:
+    if _already_printed is not None:
+        if message in _already_printed:
             return
-        _said.add(message)
+        _already_printed.add(message)
     record(message)
     if not _muted:
         with suppress(OSError):  # the terminal may have hung up

@@ -10,7 +10,7 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+$)")
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would take for a formula gets a quote in front."""
+    """Text that a spreadsheet would run as a formula is prefixed with a quote."""
     text = io.StringIO()
     safe = ([f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows(safe)

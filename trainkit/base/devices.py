@@ -1,4 +1,4 @@
-"""Choosing a torch device, and asking about it."""
+"""Choosing a torch device, and querying its memory and features."""
 
 import functools
 from contextlib import suppress
@@ -13,8 +13,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 def pick_device(pref: str | torch.device = "auto") -> torch.device:
-    """The device asked for; "auto" is cuda, then mps, then cpu. One that is not here is an error, not a fallback."""
-    has_cuda = pref != "cpu" and torch.cuda.is_available()  # the count also has GPUs whose driver is too old
+    """The requested device; "auto" tries cuda, mps, then cpu. An unavailable device is an error, with no fallback."""
+    has_cuda = pref != "cpu" and torch.cuda.is_available()  # device_count includes GPUs whose driver is too old
     found = {"cuda": has_cuda and torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if pref == "auto":
         return torch.device(next(kind for kind, number in found.items() if number))
@@ -39,7 +39,7 @@ def sync(device: str | torch.device) -> None:
 
 
 def peak_memory_bytes(device: str | torch.device) -> int:
-    """The most memory used so far: tensors on cuda, the process on cpu. mps keeps no peak and gives today's use."""
+    """Peak memory: of tensors on cuda, of the process on cpu. mps tracks no peak, so it returns the current use."""
     device = torch.device(device)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
@@ -57,7 +57,7 @@ def total_memory_bytes(device: torch.device) -> int:
 
 
 def free_memory_bytes(device: torch.device) -> int:
-    """On the CPU, no more than a container's limit."""
+    """On the CPU, this is capped at the container's memory limit."""
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0])
     import psutil
@@ -80,14 +80,14 @@ def cpu_features() -> dict[str, object]:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bfloat16. Where it must be emulated, it is many times slower than float32."""
+    """Whether the hardware has native bfloat16 matmuls. Emulated ones are many times slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(cpu_features().get("avx512_bf16") or cpu_features().get("amx_bf16"))
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a batch over. From pinned memory the copy overlaps the GPU's work."""
+    """Copy a batch to the device. From pinned memory the copy overlaps the GPU's work."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

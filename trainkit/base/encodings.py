@@ -1,4 +1,4 @@
-"""Telling a text file's encoding. It is never guessed: a byte-order mark, the user's word, or UTF-8."""
+"""A text file's encoding is never guessed: it comes from a byte-order mark or the config, or else is UTF-8."""
 
 import codecs
 

@@ -8,7 +8,7 @@ from trainkit.base.console import escape_controls
 
 
 class TrainkitError(Exception):
-    """Work that was asked for properly has failed. The message gives the cause and what to do."""
+    """A valid request failed. The message gives the cause and what to do."""
 
     exit_status = 1
 
@@ -38,8 +38,8 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def suggestion(word: str, choices: Iterable[str], asking: str = "Did you mean") -> str:
+def suggestion(word: str, choices: Iterable[str], question: str = "Did you mean") -> str:
     """A sentence that names the nearest choice, or "" when none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" {asking} {escape_controls(by_lower_case[nearest[0]])}?" if nearest else ""
+    return f" {question} {escape_controls(by_lower_case[nearest[0]])}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""The one way to write a file: aside, fsync, rename, fsync the folder."""
+"""Atomic, durable writes: write to a scratch path, fsync it, rename it, then fsync the folder."""
 
 import json
 import os
@@ -18,11 +18,11 @@ from trainkit.base.errors import InputError, TrainkitError
 
 T = TypeVar("T")
 Stamp = tuple[int, int]
-UNFINISHED = ".tmp-"  # starts the name of whatever is still being written, or is being deleted
+UNFINISHED = ".tmp-"  # the name prefix of anything that is still being written, or is being deleted
 
 
 def scratch_path(path: Path) -> Path:
-    """An unused name beside `path` that readers know to ignore. It names this process, for `remove_abandoned`."""
+    """An unused name beside `path` that readers ignore. It holds the process id and host, for `remove_abandoned`."""
     return path.with_name(f"{UNFINISHED}{secrets.token_hex(4)}-{os.getpid()}@{_host_id()}-{path.name[:80]}")
 
 
@@ -31,15 +31,15 @@ def _host_id() -> str:
 
 
 def fsync(path: Path) -> None:
-    """Put a file's bytes, or a folder's entries, on the disk."""
+    """Flush a file's bytes, or a folder's entries, to disk."""
     if sys.platform == "win32" and path.is_dir():
         return  # Windows cannot open a folder, and journals its renames
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        if sys.platform == "darwin":  # whose fsync leaves the bytes in the drive's own cache
+        if sys.platform == "darwin":  # on macOS, fsync leaves the bytes in the drive's own cache
             import fcntl
 
-            with suppress(OSError):  # not every file system can
+            with suppress(OSError):  # not every file system supports it
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return
         os.fsync(descriptor)
@@ -47,7 +47,7 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _in_turn(action: Callable[[], T]) -> T:
+def _retry_on_windows(action: Callable[[], T]) -> T:
     """Windows refuses a rename while a reader has the file open, and a reader while a rename is under way."""
     for _ in range(40 if sys.platform == "win32" else 0):
         with suppress(PermissionError):
@@ -57,20 +57,20 @@ def _in_turn(action: Callable[[], T]) -> T:
 
 
 def read_bytes(path: Path) -> bytes:
-    """Of a file that another process may be replacing."""
-    return _in_turn(path.read_bytes)
+    """Read a file that another process may be replacing."""
+    return _retry_on_windows(path.read_bytes)
 
 
 def rename(source: Path, target: Path, durable: bool = True) -> None:
     """Rename atomically."""
-    _in_turn(lambda: source.replace(target))
+    _retry_on_windows(lambda: source.replace(target))
     if durable:
         fsync(target.parent)
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path. The file or folder that the block writes there becomes `path`, whole or not at all."""
+    """Yield a scratch path. The file or folder that the block writes there becomes `path` atomically."""
     scratch = scratch_path(path)
     try:
         yield scratch
@@ -92,14 +92,14 @@ def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def copy(content: Path | bytes, target: Path) -> None:
-    """Write bytes, or another file's, making the folder if need be."""
+    """Write bytes, or another file's, creating the folder if needed."""
     make_folder(target.parent)
     with replacing(target) as scratch:
         shutil.copyfile(content, scratch) if isinstance(content, Path) else scratch.write_bytes(content)
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """A second name for a file that never changes. The caller makes it durable."""
+    """Hard-link a file that never changes, or copy it if that fails. The caller does the fsync."""
     try:
         os.link(source, target)
     except OSError:
@@ -139,29 +139,33 @@ def make_folder(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or a folder. A folder is renamed first, so nobody ever sees half of it."""
+    """Delete a file or a folder. A folder is renamed first, so no reader sees it half deleted."""
     if path.is_dir() and not path.is_symlink():
-        doomed = path if path.name.startswith(UNFINISHED) else _in_turn(lambda: path.replace(scratch_path(path)))
-        shutil.rmtree(doomed)
+        hidden = (
+            path if path.name.startswith(UNFINISHED) else _retry_on_windows(lambda: path.replace(scratch_path(path)))
+        )
+        shutil.rmtree(hidden)
     else:
         path.unlink(missing_ok=True)
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Clear what a killed writer left. Only the holder of the folder's lock may call this."""
+    """Delete all scratch files in a folder. Only the holder of the folder's lock may call this."""
     for path in folder.glob(UNFINISHED + "*"):
         remove(path)
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Clear what this machine's killed processes left in a folder to which others may be writing."""
+    """Delete the scratch files of this machine's dead processes. It is safe while others write to the folder."""
     for path in folder.glob(f"{UNFINISHED}*@{_host_id()}-*"):
-        if (owner := re.match(rf"{re.escape(UNFINISHED)}[0-9a-f]{{8}}-(\d+)@", path.name)) and _is_gone(int(owner[1])):
+        if (owner := re.match(rf"{re.escape(UNFINISHED)}[0-9a-f]{{8}}-(\d+)@", path.name)) and _has_exited(
+            int(owner[1])
+        ):
             with suppress(OSError):  # another process is clearing it too, or it is another user's
                 remove(path)
 
 
-def _is_gone(pid: int) -> bool:
+def _has_exited(pid: int) -> bool:
     import psutil
 
     try:
@@ -171,7 +175,7 @@ def _is_gone(pid: int) -> bool:
 
 
 def stamp_of(path: str | Path) -> Stamp | None:
-    """When it last changed, in nanoseconds, and its size. None if it is not there."""
+    """The modification time in nanoseconds, and the size. None if the path does not exist."""
     try:
         stat = os.stat(path)  # noqa: PTH116 (the dashboard looks at a thousand runs every second)
     except OSError:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def sha256_file(path: str | Path) -> str:
-    """The file's SHA-256 in lower-case hex. It is read in pieces, so any size will do."""
+    """The file's SHA-256 in lower-case hex. It is read in chunks, so the file may be of any size."""
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -22,6 +22,6 @@ def sha256_json(value: Any) -> str:
 
 
 def sealed(record: dict[str, Any]) -> dict[str, Any]:
-    """The record with `seal`, the hash of its other keys. One that is as it was written equals its sealed self."""
+    """The record with `seal`, the hash of its other keys. A stored record is intact if `record == sealed(record)`."""
     rest = {name: value for name, value in record.items() if name != "seal"}
     return rest | {"seal": sha256_json(rest)}

@@ -37,7 +37,7 @@ def packages() -> dict[str, str]:
 
 
 def peak_process_memory() -> int:
-    """The most resident memory that this process has had, in bytes."""
+    """This process's peak resident memory, in bytes."""
     if sys.platform == "win32":
         import psutil
 

@@ -1,4 +1,4 @@
-"""Settings for a process that exists only to train. A library call leaves its host's process as it is."""
+"""Settings for a process that exists only to train. A library call does not apply them to the caller's process."""
 
 import atexit
 import ctypes
@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_allocator() -> None:
-    """Keep freed memory for the next step. By default glibc returns it, and every step faults its tensors in anew."""
+    """Keep freed memory for the next step. By default glibc returns it, so every step takes new page faults."""
     # Importing torch makes a million objects that live for ever. The collector need not keep visiting them.
     gc.set_threshold(200_000, 20, 100)
     if sys.platform == "linux":
@@ -27,14 +27,14 @@ def tune_allocator() -> None:
 
 
 def prepare_streams() -> None:
-    """A sample may hold what a terminal's encoding does not. Windows would write a file or a pipe in its code page."""
+    """Escape characters that the terminal cannot encode. On Windows, write UTF-8 instead of the code page."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="backslashreplace")
 
 
-def leave(status: int) -> NoReturn:
-    """Exit without taking torch's objects apart one by one, which costs half a second."""
+def exit_fast(status: int) -> NoReturn:
+    """Exit without destroying torch's objects one by one, which takes half a second."""
     if "torch" not in sys.modules:
         sys.exit(status)
     atexit._run_exitfuncs()
@@ -45,23 +45,23 @@ def leave(status: int) -> NoReturn:
 
 
 def release_memory() -> None:
-    """Hand what has been freed back to the system, which `tune_allocator` has told the C library not to do."""
+    """Return freed memory to the system, which `tune_allocator` has told the C library not to do."""
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
 
 
 def share_cores() -> None:
-    """Call it before torch is imported. An idle thread then soon sleeps, and leaves its core to a node that works."""
+    """Make idle OpenMP threads sleep soon, freeing their cores for other nodes. Call it before importing torch."""
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # GNU's OpenMP spins for milliseconds,
-    os.environ.setdefault("KMP_BLOCKTIME", "1")  # and the others' for 200
+    os.environ.setdefault("KMP_BLOCKTIME", "1")  # and other runtimes for 200 ms
 
 
-def when_parent_goes(then: Callable[[], None]) -> None:
-    """For a child whose stdin is a pipe to which nothing is written: it closes when the parent asks, or dies."""
+def on_stdin_closed(then: Callable[[], None]) -> None:
+    """Call `then` when stdin closes. The parent holds that pipe, and closes it to stop the child or by exiting."""
 
     def watch() -> None:
-        if sys.platform == "win32":  # there a read that waits on stdin also holds up the loading of numpy's libraries
+        if sys.platform == "win32":  # there, a blocking read on stdin also blocks the loading of numpy's libraries
             import _winapi
             import msvcrt
 

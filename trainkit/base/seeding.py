@@ -1,4 +1,4 @@
-"""Randomness is derived: every draw has a seed that is a function of the run's seed and of what it is for."""
+"""Seeding: every random draw has a seed derived from the run's seed and from the draw's purpose."""
 
 import hashlib
 import random
@@ -24,7 +24,7 @@ def seed_all(seed: int) -> None:
 
 @contextmanager
 def preserved_rng_state() -> Iterator[None]:
-    """Put Python's, NumPy's and torch's global generators back afterwards, for a call made by a user's program."""
+    """Restore Python's, NumPy's and torch's global RNG state afterwards, so a library call does not disturb it."""
     import numpy as np
     import torch
 

@@ -1,4 +1,4 @@
-"""Turning signals into a polite request to stop."""
+"""Turning signals into a request to stop gracefully."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "S
 
 
 class StopSignals:
-    """While open, the first signal is only noted in `received`. A Ctrl-C after it exits at once."""
+    """While open, the first signal is only recorded in `received`. A Ctrl-C after it exits at once."""
 
     def __init__(self, saves: bool = True) -> None:
         self.received, self._saves = 0, saves
@@ -39,11 +39,15 @@ class StopSignals:
             os._exit(128 + number)
         if earlier:
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
-            _tell(f"{show_cursor}\nStopped without saving. `trainkit resume` continues from the last checkpoint.\n")
+            _write_stderr(
+                f"{show_cursor}\nStopped without saving. `trainkit resume` continues from the last checkpoint.\n"
+            )
             os._exit(128 + number)
-        _tell(f"\n{'Saving before the exit' if self._saves else 'Stopping'}. Press Ctrl-C again to exit at once.\n")
+        _write_stderr(
+            f"\n{'Saving before the exit' if self._saves else 'Stopping'}. Press Ctrl-C again to exit at once.\n"
+        )
 
 
-def _tell(message: str) -> None:
+def _write_stderr(message: str) -> None:
     with suppress(OSError):
         os.write(2, message.encode())  # print is not safe here: the signal may have interrupted another print

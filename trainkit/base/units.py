@@ -32,7 +32,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def parse_size(text: str) -> int | None:
-    """Bytes from "2GB", "1.5 GiB" or "500M". A small bare number has surely lost its unit, and is not taken."""
+    """Bytes from "2GB", "1.5 GiB" or "500M". None if invalid, or if it is under 10,000 and has no unit."""
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?(b?)", text.strip().lower())):
         return None
     amount = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")

@@ -12,7 +12,7 @@ from typing import Any
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_bytes, sha256_file, sha256_json
 
-# What the last file that was loaded added to this process. The next load takes it out, so nothing stale is reused.
+# The modules and paths that the last loaded file added. The next load removes them, so nothing stale is reused.
 _added_modules: list[str] = []
 _added_paths: list[str] = []
 
@@ -26,7 +26,7 @@ class Code:
 
     @property
     def identity(self) -> str:
-        """The same wherever the file lies."""
+        """An id that does not depend on the file's location."""
         return f"{self.sha256}:{self.spec.rpartition(':')[2]}" if self.files else self.spec
 
     def call(self, arguments: Mapping[str, Any] | None, offered: Mapping[str, Any], key: str) -> Any:
@@ -85,7 +85,7 @@ def _run_file(original: Path, copy: Path | None) -> tuple[types.ModuleType, dict
 
     source, before = (folder / original.name).read_bytes(), set(sys.modules)
     module = sys.modules[f"trainkit_user_{original.stem}"] = types.ModuleType(f"trainkit_user_{original.stem}")
-    module.__file__ = str(original)  # also for the copy, so that it finds the data that lies beside the original
+    module.__file__ = str(original)  # also for the copy, so that it finds the data that is beside the original
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         exec(compile(source, folder / original.name, "exec", dont_inherit=True), vars(module))

@@ -15,21 +15,26 @@ from trainkit.runs.locate import runs_root
 
 job_app = typer.Typer(help="Manage a coordinator's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
-JobName = Annotated[str | None, typer.Argument(metavar="[JOB]", help="An id or a unique prefix. Default: the newest.")]
-Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TRAINKIT_COORDINATOR", help="The coordinator.")]
-_USUAL_URL = f"http://127.0.0.1:{COORDINATOR_PORT}"
+JobName = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="A job's id or unique prefix. Default: the newest job.")
+]
+Url = Annotated[
+    str, typer.Option("--url", metavar="URL", envvar="TRAINKIT_COORDINATOR", help="The coordinator's address.")
+]
+_DEFAULT_URL = f"http://127.0.0.1:{COORDINATOR_PORT}"
 
 
 def aggregate(
     run: RunName = None,
     number: Annotated[
-        int | None, typer.Option("--round", metavar="N", min=0, help="From 0. Default: the last closed.")
+        int | None,
+        typer.Option("--round", metavar="N", min=0, help="The round, counted from 0. Default: the last closed round."),
     ] = None,
     trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Work a job's closed round out again and check its hash, or close the open one now."""
+    """Recompute a closed federated round and check its hash, or close the open round now."""
     from trainkit.base.console import printable
     from trainkit.federated.aggregate import aggregate
 
@@ -47,25 +52,28 @@ def aggregate(
         ]
         for update in report["updates"]
     ]
-    how, closed = report["rule"]["aggregator"].replace("_", " "), " is now closed" * report["closed_now"]
+    how, closed = report["rule"]["aggregator"].replace("_", " "), " is now closed" if report["closed_now"] else ""
     print(f"Round {report['round']}{closed}: {units.plural(len(rows), 'update')}, by {how}\n")
     typer.echo(
         output.table([["VOLUNTEER", "SHARD", "EXAMPLES", "DISTANCE", "VAL LOSS", "SHARE"], *rows], right=range(1, 6))
     )
     for refused in report["refused"]:
         print(f"refused {printable(refused['user'])}: {refused['refusal']}")
-    print(f"\nWorked out again from the stored updates, the weights are as recorded:\n  {report['weights_sha256']}")
-    return print(f"They score: {output.metrics(report)}")
+    print(f"\nThe weights recomputed from the stored updates match the recorded hash:\n  {report['weights_sha256']}")
+    return print(f"Their metrics: {output.metrics(report)}")
 
 
 def volunteer(
     link: Annotated[str, typer.Argument(metavar="URL", help="The invite link, in quotes.", show_default=False)],
     overrides: Overrides = None,
-    job: Annotated[str | None, typer.Option(metavar="ID", help="Default: the link's, or the newest running.")] = None,
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="What others see. Default: a random one.")
+    job: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="The job to train. Default: the link's job, or else the newest running job."),
     ] = None,
-    rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Leave after this many receipts.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The name that others see. Default: a random name.")
+    ] = None,
+    rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Exit after N accepted updates.")] = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
@@ -87,13 +95,14 @@ def volunteer(
 def create(
     source: Annotated[str, typer.Argument(metavar="TEMPLATE|CONFIG", help="char_lm, mnist_mlp or a YAML file.")],
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in k=3, or a config's keys.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="A template's settings, as in k=3, or config keys."),
     ] = None,
-    url: Url = _USUAL_URL,
+    url: Url = _DEFAULT_URL,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Make a job. One from a CONFIG is made in the runs folder, where the coordinator finds it."""
+    """Create a job. A job from a CONFIG is created in the runs folder, where the coordinator finds it."""
     from trainkit.federated.admin import DEFAULTS, Admin
 
     if source in DEFAULTS:
@@ -118,7 +127,7 @@ def create(
 
 
 @job_app.command()
-def ls(url: Url = _USUAL_URL, as_json: Json = False) -> None:
+def ls(url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
     """List the jobs, newest first."""
     from trainkit.federated.admin import Admin
 
@@ -137,11 +146,15 @@ def ls(url: Url = _USUAL_URL, as_json: Json = False) -> None:
 
 @job_app.command()
 def invite(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Default: the link holds for every job.")] = None,
-    days: Annotated[
-        float | None, typer.Option(metavar="N", min=1e-6, max=36500, help="Default: it never expires.")
+    job: Annotated[
+        str | None,
+        typer.Argument(metavar="[JOB]", help="The job to invite to. Default: the link is valid for every job."),
     ] = None,
-    url: Url = _USUAL_URL,
+    days: Annotated[
+        float | None,
+        typer.Option(metavar="N", min=1e-6, max=36500, help="Days until the link expires. Default: it never expires."),
+    ] = None,
+    url: Url = _DEFAULT_URL,
     as_json: Json = False,
 ) -> None:
     """Print a link with which anyone can train a job."""
@@ -153,28 +166,28 @@ def invite(
 
 
 @job_app.command()
-def pause(job: JobName = None, url: Url = _USUAL_URL, as_json: Json = False) -> None:
-    """Take no updates for now. Volunteers wait."""
+def pause(job: JobName = None, url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
+    """Stop accepting updates until the job is resumed. Volunteers wait."""
     _set_status(job, "paused", url, as_json)
 
 
 @job_app.command()
-def resume(job: JobName = None, url: Url = _USUAL_URL, as_json: Json = False) -> None:
-    """Take updates again."""
+def resume(job: JobName = None, url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
+    """Accept updates for a paused job again."""
     _set_status(job, "running", url, as_json)
 
 
 @job_app.command()
-def cancel(job: JobName = None, url: Url = _USUAL_URL, as_json: Json = False) -> None:
-    """End a job and send its volunteers home. Its run stays."""
+def cancel(job: JobName = None, url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
+    """End a job, so that its volunteers exit. Its run folder is kept."""
     _set_status(job, "cancelled", url, as_json)
 
 
 @job_app.command()
 def delete(
     job: Annotated[str, typer.Argument(metavar="JOB", help="An id or a unique prefix.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    url: Url = _USUAL_URL,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+    url: Url = _DEFAULT_URL,
     as_json: Json = False,
 ) -> None:
     """Delete a job and its run, after asking."""
@@ -182,10 +195,10 @@ def delete(
 
     with Admin(url) as admin:
         job = admin.find(job)["id"]
-        if is_deleted := yes or confirm(f"Delete {job} for good?"):
+        if is_deleted := yes or confirm(f"Delete {job} permanently?"):
             admin.delete(job)
     if as_json:
-        return output.print_json({"deleted": [job] * is_deleted})
+        return output.print_json({"deleted": [job] if is_deleted else []})
     return print(f"deleted {job}" if is_deleted else "Nothing was deleted.")
 
 

@@ -10,27 +10,38 @@ from trainkit.cli import output
 from trainkit.cli.options import Checkpoint, DataOverrides, Json, Runs, TrustCode, complete_run, refuse_other_keys
 from trainkit.runs.locate import command
 
-Deployed = Annotated[
-    str, typer.Argument(metavar="RUN", help="A classifier's run, or its learner's.", autocompletion=complete_run)
+DeployedRun = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="The run of a classifier or regressor, or of its learner.", autocompletion=complete_run
+    ),
 ]
 Trainable = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Train only these parameters. Give it once for each.")
+    list[str] | None, typer.Option(metavar="PATTERN", help="Train only these parameters. Repeat it for each pattern.")
 ]
-Rate = Annotated[float | None, typer.Option("--lr", metavar="RATE", help="From 1e-6 to 1. Default: 1e-3.")]
+LearningRate = Annotated[
+    float | None, typer.Option("--lr", metavar="RATE", help="The learning rate, from 1e-6 to 1. Default: 1e-3.")
+]
 Epochs = Annotated[float, typer.Option(metavar="N", help="Passes over the new samples.")]
-Tolerance = Annotated[float, typer.Option(metavar="SHARE", help="The accuracy that a candidate may lose.")]
-TrustLabels = Annotated[bool, typer.Option("--trust-labels", help="Accept labels that the model finds most unlikely.")]
-Threads = Annotated[int, typer.Option(metavar="N", help="From 1 to 8.")]
+Tolerance = Annotated[
+    float,
+    typer.Option(metavar="FRACTION", help="How much accuracy the fine-tuned model may lose and still be accepted."),
+]
+TrustLabels = Annotated[bool, typer.Option("--trust-labels", help="Accept labels that the model finds very unlikely.")]
+Threads = Annotated[int, typer.Option(metavar="N", help="CPU threads, from 1 to 8.")]
 
 
 def learn(
-    run: Deployed,
+    run: DeployedRun,
     samples: Annotated[
-        Path, typer.Argument(metavar="SAMPLES", help="JSON Lines of input, label and reviewed.", show_default=False)
+        Path,
+        typer.Argument(
+            metavar="SAMPLES", help="A JSON Lines file with the keys input, label and reviewed.", show_default=False
+        ),
     ],
     overrides: DataOverrides = None,
     trainable: Trainable = None,
-    lr: Rate = None,
+    lr: LearningRate = None,
     epochs: Epochs = 60,
     tolerance: Tolerance = 0.02,
     trust_labels: TrustLabels = False,
@@ -40,7 +51,7 @@ def learn(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Teach a classifier from reviewed samples, and keep the result only if it passes checks on held-out data."""
+    """Fine-tune a model on reviewed samples, and keep the result only if it passes checks on held-out data."""
     from trainkit.experiment.reopen import open_trained
 
     source = open_trained(run, runs, trust_code, "learn")

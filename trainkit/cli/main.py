@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 import trainkit
 from trainkit.base.console import escape_controls
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.base.process import leave, prepare_streams, tune_allocator
+from trainkit.base.process import exit_fast, prepare_streams, tune_allocator
 from trainkit.cli import federate, learn, manage, output, serve, study, train, use
 
 app = typer.Typer(
@@ -58,7 +58,7 @@ app.add_typer(serve.app, name="serve")
 app.add_typer(federate.job_app, name="job")
 for _entry in (*app.registered_commands, *serve.app.registered_commands, *federate.job_app.registered_commands):
     _entry.cls = _Command
-    _entry.short_help = _entry.callback and _entry.callback.__doc__  # whole, where the list would cut it short
+    _entry.short_help = _entry.callback and _entry.callback.__doc__  # in full; the command list would truncate it
 
 
 def _print_version(asked: bool) -> None:
@@ -77,7 +77,7 @@ def _options(
 
 
 def execute(arguments: list[str]) -> int:
-    """Run one command line, and give its exit status."""
+    """Run one command line, and return its exit status."""
     try:
         app(arguments, prog_name="trainkit")
     except SystemExit as stop:
@@ -94,4 +94,4 @@ def execute(arguments: list[str]) -> int:
 def main() -> NoReturn:
     prepare_streams()
     tune_allocator()
-    leave(execute(sys.argv[1:]))
+    exit_fast(execute(sys.argv[1:]))

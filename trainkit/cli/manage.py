@@ -1,4 +1,4 @@
-"""The commands that look after run folders. None of them loads torch."""
+"""The commands that manage run folders. None of them loads torch."""
 
 import sys
 from datetime import datetime
@@ -47,11 +47,12 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         "started": f"{_local_time(report['started_at'])} on {manifest.get('host')}",
         "time": f"{units.duration(report['wall_seconds'])} in {units.plural(attempts, 'attempt')}",
         "memory": manifest.get("peak_memory_bytes") and f"{units.size(manifest['peak_memory_bytes'])} at the peak",
-        "code": manifest.get("code_commit", "")[:12] + " with uncommitted changes" * bool(manifest.get("code_dirty")),
+        "code": manifest.get("code_commit", "")[:12]
+        + (" with uncommitted changes" if manifest.get("code_dirty") else ""),
     }
     typer.echo(output.table([[name, value] for name, value in facts.items() if value], heading=False))
     if report["generations"]:
-        rows = [_generation_row(checkpoint) for checkpoint in report["generations"]]
+        rows = [_checkpoint_row(checkpoint) for checkpoint in report["generations"]]
         typer.echo("\n" + output.table([["CHECKPOINT", "STEP", "SCORE", "SIZE", "SAVED", ""], *rows], right=(1, 2, 3)))
     print("\n" + dump_yaml(report["config"]), end="")
     if folder.can_resume and folder.state in ("paused", "interrupted", "failed"):
@@ -97,19 +98,23 @@ def verify(run: RunName = None, runs: Runs = None, as_json: Json = False) -> Non
             }
         )
     else:
-        sound = [name for name, found in report.items() if not found]
-        copies = [name for name in sound if not name.startswith("checkpoints/")]
-        lines = [f"ok       {name}" for name in sound if len(copies) < 10 or name not in copies]
-        lines += [f"ok       {len(copies):,} other files"] * (len(copies) >= 10)
+        intact = [name for name, found in report.items() if not found]
+        copies = [name for name in intact if not name.startswith("checkpoints/")]
+        lines = [f"ok       {name}" for name in intact if len(copies) < 10 or name not in copies]
+        if len(copies) >= 10:
+            lines.append(f"ok       {len(copies):,} other files")
         print("\n".join([*lines, *(f"DAMAGED  {problem}" for problem in problems)]) or "There is nothing to check yet.")
         if any(problem.startswith("checkpoints/") for problem in problems):
-            print(f"`{command('resume', folder.path)}` goes on from the newest sound checkpoint.")
+            print(f"`{command('resume', folder.path)}` continues from the newest intact checkpoint.")
     raise typer.Exit(1 if problems else 0)
 
 
 def rollback(
     to: Annotated[
-        str, typer.Option(metavar="STEP", help="A kept step, best, or a checkpoint's name.", show_default=False)
+        str,
+        typer.Option(
+            metavar="STEP", help="The step of a kept checkpoint, best, or a checkpoint's name.", show_default=False
+        ),
     ],
     run: RunName = None,
     runs: Runs = None,
@@ -119,46 +124,47 @@ def rollback(
     from trainkit.runs.rollback import rollback
 
     folder = choose_run(run, runs, lambda run: bool(run.store.lineage()), "run with a checkpoint")
-    left = folder.store.current()
+    previous = folder.store.current()
     report = rollback(folder, to)
     if as_json:
         return output.print_json(report)
     print(f"{folder.id} is {report['state']}, at step {report['step']:,} ({report['generation']}).")
-    going_on = command("resume", folder.path) if folder.can_resume else command("learn", folder.path, "SAMPLES")
-    print(f"Continue with: {going_on}")
-    if left and left.name != report["generation"]:
-        print(f"Undo with:     {command('rollback', folder.path, '--to', left.name)}")
+    next_command = command("resume", folder.path) if folder.can_resume else command("learn", folder.path, "SAMPLES")
+    print(f"Continue with: {next_command}")
+    if previous and previous.name != report["generation"]:
+        print(f"Undo with:     {command('rollback', folder.path, '--to', previous.name)}")
     return None
 
 
 def rm(
     names: RunNames,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
     """Delete runs, after asking."""
     from trainkit.runs.manage import check_removable, delete
 
-    doomed = list({run.path: run for run in (find_run(name, runs) for name in names)}.values())
-    for run in doomed:
+    to_delete = list({run.path: run for run in (find_run(name, runs) for name in names)}.values())
+    for run in to_delete:
         check_removable(run)
     if not yes:
-        for run in doomed:
+        for run in to_delete:
             print(f"{run.path}  ({run.state}, {units.size(files.disk_use(run.path))})", file=sys.stderr)
-        doomed *= confirm(f"Delete {units.plural(len(doomed), 'run')} for good?")
-    for run in doomed:
+        if not confirm(f"Delete {units.plural(len(to_delete), 'run')} permanently?"):
+            to_delete = []
+    for run in to_delete:
         delete(run)
     if as_json:
-        return output.print_json({"deleted": [run.id for run in doomed]})
-    return print("\n".join(f"deleted {run.id}" for run in doomed) or "Nothing was deleted.")
+        return output.print_json({"deleted": [run.id for run in to_delete]})
+    return print("\n".join(f"deleted {run.id}" for run in to_delete) or "Nothing was deleted.")
 
 
 def _steps(run: dict[str, Any]) -> str:
     return "/".join(f"{run[key]:,}" for key in ("step", "total_steps") if isinstance(run[key], int)) or "-"
 
 
-def _generation_row(checkpoint: dict[str, Any]) -> list[str]:
+def _checkpoint_row(checkpoint: dict[str, Any]) -> list[str]:
     marks = ", ".join(mark.replace("_", " ") for mark in ("current", "best", "set_aside") if checkpoint[mark])
     size, saved = units.size(checkpoint["bytes"]), _local_time(checkpoint["saved_at"])
     return [checkpoint["name"], f"{checkpoint['step']:,}", output.number(checkpoint["score"]), size, saved, marks]

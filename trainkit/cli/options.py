@@ -25,7 +25,7 @@ def _complete_override(incomplete: str) -> list[str]:
     return [f"{key}=" for key in all_keys() if key.startswith(incomplete) and key not in SECTIONS]
 
 
-_RUN_HELP = "A run's folder, id or unique prefix. Default: the newest run that fits."
+_RUN_HELP = "A run's folder, id or unique prefix. Default: the newest run that this command applies to."
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
 Overrides = Annotated[
@@ -37,7 +37,7 @@ Overrides = Annotated[
 DataOverrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Where the data lies or how it was saved, as in data.encoding=cp1252."
+        metavar="[KEY=VALUE]...", help="Config keys for the data's location or file format, as in data.encoding=cp1252."
     ),
 ]
 RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help=_RUN_HELP, autocompletion=complete_run)]
@@ -45,7 +45,8 @@ ModelName = Annotated[
     str | None,
     typer.Argument(
         metavar="[MODEL]",
-        help="A run, a Hub name or a Hugging Face folder. Default: the newest run that fits.",
+        help="A run, an export, a Hub name or a Hugging Face folder. Default: the newest run that this command "
+        "applies to.",
         autocompletion=complete_run,
     ),
 ]
@@ -54,20 +55,28 @@ RunNames = Annotated[
 ]
 Runs = Annotated[
     Path | None,
-    typer.Option("--runs", metavar="DIR", help="Where runs live. Default: $TRAINKIT_RUNS, or experiments/runs."),
+    typer.Option(
+        "--runs", metavar="DIR", help="The folder that holds the runs. Default: $TRAINKIT_RUNS, or experiments/runs."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-StopAt = Annotated[int | None, typer.Option(metavar="STEP", help="Pause at this step, leaving the schedule as it is.")]
+StopAt = Annotated[
+    int | None, typer.Option(metavar="STEP", help="Pause at this step, without changing the learning-rate schedule.")
+]
 Nproc = Annotated[int, typer.Option(metavar="N", help="Train with N processes on this machine, one for each GPU.")]
 TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Run the Python that a run or a job from elsewhere names.")
+    bool, typer.Option("--trust-code", help="Allow running the Python code in a run, export or job from elsewhere.")
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
-Checkpoint = Annotated[str, typer.Option(metavar="WHICH", help="current, best or a step; on the Hub, a revision.")]
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 opens it to the network.")]
-Port = Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")]
+Checkpoint = Annotated[
+    str, typer.Option(metavar="WHICH", help="The checkpoint: current, best or a step. For a Hub model, a revision.")
+]
+Host = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="The address to listen on. 0.0.0.0 opens it to the network.")
+]
+Port = Annotated[int, typer.Option(metavar="N", help="The port to listen on; 0 picks a free one.")]
 PublicUrl = Annotated[str | None, typer.Option(metavar="URL", help="The address of a proxy in front of this server.")]
-NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open the page.")]
+NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open the page in a browser.")]
 
 
 def is_override(word: str) -> bool:
@@ -82,7 +91,7 @@ def run_and_overrides(run: str | None, overrides: list[str] | None) -> tuple[str
 
 
 def refuse_other_keys(verb: str, overrides: list[str], *others: str) -> None:
-    """For a command that trains by no config, and would ignore them."""
+    """Refuse overrides that this command would ignore: all but `data.*` and `others`."""
     for key in (override.partition("=")[0].strip() for override in overrides):
         if not key.startswith("data.") and key not in others:
             taken = ", ".join(["the keys under data", *others])
@@ -98,5 +107,7 @@ def confirm(question: str) -> bool:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if not (answer := sys.stdin.readline()):
         print(file=sys.stderr)
-        raise InputError("There is nobody to answer, so nothing was deleted. Add --yes to delete without asking.")
+        raise InputError(
+            "There is no input to confirm with, so nothing was deleted. Add --yes to delete without asking."
+        )
     return answer.strip().lower() in ("y", "yes")

@@ -35,7 +35,7 @@ def print_json(value: Mapping[str, Any]) -> None:
 
 
 def print_text(text: str) -> None:
-    """A pipe or a file gets it exactly. A terminal would obey the escape sequences in it."""
+    """Print text unchanged to a pipe or a file, and with control characters escaped to a terminal."""
     print(escape_controls(text.replace("\r\n", "\n"), keep="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
 
 

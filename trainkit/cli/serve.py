@@ -24,16 +24,19 @@ from trainkit.cli.options import (
 from trainkit.runs.locate import runs_root
 
 app = typer.Typer(
-    help="Start a server. By itself: the dashboard, or the node that NODE_ROLE names.", rich_markup_mode=None
+    help="Start a server. With no subcommand, start the dashboard, or a head or worker if NODE_ROLE is set.",
+    rich_markup_mode=None,
 )
 
 
 @app.callback(invoke_without_command=True)
-def _by_itself(
+def _without_subcommand(
     context: typer.Context,
     runs: Runs = None,
-    host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 8008.")] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="The port to listen on. Default: 8008.")] = None,
     public_url: PublicUrl = None,
     no_browser: NoBrowser = False,
 ) -> None:
@@ -77,14 +80,19 @@ def dashboard(
 def coordinator(
     job: Annotated[
         str | None,
-        typer.Argument(metavar="[CONFIG]", help="A job to host: its config, or its run. Others are made later."),
+        typer.Argument(
+            metavar="[CONFIG]", help="The config or run of a job to host. Add more with `trainkit job create`."
+        ),
     ] = None,
     overrides: Overrides = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="TEMPLATE=PATH", help="Stands in for char_lm's or mnist_mlp's download.")
+        list[str] | None,
+        typer.Option(
+            metavar="TEMPLATE=PATH", help="Local data for the char_lm or mnist_mlp template, in place of its download."
+        ),
     ] = None,
     mirror: Annotated[
-        str | None, typer.Option(metavar="URL", help="Copy every job there, and restore from there.")
+        str | None, typer.Option(metavar="URL", help="Back up every job to this address, and restore jobs from it.")
     ] = None,
     trust_code: TrustCode = False,
     runs: Runs = None,
@@ -120,13 +128,11 @@ def coordinator(
 
 @app.command()
 def review(
-    run: learn.Deployed,
-    inbox: Annotated[
-        Path, typer.Option(metavar="PATH", help="A folder of pictures, or a CSV file.", show_default=False)
-    ],
+    run: learn.DeployedRun,
+    inbox: Annotated[Path, typer.Option(metavar="PATH", help="A folder of images, or a CSV file.", show_default=False)],
     overrides: DataOverrides = None,
     trainable: learn.Trainable = None,
-    lr: learn.Rate = None,
+    lr: learn.LearningRate = None,
     epochs: learn.Epochs = 60,
     tolerance: learn.Tolerance = 0.02,
     trust_labels: learn.TrustLabels = False,
@@ -139,7 +145,7 @@ def review(
     public_url: PublicUrl = None,
     no_browser: NoBrowser = False,
 ) -> None:
-    """Check a classifier's least certain predictions in a browser, and let it learn from that."""
+    """Review a model's least certain predictions in a browser, and fine-tune it on your labels."""
     from trainkit.experiment.reopen import open_trained
     from trainkit.web.address import Address
 

@@ -1,4 +1,4 @@
-"""`trainkit serve model` and `trainkit serve worker`, and a node that its environment describes."""
+"""`trainkit serve model` and `trainkit serve worker`, and a node configured by environment variables."""
 
 import os
 import socket
@@ -16,34 +16,55 @@ from trainkit.cli.options import Checkpoint, Device, Host, ModelName, NoBrowser,
 NODE_PORT = 7860
 
 Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="For weights and caches, as in 4GB. Default: 80% of what is free.")
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="The memory budget for weights and KV caches, as in 4GB. Default: 80% of free memory."
+    ),
 ]
-Name = Annotated[str | None, typer.Option("--name", metavar="NAME", envvar="NODE_ID", help="What the head calls it.")]
+Name = Annotated[
+    str | None,
+    typer.Option("--name", metavar="NAME", envvar="NODE_ID", help="The worker's name, as the head shows it."),
+]
 
 
 def model(
     model: ModelName = None,
     memory: Memory = None,
-    workers: Annotated[int, typer.Option(metavar="N", min=0, help="Load no layer until this many have joined.")] = 0,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Wait for N workers to join before loading any layer.")
+    ] = 0,
     context: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Tokens in a request. Default: the model's, up to 8192.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="The most tokens in one request. Default: the model's context length, up to 8192."
+        ),
     ] = None,
     cache_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Tokens of all running requests together. Default: 8192.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="The KV cache size in tokens, shared by all running requests. Default: 8192."
+        ),
     ] = None,
-    max_requests: Annotated[int, typer.Option(metavar="N", min=1, help="Running and waiting; more get 429.")] = 32,
-    timeout: Annotated[float, typer.Option(metavar="S", min=1, max=3600, help="A worker's longest silence.")] = 10,
+    max_requests: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most requests running or queued; further ones get HTTP 429.")
+    ] = 32,
+    timeout: Annotated[
+        float,
+        typer.Option(metavar="S", min=1, max=3600, help="Seconds without a reply after which a worker counts as lost."),
+    ] = 10,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16, on all nodes.")] = "float32",
     checkpoint: Checkpoint = "current",
     device: Device = "auto",
     trust_code: TrustCode = False,
     runs: Runs = None,
     host: Host = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", envvar="PORT", help="0 takes any free port.")] = NODE_PORT,
+    port: Annotated[
+        int, typer.Option(metavar="N", envvar="PORT", help="The port to listen on; 0 picks a free one.")
+    ] = NODE_PORT,
     public_url: PublicUrl = None,
     no_browser: NoBrowser = False,
 ) -> None:
-    """Serve a model through the OpenAI API, by itself or as the head of workers. A classifier is at /predict."""
+    """Serve a model through the OpenAI API, alone or split over workers. Classifiers and regressors use /predict."""
     from trainkit.experiment.reopen import open_if_run
     from trainkit.web.address import Address
 
@@ -67,17 +88,19 @@ def worker(
     memory: Memory = None,
     name: Name = None,
     cache: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For its weights. Default: layers/ in the data folder.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Where to cache downloaded weights. Default: layers/ in the data folder."),
     ] = None,
     device: Device = "auto",
     host: Host = "127.0.0.1",
     port: Annotated[
-        int | None, typer.Option(metavar="N", help="For its status page and the test model. Default: it opens none.")
+        int | None,
+        typer.Option(metavar="N", help="The port for its status page and the test model. Default: no port is opened."),
     ] = None,
     public_url: PublicUrl = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", hidden=True)] = False,  # it never opens one
 ) -> None:
-    """Hold some of a head's layers. It dials out, so it needs no open port."""
+    """Run some of the layers of a head's model. The worker connects to the head, so it needs no open port."""
     from trainkit.web.address import Address, checked_url
 
     checked_url(head, "--head")
@@ -90,7 +113,7 @@ def worker(
 
 
 def from_environment(runs: Path | None, host: str | None, port: int | None, public_url: str | None) -> None:
-    """As in a container or a Space, where a node listens on every network."""
+    """Start a head or worker from environment variables, as in a container or a Space. It listens on 0.0.0.0."""
     from trainkit.web.address import is_loopback
 
     given = {name: value.strip() for name, value in os.environ.items() if value.strip()}

@@ -1,4 +1,4 @@
-"""The commands that work on several runs, or make one again."""
+"""The commands that work on several runs, or reproduce one."""
 
 import shutil
 import sys
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trainkit.studies.compare import Comparison
 
 Metric = Annotated[
-    str, typer.Option(metavar="NAME", help="The figure to rank by, such as val_acc or val_bits_per_byte.")
+    str, typer.Option(metavar="NAME", help="The metric to rank by, such as val_acc or val_bits_per_byte.")
 ]
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also draw the curves: .png, .svg, .pdf, or .html for a page.")
@@ -37,7 +37,8 @@ def sweep(
     config: ConfigFile,
     axes: Annotated[list[str], typer.Argument(metavar="KEY=A,B...", help="Keys and their values, as in seed=0,1,2.")],
     jobs: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Runs at a time. They share out the cores or GPUs.")
+        int,
+        typer.Option(metavar="N", min=1, help="Trials to run in parallel. The cores or GPUs are divided among them."),
     ] = 1,
     metric: Metric = "val_loss",
     plot: Plot = None,
@@ -63,11 +64,14 @@ def sweep(
         print(file=sys.stderr)
         _print(comparison)
     _draw(comparison, plot)
-    if unsettled := sum(not sweep.is_settled(trial) for trial in trials):
+    if unfinished := sum(not sweep.is_finished(trial) for trial in trials):
         print(
-            f"{unsettled:,} of {len(trials):,} points are unfinished. The same command continues them.", file=sys.stderr
+            f"{unfinished:,} of {len(trials):,} trials are unfinished. The same command continues them.",
+            file=sys.stderr,
         )
-    failed = any(trial.error for trial in trials) or not (unsettled or any(group.values for group in comparison.groups))
+    failed = any(trial.error for trial in trials) or not (
+        unfinished or any(group.values for group in comparison.groups)
+    )
     raise typer.Exit(128 + signal if signal else int(failed))
 
 
@@ -76,7 +80,7 @@ def compare(
         list[str] | None,
         typer.Argument(
             metavar="[RUN]...",
-            help="Folders, ids, or prefixes of any number of ids. Default: all.",
+            help="Folders, ids or id prefixes; a prefix selects every run that matches. Default: all runs.",
             autocompletion=complete_run,
         ),
     ] = None,
@@ -86,7 +90,7 @@ def compare(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Rank runs by the keys in which they differ, with their seeds grouped."""
+    """Rank runs by a metric, averaged over seeds, and show the config keys in which they differ."""
     from trainkit.studies import report
     from trainkit.studies.compare import compare
 
@@ -132,12 +136,15 @@ def reproduce(
         output.print_json(report)
     elif report["identical"]:
         print(f"\nIdentical: the weights at step {report['step']:,} are {report['weights_sha256']} both times.")
-        print(f"That holds although these have changed:{changed}\n" * bool(changed), end="")
+        if changed:
+            print(f"That holds although these have changed:{changed}")
     elif report["identical"] is None:
-        print(f"\nStopped with no verdict. The replay is in {short_path(report['reproduction_dir'])}")
+        print(
+            f"\nStopped before the weights could be compared. The replay is in {short_path(report['reproduction_dir'])}"
+        )
     else:
         print(f"\nNot identical. The first step that differs is {report['first_different_step']:,}.")
-        unexplained = "Nothing on record has changed. Does your code read the clock, or other files?"
+        unexplained = "Nothing that the run recorded has changed. Does your code read the clock, or other files?"
         print(f"What has changed:{changed}" if changed else "You changed the config." if overrides else unexplained)
         print(f"The replay is kept in {short_path(report['reproduction_dir'])}")
     raise typer.Exit(128 + report["signal"] if report["signal"] else int(not report["identical"]))
@@ -149,8 +156,8 @@ def _print(comparison: "Comparison") -> None:
 
     table = rows(comparison)
     typer.echo(output.table(table, right=(0, *range(len(table[0]) - 4, len(table[0]) - 1))))
-    if any(group.verdict in ("within noise", "worse") for group in comparison.groups):
-        print("A verdict sets a row against the best: Welch's t-test over the seeds, at 95%.")
+    if any(group.p_value is not None for group in comparison.groups):
+        print("Each row is tested against the best with Welch's t-test over the seeds; significant means p < 0.05.")
     for warning in comparison.warnings:
         typer.secho(warning, fg="yellow")
     if curves := terminal_plot(comparison, width=min(80, max(30, shutil.get_terminal_size().columns - 12))):

@@ -1,4 +1,4 @@
-"""The commands that train, or get ready to."""
+"""The commands that train, or prepare for training."""
 
 import sys
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ def run(
     stop_at: StopAt = None,
     nproc: Nproc = 1,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the config, the sizes and the memory; train nothing.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Show the resolved config, data and model sizes and expected memory, without training."
+        ),
     ] = False,
     runs: Runs = None,
     as_json: Json = False,
@@ -63,7 +66,7 @@ def resume(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a run, also from a mirror's address, or extend it with a larger train.steps."""
+    """Continue a run from its folder or from a mirror's address, or extend it with a larger train.steps."""
     from trainkit.launch.resume import resume
 
     _report(
@@ -95,9 +98,9 @@ def _print_plan(plan: dict[str, Any]) -> None:
     state, activations = plan["memory"]["state_bytes"], plan["memory"]["activation_bytes"]
     print(dump_yaml(plan["config"]))
     print(f"# data    {' '.join(plan['description'].split())}; {plan['epochs']:g} epochs")
-    print(f"# model   {plan['parameters']:,} parameters; {plan['trained_parameters']:,} train")
+    print(f"# model   {plan['parameters']:,} parameters; {plan['trained_parameters']:,} trainable")
     print(f"# device  {plan['device']}, {plan['precision']}, {units.plural(plan['ranks'], 'rank')}")
-    print(f"# memory  about {units.size(state + activations)} a rank beyond the imports: ", end="")
+    print(f"# memory  about {units.size(state + activations)} per rank, on top of the imported libraries: ", end="")
     print(f"{units.size(state)} of weights, gradients and optimizer state, {units.size(activations)} of activations")
 
 

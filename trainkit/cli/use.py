@@ -39,15 +39,17 @@ class Split(StrEnum):
 def evaluate(
     run: ModelName = None,
     overrides: DataOverrides = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Score this file, folder or glob instead.")] = None,
-    split: Annotated[Split, typer.Option(help="test reads data.test_path.")] = Split.val,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Evaluate on this file, folder or glob instead.")
+    ] = None,
+    split: Annotated[Split, typer.Option(help="The split to evaluate on; test reads data.test_path.")] = Split.val,
     labels: Annotated[str | None, typer.Option(metavar="FILE", help="The IDX label file of --data.")] = None,
     checkpoint: Checkpoint = "current",
     trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Score a checkpoint on the whole validation set, or on other data."""
+    """Evaluate a checkpoint on the whole validation set, or on other data."""
     from trainkit.experiment.reopen import open_if_run
 
     run, overrides = run_and_overrides(run, overrides)
@@ -89,7 +91,8 @@ def predict(
         list[str] | None,
         typer.Argument(
             metavar="[RUN] INPUT [KEY=VALUE]...",
-            help="A classifier's run (left out: the newest), and a table, a picture, a folder or a glob.",
+            help="A run or an export (default: the newest run that can predict), then a table, an image, a folder or "
+            "a glob.",
             autocompletion=complete_run,
         ),
     ] = None,
@@ -100,14 +103,14 @@ def predict(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Label new rows or pictures with a classifier."""
+    """Predict on new rows or images with a classifier, a regressor or your own task."""
     from trainkit.experiment.reopen import check_applies, open_if_run
 
     words = words or []
     overrides, places = list(filter(is_override, words)), [word for word in words if not is_override(word)]
     if len(places) not in (1, 2):
         raise InputError(
-            "predict takes one INPUT, a table or a picture. For several files give their folder, or a glob in quotes."
+            "predict takes one INPUT, a table or an image. For several files give their folder, or a glob in quotes."
         )
     *name, source = places
     refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "task")
@@ -139,12 +142,18 @@ def _print_predictions(records: list[dict[str, Any]], as_csv: bool) -> None:
 def sample(
     run: ModelName = None,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
-    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt as a user, through the chat template.")] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user message, through the chat template.")
+    ] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message. It implies --chat.")] = None,
-    tokens: Annotated[int, typer.Option(metavar="N", help="How many tokens to write, at most.")] = 400,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token; more is wilder.")] = 0.8,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="Draw from the K likeliest tokens.")] = None,
-    top_p: Annotated[float, typer.Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")] = 1.0,
+    tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to generate.")] = 400,
+    temperature: Annotated[
+        float, typer.Option(metavar="T", help="0 is greedy decoding. Higher values give more random text.")
+    ] = 0.8,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K most likely tokens.")] = None,
+    top_p: Annotated[
+        float, typer.Option(metavar="P", help="Sample from the most likely tokens whose probabilities add up to P.")
+    ] = 1.0,
     seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same text.")] = 0,
     checkpoint: Checkpoint = "current",
     device: Device = "auto",
@@ -152,7 +161,7 @@ def sample(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Write text with a trained language model."""
+    """Generate text with a trained language model."""
     from trainkit.experiment.reopen import check_applies, open_if_run
 
     folder = open_if_run(run, runs, trust_code, "sample")
@@ -180,13 +189,13 @@ def sample(
 def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or an empty folder.", show_default=False)],
     run: RunName = None,
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapters alone, for peft.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Export only the LoRA adapters, for peft.")] = False,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16.")] = "float32",
     checkpoint: Checkpoint = "current",
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Write a model as a folder that transformers loads, with its tokenizer and a model card."""
+    """Export a model as a folder that transformers loads, with its tokenizer and a model card."""
     from trainkit.exporters.export import FORMATS, export
 
     report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs)

@@ -19,7 +19,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[A
 
 
 def overridden(overrides: Sequence[str] | Mapping[str, Any], resolved: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that overrides named, with the values that they came to."""
+    """The keys that overrides named, with their resolved values."""
     names = (
         flatten(overrides) if isinstance(overrides, Mapping) else [text.partition("=")[0].strip() for text in overrides]
     )

@@ -13,7 +13,7 @@ def examples_folder() -> Path:
 
 
 def write_examples(target: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the examples, overwriting nothing. Gives the files written, and those that were already there."""
+    """Copy the examples, overwriting nothing. Returns the files written, and those that were already there."""
     files.make_folder(target)
     written: list[Path] = []
     kept: list[Path] = []

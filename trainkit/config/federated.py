@@ -10,32 +10,40 @@ DEFAULT_DEADLINE = 180.0  # seconds
 
 
 class FederatedConfig(Section):
-    volunteers: Count = key(4, "How many `run` and `resume` simulate. A coordinator takes all who come.", le=256)
-    k: Count = derived("Accepted updates that close a round. Default: `volunteers`.", le=1000)
-    rounds: Count = derived("Default: what `train.steps` comes to, or 20.", le=99_999)
-    local_steps: Count = key(20, "Steps that a volunteer makes in a round, each of `train.batch` examples.", le=10**6)
-    shards: Count = derived("The parts that the training data is cut into. Default: `k`.", le=10**5)
+    volunteers: Count = key(
+        4, "The number of volunteers that `run` and `resume` simulate. A coordinator accepts any number.", le=256
+    )
+    k: Count = derived("The number of accepted updates that closes a round. Default: `volunteers`.", le=1000)
+    rounds: Count = derived(
+        "The number of rounds. Default: `train.steps` / `local_steps` rounded up, or else 20.", le=99_999
+    )
+    local_steps: Count = key(20, "Optimizer steps per volunteer per round, each of `train.batch` examples.", le=10**6)
+    shards: Count = derived("The number of shards that the training data is split into. Default: `k`.", le=10**5)
     deadline: Positive | None = key(
         None,
-        "Seconds after its first update at which a round closes with what it has. Default: 180, or 5 seconds after "
-        "the last volunteer who is present has delivered.",
+        "Seconds from a round's first update until it closes with the updates received so far. Default: 180, or 5 "
+        "seconds after the last active volunteer has sent its update.",
         le=10**7,
     )
-    aggregator: Literal["mean", "median", "trimmed_mean", "clip"] = key("mean", "All but `mean` resist a bad minority.")
-    trim: float = key(0.25, "The share that `trimmed_mean` drops at each end.", ge=0, lt=0.5)
-    outer_lr: Positive = key(0.7, "The rate of the outer step. With 1 and no momentum, the weights are just averaged.")
-    outer_momentum: BelowOne = key(0.6, "Its Nesterov momentum.")
-    compress: Literal["none", "int8"] = key("none", "`int8` sends quantised differences, both ways.")
+    aggregator: Literal["mean", "median", "trimmed_mean", "clip"] = key(
+        "mean", "How updates are combined. All but `mean` are robust to a minority of bad ones."
+    )
+    trim: float = key(0.25, "The fraction of values that `trimmed_mean` drops at each end.", ge=0, lt=0.5)
+    outer_lr: Positive = key(0.7, "The outer optimizer's learning rate. 1 with no momentum is plain weight averaging.")
+    outer_momentum: BelowOne = key(0.6, "The outer optimizer's Nesterov momentum.")
+    compress: Literal["none", "int8"] = key("none", "`int8` sends quantised weight deltas, in both directions.")
     validation_gate: bool = key(
-        True, "Score each update, and refuse one that is much worse than the weights it came from."
+        True, "Evaluate each update, and refuse it if its loss is much worse than that of its starting weights."
     )
     keep_rounds: Count | Literal["all"] | None = key(
-        None, "Newest rounds that keep what `aggregate` needs to work them out again; or `all`. Default: 2 GB of them."
+        None,
+        "How many recent rounds keep the files that `aggregate` recomputes them from, or `all`. Default: as many as "
+        "fit in 2 GB.",
     )
 
     @property
     def longest_wait(self) -> float:
-        """Seconds after its first update by which a round has closed."""
+        """The most seconds that a round stays open after its first update."""
         return self.deadline or DEFAULT_DEADLINE
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from trainkit.config.changes import changes, overridden
 from trainkit.config.load import DATA_PLACES, Overrides, load_config
 from trainkit.config.schema import Config, task_kind_of
 
-# Keys that stay as they are for the life of a run, by prefix, with the reason.
+# Keys that are fixed for the life of a run, by prefix, with the reason.
 _FIXED = {
     "model.": "the saved weights belong to that architecture",
     "data.": "a run has one data set",
@@ -16,14 +16,20 @@ _FIXED = {
     "task": "the saved weights belong to that task",
     "args": "the saved weights belong to that task",
     "optim.kind": "the saved state belongs to that optimizer",
-    "train.eval_examples": "the best checkpoint is chosen on one fixed set",
-    "federated.shards": "the rounds on record were dealt by it",
+    "train.eval_examples": "the best checkpoint is chosen on one evaluation subset",
+    "federated.shards": "the recorded rounds used those shards",
     "seed": "it names the run",
     "name": "it names the run",
 }
-# Data and pretrained weights are known by their hashes, so their places may change.
-_FREE = {"model.dropout", "model.pretrained", "model.revision", "data.sha256", *(f"data.{key}" for key in DATA_PLACES)}
-_OF_ONE_FILE = ("encoding", "decimal")  # under `data`: how the run's own files were saved
+# Data and pretrained weights are identified by their hashes, so their paths may change.
+_MAY_CHANGE = {
+    "model.dropout",
+    "model.pretrained",
+    "model.revision",
+    "data.sha256",
+    *(f"data.{key}" for key in DATA_PLACES),
+}
+_FILE_FORMAT_KEYS = ("encoding", "decimal")  # under `data`: how the run's own files were saved
 
 
 def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrides, free: Collection[str] = ()) -> None:
@@ -32,15 +38,15 @@ def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrid
         found.pop("objective", None)
     for key in sorted(found, key=lambda key: key not in overridden(overrides, {})):  # name the key that the user typed
         reason = next((reason for prefix, reason in _FIXED.items() if key.startswith(prefix)), None)
-        if reason and key not in {*_FREE, *free}:
+        if reason and key not in {*_MAY_CHANGE, *free}:
             raise InputError(f"{key} cannot change from {found[key][0]} to {found[key][1]}: {reason}. Start a new run.")
 
 
 def config_for_other_data(stored: Mapping[str, Any], overrides: Overrides, free: Collection[str] = ()) -> Config:
     """A run's config for reading new files, which may have been saved with another encoding or decimal mark."""
     config = load_config(stored, overrides)
-    refuse_fixed_changes(stored, config, overrides, [*free, *(f"data.{key}" for key in _OF_ONE_FILE)])
-    for key in _OF_ONE_FILE:
+    refuse_fixed_changes(stored, config, overrides, [*free, *(f"data.{key}" for key in _FILE_FORMAT_KEYS)])
+    for key in _FILE_FORMAT_KEYS:
         if f"data.{key}" not in overridden(overrides, {}):
             setattr(config.data, key, None)
     return config

@@ -41,7 +41,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 @dataclass
 class _Layer:
-    """Keys from one place. They are flat: ("optim", "lr")."""
+    """The keys from one file, or from the overrides, as flat paths: ("optim", "lr")."""
 
     folder: Path  # what its paths are relative to
     values: dict[KeyPath, Any] = field(default_factory=dict)
@@ -89,7 +89,7 @@ def _file_layers(path: Path, children: list[Path]) -> list[_Layer]:
         )
     if path.resolve() in map(Path.resolve, children) or len(children) > MAX_EXTENDS:
         chain = " -> ".join(map(str, [*children, path]))
-        raise InputError(f"`extends` goes in a circle, or more than {MAX_EXTENDS} files deep: {chain}")
+        raise InputError(f"`extends` forms a circle, or is more than {MAX_EXTENDS} files deep: {chain}")
     document = read_document(path)
     parent = document.value.pop("extends", None)
     layer = _layer_from(document.value, path.resolve().parent, str(path), document.lines)
@@ -126,7 +126,7 @@ def _leaves(mapping: Mapping[str, Any], prefix: KeyPath) -> Iterator[tuple[KeyPa
 
 
 def _block_of(path: KeyPath) -> KeyPath | None:
-    """The one of BLOCK_KEYS that a path is, or lies under."""
+    """The entry of BLOCK_KEYS that equals or contains a path."""
     path = tuple(".".join(path).split("."))
     return next((prefix for prefix in BLOCK_KEYS if path[: len(prefix)] == prefix), None)
 
@@ -156,7 +156,7 @@ def _override_value(text: str, override: str) -> Any:
 
 
 def _apply(layer: _Layer, merged: _Layer) -> None:
-    values = {path: _anchored(path, value, layer.folder) for path, value in layer.values.items()}
+    values = {path: _with_absolute_path(path, value, layer.folder) for path, value in layer.values.items()}
     for path, value in values.items():
         if path not in merged.values or value != merged.values[path]:
             stale = [path, *_belonging_to_old_value(path, value)]
@@ -169,11 +169,11 @@ def _apply(layer: _Layer, merged: _Layer) -> None:
 
 def _belonging_to_old_value(path: KeyPath, value: Any) -> list[KeyPath]:
     if path[0] in SECTIONS and path[1:] == ("kind",):
-        return [(path[0], name) for name in SECTIONS[path[0]].foreign_keys(str(value))]
+        return [(path[0], name) for name in SECTIONS[path[0]].keys_of_other_kinds(str(value))]
     return _DROPS.get(path, [])
 
 
-def _anchored(path: KeyPath, value: Any, folder: Path) -> Any:
+def _with_absolute_path(path: KeyPath, value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:

@@ -24,14 +24,16 @@ from trainkit.config.section import (
 )
 
 # Keys that say where the weights come from and which of them train. The others describe the network.
-TUNING = ("pretrained", "revision", "sha256", "lora", "trainable")
+FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable")
 
 
 class Lora(Section):
-    rank: Count = key(8, "The adapters' rank.", le=4096)
+    rank: Count = key(8, "The rank of the LoRA matrices.", le=4096)
     alpha: Positive | None = key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.")
-    dropout: BelowOne = key(0.0, "On the adapters' inputs.")
-    targets: Names | None = key(None, "Patterns for the layers to adapt. Default: every linear layer but the head.")
+    dropout: BelowOne = key(0.0, "The dropout probability on the adapters' inputs.")
+    targets: Names | None = key(
+        None, "Patterns for the layers to adapt. Default: every linear layer except the output head."
+    )
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -82,42 +84,55 @@ class ModelConfig(Section):
     kind: str = key(
         "decoder",
         "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `cnn` for images; `mlp` for any data, and the "
-        "default for labelled; or your own, as `file.py:name`.",
+        "default for tables and images; or your own, as `file.py:name`.",
     )
     pretrained: Location | None = key(
-        None, "Start from a run, a Hub name or a Hugging Face folder, which then decides the network and the tokenizer."
+        None,
+        "Start from a run, a Hub name or a Hugging Face folder, which then sets the architecture and the tokenizer.",
     )
-    revision: Location | None = key(None, "Of `pretrained`: a Hub branch, tag or commit; or a run's `best`, or a step.")
-    sha256: Sha256 | None = key(None, "The hash that its weights must have. A run records it.")
-    trainable: Names | None = key(None, "Patterns for the parameters that train, such as `*.layers.29.*` or `norm`.")
-    lora: Lora | None = key(None, "Train adapters, and leave the pretrained weights as they are. Its keys are below.")
-    layers: Count = key(4, "Blocks.", le=1024)
-    heads: Count = key(4, "Attention heads.")
-    width: Count = key(128, "The size of the residual stream.", le=2**16)
+    revision: Location | None = key(
+        None, "The version of `pretrained`: a Hub branch, tag or commit; or, for a run, `best` or a step."
+    )
+    sha256: Sha256 | None = key(None, "The SHA-256 that the pretrained weights must have. A run records it.")
+    trainable: Names | None = key(None, "Patterns for the parameters to train, such as `*.layers.29.*` or `norm`.")
+    lora: Lora | None = key(None, "Train LoRA adapters, with the pretrained weights frozen. Its keys are below.")
+    layers: Count = key(4, "The number of transformer blocks.", le=1024)
+    heads: Count = key(4, "The number of attention heads.")
+    width: Count = key(128, "The hidden size (the width of the residual stream).", le=2**16)
     context: Count = key(
-        64, "Tokens in a window. An MLP on text takes 8 unless told, and a pretrained model 512.", le=2**20
+        64,
+        "The context length in tokens. The default is 8 for an MLP on text, and 512 for a pretrained model.",
+        le=2**20,
     )
-    dropout: BelowOne = key(0.0, "The share of activations dropped in training.")
-    mlp_width: Count = derived("Default: 8/3 of the width, rounded up to 32 (gpt2: 4 times it).")
-    kv_heads: Count = derived("Key and value heads, shared by groups of heads. Default: as many as `heads`.")
+    dropout: BelowOne = key(0.0, "The dropout probability.")
+    mlp_width: Count = derived(
+        "The MLP's inner size. Default: 8/3 of `width`, rounded up to a multiple of 32 (gpt2: 4 times `width`)."
+    )
+    kv_heads: Count = derived("Key and value heads, for grouped-query attention. Default: as many as `heads`.")
     qk_norm: bool | None = key(None, "Normalise queries and keys, as Qwen3 does.")
-    rope_theta: Positive = derived("The base of the rotary positions.")
+    rope_theta: Positive = derived("The base of the rotary position embeddings (RoPE).")
     rope_scaling: RopeScaling | None = key(None, "As in Hugging Face's configs: `linear`, `llama3` or `yarn`.")
-    head_size: Count | None = key(None, "Default: the width over the heads.", le=2**12)
+    head_size: Count | None = key(None, "The size of each attention head. Default: `width` / `heads`.", le=2**12)
     biases: Literal["qkv", "attention", "mlp", "all"] | None = key(
         None, "Which projections have biases: `qkv` as in Qwen2, `attention`, `mlp` or `all`. Default: none."
     )
-    positions: Count | None = key(None, "The longest text that the model takes. Default: `context`.", le=2**24)
-    vocab_size: Count | None = key(None, "Rows of the embedding. Default: the tokenizer's size.", le=2**21)
-    norm_eps: Positive | None = key(None, "Default: 1e-6 (gpt2: 1e-5).")
+    positions: Count | None = key(
+        None, "The longest sequence that the model accepts, in tokens. Default: `context`.", le=2**24
+    )
+    vocab_size: Count | None = key(
+        None, "Rows of the embedding matrix. Default: the tokenizer's vocabulary size.", le=2**21
+    )
+    norm_eps: Positive | None = key(None, "The epsilon of the normalisation layers. Default: 1e-6 (gpt2: 1e-5).")
     gelu: Literal["erf", "tanh"] | None = key(None, "`tanh` is OpenAI's approximation. Default: `erf`, the exact one.")
-    zero_init: bool | None = key(None, "Start output projections and the head at zero, and the rest large: for Muon.")
-    bias: bool = derived("Biases in linear layers and norms.")
-    tie_embeddings: bool | None = key(None, "Use the embedding matrix as the head.")
+    zero_init: bool | None = key(
+        None, "Initialise the output projections and the head to zero, and the other weights larger. Meant for Muon."
+    )
+    bias: bool = derived("Use biases in linear layers and norms.")
+    tie_embeddings: bool | None = key(None, "Use the embedding matrix as the output head.")
     hidden: Widths = derived("The widths of the hidden layers.")
-    he_init: bool | None = key(None, "Start with He-normal matrices and zero biases, and not torch's defaults.")
-    channels: Widths = derived("For each stage of convolution and pooling, its channels.")
-    args: Arguments | None = key(None, "Keyword arguments for your function.")
+    he_init: bool | None = key(None, "Initialise with He-normal weights and zero biases, instead of torch's defaults.")
+    channels: Widths = derived("The output channels of each convolution and pooling stage.")
+    args: Arguments | None = key(None, "Keyword arguments for your own model's function or class.")
 
     KINDS: ClassVar[Kinds] = {
         "decoder": _TRANSFORMER
@@ -136,7 +151,7 @@ class ModelConfig(Section):
 
     @property
     def is_partial(self) -> bool:
-        """Whether generations hold only what trains, and the rest stays in the pretrained model's files."""
+        """Whether checkpoints hold only the trainable parameters, while the rest stay in the pretrained files."""
         return bool(self.pretrained and (self.lora or self.trainable))
 
     @property
@@ -152,7 +167,7 @@ class ModelConfig(Section):
         return self.norm_eps or (1e-5 if self.kind == "gpt2" else 1e-6)
 
     def has_bias(self, group: Literal["qkv", "attention", "mlp"]) -> bool:
-        """Of a decoder's projections. Here `attention` is the output's."""
+        """Whether a group of a decoder's projections has biases. `attention` means the output projection."""
         return self.biases in (group, "all") or (group, self.biases) == ("qkv", "attention")
 
     @field_validator("kind")
@@ -165,11 +180,11 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.pretrained:  # it has no defaults: the pretrained model's own config gives the rest
+        if self.pretrained:  # it has no defaults: the pretrained model's own config supplies the rest
             return self
         for name in ("revision", "sha256"):
             if getattr(self, name):
-                raise Conflict(name, "belongs to a model.pretrained, and there is none.")
+                raise Conflict(name, "belongs to a model.pretrained, which is not set.")
         self.fill_in(self.kind)
         if "heads" not in self.KINDS[self.family]:
             return self
@@ -197,8 +212,8 @@ class ModelConfig(Section):
         return {name: value for name, value in super().to_dict().items() if name != "context" or not has_no_window}
 
     def network(self) -> dict[str, Any]:
-        """The keys of the same model, with no adapters and no tie to a pretrained one."""
-        return {name: value for name, value in self.to_dict().items() if name not in TUNING}
+        """The keys of the same model, without adapters or any reference to a pretrained model."""
+        return {name: value for name, value in self.to_dict().items() if name not in FINE_TUNING_KEYS}
 
     def architecture(self) -> dict[str, Any]:
         """What the stored weights depend on. Receipts hash this, so a key added later must default to None."""

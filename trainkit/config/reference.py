@@ -15,7 +15,7 @@ def reference() -> str:
 
 
 def json_schema() -> str:
-    """For editors. It knows each key's type and limits, and not which keys go together."""
+    """The schema for editors. It has each key's type and limits, but not the rules between keys."""
     schema = Config.model_json_schema()
     schema["properties"]["extends"] = {"type": "string", "description": "Start from this other file."}
     schema["properties"]["federated"]["anyOf"].append({"type": "boolean"})

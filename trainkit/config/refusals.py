@@ -1,4 +1,4 @@
-"""Putting a failed validation into words: the place, the key, the cause and the fix."""
+"""Messages for a config that fails validation: the file and line, the key, the cause and the fix."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from trainkit.config.section import Conflict, Section
 from trainkit.config.yaml_text import KeyPath
 
 MAX_SHOWN = 10
-_INNER: dict[KeyPath, type[Section]] = {("model", "lora"): Lora, ("model", "rope_scaling"): RopeScaling}
+_NESTED_SECTIONS: dict[KeyPath, type[Section]] = {("model", "lora"): Lora, ("model", "rope_scaling"): RopeScaling}
 
-_WANTED = {
+_MESSAGES = {
     "int_parsing": "should be a whole number",
     "int_from_float": "should be a whole number",
     "int_type": "should be a whole number",
@@ -33,7 +33,7 @@ def describe(error: ValidationError, values: dict[KeyPath, Any], places: dict[Ke
     problems: dict[KeyPath, str] = {}
     for item in error.errors():
         parts = [str(part) for part in item["loc"]]
-        depth = 3 if tuple(parts[:2]) in _INNER else 2 if parts and parts[0] in SECTIONS else 1
+        depth = 3 if tuple(parts[:2]) in _NESTED_SECTIONS else 2 if parts and parts[0] in SECTIONS else 1
         path = tuple(".".join(parts[:depth]).split("."))
         cause = item.get("ctx", {}).get("error")
         if isinstance(cause, Conflict):
@@ -44,7 +44,7 @@ def describe(error: ValidationError, values: dict[KeyPath, Any], places: dict[Ke
         elif item["type"] == "missing" and depth == 3:
             problem = f"{'.'.join(path)} is needed."
         else:
-            wanted = str(cause or _WANTED.get(item["type"], item["msg"].replace("Input ", "").replace("String ", "")))
+            wanted = str(cause or _MESSAGES.get(item["type"], item["msg"].replace("Input ", "").replace("String ", "")))
             value = values.get(path, item["input"])
             if path == ("train", "keep"):
                 wanted = "should be a whole number from 1, or all"
@@ -60,7 +60,7 @@ def _place(path: KeyPath, places: dict[KeyPath, str]) -> str:
 
 
 def _nearest_key(path: KeyPath) -> str:
-    if inner := _INNER.get(path[:2]):
+    if inner := _NESTED_SECTIONS.get(path[:2]):
         return suggestion(path[-1], inner.model_fields) or f" The keys here are {', '.join(inner.model_fields)}."
     in_another_block = [key for key in all_keys() if key.rpartition(".")[2] == path[-1]]
     if in_another_block:

@@ -39,7 +39,7 @@ LABELLED_KINDS = ("table", "images")  # of data
 PRETRAINED = "pretrained"  # as data.tokenizer
 CUSTOM = "custom"  # the task kind of a config with `task:`
 
-# The kinds of data that each objective learns from. Of those that fit, the first is the default.
+# The kinds of data that each objective learns from. The first that fits the data is the default.
 OBJECTIVES = {
     "next_token": ("text", "tokens"),
     "chat": ("chat",),
@@ -57,32 +57,47 @@ MODELS = {
 
 
 class DataConfig(Section):
-    kind: Literal["text", "tokens", "chat", "table", "images"] = key("text", "`tokens` are bins made elsewhere.")
+    kind: Literal["text", "tokens", "chat", "table", "images"] = key(
+        "text", "`tokens` reads token bins that were tokenized elsewhere."
+    )
     path: Location | None = key(None, "A file, folder, glob or URL. Default: the built-in corpus.")
     sha256: Sha256 | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
-    val_path: Location | None = key(None, "Validation data of its own, in place of `val_fraction`.")
-    test_path: Location | None = key(None, "Read only by `eval --split test`.")
+    val_path: Location | None = key(None, "Separate validation data, in place of `val_fraction`.")
+    test_path: Location | None = key(None, "Test data. It is read only by `eval --split test`.")
     val_fraction: float = key(
-        0.1, "Held back for validation: the tail of a text, or a share of each class.", gt=0, lt=1
+        0.1, "The fraction held out for validation: the end of a text, or that fraction of each class.", gt=0, lt=1
     )
-    val_size: Count | None = key(None, "The same as a count: characters of text, tokens of a bin, or examples.")
+    val_size: Count | None = key(
+        None,
+        "The amount held out as a count, in place of `val_fraction`: characters of text, tokens of a bin, or examples.",
+    )
     encoding: str | None = key(None, "The encoding of files with no byte-order mark. Default: UTF-8.")
     tokenizer: Location = derived(
-        "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained`: that model's own, and its default."
+        "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained` (the pretrained model's tokenizer, and "
+        "the default with one)."
     )
-    vocab_size: Count = derived("For `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20)
+    vocab_size: Count = derived(
+        "The vocabulary size for `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20
+    )
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
     label: Location = derived("The column to predict.")
     ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
-    categorical: Names | None = key(None, "Columns that are categories, whatever they look like.")
-    decimal: Literal["point", "comma"] | None = key(None, "`point` or `comma`, for a file whose numbers do not tell.")
+    categorical: Names | None = key(None, "Columns to treat as categorical, even if they look numeric.")
+    decimal: Literal["point", "comma"] | None = key(
+        None, "The decimal mark, `point` or `comma`, for a file in which it is ambiguous."
+    )
     labels: Location | None = key(None, "The IDX label file of `path`.")
     val_labels: Location | None = key(None, "The IDX label file of `val_path`.")
     test_labels: Location | None = key(None, "The IDX label file of `test_path`.")
     image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
-        None, "A side, or [height, width], for picture files. Default: their commonest size, at most 64 a side."
+        None,
+        "The size to resize image files to: one number, or [height, width]. Default: their most common size, at most "
+        "64 pixels a side.",
     )
-    standardise: bool | None = key(None, "Default: each channel gets mean 0 and deviation 1. `false`: from 0 to 1.")
+    standardise: bool | None = key(
+        None,
+        "Default: scale each channel to mean 0 and standard deviation 1. `false` scales pixels to the range 0 to 1.",
+    )
 
     KINDS: ClassVar[Kinds] = {
         "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
@@ -97,10 +112,10 @@ class DataConfig(Section):
         return self.kind in LABELLED_KINDS
 
     def training_part(self, size: int, unit: str) -> int:
-        """How much of the data is not held back."""
+        """The size of the training split: all that is not held out for validation."""
         if self.val_size and self.val_size >= size:
             raise InputError(
-                f"data.val_size holds back {self.val_size:,} {unit}, and there are only {size:,}. Lower it."
+                f"data.val_size holds out {self.val_size:,} {unit}, and there are only {size:,}. Lower it."
             )
         return size - self.val_size if self.val_size else int(size * (1 - self.val_fraction))
 
@@ -142,21 +157,23 @@ class DataConfig(Section):
 
 
 class OptimConfig(Section):
-    kind: Literal["adamw", "muon", "sgd"] = key("adamw", "`muon` trains the blocks' matrices, and AdamW the rest.")
-    lr: Positive = derived("The peak learning rate.")
-    schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the rate falls to `min_ratio`.")
-    warmup: CountOrZero = derived("Steps over which the rate rises. Default: 5% of the steps.")
-    decay_fraction: float = key(
-        1.0, "The rate falls over this last share of the steps, and is flat before.", gt=0, le=1
+    kind: Literal["adamw", "muon", "sgd"] = key(
+        "adamw", "`muon` trains the blocks' weight matrices with Muon, and the rest with AdamW."
     )
-    min_ratio: float = key(0.1, "The final rate, as a share of the peak.", ge=0, le=1)
-    weight_decay: NotNegative = derived("On matrices only. With `muon`, only on those that it trains.")
+    lr: Positive = derived("The peak learning rate.")
+    schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the learning rate decays to `min_ratio`.")
+    warmup: CountOrZero = derived("Learning-rate warm-up steps. Default: 5% of the steps.")
+    decay_fraction: float = key(
+        1.0, "The learning rate decays over this last fraction of the steps, and is constant before that.", gt=0, le=1
+    )
+    min_ratio: float = key(0.1, "The final learning rate, as a fraction of the peak.", ge=0, le=1)
+    weight_decay: NotNegative = derived("Applied to weight matrices only. With `muon`, only to those that Muon trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
-    betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's decay rates.")
+    betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's beta1 and beta2.")
     momentum: BelowOne = derived("Nesterov momentum.")
-    newton_schulz_steps: Count = derived("Iterations that orthogonalise an update.", le=20)
-    embedding_lr: Positive = derived("AdamW's peak rate on embeddings. Default: `adamw_lr`.")
-    adamw_lr: Positive = derived("AdamW's peak rate on the head and on vectors. Default: half of `lr`.")
+    newton_schulz_steps: Count = derived("Newton-Schulz iterations that orthogonalise each update.", le=20)
+    embedding_lr: Positive = derived("AdamW's peak learning rate for the embeddings. Default: `adamw_lr`.")
+    adamw_lr: Positive = derived("AdamW's peak learning rate for the head, norms and biases. Default: half of `lr`.")
 
     KINDS: ClassVar[Kinds] = {
         "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
@@ -177,29 +194,33 @@ class OptimConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = derived("Optimizer steps. Default: 2000, or what `epochs` comes to.")
+    steps: Count = derived("Optimizer steps. Default: computed from `epochs` if that is set, or else 2000.")
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
-    batch: Count = key(12, "Examples a step, over all ranks and micro-batches.", le=2**24)
-    micro_batch: Count | None = key(None, "The most examples in memory at once, on each rank.")
+    batch: Count = key(12, "The global batch size: examples per step, over all ranks and micro-batches.", le=2**24)
+    micro_batch: Count | None = key(
+        None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."
+    )
     eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
     eval_examples: Count = derived(
-        "The fixed part of the validation set scored on the way. Default: 256 windows (pretrained: 32), or 10,000 "
-        "examples.",
+        "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
+        "Default: 256 text windows (32 for a pretrained model), or 10,000 examples of other data.",
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
-    keep: Count | Literal["all"] = key(3, "Newest generations kept, beside the best; or `all`.")
-    patience: Count | None = key(None, "Stop after this many evaluations in a row without a new best.")
-    sample_tokens: CountOrZero = key(400, "The length of the sample that `run` prints at the end.")
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = key("auto", "Of the products. Weights stay float32.")
+    keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
+    patience: Count | None = key(None, "Early stopping: stop after this many evaluations in a row without a new best.")
+    sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
+        "auto", "The dtype of matmuls under autocast. Weights stay float32."
+    )
     compile: bool = key(False, "Run the training passes through `torch.compile`.")
-    deterministic: bool = key(True, "Use repeatable kernels on CUDA and under `compile`, which exact resume needs.")
+    deterministic: bool = key(True, "Use deterministic kernels on CUDA and under `compile`, which exact resume needs.")
     threads: Count | None = key(None, "CPU threads on each rank. Default: the cores, shared among the ranks.", le=1024)
     tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
     parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
 
     @property
     def rows_at_once(self) -> int:
-        """The most examples that the config lets into memory together."""
+        """The most examples that the config allows in one forward pass."""
         return self.micro_batch or self.batch
 
     @field_validator("precision", mode="before")
@@ -218,13 +239,13 @@ class TrainConfig(Section):
 
 class Config(Section):
     name: str = key(
-        "run", "Starts the run folder's name. Default: the config file's name.", min_length=1, max_length=200
+        "run", "The first part of the run folder's name. Default: the config file's name.", min_length=1, max_length=200
     )
     seed: CountOrZero = key(0, "All randomness is derived from it.")
     device: str = key("auto", "`auto` (cuda, then mps, then cpu), `cpu`, `mps`, `cuda` or `cuda:N`.")
     tags: Names = key([], "Your own labels for the run.")
-    notes: str | None = key(None, "Your own words about the run.")
-    mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it goes.")
+    notes: str | None = key(None, "Free-text notes about the run.")
+    mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it trains.")
     task: str | None = key(None, "Your own task, as `file.py:Name`, in place of `data` and `model`.")
     args: Arguments | None = key(None, "Keyword arguments for your task.")
     objective: str | None = key(
@@ -350,9 +371,9 @@ class Config(Section):
         train.steps = train.steps or 2000
         has_long_examples = not (
             self.task or self.data.is_labelled or self.model.kind == "mlp"
-        )  # whole windows of text
-        usual = (32 if self.model.pretrained else 256) if has_long_examples else 10_000
-        train.eval_examples = train.eval_examples or usual
+        )  # each is a whole context window
+        default_size = (32 if self.model.pretrained else 256) if has_long_examples else 10_000
+        train.eval_examples = train.eval_examples or default_size
         if config.optim.warmup is None:
             config.optim.warmup = train.steps // 20
         return config
@@ -378,7 +399,7 @@ def objectives_for(data_kind: str) -> list[str]:
 
 
 def task_kind_of(config: Mapping[str, Any]) -> str:
-    """Of a stored config. It names its objective only if that is not the first for its kind of data."""
+    """The task kind of a stored config. A config with no `objective` has the default one for its kind of data."""
     if config.get("task"):
         return CUSTOM
     return config.get("objective") or objectives_for(config.get("data", {}).get("kind", "text"))[0]

@@ -10,12 +10,12 @@ from trainkit.config.yaml_text import typed
 
 
 def _whole_number(value: Any) -> Any:
-    """People write 1e4 steps."""
+    """Accept scientific notation for a count, as in `steps: 1e4`."""
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", value) else value
 
 
 def as_list(value: Any) -> Any:
-    """`a,b` or a lone value, where a list is wanted."""
+    """Accept `a,b` or a single value where a list is expected."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int) else value
@@ -27,7 +27,7 @@ def _is_a_hash(value: str) -> str:
     return value.lower()
 
 
-# With `lt`, because an `le` here would take the place of a key's own.
+# With `lt`, because an `le` here would override a key's own `le`.
 Count = Annotated[int, Field(ge=1, lt=10**12), BeforeValidator(_whole_number)]
 CountOrZero = Annotated[int, Field(ge=0, lt=10**12), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
@@ -71,7 +71,7 @@ def _allow_null(schema: dict[str, Any]) -> None:
 
 
 class Conflict(ValueError):
-    """Keys that are each valid but do not fit together. `key` is the one to point at."""
+    """Keys that are each valid but do not fit together. `key` is the one that the error names."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
@@ -85,16 +85,18 @@ class Section(BaseModel):
     KINDS: ClassVar[Kinds] = {}
 
     @classmethod
-    def foreign_keys(cls, kind: str) -> set[str]:
+    def keys_of_other_kinds(cls, kind: str) -> set[str]:
         """The keys that only other kinds have."""
         return {name for keys in cls.KINDS.values() for name in keys} - set(cls.KINDS.get(family(kind), ()))
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that apply, as plain values."""
-        return self.model_dump(mode="json", exclude_none=True, exclude=self.foreign_keys(getattr(self, "kind", "")))
+        return self.model_dump(
+            mode="json", exclude_none=True, exclude=self.keys_of_other_kinds(getattr(self, "kind", ""))
+        )
 
     def fill_in(self, kind: str) -> None:
-        for name in sorted(self.foreign_keys(kind)):
+        for name in sorted(self.keys_of_other_kinds(kind)):
             if name in self.model_fields_set:
                 owners = " or ".join(other for other, keys in self.KINDS.items() if name in keys)
                 raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it.")

@@ -87,7 +87,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
             places = log.seconds_at(steps) if view.by_time else steps
             drawn = [one for one in log.metrics if metric is None or one in metric]
             torn = bool(log.tail.unfinished.strip()) and run.summary["state"] != "running"
-            torn_note = f"The last line of {log.tail.path.name} has no end, so it is left out."
+            torn_note = f"The last line of {log.tail.path.name} is incomplete, so it is left out."
             return reply(
                 {
                     "metrics": log.metrics,
@@ -127,7 +127,7 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
     def pause(name: str, cancel: bool = False) -> Response:
         run = found(name)
         if cancel and not _is_cancelled(run):
-            raise HTTPException(409, "Too late to cancel: the trainer has taken the pause, and is saving.")
+            raise HTTPException(409, "Too late to cancel: the trainer has seen the pause request, and is saving.")
         if not cancel and not run.summary["pause_taken"]:
             try:
                 files.write_bytes(run.path / STOP, b"")
@@ -143,14 +143,14 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
 
 
 def _start_command(root: Path) -> str:
-    """Starts a first run in `root`. The shell that it is pasted into may not have this server's TRAINKIT_RUNS."""
+    """The command that starts a first run in `root`. The user's shell may not have this server's TRAINKIT_RUNS."""
     is_default = root == runs_root() == runs_root("experiments/runs")
     options = [] if is_default else ["--runs", str(root)]
     return "trainkit init && " + command_line("trainkit", "run", "configs/char_lm.yaml", *options)
 
 
 def _is_cancelled(run: WatchedRun) -> bool:
-    """A trainer takes a pause by saying so in its status, and then deleting the stop file."""
+    """Try to cancel a pause. A trainer accepts one by setting `pausing` in its status, then deleting the stop file."""
     try:
         (run.path / STOP).unlink()
     except FileNotFoundError:

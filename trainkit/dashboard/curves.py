@@ -1,4 +1,4 @@
-"""A metric as the points that a chart needs. Thinning keeps each bucket's lowest and highest, so no spike is lost."""
+"""A metric as the points that a chart needs. Downsampling keeps each bucket's min and max, so spikes stay."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class View:
     start: float = -math.inf  # in steps, or in seconds
     end: float = math.inf
     buckets: int = 600
-    smoothing: float = 0.0  # the share of the points in view that a mean takes in
+    smoothing: float = 0.0  # the moving average's window, as a fraction of the points in view
 
 
 def curve(log: Log, name: str, view: View) -> dict[str, Any] | None:
@@ -49,7 +49,7 @@ def curve(log: Log, name: str, view: View) -> dict[str, Any] | None:
 
 
 def extremes(values: Array, buckets: int) -> NDArray[np.int64]:
-    """The places of the first value, the last, and each bucket's lowest and highest, in order."""
+    """The indices of the first value, the last, and each bucket's lowest and highest, in order."""
     if len(values) <= 2 * buckets:
         return np.arange(len(values))
     width = -(-len(values) // buckets)
@@ -59,10 +59,10 @@ def extremes(values: Array, buckets: int) -> NDArray[np.int64]:
 
 
 def means(values: Array, centres: NDArray[np.int64], reach: int) -> Array:
-    """The mean around each centre, over all the values and not the thinned ones.
+    """The mean around each centre, over all the values and not the downsampled ones.
 
     A window shrinks toward the ends on both sides, so a falling curve is not bent up or delayed. Each is summed by
-    itself: in a running sum, one huge spike would cost all later windows their digits.
+    itself: in a running sum, one huge spike would ruin the precision of all later windows.
     """
     reaches = np.minimum(reach, np.minimum(centres, len(values) - 1 - centres))
     edges = np.stack([centres - reaches, centres + reaches + 1], axis=1).ravel()

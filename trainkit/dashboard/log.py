@@ -1,4 +1,4 @@
-"""A run's metrics as columns in memory, kept up with its file."""
+"""A run's metrics as columns in memory, updated as its file grows."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ Array = NDArray[np.float64]
 
 MAX_METRICS = 1000  # in one run; further names are left out, with a note
 MAX_NAMED = 8  # of the metrics that a note lists
-CLOCKS = ("t", "elapsed", "elapsed_s", "seconds", "time", "time_s", "wall_time")  # the first that a log has is its time
+TIME_COLUMNS = ("t", "elapsed", "elapsed_s", "seconds", "time", "time_s", "wall_time")  # in order of preference
 
 
 class Series:
@@ -41,7 +41,7 @@ class Series:
         self._size = int(np.searchsorted(self.steps, step, "right"))
 
     def extend(self, steps: Array, values: Array) -> None:
-        """`steps` do not fall, and start no earlier than the last. Of a step's values, the last counts."""
+        """`steps` never decrease, and start at or after the last stored step. A repeated step keeps its last value."""
         last = np.append(steps[1:] != steps[:-1], True)
         start = int(np.searchsorted(self.steps, steps[0]))
         self._size = start + int(last.sum())
@@ -80,7 +80,7 @@ class Log:
 
     @property
     def clock(self) -> str | None:
-        return next((name for name in CLOCKS if self.series.get(name)), None)
+        return next((name for name in TIME_COLUMNS if self.series.get(name)), None)
 
     @property
     def metrics(self) -> list[str]:
@@ -137,7 +137,7 @@ class Log:
         self._last_step = float(steps[-1])
         names = dict.fromkeys(["step", *itertools.chain.from_iterable(dict.fromkeys(map(tuple, rows)))])
         is_mark = np.array(["rewind" in row for row in rows]) if "rewind" in names else np.zeros(len(rows), bool)
-        # A row voids the earlier ones beyond its step. In log.csv, one that goes back voids those at its step too.
+        # A row supersedes earlier rows with a higher step. In log.csv, going back also supersedes those at its step.
         limits = np.where(goes_back, np.nextafter(steps, -np.inf), steps) if self.tail.path.suffix == ".csv" else steps
         lowest = np.minimum.accumulate(limits[::-1])[::-1]
         for series in self.series.values():

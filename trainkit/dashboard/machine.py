@@ -11,7 +11,7 @@ from typing import Any, Self
 import psutil
 
 EVERY = 2.0  # seconds
-KEPT = 3600.0
+HISTORY_SECONDS = 3600.0
 _QUERY = ["--query-gpu=utilization.gpu,memory.used,memory.total,temperature.gpu,power.draw,name"]
 _QUERY += ["--format=csv,noheader,nounits"]
 _FIELDS = {
@@ -20,12 +20,12 @@ _FIELDS = {
     "mem_total": 1024,
     "temp": 1,
     "power": 1,
-}  # with what nvidia-smi's figure is divided by
+}  # the divisor for each of nvidia-smi's values
 
 
 class Machine:
     def __init__(self) -> None:
-        self._samples: collections.deque[dict[str, Any]] = collections.deque(maxlen=round(KEPT / EVERY))
+        self._samples: collections.deque[dict[str, Any]] = collections.deque(maxlen=round(HISTORY_SECONDS / EVERY))
         self._names: list[str] = []
         self._tool = shutil.which("nvidia-smi")
         self._problem = None if self._tool else "There is no nvidia-smi here. Other makers' GPUs are not shown."
@@ -64,12 +64,12 @@ class Machine:
             return []
         try:
             done = subprocess.run([self._tool, *_QUERY], capture_output=True, text=True, errors="replace", timeout=10)
-            said = (done.stdout + done.stderr).strip()
+            printed = (done.stdout + done.stderr).strip()
         except (OSError, subprocess.TimeoutExpired):
-            said = "it does not answer"
-        rows = [cells for line in said.splitlines() if len(cells := line.split(",", len(_FIELDS))) > len(_FIELDS)]
+            printed = "it does not answer"
+        rows = [cells for line in printed.splitlines() if len(cells := line.split(",", len(_FIELDS))) > len(_FIELDS)]
         self._names = [cells[-1].strip() for cells in rows] or self._names  # one failed call does not blank the hour
-        self._problem = None if rows else f"nvidia-smi finds no GPU: {said.partition(chr(10))[0][:200]}"
+        self._problem = None if rows else f"nvidia-smi finds no GPU: {printed.partition(chr(10))[0][:200]}"
         return [{name: _reading(cells[at], _FIELDS[name]) for at, name in enumerate(_FIELDS)} for cells in rows]
 
 

@@ -45,7 +45,7 @@ def draw(run: WatchedRun, seed: int) -> dict[str, Any]:
 
 
 def spread(items: list[Any], seed: int) -> tuple[int, ...]:
-    """The places of a dozen items, taken from the groups in turn."""
+    """The indices of a dozen items, taken from the groups in turn."""
     draws, groups = random.Random(seed), dict[str, list[int]]()
     for index in draws.sample(range(len(items)), len(items)):
         group = [items[index].get(key) for key in _GROUPED_BY] if isinstance(items[index], dict) else None

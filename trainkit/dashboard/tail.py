@@ -27,8 +27,8 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,|$)")  # thousands, in a line 
 @dataclass(frozen=True)
 class Chunk:
     rows: list[dict[str, Any]]  # each with a numeric `step`
-    skipped: int  # lines that were no row
-    starts_over: bool  # the file was replaced, so all earlier rows are void
+    skipped: int  # lines that could not be parsed
+    starts_over: bool  # the file was replaced, so all earlier rows are obsolete
     is_last: bool
 
 
@@ -40,7 +40,7 @@ class Tail:
     def _start(self) -> None:
         self.offset, self._anchor, self._inode, self.unfinished = 0, b"", 0, ""
         self._decoder: codecs.IncrementalDecoder | None = None
-        self.not_numbers: dict[str, str] = {}  # for each CSV column, the first cell that was no number
+        self.not_numbers: dict[str, str] = {}  # for each CSV column, the first cell that was not a number
         self._parse = _CsvLines(self.not_numbers) if self.path.suffix == ".csv" else _json_rows
 
     def read(self) -> Chunk:
@@ -112,15 +112,15 @@ class _CsvLines:
     def __call__(self, lines: list[str]) -> tuple[list[dict[str, Any]], int]:
         rows, skipped = [], 0
         for line in lines:
-            if ("step" in line.lower() and self._takes_as_header(line)) or not line.strip(' ,;\t"\x1a'):
+            if ("step" in line.lower() and self._read_header(line)) or not line.strip(' ,;\t"\x1a'):
                 continue
             if row := self._row(line):
                 rows.append(row)
-            elif self._names:  # a title above the header is no loss
+            elif self._names:  # a title above the header does not count as skipped
                 skipped += 1
         return rows, skipped
 
-    def _takes_as_header(self, line: str) -> bool:
+    def _read_header(self, line: str) -> bool:
         for delimiter in ",;\t|":
             names = [name.strip("\ufeff \t\xa0") for name in _cells(line, delimiter)]
             names = ["step" if name.lower() == "step" else name for name in names]
@@ -133,7 +133,7 @@ class _CsvLines:
 
     def _row(self, line: str) -> dict[str, Any] | None:
         cells = _cells(line, self._delimiter)
-        if any(cell.strip() for cell in cells[len(self._names) :]):  # a torn line, and the next written on to it
+        if any(cell.strip() for cell in cells[len(self._names) :]):  # an incomplete line with the next appended to it
             return None
         if self._delimiter == ";" and "," in line:
             cells = [cell.replace(".", "") if _GROUPED.match(cell) else cell for cell in cells]
@@ -143,13 +143,13 @@ class _CsvLines:
                 try:
                     row[name] = float(cell)
                 except ValueError:
-                    if (value := self._unusual(cell)) is not None:
+                    if (value := self._parse_unusual_number(cell)) is not None:
                         row[name] = value
                     elif cell.strip().lower() not in _NO_VALUE:
                         self._not_numbers.setdefault(name, cell)
         return row if math.isfinite(row.get("step", math.nan)) else None
 
-    def _unusual(self, cell: str) -> float | None:
+    def _parse_unusual_number(self, cell: str) -> float | None:
         """A decimal comma (unless commas delimit), a typeset minus, a bool, or a printed tensor or array."""
         text = cell.strip().replace("\u2212", "-")
         if text.lower() in ("true", "false"):

@@ -1,4 +1,4 @@
-"""The runs under a folder, looked at again and again. What has not changed on the disk is not read again."""
+"""Polling the runs under a folder. Files that have not changed are not read again."""
 
 import math
 import os
@@ -15,18 +15,18 @@ from trainkit.dashboard.tail import is_number
 from trainkit.runs.folder import MANIFEST, METRICS, SILENCE, STATUS, STOP, RunFolder
 
 FOREIGN_LOG = "log.csv"
-_SIGNS_OF_A_RUN = (MANIFEST, FOREIGN_LOG, STATUS, "samples.json", "heard/clips.json")
+_RUN_MARKER_FILES = (MANIFEST, FOREIGN_LOG, STATUS, "samples.json", "heard/clips.json")
 _WRITTEN_IN_PLACE = (METRICS, FOREIGN_LOG, STATUS, "samples.json", "heard", "predictions")
-_ENDINGS = {  # what other scripts call the phases in which nothing runs
+_END_PHASES = {  # what other scripts call the phases in which nothing runs
     "completed": ("done", "finished", "complete", "completed"),
     "paused": ("paused", "stopped"),
     "failed": ("failed", "error", "crashed"),
     "cancelled": ("cancelled", "canceled"),
 }
-READING_TIME = 0.15  # seconds of one look that may go to logs not yet read, for their best loss
-RESTING_A_LOOK = 300  # with more runs than this, those at rest take turns, and a resume shows some seconds later
-SETTLING = 2.0  # seconds; a file this fresh may change again without its time doing so
-MAX_CELLS = 30_000_000  # values held in memory over all runs; the logs opened longest ago are let go first
+READ_BUDGET = 0.15  # seconds per poll for reading new logs to find their best loss
+IDLE_RUNS_PER_POLL = 300  # with more runs than this, idle ones are polled in turn, so a resume shows later
+MTIME_RESOLUTION = 2.0  # seconds; a file this fresh may change again and keep its mtime
+MAX_CELLS = 30_000_000  # values held in memory over all runs; the logs opened longest ago are evicted first
 
 
 class WatchedRun:
@@ -34,7 +34,7 @@ class WatchedRun:
 
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.RLock()
-        self.summary: dict[str, Any] = {}  # empty if the folder is no run
+        self.summary: dict[str, Any] = {}  # empty if the folder is not a run
         self.folder = RunFolder(path)
         self.opened_at = 0.0
         self.best_is_stale = True
@@ -42,7 +42,7 @@ class WatchedRun:
         self._stamp: list[Any] = []
         self._best_losses: dict[str, float] = {}
         self._first_seen: tuple[float, float] | None = None  # the time and the step, while it runs
-        self.is_at_rest = False
+        self.is_idle = False
 
     @property
     def is_own(self) -> bool:
@@ -53,26 +53,26 @@ class WatchedRun:
     def cells(self) -> int:
         return self._log.size if self._log else 0
 
-    def look(self) -> None:
-        """trainkit renames a file into a run whenever it takes it up, so one at rest costs a single `stat`."""
-        if self.is_at_rest and stamp_of(self.path) == self._stamp[0]:
+    def poll(self) -> None:
+        """trainkit renames a file into a run whenever it reopens it, so polling an idle run costs a single `stat`."""
+        if self.is_idle and stamp_of(self.path) == self._stamp[0]:
             return
         stamp = [stamp_of(self.path), *(stamp_of(f"{self.path}/{name}") for name in _WRITTEN_IN_PLACE)]
         changed_at = max((part[0] for part in stamp if part), default=0) / 1e9
-        is_settled = time.time() - changed_at > SETTLING
+        is_settled = time.time() - changed_at > MTIME_RESOLUTION
         if stamp == self._stamp and self.summary.get("state") != "running" and time.time() - changed_at > SILENCE:
             return
         self.best_is_stale |= stamp != self._stamp
         self._stamp, self.folder = stamp, RunFolder(self.path)
         try:
-            is_run = any((self.path / name).exists() for name in _SIGNS_OF_A_RUN)
+            is_run = any((self.path / name).exists() for name in _RUN_MARKER_FILES)
             self.summary = self._summarise(changed_at) if is_run else {}
-            self.is_at_rest = is_run and is_settled and self.is_own and self.summary["state"] != "running"
+            self.is_idle = is_run and is_settled and self.is_own and self.summary["state"] != "running"
         except OSError:  # not ours to read
             self.summary = {}
 
     def log(self) -> Log:
-        """Read to its end."""
+        """The log, read to the end of its file."""
         self.opened_at = time.monotonic()
         return self._read(math.inf)
 
@@ -156,19 +156,19 @@ class RunsWatcher:
         self.root = root
         self._runs: dict[str, WatchedRun] = {}
         self._lock = threading.Lock()
-        self._looks = 0
+        self._polls = 0
         self._listed: tuple[int, int] | None = None
 
     def summaries(self) -> list[dict[str, Any]]:
-        """The running ones first, then the most lately changed."""
+        """The running ones first, then the most recently changed."""
         with self._lock:
             self._list()
-            self._looks += 1
+            self._polls += 1
             for number, run in enumerate(self._runs.values()):
-                if not run.is_at_rest or (number + self._looks) % (1 + len(self._runs) // RESTING_A_LOOK) == 0:
-                    run.look()
+                if not run.is_idle or (number + self._polls) % (1 + len(self._runs) // IDLE_RUNS_PER_POLL) == 0:
+                    run.poll()
             runs = sorted((run for run in self._runs.values() if run.summary), key=_place_in_list)
-            deadline = time.monotonic() + READING_TIME
+            deadline = time.monotonic() + READ_BUDGET
             for run in runs:
                 if run.best_is_stale and time.monotonic() < deadline:
                     run.find_best(deadline)
@@ -181,7 +181,7 @@ class RunsWatcher:
                 self._list()
             if (run := self._runs.get(name)) is None:
                 return None
-            run.look()
+            run.poll()
             self._trim(run)
             return run if run.summary else None
 
@@ -189,7 +189,7 @@ class RunsWatcher:
         stamp = stamp_of(self.root)
         if stamp and stamp == self._listed:
             return
-        self._listed = stamp if stamp and time.time() - stamp[0] / 1e9 > SETTLING else None
+        self._listed = stamp if stamp and time.time() - stamp[0] / 1e9 > MTIME_RESOLUTION else None
         try:
             with os.scandir(self.root) as entries:
                 names = [entry.name for entry in entries if not entry.name.startswith(UNFINISHED) and entry.is_dir()]
@@ -214,8 +214,8 @@ def _place_in_list(run: WatchedRun) -> tuple[bool, float, str]:
 
 
 def _foreign_state(phase: str | None, is_fresh: bool) -> str:
-    """Another script holds no lock, so all that tells whether it lives is how lately it wrote."""
-    ended = next((state for state, words in _ENDINGS.items() if phase and phase.lower() in words), None)
+    """Another script holds no lock, so the only sign that it is alive is how recently it wrote."""
+    ended = next((state for state, words in _END_PHASES.items() if phase and phase.lower() in words), None)
     return ended or ("running" if is_fresh else "interrupted" if phase else "idle")
 
 

@@ -1,4 +1,4 @@
-"""One checkpoint generation: a folder of files, sealed by a receipt."""
+"""One checkpoint: a folder of files, with a receipt that lists their hashes."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ WEIGHTS, OPTIMIZER, INFO, RECEIPT = "model.safetensors", "optimizer.safetensors"
 
 @dataclass(frozen=True)
 class Binding:
-    """What a generation's weights mean: they fit one architecture, and one tokenizer or list of labels."""
+    """Hashes of the architecture, and of the tokenizer or labels, that a checkpoint's weights belong to."""
 
     model_sha256: str
     label_schema_sha256: str
@@ -40,7 +40,7 @@ class Checkpoint:
         return read_json(self.path / INFO)
 
     def result(self) -> dict[str, Any]:
-        """What a command reports of it. The figures are those of the latest evaluation, made at `val_step`."""
+        """The fields that commands report. The metrics come from the latest evaluation, made at `val_step`."""
         info = self.info()
         return {
             "step": self.step,
@@ -50,12 +50,12 @@ class Checkpoint:
         }
 
     def receipt(self) -> dict[str, Any]:
-        """The receipt, or {} if it is not as it was written."""
+        """The receipt, or {} if it is missing or damaged."""
         receipt = read_json(self.path / RECEIPT)
         return receipt if receipt == sealed(receipt) else {}
 
     def problems(self, binding: Binding | None) -> list[str]:
-        """All that is wrong with this generation. It reads every byte."""
+        """Every problem with this checkpoint. It hashes all the files."""
         receipt = read_json(self.path / RECEIPT)
         files = receipt.get("files")
         if not isinstance(files, dict):
@@ -75,7 +75,7 @@ class Checkpoint:
         if problems := self.problems(binding):
             raise TrainkitError(
                 f"The checkpoint {self.path} cannot be used: {'; '.join(problems)}. "
-                "`trainkit verify` lists the sound ones, and `trainkit rollback --to STEP` goes back to one."
+                "`trainkit verify` lists the intact ones, and `trainkit rollback --to STEP` goes back to one."
             )
 
 
@@ -84,7 +84,7 @@ def file_problem(folder: Path, name: str, sha256: str) -> str | None:
     path = folder / name
     escapes = PurePosixPath(name).is_absolute() or ".." in name.split("/") or re.search(r"[\\:\0]", name)
     if escapes or not path.resolve().is_relative_to(folder.resolve()):
-        return f"{name!r} is listed, a path that leaves the generation"
+        return f"{name!r} is listed, but that path is outside the checkpoint"
     try:
         return None if sha256_file(path) == sha256 else f"{name} does not match its hash"
     except FileNotFoundError:
@@ -94,7 +94,7 @@ def file_problem(folder: Path, name: str, sha256: str) -> str | None:
 
 
 def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision: str, reviewed: int) -> None:
-    """Add checkpoint.json and the receipt to a folder that holds a generation's other files."""
+    """Add checkpoint.json and the receipt to a folder that holds a checkpoint's other files."""
     files = {
         path.relative_to(folder).as_posix(): sha256_file(path) for path in sorted(folder.rglob("*")) if path.is_file()
     }
@@ -106,7 +106,7 @@ def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision:
         "datasetRevision": dataset_revision,
         "reviewedSamplesSeen": reviewed,
         "checkpointPrefix": "model",
-        "ancestors": info["ancestors"],  # also in checkpoint.json, so that damage to one file does not hide the line
+        "ancestors": info["ancestors"],  # also in checkpoint.json, so the lineage survives damage to either file
         "files": files | {INFO: sha256_file(folder / INFO)},
     }
     (folder / RECEIPT).write_bytes(json_bytes(sealed(receipt)))

@@ -1,4 +1,4 @@
-"""Making a new run folder. It appears whole, so a kill at any moment leaves either no run or one that resumes."""
+"""Making a new run folder. It appears atomically, so a kill at any moment leaves either no run or one that resumes."""
 
 import itertools
 import platform
@@ -53,7 +53,7 @@ def create_run(
                     METRICS: b"",
                     LOG: b"",
                 }
-                _fill(folder, written | dict(contents))
+                _write_files(folder, written | dict(contents))
             break
         except OSError:
             if not path.exists():  # otherwise another process took the name first
@@ -61,7 +61,7 @@ def create_run(
     return path
 
 
-def _fill(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
+def _write_files(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
     for name, content in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):

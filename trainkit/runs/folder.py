@@ -25,12 +25,12 @@ MANIFEST, CONFIG, STATUS, METRICS, LOG, STOP = (
 DIFF, LISTING = "code.diff", "data/sources.json"
 BASE = "base/model.safetensors"  # in a run that was fine-tuned from another run, which may be pruned or deleted
 MIRROR_MARK = "mirror.json"  # in a mirror's copy, and in no run that is trained in place
-UNTRUSTED = "untrusted"  # in a run that came from a mirror, until its user vouches for its code
+UNTRUSTED = "untrusted"  # in a run that came from a mirror, until the user passes --trust-code
 SILENCE = 60  # seconds without a heartbeat after which a writer on another machine counts as gone
 
 
 class RunFolder:
-    """A run as it was when first looked at. Make a new one to look again."""
+    """A cached view of a run: each file is read once. Create a new instance to see later changes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,7 +41,7 @@ class RunFolder:
 
     @cached_property
     def manifest(self) -> Manifest:
-        """{} if it is damaged; `checked_manifest` refuses instead."""
+        """{} if it is damaged; `checked_manifest` raises instead."""
         manifest = read_json(self.path / MANIFEST)
         is_later = isinstance(manifest.get("schema"), int) and manifest["schema"] > SCHEMA
         return cast(Manifest, manifest if is_later or isinstance(manifest.get("state"), str) else {})
@@ -61,7 +61,7 @@ class RunFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """As the latest attempt had it. The manifest has it as JSON, which is read a hundred times faster than YAML."""
+        """The latest attempt's config. It is read from the manifest: JSON parses a hundred times faster than YAML."""
         if attempts := self.manifest.get("attempts"):
             return dict(attempts[-1]["config"])
         from trainkit.config.yaml_text import load_yaml
@@ -108,7 +108,7 @@ class RunFolder:
         return Store(self.path / "checkpoints", Binding(**binding) if binding else None)
 
     def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
-        """The attempts whose steps made these weights, first to last: not those that a crash or a rollback undid."""
+        """The attempts that trained these weights, oldest first, without those that a crash or a rollback undid."""
         chain, number = [], checkpoint.info().get("attempt")
         while number is not None:
             chain.append(self.manifest["attempts"][number])
@@ -116,7 +116,7 @@ class RunFolder:
         return chain[::-1]
 
     def listing(self) -> dict[str, Any] | None:
-        """For each data key, its files' names, hashes and sizes. None if that is not as it was written."""
+        """For each data key, its files' names, hashes and sizes. None if the listing is damaged."""
         if file_problem(self.path, LISTING, self.manifest.get("copies", {}).get(LISTING, "")):
             return None
         return dict(read_json(self.path / LISTING)["sources"])

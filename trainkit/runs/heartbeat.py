@@ -25,7 +25,7 @@ def stamped(status: dict[str, Any], folder: Path) -> dict[str, Any]:
 class Heartbeat:
     def __init__(self, folder: Path, status: dict[str, Any], clock: Callable[[], float]) -> None:
         self.status, self._folder, self._clock = status, folder, clock
-        self._ended, self._writing = threading.Event(), threading.Lock()  # so that an older status never lands last
+        self._ended, self._writing = threading.Event(), threading.Lock()  # the lock keeps the writes in order
         self._thread = threading.Thread(target=self._run, name="trainkit-heartbeat", daemon=True)
 
     def __enter__(self) -> Self:

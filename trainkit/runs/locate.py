@@ -42,7 +42,7 @@ def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:
         return RunFolder(root / matches[0])
     if matches:
         shown = "".join(f"\n  {match}" for match in matches[-10:])
-        raise InputError(f"{name} starts the ids of {len(matches)} runs. Give more of one:{shown}")
+        raise InputError(f"{name} is a prefix of {len(matches)} runs. Give a longer prefix:{shown}")
     if name and Path(name).exists():
         raise InputError(f"{name} is not a run folder: it has no {MANIFEST}. `trainkit ls` lists the runs.")
     advice = suggestion(name, [run.id for run in runs]) or " `trainkit ls` lists the runs."
@@ -50,7 +50,7 @@ def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:
 
 
 def find_runs(names: list[str], root: PathLike | None = None) -> list[RunFolder]:
-    """The runs named, oldest first. A prefix takes in all the runs that it starts."""
+    """The runs named, oldest first. A prefix selects every run whose id starts with it."""
     everything, found = _runs_under(runs_root(root)), {}
     for name in names:
         exact = [run for run in everything if run.id == name]
@@ -70,7 +70,7 @@ def choose_run(
         return find_run(name, root)
     runs = list_runs(root)
     for run in reversed(runs):
-        if "reproduces" not in run.manifest and fits(run):  # a replay that was kept never stands in for its original
+        if "reproduces" not in run.manifest and fits(run):  # a kept replay is never the default run
             say(f"Using the newest {wanted}: {run.id}")
             return run
     advice = "`trainkit ls` lists the runs." if runs else "Start one with `trainkit run CONFIG`."
@@ -78,12 +78,12 @@ def choose_run(
 
 
 def short_path(path: str | Path) -> str:
-    """Relative to the working folder, if it lies inside."""
+    """Relative to the working folder, if it is inside it."""
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
 
 
 def command(verb: str, run_dir: Path, *arguments: str) -> str:
-    """A command line that works as printed: a run outside the usual folder goes by its path."""
+    """A command line that works as printed: a run outside the default folder is named by its path."""
     run = run_dir.name if run_dir.parent.resolve() == runs_root().resolve() else short_path(run_dir)
     return command_line("trainkit", verb, run, *arguments)
 

@@ -1,4 +1,4 @@
-"""One process writes a run at a time. The lock is the operating system's, so it dies with its holder."""
+"""One process writes a run at a time. The lock is the operating system's, so it is released when its holder exits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

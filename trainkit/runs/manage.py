@@ -14,16 +14,16 @@ from trainkit.runs.lock import locked
 
 def checkpoints(run: RunFolder) -> list[dict[str, Any]]:
     store = run.store
-    line, best = store.lineage(), store.best()
+    lineage, best = store.lineage(), store.best()
     return [
         {
             "name": checkpoint.name,
             "step": checkpoint.step,
             **{key: checkpoint.info().get(key) for key in ("score", "saved_at", "weights_sha256")},
             "bytes": files.disk_use(checkpoint.path),
-            "current": checkpoint in line[:1],
+            "current": checkpoint in lineage[:1],
             "best": checkpoint == best,
-            "set_aside": checkpoint not in line,
+            "set_aside": checkpoint not in lineage,
         }
         for checkpoint in store.checkpoints()
     ]
@@ -53,14 +53,14 @@ def verify(run: RunFolder) -> dict[str, list[str]]:
         report[CONFIG] = [f"it {problem}" + ("; `trainkit resume` restores it" if run.can_resume else "")]
     store = run.store
     if store.pointer_is_damaged():
-        report["checkpoints/CURRENT"] = ["it names no generation"]
+        report["checkpoints/CURRENT"] = ["it names no checkpoint"]
     for checkpoint in store.checkpoints():
         problems = checkpoint.problems(store.binding)
         if checkpoint.path.exists():  # a live run may have pruned it meanwhile
             report[f"checkpoints/{checkpoint.name}"] = problems
     if run.kind == "federated" and (current := store.current()):
         for folder in (rounds.RoundFolder.of(run.path, number) for number in range(current.step)):
-            if folder.number < current.step - 1 or (folder.path / rounds.RECORD).exists():  # it follows the save
+            if folder.number < current.step - 1 or (folder.path / rounds.RECORD).exists():  # written after the save
                 report[f"{rounds.FOLDER}/{folder.path.name}"] = folder.problems()
     for info in sorted(run.path.rglob(INFO)) if run.kind == "script" else []:  # written by `save_checkpoint`
         name = info.with_name(WEIGHTS).relative_to(run.path).as_posix()
@@ -76,7 +76,7 @@ def _copy_problems(run: RunFolder, name: str, sha256: str | None) -> list[str]:
 
 
 def pause(run: RunFolder, wait: float) -> RunFolder:
-    """Ask the writer to save and exit, wait up to `wait` seconds for it, and give the run as it then is."""
+    """Ask the writer to save and exit, wait up to `wait` seconds for it, and return the run's new state."""
     if run.state != "running":
         raise InputError(f"{run.id} is {run.state}, not running, so there is nothing to pause.")
     if run.kind == "learner":
@@ -103,6 +103,6 @@ def delete(run: RunFolder) -> None:
     try:
         files.remove(run.path)
     except OSError:
-        if run.path.exists():  # it could not be moved, as on Windows while one of its files is open, and is still whole
+        if run.path.exists():  # the rename failed, as on Windows while a file is open, so the run is still intact
             files.write_bytes(run.path / MANIFEST, manifest)
         raise

@@ -51,7 +51,7 @@ class LearnerRecord(TypedDict):
 class Manifest(TypedDict, total=False):
     """A damaged one has no keys at all. The last evaluation's other metrics, such as `val_acc`, are here too."""
 
-    # Of every run.
+    # In every run.
     schema: int  # the version of the whole folder
     kind: RunKind
     run_id: str
@@ -75,10 +75,10 @@ class Manifest(TypedDict, total=False):
     trainkit: str
     packages: dict[str, str]
 
-    # Of a script's run that was reopened with another config: each `config`, with its `first_step`.
+    # In a script's run that was reopened with another config: each `config`, with its `first_step`.
     configs: list[dict[str, Any]]
 
-    # Of all but scripts.
+    # In all runs except scripts'.
     parameters: int
     data: DataRecord
     code_sha256: str | None
@@ -86,11 +86,11 @@ class Manifest(TypedDict, total=False):
     copies: dict[str, str]  # the hashes of the files that were copied into the run
     attempts: list[AttemptRecord]
     reproduces: str
-    step: int  # these three are of the current checkpoint, when the last attempt ended
+    step: int  # these three describe the current checkpoint, when the last attempt ended
     val_loss: float | None
     weights_sha256: str | None
 
-    # Of a federated job.
+    # In a federated job.
     job: dict[str, Any]  # the fields of the protocol's `job` object that never change
     layout: list[Any]
     hosted: bool  # whether it belongs to a coordinator

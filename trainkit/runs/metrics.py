@@ -32,7 +32,7 @@ def plain(value: Any) -> Any:
 
 
 def flat(row: Row) -> Row:
-    """A row as readers take it: a dict's entries as `name.key`, a list of one as its element, and a bool as 0 or 1."""
+    """A flattened row: a dict's entries as `name.key`, a list of one as its element, and a bool as 0 or 1."""
     metrics: Row = {}
     for name, value in row.items():
         while isinstance(value, list) and len(value) == 1:
@@ -49,7 +49,7 @@ class MetricsWriter:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._drop_torn_line()
+        self._drop_incomplete_line()
 
     def append(self, rows: Iterable[Row]) -> None:
         lines = "".join(json.dumps(plain(row), separators=(",", ":")) + "\n" for row in rows)
@@ -64,11 +64,11 @@ class MetricsWriter:
         self.append([{"step": step, "t": round(seconds, 3), "rewind": reason}])
 
     def sync(self) -> int:
-        """Put the rows on the disk, and give the file's size."""
+        """Flush the rows to disk, and return the file's size."""
         fsync(self.path)
         return self.path.stat().st_size
 
-    def _drop_torn_line(self) -> None:
+    def _drop_incomplete_line(self) -> None:
         with self.path.open("a+b") as file:
             size = end = file.seek(0, os.SEEK_END)
             while end:
@@ -82,17 +82,17 @@ class MetricsWriter:
 
 
 def read_metrics(path: Path, size: int = -1) -> list[Row]:
-    """The rows that still count, one for each step. `size` reads the file as it was when it had that many bytes."""
+    """The rows not undone by a rewind, one per step. `size` reads the file as it was when it had that many bytes."""
     try:
         with path.open("rb") as file:
-            lines = file.read(size).split(b"\n")[:-1]  # what follows the last newline is torn
+            lines = file.read(size).split(b"\n")[:-1]  # what follows the last newline is incomplete
     except FileNotFoundError:
         return []
     rows: list[Row] = []
     for line in lines:
         try:
             row = json.loads(line)
-            step = row["step"] + 0  # only a number will do
+            step = row["step"] + 0  # raises unless it is a number
             while rows and rows[-1]["step"] > step:
                 rows.pop()
         except (ValueError, KeyError, TypeError):

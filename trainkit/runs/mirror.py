@@ -1,7 +1,7 @@
 """Copying a run to another place as it trains, and bringing it back.
 
-An upload sends the generations' files first and CURRENT last, so the copy always names a generation that it holds
-whole. It runs in a thread of its own, and nothing that goes wrong there reaches the training.
+An upload sends the checkpoints' files first and CURRENT last, so CURRENT always names a complete checkpoint in the
+copy. Uploads run in their own thread, and their errors never affect training.
 """
 
 import json
@@ -22,18 +22,19 @@ from trainkit.runs.remote import Remote
 from trainkit.runs.rounds import FOLDER as ROUNDS
 
 POINTER = "checkpoints/CURRENT"
-LOOK_EVERY = 0.5  # seconds
+POLL_INTERVAL = 0.5  # seconds
 FIRST_RETRY, LAST_RETRY = 1.0, 120.0  # seconds; the wait doubles from one to the other
 FINAL_TRIES = 3
 EVERY_ROUNDS = 5
-FINAL_WAIT = 1800.0  # seconds for the last upload, against an address that never answers
+FINAL_WAIT = 1800.0  # seconds for the last upload, in case the address never answers
 _REWRITTEN = (LOG, METRICS, CONFIG, STATUS, MANIFEST)  # sent every time, in this order
 
 
 class Mirror:
-    """While open, it keeps `url`/<run id> up with the run. Closing it uploads what is left.
+    """While open, it keeps `url`/<run id> in sync with the run. Closing it uploads what is left.
 
-    A job goes `in_rounds`: it is copied when nudged and at every fifth round, and those generations stay in the copy.
+    A federated job uses `in_rounds`: it is uploaded on request and every fifth round, and the copy keeps those
+    checkpoints.
     """
 
     def __init__(
@@ -42,12 +43,12 @@ class Mirror:
         self._dir, self._set_status, self._in_rounds = run_dir, set_status, in_rounds
         self._is_due = self._is_used = False
         self._remote = Remote.at(f"{url.rstrip('/')}/{run_dir.name}")
-        self._there: set[str] | None = None  # the remote's files, once it has been reached
+        self._remote_files: set[str] | None = None  # the remote's files, once it has been reached
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file when it was sent
         self._mirrored: Checkpoint | None = None
         self._error: str | None = None
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, name="trainkit-mirror", daemon=True)
+        self._thread = threading.Thread(target=self._upload_loop, name="trainkit-mirror", daemon=True)
 
     def __enter__(self) -> Self:
         self._set_status(mirror=self.status)
@@ -73,55 +74,59 @@ class Mirror:
         lag = 0 if current is None else current.step - (mirrored.step if mirrored else 0)
         return {"url": self._remote.url, "step": mirrored and mirrored.step, "lag_steps": lag, "error": self._error}
 
-    def nudge(self) -> None:
+    def request_upload(self) -> None:
         self._is_due = self._is_used = True
 
     def saved(self, checkpoint: Checkpoint) -> None:
         self._is_used = True
         if self.lacks(checkpoint):
-            self.nudge()
+            self.request_upload()
 
     def lacks(self, checkpoint: Checkpoint) -> bool:
-        """Whether a job's generation belongs in the copy's history, and is not there yet."""
+        """Whether a job's checkpoint belongs in the copy's history, and is not there yet."""
         is_kept = checkpoint.step % EVERY_ROUNDS == 0
-        return is_kept and f"checkpoints/{checkpoint.name}/{RECEIPT}" not in (self._there or ())
+        return is_kept and f"checkpoints/{checkpoint.name}/{RECEIPT}" not in (self._remote_files or ())
 
-    def disown(self) -> None:
-        """Take the mark off the copy of a job that is deleted, so that no start restores it. Its files stay."""
+    def mark_deleted(self) -> None:
+        """Remove mirror.json from a deleted job's copy, so that no coordinator restores it. The other files stay."""
         try:
             self._remote.send({}, [MIRROR_MARK], f"{self._dir.name} was deleted")
         except Exception as error:  # every storage library has errors of its own
             say(
-                f"Cannot reach {self._remote.url} ({explain(error)}). Delete its {MIRROR_MARK}, or the job will return."
+                f"Cannot reach {self._remote.url} ({explain(error)}). Delete its {MIRROR_MARK}, or the next "
+                f"coordinator will restore the job."
             )
 
     def _is_behind(self) -> bool:
         if self._in_rounds:
             is_due, self._is_due = self._is_due, False
             return is_due or self._error is not None
-        return self._there is None or RunFolder(self._dir).store.current() != self._mirrored
+        return self._remote_files is None or RunFolder(self._dir).store.current() != self._mirrored
 
-    def _keep_up(self) -> None:
+    def _upload_loop(self) -> None:
         wait, backoff = 0.0, FIRST_RETRY
         while not self._ending.wait(wait):
-            wait = LOOK_EVERY
+            wait = POLL_INTERVAL
             if self._is_behind():
-                sent = self._try()
+                sent = self._try_upload()
                 wait = max(wait, self._remote.min_interval if self._mirrored else 0) if sent else backoff
                 backoff = FIRST_RETRY if sent else min(2 * backoff, LAST_RETRY)
         for number in range(FINAL_TRIES if self._is_used or not self._in_rounds else 0):
             time.sleep(FIRST_RETRY * number)
-            if self._try():
+            if self._try_upload():
                 return
 
-    def _try(self) -> bool:
+    def _try_upload(self) -> bool:
         staging = files.scratch_path(self._dir / "mirror")
         try:
             self._upload(staging)
         except Exception as error:  # every storage library has errors of its own
             if self._error is None:
-                say(f"Cannot copy to {self._remote.url} ({explain(error)}). Training goes on, and so do the tries.")
-            self._error, self._there = explain(error).rstrip("."), None
+                say(
+                    f"Cannot copy to {self._remote.url} ({explain(error)}). Training continues, and the upload will "
+                    f"be retried."
+                )
+            self._error, self._remote_files = explain(error).rstrip("."), None
             return False
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -129,9 +134,9 @@ class Mirror:
         return True
 
     def _upload(self, staging: Path) -> None:
-        if self._there is None:
+        if self._remote_files is None:
             self._remote.prepare()
-            self._there = set(self._remote.names())
+            self._remote_files = set(self._remote.names())
         store = RunFolder(self._dir).store
         current = store.current()
         if current is None and not self._ending.is_set():
@@ -146,7 +151,7 @@ class Mirror:
             except OSError:
                 if checkpoint.path.exists():
                     raise
-                return self.nudge()  # it was pruned this moment; the next look finds a newer one
+                return self.request_upload()  # it was just pruned; the next poll finds a newer one
         others = self._other_files()
         upload |= {name: self._dir / name for name, stamp in others.items() if self._sent.get(name) != stamp}
         upload |= {name: files.read_bytes(self._dir / name) for name in _REWRITTEN}
@@ -154,22 +159,22 @@ class Mirror:
         if current:
             upload[POINTER] = f"{current.name}\n".encode()
         kept = {checkpoint.name for checkpoint in store.checkpoints()} | {POINTER.partition("/")[2]}
-        stale = [name for name in self._there if name.startswith("checkpoints/") and name not in upload]
+        stale = [name for name in self._remote_files if name.startswith("checkpoints/") and name not in upload]
         stale = [name for name in stale if name.split("/")[1] not in kept | {current and current.name}]
         if self._in_rounds:
             stale = [name for name in stale if int(name.split("/")[1].partition("-step")[2] or 0) % EVERY_ROUNDS]
-            stale += [name for name in self._there if name.startswith(f"{ROUNDS}/") and name not in others]
-        stale.sort(key=lambda name: not name.endswith(RECEIPT))  # a generation with a receipt is always whole
+            stale += [name for name in self._remote_files if name.startswith(f"{ROUNDS}/") and name not in others]
+        stale.sort(key=lambda name: not name.endswith(RECEIPT))  # so a checkpoint with a receipt is complete
         self._remote.send(upload, stale, f"{self._dir.name} at step {current.step if current else 0}")
-        self._there = (self._there | upload.keys()) - set(stale)
+        self._remote_files = (self._remote_files | upload.keys()) - set(stale)
         self._sent, self._mirrored = others, current
         return None
 
     def _missing_files(self, checkpoint: Checkpoint, staging: Path) -> dict[str, Path | bytes]:
-        """A generation's files, receipt last, linked aside so that pruning cannot take them in mid-upload."""
+        """A checkpoint's files, receipt last, hard-linked into `staging` so pruning cannot delete them mid-upload."""
         prefix = f"checkpoints/{checkpoint.name}"
         receipt = (checkpoint.path / RECEIPT).read_bytes()
-        if f"{prefix}/{RECEIPT}" in (self._there or ()) and self._remote.read(f"{prefix}/{RECEIPT}") == receipt:
+        if f"{prefix}/{RECEIPT}" in (self._remote_files or ()) and self._remote.read(f"{prefix}/{RECEIPT}") == receipt:
             return {}
         held = shutil.copytree(checkpoint.path, staging / checkpoint.name, copy_function=files.link_or_copy)
         return {f"{prefix}/{name}": held / name for name in [*files.read_json(held / RECEIPT)["files"], RECEIPT]}
@@ -216,7 +221,7 @@ def _runs_among(names: list[str]) -> list[str]:
 def catch_up(run: RunFolder, url: str) -> None:
     """Bring the copy of a run that is not training up to date. The caller holds the run's lock."""
     with Mirror(run.path, url, in_rounds=run.kind == "federated") as mirror:
-        mirror.nudge()
+        mirror.request_upload()
     files.write_json(run.path / STATUS, run.status | {"mirror": mirror.status()})
 
 
@@ -270,7 +275,7 @@ def _download(remote: Remote, names: list[str], folder: Path) -> None:
     with Progress("restoring", len(wanted)) as progress:
         for name in wanted:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise TrainkitError(f"{remote.url} names {name!r}, a path that leaves the run.")
+                raise TrainkitError(f"{remote.url} names {name!r}, a path outside the run.")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             remote.download(name, folder / name)
             progress.advance(1)
@@ -278,7 +283,7 @@ def _download(remote: Remote, names: list[str], folder: Path) -> None:
 
 
 def _check(run: RunFolder, url: str) -> None:
-    """Damage to a generation is left for `resume`, which reports it and takes the one before."""
+    """Verify a downloaded run. A damaged checkpoint is left to `resume`, which falls back to the previous one."""
     manifest, damaged = run.checked_manifest(), {name: found for name, found in verify(run).items() if found}
     checkpoints = {f"checkpoints/{checkpoint.name}" for checkpoint in run.store.checkpoints()}
     if manifest.get("attempts"):

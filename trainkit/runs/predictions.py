@@ -47,7 +47,7 @@ def step_files(folder: Path) -> dict[int, Path]:
 
 
 def set_aside_after(run_dir: Path, step: int) -> None:
-    """Training has gone back to `step`. Move the later outputs to undone/, so that they do not pass for new ones."""
+    """Training has gone back to `step`. Move the later outputs to undone/, so they are not mistaken for new ones."""
     folder = run_dir / FOLDER
     undone = [path for at, path in step_files(folder).items() if at > step]
     for path in undone:
@@ -56,13 +56,13 @@ def set_aside_after(run_dir: Path, step: int) -> None:
 
 
 def check_same_items(run_dir: Path, items: Sequence[Any]) -> None:
-    """Outputs are matched to the stored items by their places, so other items would be shown with the wrong ones."""
+    """Outputs are matched to the stored items by position, so the items must be the same at every call."""
 
-    def words(item: Any) -> Any:
+    def without_media(item: Any) -> Any:
         return plain({key: item[key] for key in item if key not in _MEDIA} if isinstance(item, Mapping) else item)
 
     stored = files.read_json(run_dir / FOLDER / ITEMS).get("items")
-    if stored is not None and list(map(words, stored)) != list(map(words, items)):
+    if stored is not None and list(map(without_media, stored)) != list(map(without_media, items)):
         raise InputError("These are not the items that this run logged before. Give the same ones, in the same order.")
 
 
@@ -82,7 +82,7 @@ def _file_for(kind: str, value: Any, folder: Path) -> str:
             [end for end, type_ in MEDIA_TYPES.items() if type_.startswith(kind)],
         )
         if suffix not in known:
-            raise InputError(f"{value} is no {kind} file that a browser opens. Use one of: {', '.join(known)}.")
+            raise InputError(f"{value} is not an {kind} file that a browser can open. Use one of: {', '.join(known)}.")
         try:
             content = Path(value).read_bytes()
         except OSError as error:
@@ -136,7 +136,7 @@ def _wav(value: Any) -> tuple[bytes, str]:
 
 
 def _array(value: Any) -> "NDArray[Any]":
-    """The numbers of a tensor, an array or a list. Anything else gives an empty array."""
+    """The numbers of a tensor, an array or a list. Anything else returns an empty array."""
     import numpy as np
 
     if hasattr(value, "detach"):  # a torch tensor; NumPy has no bfloat16

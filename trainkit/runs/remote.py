@@ -63,7 +63,7 @@ class Remote:
         self._fs.get_file(f"{self._root}/{name}", str(target))
 
     def send(self, upload: Upload, delete: Sequence[str], message: str) -> None:
-        """Write the files in order, each whole or not at all, and then delete the others."""
+        """Write the files in order, each atomically, and then remove those in `delete`."""
         for name, content in upload.items():
             target = f"{self._root}/{name}"
             if self._is_local:
@@ -78,14 +78,14 @@ class Remote:
             with suppress(FileNotFoundError):
                 self._fs.rm_file(f"{self._root}/{name}")
             if self._is_local:
-                with suppress(OSError):  # until the folder's last file has gone
+                with suppress(OSError):  # fails until the folder is empty
                     Path(self._root, name).parent.rmdir()
 
 
 class HubRemote(Remote):
-    """Through fsspec every file would be a commit, and the Hub limits commits by the hour. This makes one."""
+    """One commit per upload. Through fsspec every file would be a commit, and the Hub limits commits per hour."""
 
-    min_interval = 300.0  # what huggingface_hub's own CommitScheduler takes
+    min_interval = 300.0  # the default of huggingface_hub's CommitScheduler
 
     def __init__(self, url: str) -> None:
         named = re.fullmatch(r"hf://(?:(dataset)s/)?([\w.-]+/[\w.-]+)/?(.*)", url.rstrip("/"))

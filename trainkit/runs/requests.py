@@ -13,7 +13,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.lock import is_locked
 
 FOLDER = ".requests"
-PATIENCE = 120.0  # seconds for the holder to take a request
+TIMEOUT = 120.0  # seconds for the holder to pick up a request
 
 Message = dict[str, Any]
 
@@ -25,8 +25,8 @@ def ask(run: RunFolder, request: Message) -> Message | None:
     files.make_folder(run.path / FOLDER)
     asked = run.path / FOLDER / f"{time.time_ns()}-{secrets.token_hex(4)}.request"
     taken, answered = asked.with_suffix(".taken"), asked.with_suffix(".answer")
-    files.write_json(asked, request | {"until": time.time() + PATIENCE}, durable=False)
-    deadline = time.monotonic() + PATIENCE
+    files.write_json(asked, request | {"until": time.time() + TIMEOUT}, durable=False)
+    deadline = time.monotonic() + TIMEOUT
     try:
         while not answered.exists() and is_locked(run.path):
             if time.monotonic() > deadline and asked.exists():
@@ -34,7 +34,9 @@ def ask(run: RunFolder, request: Message) -> Message | None:
             time.sleep(0.02)
         answer = files.read_json(answered)
         if not answer and taken.exists():
-            raise TrainkitError(f"The process that held {run.id} ended in the middle. `trainkit show` has its state.")
+            raise TrainkitError(
+                f"The process that held {run.id} exited while handling this. `trainkit show` has the job's state."
+            )
     finally:
         for path in (asked, taken, answered):
             path.unlink(missing_ok=True)
@@ -50,7 +52,7 @@ def are_waiting(run_dir: Path) -> bool:
 def answer_all(run_dir: Path, handle: Callable[[Message], Message]) -> None:
     for asked in sorted((run_dir / FOLDER).glob("[0-9]*.request")):
         request = files.read_json(asked)
-        with suppress(FileNotFoundError):  # it was withdrawn this moment
+        with suppress(FileNotFoundError):  # it was just withdrawn
             if request.get("until", 0) < time.time():  # its command was killed
                 asked.unlink()
                 continue

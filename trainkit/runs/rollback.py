@@ -1,4 +1,4 @@
-"""Making an earlier generation the current one."""
+"""Making an earlier checkpoint the current one."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from trainkit.runs.mirror import catch_up
 
 
 def rollback(run: RunFolder, to: str) -> dict[str, Any]:
-    """Make another generation the current one. Nothing is deleted, so a second rollback can undo it."""
+    """Make another checkpoint the current one. Nothing is deleted, so a second rollback can undo it."""
     if run.kind == "script":
         raise InputError(f"{run.id} was written by a script of your own, which chooses the checkpoint that it loads.")
     if answer := requests.ask(run, {"do": "rollback", "to": to}):
@@ -33,10 +33,10 @@ def move_back(run: RunFolder, to: str) -> dict[str, Any]:
     info, was_set_aside = target.info(), target not in store.lineage()
     rows = read_metrics(run.path / METRICS, info["metrics_bytes"])
     if target != store.current():
-        # First the state: a crash after it leaves a run that `resume` takes up, and rewinds properly.
-        state = "completed" if run.kind == "learner" else "paused"  # a learner has no end to train on to
+        # Write the state first, so that after a crash `resume` still accepts the run and rewinds its metrics.
+        state = "completed" if run.kind == "learner" else "paused"  # a learner has no final step to resume to
         manifest |= {"state": state, "error": None, "diverged": None}
-        if run.kind == "federated":  # the count voids the tickets that are out
+        if run.kind == "federated":  # a new count invalidates the tickets already issued
             manifest |= {"rollbacks": manifest.get("rollbacks", 0) + 1, "goes_on": False}
         files.write_json(run.path / MANIFEST, {**manifest, **target.result()})
         store.move_to(target)

@@ -1,6 +1,6 @@
-"""rounds/: a federated job's record of each round, and the files from which the round can be worked out again.
+"""rounds/: a federated job's record of each round, and the files from which the round can be recomputed.
 
-rounds/00012/ledger.jsonl      a line for each update that came, accepted or refused
+rounds/00012/ledger.jsonl      a line for each update received, accepted or refused
              0.safetensors     an accepted update, named by its line
              start/            the weights and the outer state that the round began with
              round.json        written when it closes, and kept for ever
@@ -66,7 +66,7 @@ class RoundFolder:
             files.fsync(self.path)
 
     def record(self) -> dict[str, Any]:
-        """{} if the round is open, or its record is not as it was written."""
+        """{} if the round is open, or its record is damaged."""
         record = files.read_json(self.path / RECORD)
         if record != sealed(record):
             return {}
@@ -74,14 +74,14 @@ class RoundFolder:
         return record
 
     def write_record(self, made: Checkpoint) -> None:
-        """The generation carries all of it, so a crash between the save and this loses nothing."""
+        """The checkpoint holds the whole record, so a crash between the save and this loses nothing."""
         info = made.info()
         result = {"generation": made.name, "weights_sha256": info["weights_sha256"], **info["figures"]}
         files.make_folder(self.path)
         files.write_json(self.path / RECORD, sealed({"schema": SCHEMA, **info["round"], "result": result}))
 
     def problems(self) -> list[str]:
-        """All that is wrong with a closed round. It reads every byte."""
+        """Every problem with a closed round. It hashes all the files."""
         if not (record := self.record()):
             return [f"{RECORD} {'has changed since it was written' if (self.path / RECORD).exists() else 'is missing'}"]
         found = {name: file_problem(self.path, name, sha256) for name, sha256 in record["files"].items()}
@@ -96,13 +96,13 @@ class RoundFolder:
 
 
 def all_rounds(run_dir: Path) -> list[RoundFolder]:
-    """With those that were set aside."""
+    """Including the rounds that a rollback undid."""
     paths = [*run_dir.glob(f"{FOLDER}/{SET_ASIDE}/[0-9]*"), *run_dir.glob(f"{FOLDER}/[0-9]*")]
     return [RoundFolder(path) for path in sorted(paths) if path.is_dir() and path.name.partition("-")[0].isdecimal()]
 
 
 def align(run_dir: Path, current: Checkpoint) -> None:
-    """Make rounds/ hold the rounds that led to `current`, and set the others aside. A crash in it harms nothing."""
+    """Make rounds/ hold the rounds that led to `current`, and move the others to set-aside/. It is crash-safe."""
     folders = all_rounds(run_dir)
     by_result = {record["result"]["generation"]: (one, record) for one in folders if (record := one.record())}
     if current.step and current.name not in by_result:
@@ -126,6 +126,6 @@ def align(run_dir: Path, current: Checkpoint) -> None:
 
 
 def _set_aside(folder: RoundFolder) -> None:
-    files.make_folder(aside := folder.path.parent / SET_ASIDE)
-    names = (aside / f"{folder.path.name}-{number}" for number in itertools.count(1))
+    files.make_folder(undone_folder := folder.path.parent / SET_ASIDE)
+    names = (undone_folder / f"{folder.path.name}-{number}" for number in itertools.count(1))
     files.rename(folder.path, next(name for name in names if not name.exists()))

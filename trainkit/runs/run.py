@@ -43,7 +43,7 @@ class RunWriter:
                 files.remove_abandoned(folder)
             self.metrics = MetricsWriter(path / METRICS)
             self._held = stack.pop_all()
-        self._before = before.seconds
+        self._earlier_seconds = before.seconds
         self._began_at = time.monotonic()
         self._status = {"step": 0} | before.status
         self._attempt = self._held.enter_context(ExitStack())
@@ -54,7 +54,7 @@ class RunWriter:
     @property
     def seconds(self) -> float:
         """Time spent, over all attempts."""
-        return self._before + (time.monotonic() - self._began_at if self._begun else 0)
+        return self._earlier_seconds + (time.monotonic() - self._began_at if self._begun else 0)
 
     def begin(self, config: dict[str, Any], entries: Manifest) -> None:
         """Start an attempt. Until this is called, closing the writer leaves the run as it was."""
@@ -88,12 +88,12 @@ class RunWriter:
         self._status.update(fields)
 
     def take_pause(self) -> bool:
-        """Whether a pause has been asked for. From the first yes on it cannot be cancelled, and status.json says so."""
+        """Whether a pause was requested. Once this returns True the pause cannot be cancelled, as status.json shows."""
         if not self._status.get("pausing") and not self._ended and (self.dir / STOP).exists():
             self.set_status(pausing=True)
             self.write_status()
             try:
-                (self.dir / STOP).unlink()  # of the writer and one who cancels, only one can
+                (self.dir / STOP).unlink()  # races with a cancel: only one unlink succeeds
             except FileNotFoundError:
                 self.set_status(pausing=False)
                 self.write_status()
@@ -108,19 +108,19 @@ class RunWriter:
         files.write_json(self.dir / MANIFEST, self.manifest)
 
     def finish(self, state: str = "completed", **extra: Any) -> None:
-        """Record how the run ended, with `extra` in the manifest, and let go of the folder."""
+        """Record how the run ended, with `extra` in the manifest, and release the folder's lock."""
         if state not in END_STATES:
             raise InputError(f"A run cannot end as {state!r}. Use one of: {', '.join(END_STATES)}.")
         if self._ended:
             return
         self._ended = True
         with self._held:
-            self.rest(state, **extra)
+            self.end_attempt(state, **extra)
 
-    def rest(self, state: str, **extra: Any) -> None:
-        """Record how the attempt ended, and keep the folder: `begin` may start another."""
+    def end_attempt(self, state: str, **extra: Any) -> None:
+        """Record how the attempt ended, but keep the lock, so that `begin` can start another."""
         with self._attempt:
-            self._before, self._begun = self.seconds, False
+            self._earlier_seconds, self._begun = self.seconds, False
             self.set_status(phase=state, seconds_left=None, pausing=False)
             peak = max(
                 self.manifest["peak_memory_bytes"], extra.pop("peak_memory_bytes", machine.peak_process_memory())
@@ -135,7 +135,7 @@ class RunWriter:
         self._heartbeat.beat()
 
     def reread(self) -> None:
-        """After the folder was changed under this writer's lock, by other code."""
+        """Reload the manifest and status after other code changed them under this writer's lock."""
         run = RunFolder(self.dir)
         self.manifest = run.checked_manifest()
         self._status.update({name: value for name, value in run.status.items() if name != "mirror"})
@@ -173,7 +173,7 @@ class Run(RunWriter):
         seed: int = 0,
         resume_id: str | None = None,
     ) -> None:
-        root = runs_root(None if root == "experiments/runs" else root)  # the default gives way to TRAINKIT_RUNS
+        root = runs_root(None if root == "experiments/runs" else root)  # TRAINKIT_RUNS overrides the default
         self.config = dict(config)
         if resume_id is None:
             path = create_run(root, name, seed, plain(config), {}, {})
@@ -226,7 +226,7 @@ class Run(RunWriter):
     def stop_requested(self) -> bool:
         """Whether `trainkit pause` or a signal has asked the loop to save and exit.
 
-        Signals are caught from the first look on, so a loop that never asks keeps its usual Ctrl-C.
+        Signals are caught only once this has been read, so a loop that never reads it keeps its usual Ctrl-C.
         """
         if self._signals is None and not self._ended:
             self._signals = self.hold(StopSignals())

@@ -1,13 +1,13 @@
-"""The checkpoint store: numbered generations, and a file CURRENT that names one.
+"""The checkpoint store: numbered checkpoints, and a file CURRENT that names one.
 
 It handles files and hashes; its callers serialise the tensors. A save goes:
 
-1. write CURRENT.next, which names the coming generation
-2. write the generation under a hidden name, sync it, and rename it into view
+1. write CURRENT.next, which names the new checkpoint
+2. write the checkpoint under a hidden name, sync it, and rename it into view
 3. rename CURRENT.next to CURRENT
 
-A crash before the rename in step 2 leaves scraps, and one after it leaves a whole generation that CURRENT.next
-names. `recover` clears the first and finishes the second. At no moment does CURRENT name anything unfinished.
+A crash before the rename in step 2 leaves scratch files, which `recover` deletes. A crash after it leaves a complete
+checkpoint named by CURRENT.next, and `recover` finishes that save. CURRENT never names an incomplete checkpoint.
 """
 
 from collections.abc import Callable
@@ -28,15 +28,15 @@ class Store:
         self.path, self.binding = path, binding
         self._pointer, self._next = path / "CURRENT", path / "CURRENT.next"
 
-    # Reading. It takes no lock, so a generation may be pruned at any moment.
+    # Reading. It takes no lock, so a checkpoint may be pruned at any moment.
 
     def checkpoints(self) -> list[Checkpoint]:
-        """All of them, oldest first, with those that a rollback set aside."""
+        """All checkpoints, oldest first, including those that a rollback undid."""
         found = map(Checkpoint.at, self.path.iterdir()) if self.path.is_dir() else []
         return sorted(checkpoint for checkpoint in found if checkpoint)
 
     def current(self) -> Checkpoint | None:
-        """The generation that CURRENT names; None if there is none yet, or if the pointer is damaged."""
+        """The checkpoint that CURRENT names; None if there is none yet, or if the pointer is damaged."""
         return self._named_in(self._pointer)
 
     def pointer_is_damaged(self) -> bool:
@@ -45,7 +45,7 @@ class Store:
         return not self._next.exists() and bool(self.checkpoints()) and not self._pointer.exists()
 
     def lineage(self) -> list[Checkpoint]:
-        """The current generation and its ancestors that are still kept, newest first."""
+        """The current checkpoint and its ancestors that are still kept, newest first."""
         existing = self.checkpoints()
         tip = self.current() or (existing[-1] if existing else None)
         if tip is None:
@@ -55,39 +55,39 @@ class Store:
         return [tip, *(other for other in older if not isinstance(ancestors, list) or other.name in ancestors)]
 
     def best(self) -> Checkpoint | None:
-        """The generation of the current line with the lowest score; of equals, the earliest."""
+        """The checkpoint in the current lineage with the lowest score. The earliest wins a tie."""
         scores = [(checkpoint.info().get("score"), checkpoint) for checkpoint in self.lineage()]
         scored = [(score, checkpoint) for score, checkpoint in scores if isinstance(score, float)]
         return min(scored)[1] if scored else None
 
     def find(self, which: str | int) -> Checkpoint:
-        """Look up "current", "best", a step of the current line, or any generation by its name."""
-        which, line = str(which), self.lineage()
-        if not line:
+        """Look up "current", "best", a step of the current lineage, or any checkpoint by its name."""
+        which, lineage = str(which), self.lineage()
+        if not lineage:
             raise InputError(f"{self.path.parent.name} has no checkpoint yet.")
         if which == "current":
             if self.pointer_is_damaged():
-                say(f"{self._pointer} is missing or damaged. Taking the newest generation, {line[0].name}.")
-            return line[0]
+                say(f"{self._pointer} is missing or damaged. Using the newest checkpoint, {lineage[0].name}.")
+            return lineage[0]
         if which == "best":
             if best := self.best():
                 return best
             raise InputError(
-                f"{self.path.parent.name} has no best checkpoint: none was scored on a fixed validation set. "
+                f"{self.path.parent.name} has no best checkpoint: none was evaluated on a fixed validation set. "
                 "Give current, or a step."
             )
-        at_step = [checkpoint for checkpoint in line if which.isdecimal() and checkpoint.step == int(which)]
+        at_step = [checkpoint for checkpoint in lineage if which.isdecimal() and checkpoint.step == int(which)]
         if found := at_step or [checkpoint for checkpoint in self.checkpoints() if checkpoint.name == which]:
             return found[0]
-        steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in line})))
-        aside = ", ".join(checkpoint.name for checkpoint in self.checkpoints() if checkpoint not in line)
+        steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in lineage})))
+        undone = ", ".join(checkpoint.name for checkpoint in self.checkpoints() if checkpoint not in lineage)
         raise InputError(
             f"{self.path.parent.name} has no checkpoint {which}. Give current, best, or a kept step: {steps}."
-            + (f" These were set aside, and go by name: {aside}." if aside else "")
+            + (f" A rollback set these aside; give them by name: {undone}." if undone else "")
         )
 
     def read(self, which: str | int, load: Callable[[Checkpoint], T]) -> T:
-        """Check a generation and `load` it. If a live run prunes it meanwhile, look again."""
+        """Check a checkpoint and `load` it. If a live run prunes it meanwhile, look again."""
         while True:
             checkpoint = self.find(which)
             try:
@@ -102,9 +102,9 @@ class Store:
     def save(
         self, step: int, write: Callable[[Path], None], info: dict[str, Any], dataset_revision: str, reviewed: int = 0
     ) -> Checkpoint:
-        """Make a new current generation from the files that `write` puts into the folder it is given."""
+        """Make a new current checkpoint from the files that `write` puts into the folder it is given."""
         if self.binding is None:
-            raise AssertionError("a store that saves must know what its generations are bound to")
+            raise AssertionError("a store that saves must know the binding of its checkpoints")
         files.make_folder(self.path)
         ancestors = [checkpoint.name for checkpoint in self.lineage()] if self.current() else []
         numbers = (path.name.partition("-")[0] for path in self.path.iterdir())  # the damaged ones count too
@@ -125,7 +125,7 @@ class Store:
         return checkpoint
 
     def prune(self, keep: int | Literal["all"], spares: Callable[[Checkpoint], bool] = lambda _: False) -> None:
-        """Keep the newest of the current line, and its best. What a rollback set aside is never touched."""
+        """Keep the newest `keep` checkpoints of the lineage, and its best. Those that a rollback undid always stay."""
         if keep != "all" and (old := self.lineage()[keep:]):
             best = self.best()
             for checkpoint in old:
@@ -150,32 +150,32 @@ class Store:
         self._next.unlink(missing_ok=True)
 
     def _newest_intact(self) -> Checkpoint | None:
-        """Where to resume: the first generation of the line that passes its checks. None if nothing was ever saved."""
+        """Where to resume: the newest checkpoint of the lineage that is intact. None if nothing was ever saved."""
         if self.pointer_is_damaged():
-            say(f"{self._pointer} is missing or damaged. Looking for the newest sound generation.")
-        line = self.lineage()
-        for checkpoint in line:
+            say(f"{self._pointer} is missing or damaged. Looking for the newest intact checkpoint.")
+        lineage = self.lineage()
+        for checkpoint in lineage:
             if not (problems := checkpoint.problems(self.binding)):
                 return checkpoint
             say(f"The checkpoint {checkpoint.name} is damaged: {'; '.join(problems)}.")
-        if line:
+        if lineage:
             raise TrainkitError(
-                f"No checkpoint in {self.path} is sound. Restore one from a copy, "
+                f"No checkpoint in {self.path} is intact. Restore one from a copy, "
                 f"or train again with: trainkit run {self.path.parent / 'config.yaml'}"
             )
         return None
 
-    def _fall_back_to(self, sound: Checkpoint) -> None:
-        """Make `_newest_intact` the current generation. The damaged ones after it are renamed, and not deleted."""
-        damaged = [checkpoint for checkpoint in self.lineage() if checkpoint.sequence > sound.sequence]
-        if sound != self.current():
-            self.move_to(sound)
+    def _fall_back_to(self, intact: Checkpoint) -> None:
+        """Make `intact` the current checkpoint. The damaged ones after it are renamed, not deleted."""
+        damaged = [checkpoint for checkpoint in self.lineage() if checkpoint.sequence > intact.sequence]
+        if intact != self.current():
+            self.move_to(intact)
         for checkpoint in damaged:
             files.rename(checkpoint.path, checkpoint.path.with_suffix(".damaged"))
-            say(f"Going back to {sound.name}. The damaged one is kept as {checkpoint.name}.damaged.")
+            say(f"Going back to {intact.name}. The damaged one is kept as {checkpoint.name}.damaged.")
 
     def _named_in(self, pointer: Path) -> Checkpoint | None:
-        """A live run may move the pointer on, and prune what it named, between the two looks."""
+        """A live run may advance the pointer and prune its checkpoint between our two reads, so retry on a change."""
         missed = None
         with suppress(FileNotFoundError):
             while (name := files.read_bytes(pointer).decode(errors="replace").strip()) != missed:

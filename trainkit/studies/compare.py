@@ -1,4 +1,4 @@
-"""Comparing runs: seeds grouped, groups ranked, and a word on which differences can be believed."""
+"""Comparing runs: seeds grouped, groups ranked, and their differences tested for significance."""
 
 import itertools
 import json
@@ -16,16 +16,15 @@ from trainkit.runs.folder import RunFolder
 
 Curve = list[tuple[int, float]]
 
-# Keys that say nothing of the experiment. Where data lies does not either, as long as it is the same data.
-_UNSHOWN = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.test_path", "data.test_labels"}
-_UNSHOWN |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
-_PLACES = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
-_OF_TRAINING = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
+# Keys that do not affect the result. Data paths do not either, as long as the data is the same.
+_HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.test_path", "data.test_labels"}
+_HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
+_DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
+_TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
 _HIGHER_IS_BETTER = ("acc", "accuracy", "f1", "auc", "precision", "recall", "score", "r2")
 
-# Student's t at 95%, two-sided, for 1 to 20 degrees of freedom. Beyond that the last is used, which errs toward noise.
-_T_95 = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]
-_T_95 += [2.201, 2.179, 2.160, 2.145, 2.131, 2.120, 2.110, 2.101, 2.093, 2.086]
+SIGNIFICANCE = 0.05  # a difference is significant if its p-value is below this
+MAX_DEGREES_OF_FREEDOM = 20
 
 CURVE_SEEDS = 10  # runs of a group whose curves are read
 
@@ -38,16 +37,17 @@ class Group:
     runs: list[RunFolder]  # oldest first
     metric: str
     verdict: str = ""
+    p_value: float | None = None  # against the best group, if the two could be tested
 
     @cached_property
     def counted(self) -> dict[Any, RunFolder]:
-        """For each seed its newest finished run. A repeat of a seed is no new evidence."""
-        finished = [run for run in self.runs if run.state == "completed" and figure(run, self.metric) is not None]
+        """For each seed its newest finished run. Repeating a seed does not add an independent sample."""
+        finished = [run for run in self.runs if run.state == "completed" and final_metric(run, self.metric) is not None]
         return {run.manifest.get("seed"): run for run in finished}
 
     @cached_property
     def values(self) -> list[float]:
-        return [value for run in self.counted.values() if (value := figure(run, self.metric)) is not None]
+        return [value for run in self.counted.values() if (value := final_metric(run, self.metric)) is not None]
 
     @property
     def mean(self) -> float | None:
@@ -89,12 +89,12 @@ class Group:
                 "run_dir": run.path,
                 "seed": run.manifest.get("seed"),
                 "state": run.state,
-                self.metric: figure(run, self.metric),
+                self.metric: final_metric(run, self.metric),
             }
             for run in self.runs
         ]
-        figures = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
-        return {"settings": self.settings, **figures, "verdict": self.verdict, "runs": runs}
+        summary = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
+        return {"settings": self.settings, **summary, "verdict": self.verdict, "runs": runs}
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Comparison:
 
 
 def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
-    if any(run.state == "completed" for run in runs) and all(figure(run, metric) is None for run in runs):
+    if any(run.state == "completed" for run in runs) and all(final_metric(run, metric) is None for run in runs):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
         raise InputError(
             f"None of these runs has {metric}.{suggestion(metric, known)} "
@@ -122,7 +122,7 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
         )
     origins = [_origin(run) for run in runs]
     varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins}) > 1]
-    configs = [_settings(run, with_places="data" in varying) for run in runs]
+    configs = [_settings(run, with_data_paths="data" in varying) for run in runs]
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
     members: dict[str, Group] = {}
     for run, config, origin in zip(runs, configs, origins, strict=True):
@@ -136,24 +136,34 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
     sign = -1 if metric.rpartition("_")[2] in _HIGHER_IS_BETTER else 1
     groups.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
     for group in groups:
-        group.verdict = _verdict(group, groups[0])
+        group.verdict, group.p_value = _verdict(group, groups[0])
     return Comparison(metric, keys, groups, _warnings(varying, metric))
 
 
-def figure(run: RunFolder, metric: str) -> float | None:
-    """At the run's end. A script's figures are those that it gave to `finish`, or else those that it last logged."""
+def final_metric(run: RunFolder, metric: str) -> float | None:
+    """The metric at the run's end. For a script, that is the value passed to `finish`, or else the last one logged."""
     value = run.manifest.get(metric, run.status.get(metric))
     return float(value) if isinstance(value, int | float) else None
 
 
-def is_within_noise(first: list[float], second: list[float]) -> bool:
-    """Welch's t-test at 95%: whether seeds alone could well have made the difference between the means."""
+def welch_p_value(first: list[float], second: list[float]) -> float:
+    """The two-sided p-value of Welch's t-test. The degrees of freedom are rounded down and capped, which raises p."""
     errors = [statistics.variance(values) / len(values) for values in (first, second)]
     difference = abs(statistics.fmean(first) - statistics.fmean(second))
     if not sum(errors):
-        return not difference
-    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(first) - 1) + errors[1] ** 2 / (len(second) - 1))
-    return difference < _T_95[min(int(freedom + 1e-9), len(_T_95)) - 1] * math.sqrt(sum(errors))
+        return 0.0 if difference else 1.0
+    exact = sum(errors) ** 2 / (errors[0] ** 2 / (len(first) - 1) + errors[1] ** 2 / (len(second) - 1))
+    freedom = min(int(exact + 1e-9), MAX_DEGREES_OF_FREEDOM)
+    # With t = sqrt(freedom) * tan(angle), Student's density is proportional to cos(angle) ** (freedom - 1).
+    angle = math.atan(difference / math.sqrt(sum(errors) * freedom))
+    return max(0.0, 1 - _cosine_integral(freedom - 1, angle) / _cosine_integral(freedom - 1, math.pi / 2))
+
+
+def _cosine_integral(power: int, end: float) -> float:
+    """The integral of cos(x) ** power from 0 to `end`, by the reduction formula."""
+    if power < 2:
+        return math.sin(end) if power else end
+    return (math.cos(end) ** (power - 1) * math.sin(end) + (power - 1) * _cosine_integral(power - 2, end)) / power
 
 
 def shown(value: Any) -> str:
@@ -174,23 +184,23 @@ def mean_curve(curves: list[Curve]) -> list[tuple[int, float, float, float]]:
     ]
 
 
-def _settings(run: RunFolder, with_places: bool) -> dict[str, Any]:
-    hidden = _UNSHOWN if with_places else _UNSHOWN | _PLACES
+def _settings(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
+    hidden = _HIDDEN_KEYS if with_data_paths else _HIDDEN_KEYS | _DATA_PATH_KEYS
     own = {"learner": run.id} if run.kind == "learner" else {}  # each has learnt from samples of its own
     return own | {
-        key: value for key, value in (flatten(run.config) | _changed_on_the_way(run)).items() if key not in hidden
+        key: value for key, value in (flatten(run.config) | _changed_by_resume(run)).items() if key not in hidden
     }
 
 
-def _changed_on_the_way(run: RunFolder) -> dict[str, str]:
-    """The keys that a resume changed, each with all its values. Such a run is no seed of its last config."""
+def _changed_by_resume(run: RunFolder) -> dict[str, str]:
+    """The keys that a resume changed, each with all its values. Such a run is grouped apart from its last config."""
     configs: Sequence[Mapping[str, Any]] = run.manifest.get("configs", [])
     if len(run.manifest.get("attempts", [])) > 1 and (current := run.store.current()):
         configs = run.attempts_behind(current)
     found: dict[str, str] = {}
     for before, after in itertools.pairwise(configs):
         for key, (old, new) in changes(before["config"], after["config"]).items():
-            if run.kind == "script" or key.startswith(_OF_TRAINING):
+            if run.kind == "script" or key.startswith(_TRAINING_KEYS):
                 found[key] = f"{found.get(key, shown(old))}, {shown(new)} from {after['first_step']}"
     return found
 
@@ -200,7 +210,7 @@ def _varies(configs: list[dict[str, Any]], key: str) -> bool:
 
 
 def _origin(run: RunFolder) -> dict[str, str]:
-    """Hashes of what a figure rests on, beside the config."""
+    """Hashes of what a metric depends on besides the config: data, tokenizer and code."""
     manifest, data = run.manifest, run.config.get("data")
     record = manifest.get("data", {})
     sources = [source["sha256"] for source in record.get("sources", {}).values()]
@@ -213,28 +223,30 @@ def _origin(run: RunFolder) -> dict[str, str]:
     }
 
 
-def _verdict(group: Group, best: Group) -> str:
+def _verdict(group: Group, best: Group) -> tuple[str, float | None]:
+    """The verdict as JSON and CSV have it, and the p-value if there was a test."""
     if not group.values:
-        return "no result"
+        return "no result", None
     if group is best:
-        return "best"
+        return "best", None
     ours, theirs = _origin(group.runs[0]), _origin(best.runs[0])
     if ours["data"] != theirs["data"] or (
         ours["tokenizer"] != theirs["tokenizer"] and group.metric != "val_bits_per_byte"
     ):
-        return "not comparable"
+        return "not comparable", None
     if len(group.values) < 2 or len(best.values) < 2:
-        return "too few seeds to tell"
-    return "within noise" if is_within_noise(group.values, best.values) else "worse"
+        return "too few seeds to tell", None
+    p_value = welch_p_value(group.values, best.values)
+    return "worse" if p_value < SIGNIFICANCE else "within noise", p_value
 
 
 def _warnings(varying: list[str], metric: str) -> list[str]:
     warnings = []
     if "data" in varying:
-        warnings.append("These runs were scored on different data, so their figures are not comparable.")
+        warnings.append("These runs were evaluated on different data, so their metrics are not comparable.")
     elif "tokenizer" in varying and metric != "val_bits_per_byte":
         warnings.append(
-            "The tokenizers differ, so losses for each token are not comparable. Use --metric val_bits_per_byte."
+            "The tokenizers differ, so per-token losses are not comparable. Use --metric val_bits_per_byte."
         )
     if "code" in varying:
         warnings.append(

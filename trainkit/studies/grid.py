@@ -1,4 +1,4 @@
-"""A sweep's grid: from `KEY=A,B` arguments to one list of overrides for each point."""
+"""A sweep's grid: from `KEY=A,B` arguments to one list of overrides for each trial."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trainkit.base.errors import InputError
 
-MAX_POINTS = 10_000
+MAX_TRIALS = 10_000
 
 
 def axes(arguments: Sequence[str]) -> dict[str, list[str]]:
@@ -20,8 +20,8 @@ def axes(arguments: Sequence[str]) -> dict[str, list[str]]:
         found[key] = _values(text)
         if len(found[key]) > 1 and "" in found[key]:
             raise InputError(f"{argument!r} has an empty value. Write null for a key's default.")
-    if math.prod(map(len, found.values())) > MAX_POINTS:
-        raise InputError(f"The grid has more than {MAX_POINTS:,} points. Sweep fewer keys at a time.")
+    if math.prod(map(len, found.values())) > MAX_TRIALS:
+        raise InputError(f"The grid has more than {MAX_TRIALS:,} trials. Sweep fewer keys at a time.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""A comparison as rows, as a picture, or as one self-contained page."""
+"""A comparison as rows, as an image, or as one self-contained page."""
 
 import html
 import io
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from trainkit.base import files
 from trainkit.base.errors import InputError
-from trainkit.studies.compare import Comparison, mean_curve, shown
+from trainkit.studies.compare import Comparison, Group, mean_curve, shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".svg", ".pdf", ".html")
-MOST = 10  # groups drawn
+MAX_GROUPS = 10  # groups drawn
 MAX_POINTS = 400  # of one curve
 
 _PAGE = """<!doctype html>
@@ -50,12 +50,20 @@ def rows(comparison: Comparison) -> list[list[str]]:
     table = [["#", *keys, comparison.metric, "std", "seeds", "verdict"]]
     for rank, group in enumerate(comparison.groups, start=1):
         settings = [shown(group.settings[key]) for key in comparison.keys] or [group.label]
-        figures = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
+        numbers = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
         left_out = ", ".join(f"{count} {state}" for state, count in Counter(group.left_out).items())
-        table.append(
-            [str(rank), *settings, *figures, str(len(group.values)), group.verdict + f" ({left_out})" * bool(left_out)]
-        )
+        verdict = _verdict_text(group, comparison.groups[0]) + (f" ({left_out})" if left_out else "")
+        table.append([str(rank), *settings, *numbers, str(len(group.values)), verdict])
     return table
+
+
+def _verdict_text(group: Group, best: Group) -> str:
+    if group.p_value is None:
+        return group.verdict
+    p_value = "p < 0.001" if group.p_value < 0.001 else f"p = {group.p_value:.2g}"
+    if group.verdict == "worse":
+        return f"worse ({p_value})"
+    return f"not significant with {min(len(group.values), len(best.values))} seeds ({p_value})"
 
 
 def check_plot_path(path: Path) -> None:
@@ -86,7 +94,7 @@ def _figure(comparison: Comparison, metrics: list[str]) -> "Figure":
     import numpy as np
     from matplotlib.figure import Figure
 
-    groups = comparison.groups[:MOST]
+    groups = comparison.groups[:MAX_GROUPS]
     figure = Figure(figsize=(5.2 * len(metrics), 3.8 + 0.2 * len(groups)), dpi=150, layout="constrained")
     panels = figure.subplots(1, len(metrics), squeeze=False)[0]
     for axes, metric in zip(panels, metrics, strict=True):
@@ -96,7 +104,12 @@ def _figure(comparison: Comparison, metrics: list[str]) -> "Figure":
                 curve = np.array([part.mean(axis=0) for part in np.array_split(curve, MAX_POINTS)])
             label = f"{rank}. {group.label}"[:70].replace("$", r"\$")
             [line] = axes.plot(
-                curve[:, 0], curve[:, 1], label=label, linewidth=1.4, marker="o" * (len(curve) < 30), markersize=3
+                curve[:, 0],
+                curve[:, 1],
+                label=label,
+                linewidth=1.4,
+                marker="o" if len(curve) < 30 else "",
+                markersize=3,
             )
             axes.fill_between(curve[:, 0], curve[:, 2], curve[:, 3], color=line.get_color(), alpha=0.15, linewidth=0)
         axes.set(xlabel="step", ylabel="training loss" if metric == "loss" else metric)
@@ -110,5 +123,5 @@ def _figure(comparison: Comparison, metrics: list[str]) -> "Figure":
 
 
 def _rendered(figure: "Figure", kind: str) -> bytes:
-    figure.savefig(picture := io.BytesIO(), format=kind)
-    return picture.getvalue()
+    figure.savefig(image := io.BytesIO(), format=kind)
+    return image.getvalue()

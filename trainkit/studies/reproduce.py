@@ -27,7 +27,7 @@ from trainkit.runs.manifest import AttemptRecord
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of steps that were trained under one config and on one number of ranks."""
+    """A range of steps that were trained under one config and on one number of ranks."""
 
     config: Config
     ranks: int
@@ -37,15 +37,15 @@ class Segment:
 def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
     """The replay is a run of its own beside the original. It is deleted if it is identical, and otherwise kept."""
     if run.kind == "learner":
-        raise InputError(f"{run.id} learnt from samples as they came, which cannot be done again from its config.")
+        raise InputError(f"{run.id} learnt from samples as they came, so it cannot be reproduced from its config.")
     checkpoint = run.store.find("current")
     checkpoint.check(run.store.binding)
     config_for(run, overrides)
     attempts = run.attempts_behind(checkpoint)
     if any(attempt.get("hosted") for attempt in attempts):
         raise InputError(
-            f"Volunteers trained {run.id} on their own machines, which cannot be done again here. "
-            "`trainkit aggregate --round N` works a round out again from the updates that they sent."
+            f"Volunteers trained {run.id} on their own machines, so it cannot be reproduced here. "
+            "`trainkit aggregate --round N` recomputes a round from the updates that they sent."
         )
     result = _replay(run, _segments(run, attempts, checkpoint.step, overrides))
     replay, expected = RunFolder(result.run_dir), checkpoint.result()
@@ -69,14 +69,14 @@ def reproduce(run: RunFolder, overrides: Overrides = ()) -> dict[str, Any]:
 
 
 def _segments(run: RunFolder, attempts: list[AttemptRecord], last_step: int, overrides: Overrides) -> list[Segment]:
-    """Attempts that changed nothing are joined, so the replay of a run that was only interrupted is unbroken."""
+    """Attempts with the same settings are merged, so a run that was only interrupted is replayed in one go."""
     segments: list[Segment] = []
     for attempt, end in zip(attempts, [*(later["first_step"] for later in attempts[1:]), last_step], strict=True):
         if end == attempt["first_step"]:
             continue
         as_it_ran = {
-            "name": f"reproduction-{run.config['name'][:180]}",  # so that a prefix of the run's id stays its own
-            "device": attempt["device"] if _is_here(attempt["device"]) else "auto",
+            "name": f"reproduction-{run.config['name'][:180]}",  # so a prefix of the original's id stays unique
+            "device": attempt["device"] if _is_available(attempt["device"]) else "auto",
             "mirror": None,
             "train": attempt["config"]["train"] | {"threads": attempt["threads"], "precision": attempt["precision"]},
             **{key: run.config[key] for key in ["data"] if key in run.config},  # where it was last seen
@@ -90,7 +90,7 @@ def _segments(run: RunFolder, attempts: list[AttemptRecord], last_step: int, ove
     return segments
 
 
-def _is_here(device: str) -> bool:
+def _is_available(device: str) -> bool:
     with suppress(InputError):
         return bool(pick_device(device))
     return False
@@ -128,7 +128,7 @@ def _inputs(run: RunFolder, config: Config) -> Inputs:
 
 
 def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:
-    """The first step whose logged figures differ, or whose saved weights do: rounding can hide in the figures."""
+    """The first step whose logged metrics or saved weights differ. Tiny differences may show only in the weights."""
     again = {row["step"]: row for row in replay.metrics()}
     logged = (row for row in run.metrics() if "loss" in row and row["step"] <= last_step)
     steps = [
@@ -159,7 +159,7 @@ def _what_changed(run: RunFolder, attempts: list[AttemptRecord], replay: RunFold
         "threads": differences(attempts[-1], last, ["threads"]),
     }
     if last["device"] == "mps":
-        found["device"].append("an Apple GPU adds in a varying order; a run with device=cpu repeats exactly")
+        found["device"].append("an Apple GPU sums in a nondeterministic order; a run with device=cpu repeats exactly")
     if old["code_diff_sha256"] != new["code_diff_sha256"]:
         found["code"].append(f"the uncommitted changes differ; each run's are in its {DIFF}")
     return {kind: lines for kind, lines in found.items() if lines}

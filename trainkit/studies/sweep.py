@@ -1,6 +1,6 @@
 """Running a grid of experiments, each as an ordinary run in a process of its own.
 
-A sweep keeps no state. It knows a point's run by what it is: the same config, data and code.
+A sweep keeps no state. It recognises a trial's run by its config, data and code.
 """
 
 import json
@@ -44,11 +44,11 @@ class _Job:
     slot: int
     process: subprocess.Popen[bytes]
     output: IO[bytes]
-    others: set[Path]  # what the runs folder held before it, its own run aside
+    others: set[Path]  # the runs that existed before it started, except its own
 
 
 def plan(config: Path, arguments: Sequence[str], root: Path) -> list[Trial]:
-    """Check every point as `run` would, data and model included, before any of them starts."""
+    """Check every trial as `run` would, data and model included, before any of them starts."""
     axes, checked = grid.axes(arguments), []
     for values in grid.trials(axes):  # the quick checks first, for all of them
         varied = {key: value for key, value in values.items() if len(axes[key]) > 1}
@@ -83,12 +83,12 @@ def plan(config: Path, arguments: Sequence[str], root: Path) -> list[Trial]:
 
 
 def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
-    """Bring every point to its end, `jobs` at a time. Gives the signal that cut the sweep short, or 0."""
+    """Run every trial to its end, `jobs` at a time. Returns the signal that stopped the sweep, or 0."""
     _find_runs(trials, list_runs(root))
-    waiting = [trial for trial in trials if not is_settled(trial)]
+    waiting = [trial for trial in trials if not is_finished(trial)]
     jobs, running = min(jobs, len(waiting)), list[_Job]()
-    console.say(f"{units.plural(len(trials), 'point')}, {len(trials) - len(waiting):,} already done")
-    with StopSignals() as signals, console.Progress("points", len(trials), len(trials) - len(waiting)) as progress:
+    console.say(f"{units.plural(len(trials), 'trial')}, {len(trials) - len(waiting):,} already done")
+    with StopSignals() as signals, console.Progress("trials", len(trials), len(trials) - len(waiting)) as progress:
         while running or (waiting and not signals.received):
             for job in running if signals.received else ():
                 _ask_to_pause(job)
@@ -97,7 +97,7 @@ def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
                 _collect(job, root)
                 progress.advance(1)
                 console.say(f"[{progress.done}/{len(trials)}] {job.trial.label}: {outcome(job.trial)}")
-            # A run that another process still holds, such as a killed sweep's that is saving, waits its turn.
+            # A run that another process still holds, such as a killed sweep's trial that is still saving, has to wait.
             ready = (trial for trial in waiting if not (trial.run and RunFolder(trial.run.path).state == "running"))
             if len(running) < jobs and not signals.received and (trial := next(ready, None)):
                 waiting.remove(trial)
@@ -108,8 +108,8 @@ def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
         return signals.received
 
 
-def is_settled(trial: Trial) -> bool:
-    """A run that diverged would only do so again."""
+def is_finished(trial: Trial) -> bool:
+    """Completed or diverged. A run that diverged would only do so again."""
     return trial.run is not None and (trial.run.state == "completed" or bool(trial.run.manifest.get("diverged")))
 
 
@@ -133,7 +133,7 @@ def _identity(config: dict[str, Any], data_revision: str, code_sha256: str | Non
 
 def _find_runs(trials: list[Trial], candidates: list[RunFolder]) -> None:
     runs = [run for run in candidates if run.can_resume]
-    runs.sort(key=lambda run: run.manifest["state"] == "completed")  # of equals the last wins: finished, then newest
+    runs.sort(key=lambda run: run.manifest["state"] == "completed")  # the last match wins: completed, then newest
     found = {_identity(run.config, run.manifest["data"]["revision"], run.manifest["code_sha256"]): run for run in runs}
     for trial in trials:
         trial.run = found.get(trial.identity)
@@ -146,7 +146,7 @@ def _launch(trial: Trial, slot: int, jobs: int, root: Path) -> _Job:
     gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in os.environ else numbers
     share = device_share(slot, jobs, gpus if trial.on_gpu else [], torch.get_num_threads())
     if trial.run and (attempts := trial.run.manifest["attempts"]):
-        share["OMP_NUM_THREADS"] = str(attempts[-1]["threads"])  # or it would not end as an unbroken run does
+        share["OMP_NUM_THREADS"] = str(attempts[-1]["threads"])  # exact resume needs the same thread count
     work = {"run": trial.run and str(trial.run.path), "config": trial.config, "root": str(root)}
     output = TemporaryFile()  # noqa: SIM115 (closed by _collect)
     command = [sys.executable, "-m", "trainkit.studies.trial", json.dumps(work)]
@@ -168,7 +168,7 @@ def _collect(job: _Job, root: Path) -> None:
     with job.output:
         job.output.seek(0)
         printed = job.output.read().decode(errors="replace").strip()
-    if job.process.returncode and not was_asked and not is_settled(job.trial):
+    if job.process.returncode and not was_asked and not is_finished(job.trial):
         killed = job.process.returncode < 0 or not printed
         job.trial.error = "Its process was killed." if killed else printed.splitlines()[-1]
         if "Traceback" in printed:

@@ -5,14 +5,14 @@ import math
 
 from trainkit.studies.compare import Comparison, mean_curve
 
-MOST = 6  # groups drawn
+MAX_GROUPS = 6  # groups drawn
 HEIGHT = 12  # lines
 
 
 def terminal_plot(comparison: Comparison, width: int) -> str:
     """Each group's mean curve, drawn with the digit of its rank. With too few evaluations, the training loss."""
     for metric in (comparison.metric, "loss"):
-        curves = [mean_curve(group.curves(metric)) for group in comparison.groups[:MOST]]
+        curves = [mean_curve(group.curves(metric)) for group in comparison.groups[:MAX_GROUPS]]
         if any(len(curve) > 2 for curve in curves):
             break
     else:
@@ -35,7 +35,7 @@ def terminal_plot(comparison: Comparison, width: int) -> str:
         f"{'':>9} +{'-' * width}",
         f"{'step':>9}  {f'{first:,}':<{width // 2}}{f'{last:,}':>{math.ceil(width / 2)}}",
     ]
-    return "\n".join([f"{metric}, mean over the seeds; a digit is a rank", *rows, *axis])
+    return "\n".join([f"{metric}, mean over the seeds; each curve is drawn with its row number", *rows, *axis])
 
 
 def _at(curve: list[tuple[int, float, float, float]], step: float, span: float) -> float | None:

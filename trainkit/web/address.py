@@ -33,7 +33,7 @@ class Address:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
         except (OSError, TypeError) as error:
-            raise InputError(_refusal(error, host, port)) from None
+            raise InputError(_bind_error(error, host, port)) from None
         # Connections inherit this. Without it, a reply's body waits 40 ms for its headers to be acknowledged.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return Address(listener, public_url)
@@ -57,7 +57,7 @@ class Address:
 
     @property
     def urls(self) -> list[str]:
-        """Where others find it, the likeliest first."""
+        """The URLs at which other machines can reach it, the most likely first."""
         if self.public_url:
             return [self.public_url]
         if not ipaddress.ip_address(self.host).is_unspecified:
@@ -76,10 +76,10 @@ def checked_url(url: str, what: str) -> str:
             return url.rstrip("/")
     except ValueError:
         pass
-    raise InputError(f"{what} should be a whole address, such as https://example.org or http://192.168.1.7:8008.")
+    raise InputError(f"{what} should be a full URL, such as https://example.org or http://192.168.1.7:8008.")
 
 
-def _refusal(error: Exception, host: str, port: int) -> str:
+def _bind_error(error: Exception, host: str, port: int) -> str:
     number = getattr(error, "errno", None)
     if number == errno.EADDRINUSE:
         return (
@@ -88,7 +88,9 @@ def _refusal(error: Exception, host: str, port: int) -> str:
         )
     if number == errno.EACCES:
         return f"This user may not listen on port {port}. Choose one above 1023 with --port."
-    return f"Cannot listen on {host!r}: it is no address of this machine. Use 127.0.0.1, or 0.0.0.0 for every network."
+    return (
+        f"Cannot listen on {host!r}: it is not an address of this machine. Use 127.0.0.1, or 0.0.0.0 for every network."
+    )
 
 
 def _network_hosts(family: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""An application with what all of ours have: the guard, the health check, one shape of error, and the pages' files."""
+"""The base FastAPI app of every server: the request guard, the health check, one error format, and static files."""
 
 import json
 from pathlib import Path

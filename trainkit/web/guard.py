@@ -30,10 +30,10 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class Rules:
-    token: str | None = None  # which every route but the health check then needs
-    is_private: Callable[[str], bool] = lambda _: True  # or only these, by path
+    token: str | None = None  # if set, every route but the health check needs it
+    is_private: Callable[[str], bool] = lambda _: True  # narrows the routes that need the token, by path
     max_body: Callable[[str], int] = lambda _: 1 << 20  # bytes, by path
-    any_origin: bool = False  # for routes that take no cookie: a page on another site has nothing to borrow
+    any_origin: bool = False  # for routes that take no cookie: a cross-site request has no credentials to use
     error_body: Callable[[int, str], Any] = lambda _, text: {"error": text}  # each protocol has its own
 
     def refusal(self, status: int, text: str, headers: dict[str, str] | None = None) -> Response:
@@ -79,7 +79,7 @@ class Guard:
 
     def _refusal(self, connection: HTTPConnection) -> Response | None:
         rules, path, host = self._rules, connection.scope["path"], connection.headers.get("host", "").lower()
-        # With no token to ask for, the name is all that tells our own page from one whose DNS was pointed here.
+        # With no token, checking the Host header is the only defence against DNS rebinding.
         if not self._is_exposed and not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
             return rules.refusal(
                 403, f"This server answers on localhost, not as {host}. For a proxy, add --public-url."

@@ -28,7 +28,7 @@ def secret(variable: str) -> str:
 
 
 def matches(given: str | None, expected: str) -> bool:
-    """In a time that does not tell how much of it was right."""
+    """Compare in constant time."""
     return hmac.compare_digest((given or "").encode(errors="replace"), expected.encode(errors="replace"))
 
 

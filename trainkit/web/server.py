@@ -36,11 +36,11 @@ def running(app: ASGIApp, address: Address) -> Iterator[None]:
     config.timeout_graceful_shutdown, config.timeout_keep_alive, config.backlog = 5, 30, 1024
     config.ws, config.ws_max_size = "websockets-sansio", MAX_MESSAGE
     config.ws_ping_interval = None  # a head has its own pings
-    config.ws_per_message_deflate = False  # tensors do not shrink
+    config.ws_per_message_deflate = False  # tensors do not compress
     server = uvicorn.Server(config)
 
     def run() -> None:
-        """Windows's usual loop would stop listening for good when one client drops while it connects."""
+        """Windows's default event loop would stop listening for good when one client drops while it connects."""
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
             runner.run(server.serve([address.listener.dup()]))
 
@@ -59,8 +59,8 @@ def running(app: ASGIApp, address: Address) -> Iterator[None]:
 
 
 def serve(app: ASGIApp, address: Address, what: str, suffix: str, browser: bool, notes: Sequence[str] = ()) -> int:
-    """Serve until a signal comes, and give that signal. `suffix` ends the addresses that are shown."""
-    sys.setswitchinterval(0.001)  # a request waits for the interpreter many times, and by default 5 ms each
+    """Serve until a signal arrives, and return its number. `suffix` is appended to the printed URLs."""
+    sys.setswitchinterval(0.001)  # a request waits for the GIL many times, by default 5 ms each time
     with StopSignals(saves=False) as signals, running(app, address):
         first, *others = (f"{url}/{suffix}" for url in address.urls)
         print(f"{what}: {first}", *(f"  or {url}" for url in others), *notes, sep="\n", flush=True)
@@ -88,5 +88,5 @@ def _qr_code(url: str) -> str:
 
 
 def _has_screen() -> bool:
-    """With none, Python would start a text browser over the server's own terminal."""
+    """With no display, Python would start a text browser over the server's own terminal."""
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

@@ -16,7 +16,7 @@ export function pauseButton(run) {
   const [label, route, failure] = run.pause_requested
     ? ["Cancel pause", "pause?cancel=1", "The pause was not cancelled."] : ["Pause", "pause", "The run was not paused."];
   function onclick({ detail: clicks }) {
-    if (clicks < 2) attempt(run, failure, () => api(routeOf(run.name, route), { method: "POST" })); // however slow a double click is
+    if (clicks < 2) attempt(run, failure, () => api(routeOf(run.name, route), { method: "POST" })); // ignore a double click's second click, however slow
   }
   const title = run.pause_requested ? null : "Save a checkpoint and exit";
   return (run.state === "running" || run.pause_requested)

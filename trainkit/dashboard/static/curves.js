@@ -1,4 +1,4 @@
-// A chart for each metric. The server thins what is in view, so zooming in fetches the detail.
+// A chart for each metric. The server downsamples what is in view, so zooming in fetches the detail.
 
 import { chart } from "./chart.js";
 import { $, el, render } from "./dom.js";

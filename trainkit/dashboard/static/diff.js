@@ -7,7 +7,7 @@ const segmenter = new Intl.Segmenter(undefined, { granularity: "word" });
 
 const words = (text) => Array.from(segmenter.segment(text), (part) => part.segment);
 
-/** For each text, its stretches as [text, differs], by the longest common subsequence of their words. */
+/** For each text, its spans as [text, differs], by the longest common subsequence of their words. */
 export function differences(first, second) {
   const key = JSON.stringify([first, second]);
   if (cache.size > MAX_CACHED) cache.clear();

@@ -38,7 +38,7 @@ function notesOn(run) {
   const { error, resume_command: resume } = run.details ?? {};
   return [
     error && el("p.note.bad", shown(error)),
-    run.state === "damaged" && el("p.note.bad", "This run's manifest.json is damaged. What else it holds is shown."),
+    run.state === "damaged" && el("p.note.bad", "This run's manifest.json is damaged. The rest of the run is shown."),
     run.state === "interrupted" && el("p.note", run.kind === "foreign"
       ? "The script has written nothing for over a minute, and did not say that it had ended."
       : "The process that trained this run is gone. What it saved is intact."),

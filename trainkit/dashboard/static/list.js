@@ -7,7 +7,7 @@ import { nameOf, progressOf, stateOf } from "./labels.js";
 import { addressOf, change, colourOf, reflect, update, view } from "./view.js";
 
 const PAGE = 100; // rows added at a time
-const AIMING = 2000; // milliseconds after the pointer last moved over the list, during which no row moves
+const FREEZE_ORDER_MS = 2000; // milliseconds after the pointer last moved over the list, during which no row moves
 let limit = PAGE, places = new Map(), pointedAt = -Infinity;
 
 export function showList(runs, now) {
@@ -25,9 +25,9 @@ export function showList(runs, now) {
   reflect($("filter"), view.q);
 }
 
-/** The server's order, unless someone is aiming at a row. Then the rows keep their places, and new ones go last. */
+/** The server's order, unless the pointer has just moved over the list. Then the rows keep their places, and new ones go last. */
 function inOrder(runs) {
-  if (performance.now() - pointedAt > AIMING) places = new Map(runs.map((run, place) => [run.name, place]));
+  if (performance.now() - pointedAt > FREEZE_ORDER_MS) places = new Map(runs.map((run, place) => [run.name, place]));
   const placeOf = (run) => places.get(run.name) ?? places.size;
   return runs.toSorted((one, other) => placeOf(one) - placeOf(other));
 }

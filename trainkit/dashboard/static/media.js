@@ -38,7 +38,7 @@ export async function recheck({ name, version }) {
   }));
 }
 
-/** After an outage, no earlier failure counts. */
+/** After an outage, earlier failures are forgotten. */
 export function forgetFailures() {
   failures.clear();
   retried.clear();

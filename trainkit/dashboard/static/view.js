@@ -55,7 +55,7 @@ export function reflect(control, value) {
 export const colourOf = (name) => COLOURS[view.runs.indexOf(name) % COLOURS.length];
 export const routeOf = (name, rest) => `api/run/${encodeURIComponent(name)}/${rest}`;
 
-/** A run that is deleted between two requests is left to the next look at the list. */
+/** A run that is deleted between two requests is handled by the next poll of the list. */
 export function unlessGone(error) {
   if (error.status !== 404) throw error;
   return null;

@@ -60,7 +60,7 @@ function extent(values) {
   return values.length ? values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]) : [1, 1];
 }
 
-/** Gives the x axis. */
+/** Draws the chart, and returns the x axis. */
 function paint(plot, width, height, lines, { xKind = "whole", yKind = "linear", xRange, yRange, marks = [] }) {
   const [right, bottom] = [width - RIGHT, height - BOTTOM], fits = (value) => value !== null && (yKind !== "log" || value > 0);
   const gaps = marks.filter((mark) => mark.shape === "gap").map((mark) => mark.x);

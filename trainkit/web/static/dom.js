@@ -27,7 +27,7 @@ class Description {
   }
 }
 
-/** A real element, for one that its maker goes on using, such as a canvas. It can be a child in `render`. */
+/** A real element, for one that the caller keeps using, such as a canvas. It can be a child in `render`. */
 export const create = (description) => patch(blank(description), description);
 
 /** Make a node's children match descriptions, texts and real nodes. Lists are flattened; null, false and "" are skipped.
@@ -48,7 +48,7 @@ export function render(parent, ...children) {
     return node;
   });
   arrange(parent, nodes);
-  if (hadFocus && !parent.contains(document.activeElement)) { // it was removed, and Tab should go on from here
+  if (hadFocus && !parent.contains(document.activeElement)) { // it was removed, and Tab should continue from here
     parent.tabIndex = -1;
     parent.focus({ preventScroll: true });
   }

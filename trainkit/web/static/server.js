@@ -38,7 +38,7 @@ export async function download(path, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
-/** Call `tick` every `ms` while the page is in view. Gives a function that calls it at once.
+/** Call `tick` every `ms` while the page is in view. Returns a function that calls it at once.
  *
  * While it fails, or the server is frozen, a banner says so and the body has the class "stale". `command` is what starts
  * the server. `onstale(isStale)` is called whenever that changes.

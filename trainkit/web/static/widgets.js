@@ -1,4 +1,4 @@
-// The small parts that several pages show. Each gives a description, for `render`.
+// The small parts that several pages show. Each returns a description, for `render`.
 
 import { el, render } from "./dom.js";
 
@@ -11,7 +11,7 @@ export function meter(share, colour) {
   return el("div.meter", el("div", { style: { width, background: colour } }));
 }
 
-export const stats = (named) => el("dl.figures", Object.entries(named)
+export const stats = (named) => el("dl.stats", Object.entries(named)
   .filter(([, value]) => value != null).map(([name, value]) => el("div", { key: name }, el("dt", name), el("dd", value))));
 
 /** Names beside their values, from [name, value] pairs. Both wrap, so a long name hides no value. */
