@@ -44,6 +44,11 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def choose_scalar_style(self) -> Any:
+        """Unicode's own line breaks are read back as spaces, unless they are escaped in double quotes."""
+        event: Any = self.event
+        return '"' if re.search("[\x85\u2028\u2029]", event.value) else super().choose_scalar_style()
+
 
 # YAML 1.1 reads 3e-4 as a string. People mean a number.
 for _side in (_Loader, _Dumper):
