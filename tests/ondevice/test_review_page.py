@@ -160,6 +160,10 @@ def test_reviews_outlive_a_kill_and_are_learnt_and_rolled_back(deployed, spawn, 
     person.press(page.locator("#rollback"))
     expect(count(page, "not yet learnt")).to_have_text("20")
     assert trainkit.load("learner").info["weights_sha256"] == deployed_hash
+    expect(page.locator("#outcome")).to_contain_text("Rolled back to checkpoint")
+    page.wait_for_timeout(700)  # so that it is no double press
+    page.keyboard.press("Enter")  # on Roll back, which is now disabled
+    expect(count(page, "reviewed")).to_have_text("21")
 
 
 def test_an_image_takes_no_label_before_it_is_displayed_or_after_it_has_gone(deployed, serve, visit):
@@ -224,6 +228,11 @@ def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stay
     page.keyboard.type("12")
     expect(page.locator(".past article")).to_have_count(2)
     expect(page.locator("#item")).to_contain_text(f"{second} was not saved. Full.")
+    if name_in_view(page) != second:  # it comes back as the next
+        page.keyboard.press("ArrowRight")
+    assert name_in_view(page) == second
+    page.keyboard.press("1")
+    expect(page.locator("#item")).not_to_contain_text("was not saved")
 
 
 def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, visit):
@@ -336,6 +345,15 @@ def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_empti
     expect(page.locator("#history .notes")).to_contain_text("the model keeps that")
     expect(page.locator("#outcome")).to_contain_text("keeps what it learnt from 1 review")
     for label in ("4", "3"):
-        person.press(page.locator("#undo"))
+        person.press(page.locator("#undo")) if person.has_phone else page.keyboard.press("Backspace")
         expect(entry.locator("b")).to_have_text(label)
     assert saved(review)[3000:] == [(name, "4"), (name, None), (name, "4"), (name, "3")]
+
+
+def test_a_lost_connection_moves_no_button(plants, serve, visit):
+    page = Person(visit, has_phone=True).open(serve(plants, rows_inbox())[1])
+    name_in_view(page)
+    before = choice(page, "oak").bounding_box()
+    page.route("**/api/state*", lambda route: route.abort())
+    expect(page.locator(".banner")).to_be_visible()
+    assert choice(page, "oak").bounding_box() == before

@@ -187,6 +187,18 @@ def test_a_double_press_on_send_does_not_stop_and_stop_keeps_the_reply_so_far(ch
     wait_for(lambda: served.cluster()["open"] == 0)
 
 
+def test_escape_stops_a_reply(chat_model, head, typist, pace):
+    page = typist.open(link(served := head(chat_model)))
+    make_greedy(typist, page, 50)
+    typist.type(page.locator("#message"), "the cat")
+    page.keyboard.press("Enter")
+    pace.tokens = 3
+    wait_for(lambda: served.cluster()["running"] == 1)
+    page.keyboard.press("Escape")
+    expect(page.locator(".turn")).to_contain_text("Stopped")
+    wait_for(lambda: served.cluster()["open"] == 0)
+
+
 def test_streaming_follows_a_reader_at_the_end_and_leaves_one_who_scrolled(chat_model, head, person, pace):
     page = person.open(link(head(chat_model)))
     make_greedy(person, page, 250)

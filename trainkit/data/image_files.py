@@ -10,8 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
@@ -75,5 +76,9 @@ def open_image(path: Path | IO[bytes]) -> Image.Image:
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{name} cannot be read as an image ({error}). Replace or remove it.") from None
+        cause = (
+            f"its format is none of {join_names(FORMATS, 9)}" if isinstance(error, UnidentifiedImageError) else error
+        )
+        advice = "Replace or remove it." if isinstance(path, Path) else "Give another file."
+        raise InputError(f"{name} cannot be read as an image ({cause}). {advice}") from None
     return image

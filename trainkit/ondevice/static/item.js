@@ -8,6 +8,7 @@ import { whatTheModelKeeps } from "./session.js";
 import { empty, fields } from "./widgets.js";
 
 const MOST_BUTTONS = 36; // with more labels, only the likeliest have buttons
+const DOUBLE_PRESS = 600; // milliseconds
 const LIKELIEST = 9;
 const PRELOADED = 12; // images
 const LONG_LABEL = 5; // characters
@@ -19,10 +20,12 @@ export class ItemCard {
   #typed = ""; // the start of a label of several digits
   #typo = "";
   #timer;
+  #clickedAt = 0;
 
   constructor(session) {
     this.session = session;
     document.addEventListener("keydown", (event) => this.#onKey(event));
+    document.addEventListener("click", ({ timeStamp }) => (this.#clickedAt = timeStamp));
     // Enter confirms. After a click it would otherwise press the clicked button again, on another item.
     document.addEventListener("click", ({ detail, target }) => detail && target.closest("#item button, #learning button") && this.#focus());
   }
@@ -119,8 +122,11 @@ export class ItemCard {
 
   #onKey(event) {
     const { key, target } = event, isChord = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
-    if (!this.session.state || isChord || target.closest("select, input, #history")) return;
-    if (key === "Enter" && target.matches("button") && !this.#typed) return;
+    if (!this.session.state || isChord || target.matches("input")) return;
+    if (target.closest("select, #history") && key !== "Backspace") return;
+    // Learn keeps the focus after it is pressed. Once it is disabled, Enter confirms again, unless it is a double press.
+    const isSpent = target.matches("#learning [aria-disabled=true]") && event.timeStamp - this.#clickedAt > DOUBLE_PRESS;
+    if (key === "Enter" && target.matches("button") && !isSpent && !this.#typed) return;
     const action = this.#actionFor(key);
     if (!action) return;
     event.preventDefault();

@@ -9,6 +9,7 @@ import { stats, table } from "./widgets.js";
 export class LearningCard {
   #isBusy = false;
   #failure = "";
+  #rolledBackTo = null;
 
   /** `refresh` resolves when the session has the server's state. */
   constructor(session, refresh) {
@@ -25,6 +26,7 @@ export class LearningCard {
       stats({ checkpoint: generation, "accuracy on the original data": percent(metrics.val_acc) }),
       el("div.stack", { id: "outcome", role: "status" },
         this.#failure && el("p.note.bad", this.#failure),
+        this.#rolledBackTo === generation && el("p.note", `Rolled back to checkpoint ${generation}. The reviews are kept, and can be learnt again.`),
         withdrawn > 0 && el("p.note", `The model keeps what it learnt from ${number(withdrawn)} ${withdrawn > 1 ? "reviews that have" : "review that has"} `,
           "since been taken back. To change that, review again and press Learn, or Roll back to before that Learn."),
         isWorking ? el("p.muted", "Working… You can continue reviewing.")
@@ -35,11 +37,12 @@ export class LearningCard {
   }
 
   async #change(path, json) {
-    [this.#isBusy, this.#failure] = [true, ""];
+    [this.#isBusy, this.#failure, this.#rolledBackTo] = [true, "", null];
     this.draw();
     await this.session.saved();
     await api(path, { json, timeout: 3600e3 }).catch((error) => (this.#failure = error.message));
     await this.refresh();
+    if (path === "api/rollback" && !this.#failure) this.#rolledBackTo = this.session.state.generation;
     this.#isBusy = false;
     this.draw();
   }

@@ -127,7 +127,10 @@ export class Session {
   #send({ key, name }, place, failure, request) {
     const change = { key, isAnswered: false };
     this.#changes.push(change);
-    this.#sending = this.#sending.then(request).catch((error) => this.#note(place, `${name} ${failure}. ${error.message}`, true)).then(() => {
+    this.#sending = this.#sending.then(request).then(
+      () => (this.notes = this.notes.filter((note) => !note.text.startsWith(`${name} ${failure}. `))),
+      (error) => this.#note(place, `${name} ${failure}. ${error.message}`, true),
+    ).then(() => {
       change.isAnswered = true;
       this.onchange();
       this.onsaved();
@@ -138,7 +141,7 @@ export class Session {
     this.notes = [...this.notes.filter((note) => note.text !== text), { place, text, isFailure }];
   }
 
-  /** A failure stays until it is dismissed. */
+  /** A failure stays until it is dismissed, or the same action succeeds. */
   #clearNotes() {
     this.notes = this.notes.filter((note) => note.isFailure);
   }

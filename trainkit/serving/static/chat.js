@@ -133,7 +133,7 @@ function draw() {
   render($("chat-actions"),
     el("button.primary", { id: "send", onclick: () => (running ? running.stop() : send()) }, isBusy ? "Stop" : "Send"),
     isChat && el("button", { onclick: retry, "aria-disabled": isBusy || !chat.turns.length }, "Retry"),
-    el("p.muted.small.grow", !touchScreen.matches && "Enter sends. Shift-Enter breaks the line."));
+    el("p.muted.small.grow", !touchScreen.matches && "Enter sends. Shift-Enter breaks the line. Escape stops a reply."));
   $("message").ariaLabel = $("message").placeholder = isChat ? "Message" : "Prompt";
   $("system-field").hidden = !isChat;
   render($("settings").firstElementChild, isChat ? "System prompt and settings" : "Settings");
@@ -147,3 +147,5 @@ $("message").addEventListener("keydown", (event) => {
   event.preventDefault();
   if (!event.repeat) send();
 });
+
+document.addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && running?.stop());

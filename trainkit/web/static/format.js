@@ -8,7 +8,11 @@ export function number(value, digits = 4) {
     ? { maximumFractionDigits: 0 } : { minimumSignificantDigits: digits, maximumSignificantDigits: digits });
 }
 
-export const percent = (share) => (typeof share === "number" ? `${(100 * share).toFixed(1)}%` : "–");
+/** As Python rounds it, so that it agrees with the server's sentences: 92.25 is 92.2. */
+export function percent(share) {
+  if (typeof share !== "number") return "–";
+  return `${(100 * share - ((100 * share) % 1 === 0.25 ? 0.01 : 0)).toFixed(1)}%`;
+}
 
 export function duration(seconds) {
   const whole = Math.round(seconds), two = (part) => String(Math.floor(part)).padStart(2, "0");
