@@ -1,7 +1,10 @@
+import json
 import statistics
 from pathlib import Path
 
 import numpy as np
+import openpyxl
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +27,8 @@ def essence(data):
     arrays = [
         get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.targets)
     ]
-    return data.objective.processor, arrays
+    processor = data.objective.processor
+    return processor.labels, processor.columns, arrays
 
 
 def edited(line, column, value):
@@ -58,6 +62,10 @@ AS_PEOPLE_SAVE_IT = {
     "pandas' index": table_text([["", *HEADER], *([str(n), *row] for n, row in enumerate(ROWS))]),
     "two files joined": table_text([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
     "other marks for missing": CLEAN.replace("NA", "", 1).replace("NA", "#N/A"),
+    "a value in several spellings": CLEAN.replace("clay", "Clay", 3).replace("clay", "ｃｌａｙ.", 2),
+    "a label in several spellings": CLEAN.replace("oak", "OAK", 3),
+    "a last row of totals": CLEAN + f",{sum(int(row[1]) for row in ROWS)},,Total\n",
+    "a column of ids": with_column("name", lambda n: f"plant{n}"),
     "decomposed accents": CLEAN.replace("ö", "o\u0308", 5),
 }
 
@@ -74,20 +82,22 @@ REFUSED = {
     "a.csv:7 has no species": edited(7, 3, ""),
     "a.csv:8 has 5 cells": edited(8, 0, "1,5"),
     "a.csv:62 has 2 cells": CLEAN + "1,2\n",
-    "a.csv:4 has 1 cells": edited(4, 0, '"open'),
-    "a.csv:62 holds 'Total'": CLEAN + "9999,300,,Total\n",
+    "a.csv:4 has a quote that is never closed": edited(4, 0, '"open'),
+    "a.csv:9 has a quote that is never closed": edited(9, 3, '"oak'),
+    "a.csv:4 has a quote that is not closed until line 8": with_column("note", lambda n: '"' if n in (2, 6) else "ok"),
+    "If 'NA' is a class, add data.not_missing=[NA]": CLEAN.replace("oak", "NA"),
+    "seems to have no header": table_text(ROWS),
     "two columns called 'height'": edited(1, 1, "Height"),
     "Did you mean specie?": edited(1, 3, "specie"),
-    "data.ignore=[name]": with_column("name", lambda n: f"plant{n}"),
-    "looks like a code": with_column("zip", lambda n: f"0{1000 + n % 4}"),
-    "with a unit": with_column("share", lambda n: f"{n % 4}%"),
+    "Write them in one unit": with_column("price", lambda n: f"{'$€'[n % 2]}{3 * n}"),
+    "data.date_order=day_first": with_column("sown", lambda n: f"{1 + n % 12:02}/{1 + n % 7:02}/2024"),
     "could be 1.2 or 1200": table_text(heights_as(lambda _: "1.200"), ";"),
     "data.encoding": CLEAN.encode("cp1252"),
     "header and no rows": table_text([HEADER]),
     "is empty": "\n",
-    "Save the sheet as CSV": b"PK\x03\x04rest",
+    "save the sheet as CSV": b"PK\x03\x04rest",
     "two classes or more": CLEAN.replace("moss", "oak").replace("fern", "oak"),
-    "an id or a measurement": table_text([HEADER, *([*row[:3], str(n // 2)] for n, row in enumerate(ROWS))]),
+    "an id or a measurement": table_text([HEADER, *([*row[:3], f"p{n // 2}"] for n, row in enumerate(ROWS))]),
 }
 
 
@@ -99,17 +109,85 @@ def test_what_cannot_be_read_for_sure_is_refused_with_its_place(words):
 
 
 def test_the_keys_that_refusals_name_do_settle_them():
-    assert essence(prepared(REFUSED["data.ignore=[name]"], ignore="Name")) == essence(prepared(CLEAN))
-    columns = prepared(REFUSED["looks like a code"], categorical=["zip"]).objective.processor.preprocessing["columns"]
-    assert columns[-1] == {"name": "zip", "categories": ["01000", "01001", "01002", "01003"]}
+    assert essence(prepared(table_text(ROWS), columns=HEADER)) == essence(prepared(CLEAN))
+    assert prepared(CLEAN.replace("oak", "NA"), not_missing=["NA"]).objective.classes == ["NA", "fern", "moss"]
+    assert essence(prepared(CLEAN.replace("NA", "-999"), missing=["-999"])) == essence(prepared(CLEAN))
     for decimal, mean in [("point", 1.2), ("comma", 1200)]:
-        columns = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal).objective.processor.preprocessing[
-            "columns"
-        ]
-        assert columns[0]["mean"] == pytest.approx(mean)
+        data = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal)
+        assert data.objective.processor.columns[0]["mean"] == pytest.approx(mean)
 
 
-@pytest.mark.parametrize("spelling", ["Clay", "clay.", "ｃｌａｙ", "cl ay"])
+def test_all_doubtful_columns_are_refused_at_once():
+    rows = [[*row, f"{1 + n % 12}/{1 + n % 7}/2024", f"{'$€'[n % 2]}{n}"] for n, row in enumerate(ROWS)]
+    rows[3][0] = "tall"
+    with pytest.raises(InputError, match="3 columns need a decision") as error:
+        prepared(table_text([[*HEADER, "sown", "price"], *rows]))
+    assert all(f": {name} is" in str(error.value) for name in ("height", "sown", "price"))
+
+
+def records():
+    return [
+        {"height": None if row[0] == "NA" else float(row[0]), "leaves": int(row[1]), "soil": row[2], "species": row[3]}
+        for row in ROWS
+    ]
+
+
+def write_spreadsheet(path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the survey"])
+    sheet = book.create_sheet("Plants")
+    for row in [["Plants by height"], [], HEADER, *(list(record.values()) for record in records())]:
+        sheet.append(row)
+    book.save(path)
+
+
+WRITERS = {
+    "a.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records()), path),
+    "a.xlsx": write_spreadsheet,
+    "a.jsonl": lambda path: Path(path).write_text("".join(json.dumps(record) + "\n" for record in records())),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_other_formats_give_the_csv_files_result_and_a_cut_file_is_refused(name):
+    WRITERS[name](name)
+    assert essence(prepared(CLEAN, path=name)) == essence(prepared(CLEAN))
+    Path(name).write_bytes(Path(name).read_bytes()[:-30])
+    with pytest.raises(InputError, match=name):
+        prepared(CLEAN, path=name)
+
+
+def test_long_cells_and_cells_of_several_lines_are_read():
+    notes = {3: "word " * 28_000, 9: '"Dear all,\nit grew, at last, 2 cm.\n\nYours"'}
+    data = prepared(with_column("note", lambda n: notes.get(n, f"seen on walk number {n}")))
+    assert data.train_size + data.val_size == len(ROWS)
+    assert len(data.train.show(3)["row"]["note"]) == 139_999
+
+
+@pytest.mark.parametrize(
+    ("last_rows", "kept"),
+    [
+        (["Total,{sum}", "Count,40"], 0),
+        (["Gesamt,{sum}"], 0),
+        ([",{mean}"], 0),
+        (["average,7"], 1),
+        (["total,9"], 1),
+    ],
+)
+def test_rows_of_totals_are_told_by_their_values(last_rows, kept):
+    values = [3 + (7 * n) % 13 for n in range(40)]
+    rows = [f"{['good', 'average', 'total'][n % 3]},{value}" for n, value in enumerate(values)]
+    rows += [row.format(sum=sum(values), mean=statistics.fmean(values)) for row in last_rows]
+    data = prepared("species,x\n" + "\n".join(rows))
+    assert (data.train_size + data.val_size, data.objective.classes) == (40 + kept, ["average", "good", "total"])
+
+
+def test_na_among_other_codes_is_a_class():
+    content = CLEAN.replace("oak", "NA").replace("moss", "EU").replace("fern", "SA")
+    assert prepared(content).objective.classes == ["EU", "NA", "SA"]
+
+
+@pytest.mark.parametrize("spelling", ["clay;", "cl ay"])
 def test_a_category_that_is_nearly_another_gets_a_note(spelling, capsys):
     prepared(CLEAN.replace("clay", spelling, 5))
     assert "which count as different" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from trainkit.config.schema import DataConfig
 from trainkit.ondevice.app import review_app
 from trainkit.ondevice.finetune import LearnOptions
 from trainkit.ondevice.inbox import Inbox
+from trainkit.ondevice.inbox_rows import read_rows
 from trainkit.ondevice.review import Review
 from trainkit.runs.folder import RunFolder
 
@@ -105,3 +106,14 @@ def test_an_inbox_may_start_with_a_header_alone_or_lack_a_last_line_break(plants
         assert (len(items), problems) == (count, [])
     Path("inbox.csv").unlink()
     assert "no longer there" in inbox.scan()[1][0]
+
+
+def test_an_inboxs_dates_and_units_are_rewritten_so_that_each_row_can_be_read_alone():
+    rows = "".join(f"{1 + n % 28}/{1 + n % 12}/2024;{n},5%;{'ab'[n % 2]}\n" for n in range(60))
+    Path("a.csv").write_text("sown;share;y\n" + rows)
+    config = {"data": {"kind": "table", "path": "a.csv", "label": "y"}, "train": {"steps": 1}}
+    model = trainkit.load(trainkit.train(config).run_dir)
+    Path("inbox.csv").write_text("sown;share\n4/3/2024;1,125%\nsoon;2%\n5/3/2024;0,2\n")
+    found, problems = read_rows(Path("inbox.csv"), model.processor.preprocessing, DataConfig(), None)
+    assert found == {"inbox.csv:2": {"sown": "2024-03-04", "share": "1.1250%"}}
+    assert sorted(problem.split()[0] for problem in problems) == ["inbox.csv:3", "inbox.csv:4"]

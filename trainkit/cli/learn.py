@@ -46,7 +46,7 @@ def learn(
     tolerance: Tolerance = 0.02,
     trust_labels: TrustLabels = False,
     threads: Threads = 1,
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,

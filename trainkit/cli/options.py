@@ -69,7 +69,13 @@ TrustCode = Annotated[
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 Checkpoint = Annotated[
-    str, typer.Option(metavar="WHICH", help="The checkpoint: current, best or a step. For a Hub model, a revision.")
+    str,
+    typer.Option(
+        metavar="WHICH",
+        show_default=False,
+        help="The checkpoint: current, best or a step. Default: the run's train.default_checkpoint, or else current. "
+        "For a Hub model, a revision.",
+    ),
 ]
 Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="The address to listen on. 0.0.0.0 opens it to the network.")

@@ -60,14 +60,19 @@ def number(value: Any) -> str:
     return units.number(value) if isinstance(value, float | int) else "-"
 
 
+def _metric(name: str, value: float) -> str:
+    return _FORMATS[name](value) if name in _FORMATS else f"{name[4:]} {units.significant(value)}"
+
+
 def metrics(values: Mapping[str, Any], label: str = "validation") -> str:
     shown, baseline = list[str](), list[str]()
     for name, value in values.items():
         if not name.startswith("val_") or name in _NOT_METRICS or value is None:
             continue
         if name.startswith(_BASELINE):
-            baseline.append(f"{name.removeprefix(_BASELINE)} {units.significant(value)}")
+            baseline.append(_metric(f"val_{name.removeprefix(_BASELINE)}", value))
         else:
-            shown.append(_FORMATS[name](value) if name in _FORMATS else f"{name[4:]} {units.significant(value)}")
-    details = ", ".join(shown) + (f"; always guessing the mean: {', '.join(baseline)}" if baseline else "")
+            shown.append(_metric(name, value))
+    guess = "the commonest class" if f"{_BASELINE}acc" in values else "the mean"
+    details = ", ".join(shown) + (f"; always guessing {guess}: {', '.join(baseline)}" if baseline else "")
     return f"{label} loss {number(values['val_loss'])}" + (f"  ({details})" if details else "")

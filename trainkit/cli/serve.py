@@ -137,7 +137,7 @@ def review(
     tolerance: learn.Tolerance = 0.02,
     trust_labels: learn.TrustLabels = False,
     threads: learn.Threads = 1,
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     trust_code: TrustCode = False,
     runs: Runs = None,
     host: Host = "127.0.0.1",

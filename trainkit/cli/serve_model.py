@@ -53,7 +53,7 @@ def model(
         typer.Option(metavar="S", min=1, max=3600, help="Seconds without a reply after which a worker counts as lost."),
     ] = 10,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16, on all nodes.")] = "float32",
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
     runs: Runs = None,

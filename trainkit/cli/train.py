@@ -140,12 +140,17 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()
     if best and current and best.step != result.step:
-        scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
-        yield (
-            f"{unit.capitalize()} {best.step:,} had a lower validation loss ({scores}), so the model may be "
-            "overfitting. Use that checkpoint with --checkpoint best."
-        )
-        commands = [command(verb, run.path, *arguments, "--checkpoint", "best")]
+        commands.pop()  # training on is unlikely to help
+        if config.train.default_checkpoint == "best":
+            yield f"The other commands use {unit} {best.step:,}, which was best: {output.metrics(best.result())}"
+        else:
+            scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
+            measure = f"better {config.train.metric}" if config.train.metric else "lower validation loss"
+            yield (
+                f"{unit.capitalize()} {best.step:,} had a {measure} ({scores}), so the model may be overfitting. "
+                "Use that checkpoint with --checkpoint best."
+            )
+            commands = [command(verb, run.path, *arguments, "--checkpoint", "best")]
     fits_one_device = last["ranks"] == 1 or config.train.parallel == "ddp"
     if with_sample and "sample" in KINDS[config.task_kind].commands and config.train.sample_tokens and fits_one_device:
         from trainkit.experiment.load import load

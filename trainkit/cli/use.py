@@ -44,7 +44,7 @@ def evaluate(
     ] = None,
     split: Annotated[Split, typer.Option(help="The split to evaluate on; test reads data.test_path.")] = Split.val,
     labels: Annotated[str | None, typer.Option(metavar="FILE", help="The IDX label file of --data.")] = None,
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,
@@ -63,6 +63,8 @@ def evaluate(
         report = evaluate_run(folder, overrides, checkpoint, split.value, other)
     else:
         report = evaluate_model(str(run), overrides, checkpoint, other, trust_code)
+    for warning in report["warnings"]:
+        say(f"warning: {warning}")
     if as_json:
         return output.print_json(report)
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
@@ -97,7 +99,7 @@ def predict(
         ),
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every class's probability.")] = False,
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
     runs: Runs = None,
@@ -155,7 +157,7 @@ def sample(
         float, typer.Option(metavar="P", help="Sample from the most likely tokens whose probabilities add up to P.")
     ] = 1.0,
     seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same text.")] = 0,
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
     runs: Runs = None,
@@ -191,7 +193,7 @@ def export(
     run: RunName = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Export only the LoRA adapters, for peft.")] = False,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16.")] = "float32",
-    checkpoint: Checkpoint = "current",
+    checkpoint: Checkpoint = "default",
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:

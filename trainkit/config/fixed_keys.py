@@ -17,6 +17,8 @@ _FIXED = {
     "args": "the saved weights belong to that task",
     "optim.kind": "the saved state belongs to that optimizer",
     "train.eval_examples": "the best checkpoint is chosen on one evaluation subset",
+    "train.metric": "the best checkpoint is chosen by one metric",
+    "train.class_weights": "they are part of the loss by which the best checkpoint is chosen",
     "federated.shards": "the recorded rounds used those shards",
     "seed": "it names the run",
     "name": "it names the run",
@@ -29,7 +31,7 @@ _MAY_CHANGE = {
     "data.sha256",
     *(f"data.{key}" for key in DATA_PLACES),
 }
-_FILE_FORMAT_KEYS = ("encoding", "decimal")  # under `data`: how the run's own files were saved
+_FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order")  # under `data`: how the run's own files were saved
 
 
 def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrides, free: Collection[str] = ()) -> None:
@@ -45,7 +47,9 @@ def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrid
 def config_for_other_data(stored: Mapping[str, Any], overrides: Overrides, free: Collection[str] = ()) -> Config:
     """A run's config for reading new files, which may have been saved with another encoding or decimal mark."""
     config = load_config(stored, overrides)
-    refuse_fixed_changes(stored, config, overrides, [*free, *(f"data.{key}" for key in _FILE_FORMAT_KEYS)])
+    refuse_fixed_changes(
+        stored, config, overrides, [*free, "data.columns", *(f"data.{key}" for key in _FILE_FORMAT_KEYS)]
+    )
     for key in _FILE_FORMAT_KEYS:
         if f"data.{key}" not in overridden(overrides, {}):
             setattr(config.data, key, None)

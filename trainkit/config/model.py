@@ -83,8 +83,8 @@ _TRANSFORMER: dict[str, Any] = dict.fromkeys(
 class ModelConfig(Section):
     kind: str = key(
         "decoder",
-        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `cnn` for images; `mlp` for any data, and the "
-        "default for tables and images; or your own, as `file.py:name`.",
+        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `tabular` for tables; `cnn` for images; `mlp` "
+        "for any data, and the default for tables and images; or your own, as `file.py:name`.",
     )
     pretrained: Location | None = key(
         None,
@@ -140,6 +140,7 @@ class ModelConfig(Section):
         | dict.fromkeys(["rope_scaling", "head_size", "biases"]),
         "gpt2": _TRANSFORMER | {"bias": True, "tie_embeddings": True, "gelu": None},
         "mlp": {"dropout": None, "hidden": [256], "he_init": None, "context": None},
+        "tabular": {"dropout": None, "hidden": [128, 128]},
         "cnn": {"dropout": None, "hidden": [128], "channels": [16, 32]},
         OWN: {"context": None, "args": None},
     }

@@ -51,7 +51,7 @@ MODELS = {
     "text": ("decoder", "gpt2", "mlp"),
     "tokens": ("decoder", "gpt2", "mlp"),
     "chat": ("decoder", "gpt2"),
-    "table": ("mlp",),
+    "table": ("tabular", "mlp"),
     "images": ("mlp", "cnn"),
 }
 
@@ -81,6 +81,15 @@ class DataConfig(Section):
     )
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
     label: Location = derived("The column to predict.")
+    columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
+    id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
+    numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
+    text: Names | None = key(None, "Columns that are free text, whatever they look like.")
+    missing: Names | None = key(None, "Further cells that mean a missing value, such as `unknown` or `-999`.")
+    not_missing: Names | None = key(None, "Labels such as `NA` that are classes, and not missing.")
+    date_order: Literal["day_first", "month_first"] | None = key(
+        None, "`day_first` or `month_first`, for a file whose dates do not show it."
+    )
     ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
     categorical: Names | None = key(None, "Columns to treat as categorical, even if they look numeric.")
     decimal: Literal["point", "comma"] | None = key(
@@ -103,7 +112,22 @@ class DataConfig(Section):
         "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
         "tokens": {"tokenizer": None, "vocab_size": None},
         "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None},
-        "table": dict.fromkeys(["encoding", "label", "ignore", "categorical", "decimal"]),
+        "table": dict.fromkeys(
+            [
+                "encoding",
+                "label",
+                "columns",
+                "id",
+                "ignore",
+                "numeric",
+                "categorical",
+                "text",
+                "missing",
+                "not_missing",
+                "decimal",
+                "date_order",
+            ]
+        ),
         "images": dict.fromkeys(["labels", "val_labels", "test_labels", "image_size", "standardise"]),
     }
 
@@ -194,7 +218,10 @@ class OptimConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = derived("Optimizer steps. Default: computed from `epochs` if that is set, or else 2000.")
+    steps: Count = derived(
+        "Optimizer steps. Default: computed from `epochs` if that is set, or else 2000. "
+        "For a `tabular` model it follows from the table's size, and so does `eval_every`."
+    )
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
     batch: Count = key(12, "The global batch size: examples per step, over all ranks and micro-batches.", le=2**24)
     micro_batch: Count | None = key(
@@ -208,6 +235,17 @@ class TrainConfig(Section):
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
     patience: Count | None = key(None, "Early stopping: stop after this many evaluations in a row without a new best.")
+    metric: str | None = key(
+        None,
+        "The validation metric that chooses the best checkpoint and that `patience` follows, such as `val_f1`. "
+        "Default: `val_loss`.",
+    )
+    default_checkpoint: Literal["current", "best"] | None = key(
+        None, "The checkpoint that commands use when --checkpoint is not given: `best` or `current` (the default)."
+    )
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = key(
+        None, "Weights in the loss, as in `{fraud: 10}`; or `balanced`, which gives every class the same total weight."
+    )
     sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", "The dtype of matmuls under autocast. Weights stay float32."
@@ -222,6 +260,11 @@ class TrainConfig(Section):
     def rows_at_once(self) -> int:
         """The most examples that the config allows in one forward pass."""
         return self.micro_batch or self.batch
+
+    @field_validator("metric")
+    @classmethod
+    def _with_prefix(cls, value: str | None) -> str | None:
+        return value and f"val_{value.removeprefix('val_')}"
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -306,6 +349,8 @@ class Config(Section):
             raise Conflict(
                 "objective", f"is {self.objective}, but data.kind {self.data.kind} needs {' or '.join(possible)}."
             )
+        if self.train.class_weights and self.task_kind != "classification":
+            raise Conflict("train.class_weights", "is for classification. Remove it.")
         if self.args and not self.task:
             raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
         if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED):
@@ -368,6 +413,10 @@ class Config(Section):
         if job:  # the schedule runs over the steps of a volunteer who takes part in every round
             job.rounds = job.rounds or (math.ceil(train.steps / job.local_steps) if train.steps else 20)
             train.steps = job.rounds * job.local_steps
+        if self.model.kind == "tabular" and not job:
+            train.steps = train.steps or _tabular_steps(train_examples, train.batch)
+            if "eval_every" not in train.model_fields_set:
+                train.eval_every = max(1, train.steps // 20)
         train.steps = train.steps or 2000
         has_long_examples = not (
             self.task or self.data.is_labelled or self.model.kind == "mlp"
@@ -377,6 +426,12 @@ class Config(Section):
         if config.optim.warmup is None:
             config.optim.warmup = train.steps // 20
         return config
+
+
+def _tabular_steps(examples: int, batch: int) -> int:
+    """A small table needs many passes, and a large one few. The rule was fitted on tables of 300 to 30,000 rows."""
+    epochs = 40 * (300 / examples) ** 0.3
+    return 20 * math.ceil(min(20_000, max(100, epochs * examples / batch)) / 20)
 
 
 SECTIONS: dict[str, type[Section]] = {

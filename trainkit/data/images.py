@@ -13,9 +13,9 @@ from trainkit.base.errors import InputError
 from trainkit.data import image_files
 from trainkit.data.arrays import read_arrays
 from trainkit.data.cache import cached
-from trainkit.data.csv_text import tidy
 from trainkit.data.order import Indices
 from trainkit.data.sources import SourceFile, fingerprint
+from trainkit.data.table import tidy
 
 
 @dataclass(frozen=True)

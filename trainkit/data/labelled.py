@@ -1,6 +1,7 @@
 """Labelled data, from tables or images: reading it, splitting it, and the preprocessing that a checkpoint stores."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,19 +11,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
 from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config, DataConfig
-from trainkit.data import tables
-from trainkit.data.csv_text import Table, read_table
+from trainkit.data import columns
+from trainkit.data.columns import Column, notation_of
 from trainkit.data.image_files import is_image_file, thumbnail
 from trainkit.data.images import Images, channel_statistics, read_images
 from trainkit.data.order import Indices, scramble
 from trainkit.data.sources import SourceFile, Sources, fingerprint
+from trainkit.data.spellings import NO_NAME, note_spellings, usual_spellings
+from trainkit.data.table import Table
+from trainkit.data.table_files import read_table
 
 FILE = "labels.json"
-SCHEMA = 1
+SCHEMA = 2  # images' preprocessing is as in 1, and is stored as that
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 InputArray = NDArray[np.float32]
 Targets = NDArray[Any]
@@ -36,9 +42,13 @@ class Processor:
     preprocessing: dict[str, Any]  # a table's `columns`; or images' `shape`, scale, `mean` and `std`
 
     @property
-    def columns(self) -> list[tables.Column]:
+    def columns(self) -> list[Column]:
         """Empty for images."""
         return list(self.preprocessing.get("columns", []))
+
+    @property
+    def is_first_release(self) -> bool:
+        return bool(self.columns) and notation_of(self.preprocessing) is None
 
     @staticmethod
     def from_bytes(content: bytes) -> "Processor":
@@ -46,7 +56,8 @@ class Processor:
         return Processor(record["labels"], record["preprocessing"])
 
     def to_bytes(self) -> bytes:
-        return json_bytes({"schema": SCHEMA, "labels": self.labels, "preprocessing": self.preprocessing})
+        schema = SCHEMA if "notation" in self.preprocessing else 1
+        return json_bytes({"schema": schema, "labels": self.labels, "preprocessing": self.preprocessing})
 
 
 @dataclass(frozen=True)
@@ -98,9 +109,9 @@ class LabelledData:
         rows = np.arange(len(strata))
         return (rows, rows[:0]) if "val_path" in self.sources else _split(strata, self.config)
 
-    def fit_preprocessing(self, train_rows: Indices) -> dict[str, Any]:
+    def fit_preprocessing(self, train_rows: Indices, table_encoding: str) -> dict[str, Any]:
         if isinstance(inputs := self.raw.inputs, Table):
-            return {"columns": tables.learn_columns(inputs, train_rows, self.config)}
+            return columns.fit_columns(inputs, train_rows, self.config, table_encoding)
         form = {"shape": list(inputs.pixels.shape[1:]), "dtype": inputs.pixels.dtype.name, "white": inputs.white}
         if self.config.standardise is False:
             return form | {"mean": [0.0] * inputs.pixels.shape[1], "std": [1.0] * inputs.pixels.shape[1]}
@@ -121,7 +132,7 @@ def read_labelled(
     processor: Processor | None,
 ) -> RawExamples:
     inputs = _read(data, files, label_files, split, processor, [data.label])
-    return RawExamples(inputs, _labels(inputs, data))
+    return RawExamples(inputs, _labels(inputs, data, processor))
 
 
 def read_unlabelled(data: DataConfig, files: list[SourceFile], processor: Processor) -> RawExamples:
@@ -171,40 +182,61 @@ def _read(
         return read_images(
             files, label_files, split, processor.preprocessing["shape"] if processor else None, data.image_size
         )
-    if picture := next((file.path for file in files if is_image_file(file.path.name)), None):
-        raise InputError(f"{picture} is a picture, and with data.kind table a model reads rows. Give CSV files.")
-    return read_table([file.path for file in files], data.encoding, wanted_columns)
+    if image := next((file.path for file in files if is_image_file(file.path.name)), None):
+        raise InputError(f"{image} is an image, and with data.kind table a model reads rows. Give it a table.")
+    is_old_run = processor is not None and processor.is_first_release and split in ("train", "val")
+    return read_table([file.path for file in files], data, wanted_columns, as_first_release=is_old_run)
 
 
-def _labels(raw: Table | Images, data: DataConfig) -> list[str]:
+def _labels(raw: Table | Images, data: DataConfig, processor: Processor | None) -> list[str]:
     if isinstance(raw, Table):
-        return tables.labels_of(raw, data.label)
+        return _table_labels(raw, data, processor)
     if raw.labels is None:
         raise InputError(f"{raw.origin} has no labels. Name its IDX label file in data.labels (for `eval`, --labels).")
     if "" in raw.labels:
         raise InputError(f"{raw.names[raw.labels.index('')]} is in no class's folder. Move it into one.")
-    if {label.lower() for label in raw.labels} <= {
-        "train",
-        "training",
-        "val",
-        "valid",
-        "validation",
-        "test",
-        "testing",
-    }:
+    if {label.lower() for label in raw.labels} <= _SPLIT_NAMES:
         raise InputError(
             f"The folders in {raw.origin} are splits and not classes. Name one, and set data.val_path to another."
         )
     return raw.labels
 
 
-def encode_inputs(raw: Table | Images, processor: Processor, decimal: str | None) -> Examples:
+def _table_labels(table: Table, data: DataConfig, processor: Processor | None) -> list[str]:
+    """Each in its commonest spelling."""
+    cells = table.cells[table.key_of(data.label, "data.label")]
+    distinct = set(cells)
+    are_codes = all(re.fullmatch("[A-Z]{2,5}", cell) for cell in distinct) and len(distinct) > 2  # as in EU, NA, SA
+    named = {*(data.not_missing or []), *(processor.labels if processor else []), *(["NA"] if are_codes else [])}
+    markers = NO_NAME | {marker.casefold() for marker in data.missing or []}
+    if missing := {cell for cell in distinct if cell.casefold() in markers and not (cell and cell in named)}:
+        rows = [row for row, cell in enumerate(cells) if cell in missing]
+        others = f", and neither have {len(rows) - 1:,} more rows" if len(rows) > 1 else ""
+        as_class = (
+            f" If {cells[rows[0]]!r} is a class, add data.not_missing=[{cells[rows[0]]}]." if cells[rows[0]] else ""
+        )
+        raise InputError(
+            f"{table.places[rows[0]]} has no {data.label}{others}. Fill it in or remove the row.{as_class}"
+        )
+    if processor and processor.is_first_release:
+        return cells
+    usual = usual_spellings(cells)
+    if not processor and len(usual) < len(cells) / 2:
+        note_spellings(usual, "The label")
+        if are_codes and "NA" in usual:
+            say(f"The label NA is read as a class, like the other codes in {data.label}.")
+    return [usual[cell] for cell in cells]
+
+
+def encode_inputs(
+    raw: Table | Images, processor: Processor, data: DataConfig, warn: Callable[[str], None] = say
+) -> Examples:
     if isinstance(raw, Table):
-        table, inputs = raw, tables.encode(raw, processor.columns, decimal)
+        table, read = raw, columns.encode_columns(raw, processor.preprocessing, data, warn)
         keys = [column["name"] for column in processor.columns]
         return Examples(
-            np.arange(len(inputs)),
-            lambda rows: inputs[rows],
+            np.arange(len(table.places)),
+            read,
             lambda row: {"row": {table.names[key]: table.cells[key][row] for key in keys}},
         )
     how = processor.preprocessing

@@ -1,15 +1,20 @@
-"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5 or 1 234,5. What could be read two ways is never guessed."""
+"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $5 or 12%. A doubtful one is never guessed."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trainkit.base.errors import InputError
-from trainkit.data.csv_text import Table
+from trainkit.data.table import Table, TypedNumber
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—"}  # noqa: RUF001 (dashes)
 _GROUPING = "'’ \u00a0\u202f\u2009"  # noqa: RUF001 (a Swiss apostrophe)
 
+MARKS = ("point", "comma")
 _FORMS = {
     name: re.compile(
         rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?"
@@ -21,6 +26,21 @@ _PLAIN = {
     "comma": str.maketrans(",", ".", "." + _GROUPING),
 }
 
+_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪])"
+_DIGITS = rf"[.,]?\d(?:[\d.,{_GROUPING}]*\d)?"
+_WITH_UNIT = re.compile(
+    rf"(?P<open>\()?(?P<sign>[-+\u2212]?)(?P<before>{_CURRENCY}?)\s?(?P<inner>[-\u2212]?)(?P<digits>{_DIGITS})"
+    rf"(?:\s?(?P<symbol>%|°[CF]?|{_CURRENCY})|\s(?P<word>[^\W\d]{{1,4}}))?(?(open)\))"
+)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """What a model's training data showed of how numbers are written."""
+
+    decimal: str | None
+    delimiter: str
+
 
 def is_missing(cell: str) -> bool:
     return cell.casefold() in MISSING
@@ -28,6 +48,8 @@ def is_missing(cell: str) -> bool:
 
 def parse(cell: str, decimal: str) -> float | None:
     """The cell's value if it is a finite number with that decimal mark."""
+    if isinstance(cell, TypedNumber):
+        return number if math.isfinite(number := float(cell)) else None
     cell = cell.replace("\u2212", "-")
     value = float(cell.translate(_PLAIN[decimal])) if _FORMS[decimal].fullmatch(cell) else math.nan
     return value if math.isfinite(value) else None
@@ -37,23 +59,61 @@ def is_number(cell: str) -> bool:
     return parse(cell, "point") is not None or parse(cell, "comma") is not None
 
 
-def read_numbers(table: Table, keys: Iterable[str], declared: str | None) -> dict[str, list[float]]:
-    """Columns as numbers, NaN where missing. A column that does not show its decimal mark takes that of the others."""
+def split_unit(cell: str) -> tuple[str, str]:
+    """A number's text, and its unit or "". Brackets mean minus, as in accounts. Any other cell is returned as it is."""
+    if isinstance(cell, TypedNumber) or not (found := _WITH_UNIT.fullmatch(cell)):
+        return cell, ""
+    sign = "-" if found["open"] else found["sign"] or found["inner"]
+    return sign + found["digits"], found["before"] + (found["symbol"] or found["word"] or "")
+
+
+def unambiguous(value: float) -> str:
+    """A cell that reads as this value with no other cell to show the decimal mark."""
+    text = repr(value).removesuffix(".0")
+    return text if parse(text, "comma") in (None, value) else f"{text}0"
+
+
+def shown_mark(table: Table, keys: Iterable[str], declared: str | None) -> str | None:
+    """The decimal mark, if the columns show it and agree on it."""
+    shown = {next(iter(found)) for key in keys if len(found := _readings(table, key, declared)) == 1}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def read_numbers(
+    table: Table, keys: Iterable[str], declared: str | None, learnt: Notation | None = None
+) -> dict[str, NDArray[np.float64]]:
+    """Columns as numbers, NaN where missing.
+
+    A column that does not show its decimal mark takes that of the others, or else that of the training data.
+    """
     readings = {key: _readings(table, key, declared) for key in keys}
     shown = {next(iter(found)) for found in readings.values() if len(found) == 1}
     columns = {}
     for key, found in readings.items():
         values = next(iter(found.values()))
         if len(found) == 2 and (doubt := next((cell for cell in values if values[cell] != found["comma"][cell]), None)):
-            uses_points_only = table.delimiter != ";" and not any("," in cell for cell in values)
-            if len(shown) != 1 and not uses_points_only:
+            if not (mark := min(shown) if len(shown) == 1 else _usual_mark(table, values, learnt)):
                 raise InputError(
-                    f"{_place(table, key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
+                    f"{table.place_of(key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
                     f"{found['comma'][doubt]:g}. Name the decimal mark: data.decimal=point or data.decimal=comma."
                 )
-            values = found[min(shown) if len(shown) == 1 else "point"]
-        columns[key] = [values.get(cell, math.nan) for cell in table.cells[key]]
+            values = found[mark]
+        columns[key] = np.array([values.get(cell, math.nan) for cell in table.cells[key]])
     return columns
+
+
+def _usual_mark(table: Table, cells: Collection[str], learnt: Notation | None) -> str | None:
+    """For a table that does not show it. `learnt` is None for a run of format 1, which recorded no notation."""
+    uses_points_only = not any("," in cell for cell in cells)
+    if learnt is None:
+        return "point" if uses_points_only and table.delimiter != ";" else None
+    if learnt.decimal and table.delimiter in ("", learnt.delimiter):
+        return learnt.decimal
+    if learnt.decimal == "comma" or not uses_points_only or table.delimiter == ";":
+        return None
+    # A spreadsheet that writes decimal commas does not part its cells with commas. With tabs it may be either.
+    has_hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells)
+    return "point" if table.delimiter in ("", ",") or learnt.decimal or (len(cells) > 10 and not has_hundreds) else None
 
 
 def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[str, float]]:
@@ -68,10 +128,6 @@ def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[st
     likeliest = max(tried.values(), key=len)
     odd = next(cell for cell in cells if cell not in likeliest)
     raise InputError(
-        f"{_place(table, key, odd)} is {odd[:40]!r}, in a column of numbers. Write it as the others are, leave it "
-        f"empty, or name the column in data.categorical or data.ignore."
+        f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of numbers. Correct it, leave it "
+        f"empty, or add it to data.missing. Or name the column in data.categorical or data.ignore."
     )
-
-
-def _place(table: Table, key: str, cell: str) -> str:
-    return f"{table.places[table.cells[key].index(cell)]}: {table.names[key]}"

@@ -70,7 +70,9 @@ def build_experiment(inputs: Inputs) -> Experiment:
         )
     else:
         size, trainable = check_model(prepared.task, prepared.output_shape)
-    return Experiment(config.resolved(prepared.task.train_size), inputs, prepared, size, trainable)
+    config = config.resolved(prepared.task.train_size)
+    config.train = config.train.model_copy(update=prepared.train_keys)
+    return Experiment(config, inputs, prepared, size, trainable)
 
 
 def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
@@ -79,6 +81,10 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     if inputs.chooses_objective:
         suitable = (name for name in objectives_for(config.data.kind) if task_kind(name).suits(inputs.data))
         if (chosen := next(suitable, config.task_kind)) != config.task_kind:
+            if config.train.class_weights:
+                raise InputError(
+                    f"train.class_weights is for classification, and the label calls for {chosen}. Remove it."
+                )
             config = config.model_copy(update={"objective": chosen})
 
     def build(shapes: Shapes) -> nn.Module:

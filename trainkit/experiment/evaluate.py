@@ -106,13 +106,13 @@ def _report(
         for examples in (eval_subset(task, config.train), eval_remainder(task, config.train)):
             if len(examples):
                 sums = add_sums(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
-        details = kind.report(task, loaded.model)
     return {
         **loaded.origin(),
         "split": split,
         **task.figures(sums),
         "weights_sha256": loaded.info["weights_sha256"],
-        **details,
+        **kind.report(task, sums),
+        "warnings": task.validation_warnings(sums),
     }
 
 

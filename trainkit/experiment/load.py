@@ -31,7 +31,7 @@ from trainkit.training.tensors import read_into, stored_tensors
 
 def load(
     run: PathLike | None = None,
-    checkpoint: str | int = "current",
+    checkpoint: str | int = "default",
     *,
     device: str = "auto",
     runs: PathLike | None = None,
@@ -52,7 +52,7 @@ def load(
 
 
 def revision_of(checkpoint: str | int) -> str | None:
-    return None if checkpoint == "current" else str(checkpoint)
+    return None if checkpoint in ("default", "current") else str(checkpoint)
 
 
 def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.device) -> LoadedModel:

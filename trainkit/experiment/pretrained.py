@@ -26,7 +26,7 @@ _OVERRIDABLE = ("context", "dropout")  # the keys of a pretrained transformer th
 
 def open_model(name: str, revision: str | None, runs: PathLike | None) -> StoredModel:
     if run := open_if_run(name, runs, trust_code=False):
-        return run.store.read(revision or "current", lambda checkpoint: stored_in(run, checkpoint))
+        return run.store.read(revision or "default", lambda checkpoint: stored_in(run, checkpoint))
     if not (folder := Path(name).expanduser()).is_dir():
         from trainkit.hub.fetch import from_hub
 

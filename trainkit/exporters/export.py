@@ -20,7 +20,7 @@ FORMATS = {"transformers": transformers.FORMAT, "plain": plain.FORMAT, "peft": p
 def export(
     run: PathLike | None,
     out: PathLike,
-    checkpoint: str | int = "current",
+    checkpoint: str | int = "default",
     *,
     adapter: bool = False,
     dtype: str = "float32",

@@ -137,7 +137,7 @@ class Job:
         try:
             update = read()
             entry |= self._validator.check_update(
-                applied(update, current.weights), current.weights, current.state.score or 0.0
+                applied(update, current.weights), current.weights, current.state.metrics["val_loss"]
             )
         except InputError as refusal:
             entry["refusal"] = str(refusal)
@@ -256,9 +256,11 @@ class Job:
                 f"Round {record['round']} diverged: its validation loss would be {metrics['val_loss']:.4g}, so it was "
                 "not saved. Resume with a lower federated.outer_lr, or a robust federated.aggregator."
             )
-        state = (self.job_state.state.stepped() if record else State()).scored(sums, metrics, covers_all=False)
+        state = (self.job_state.state.stepped() if record else State()).scored(
+            self.setup.task, sums, config.train.metric, covers_all=False
+        )
         if self.ends_at(state):
-            state = replace(state, metrics=self._validator.full_metrics(sums), covers_all=True)
+            state = state.measured(self.setup.task, self._validator.full_sums(sums), covers_all=True)
 
         def write(folder: Path) -> None:
             self._validator.write(folder / WEIGHTS)

@@ -57,7 +57,11 @@ def recipe_of(setup: JobSetup) -> dict[str, Any]:
         for key in ("seed", "task", "args", "objective", "model", "optim", "federated")
         if key in config
     }
-    recipe["train"] = {key: config["train"][key] for key in ("steps", "batch", "micro_batch") if key in config["train"]}
+    recipe["train"] = {
+        key: config["train"][key]
+        for key in ("steps", "batch", "micro_batch", "class_weights")
+        if key in config["train"]
+    }
     if "data" in config:
         recipe["data"] = {"kind": config["data"]["kind"], "path": "/shard"} | (
             {"label": "-"} if "label" in config["data"] else {}

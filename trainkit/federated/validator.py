@@ -89,10 +89,10 @@ class Validator:
         sums = self._sums(eval_subset(self._setup.task, self._setup.config.train))
         return sums, self._setup.task.figures(sums)
 
-    def full_metrics(self, fixed: Sums) -> dict[str, float]:
-        """The metrics of the weights last evaluated, on the whole validation set."""
+    def full_sums(self, fixed: Sums) -> Sums:
+        """The sums for the weights last evaluated, over the whole validation set."""
         rest = eval_remainder(self._setup.task, self._setup.config.train)
-        return self._setup.task.figures(add_sums(fixed, self._sums(rest)) if len(rest) else fixed)
+        return add_sums(fixed, self._sums(rest)) if len(rest) else fixed
 
     def store_predictions(self, run_dir: Path, step: int, is_last: bool) -> None:
         """Volunteers wait while this runs, so if it is slow and rounds are quick, it skips some rounds."""

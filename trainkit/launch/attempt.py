@@ -12,18 +12,21 @@ from trainkit.base import units
 from trainkit.base.console import record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
 from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.training import checkpointing
+from trainkit.training.evaluate import check_metric
 from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
@@ -65,6 +68,9 @@ class Attempt:
         )
         with self.runtime.applied():
             self.model = fresh_model(experiment.task, self.config.seed)
+            if self.config.train.metric:
+                with preserved_rng_state():
+                    check_metric(experiment.task, self.model, self.config.train, self.runtime)
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
@@ -143,6 +149,9 @@ class Attempt:
 
     def _finish(self, run: RunWriter, state: str) -> None:
         result = Result.of(run.dir)
+        if state == "completed":
+            for warning in RunFolder(run.dir).store.find("default").info()["loop"].get("warnings", []):
+                say(f"warning: {warning}")
         metrics = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
         run.finish(state, **metrics | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
 

@@ -18,6 +18,7 @@ from trainkit.models.hf_config import DECODER_FORMAT, GPT2_FORMAT, HuggingFaceFo
 from trainkit.models.mlp import build_mlp, mlp_widths
 from trainkit.models.shapes import Shapes
 from trainkit.models.sizes import ModelSize, decoder_size, gpt2_size
+from trainkit.models.tabular import TabularModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Family:
     splits_into_layers: bool = False  # a `Transformer`: it generates with a KV cache, on one machine or several
     predicts_last_token_only: bool = False  # on text, a window has one target and not one at each position
     mlp_widths: Callable[[ModelConfig, Shapes], list[int]] | None = None  # of a plain MLP, which a browser can train
+    table_encoding: str = "dense"  # how it takes a table's columns; see data/columns.py
 
 
 FAMILIES = {
@@ -43,6 +45,7 @@ FAMILIES = {
         lambda config, shapes: GPT2(config, shapes["vocab_size"]), gpt2_size, GPT2_FORMAT, splits_into_layers=True
     ),
     "mlp": Family(build_mlp, predicts_last_token_only=True, mlp_widths=mlp_widths),
+    "tabular": Family(TabularModel, table_encoding="indexed"),
     "cnn": Family(build_cnn),
     OWN: Family(None),
 }

@@ -19,7 +19,7 @@ from trainkit.experiment.load import load
 from trainkit.hub.weights import Weights
 from trainkit.ondevice import checks, replay
 from trainkit.ondevice.learner import Learner
-from trainkit.ondevice.outcome import DATA_NAMES
+from trainkit.ondevice.outcome import DATA_NAMES, declined_classes
 from trainkit.ondevice.replay import Split
 from trainkit.ondevice.samples import Samples, read_samples
 from trainkit.runs.checkpoint import WEIGHTS
@@ -34,7 +34,7 @@ LOSS_TOLERANCE = 5  # the loss on the original data may rise by this times --tol
 MAX_UNLIKELY_SHARE = 0.6  # the largest share of new labels that the model may find very unlikely
 EVAL_BATCH = 500
 
-Score = dict[str, float]  # the metrics without their `val_`, and `examples`
+Score = dict[str, Any]  # the metrics without their `val_`; `examples`; and for a classifier, `by_class`
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class LearnOptions:
     lr: float | None = None
     threads: int = 1
     trainable: list[str] | None = None
-    checkpoint: str = "current"
+    checkpoint: str = "default"
     runs: Path | None = None
     trust_labels: bool = False
 
@@ -86,6 +86,13 @@ def rejection_reasons(
             now, then = (metric.format(one[metric.key]) for one in (score, reference))
             whose = "for the deployed model" if reference is deployed else "before"
             found.append(f"its {metric.name} on the {DATA_NAMES[name]} is {now}, against {then} {whose}")
+    for name, label, reference in declined_classes(before, after, deployed, tolerance):
+        (now, count), then = after[name]["by_class"][label], reference["by_class"][label][0]
+        whose = "for the deployed model" if reference is deployed else "before"
+        found.append(
+            f"its recall of the class {label!r} on the {DATA_NAMES[name]} is {now}/{count}, "
+            f"against {then}/{count} {whose}"
+        )
     loss, lowest = after["old"]["loss"], min(before["old"]["loss"], deployed["loss"])
     if not loss <= lowest + LOSS_TOLERANCE * tolerance:  # wrong labels show here before predictions change
         whose = "before" if lowest == before["old"]["loss"] else "for the deployed model"
@@ -117,9 +124,8 @@ class SampleLearner(Learner):
         return place | self._checkpoint.result() | ended | outcome
 
     def original_data(self, overrides: Sequence[str]) -> Split:
-        places = [
-            one for one in overrides if not one.startswith(("data.encoding", "data.decimal"))
-        ]  # those are for new files
+        for_new_files = ("data.encoding", "data.decimal", "data.date_order", "data.columns")
+        places = [one for one in overrides if not one.startswith(for_new_files)]
         return replay.original(self._writer, self._predictor, places)
 
     def _train_candidate(self, new: Samples, old: Split, earlier: Split, options: LearnOptions) -> dict[str, Any]:
@@ -147,7 +153,7 @@ class SampleLearner(Learner):
             self._rewind(self._checkpoint)
         else:
             self._count(len(new), new.inputs.tobytes(), new.targets.tobytes())
-            metrics = {f"val_{name}": value for name, value in after["old"].items()}
+            metrics = {f"val_{name}": value for name, value in after["old"].items() if name != "by_class"}
             self._save(self._revision, metrics, lambda folder: own.write(folder / replay.LEARNT))
         scores = {"before": before, "after": after, "deployed": deployed}
         return {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(label_problems), **scores}
@@ -181,8 +187,10 @@ class SampleLearner(Learner):
     def _score(self, samples: Samples, weights: Weights | None = None) -> Score:
         objective = self._predictor.objective
         sums = objective.measure(self._outputs(samples, weights), torch.from_numpy(samples.targets))
-        metrics = objective.metrics({name: float(value) for name, value in sums.items()})
-        return {name.removeprefix("val_"): value for name, value in metrics.items()} | {"examples": len(samples)}
+        sums = {name: value if isinstance(value, list) else float(value) for name, value in sums.items()}
+        score = {name.removeprefix("val_"): value for name, value in objective.metrics(sums).items()}
+        by_class = objective.by_class(sums)
+        return score | {"examples": len(samples)} | ({"by_class": by_class} if by_class else {})
 
     @torch.no_grad()
     def _outputs(self, samples: Samples, weights: Weights | None = None) -> torch.Tensor:

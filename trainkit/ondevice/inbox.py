@@ -47,7 +47,7 @@ class Inbox:
     def __init__(self, path: Path, predictor: Predictor, data: DataConfig) -> None:
         """`data` gives the encoding and the decimal mark of the CSV files."""
         self.path, self._predictor, self._data = path, predictor, data
-        self._columns = predictor.processor.preprocessing.get("columns", [])
+        self._preprocessing, self._columns = predictor.processor.preprocessing, predictor.processor.columns
         self._files: dict[Path, _File] = {}
         self._ends_lines: set[Path] = set()  # tables that have been seen to end with a line break
         if not path.exists():
@@ -90,7 +90,7 @@ class Inbox:
         problems: list[str] = []
         try:
             if self._columns:
-                rows, problems = read_rows(path, self._columns, self._data, self._unfinished_line(path))
+                rows, problems = read_rows(path, self._preprocessing, self._data, self._unfinished_line(path))
                 sources = {place.replace(str(path), name): row for place, row in rows.items()}
             if sources:
                 inputs = encoded(self._predictor, list(sources.values()), list(sources), path.parent)

@@ -3,35 +3,48 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trainkit.base.errors import InputError
 from trainkit.config.schema import DataConfig
-from trainkit.data.csv_text import Table, read_good_rows
-from trainkit.data.numbers import is_missing, parse, read_numbers
+from trainkit.data import dates
+from trainkit.data.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
+from trainkit.data.csv_text import read_good_rows
+from trainkit.data.numbers import MARKS, is_missing, parse, read_numbers, unambiguous
+from trainkit.data.table import Table
 
 
 def read_rows(
-    path: Path, columns: list[dict[str, Any]], data: DataConfig, unfinished_line: int | None
+    path: Path, preprocessing: Preprocessing, data: DataConfig, unfinished_line: int | None
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The rows by their file and line, and what is wrong with the others. `columns` are the model's.
+    """The rows by their file and line, and what is wrong with the others.
 
-    Numbers are rewritten with a decimal point: a reviewed row is later read alone, with no others to show the mark.
+    Numbers and dates are rewritten: a reviewed row is later read alone, with no others to show how they are written.
     """
-    table, problems = read_good_rows(path, data.encoding, [column["name"] for column in columns])
-    numeric = [column["name"] for column in columns if "mean" in column and column["name"] in table.cells]
-    bad = _non_numbers(table, numeric, data.decimal)
+    table, problems = read_good_rows(path, data, [column["name"] for column in preprocessing["columns"]])
+    table, notation = with_missing(table, preprocessing.get("missing", [])), notation_of(preprocessing)
+    columns = {one["name"]: one for one in preprocessing["columns"] if one["name"] in table.cells}
+    numeric = [key for key, column in columns.items() if kind_of(column) == "number"]
+    bad: dict[str, str] = {}
+    for key, column in columns.items():
+        if kind_of(column) == "date":
+            table, odd = _with_iso_dates(table, column, data.date_order)
+            bad |= odd
+        elif key in numeric and notation:
+            table, odd = _without_unit(table, column)
+            bad |= odd
+    bad |= _non_numbers(table, numeric, data.decimal)
     if (last := f"{path}:{unfinished_line}") in table.places:
         bad[last] = "may be half written: it has no line break at its end. If it is complete, add one."
     table = _without(table, bad)
     try:
-        numbers = read_numbers(table, numeric, data.decimal)
+        numbers = read_numbers(table, numeric, data.decimal, notation)
     except InputError:  # nothing in the file settles the decimal mark
         bad |= _ambiguous_numbers(table, numeric)
         table = _without(table, bad)
-        numbers = read_numbers(table, numeric, data.decimal)
+        numbers = read_numbers(table, numeric, data.decimal, notation)
     for key, values in numbers.items():
-        table.cells[key] = ["" if math.isnan(value) else repr(value).removesuffix(".0") for value in values]
+        unit = "%" if columns[key].get("unit") == "%" else ""
+        table.cells[key] = ["" if math.isnan(value) else unambiguous(value) + unit for value in values.tolist()]
     rows = {
         place: {table.names[key]: cells[row] for key, cells in table.cells.items()}
         for row, place in enumerate(table.places)
@@ -39,12 +52,36 @@ def read_rows(
     return rows, problems + [f"{place} {problem}" for place, problem in bad.items()]
 
 
+def _without_unit(table: Table, column: Column) -> tuple[Table, dict[str, str]]:
+    """And by place, the cells that are in another unit."""
+    key, cells = column["name"], [plain_number(cell, column) for cell in table.cells[column["name"]]]
+    bad = {
+        place: f"has {cell[:40]!r} in {table.names[key]}, which is not in the unit of the training data. Convert it."
+        for place, cell, plain in zip(table.places, table.cells[key], cells, strict=True)
+        if plain is None
+    }
+    return replace(table, cells=table.cells | {key: [cell or "" for cell in cells]}), bad
+
+
+def _with_iso_dates(table: Table, column: Column, declared: str | None) -> tuple[Table, dict[str, str]]:
+    """And by place, the cells that are no dates, or may be two."""
+    key, order = column["name"], declared or column["order"]
+    cells, bad = list(table.cells[key]), {}
+    for row, cell in enumerate(table.cells[key]):
+        found = {dates.parse_date(cell, one) for one in ([order] if order else dates.ORDERS)} - {None}
+        if len(found) == 1:
+            cells[row] = str(found.pop()).removesuffix(" 00:00:00")
+        elif not is_missing(cell):
+            bad[table.places[row]] = f"has {cell[:40]!r} in {table.names[key]}. Write the date as in 2024-12-31."
+    return replace(table, cells=table.cells | {key: cells}), bad
+
+
 def _non_numbers(table: Table, keys: list[str], declared: str | None) -> dict[str, str]:
     """By place, the cells that are not numbers under the decimal mark that fits most of their column."""
     found = {}
     for key in keys:
         cells = {cell for cell in table.cells[key] if not is_missing(cell)}
-        marks = [declared] if declared else ["point", "comma"]
+        marks = [declared] if declared else MARKS
         invalid = min(({cell for cell in cells if parse(cell, mark) is None} for mark in marks), key=len)
         for place, cell in zip(table.places, table.cells[key], strict=True):
             if cell in invalid:
@@ -68,6 +105,4 @@ def _ambiguous_numbers(table: Table, keys: list[str]) -> dict[str, str]:
 
 
 def _without(table: Table, places: dict[str, str]) -> Table:
-    kept = [row for row, place in enumerate(table.places) if place not in places]
-    cells = {key: [column[row] for row in kept] for key, column in table.cells.items()}
-    return replace(table, cells=cells, places=[table.places[row] for row in kept])
+    return table.select([row for row, place in enumerate(table.places) if place not in places])

@@ -52,7 +52,7 @@ class Learner:
         trainable: Sequence[str] | None = None,
         lr: float | None = None,
         threads: int = 1,
-        checkpoint: str | int = "current",
+        checkpoint: str | int = "default",
         runs: PathLike | None = None,
         trust_code: bool = False,
     ) -> None:

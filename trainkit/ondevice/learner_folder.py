@@ -34,7 +34,7 @@ class LearnerFolder:
         patterns = None if trainable is None else [trainable] if isinstance(trainable, str) else list(trainable)
         if patterns == []:
             raise InputError("The list of trainable patterns is empty. Give a pattern, or omit it to train all.")
-        if source.kind == "learner" and checkpoint != "current":
+        if source.kind == "learner" and checkpoint not in ("current", "default"):
             raise InputError(f"{source.id} continues from its current checkpoint. Roll it back to choose another.")
         if source.kind == "learner" and patterns not in (None, existing := source.manifest["learner"]["trainable"]):
             raise InputError(
@@ -92,7 +92,9 @@ class LearnerFolder:
             "name": f"learner-{source_config.name[:180]}",  # so that no prefix of the source's id matches this run
             "device": "cpu",
             "optim": {"lr": max(lr, 1e-6), "schedule": "constant", "warmup": 0, "weight_decay": 0},
-            "train": source_config.train.model_dump(include={"steps", "batch", "micro_batch", "eval_examples"})
+            "train": source_config.train.model_dump(
+                include={"steps", "batch", "micro_batch", "eval_examples", "class_weights"}
+            )
             | {"keep": "all", "precision": "float32"},
         }
         inherited = {key: value for key, value in source_config.to_dict().items() if key not in ("federated", "mirror")}

@@ -3,12 +3,26 @@
 The table holds every score that the sentences cite.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from trainkit.base import units
 from trainkit.tasks.supervised import MainMetric
 
 DATA_NAMES = {"old": "original data", "earlier": "earlier samples", "new": "new samples"}
+RECALL_TOLERANCE = 10  # one class's recall may fall by this times --tolerance, or by one example
+
+
+def declined_classes(
+    before: dict[str, Any], after: dict[str, Any], deployed: dict[str, Any], tolerance: float
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The classes whose recall fell too far, each as: the data's name, the class, and the score that was better."""
+    for name, score in after.items():
+        references = [before[name], deployed] if name == "old" else [before[name]]
+        for label, (right, count) in score.get("by_class", {}).items():
+            reference = max(references, key=lambda one: one["by_class"][label][0])
+            if reference["by_class"][label][0] - right > max(1, RECALL_TOLERANCE * tolerance * count) + 1e-9:
+                yield name, label, reference
 
 
 def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
@@ -17,6 +31,10 @@ def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
     rows = [_row(DATA_NAMES[name], before[name], after[name], metric) for name in before]
     if deployed and deployed != before["old"]:
         rows.insert(1, _row("original data, against the deployed model", deployed, after["old"], metric))
+    for name, label, reference in declined_classes(before, after, deployed or before["old"], outcome["tolerance"]):
+        (then, count), now = reference["by_class"][label], after[name]["by_class"][label][0]
+        shares = [metric.format(right / count) for right in (then, now)]
+        rows.append([f"{DATA_NAMES[name]}, class {label}", f"{count:,}", *shares, "", ""])
     columns = [f"{name} {when}" for name in (metric.name, "loss") for when in ("before", "after")]
     return [["held-out data", "examples", *columns], *rows]
 

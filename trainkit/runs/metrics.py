@@ -16,6 +16,11 @@ from trainkit.base.files import fsync
 Row = dict[str, Any]
 
 
+def higher_is_better(metric: str) -> bool:
+    """By the last word of its name."""
+    return metric.rpartition("_")[2] in ("acc", "accuracy", "f1", "auc", "precision", "recall", "score", "r2")
+
+
 def plain(value: Any) -> Any:
     """A value that strict JSON can hold: tensors and arrays as numbers and lists, NaN and infinities as None."""
     if isinstance(value, float):

@@ -19,6 +19,7 @@ from trainkit.base import files, machine
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.runs.checkpoint import Binding, Checkpoint, seal
+from trainkit.runs.metrics import higher_is_better
 
 T = TypeVar("T")
 
@@ -55,16 +56,22 @@ class Store:
         return [tip, *(other for other in older if not isinstance(ancestors, list) or other.name in ancestors)]
 
     def best(self) -> Checkpoint | None:
-        """The checkpoint in the current lineage with the lowest score. The earliest wins a tie."""
-        scores = [(checkpoint.info().get("score"), checkpoint) for checkpoint in self.lineage()]
-        scored = [(score, checkpoint) for score, checkpoint in scores if isinstance(score, float)]
+        """The checkpoint in the current lineage with the best train.metric. The earliest wins a tie."""
+        scored = []
+        for checkpoint in self.lineage():
+            if isinstance(score := (info := checkpoint.info()).get("score"), float):
+                sign = -1 if higher_is_better(_train_config(info).get("metric", "")) else 1
+                scored.append((sign * score, checkpoint))
         return min(scored)[1] if scored else None
 
     def find(self, which: str | int) -> Checkpoint:
-        """Look up "current", "best", a step of the current lineage, or any checkpoint by its name."""
+        """Look up "default", "current", "best", a step of the current lineage, or any checkpoint by its name."""
         which, lineage = str(which), self.lineage()
         if not lineage:
             raise InputError(f"{self.path.parent.name} has no checkpoint yet.")
+        if which == "default":
+            prefers_best = _train_config(lineage[0].info()).get("default_checkpoint") == "best"
+            return (prefers_best and self.best()) or self.find("current")
         if which == "current":
             if self.pointer_is_damaged():
                 say(f"{self._pointer} is missing or damaged. Using the newest checkpoint, {lineage[0].name}.")
@@ -183,3 +190,7 @@ class Store:
                     return found[0]
                 missed = name
         return None
+
+
+def _train_config(info: dict[str, Any]) -> dict[str, Any]:
+    return dict(info.get("config", {}).get("train", {}))

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
+from trainkit.data.columns import example_value
 from trainkit.serving import messages, testmodel
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.completions import CompletionService, add_completions, error_body
@@ -110,12 +111,10 @@ def _node_app(title: str, address: Address, token: str) -> FastAPI:
 def _facts(model: TextGenerator | Predictor | None) -> dict[str, Any] | None:
     if isinstance(model, Predictor):
         columns = model.processor.columns
-        row = {
-            one["name"]: one["categories"][0] if "categories" in one else float(f"{one['mean']:.4g}") for one in columns
-        }
-        fields = [
-            {"name": one["name"], "categories": one["categories"][:MAX_SUGGESTIONS] if "categories" in one else None}
-            for one in columns
+        row = {one["name"]: example_value(one) for one in columns}
+        fields = [  # a column with a list of categories, even an empty one, is typed as text
+            {"name": one["name"], "categories": one.get("categories", [])[:MAX_SUGGESTIONS] if is_text else None}
+            for one, is_text in zip(columns, (isinstance(value, str) for value in row.values()), strict=True)
         ]
         inputs = {"row": row or None, "columns": fields or None, "image": model.processor.preprocessing.get("shape")}
         outputs = {"labels": model.processor.labels or None, "target": model.config.data.label}

@@ -11,11 +11,9 @@ from fastapi import FastAPI, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from trainkit.base.errors import InputError, suggestion
+from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
-from trainkit.data.csv_text import column_key, tidy
 from trainkit.data.single_inputs import encoded
-from trainkit.data.tables import Column, category_of
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.app import reply
 
@@ -36,35 +34,19 @@ def add_predict(app: FastAPI, predictor: Predictor) -> None:
             if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
                 raise InputError(f"The body should be {_EXPECTED_BODY}, with 1 to {MAX_INPUTS:,} inputs.")
             inputs = inputs if is_table else list(map(_decode_image, inputs))
+        places, warnings = [f"input {n}" for n in range(len(inputs))], list[str]()
         with one_at_a_time, torch.no_grad():
-            batch = torch.from_numpy(encoded(inputs, [f"input {n}" for n in range(len(inputs))], predictor.processor))
+            batch = torch.from_numpy(encoded(inputs, places, predictor.processor, warnings.append))
             parts = batch.to(predictor.device).split(predictor.config.train.rows_at_once)
             outputs = torch.cat([predictor.model(part) for part in parts]).cpu()
         if not outputs.isfinite().all():
             raise InputError("The model's output on these inputs is not finite.")
-        warnings = unknown_categories(inputs, predictor.processor.columns) if is_table else []
-        return {"predictions": predictor.objective.predictions(outputs), "warnings": warnings}
+        return {"predictions": predictor.objective.predictions(outputs), "warnings": warnings[:MAX_WARNINGS]}
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         found = await run_in_threadpool(predicted, await request.body())
         return reply({"model": predictor.name, "step": predictor.info["step"], **found})
-
-
-def unknown_categories(rows: list[dict[str, Any]], columns: list[Column]) -> list[str]:
-    """A warning for each distinct value that is not among its column's categories."""
-    known = {column["name"]: set(column["categories"]) for column in columns if "categories" in column}
-    cells = dict.fromkeys(
-        (column_key(name), "" if value is None else category_of(tidy(str(value))))
-        for row in rows
-        for name, value in row.items()
-    )
-    unknown = [(name, cell) for name, cell in cells if name in known and cell not in known[name]]
-    return [
-        f"{name} is {repr(cell[:100]) if cell else 'missing'}, which training never saw. "
-        f"It counts as none of the categories.{suggestion(cell, known[name])}"
-        for name, cell in unknown[:MAX_WARNINGS]
-    ]
 
 
 def _decode_image(given: Any) -> io.BytesIO:

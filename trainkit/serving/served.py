@@ -40,7 +40,7 @@ PINNED = f"{files.UNFINISHED}served-"
 @dataclass(frozen=True)
 class Options:
     memory: int  # bytes that the head may use
-    checkpoint: str = "current"
+    checkpoint: str = "default"
     device: str = "auto"
     dtype: str = "float32"
     context: int | None = None

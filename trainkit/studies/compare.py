@@ -13,6 +13,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import higher_is_better
 
 Curve = list[tuple[int, float]]
 
@@ -21,7 +22,6 @@ _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
-_HIGHER_IS_BETTER = ("acc", "accuracy", "f1", "auc", "precision", "recall", "score", "r2")
 
 SIGNIFICANCE = 0.05  # a difference is significant if its p-value is below this
 MAX_DEGREES_OF_FREEDOM = 20
@@ -133,7 +133,7 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
         keys += varying
         for group in groups:
             group.settings |= {name: _origin(group.runs[0])[name][:8] for name in varying}
-    sign = -1 if metric.rpartition("_")[2] in _HIGHER_IS_BETTER else 1
+    sign = -1 if higher_is_better(metric) else 1
     groups.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
     for group in groups:
         group.verdict, group.p_value = _verdict(group, groups[0])

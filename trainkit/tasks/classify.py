@@ -1,36 +1,41 @@
 """Classification: one class for each row or image."""
 
-import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainkit.base import units
 from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
-from trainkit.data import tables
-from trainkit.data.csv_text import tidy
+from trainkit.config.schema import Config
 from trainkit.data.labelled import LabelledData, Processor, Targets
+from trainkit.data.numbers import is_number
 from trainkit.data.order import Indices
+from trainkit.data.spellings import matcher
+from trainkit.data.table import cell_of
 from trainkit.tasks.loaded import Prediction
-from trainkit.tasks.supervised import MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
+from trainkit.tasks.supervised import Loss, MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
 from trainkit.tasks.tensor_spec import TensorSpec
-from trainkit.training.task import cross_entropy, measure_with_accuracy
+from trainkit.training.evaluate import Sums
+from trainkit.training.task import cross_entropy
 
 MAX_CLASSES = 10_000
 
 
 class Classification(Objective):
-    def __init__(self, processor: Processor) -> None:
-        super().__init__(processor)
+    def __init__(self, processor: Processor, config: Config) -> None:
+        super().__init__(processor, config)
         self.classes = processor.labels
+        self._loss, self._is_weighted = self.loss_function(config), bool(config.train.class_weights)
         self.loss_ceiling = 1000 * math.log(len(self.classes))  # one outlier can cost a great deal
 
     @staticmethod
@@ -41,10 +46,55 @@ class Classification(Objective):
     def strata(labels: list[str]) -> list[str]:
         return labels
 
-    @classmethod
-    def fit(cls, data: LabelledData, train_rows: Indices) -> Self:
-        preprocessing = data.fit_preprocessing(train_rows)
-        return cls(Processor(_classes(data.raw.labels, data.raw.inputs.origin), preprocessing))
+    @staticmethod
+    def fit(data: LabelledData, train_rows: Indices, preprocessing: dict[str, Any]) -> Processor:
+        return Processor(_classes(data.raw.labels, data.raw.inputs.origin), preprocessing)
+
+    @staticmethod
+    def resolve_keys(config: Config, processor: Processor, train_labels: list[str]) -> dict[str, Any]:
+        """A weight for every class, in the classes' order, so that the loss needs no data."""
+        if not (asked := config.train.class_weights):
+            return {}
+        classes, find = processor.labels, matcher(processor.labels)
+        if asked == "balanced":
+            counts = Counter(map(find, train_labels))
+            weights = [len(train_labels) / len(classes) / max(1, counts[number]) for number in range(len(classes))]
+            return {
+                "class_weights": {label: float(f"{weight:.4g}") for label, weight in zip(classes, weights, strict=True)}
+            }
+        if unknown := [label for label in asked if find(label) is None]:
+            raise InputError(f"train.class_weights names {unknown[0]!r}. The classes are: {join_names(classes, 20)}.")
+        by_class = {find(label): weight for label, weight in asked.items()}
+        return {"class_weights": {label: by_class.get(number, 1.0) for number, label in enumerate(classes)}}
+
+    def data_warnings(self, labels: list[str], config: Config) -> list[str]:
+        are_many_numbers = len(self.classes) > 12 and all(map(is_number, self.classes))
+        if config.objective or not self.processor.columns or not are_many_numbers:
+            return []
+        return [
+            f"{config.data.label} has {len(self.classes)} different numbers, and each is taken as a class. If it is a "
+            "quantity, add objective=regression. If they are classes, objective=classification ends this warning."
+        ]
+
+    def warnings(self, sums: Sums) -> list[str]:
+        true, predicted = np.array(sums["true"]), np.array(sums["predicted"])
+        commonest, found = np.bincount(true).argmax(), []
+        advice = "" if self._is_weighted else " For rare classes, try train.class_weights=balanced."
+        # McNemar's test against always guessing the commonest class, at about the 5% level.
+        wins = np.sum((predicted == true) & (true != commonest))
+        losses = np.sum((predicted != true) & (true == commonest))
+        if len(set(true)) > 1 and wins - losses <= 2 * math.sqrt(wins + losses) and (predicted != true).any():
+            found.append(
+                f"The accuracy, {np.mean(predicted == true):.1%}, is not clearly better than the "
+                f"{np.mean(true == commonest):.1%} of always guessing {self.classes[commonest]!r}."
+            )
+        if never := [repr(self.classes[one]) for one in np.setdiff1d(true, predicted)]:
+            found.append(f"The model never predicts {join_names(never, 8)}, so it finds no example of that.{advice}")
+        return found
+
+    def by_class(self, sums: Sums) -> dict[str, tuple[int, int]]:
+        right, true, _ = self._counts(sums)
+        return {label: (int(right[n]), int(true[n])) for n, label in enumerate(self.classes) if true[n]}
 
     def describe(self) -> TargetDescription:
         return TargetDescription(
@@ -57,9 +107,9 @@ class Classification(Objective):
         )
 
     def encode(self, values: Sequence[Any], places: list[str]) -> Targets:
-        index = {label: number for number, label in enumerate(self.classes)}
-        labels = [value if isinstance(value, str) and value in index else self._spelling(value) for value in values]
-        if new := [label for label in dict.fromkeys(labels) if label not in index]:
+        labels, find = [value if isinstance(value, str) else cell_of(value) for value in values], matcher(self.classes)
+        index = {label: find(label) for label in dict.fromkeys(labels)}
+        if new := [label for label, number in index.items() if number is None]:
             raise InputError(
                 f"{places[labels.index(new[0])]} has the label {new[0]!r}, which the model was not trained on."
                 f"{suggestion(new[0], self.classes)} It knows: {join_names(self.classes, 20)}."
@@ -72,20 +122,38 @@ class Classification(Objective):
         return super().encode_batch(list(map(str, given))) if has_labels else given
 
     @staticmethod
-    def loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return cross_entropy(outputs, targets)
+    def loss_function(config: Config) -> Loss:
+        if not isinstance(by_class := config.train.class_weights, dict):
+            return cross_entropy
+        weights = torch.tensor(list(by_class.values()))
 
-    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Tensor | float]:
-        return measure_with_accuracy(outputs, targets)
+        def weighted(outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
+            return F.cross_entropy(outputs.float(), targets, weights.to(outputs.device), reduction="sum"), len(targets)
 
-    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return {f"val_{name}": sums[name] / sums["count"] for name in ("loss", "acc")}
+        return weighted
 
-    def report(self, outputs: Callable[[], Tensor], targets: Targets) -> dict[str, Any]:
+    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+        loss, count = self._loss(outputs, targets)
+        sums = {"loss": loss, "count": count, "true": targets.tolist(), "predicted": outputs.argmax(-1).tolist()}
+        return sums | ({"margin": (outputs[:, 1] - outputs[:, 0]).tolist()} if len(self.classes) == 2 else {})
+
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        """F1 is the mean over the classes that occur or are predicted, as scikit-learn's macro F1 is."""
+        right, true, predicted = self._counts(dict(sums))
+        occurs = true + predicted > 0
+        return {
+            "val_loss": sums["loss"] / sums["count"],
+            "val_acc": float(right.sum() / sums["count"]),
+            "val_f1": float(np.mean(2 * right[occurs] / (true + predicted)[occurs])),
+            **({"val_auc": _auc(np.array(sums["margin"]), np.array(sums["true"]))} if "margin" in sums else {}),
+            "val_baseline_acc": float(true.max() / sums["count"]),
+        }
+
+    def report(self, sums: Sums) -> dict[str, Any]:
         """Each class's metrics, and the confusion matrix (rows true, columns predicted)."""
         names = self.classes
         confusion = np.zeros((len(names), len(names)), dtype=np.int64)
-        np.add.at(confusion, (targets, outputs().argmax(-1).numpy()), 1)
+        np.add.at(confusion, (sums["true"], sums["predicted"]), 1)
         counts = zip(
             names, confusion.diagonal().tolist(), confusion.sum(1).tolist(), confusion.sum(0).tolist(), strict=True
         )
@@ -123,12 +191,11 @@ class Classification(Objective):
     def reference(self, target: Any) -> dict[str, Any]:
         return {"reference": self.classes[target], "group": self.classes[target]}
 
-    def _spelling(self, given: Any) -> str:
-        """JSON may spell as a number or as true what a table had as text."""
-        if isinstance(given, bool):
-            return next((label for label in self.classes if label.lower() == json.dumps(given)), json.dumps(given))
-        text = tidy(str(given))
-        return text.removesuffix(".0") if isinstance(given, float) and text not in self.classes else text
+    def _counts(self, sums: Sums) -> tuple[Indices, Indices, Indices]:
+        """For each class: its examples that are predicted right, all its examples, and all that are predicted as it."""
+        true, predicted, size = np.array(sums["true"]), np.array(sums["predicted"]), len(self.classes)
+        right = np.bincount(true[true == predicted], minlength=size)
+        return right, np.bincount(true, minlength=size), np.bincount(predicted, minlength=size)
 
 
 class Classifier(Predictor):
@@ -137,6 +204,15 @@ class Classifier(Predictor):
     @property
     def labels(self) -> list[str]:
         return self.processor.labels
+
+
+def _auc(margins: NDArray[np.float64], true: Indices) -> float | None:
+    """The chance that a positive example scores above a negative one, with ties as half. None with only one class."""
+    positives, negatives = margins[true == 1], np.sort(margins[true == 0])
+    if not len(positives) or not len(negatives):
+        return None
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(below.sum() / (2 * len(positives) * len(negatives)))
 
 
 def _points(share: float) -> str:
@@ -161,11 +237,8 @@ def _classes(labels: list[str], origin: str) -> list[str]:
         )
     if rare := [label for label, count in counts.items() if count == 1]:
         say(f"These labels have only one example each: {', '.join(map(repr, rare[:10]))}. Are they misspelt?")
-    classes = sorted(
-        counts, key=lambda label: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label)
-    )  # 2 before 10
-    tables.note_near_twins(classes, "The label")
-    return classes
+    # 2 comes before 10.
+    return sorted(counts, key=lambda label: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label))
 
 
 KIND = SupervisedKind(Classifier)

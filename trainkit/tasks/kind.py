@@ -1,7 +1,7 @@
 """`TaskKind`: the interface that each kind of task implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -45,6 +45,7 @@ class PreparedTask:
     model_sha256: str | None = None
     output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
     sharding: Sharding = field(default_factory=Sharding)
+    train_keys: dict[str, Any] = field(default_factory=dict)  # under `train`, resolved from the data
     summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `facts`
 
 
@@ -74,7 +75,7 @@ class TaskKind(ABC, Generic[Data]):
     def on_own_data(self, loaded: LoadedModel, config: Config, data: Data) -> Task:
         return self.prepare(config, data, None, lambda _: loaded.model).task
 
-    def report(self, task: Any, model: nn.Module) -> dict[str, Any]:
+    def report(self, task: Any, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""
         return {}
 

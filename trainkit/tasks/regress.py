@@ -6,7 +6,7 @@ is the mean squared error on that scale. Predictions and the other metrics are i
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,32 +17,34 @@ from torch import Tensor
 from trainkit.base import units
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import DataConfig
+from trainkit.config.schema import Config, DataConfig
 from trainkit.data import numbers
-from trainkit.data.csv_text import Table, column_key, tidy
+from trainkit.data.column_kinds import column_unit
+from trainkit.data.columns import read_numeric_columns, with_missing
 from trainkit.data.labelled import LabelledData, Processor, RawExamples, Targets
 from trainkit.data.order import Indices
+from trainkit.data.table import Table, cell_of, column_key
 from trainkit.tasks.loaded import Prediction
-from trainkit.tasks.supervised import MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
+from trainkit.tasks.supervised import Loss, MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
 from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.evaluate import Sums
 
 MAX_VALUE = 1e100  # well below where a square overflows
 
 
 class Regression(Objective):
-    def __init__(self, processor: Processor) -> None:
-        super().__init__(processor)
+    def __init__(self, processor: Processor, config: Config) -> None:
+        super().__init__(processor, config)
         self.target = processor.preprocessing["target"]
         self.mean, self.std = float(self.target["mean"]), float(self.target["std"])
 
     @staticmethod
     def suits(labels: list[str]) -> bool:
         """Mostly numbers. The exceptions are then refused, each with its line."""
-        return 2 * sum(map(numbers.is_number, labels)) > len(labels)
+        return 2 * sum(numbers.is_number(numbers.split_unit(label)[0]) for label in labels) > len(labels)
 
-    @classmethod
-    def fit(cls, data: LabelledData, train_rows: Indices) -> Self:
-        preprocessing = data.fit_preprocessing(train_rows)
+    @staticmethod
+    def fit(data: LabelledData, train_rows: Indices, preprocessing: dict[str, Any]) -> Processor:
         values = _read_column(data.raw, data.config, Processor([], preprocessing))[train_rows]
         if not np.ptp(values):
             raise InputError(
@@ -53,7 +55,16 @@ class Regression(Objective):
                 f"{data.config.label} has values beyond {MAX_VALUE:g}. Divide them, or take their logarithm."
             )
         target = {"name": data.config.label, "mean": float(values.mean()), "std": float(values.std())}
-        return cls(Processor([], preprocessing | {"target": target}))
+        table, key = data.raw.inputs, column_key(data.config.label)
+        assert isinstance(table, Table)
+        unit = column_unit(table, key)
+        return Processor([], preprocessing | {"target": target | ({"unit": unit} if unit else {})})
+
+    def warnings(self, sums: Sums) -> list[str]:
+        if sums["loss"] < 0.95 * sums["target_squared"]:
+            return []
+        error, baseline = (units.significant(self.metrics(sums)[name]) for name in ("val_rmse", "val_baseline_rmse"))
+        return [f"The RMSE, {error}, is not clearly better than the {baseline} of always guessing the mean."]
 
     def describe(self) -> TargetDescription:
         return TargetDescription(
@@ -66,17 +77,15 @@ class Regression(Objective):
         )
 
     def encode(self, values: Sequence[Any], places: list[str]) -> Targets:
-        cells = [tidy(str(value)) for value in values]
-        return self._scaled(
-            _read_numbers(Table("the labels", ",", {"": "the label"}, {"": cells}, places), "", [], None)
-        )
+        table = Table("the labels", "", {"": "the label"}, {"": list(map(cell_of, values))}, places)
+        return self._scaled(_read_numbers(table, "", self.processor.preprocessing | {"columns": []}, None))
 
     def encode_file(self, raw: RawExamples, data: DataConfig) -> Targets:
         return self._scaled(_read_column(raw, data, self.processor))
 
     @staticmethod
-    def loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
-        return F.mse_loss(outputs[:, 0].float(), targets, reduction="sum"), len(targets)
+    def loss_function(config: Config) -> Loss:
+        return lambda outputs, targets: (F.mse_loss(outputs[:, 0].float(), targets, reduction="sum"), len(targets))
 
     def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Tensor | float]:
         predicted, true = outputs[:, 0].cpu().double(), targets.cpu().double()
@@ -89,7 +98,7 @@ class Regression(Objective):
             "count": len(true),
         }
 
-    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         mean = {name: value / sums["count"] for name, value in sums.items()}
         variance = mean["target_squared"] - mean["target"] ** 2
         has_spread = variance > 1e-12 * mean["target_squared"]  # R squared is undefined if all targets are equal
@@ -97,7 +106,7 @@ class Regression(Objective):
             "val_loss": mean["loss"],
             "val_mae": self.std * mean["error"],
             "val_rmse": self.std * math.sqrt(mean["loss"]),
-            **({"val_r2": 1 - mean["loss"] / variance} if has_spread else {}),
+            "val_r2": 1 - mean["loss"] / variance if has_spread else None,
             "val_baseline_mae": self.std * mean["baseline_error"],
             "val_baseline_rmse": self.std * math.sqrt(mean["target_squared"]),
         }
@@ -133,19 +142,21 @@ class Regressor(Predictor):
 
 def _read_column(raw: RawExamples, data: DataConfig, processor: Processor) -> NDArray[np.float64]:
     assert isinstance(raw.inputs, Table)
-    numeric = [column["name"] for column in processor.columns if "mean" in column]
-    return _read_numbers(raw.inputs, column_key(data.label), numeric, data.decimal)
+    table = with_missing(raw.inputs, data.missing or [])
+    return _read_numbers(table, column_key(data.label), processor.preprocessing, data.decimal)
 
 
-def _read_numbers(table: Table, key: str, other_keys: list[str], decimal: str | None) -> NDArray[np.float64]:
-    """If the column does not show its decimal mark, the other numeric columns may."""
+def _read_numbers(table: Table, key: str, preprocessing: dict[str, Any], decimal: str | None) -> NDArray[np.float64]:
+    """Together with the numeric inputs, which may show the decimal mark if the target does not."""
     for place, cell in zip(table.places, table.cells[key], strict=True):
-        if not numbers.is_number(cell):
+        if not numbers.is_number(numbers.split_unit(cell)[0]):
             raise InputError(
                 f"{place}: {table.names[key]} is {cell[:40]!r}, and regression needs a plain number. "
                 "Correct it, or remove the row."
             )
-    return np.array(numbers.read_numbers(table, [key, *other_keys], decimal)[key])
+    unit = preprocessing["target"].get("unit") if "target" in preprocessing else column_unit(table, key)
+    column = {"name": key, "kind": "number", **({"unit": unit} if unit else {})}
+    return read_numeric_columns(table, preprocessing | {"columns": [*preprocessing["columns"], column]}, decimal)[key]
 
 
 KIND = SupervisedKind(Regressor)

@@ -2,21 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.base import units
 from trainkit.base.user_code import Code
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config, DataConfig
-from trainkit.data import labelled, tables
+from trainkit.data import labelled
+from trainkit.data.columns import kind_of, layout_of
 from trainkit.data.labelled import (
     Examples,
     LabelledData,
@@ -27,14 +30,20 @@ from trainkit.data.labelled import (
     read_labelled,
     read_unlabelled,
 )
+from trainkit.data.leaks import leak_warnings
 from trainkit.data.order import Indices
 from trainkit.data.sources import Sources, gather
+from trainkit.data.table import Table, column_key
+from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
+from trainkit.training.evaluate import Sums
 from trainkit.training.task import Batch, Task
+
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | int]]
 
 ITEMS = 60  # validation examples whose predictions are stored at each evaluation
 
@@ -69,7 +78,7 @@ class Objective(ABC):
 
     loss_ceiling = math.inf  # a mean loss above it counts as divergence
 
-    def __init__(self, processor: Processor) -> None:
+    def __init__(self, processor: Processor, config: Config) -> None:
         self.processor = processor
 
     @staticmethod
@@ -82,10 +91,26 @@ class Objective(ABC):
         """For each example, its group. The validation set takes the same share of every group."""
         return [""] * len(labels)
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def fit(cls, data: LabelledData, train_rows: Indices) -> Self:
-        """With a new codebook, made from the training rows."""
+    def fit(data: LabelledData, train_rows: Indices, preprocessing: dict[str, Any]) -> Processor:
+        """The inputs' preprocessing, with what the training rows teach of the target."""
+
+    @staticmethod
+    def resolve_keys(config: Config, processor: Processor, train_labels: list[str]) -> dict[str, Any]:
+        """The keys under `train` whose values depend on the labels."""
+        return {}
+
+    def data_warnings(self, labels: list[str], config: Config) -> list[str]:
+        return []
+
+    @abstractmethod
+    def warnings(self, sums: Sums) -> list[str]:
+        """Reasons why the metrics may flatter the model."""
+
+    def by_class(self, sums: Sums) -> dict[str, tuple[int, int]]:
+        """For each class, if there are any: the examples that are predicted right, and all its examples."""
+        return {}
 
     @abstractmethod
     def describe(self) -> TargetDescription: ...
@@ -104,17 +129,17 @@ class Objective(ABC):
 
     @staticmethod
     @abstractmethod
-    def loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | int]:
-        """The sum over the examples, and their count."""
+    def loss_function(config: Config) -> Loss:
+        """From outputs and targets to the loss summed over the examples, and their count. It needs no data."""
 
     @abstractmethod
-    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Tensor | float]:
-        """Sums over the examples, with `loss` and `count`."""
+    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+        """Sums over the examples, with `loss` and `count`; and lists with a value for each example."""
 
     @abstractmethod
-    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]: ...
+    def metrics(self, sums: Mapping[str, Any]) -> dict[str, Any]: ...
 
-    def report(self, outputs: Callable[[], Tensor], targets: Targets) -> dict[str, Any]:
+    def report(self, sums: Sums) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""
         return {}
 
@@ -138,11 +163,12 @@ class Objective(ABC):
 
 class SupervisedTask(Task):
     def __init__(
-        self, objective: Objective, train: Examples, val: Examples, build: Callable[[], nn.Module], rows_at_once: int
+        self, objective: Objective, train: Examples, val: Examples, build: Callable[[], nn.Module], config: Config
     ) -> None:
         self.objective, self.train, self.val = objective, train, val
         self.train_size, self.val_size, self.loss_ceiling = len(train), len(val), objective.loss_ceiling
-        self._build, self._rows_at_once = build, rows_at_once
+        self._build, self._rows_at_once, self._loss = build, config.train.rows_at_once, objective.loss_function(config)
+        self.data_warnings: list[str] = []
         self._shown = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(np.int64))
 
     def build_model(self) -> nn.Module:
@@ -155,12 +181,12 @@ class SupervisedTask(Task):
         return _batch(self.val, np.array(indices))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return self.objective.loss(model(batch[0]), batch[1])
+        return self._loss(model(batch[0]), batch[1])
 
-    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         return self.objective.measure(model(batch[0]), batch[1])
 
-    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return self.objective.metrics(sums) | {"val_examples": int(sums["count"])}
 
     def items(self) -> list[dict[str, Any]]:
@@ -172,11 +198,8 @@ class SupervisedTask(Task):
         predictions = self.objective.predictions(outputs_on(model, self.val, self._shown, self._rows_at_once))
         return [{key: value for key, value in one.items() if not isinstance(value, dict)} for one in predictions]
 
-    def report(self, model: nn.Module) -> dict[str, Any]:
-        everything = np.arange(self.val_size)
-        return self.objective.report(
-            lambda: outputs_on(model, self.val, everything, self._rows_at_once), self.val.targets(everything)
-        )
+    def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
+        return [*self.data_warnings, *self.objective.warnings(dict(sums))]
 
 
 class Predictor(LoadedModel):
@@ -190,16 +213,19 @@ class Predictor(LoadedModel):
 
     @cached_property
     def objective(self) -> Objective:
-        return self.objective_class(self.processor)
+        return self.objective_class(self.processor, self.config)
 
     def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
-        """For each row or image in a file, folder or glob: its place as `input`, and the prediction."""
+        """For each row or image in a file, folder or glob: its place as `input`, any `ids`, and the prediction."""
         config = config_for_other_data(self.config.to_dict(), overrides)
         raw = read_unlabelled(config.data, gather(absolute(str(source), Path.cwd()), "path"), self.processor)
-        examples = encode_inputs(raw.inputs, self.processor, config.data.decimal)
+        examples = encode_inputs(raw.inputs, self.processor, config.data)
         outputs = outputs_on(self.model, examples, np.arange(len(examples)), config.train.rows_at_once)
-        pairs = zip(raw.places, self.objective.predictions(outputs), strict=True)
-        return [{"input": place, **prediction} for place, prediction in pairs]
+        ids = _id_columns(raw, self.processor)
+        return [
+            {"input": raw.places[row], **({"ids": {name: ids[name][row] for name in ids}} if ids else {}), **prediction}
+            for row, prediction in enumerate(self.objective.predictions(outputs))
+        ]
 
     def batch_spec(self) -> list[TensorSpec]:
         inputs = TensorSpec("inputs", torch.float32, fixed_shape(*self.info["shapes"]["input_shape"]))
@@ -212,7 +238,11 @@ class Predictor(LoadedModel):
         return self.objective.decode_output(output)
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
-        return {"input": short_path(prediction["input"]), **self.objective.as_row(prediction, for_csv)}
+        row = self.objective.as_row(prediction, for_csv)
+        ids = {
+            f"{name} (id)" if name in ("input", *row) else name: one for name, one in prediction.get("ids", {}).items()
+        }
+        return {"input": short_path(prediction["input"]), **ids, **row}
 
 
 class SupervisedKind(TaskKind[LabelledData]):
@@ -224,25 +254,35 @@ class SupervisedKind(TaskKind[LabelledData]):
 
     def prepare(self, config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
         train_rows, val_rows = data.split(self._objective.strata(data.raw.labels))
-        objective = self._objective(data.processor) if data.processor else self._objective.fit(data, train_rows)
-        processor, target, sources = objective.processor, objective.describe(), data.sources
-        examples = _encoded(data.raw, objective, data.config)
+        processor = data.processor or self._objective.fit(
+            data, train_rows, data.fit_preprocessing(train_rows, family_of(config).table_encoding)
+        )
+        train_keys = self._objective.resolve_keys(config, processor, [data.raw.labels[row] for row in train_rows])
+        config = config.model_copy(update={"train": config.train.model_copy(update=train_keys)})
+        objective, val_raw = self._objective(processor, config), data.raw
+        examples, target = _encoded(data.raw, objective, data.config), objective.describe()
         train, val = replace(examples, rows=train_rows), replace(examples, rows=val_rows)
-        if "val_path" in sources:
-            raw = read_labelled(data.config, sources["val_path"], sources.get("val_labels"), "val", processor)
-            val = _encoded(raw, objective, data.config)
-        shapes = {"input_shape": list(train.inputs(np.zeros(1, np.int64)).shape[1:]), **target.shapes}
+        if val_files := data.sources.get("val_path"):
+            val_raw = read_labelled(data.config, val_files, data.sources.get("val_labels"), "val", processor)
+            val = _encoded(val_raw, objective, data.config)
+        sizes = {**target.shapes, "input_shape": list(train.inputs(np.zeros(1, np.int64)).shape[1:])}
+        is_indexed = processor.preprocessing.get("encoding") == "indexed"
+        shapes = sizes | ({"layout": layout_of(processor.preprocessing)} if is_indexed else {})
+        task = SupervisedTask(objective, train, val, lambda: build(shapes), config)
+        task.data_warnings = objective.data_warnings(data.raw.labels, config)
+        task.data_warnings += _leaks(data.raw, train_rows, val_raw, val.rows, processor, data.config.label)
         return PreparedTask(
-            SupervisedTask(objective, train, val, lambda: build(shapes), config.train.rows_at_once),
+            task,
             data.revision,
-            {"train_examples": len(train), "val_examples": len(val), **target.shapes, **shapes},
+            {"train_examples": len(train), "val_examples": len(val), **sizes},
             f"{len(train):,} training and {len(val):,} validation examples {target.words}\n"
             f"       {_inputs_in_words(processor)}",
             target.sha256,
             {labelled.FILE: processor.to_bytes()},
             shapes,
             output_shape=(output_size(shapes),),
-            sharding=_sharding(processor, target),
+            sharding=_sharding(processor, target.is_class and not config.train.class_weights),
+            train_keys=train_keys,
             summary={
                 **({"labels": processor.labels} if processor.labels else {}),
                 "preprocessing": processor.preprocessing,
@@ -250,15 +290,15 @@ class SupervisedKind(TaskKind[LabelledData]):
         )
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return LossOnly(build, self._objective.loss)
+        return LossOnly(build, self._objective.loss_function(config))
 
     def on_other_data(self, loaded: Predictor, config: Config, sources: Sources) -> Task:
         raw = read_labelled(config.data, sources["path"], sources.get("labels"), "test", loaded.processor)
         examples = _encoded(raw, loaded.objective, config.data)
-        return SupervisedTask(loaded.objective, examples, examples, lambda: loaded.model, config.train.rows_at_once)
+        return SupervisedTask(loaded.objective, examples, examples, lambda: loaded.model, config)
 
-    def report(self, task: SupervisedTask, model: nn.Module) -> dict[str, Any]:
-        return task.report(model)
+    def report(self, task: SupervisedTask, sums: Mapping[str, Any]) -> dict[str, Any]:
+        return task.objective.report(dict(sums))
 
 
 @torch.no_grad()
@@ -274,20 +314,40 @@ def _batch(examples: Examples, indices: Indices) -> Batch:
 
 
 def _encoded(raw: RawExamples, objective: Objective, data: DataConfig) -> Examples:
-    examples = encode_inputs(raw.inputs, objective.processor, data.decimal)
+    examples = encode_inputs(raw.inputs, objective.processor, data)
     return replace(examples, targets_by_row=objective.encode_file(raw, data))
+
+
+def _id_columns(raw: RawExamples, processor: Processor) -> dict[str, list[str]]:
+    """Those that this file has, by name."""
+    if not isinstance(table := raw.inputs, Table):
+        return {}
+    return {table.names[key]: table.cells[key] for key in processor.preprocessing.get("ids", []) if key in table.cells}
+
+
+def _leaks(
+    train: RawExamples, train_rows: Indices, val: RawExamples, val_rows: Indices, processor: Processor, label: str
+) -> list[str]:
+    if not (isinstance(train.inputs, Table) and isinstance(val.inputs, Table)):
+        return []
+    tables = train.inputs.select(train_rows.tolist()), val.inputs.select(val_rows.tolist())
+    return leak_warnings(*tables, column_key(label), processor.preprocessing)
 
 
 def _inputs_in_words(processor: Processor) -> str:
     if processor.columns:
-        return tables.describe(processor.columns)
+        kinds = Counter(map(kind_of, processor.columns))
+        return f"{units.plural(kinds.total(), 'input column')}: " + ", ".join(
+            f"{n} {kind}" for kind, n in kinds.items()
+        )
     return f"images of {' x '.join(map(str, processor.preprocessing['shape']))}"
 
 
-def _sharding(processor: Processor, target: TargetDescription) -> Sharding:
+def _sharding(processor: Processor, is_plain_cross_entropy: bool) -> Sharding:
     how = processor.preprocessing
-    if not (target.is_class and how.get("dtype") == "uint8" and len(processor.labels) <= 256):  # not all are bytes
-        return Sharding(browser_has_loss=target.is_class)
+    fits_in_bytes = how.get("dtype") == "uint8" and len(processor.labels) <= 256
+    if not (is_plain_cross_entropy and fits_in_bytes):
+        return Sharding(browser_has_loss=is_plain_cross_entropy)
     image = {key: how[key] for key in ("shape", "mean", "std")}
     return Sharding(
         "pixels", header=image, job={"picture": image | {"labels": processor.labels}}, browser_has_loss=True

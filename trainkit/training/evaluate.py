@@ -1,14 +1,17 @@
 """Evaluation: sums over fixed examples, in float32, divided once at the end."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from trainkit.base.devices import to_device
+from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import TrainConfig
 from trainkit.data.order import Indices
@@ -17,7 +20,7 @@ from trainkit.training.ranks import reshard
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
 
-Sums = dict[str, float]
+Sums = dict[str, Any]  # floats, and lists with a value for each example, which are joined and not added
 
 
 class Interrupted(Exception):
@@ -60,7 +63,7 @@ def evaluate(
     """
     ranks = runtime.ranks
     rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # without gradients, a larger batch fits
-    sums: Sums = {}
+    sums, lists = dict[str, float](), dict[str, list[Any]]()
     ranks.broadcast_buffers(model)
     with evaluating(model):
         for part in ranks.micro_batches(len(examples), rows):
@@ -69,11 +72,14 @@ def evaluate(
             indices = examples[part.start : part.stop] if part else examples[:1]
             runtime.seed_all(derive_seed("validation", int(indices[0])))
             batch = tuple(to_device(part, runtime.device) for part in task.val_batch(indices.tolist()))
-            sums = add_sums(
-                sums, {name: float(value) if part else 0.0 for name, value in task.measure(model, batch).items()}
-            )
+            for name, value in task.measure(model, batch).items():
+                if isinstance(value, list):
+                    lists.setdefault(name, []).extend(value if part else [])
+                else:
+                    sums[name] = sums.get(name, 0.0) + (float(value) if part else 0.0)
     totals = ranks.all_sum(torch.tensor(list(sums.values()), dtype=torch.float64))
-    return dict(zip(sums, totals.tolist(), strict=True))
+    joined = functools.reduce(add_sums, ranks.all_gather(lists)) if lists else {}
+    return dict(zip(sums, totals.tolist(), strict=True)) | joined
 
 
 def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: Path | None, step: int) -> None:
@@ -85,5 +91,15 @@ def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: P
         write_predictions(run_dir, step, task.items, outputs)
 
 
-def add_sums(first: Mapping[str, float], second: Mapping[str, float]) -> Sums:
-    return {name: first.get(name, 0.0) + second.get(name, 0.0) for name in {**first, **second}}
+def add_sums(first: Sums, second: Sums) -> Sums:
+    return first | {name: first[name] + value if name in first else value for name, value in second.items()}
+
+
+def check_metric(task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime) -> None:
+    """Refuse a train.metric that the task does not report. The model should be on the CPU."""
+    with evaluating(model):
+        runtime.seed_all(0)
+        measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
+    names = list(task.figures({name: one if isinstance(one, list) else float(one) for name, one in measured.items()}))
+    if config.metric not in names:
+        raise InputError(f"train.metric is {config.metric}, and this task reports only {', '.join(names)}.")

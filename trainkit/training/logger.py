@@ -96,7 +96,7 @@ class RunLogger:
             shown = "  ".join(
                 f"{name} {units.number(value)}"
                 for name, value in state.metrics.items()
-                if not name.startswith(_NOT_PRINTED)
+                if value is not None and not name.startswith(_NOT_PRINTED)
             )
             say(f"step {state.step:,}  {shown}{'  (best)' if state.is_best else ''}")
 

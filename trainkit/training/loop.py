@@ -1,7 +1,6 @@
 """The training loop: step, evaluate, save and stop."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.logger import RunLogger
@@ -34,7 +33,7 @@ def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
     examples = eval_subset(task, config)
     with logger.evaluation(len(examples)) as before_batch:
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
-        state = state.scored(sums, task.figures(sums), covers_all=len(examples) == task.val_size)
+        state = state.scored(task, sums, config.metric, covers_all=len(examples) == task.val_size)
         logger.evaluated(state)
         logger.store_predictions(state)
     return state
@@ -43,8 +42,11 @@ def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
 def _score_remainder(trainer: Trainer, logger: RunLogger, state: State) -> State:
     task, config = trainer.task, trainer.config.train
     examples = eval_remainder(task, config)
-    with logger.evaluation(len(examples)) as before_batch:
-        sums = add_sums(state.sums, evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
-        state = replace(state, sums=sums, metrics=task.figures(sums), covers_all=True)
+    with logger.evaluation(len(examples) if state.sums else task.val_size) as before_batch:
+        subset = state.sums or evaluate(
+            task, trainer.model, eval_subset(task, config), config, trainer.runtime, before_batch
+        )
+        sums = add_sums(subset, evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
+        state = state.measured(task, sums, covers_all=True)
         logger.evaluated(state)
     return state

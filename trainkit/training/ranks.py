@@ -64,6 +64,14 @@ class Ranks:
                 "The last checkpoint is safe: `trainkit resume` continues from it."
             ) from error
 
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.detecting_lost_ranks():
+                dist.all_gather_object(values, value)
+        return values
+
     def all_sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place."""
         if self.size > 1:

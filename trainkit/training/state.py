@@ -4,36 +4,42 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from trainkit.config.schema import TrainConfig
+from trainkit.runs.metrics import higher_is_better
+from trainkit.training.evaluate import Sums
+from trainkit.training.task import Task
 
 
 @dataclass(frozen=True)
 class State:
     step: int = 0  # updates made
     val_step: int | None = None  # the step of the latest evaluation
-    sums: dict[str, float] = field(default_factory=dict)  # of that evaluation
+    sums: dict[str, float] = field(default_factory=dict)  # of that evaluation; none if it had values for each example
     metrics: dict[str, float] = field(default_factory=dict)
     covers_all: bool = False  # whether it covered the whole validation set, or only the evaluation subset
-    score: float | None = None  # its loss on the evaluation subset, which chooses the best checkpoint
+    warnings: list[str] = field(default_factory=list)
+    score: float | None = None  # its train.metric on the evaluation subset, which chooses the best checkpoint
     best_score: float | None = None
     evaluations_since_best: int = 0
 
     def stepped(self) -> Self:
         return replace(self, step=self.step + 1)
 
-    def scored(self, sums: dict[str, float], metrics: dict[str, float], covers_all: bool) -> Self:
-        """The state after scoring the evaluation subset."""
-        score = metrics["val_loss"]
-        is_best = self.best_score is None or score < self.best_score
+    def scored(self, task: Task, sums: Sums, metric: str | None, covers_all: bool) -> Self:
+        """After an evaluation on the evaluation subset."""
+        state, metric = self.measured(task, sums, covers_all), metric or "val_loss"
+        score, sign = state.metrics.get(metric), -1 if higher_is_better(metric) else 1
+        is_best = score is not None and (self.best_score is None or sign * score < sign * self.best_score)
         return replace(
-            self,
+            state,
             val_step=self.step,
-            sums=sums,
-            metrics=metrics,
-            covers_all=covers_all,
-            score=score,
+            sums={} if any(isinstance(value, list) for value in sums.values()) else sums,
+            score=None if score is None else float(score),
             best_score=score if is_best else self.best_score,
             evaluations_since_best=0 if is_best else self.evaluations_since_best + 1,
         )
+
+    def measured(self, task: Task, sums: Sums, covers_all: bool) -> Self:
+        return replace(self, metrics=task.figures(sums), warnings=task.validation_warnings(sums), covers_all=covers_all)
 
     def info(self) -> dict[str, Any]:
         """Its part of checkpoint.json, where the metrics are stored as `figures`."""

@@ -52,14 +52,18 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """The loss summed over the batch's targets, and their count. The trainer divides after summing all parts."""
 
-    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         """Sums over a validation batch: `loss`, `count`, and any others, each reported as `val_<name>` over `count`."""
         total, count = self.loss(model, batch)
         return {"loss": total, "count": count}
 
-    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """The metrics to report, computed from the sums over the examples evaluated."""
         return {f"val_{name}": value / sums["count"] for name, value in sums.items() if name != "count"}
+
+    def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
+        """Reasons why the metrics from these sums may flatter the model. `run` and `eval` print them."""
+        return []
 
     def items(self) -> list[dict[str, Any]]:
         """Fixed validation items, each with its `reference`, on which to show the model's output."""

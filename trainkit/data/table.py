@@ -1,0 +1,139 @@
+"""A table in memory, as cells of text, whatever file it came from. Nothing here decides what a cell means."""
+
+import decimal
+import json
+import re
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.console import join_names, say
+from trainkit.base.errors import InputError, suggestion
+
+MAX_CELLS = 100_000_000  # a table is held in memory
+HEADER_WITHIN = 100  # rows from the top
+
+Rows = Iterator[tuple[int, list[str]]]  # each with the number of its line
+
+
+class TypedNumber(str):
+    """A cell that its file stores as a number, so that its decimal mark is beyond doubt."""
+
+
+@dataclass
+class Table:
+    origin: str
+    delimiter: str  # "" if it is not from a CSV file
+    names: dict[str, str]  # by key, as the header spells them
+    cells: dict[str, list[str]]  # by key
+    places: list[str] = field(default_factory=list)  # each row's file and line
+
+    def select(self, rows: Sequence[int]) -> "Table":
+        cells = {key: [column[row] for row in rows] for key, column in self.cells.items()}
+        return replace(self, cells=cells, places=[self.places[row] for row in rows])
+
+    def key_of(self, name: str, wanted_by: str) -> str:
+        if column_key(name) not in self.cells:
+            near = suggestion(name, self.names.values(), "Is it")
+            raise InputError(f"{wanted_by}: {self.origin} has no column {name!r}.{near}")
+        return column_key(name)
+
+    def place_of(self, key: str, cell: str) -> str:
+        """Where a value first stands, and in which column."""
+        return f"{self.places[self.cells[key].index(cell)]}: {self.names[key]}"
+
+
+def tidy(cell: str) -> str:
+    """Without the spaces and invisible marks around it, and with accents composed."""
+    return cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b").strip())
+
+
+def column_key(name: str) -> str:
+    """What two spellings of one column's name have in common."""
+    return "_".join(tidy(name).casefold().split())
+
+
+def cell_of(value: Any) -> str:
+    """A value from JSON, Parquet or a spreadsheet, as a cell."""
+    if value is None or value != value:  # NaN
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | decimal.Decimal):
+        return TypedNumber(str(value).removesuffix(".0"))
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return tidy(str(value))
+
+
+def names_for(width: int, columns: list[str], label: str, origin: Path) -> list[str]:
+    """The header that data.columns gives a file. One that is only to be predicted may lack the label's column."""
+    unlabelled = [name for name in columns if column_key(name) != column_key(label)]
+    if width not in (len(columns), len(unlabelled)):
+        raise InputError(f"data.columns names {len(columns)} columns, and {origin} has {width}. Name each, in order.")
+    return columns if width == len(columns) else unlabelled
+
+
+def missing_column(path: Path, wanted: Collection[str], top_rows: list[list[str]]) -> InputError:
+    """For a file none of whose first rows names a wanted column."""
+    if not (first := max(top_rows, key=lambda row: sum(map(bool, row)), default=[])) or not any(first):
+        return InputError(f"{path} is empty.")
+    name, shown = min(wanted), join_names(first, 30)[:400]
+    below = [row for row in top_rows if row is not first and len(row) == len(first)]
+    is_data = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in first) or any(
+        cell and cell == other for row in below for cell, other in zip(first, row, strict=True)
+    )
+    if is_data and not suggestion(name, first):
+        return InputError(
+            f"{path} has no column {name!r}, and seems to have no header: its first row is {shown}. "
+            f"Name its {len(first)} columns in order, as in data.columns=[a,b,{name}]."
+        )
+    return InputError(f"{path} has no column {name!r}.{suggestion(name, first)} Its header seems to be: {shown}")
+
+
+def header_width(header: list[str]) -> int:
+    return max(number for number, name in enumerate(header, start=1) if column_key(name))
+
+
+def width_problem(row: list[str], width: int, delimiter: str, place: str) -> str | None:
+    if len(row) >= width and not any(row[width:]):
+        return None
+    return (
+        f"{place} has {len(row)} cells, and the header has {width}. Complete or remove the row; "
+        f"a cell that holds {delimiter!r} needs quotes around it."
+    )
+
+
+def table_from_rows(header: list[str], rows: Rows, delimiter: str, path: Path, is_growing: bool = False) -> Table:
+    """A file that `is_growing` may have no rows yet, and its unnamed columns are skipped whatever they hold."""
+    keys, width = [column_key(name) for name in header], header_width(header)
+    uses = Counter(keys)
+    if twice := [name for name, key in zip(header, keys, strict=True) if key and uses[key] > 1]:
+        raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
+    columns: list[list[str]] = [[] for _ in range(width)]
+    places: list[str] = []
+    for line, row in rows:
+        if problem := width_problem(row, width, delimiter, f"{path}:{line}"):
+            raise InputError(problem)
+        if column_key(row[0]) == keys[0] and [column_key(cell) for cell in row[:width]] == keys[:width]:
+            say(f"{path.name}: line {line} repeats the header, and is skipped.")
+            continue
+        if len(places) * width > MAX_CELLS:
+            raise InputError(f"{path} has more than {MAX_CELLS:,} cells. Use fewer rows or columns.")
+        places.append(f"{path}:{line}")
+        for column, cell in zip(columns, row, strict=False):
+            column.append(sys.intern(cell) if type(cell) is str else cell)  # a repeated value is held once
+    if not places and not is_growing:
+        raise InputError(f"{path} has a header and no rows.")
+    for number in (number for number in range(width) if not is_growing and not keys[number] and any(columns[number])):
+        if not all(cell.isdecimal() for cell in columns[number]) or len(set(columns[number])) < len(places):
+            raise InputError(f"{path}: column {number + 1} has values but no name. Name it in the header.")
+        say(f"{path.name}: column {number + 1} has no name and numbers the rows, so it is skipped.")
+    named = [number for number in range(width) if keys[number]]
+    return Table(
+        str(path), delimiter, {keys[n]: header[n] for n in named}, {keys[n]: columns[n] for n in named}, places
+    )

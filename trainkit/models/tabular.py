@@ -1,0 +1,75 @@
+"""A model for tables: an MLP beside a linear model, over an encoding of each column.
+
+Numbers get the piecewise-linear encoding of Gorishniy et al. (2022), categories an embedding each, and a text the
+sum of its n-grams' embeddings. A number with few distinct values is also one-hot encoded, so that one particular value
+can have an effect of its own. The inputs are laid out as `data.columns.layout_of` says.
+"""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.config.model import ModelConfig
+from trainkit.models.mlp import mlp
+from trainkit.models.shapes import Shapes, output_size
+
+EMBEDDING_WIDTH = 16
+MAX_DEVIATIONS = 8.0  # an outlier beyond it counts as this many standard deviations
+EMBEDDING_GAIN = 4.0  # a category's embedding is updated seldom, and this raises its effective learning rate
+NGRAM_DROPOUT = 0.3
+
+
+class TabularModel(nn.Module):
+    bin_columns: Tensor  # for each bin, the number that it belongs to
+    bin_starts: Tensor  # and its index among that number's bins
+    bin_scales: Tensor  # so that a number with many bins weighs no more than one with few
+    discrete_bins: Tensor  # the bins whose edges are a number's distinct values
+    category_offsets: Tensor  # of each column's rows in the one embedding table
+
+    def __init__(self, config: ModelConfig, shapes: Shapes) -> None:
+        super().__init__()
+        layout = shapes["layout"]
+        bins, counts, texts = layout["bins"], layout["categories"], layout["texts"]
+        self.widths = [layout["numbers"], len(bins), len(counts), *(length for length, _ in texts)]
+        is_discrete = [flag for flag, count in zip(layout["discrete"], bins, strict=True) for _ in range(count)]
+        with torch.device("cpu"):  # no file holds these, so even a model on the meta device has them
+            buffers = {
+                "bin_columns": torch.tensor([column for column, count in enumerate(bins) for _ in range(count)]).long(),
+                "bin_starts": torch.tensor([start for count in bins for start in range(count)]).float(),
+                "bin_scales": torch.tensor([1 / math.sqrt(count) for count in bins for _ in range(count)]),
+                "discrete_bins": torch.tensor([index for index, flag in enumerate(is_discrete) if flag]).long(),
+                "category_offsets": torch.tensor([0, *itertools.accumulate(counts)][:-1]).long(),
+            }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+        # Row 0 stands for an unknown category or for padding. It stays zero, as does any row that is never trained.
+        self.categories = nn.Embedding(sum(counts) + 1, EMBEDDING_WIDTH, padding_idx=0) if counts else None
+        self.texts = nn.ModuleList(nn.Embedding(buckets + 1, EMBEDDING_WIDTH, padding_idx=0) for _, buckets in texts)
+        features = layout["numbers"] + sum(bins) + sum(is_discrete) + EMBEDDING_WIDTH * (len(counts) + len(texts))
+        self.linear = nn.Linear(features, output_size(shapes))
+        self.mlp = mlp(config, [features], output_size(shapes))
+        for module in self.modules():
+            if isinstance(module, nn.Embedding):
+                nn.init.zeros_(module.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values, positions, categories, *texts = inputs.split(self.widths, dim=1)
+        offsets = positions[:, self.bin_columns] - self.bin_starts
+        features = [
+            values.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS),
+            (offsets.clamp(0, 1) - 0.5) * self.bin_scales,
+            (1 - (offsets[:, self.discrete_bins] - 1).abs()).clamp(min=0),  # interpolated between values
+        ]
+        if self.categories is not None:
+            rows = (categories.long() + self.category_offsets) * (categories > 0)
+            features.append(EMBEDDING_GAIN * self.categories(rows).flatten(1))
+        for embedding, ids in zip(self.texts, texts, strict=True):
+            weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
+            weights = F.dropout(weights, NGRAM_DROPOUT, self.training)
+            table = embedding.get_parameter("weight")
+            features.append(F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0))
+        x = torch.cat(features, dim=1)
+        return self.linear(x) + self.mlp(x)
