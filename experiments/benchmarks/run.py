@@ -12,6 +12,7 @@ import pages
 import race
 import scaling
 import serving
+import tables
 import throughput
 import torch
 from bench import Setting
@@ -34,6 +35,8 @@ BENCHMARKS = {
     "traffic": federation.traffic,
     "harm": federation.harm,
     "kernels": pages.kernels,
+    "tables": tables.accuracy,
+    "categories": tables.many_categories,
     "rotated": learning.rotated,
     "decoding": serving.decoding,
     "pipeline": serving.pipeline,
@@ -44,6 +47,7 @@ parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHM
 parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
 parser.add_argument("--peers", type=Path, help="a Python that has trackio and flwr, to run them beside us")
+parser.add_argument("--tables", type=Path, help="a folder with adult.csv.gz, sms.csv and diabetes.csv")
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--out", type=Path, default=Path("experiments/data/benchmarks"))
 options = parser.parse_args()
@@ -56,7 +60,7 @@ for name in options.only:
         os.environ["TRAINKIT_DATA"] = os.environ["XDG_CONFIG_HOME"] = scratch
         nanogpt = options.nanogpt and options.nanogpt.resolve()
         results = BENCHMARKS[name](
-            Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers)
+            Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers, options.tables)
         )
     report = json.dumps(json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.4g}")))
     (options.out / f"{name}.json").write_text(report + "\n")

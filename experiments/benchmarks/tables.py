@@ -1,0 +1,129 @@
+"""Tables: configs/table.yaml beside scikit-learn on the same rows, and the memory that many categories take."""
+
+import csv
+import gzip
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from bench import CONFIGS, TRAINKIT, Setting, train
+from sklearn import datasets, metrics
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import trainkit
+from trainkit.tasks.supervised import Predictor
+
+Rows = list[dict[str, str]]
+
+
+def accuracy(setting: Setting) -> dict[str, Any]:
+    """No held-out row is seen in training, in validation or in choosing the defaults."""
+    if not setting.tables:
+        return {"skipped": "name the folder of the data sets with --tables"}
+    adult, sms, diabetes = (_read(setting.tables / name) for name in ("adult.csv.gz", "sms.csv", "diabetes.csv"))
+    return {
+        "adult_accuracy": _compare(setting, *_every_fifth(adult), "income", _boosting, metrics.accuracy_score),
+        "sms_spam_f1": _compare(setting, *_every_fifth(sms), "label", _tfidf, _spam_f1),
+        "diabetes_mae": _compare(setting, diabetes, _other_patients(diabetes), "target", _ridge, _mean_error),
+    }
+
+
+def many_categories(setting: Setting) -> dict[str, float]:
+    """The peak memory of a run on 200,000 rows with 5,000 categories."""
+    rng, path = np.random.default_rng(0), setting.scratch / "shops.csv"
+    shops = rng.integers(5000, size=200_000)
+    is_sold = rng.random(len(shops)) < rng.random(5000)[shops]
+    _write(path, [{"shop": f"s{shop}", "sold": str(int(sold))} for shop, sold in zip(shops, is_sold, strict=True)])
+    command = [*TRAINKIT, "run", str(CONFIGS / "table.yaml"), f"data.path={path}", "data.label=sold", "device=cpu"]
+    start = time.perf_counter()
+    process = subprocess.Popen([*command, "--runs", str(setting.scratch)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed.")
+    return {"peak_mb": usage.ru_maxrss * 1024 / 1e6, "seconds": time.perf_counter() - start}
+
+
+def _compare(
+    setting: Setting, rows: Rows, held: Rows, label: str, peer: Callable[..., Any], score: Callable[..., float]
+) -> dict[str, Any]:
+    path, held_path, true = setting.scratch / "train.csv", setting.scratch / "held.csv", [row[label] for row in held]
+    _write(path, rows)
+    _write(held_path, held)
+    scores, times = [], []
+    for seed in range(setting.seeds):
+        seconds, run = train(setting.scratch, "table", f"data.path={path}", f"data.label={label}", f"seed={seed}")
+        model = trainkit.load(run)
+        assert isinstance(model, Predictor)
+        scores.append(score(true, [one.get("label", one.get("value")) for one in model.predict(held_path)]))
+        times.append(seconds)
+    start, labels = time.perf_counter(), [row[label] for row in rows]
+    predicted = peer([[cell for name, cell in row.items() if name != label] for row in rows + held], labels)
+    theirs = {"scikit_learn": score(true, predicted), "scikit_learn_seconds": time.perf_counter() - start}
+    ours = {"trainkit": statistics.fmean(scores), "each_seed": scores, "seconds": statistics.median(times)}
+    return ours | theirs | {"held_out": len(held)}
+
+
+# Each peer takes the cells of all rows, of which the first have labels, and predicts the others.
+
+
+def _boosting(cells: list[list[str]], labels: list[str]) -> Any:
+    is_category = [not cell.strip().isdigit() for cell in cells[0]]
+    columns = zip(np.array(cells).T, is_category, strict=True)
+    x = np.array([np.unique(one, return_inverse=True)[1] if coded else one.astype(float) for one, coded in columns]).T
+    model = HistGradientBoostingClassifier(categorical_features=is_category, random_state=0)
+    return model.fit(x[: len(labels)], labels).predict(x[len(labels) :])
+
+
+def _tfidf(cells: list[list[str]], labels: list[str]) -> Any:
+    texts = [row[0] for row in cells]
+    ngrams = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    model = make_pipeline(ngrams, LogisticRegression(C=100, max_iter=1000))
+    return model.fit(texts[: len(labels)], labels).predict(texts[len(labels) :])
+
+
+def _ridge(cells: list[list[str]], labels: list[str]) -> Any:
+    x, model = np.array(cells, float), make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 3, 20)))
+    return model.fit(x[: len(labels)], np.array(labels, float)).predict(x[len(labels) :])
+
+
+def _spam_f1(true: list[str], predicted: Any) -> float:
+    return float(metrics.f1_score(true, predicted, pos_label="spam"))
+
+
+def _mean_error(true: list[str], predicted: Any) -> float:
+    return float(metrics.mean_absolute_error(np.array(true, float), predicted))
+
+
+def _every_fifth(rows: Rows) -> tuple[Rows, Rows]:
+    return [row for number, row in enumerate(rows) if number % 5], rows[::5]
+
+
+def _other_patients(rows: Rows) -> Rows:
+    """Those of scikit-learn's copy that the file lacks."""
+    known = {tuple(round(float(cell), 2) for cell in row.values()) for row in rows}
+    everyone = np.column_stack(datasets.load_diabetes(return_X_y=True, scaled=False)).tolist()
+    others = [one for one in everyone if tuple(round(value, 2) for value in one) not in known]
+    assert len(others) + len(rows) == len(everyone), "diabetes.csv should hold rows of scikit-learn's copy, unscaled"
+    return [dict(zip(rows[0], map(str, one), strict=True)) for one in others]
+
+
+def _read(path: Path) -> Rows:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8", newline="") as file:
+        return [{name: cell.strip() for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def _write(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
