@@ -16,7 +16,7 @@ def test_control_characters_in_labels_and_names_are_spelt_out_for_a_terminal(cli
     with Path("a.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     Path("a.yaml").write_text('name: "a\\e[2J"\ndata: {kind: table, path: a.csv, label: species}\ntrain: {steps: 60}')
-    Path("b.csv").write_text(Path("a.csv").read_text().replace("fern", "oak\x1b[2J error: fake"))
+    Path("b.csv").write_text(Path("a.csv").read_text().replace("fern", "elm\x1b[2J error: fake"))
     outcomes = [
         cli(*line.split()) for line in ("run a.yaml", "eval", "predict a.csv", "prepare a.yaml", "show", "compare")
     ]

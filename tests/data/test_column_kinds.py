@@ -32,7 +32,7 @@ def column_of(task, name):
 
 def inputs_for(task, content, **keys):
     Path("new.csv").write_text(content)
-    table = read_table([Path("new.csv")], data := DataConfig(kind="table", **keys), ["base"])
+    table = read_table([Path("new.csv")], data := DataConfig(kind="table", path="new.csv", label="y", **keys), ["base"])
     return encode_inputs(table, task.objective.processor, data).inputs(np.arange(len(table.places))).tolist()
 
 

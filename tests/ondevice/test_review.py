@@ -80,7 +80,7 @@ def test_only_the_review_that_a_reviewer_saw_is_replaced_and_a_repeat_is_harmles
         (b"1200,3\n", "has 2 cells"),
         (b"1200,3,clay,4\n", "has 4 cells"),
         (b"tall,3,clay\n", "'tall' in height"),
-        (b'1200,"1,234",clay\n', "could be 1234 or 1.234"),
+        (b'1200,"12,34,5",clay\n', "'12,34,5' in leaves"),
         (b'1200,3,"clay\n', "quote"),
         (b"1200,3,l\xf6ss\n", "not text"),
         (b"\0\0\0\n", "not text"),

@@ -145,9 +145,8 @@ def test_a_classifier_is_served_at_predict(head, cli):
     assert "no column leaves" in http.post("/predict", json={"input": {"height": 1}}).json()["error"]["message"]
     rows = [{"height": None, "Soil": soil, "leaves": 4} for soil in (" clay ", "Clay", None, "Clay", "NA", 7)]
     assert http.post("/predict", json={"inputs": rows}).json()["warnings"] == [
-        "soil is 'Clay', which training never saw. It counts as none of the categories. Did you mean clay?",
-        "soil is missing, which training never saw. It counts as none of the categories.",
-        "soil is '7', which training never saw. It counts as none of the categories.",
+        "input 2: soil is missing, which training never saw (nor its values in 2 more rows). "
+        "It counts as none of the categories."
     ]
 
 

@@ -61,7 +61,7 @@ def test_predict_needs_only_the_checkpoint(plants, cli):
     found = outcome.json["predictions"]
     assert [(Path(one["input"]).name, one["label"]) for one in found] == [("new.csv:2", "fern"), ("new.csv:4", "oak")]
     assert sum(found[0]["probabilities"].values()) == pytest.approx(1)
-    assert "never saw in 1 row, first 'peat'" in outcome.err
+    assert "new.csv:4: Soil is 'peat', which training never saw" in outcome.err
     assert [row["label"] for row in csv.DictReader(cli("predict", "new.csv", "--csv").out.splitlines())] == [
         "fern",
         "oak",
@@ -75,7 +75,7 @@ def test_a_command_for_another_kind_of_model_says_what_to_use(plants, tiny, cli)
     assert "Use `trainkit predict`" in cli("sample", plants.run_dir, status=2).err
     assert "Use `trainkit sample`" in cli("predict", language.run_dir, "plants.csv", status=2).err
     assert plants.run_dir.name in cli("predict", "plants.csv").err
-    assert "needs mlp" in cli("run", REPOSITORY / "configs/table.yaml", "model.kind=cnn", status=2).err
+    assert "needs tabular or mlp" in cli("run", REPOSITORY / "configs/table.yaml", "model.kind=cnn", status=2).err
 
 
 def test_a_cnn_learns_a_folder_of_pictures_and_labels_new_ones(cli):

@@ -74,7 +74,7 @@ def test_the_metrics_are_those_of_the_predictions_in_the_columns_unit(config, cl
         report = cli("eval", *arguments, "--json").json
         assert {name: report[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     Path("one.csv").write_text(table_text(rows[:2]))
-    assert "val_r2" not in cli("eval", "--data", "one.csv", "--json").json
+    assert cli("eval", "--data", "one.csv", "--json").json["val_r2"] is None
 
 
 def test_few_distinct_numbers_stay_classes_unless_regression_is_asked_for(config, cli):
