@@ -21,6 +21,8 @@ _COLOURS = {
 }
 _FORMATS: dict[str, Callable[[float], str]] = {
     "val_acc": "accuracy {:.2%}".format,
+    "val_wer": "WER {:.2%}".format,
+    "val_cer": "CER {:.2%}".format,
     "val_perplexity": lambda value: f"perplexity {units.number(value, 2)}",
     "val_bits_per_byte": lambda value: f"{units.number(value, 3)} bits per byte",
 }
@@ -62,6 +64,18 @@ def number(value: Any) -> str:
 
 def _metric(name: str, value: float) -> str:
     return _FORMATS[name](value) if name in _FORMATS else f"{name[4:]} {units.significant(value)}"
+
+
+def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Both are on the evaluation subset, which may be smaller than the validation set."""
+    amounts = [
+        f" on the same {after[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in after
+    ]
+    lines = (
+        metrics({name: value for name, value in values.items() if not name.startswith(_BASELINE)}, f"  {label}")
+        for label, values in (("before", before), ("after ", after))
+    )
+    return "\n".join([f"Before and after fine-tuning{''.join(amounts[:1])}:", *lines])
 
 
 def metrics(values: Mapping[str, Any], label: str = "validation") -> str:

@@ -136,6 +136,8 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         yield f"  {command('resume', run.path, *ranks)}"
         return
     yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.metrics(result.to_dict())}"
+    if result.before and result.after:
+        yield output.before_and_after(result.before, result.after)
     verb, *arguments = task_kind(config.task_kind).next_command
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()

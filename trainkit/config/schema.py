@@ -246,6 +246,9 @@ class TrainConfig(Section):
     class_weights: Literal["balanced"] | dict[str, Positive] | None = key(
         None, "Weights in the loss, as in `{fraud: 10}`; or `balanced`, which gives every class the same total weight."
     )
+    predictions: bool | None = key(
+        None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
+    )
     sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", "The dtype of matmuls under autocast. Weights stay float32."

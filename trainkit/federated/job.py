@@ -259,6 +259,8 @@ class Job:
         state = (self.job_state.state.stepped() if record else State()).scored(
             self.setup.task, sums, config.train.metric, covers_all=False
         )
+        if config.model.pretrained and not record:
+            state = replace(state, before=state.metrics)
         if self.ends_at(state):
             state = state.measured(self.setup.task, self._validator.full_sums(sums), covers_all=True)
 

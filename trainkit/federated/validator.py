@@ -96,6 +96,8 @@ class Validator:
 
     def store_predictions(self, run_dir: Path, step: int, is_last: bool) -> None:
         """Volunteers wait while this runs, so if it is slow and rounds are quick, it skips some rounds."""
+        if self._setup.config.train.predictions is False:
+            return
         if (start := time.monotonic()) >= self._predict_at or is_last:
             with self._computing():
                 store_predictions(self._setup.task, self._model, self._setup.runtime, run_dir, step)

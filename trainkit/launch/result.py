@@ -17,6 +17,9 @@ class Result:
     weights_sha256: str | None = None
     figures: dict[str, Any] = field(default_factory=dict)  # the latest evaluation's other metrics, and `val_step`
     signal: int = 0  # the signal that paused the run, if one did
+    # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
+    before: dict[str, Any] = field(default_factory=dict)
+    after: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(run_dir: Path, signal: int = 0) -> "Result":
@@ -25,7 +28,9 @@ class Result:
         current = run.store.current()
         metrics = current.result() if current else {}
         main = {name: metrics.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in metrics}
-        return Result(run_dir, run.state, **main, figures=metrics, signal=signal)
+        loop = current.info().get("loop", {}) if current else {}
+        change = {name: loop.get(name, {}) for name in ("before", "after")}
+        return Result(run_dir, run.state, **main, figures=metrics, signal=signal, **change)
 
     def __fspath__(self) -> str:
         """A result can be passed wherever a run's folder is expected."""
@@ -38,7 +43,8 @@ class Result:
             "val_loss": self.val_loss,
             "weights_sha256": self.weights_sha256,
         }
-        return {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), **main, **self.figures}
+        change = {"before": self.before, "after": self.after} if self.before else {}
+        return {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), **main, **self.figures, **change}
 
 
 class RunFailed(TrainkitError):

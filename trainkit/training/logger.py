@@ -6,7 +6,7 @@ Every rank has a logger and makes the same calls, because some are collectives. 
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -101,8 +101,21 @@ class RunLogger:
             say(f"step {state.step:,}  {shown}{'  (best)' if state.is_best else ''}")
 
     def store_predictions(self, state: State) -> None:
-        trainer = self.trainer
-        store_predictions(trainer.task, trainer.model, trainer.runtime, self.run.dir if self.run else None, state.step)
+        """A request to stop skips them. They are then stored when the run resumes."""
+        trainer, folder = self.trainer, self.run.dir if self.run else None
+
+        def before_forward(*_: object) -> None:
+            self.progress.update(self.progress.done, "storing predictions")
+            if trainer.runtime.ranks.size == 1 and self._signals.received:
+                raise Interrupted
+
+        if self.stop_requested:
+            return
+        with self._phase("predicting"), suppress(Interrupted), ExitStack() as hooks:
+            for module in (trainer.model, *trainer.model.children()):  # generation may call only a wrapped network
+                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    hooks.enter_context(module.register_forward_pre_hook(before_forward))
+            store_predictions(trainer.task, trainer.model, trainer.runtime, folder, state.step)
 
     def save(self, state: State) -> None:
         if state == self._saved:
@@ -118,7 +131,7 @@ class RunLogger:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        """Evaluating or saving. Buffered metrics are written first, and the time is excluded from the throughput."""
+        """Any work but training. Buffered metrics are written first, and the time is excluded from the throughput."""
         self._flush()
         self._set_status(phase=name)
         try:

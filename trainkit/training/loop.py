@@ -1,6 +1,7 @@
 """The training loop: step, evaluate, save and stop."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.logger import RunLogger
@@ -14,6 +15,8 @@ def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) 
     while True:
         logger.poll()
         with suppress(Interrupted):  # an interrupted evaluation is repeated when the run resumes
+            if trainer.config.model.pretrained and state.step == 0 and not state.before:
+                state = _score_pretrained(trainer, logger, state)
             if not state.is_evaluated and (state.is_multiple_of(config.eval_every) or state.is_at_end(config)):
                 state = _score_subset(trainer, logger, state)
             if state.is_at_end(config) and not state.covers_all:
@@ -21,11 +24,23 @@ def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) 
         stopping = state.is_finished(config) or logger.stop_requested or state.step == stop_at
         if stopping or state.is_best or state.is_multiple_of(config.save_every):
             logger.save(state)
+        if config.predictions is not False and (state.is_evaluated or (state.step == 0 and state.before)):
+            logger.store_predictions(state)
         if stopping:
             return state
         result = trainer.step(state.step)
         state = state.stepped()
         logger.stepped(state, result)
+
+
+def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> State:
+    """The model as it starts. It is not saved, so it cannot become the best checkpoint."""
+    task, config = trainer.task, trainer.config.train
+    examples = eval_subset(task, config)
+    with logger.evaluation(len(examples)) as before_batch:
+        metrics = task.figures(evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
+        logger.evaluated(replace(state, metrics=metrics))
+    return replace(state, before=metrics)
 
 
 def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
@@ -35,7 +50,6 @@ def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
         state = state.scored(task, sums, config.metric, covers_all=len(examples) == task.val_size)
         logger.evaluated(state)
-        logger.store_predictions(state)
     return state
 
 

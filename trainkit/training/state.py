@@ -20,6 +20,9 @@ class State:
     score: float | None = None  # its train.metric on the evaluation subset, which chooses the best checkpoint
     best_score: float | None = None
     evaluations_since_best: int = 0
+    # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
 
     def stepped(self) -> Self:
         return replace(self, step=self.step + 1)
@@ -32,6 +35,7 @@ class State:
         return replace(
             state,
             val_step=self.step,
+            after=state.metrics if self.before else {},
             sums={} if any(isinstance(value, list) for value in sums.values()) else sums,
             score=None if score is None else float(score),
             best_score=score if is_best else self.best_score,

@@ -1,6 +1,8 @@
 """The training step."""
 
 import math
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import cast
@@ -20,6 +22,7 @@ from trainkit.training.sharding import local
 from trainkit.training.task import Batch, Task
 
 SCALE_GROWS_EVERY = 500  # updates
+PREFETCH = min(8, os.cpu_count() or 1)  # batches that are made ahead, each in its own thread
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,21 @@ class Trainer:
         self.optimizer = Optimizer(model, config.optim)
         # Small float16 gradients underflow, so the loss is scaled up as far as the gradients stay finite.
         self.loss_scale = 16.0
+        self._loader = ThreadPoolExecutor(PREFETCH) if task.prefetch else None
+        self._prefetched: dict[int, Future[Batch]] = {}
 
     def batch(self, step: int) -> Batch:
         """The whole batch of a step: a function of the seed and the step, and the same on every rank."""
-        indices, epochs = order.batch_indices(self.config.seed, step, self.config.train.batch, self.task.train_size)
         self.runtime.seed_all(derive_seed(self.config.seed, "batch", step))
+        if not self._loader:
+            return self._make_batch(step)
+        for coming in [step, *range(step + 1, min(step + 1 + PREFETCH, self.config.train.steps))]:
+            if coming not in self._prefetched:
+                self._prefetched[coming] = self._loader.submit(self._make_batch, coming)
+        return self._prefetched.pop(step).result()
+
+    def _make_batch(self, step: int) -> Batch:
+        indices, epochs = order.batch_indices(self.config.seed, step, self.config.train.batch, self.task.train_size)
         return self.task.train_batch(indices.tolist(), epochs.tolist())
 
     def step(self, step: int) -> StepResult:

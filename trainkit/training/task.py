@@ -35,6 +35,7 @@ class Task(ABC):
     val_size: int
     tokens_per_example: int | None = None
     loss_ceiling: float = math.inf  # a mean loss above it counts as divergence
+    prefetch: bool = False  # call `train_batch` ahead of the step, in threads. It must then use no global generator.
 
     @abstractmethod
     def build_model(self) -> nn.Module:
