@@ -75,7 +75,7 @@ def idx_reader(path):
 
 
 def image_reader(path):
-    read_image(path, (3, 4, 4))
+    read_image(path, (3, 4, 4), {})
 
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.load import load_config
-from trainkit.data.sources import gather_all
+from trainkit.data.datasets import gather_all
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TRAINKIT = [sys.executable, "-m", "trainkit"]

@@ -12,7 +12,7 @@ from PIL import Image
 import trainkit
 from trainkit.config.load import load_config
 from trainkit.data.arrays import read_arrays
-from trainkit.data.sources import gather_all
+from trainkit.data.datasets import gather_all
 
 UNSEEN, REVIEWED = 2000, 500
 

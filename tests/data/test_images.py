@@ -69,7 +69,7 @@ def test_an_image_reads_as_a_viewer_shows_it_however_it_is_stored():
     Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save("deep.png")
     Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - PIXELS[0])]).save("ink.png")
     for name in ("turned.png", "colour.bmp", "palette.gif", "deep.png", "ink.png"):
-        assert read_image(Path(name), [1, 6, 5])[0].tolist() == PIXELS[0].tolist(), name
+        assert read_image(Path(name), [1, 6, 5], {})[0].tolist() == PIXELS[0].tolist(), name
 
 
 @pytest.mark.parametrize(

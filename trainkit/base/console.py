@@ -5,15 +5,17 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from trainkit.base import units
 
 if TYPE_CHECKING:
     import rich.progress
+
+T = TypeVar("T")
 
 BAR_DELAY = 0.3  # seconds; work that ends sooner shows no bar
 LINE_EVERY = 5.0  # seconds between plain lines, at first; the gap grows with the time spent
@@ -138,6 +140,12 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         self.update(self.done + amount)
+
+    def over(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, each of which counts as one unit."""
+        for item in items:
+            yield item
+            self.advance(1)
 
     def update(self, done: int, detail: str = "") -> None:
         self.done = done

@@ -43,3 +43,8 @@ def suggestion(word: str, choices: Iterable[str], question: str = "Did you mean"
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" {question} {escape_controls(by_lower_case[nearest[0]])}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, for use inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

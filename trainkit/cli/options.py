@@ -65,7 +65,8 @@ StopAt = Annotated[
 ]
 Nproc = Annotated[int, typer.Option(metavar="N", help="Train with N processes on this machine, one for each GPU.")]
 TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Allow running the Python code in a run, export or job from elsewhere.")
+    bool,
+    typer.Option("--trust-code", help="Allow running the Python code in a model, run, export or job from elsewhere."),
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 Checkpoint = Annotated[

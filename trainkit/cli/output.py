@@ -68,14 +68,13 @@ def _metric(name: str, value: float) -> str:
 
 def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     """Both are on the evaluation subset, which may be smaller than the validation set."""
-    amounts = [
-        f" on the same {after[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in after
-    ]
+    unit = "tokens" if "val_tokens" in after else "examples"
+    amount = f", on the same {after[f'val_{unit}']:,} {unit}" if f"val_{unit}" in after else ""
     lines = (
         metrics({name: value for name, value in values.items() if not name.startswith(_BASELINE)}, f"  {label}")
         for label, values in (("before", before), ("after ", after))
     )
-    return "\n".join([f"Before and after fine-tuning{''.join(amounts[:1])}:", *lines])
+    return "\n".join([f"Before and after fine-tuning{amount}:", *lines])
 
 
 def metrics(values: Mapping[str, Any], label: str = "validation") -> str:

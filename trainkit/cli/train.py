@@ -45,6 +45,7 @@ def run(
             "--dry-run", help="Show the resolved config, data and model sizes and expected memory, without training."
         ),
     ] = False,
+    trust_code: TrustCode = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
@@ -52,9 +53,12 @@ def run(
     from trainkit.launch import start
 
     if dry_run:
-        (output.print_json if as_json else _print_plan)(start.dry_run(config, overrides or [], nproc, runs))
+        (output.print_json if as_json else _print_plan)(start.dry_run(config, overrides or [], nproc, runs, trust_code))
     else:
-        _report(start.train(config, overrides or [], runs=runs, stop_at=stop_at, nproc=nproc), as_json)
+        _report(
+            start.train(config, overrides or [], runs=runs, stop_at=stop_at, nproc=nproc, trust_code=trust_code),
+            as_json,
+        )
 
 
 def resume(

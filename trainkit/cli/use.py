@@ -70,6 +70,8 @@ def evaluate(
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
     label = f"{data}:" if data else {"val": "validation", "test": "test"}[split]
     print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, output.metrics(report, label)]))
+    if "normalisation" in report:
+        print(f"WER and CER are on normalised text: {report['normalisation']}.")
     return _print_classes(report) if "confusion" in report else None
 
 
@@ -93,8 +95,8 @@ def predict(
         list[str] | None,
         typer.Argument(
             metavar="[RUN] INPUT [KEY=VALUE]...",
-            help="A run or an export (default: the newest run that can predict), then a table, an image, a folder or "
-            "a glob.",
+            help="A run, an export or a Hub name (default: the newest run that can predict), then a table, "
+            "an image, an audio file, a folder or a glob.",
             autocompletion=complete_run,
         ),
     ] = None,
@@ -105,14 +107,15 @@ def predict(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Predict on new rows or images with a classifier, a regressor or your own task."""
+    """Predict on new rows or images, transcribe audio, or run your own task on a file."""
     from trainkit.experiment.reopen import check_applies, open_if_run
 
     words = words or []
     overrides, places = list(filter(is_override, words)), [word for word in words if not is_override(word)]
     if len(places) not in (1, 2):
         raise InputError(
-            "predict takes one INPUT, a table or an image. For several files give their folder, or a glob in quotes."
+            "predict takes one INPUT: a table, an image or a clip. "
+            "For several files give their folder, or a glob in quotes."
         )
     *name, source = places
     refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "task")
@@ -197,13 +200,13 @@ def export(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Export a model as a folder that transformers loads, with its tokenizer and a model card."""
-    from trainkit.exporters.export import FORMATS, export
+    """Export a model as a folder that transformers loads, with its preprocessing and a model card."""
+    from trainkit.exporters.export import export
 
     report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs)
     if as_json:
         return output.print_json(report)
     folder = short_path(report["out"])
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
-    code = f"folder = {folder!r}\n{FORMATS[report['format']].usage}"
+    code = f"folder = {folder!r}\n{report['usage']}"
     return print("Load it in Python:", *(f"  {line}" for line in code.splitlines() if line), sep="\n")

@@ -24,7 +24,7 @@ from trainkit.config.section import (
 )
 
 # Keys that say where the weights come from and which of them train. The others describe the network.
-FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable")
+FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable", "freeze_encoder")
 
 
 class Lora(Section):
@@ -84,7 +84,8 @@ class ModelConfig(Section):
     kind: str = key(
         "decoder",
         "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `tabular` for tables; `cnn` for images; `mlp` "
-        "for any data, and the default for tables and images; or your own, as `file.py:name`.",
+        "for any data, and the default for tables and images; or your own, as `file.py:name`. "
+        "A pretrained model outside these has the kind `transformers`.",
     )
     pretrained: Location | None = key(
         None,
@@ -96,6 +97,11 @@ class ModelConfig(Section):
     sha256: Sha256 | None = key(None, "The SHA-256 that the pretrained weights must have. A run records it.")
     trainable: Names | None = key(None, "Patterns for the parameters to train, such as `*.layers.29.*` or `norm`.")
     lora: Lora | None = key(None, "Train LoRA adapters, with the pretrained weights frozen. Its keys are below.")
+    freeze_encoder: bool | None = key(
+        None,
+        "Do not train a pretrained image, text or speech encoder: only the head, or Whisper's decoder. Of a CTC model, "
+        "it freezes the convolutional feature encoder. `trainable` and `lora` take precedence.",
+    )
     layers: Count = key(4, "The number of transformer blocks.", le=1024)
     heads: Count = key(4, "The number of attention heads.")
     width: Count = key(128, "The hidden size (the width of the residual stream).", le=2**16)
@@ -142,6 +148,7 @@ class ModelConfig(Section):
         "mlp": {"dropout": None, "hidden": [256], "he_init": None, "context": None},
         "tabular": {"dropout": None, "hidden": [128, 128]},
         "cnn": {"dropout": None, "hidden": [128], "channels": [16, 32]},
+        "transformers": dict.fromkeys(["width", "context", "positions", "vocab_size"]),
         OWN: {"context": None, "args": None},
     }
 
@@ -153,7 +160,7 @@ class ModelConfig(Section):
     @property
     def is_partial(self) -> bool:
         """Whether checkpoints hold only the trainable parameters, while the rest stay in the pretrained files."""
-        return bool(self.pretrained and (self.lora or self.trainable))
+        return bool(self.pretrained and (self.lora or self.trainable or self.freeze_encoder))
 
     @property
     def longest(self) -> int:
@@ -187,10 +194,10 @@ class ModelConfig(Section):
             if getattr(self, name):
                 raise Conflict(name, "belongs to a model.pretrained, which is not set.")
         self.fill_in(self.kind)
-        if "heads" not in self.KINDS[self.family]:
-            return self
         if self.context > self.longest:
             raise Conflict("context", f"is {self.context:,}, and the model takes {self.longest:,} tokens at most.")
+        if "heads" not in self.KINDS[self.family]:
+            return self
         if self.width % self.heads and not self.head_size:
             raise Conflict("heads", f"is {self.heads}, which does not divide model.width ({self.width}).")
         if self.kind == "gpt2":
@@ -209,7 +216,7 @@ class ModelConfig(Section):
     def to_dict(self) -> dict[str, Any]:
         if self.pretrained:
             return self.model_dump(mode="json", exclude_none=True, include=self.model_fields_set)
-        has_no_window = self.kind == "mlp" and "context" not in self.model_fields_set
+        has_no_window = self.kind in ("mlp", "transformers") and "context" not in self.model_fields_set
         return {name: value for name, value in super().to_dict().items() if name != "context" or not has_no_window}
 
     def network(self) -> dict[str, Any]:

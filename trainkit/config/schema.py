@@ -36,6 +36,8 @@ from trainkit.config.section import (
 )
 
 LABELLED_KINDS = ("table", "images")  # of data
+TOKEN_KINDS = ("text", "tokens", "chat")
+AUGMENTATIONS = ("crop", "flip", "color")
 PRETRAINED = "pretrained"  # as data.tokenizer
 CUSTOM = "custom"  # the task kind of a config with `task:`
 
@@ -45,19 +47,21 @@ OBJECTIVES = {
     "chat": ("chat",),
     "classification": ("table", "images"),
     "regression": ("table",),
+    "transcription": ("audio",),
 }
-# The built-in models that take each kind of data.
+# The built-in models that take each kind of data. A pretrained one of the kind `transformers` may take any.
 MODELS = {
     "text": ("decoder", "gpt2", "mlp"),
     "tokens": ("decoder", "gpt2", "mlp"),
     "chat": ("decoder", "gpt2"),
     "table": ("tabular", "mlp"),
     "images": ("mlp", "cnn"),
+    "audio": (),
 }
 
 
 class DataConfig(Section):
-    kind: Literal["text", "tokens", "chat", "table", "images"] = key(
+    kind: Literal["text", "tokens", "chat", "table", "images", "audio"] = key(
         "text", "`tokens` reads token bins that were tokenized elsewhere."
     )
     path: Location | None = key(None, "A file, folder, glob or URL. Default: the built-in corpus.")
@@ -80,7 +84,7 @@ class DataConfig(Section):
         "The vocabulary size for `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20
     )
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
-    label: Location = derived("The column to predict.")
+    label: Location = derived("The column to predict. For audio, the default is `text`.")
     columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
     id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
     numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
@@ -107,6 +111,13 @@ class DataConfig(Section):
         None,
         "Default: scale each channel to mean 0 and standard deviation 1. `false` scales pixels to the range 0 to 1.",
     )
+    augment: Names | None = key(
+        None, "Random changes to the training images: any of `crop`, `flip` and `color`, or `true` for all three."
+    )
+    language: str | None = key(None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`.")
+    group: str | None = key(
+        None, "The column by which the dashboard groups audio clips. Default: `speaker`, if there is one."
+    )
 
     KINDS: ClassVar[Kinds] = {
         "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
@@ -128,7 +139,8 @@ class DataConfig(Section):
                 "date_order",
             ]
         ),
-        "images": dict.fromkeys(["labels", "val_labels", "test_labels", "image_size", "standardise"]),
+        "images": dict.fromkeys(["labels", "val_labels", "test_labels", "image_size", "standardise", "augment"]),
+        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group"]),
     }
 
     @property
@@ -142,6 +154,16 @@ class DataConfig(Section):
                 f"data.val_size holds out {self.val_size:,} {unit}, and there are only {size:,}. Lower it."
             )
         return size - self.val_size if self.val_size else int(size * (1 - self.val_fraction))
+
+    @field_validator("augment", mode="before", json_schema_input_type=list[str] | str | bool | None)
+    @classmethod
+    def _names_augmentations(cls, value: Any) -> Any:
+        if str(value).lower() in ("true", "false", "none", "[]"):
+            return list(AUGMENTATIONS) if str(value).lower() == "true" else None
+        names = as_list(value)
+        if not isinstance(names, list) or not all(name in (*AUGMENTATIONS, "colour") for name in names):
+            raise ValueError(f"should be true, false, or a list of {', '.join(AUGMENTATIONS)}")
+        return [name for name in AUGMENTATIONS if name in names or (name == "color" and "colour" in names)]
 
     @field_validator("encoding")
     @classmethod
@@ -227,10 +249,13 @@ class TrainConfig(Section):
     micro_batch: Count | None = key(
         None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."
     )
-    eval_every: CountOrZero = key(250, "Steps between evaluations; 0: only at the end.")
+    eval_every: CountOrZero = key(
+        250, "Steps between evaluations; 0: only at the end. A `transformers` model gets at least four."
+    )
     eval_examples: Count = derived(
         "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
-        "Default: 256 text windows (32 for a pretrained model), or 10,000 examples of other data.",
+        "Default: 256 text windows (32 for a pretrained model), 256 audio clips, "
+        "or 10,000 examples of other data (2,000 for a pretrained encoder).",
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
@@ -331,7 +356,7 @@ class Config(Section):
     def _default_model(cls, given: Any) -> Any:
         data, model = given.get("data"), given.get("model", {})
         if isinstance(model, dict) and model.get("pretrained"):
-            has_tokens = isinstance(data, dict) and data.get("kind") not in LABELLED_KINDS
+            has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS
             return given | {"data": {"tokenizer": PRETRAINED} | data} if has_tokens else given
         if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in LABELLED_KINDS:
             return given | {"model": {"kind": "mlp"} | model}
@@ -360,9 +385,16 @@ class Config(Section):
             raise Conflict("data.tokenizer", "cannot go with model.pretrained, which brings its own. Remove it.")
         if self.data.tokenizer == PRETRAINED and not self.model.pretrained:
             raise Conflict("data.tokenizer", "needs a model.pretrained.")
-        if self.model.pretrained and "kind" not in self.model.model_fields_set:
+        if self.federated and self.data.augment:
+            raise Conflict(
+                "data.augment", "cannot go with `federated`, whose volunteers get fixed examples. Remove it."
+            )
+        if self.data.kind == "audio" and (self.federated or self.train.parallel == "fsdp"):
+            raise Conflict("data.kind", "is audio, which trains neither under fsdp nor in a federated job.")
+        if self.model.kind == "transformers" or (self.model.pretrained and "kind" not in self.model.model_fields_set):
             return self  # checked again once that model is open
-        fitting = MODELS[self.data.kind]
+        if not (fitting := MODELS[self.data.kind]):
+            raise Conflict("data.kind", "is audio, which needs a model.pretrained, such as openai/whisper-tiny.")
         if self.data.is_labelled and self.model.kind == "mlp" and "context" in self.model.model_fields_set:
             raise Conflict("model.context", "is for text. Remove it.")
         if self.model.kind not in fitting and not names_code(self.model.kind):
@@ -421,14 +453,17 @@ class Config(Section):
             if "eval_every" not in train.model_fields_set:
                 train.eval_every = max(1, train.steps // 20)
         train.steps = train.steps or 2000
-        has_long_examples = not (
-            self.task or self.data.is_labelled or self.model.kind == "mlp"
-        )  # each is a whole context window
-        default_size = (32 if self.model.pretrained else 256) if has_long_examples else 10_000
-        train.eval_examples = train.eval_examples or default_size
+        if self.model.kind == "transformers" and not job and "eval_every" not in train.model_fields_set:
+            train.eval_every = min(train.eval_every, math.ceil(train.steps / 4))
+        train.eval_examples = train.eval_examples or self._default_eval_examples()
         if config.optim.warmup is None:
             config.optim.warmup = train.steps // 20
         return config
+
+    def _default_eval_examples(self) -> int:
+        if self.data.kind in TOKEN_KINDS and not self.task and self.model.kind != "mlp":  # each is a context window
+            return 32 if self.model.pretrained else 256
+        return 256 if self.data.kind == "audio" else 2000 if self.model.kind == "transformers" else 10_000
 
 
 def _tabular_steps(examples: int, batch: int) -> int:

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from trainkit.base import units
@@ -63,6 +64,26 @@ def decide_columns(table: Table, data: DataConfig) -> dict[str, Decision]:
             key: Decision("text", "the only input") for key in words if not numbers.is_number(table.cells[key][0])
         }
     return {key: decisions[key] for key in table.cells if key in decisions}
+
+
+def text_and_id_columns(table: Table, data: DataConfig) -> tuple[list[str], list[str]]:
+    """Their keys, for a model that reads only text. What the other columns are does not matter."""
+    decisions = _named_in(data, table)
+    for key in (key for key in table.cells if key not in decisions and key != column_key(data.label)):
+        with suppress(InputError):
+            decisions[key] = _decide(table, key, data)
+    texts = [key for key, one in decisions.items() if one.kind == "text" and (one.key or not data.text)]
+    words = [  # such as names or search queries
+        key
+        for key, one in decisions.items()
+        if one.kind in ("id", "category") and not one.key and not _ID_NAME.fullmatch(table.names[key])
+    ]
+    if not (texts := texts or (words if len(words) == 1 else [])):
+        raise InputError(
+            f"This model reads text, and no column of {table.origin} looks like free text. Name one in data.text. "
+            f"The columns are: {join_names(list(table.names.values()), 30)}."
+        )
+    return texts, [key for key, one in decisions.items() if one.kind == "id" and key not in texts]
 
 
 def without_units(table: Table, keys: Iterable[str]) -> Table:

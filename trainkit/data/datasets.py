@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 
-from trainkit.config.schema import Config
+from trainkit.config.schema import Config, DataConfig
+from trainkit.data.clips import SpeechData, gather_clips, read_speech_data
 from trainkit.data.labelled import LabelledData, read_labelled_data
 from trainkit.data.language import ChatData, TextData, read_chat_data, read_text_data
-from trainkit.data.sources import Sources
+from trainkit.data.sources import SourceFile, Sources, gather, locations
 
-Dataset = TextData | ChatData | LabelledData
+Dataset = TextData | ChatData | LabelledData | SpeechData
 
 READERS: dict[str, Callable[[Config, Sources, Mapping[str, bytes], bool], Dataset]] = {
     "text": read_text_data,
@@ -15,7 +16,22 @@ READERS: dict[str, Callable[[Config, Sources, Mapping[str, bytes], bool], Datase
     "chat": read_chat_data,
     "table": read_labelled_data,
     "images": read_labelled_data,
+    "audio": read_speech_data,
 }
+
+
+def gather_for(data: DataConfig, location: str | None, key: str, sha256: str | None = None) -> list[SourceFile]:
+    """The files at a location. For audio, they are a table and the clips that it names."""
+    return (
+        gather_clips(data, location, key, sha256)
+        if location and data.kind == "audio"
+        else gather(location, key, sha256)
+    )
+
+
+def gather_all(data: DataConfig) -> Sources:
+    places = locations(data).items()
+    return {key: gather_for(data, location, key, data.sha256 if key == "path" else None) for key, location in places}
 
 
 def read_dataset(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> Dataset | None:

@@ -3,35 +3,35 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
 from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config, DataConfig
-from trainkit.data import columns
+from trainkit.data import columns, image_inputs, text_inputs
 from trainkit.data.columns import Column, notation_of
-from trainkit.data.image_files import is_image_file, thumbnail
-from trainkit.data.images import Images, channel_statistics, read_images
+from trainkit.data.examples import Examples
+from trainkit.data.image_files import is_image_file
+from trainkit.data.images import ImageFiles, Images, channel_statistics, read_images
 from trainkit.data.order import Indices, scramble
-from trainkit.data.sources import SourceFile, Sources, fingerprint
+from trainkit.data.pixel_ranges import fit_ranges
+from trainkit.data.sources import SPLIT_NAMES, SourceFile, Sources, fingerprint
 from trainkit.data.spellings import NO_NAME, note_spellings, usual_spellings
 from trainkit.data.table import Table
 from trainkit.data.table_files import read_table
+from trainkit.data.transformers_files import TransformersFiles
 
 FILE = "labels.json"
-SCHEMA = 2  # images' preprocessing is as in 1, and is stored as that
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+SCHEMA = 2
 
-InputArray = NDArray[np.float32]
-Targets = NDArray[Any]
+RawInputs = Table | Images | ImageFiles
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Processor:
 
     labels: list[str]  # the classes, if there are any
     preprocessing: dict[str, Any]  # a table's `columns`; or images' `shape`, scale, `mean` and `std`
+    pretrained: TransformersFiles | None = None  # its image processor or its tokenizer
 
     @property
     def columns(self) -> list[Column]:
@@ -51,12 +52,12 @@ class Processor:
         return bool(self.columns) and notation_of(self.preprocessing) is None
 
     @staticmethod
-    def from_bytes(content: bytes) -> "Processor":
-        check_schema(record := json.loads(content), SCHEMA, Path(FILE))
-        return Processor(record["labels"], record["preprocessing"])
+    def from_assets(assets: Mapping[str, bytes]) -> "Processor":
+        check_schema(record := json.loads(assets[FILE]), SCHEMA, Path(FILE))
+        return Processor(record["labels"], record["preprocessing"], TransformersFiles.from_assets(assets))
 
     def to_bytes(self) -> bytes:
-        schema = SCHEMA if "notation" in self.preprocessing else 1
+        schema = SCHEMA if {"notation", "ranges"} & self.preprocessing.keys() else 1
         return json_bytes({"schema": schema, "labels": self.labels, "preprocessing": self.preprocessing})
 
 
@@ -64,7 +65,7 @@ class Processor:
 class RawExamples:
     """As the files have them."""
 
-    inputs: Table | Images
+    inputs: RawInputs
     labels: list[str]  # empty if they are only to be predicted
 
     @property
@@ -74,30 +75,12 @@ class RawExamples:
 
 
 @dataclass(frozen=True)
-class Examples:
-    """As a model takes them."""
-
-    rows: Indices  # into the files that they came from
-    read: Callable[[Indices], InputArray]  # rows to inputs
-    show: Callable[[int], dict[str, Any]]  # a row as a person would see it
-    targets_by_row: Targets = field(default_factory=lambda: np.empty(0))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def inputs(self, indices: Indices) -> InputArray:
-        return self.read(self.rows[indices])
-
-    def targets(self, indices: Indices) -> Targets:
-        return np.asarray(self.targets_by_row[self.rows[indices]])
-
-
-@dataclass(frozen=True)
 class LabelledData:
     config: DataConfig
     sources: Sources
     raw: RawExamples  # of data.path
     processor: Processor | None  # the one that the model already has
+    pretrained: TransformersFiles | None = None
 
     @property
     def revision(self) -> str:
@@ -106,22 +89,33 @@ class LabelledData:
 
     def split(self, strata: list[str]) -> tuple[Indices, Indices]:
         """The training and the validation rows, each with its share of every stratum."""
-        rows = np.arange(len(strata))
-        return (rows, rows[:0]) if "val_path" in self.sources else _split(strata, self.config)
+        return split_rows(strata, self.config, self.sources)
 
-    def fit_preprocessing(self, train_rows: Indices, table_encoding: str) -> dict[str, Any]:
+    def fit_preprocessing(self, train_rows: Indices, table_encoding: str, context: int) -> dict[str, Any]:
         if isinstance(inputs := self.raw.inputs, Table):
+            if table_encoding == "tokens":
+                return text_inputs.fit_text(inputs, self.config, context)
             return columns.fit_columns(inputs, train_rows, self.config, table_encoding)
+        if self.pretrained:
+            is_deep = isinstance(inputs, Images) and inputs.pixels.dtype != np.uint8
+            arrays = zip(inputs.names, inputs.pixels, strict=True) if isinstance(inputs, Images) and is_deep else ()
+            return image_inputs.backbone_preprocessing(self.pretrained, inputs.ranges or fit_ranges(arrays))
+        assert isinstance(inputs, Images)
         form = {"shape": list(inputs.pixels.shape[1:]), "dtype": inputs.pixels.dtype.name, "white": inputs.white}
+        form["ranges"] = inputs.ranges or {}
         if self.config.standardise is False:
             return form | {"mean": [0.0] * inputs.pixels.shape[1], "std": [1.0] * inputs.pixels.shape[1]}
         return form | channel_statistics(inputs, train_rows)
 
 
 def read_labelled_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> LabelledData:
-    processor = Processor.from_bytes(assets[FILE]) if FILE in assets else None
-    raw = read_labelled(config.data, sources["path"], sources.get("labels"), "train", processor)
-    return LabelledData(config.data, sources, raw, processor)
+    processor = Processor.from_assets(assets) if FILE in assets else None
+    pretrained = TransformersFiles.from_assets(assets)
+    if pretrained and (config.data.image_size or config.data.standardise is not None):
+        raise InputError("A pretrained model has its own preprocessing. Remove data.image_size and data.standardise.")
+    inputs = _read(config.data, sources["path"], sources.get("labels"), "train", processor, bool(pretrained))
+    raw = RawExamples(inputs, _labels(inputs, config.data, processor))
+    return LabelledData(config.data, sources, raw, processor, pretrained)
 
 
 def read_labelled(
@@ -129,16 +123,15 @@ def read_labelled(
     files: list[SourceFile],
     label_files: list[SourceFile] | None,
     split: str,
-    processor: Processor | None,
+    processor: Processor,
 ) -> RawExamples:
-    inputs = _read(data, files, label_files, split, processor, [data.label])
+    inputs = _read(data, files, label_files, split, processor, bool(processor.pretrained))
     return RawExamples(inputs, _labels(inputs, data, processor))
 
 
 def read_unlabelled(data: DataConfig, files: list[SourceFile], processor: Processor) -> RawExamples:
-    return RawExamples(
-        _read(data, files, None, "test", processor, [column["name"] for column in processor.columns]), []
-    )
+    wanted = [column["name"] for column in processor.columns]
+    return RawExamples(_read(data, files, None, "test", processor, bool(processor.pretrained), wanted), [])
 
 
 def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
@@ -157,7 +150,9 @@ def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
     return np.setdiff1d(np.arange(len(labels)), held), np.array(sorted(held))
 
 
-def _split(labels: list[str], data: DataConfig) -> tuple[Indices, Indices]:
+def split_rows(labels: list[str], data: DataConfig, sources: Sources) -> tuple[Indices, Indices]:
+    if "val_path" in sources:
+        return np.arange(len(labels)), np.arange(0)
     if data.val_size is None:
         return stratified(labels, data.val_fraction)
     data.training_part(len(labels), "examples")
@@ -176,26 +171,26 @@ def _read(
     label_files: list[SourceFile] | None,
     split: str,
     processor: Processor | None,
-    wanted_columns: list[str],
-) -> Table | Images:
+    is_pretrained: bool,
+    wanted_columns: Sequence[str] = (),
+) -> RawInputs:
     if data.kind == "images":
-        return read_images(
-            files, label_files, split, processor.preprocessing["shape"] if processor else None, data.image_size
-        )
+        preprocessing = processor.preprocessing if processor else None
+        return read_images(files, label_files, split, preprocessing, data.image_size, is_pretrained)
     if image := next((file.path for file in files if is_image_file(file.path.name)), None):
         raise InputError(f"{image} is an image, and with data.kind table a model reads rows. Give it a table.")
     is_old_run = processor is not None and processor.is_first_release and split in ("train", "val")
-    return read_table([file.path for file in files], data, wanted_columns, as_first_release=is_old_run)
+    return read_table([file.path for file in files], data, wanted_columns or [data.label], as_first_release=is_old_run)
 
 
-def _labels(raw: Table | Images, data: DataConfig, processor: Processor | None) -> list[str]:
+def _labels(raw: RawInputs, data: DataConfig, processor: Processor | None) -> list[str]:
     if isinstance(raw, Table):
         return _table_labels(raw, data, processor)
     if raw.labels is None:
         raise InputError(f"{raw.origin} has no labels. Name its IDX label file in data.labels (for `eval`, --labels).")
     if "" in raw.labels:
         raise InputError(f"{raw.names[raw.labels.index('')]} is in no class's folder. Move it into one.")
-    if {label.lower() for label in raw.labels} <= _SPLIT_NAMES:
+    if {label.lower() for label in raw.labels} <= SPLIT_NAMES.keys():
         raise InputError(
             f"The folders in {raw.origin} are splits and not classes. Name one, and set data.val_path to another."
         )
@@ -229,22 +224,19 @@ def _table_labels(table: Table, data: DataConfig, processor: Processor | None) -
 
 
 def encode_inputs(
-    raw: Table | Images, processor: Processor, data: DataConfig, warn: Callable[[str], None] = say
+    raw: RawInputs, processor: Processor, data: DataConfig, warn: Callable[[str], None] = say
 ) -> Examples:
+    how, pretrained = processor.preprocessing, processor.pretrained
     if isinstance(raw, Table):
-        table, read = raw, columns.encode_columns(raw, processor.preprocessing, data, warn)
-        keys = [column["name"] for column in processor.columns]
+        table, keys = raw, [column["name"] for column in processor.columns]
         return Examples(
             np.arange(len(table.places)),
-            read,
+            text_inputs.encode_text(raw, how, pretrained, warn)
+            if pretrained
+            else columns.encode_columns(raw, how, data, warn),
             lambda row: {"row": {table.names[key]: table.cells[key][row] for key in keys}},
         )
-    how = processor.preprocessing
-    # Arrays of the training data's type are on its scale, however dark this particular file is.
-    images = replace(raw, white=how["white"]) if raw.pixels.dtype.name == how["dtype"] else raw
-    mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
-    return Examples(
-        np.arange(len(images.pixels)),
-        lambda rows: np.asarray((images.pixels[rows] / np.float32(images.white) - mean) / std, np.float32),
-        lambda row: {"image": thumbnail(images.pixels[row], images.white)},
-    )
+    if pretrained:
+        return image_inputs.for_backbone(raw, how, pretrained)
+    assert isinstance(raw, Images)
+    return image_inputs.standardised(raw, how)

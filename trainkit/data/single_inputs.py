@@ -12,8 +12,8 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import flatten
 from trainkit.config.schema import DataConfig
 from trainkit.data import image_files
-from trainkit.data.images import Images
-from trainkit.data.labelled import Processor, encode_inputs
+from trainkit.data.images import ImageFiles, Images
+from trainkit.data.labelled import Processor, RawInputs, encode_inputs
 from trainkit.data.table import Table, cell_of, column_key
 
 
@@ -23,15 +23,19 @@ def encoded(
     processor: Processor,
     warn: Callable[[str], None] = say,
 ) -> NDArray[np.float32]:
-    raw: Table | Images
+    raw: RawInputs
     if processor.columns:
         names = {column["name"]: column["name"] for column in processor.columns}
         rows = [_cells(row, list(names), place) for row, place in zip(inputs, places, strict=True)]
         raw = Table("the inputs", "", names, {key: [row[key] for row in rows] for key in names}, places)
     else:
         files: Any = inputs
-        pixels = np.stack([image_files.read_image(one, processor.preprocessing["shape"]) for one in files])
-        raw = Images("the inputs", pixels, 255, None, places)
+        shape, ranges = processor.preprocessing["shape"], processor.preprocessing.get("ranges", {})
+        if processor.pretrained:
+            raw = ImageFiles("the inputs", files, None, places, ranges)
+        else:
+            pixels = np.stack([image_files.read_image(one, shape, ranges) for one in files])
+            raw = Images("the inputs", pixels, 255, None, places)
     return encode_inputs(raw, processor, DataConfig(), warn).inputs(np.arange(len(inputs)))
 
 

@@ -3,13 +3,13 @@
 import glob
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainkit.base import units
-from trainkit.base.console import Progress
+from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, explain, suggestion
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.load import is_url
@@ -18,6 +18,12 @@ from trainkit.data.cache import cached
 from trainkit.data.download import download
 
 MAX_FILES = 2_000_000
+# The folders of a data set that is already split, and the key under `data` that each stands for.
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "path"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val_path"),
+    **dict.fromkeys(["test", "testing"], "test_path"),
+}
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
@@ -48,10 +54,21 @@ def locations(data: DataConfig) -> dict[str, str | None]:
     return found
 
 
-def gather_all(data: DataConfig) -> Sources:
-    return {
-        key: gather(location, key, data.sha256 if key == "path" else None) for key, location in locations(data).items()
-    }
+def with_split_folders(data: DataConfig) -> DataConfig:
+    """If data.path holds only folders such as train/ and val/, the config that names each of them."""
+    if data.kind not in ("images", "audio") or not (root := Path(data.path or "")).is_dir():
+        return data
+    folders = sorted(path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
+    found = {SPLIT_NAMES.get(path.name.lower(), ""): path for path in folders}
+    if "" in found or "path" not in found or len(found) < len(folders) or any(root.glob("metadata.*")):
+        return data
+    keys = {key: str(path) for key, path in found.items() if key == "path" or getattr(data, key) is None}
+    say(
+        "note   "
+        + ", ".join(f"data.{key} is {Path(path).name}/" for key, path in sorted(keys.items()))
+        + f" in {root}."
+    )
+    return data.model_copy(update=keys)
 
 
 def gather(location: str | None, key: str, sha256: str | None = None) -> list[SourceFile]:
@@ -60,7 +77,10 @@ def gather(location: str | None, key: str, sha256: str | None = None) -> list[So
         return _hashed([_built_in_corpus()], None)
     if is_url(location):
         return _hashed([download(location, key, sha256)], None)
-    files = _hashed(*_list_files(Path(location), key))
+    return checked(_hashed(*list_files(Path(location), key)), location, sha256)
+
+
+def checked(files: list[SourceFile], location: str, sha256: str | None) -> list[SourceFile]:
     if sha256 and fingerprint(files) != sha256:
         raise InputError(
             f"{location} has the SHA-256 {fingerprint(files)}, but data.sha256 is {sha256}. Correct one of them."
@@ -78,7 +98,7 @@ def files_at(location: Path) -> Iterator[Path]:
     return _walk(location) if location.is_dir() else iter([location])
 
 
-def _list_files(location: Path, key: str) -> tuple[list[Path], Path | None]:
+def list_files(location: Path, key: str) -> tuple[list[Path], Path | None]:
     if location.is_file():
         return [location], None
     if location.exists() and not location.is_dir():
@@ -123,12 +143,16 @@ def _is_clutter(name: str) -> bool:
 
 
 def _hashed(paths: list[Path], root: Path | None) -> list[SourceFile]:
+    return hashed({path.relative_to(root).as_posix() if root else path.name: path for path in paths})
+
+
+def hashed(paths: Mapping[str, Path]) -> list[SourceFile]:
+    """`paths` are by name."""
     files = []
     try:
-        sizes = [path.stat().st_size for path in paths]
+        sizes = [path.stat().st_size for path in paths.values()]
         with Progress("hashing", sum(sizes), unit=units.size) as progress:
-            for path, size in zip(paths, sizes, strict=True):
-                name = path.relative_to(root).as_posix() if root else path.name
+            for (name, path), size in zip(paths.items(), sizes, strict=True):
                 files.append(SourceFile(path, name, sha256_file(path), size))
                 progress.advance(size)
     except OSError as error:

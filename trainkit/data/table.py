@@ -82,7 +82,7 @@ def missing_column(path: Path, wanted: Collection[str], top_rows: list[list[str]
     """For a file none of whose first rows names a wanted column."""
     if not (first := max(top_rows, key=lambda row: sum(map(bool, row)), default=[])) or not any(first):
         return InputError(f"{path} is empty.")
-    name, shown = min(wanted), join_names(first, 30)[:400]
+    name, shown = next(iter(wanted)), join_names(first, 30)[:400]
     below = [row for row in top_rows if row is not first and len(row) == len(first)]
     is_data = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in first) or any(
         cell and cell == other for row in below for cell, other in zip(first, row, strict=True)

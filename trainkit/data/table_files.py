@@ -82,7 +82,7 @@ def _shortest_floats(batch: Any) -> Any:
 
 
 def _read_json(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    lines = json_lines(path, data.encoding, f'{{"{min(wanted)}": ..., "another column": ...}}')
+    lines = json_lines(path, data.encoding, f'{{"{next(iter(wanted))}": ..., "another column": ...}}')
     return _from_records(((int(place.rpartition(":")[2]), record) for place, record in lines), path, wanted)
 
 

@@ -12,7 +12,7 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from trainkit.base.errors import InputError, TrainkitError, suggestion
+from trainkit.base.errors import InputError, TrainkitError, first_line, suggestion
 from trainkit.base.hashing import sha256_bytes
 from trainkit.data.text import BREAK, END_OF_TEXT
 
@@ -227,5 +227,8 @@ def _from_hub(name: str) -> Path:
             "With no network, give a file: data.tokenizer=PATH/TO/tokenizer.json"
         ) from None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"The Hub has no {FILE} for {name!r} ({cause}). {kinds}") from None
+        raise InputError(f"The Hub has no {FILE} for {name!r} ({first_line(error)}). {kinds}") from None
+    except Exception as error:  # a broken transfer raises from the HTTP client, from Xet, or from a size check
+        raise TrainkitError(
+            f"The download of the tokenizer {name} broke off ({first_line(error)}). Run the command again."
+        ) from None

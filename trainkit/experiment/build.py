@@ -1,12 +1,14 @@
 """An experiment: a config with its inputs, made into a task that is ready to train."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from trainkit.base.errors import InputError
-from trainkit.base.hashing import sha256_json
+from trainkit.base.hashing import sha256_bytes, sha256_json
+from trainkit.config.load import DATA_PLACES
 from trainkit.config.schema import Config, objectives_for
+from trainkit.data import transformers_files
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
 from trainkit.experiment.model_check import check_model, trainable_count
@@ -38,6 +40,13 @@ class Experiment:
     @property
     def assets(self) -> Assets:
         return Assets(self.prepared.revision, self.prepared.assets, self.prepared.shapes)
+
+    @property
+    def inputs_identity(self) -> list[object]:
+        """All that a frozen encoder's outputs depend on. The learning rate and the seed are not part of it."""
+        data = self.config.data.model_dump(mode="json", exclude={*DATA_PLACES, "sha256", "language"})
+        assets = {name: sha256_bytes(content) for name, content in self.prepared.assets.items()}
+        return [self.config.model.sha256, self.prepared.revision, data, assets]
 
     @property
     def binding(self) -> Binding:
@@ -87,7 +96,14 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
                 )
             config = config.model_copy(update={"objective": chosen})
 
-    def build(shapes: Shapes) -> nn.Module:
-        return make_model(config.model, shapes, inputs.code, inputs.base)
+    files = inputs.transformers_files
+    network = files.shapes() if files else {}
 
-    return config, task_kind(config.task_kind).prepare(config, inputs.data, inputs.code, build)
+    def build(shapes: Shapes) -> nn.Module:
+        return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base)
+
+    prepared = task_kind(config.task_kind).prepare(config, inputs.data, inputs.code, build)
+    if files:
+        assets = prepared.assets | {transformers_files.FILE: files.to_bytes()}
+        prepared = replace(prepared, shapes=(prepared.shapes or {}) | network, assets=assets)
+    return config, prepared

@@ -9,11 +9,11 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.config.changes import overridden
 from trainkit.config.fixed_keys import config_for_other_data
-from trainkit.config.load import Overrides, absolute, load_config
-from trainkit.config.schema import Config
-from trainkit.data.datasets import read_dataset
-from trainkit.data.sources import Sources, gather
-from trainkit.experiment.load import load, load_stored, revision_of
+from trainkit.config.load import Overrides, absolute, is_url, load_config
+from trainkit.config.schema import Config, DataConfig
+from trainkit.data.datasets import gather_for, read_dataset
+from trainkit.data.sources import Sources, list_files
+from trainkit.experiment.load import config_of, load, load_stored, revision_of
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model
 from trainkit.experiment.reopen import config_for
@@ -36,15 +36,17 @@ class OtherData:
     path: str
     labels: str | None
 
-    def sources(self) -> Sources:
+    def sources(self, data: DataConfig) -> Sources:
         places = {"path": self.path, "labels": self.labels}
-        return {key: gather(absolute(place, Path.cwd()), f"test_{key}") for key, place in places.items() if place}
+        return {
+            key: gather_for(data, absolute(place, Path.cwd()), f"test_{key}") for key, place in places.items() if place
+        }
 
 
 def evaluate_run(
     run: RunFolder, overrides: Overrides, checkpoint: str, split: str, other: OtherData | None
 ) -> dict[str, Any]:
-    config = config_for_other_data(run.config, overrides) if other else config_for(run, overrides)
+    config = config_for_other_data(run.config, overrides, ["data.language"]) if other else config_for(run, overrides)
     if "device" not in overridden(overrides, {}) and config.device != "cpu":
         config.device = "auto"  # the run may have come from a machine with other devices
     if other and split == "test":
@@ -60,7 +62,7 @@ def evaluate_run(
     runtime = Runtime.choose(config, Ranks())
     loaded = load(run.path, checkpoint, device=str(runtime.device))
     if other:
-        return _report(loaded, *_on_other_data(loaded, config, other.sources()), config, runtime, split)
+        return _report(loaded, *_on_other_data(loaded, config, other.sources(config.data)), config, runtime, split)
     task = task_on_own_data(run, loaded, config, overrides)
     return _report(loaded, task_kind(config.task_kind), task, config, runtime, split)
 
@@ -78,23 +80,34 @@ def evaluate_model(
     """A model from the Hub, a Hugging Face folder or an export."""
     if other is None:
         raise InputError(f"{name} is not a run, so it has no validation set. Name the data to score: --data PATH")
-    sources = other.sources()  # a wrong path is refused before any download
+    if not is_url(other.path):  # a wrong path is refused before any download
+        list_files(Path(absolute(other.path, Path.cwd())), "test_path")
+    free = ["data.label", "data.language"]
     if exported := read_plain_export(folder := Path(name).expanduser()):
-        config = config_for_other_data(exported.config.to_dict(), overrides, free=["data.label"])
+        config = config_for_other_data(exported.config.to_dict(), overrides, free)
         runtime = Runtime.choose(config, Ranks())
         loaded = load(folder, checkpoint, device=str(runtime.device), trust_code=trust_code)
         loaded.info["weights_sha256"] = sha256_file(folder / WEIGHTS)
     else:
-        if unsupported := overridden(overrides, {}).keys() - set(_EXTERNAL_MODEL_KEYS):
-            raise InputError(
-                f"{min(unsupported)} does not apply to {name}. These do: {', '.join(_EXTERNAL_MODEL_KEYS)}."
-            )
-        config = load_config({"model": {"pretrained": name}, "train": {"micro_batch": 2}}, overrides)
-        runtime, stored = Runtime.choose(config, Ranks()), open_model(name, revision_of(checkpoint), None)
-        loaded = load_stored(stored, runtime.device)
+        stored = open_model(name, revision_of(checkpoint), None)
+        config = config_of(stored)
+        if stored.data:
+            config = config_for_other_data(config.to_dict(), overrides, free)
+        else:
+            config = _language_model_config(config, overrides, name)
+        runtime = Runtime.choose(config, Ranks())
+        loaded = load_stored(stored, runtime.device, trust_code)
         loaded.info["weights_sha256"] = stored.weights.sha256  # it reads every byte, and only this report shows it
-        config.model = load_config({"model": loaded.config.model.network() | config.model.network()}).model
-    return _report(loaded, *_on_other_data(loaded, config, sources), config.resolved(1), runtime, "other")
+    scored = _on_other_data(loaded, config, other.sources(config.data))
+    return _report(loaded, *scored, config.resolved(1), runtime, "other")
+
+
+def _language_model_config(own: Config, overrides: Overrides, name: str) -> Config:
+    if unsupported := overridden(overrides, {}).keys() - set(_EXTERNAL_MODEL_KEYS):
+        raise InputError(f"{min(unsupported)} does not apply to {name}. These do: {', '.join(_EXTERNAL_MODEL_KEYS)}.")
+    config = load_config({"model": {"pretrained": name}, "train": {"micro_batch": 2}}, overrides)
+    config.model = load_config({"model": own.model.network() | config.model.network()}).model
+    return config
 
 
 def _report(

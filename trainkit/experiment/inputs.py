@@ -5,14 +5,18 @@ torch takes seconds to import, so bad data is refused before it is. Only a pretr
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainkit.base.errors import InputError
+from trainkit.base.extras import require_extra
 from trainkit.base.user_code import Code, load_code
-from trainkit.config.schema import Config
-from trainkit.data.datasets import Dataset, read_dataset
-from trainkit.data.sources import Sources, gather_all
-from trainkit.experiment.run_code import code_of
+from trainkit.config.schema import TOKEN_KINDS, Config
+from trainkit.data.datasets import Dataset, gather_all, read_dataset
+from trainkit.data.sources import Sources, with_split_folders
+from trainkit.data.transformers_files import TransformersFiles
+from trainkit.experiment.reopen import names_run
+from trainkit.experiment.run_code import code_of, register_code_of
 from trainkit.experiment.run_data import sources_of
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
@@ -30,12 +34,22 @@ class Inputs:
     code: Code | None
     base: "Weights | None" = None  # the pretrained weights, unless a checkpoint will replace them all
     chooses_objective: bool = False  # False if the config, a run or a pretrained model has fixed it
+    transformers_files: TransformersFiles | None = None  # of a model that transformers builds
 
 
-def new_inputs(config: Config, runs: PathLike | None = None, with_code: bool = True) -> Inputs:
+def new_inputs(
+    config: Config, runs: PathLike | None = None, with_code: bool = True, trust_code: bool = False
+) -> Inputs:
     """`runs` is where `model.pretrained` is looked for, if it is a run's id."""
     if config.model.lora and not config.model.pretrained:
         raise InputError("model.lora adapts a model that is already trained. Name one in model.pretrained.")
+    if not (name := config.model.pretrained) and (config.model.freeze_encoder or config.model.kind == "transformers"):
+        raise InputError("model.freeze_encoder and the kind transformers need a model.pretrained. Name one.")
+    if name and config.data.kind == "audio":
+        require_extra("speech", "Speech recognition")
+    elif name and config.data.kind not in TOKEN_KINDS and not names_run(name) and not Path(name).is_dir():
+        require_extra("transformers", f"Fine-tuning {name}")
+    config = config.model_copy(update={"data": with_split_folders(config.data)})
     sources = {} if config.task else gather_all(config.data)
     assets, base = dict[str, bytes](), None
     if config.model.pretrained:
@@ -43,9 +57,12 @@ def new_inputs(config: Config, runs: PathLike | None = None, with_code: bool = T
 
         config, pretrained = starting_from(config, config.model.pretrained, runs)
         assets, base = pretrained.assets, pretrained.weights
+    if (files := TransformersFiles.from_assets(assets)) and with_code:
+        files.register_code(str(name), trust_code)
     code = load_code(config.code) if config.code and with_code else None
     data = read_dataset(config, sources, assets, is_new=True)
-    return Inputs(config, sources, data, code, base, chooses_objective=not (config.objective or config.task or base))
+    is_fixed = bool(config.objective or config.task or (base and not files))
+    return Inputs(config, sources, data, code, base, not is_fixed, files)
 
 
 def inputs_of(
@@ -66,4 +83,6 @@ def inputs_of(
 
         base = base_of(run, config.model)
     code, assets = code_of(run, config.code), read_assets(checkpoint.path if checkpoint else run.path / "data")
-    return Inputs(config, sources, read_dataset(config, sources, assets, is_new=False), code, base)
+    register_code_of(run, assets)
+    data = read_dataset(config, sources, assets, is_new=False)
+    return Inputs(config, sources, data, code, base, transformers_files=TransformersFiles.from_assets(assets))

@@ -13,13 +13,15 @@ from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
+from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import PlainExport, read_plain_export
 from trainkit.experiment.pretrained import base_of, network_of, open_model
 from trainkit.experiment.reopen import open_if_run
-from trainkit.experiment.run_code import code_of
+from trainkit.experiment.run_code import code_of, register_code_of
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
+from trainkit.models.families import family_of
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
@@ -37,7 +39,7 @@ def load(
     runs: PathLike | None = None,
     trust_code: bool = False,
 ) -> Any:
-    """A trained model. It has `sample` and `chat` for text, `predict` for tables and images, or your own `task`.
+    """A trained model. It has `sample` and `chat` for text, `predict` for tables, images and speech, or your `task`.
 
     `run` may also be a Hub name, a Hugging Face folder or an export. `checkpoint` is "current", "best" or a step; on
     the Hub, a branch, a tag or a commit.
@@ -48,7 +50,7 @@ def load(
     name, revision = os.fspath(run or ""), revision_of(checkpoint)
     if not revision and (exported := read_plain_export(path := Path(name).expanduser())):
         return _load_plain_export(path, exported, target, trust_code)
-    return load_stored(open_model(name, revision, runs), target)
+    return load_stored(open_model(name, revision, runs), target, trust_code)
 
 
 def revision_of(checkpoint: str | int) -> str | None:
@@ -59,17 +61,32 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     info = checkpoint.info()
     config = load_config(info["config"])
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
+    register_code_of(run, read_assets(checkpoint.path))
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
     model_class = task_kind(config.task_kind).model_class
     return model_class(model.to(device), config, run.id, run, info, read_assets(checkpoint.path), task)
 
 
-def load_stored(stored: StoredModel, device: torch.device) -> LoadedModel:
+def config_of(stored: StoredModel) -> Config:
+    """For using a Hugging Face model as it is. It has no data, so its data.path is only a placeholder."""
+    keys: dict[str, Any] = {"model": network_of(stored) | {"pretrained": stored.name, "revision": stored.revision}}
+    if stored.data:
+        keys |= {"data": stored.data | {"path": Path.cwd()}, "objective": stored.task_kind}
+    return load_config(keys)
+
+
+def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> LoadedModel:
     """A Hugging Face model."""
-    config = load_config({"model": network_of(stored) | {"pretrained": stored.name, "revision": stored.revision}})
-    info = {"step": 0, "shapes": stored.shapes}
-    model, task = _build(config, info, None, stored.weights, None)
+    if stored.task_kind == "classification" and not stored.shapes.get("keeps_head"):
+        raise InputError(
+            f"{stored.name} has no head that gives one class for each input. Fine-tune it first, as model.pretrained."
+        )
+    if files := TransformersFiles.from_assets(stored.assets):
+        files.register_code(stored.name, trust_code)
+    config, info = config_of(stored), {"step": 0, "shapes": stored.shapes}
+    with preserved_rng_state():
+        model, task = _build(config, info, None, stored.weights, None)
     return task_kind(stored.task_kind).model_class(
         model.to(device), config, stored.name, None, info, stored.assets, task
     )
@@ -94,7 +111,8 @@ def _build(
     config: Config, info: dict[str, Any], code: Code | None, base: Weights | None, trained: Path | None
 ) -> tuple[nn.Module, Task]:
     """The model in evaluation mode, and its task. Tensors in the file `trained` replace those of `base`."""
-    if trained and not base and not code:  # a built-in model is loaded straight from the file, with no initialisation
+    # A built-in model is loaded straight from the file, with no initialisation.
+    if trained and not (base or code or family_of(config).from_pretrained):
         base, trained = Weights.in_files(trained), None
     task = task_kind(config.task_kind).without_data(
         config, code, lambda: make_model(config.model, info["shapes"], code, base)

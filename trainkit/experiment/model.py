@@ -20,6 +20,8 @@ def make_model(config: ModelConfig, shapes: Shapes, code: Code | None, base: Wei
         model = code.call(config.args, shapes, "model.args")
         # `check_model` refuses a result that is not a module.
         return with_adapters(model, config) if isinstance(model, nn.Module) else model
+    if from_pretrained := family_of(config).from_pretrained:
+        return with_adapters(from_pretrained(config, shapes, base), config)
     if not family_of(config).size:  # the others are refused earlier, by `refuse_what_cannot_fit`
         _refuse_if_too_large(meta_model(config, shapes))
     return with_adapters(

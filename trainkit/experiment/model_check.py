@@ -45,6 +45,8 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
 @torch.no_grad()
 def _check_output(model: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> None:
     output = model(inputs)
+    if len(shape) == 2:  # a batch of chats is only as long as its longest
+        shape = (inputs.shape[1], shape[1])
     if not isinstance(output, Tensor) or output.shape != (2, *shape):
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(

@@ -4,6 +4,7 @@ from typing import Any
 
 from trainkit.base.errors import InputError
 from trainkit.config.load import ConfigSource, Overrides, load_config
+from trainkit.data.clips import SpeechData
 from trainkit.data.labelled import LabelledData
 from trainkit.experiment.inputs import new_inputs
 
@@ -13,7 +14,9 @@ def prepare(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
     inputs = new_inputs(load_config(config, overrides), with_code=False)
     if inputs.data is None:
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
-    if not isinstance(inputs.data, LabelledData):  # tokens are ready for any objective, and torch would cost memory
+    if not isinstance(
+        inputs.data, LabelledData | SpeechData
+    ):  # tokens are ready for any objective, and torch would cost memory
         return inputs.data.summary()
 
     from trainkit.experiment.build import prepare_task

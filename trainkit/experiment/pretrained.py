@@ -5,20 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.seeding import preserved_rng_state
 from trainkit.config.load import load_config
 from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
 from trainkit.config.schema import Config, objectives_for
+from trainkit.data import labelled
 from trainkit.data.cache import cached
+from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.reopen import open_if_run
+from trainkit.experiment.run_code import register_code_of
+from trainkit.hub.save import save_pretrained
 from trainkit.hub.stored import StoredModel, read_folder
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
+from trainkit.models.transformers.base import TransformersModel
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import KINDS
-from trainkit.training.tensors import write_tensors
+from trainkit.training.tensors import read_into, stored_tensors, write_tensors
 
 DEFAULT_CONTEXT = 512
 _OVERRIDABLE = ("context", "dropout")  # the keys of a pretrained transformer that a config may change
@@ -49,10 +55,36 @@ def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
     config, weights = load_config(info["config"]), Weights.in_files(checkpoint.path / WEIGHTS)
     if config.code:
         raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
+    if family_of(config).from_pretrained:
+        return read_folder(_saved_by_transformers(run, checkpoint), str(run.path), checkpoint.name)
     if config.model.is_partial:
         weights = base_of(run, load_config(run.config).model).merged_with(weights, config.model)
     assets = read_assets(checkpoint.path)
     return StoredModel(str(run.path), checkpoint.name, config.model, info["shapes"], weights, assets, config.task_kind)
+
+
+def _saved_by_transformers(run: RunFolder, checkpoint: Checkpoint) -> Path:
+    def build(folder: Path) -> dict[str, Any]:
+        save_as_transformers(run, checkpoint, folder, "float32", one_file=True)
+        return {}
+
+    return cached("merged", checkpoint.receipt(), build)[0]
+
+
+def save_as_transformers(
+    run: RunFolder, checkpoint: Checkpoint, folder: Path, dtype: str, one_file: bool = False
+) -> TransformersModel:
+    """For a network that transformers built. Returns it as it was saved."""
+    info, assets = checkpoint.info(), read_assets(checkpoint.path)
+    config = load_config(info["config"])
+    register_code_of(run, assets)
+    base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
+    with preserved_rng_state():
+        model = make_model(config.model, info["shapes"], None, base)
+    assert isinstance(model, TransformersModel)
+    read_into(stored_tensors(model, config.model.is_partial), checkpoint.path / WEIGHTS)
+    save_pretrained(model.eval(), config, assets, folder, dtype, one_file)
+    return model
 
 
 def base_of(run: RunFolder, config: ModelConfig) -> Weights:
@@ -77,12 +109,18 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
     given = config.model.to_dict()
     base = open_model(name, given.get("revision"), runs)
     objective = _objective_for(config, base)
+    if config.model.freeze_encoder and not base.data:
+        raise InputError(
+            f"model.freeze_encoder is for an image, text or speech encoder, and {name} has none. Remove it."
+        )
+    if base.data:  # an encoder gets a head for the new labels
+        base = replace(base, assets={key: one for key, one in base.assets.items() if key != labelled.FILE})
     if base.config.is_partial:
         base = replace(base, weights=_merged(base))
     if given.get("sha256", base.weights.sha256) != base.weights.sha256:
         raise InputError(f"{base.name} has the SHA-256 {base.weights.sha256}, not model.sha256. Correct one of them.")
     network = network_of(base)
-    overridable = _OVERRIDABLE if family_of(base.config).splits_into_layers else ["dropout"]
+    overridable = [key for key in _OVERRIDABLE if key in network and (key != "context" or "positions" in network)]
     for key in given.keys() - {*FINE_TUNING_KEYS, *overridable}:
         if given[key] != network.get(key):
             raise InputError(f"model.{key} is {given[key]}, and {base.name} has {network.get(key)}. Remove the key.")
@@ -90,11 +128,20 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
         {"model": network | {key: given[key] for key in _OVERRIDABLE if key in given}}
     )  # the context has to fit
     origin = {"pretrained": base.name, "revision": base.revision, "sha256": base.weights.sha256}
-    return load_config(config.to_dict() | {"model": network | given | origin, "objective": objective}), base
+    train = config.train.model_dump(mode="json", exclude_unset=True)  # some defaults depend on the model
+    return load_config(
+        config.to_dict() | {"model": network | given | origin, "objective": objective, "train": train}
+    ), base
 
 
 def _objective_for(config: Config, base: StoredModel) -> str | None:
-    """A pretrained model keeps its output layer, so it can only learn what that layer is for."""
+    """Any model but an encoder keeps its output layer, so it can only learn what that layer is for."""
+    if base.data:
+        if base.data["kind"] != config.data.kind:
+            raise InputError(
+                f"model.pretrained takes data.kind {base.data['kind']}, and cannot learn from {config.data.kind}."
+            )
+        return config.objective
     noun = KINDS[base.task_kind].noun
     possible = [name for name in objectives_for(config.data.kind) if KINDS[name].noun == noun]
     if not possible:
@@ -108,10 +155,10 @@ def network_of(model: StoredModel) -> dict[str, Any]:
     """The keys under `model` that build it."""
     config = model.config
     network = {key: value for key, value in config.network().items() if key not in ("zero_init", "he_init")}
-    if family_of(config).splits_into_layers:
+    if family_of(config).splits_into_layers or config.positions:
         network |= {"positions": config.longest, "context": min(config.longest, DEFAULT_CONTEXT)}
-        network["vocab_size"] = model.shapes["vocab_size"]
-    return network | {"dropout": 0.0}
+        network |= {"vocab_size": model.shapes["vocab_size"]} if "vocab_size" in model.shapes else {}
+    return network | ({"dropout": 0.0} if "dropout" in config.KINDS[config.family] else {})
 
 
 def _merged(model: StoredModel) -> Weights:

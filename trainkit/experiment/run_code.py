@@ -1,11 +1,13 @@
 """A run's own copy of the user's code, and whether it may be run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sha256_file
 from trainkit.base.user_code import Code, load_code
+from trainkit.data.transformers_files import TransformersFiles
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 
 FOLDER = "code"  # in a run
@@ -33,6 +35,12 @@ def code_of(run: RunFolder, spec: str | None) -> Code | None:
     if code.sha256 != run.manifest["code_sha256"]:
         say(f"{spec} has changed since the run started, and a run keeps no copy of an installed module.")
     return code
+
+
+def register_code_of(run: RunFolder, assets: Mapping[str, bytes]) -> None:
+    """The custom code of its pretrained model, if that has any. It was trusted when the run was started here."""
+    if files := TransformersFiles.from_assets(assets):
+        files.register_code(f"{run.id}, which came from a mirror,", not (run.path / UNTRUSTED).exists())
 
 
 def trust(run: RunFolder) -> None:

@@ -11,7 +11,8 @@ from trainkit.base.hashing import sha256_file
 from trainkit.config.load import is_url
 from trainkit.config.schema import DataConfig
 from trainkit.data.bins import sidecar
-from trainkit.data.sources import SourceFile, Sources, fingerprint, gather, is_present, locations
+from trainkit.data.datasets import gather_for
+from trainkit.data.sources import SourceFile, Sources, fingerprint, is_present, locations
 from trainkit.runs.folder import LISTING, RunFolder
 
 COPY_BELOW = 10_000_000  # bytes
@@ -62,7 +63,7 @@ def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str
         if location and is_local and not is_present(location) and f"data.{key}" not in overridden_keys:
             problem = f"{location} is gone"
         elif is_local or not may_use_copy:
-            sources[key] = gather(location, key, data.sha256 if key == "path" and not is_local else None)
+            sources[key] = gather_for(data, location, key, data.sha256 if key == "path" and not is_local else None)
             if fingerprint(sources[key]) == fingerprint(copy):
                 continue
             problem = _difference(copy, sources[key], location)

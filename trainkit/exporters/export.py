@@ -7,14 +7,14 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.reopen import open_trained
-from trainkit.exporters import peft, plain, transformers
+from trainkit.exporters import peft, pipeline, plain, transformers
 from trainkit.exporters.model_card import model_card
 from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
 
 # Default: the first format that supports the model.
-FORMATS = {"transformers": transformers.FORMAT, "plain": plain.FORMAT, "peft": peft.FORMAT}
+FORMATS = {"transformers": transformers.FORMAT, "pipeline": pipeline.FORMAT, "plain": plain.FORMAT, "peft": peft.FORMAT}
 
 
 def export(
@@ -52,4 +52,4 @@ def export(
     result = folder.store.read(checkpoint, write)
     written = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())
     origin = {"run_id": folder.id, "run_dir": str(folder.path), "state": folder.state}
-    return origin | result | {"out": str(target), "format": name, "files": written}
+    return origin | result | {"out": str(target), "format": name, "files": written, "usage": chosen.usage(config)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainkit.base import units
 from trainkit.base.console import escape_controls
+from trainkit.config.load import load_config
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.exporters.source import ExportFormat
 from trainkit.runs.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
     config, metrics = info["config"], info["figures"]
     model = config.get("model", {})
     base = model.get("pretrained")
-    head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header}
+    head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header(load_config(config))}
     if base and _without_paths(base) == base:
         head["base_model"] = base
     source: Mapping[str, Any] = manifest["learner"]["source"] if "learner" in manifest else {}
@@ -50,7 +51,7 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
     return (
         f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
-        f"```python\n{export_format.usage}\n```\n\n"
+        f"```python\n{export_format.usage(load_config(config))}\n```\n\n"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
     )
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from trainkit.base.files import json_bytes
 from trainkit.config.schema import Config
 from trainkit.exporters.source import ExportFormat, Source, check_written
-from trainkit.exporters.transformers import write_model, write_tokenizer
+from trainkit.exporters.transformers import write_model
 from trainkit.hub.model_config import format_of
+from trainkit.hub.save import write_tokenizer
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
 from trainkit.models.lora import DOWN
@@ -19,7 +20,7 @@ from trainkit.training.tensors import write_tensors
 def _refusal(config: Config) -> str | None:
     if config.model.lora and family_of(config).hugging_face and not config.model.trainable:
         return None
-    return "--adapter is for a language model that trained only model.lora. Leave it out."
+    return "--adapter is for a GPT-2, Llama or Qwen model that trained only model.lora. Leave it out."
 
 
 def _write(source: Source, folder: Path) -> None:
@@ -46,17 +47,19 @@ def _write(source: Source, folder: Path) -> None:
     (folder / "adapter_config.json").write_bytes(json_bytes(config))
     tensors = {f"base_model.model.{name}": trained[name] for name in trained}
     write_tensors(path := folder / "adapter_model.safetensors", tensors)
-    write_tokenizer(folder, model)
+    write_tokenizer(folder, model.assets, model.config.longest)
     check_written(Weights.in_files(path), tensors, tensors)
 
 
 FORMAT = ExportFormat(
     _write,
     _refusal,
-    usage="""from peft import AutoPeftModelForCausalLM
+    usage=lambda _: (
+        """from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 model = AutoPeftModelForCausalLM.from_pretrained(folder)
-tokenizer = AutoTokenizer.from_pretrained(folder)""",
-    card_header={"library_name": "peft", "pipeline_tag": "text-generation"},
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+    ),
+    card_header=lambda _: {"library_name": "peft", "pipeline_tag": "text-generation"},
 )

@@ -30,7 +30,9 @@ def _write(source: Source, folder: Path) -> None:
 FORMAT = ExportFormat(
     _write,
     refusal=lambda _: None,
-    usage="""import trainkit
+    usage=lambda _: (
+        """import trainkit
 
-model = trainkit.load(folder)  # if the folder has code/, read that first, and add trust_code=True""",
+model = trainkit.load(folder)  # if the folder has code/, read that first, and add trust_code=True"""
+    ),
 )

@@ -1,7 +1,7 @@
 """What every export format is given."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -35,9 +35,9 @@ class ExportFormat:
     # Writes the folder, then reads it back and raises if it differs from the checkpoint.
     write: Callable[[Source, Path], None]
     refusal: Callable[[Config], str | None]  # why the format does not support this model, or None
-    usage: str  # Python that loads the export from `folder`
+    usage: Callable[[Config], str]  # Python that loads the export from `folder`
     dtypes: tuple[str, ...] = ("float32",)
-    card_header: dict[str, str] = field(default_factory=dict)  # for the Hub
+    card_header: Callable[[Config], dict[str, str]] = lambda _: {}  # for the Hub
 
 
 def check_written(written: Mapping[str, Tensor], expected: Mapping[str, Tensor], names: Iterable[str]) -> None:

@@ -3,18 +3,16 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import tokenizers
 import torch
 from torch import Tensor
 
 from trainkit.base.devices import DTYPES
 from trainkit.base.files import json_bytes
-from trainkit.data import tokenizer
 from trainkit.exporters.source import ExportFormat, check_written
 from trainkit.hub import stored
 from trainkit.hub.model_config import from_hugging_face, to_hugging_face
+from trainkit.hub.save import write_tokenizer
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of, meta_model
@@ -33,32 +31,13 @@ def write_model(folder: Path, model: StoredModel, dtype: str) -> None:
         "suppress_tokens": prompting.never or None,
     }
     (folder / stored.GENERATION).write_bytes(json_bytes(generation))
-    expected = untied(named_tensors(meta_model(from_hugging_face(config, model.name), model.shapes)))
+    as_read = from_hugging_face(config, model.name)
+    assert as_read
+    expected = untied(named_tensors(meta_model(as_read, model.shapes)))
     _write_shards(folder, model.weights, expected, getattr(torch, dtype))
-    write_tokenizer(folder, model)
+    write_tokenizer(folder, model.assets, model.config.longest)
     written = Weights.in_files(*(folder / file for file in stored.weight_files(folder, model.name)))
     check_written(written, model.weights, expected.keys() & model.weights.keys())
-
-
-def write_tokenizer(folder: Path, model: StoredModel) -> None:
-    """The generic class takes tokenizer.json as it is. A model-specific class would rebuild it in its own way."""
-    own, prompting = model.tokenizer, model.prompting
-    if prompting.prefix:
-        first = [(own.backend.id_to_token(token), token) for token in prompting.prefix]
-        own.backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[*(text for text, _ in first), "$A"], special_tokens=list(dict.fromkeys(first))
-        )
-    (folder / tokenizer.FILE).write_bytes(own.backend.to_str().encode())
-    end: dict[str, Any] = {} if own.end_of_text is None else {"eos_token": own.decode([own.end_of_text])}
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        "model_max_length": model.config.longest,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    (folder / stored.TOKENIZER_CONFIG).write_bytes(json_bytes(settings | end | prompting.special_tokens))
-    if prompting.chat_template:
-        (folder / stored.TEMPLATE).write_bytes(prompting.chat_template.encode())
 
 
 def _write_shards(folder: Path, weights: Weights, expected: dict[str, Tensor], dtype: torch.dtype) -> None:
@@ -88,10 +67,12 @@ def _shard_groups(sizes: dict[str, int]) -> Iterator[list[str]]:
 FORMAT = ExportFormat(
     write=lambda source, folder: write_model(folder, source.model, source.dtype),
     refusal=lambda config: None if family_of(config).hugging_face else "transformers has no class for this model.",
-    usage="""from transformers import AutoModelForCausalLM, AutoTokenizer
+    usage=lambda _: (
+        """from transformers import AutoModelForCausalLM, AutoTokenizer
 
 model = AutoModelForCausalLM.from_pretrained(folder)
-tokenizer = AutoTokenizer.from_pretrained(folder)""",
+tokenizer = AutoTokenizer.from_pretrained(folder)"""
+    ),
     dtypes=DTYPES,
-    card_header={"library_name": "transformers", "pipeline_tag": "text-generation"},
+    card_header=lambda _: {"library_name": "transformers", "pipeline_tag": "text-generation"},
 )

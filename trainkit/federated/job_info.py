@@ -74,6 +74,6 @@ def recipe_of(setup: JobSetup) -> dict[str, Any]:
     return {
         "config": recipe,
         "shapes": setup.assets.shapes,
-        "has_frozen": setup.config.model.is_partial,
+        "has_frozen": setup.config.model.is_partial or bool(family_of(setup.config).from_pretrained),
         "revision": setup.assets.dataset_revision,
     }

@@ -7,13 +7,14 @@ from trainkit.models.families import FAMILIES, family_of
 from trainkit.models.hf_config import HuggingFaceFormat, Json, refuse_others
 
 
-def from_hugging_face(given: Json, name: str) -> ModelConfig:
+def from_hugging_face(given: Json, name: str) -> ModelConfig | None:
+    """None if no built-in family knows its `model_type`."""
     formats = {kind: family.hugging_face for kind, family in FAMILIES.items() if family.hugging_face}
     kinds = {model_type: kind for kind, known in formats.items() for model_type in known.classes}
     if not isinstance(model_type := given.get("model_type"), str):
         raise InputError(f"The config.json of {name} names no model_type, so it is not a Hugging Face model.")
     if model_type not in kinds:
-        raise InputError(f"{name} has the model_type {model_type!r}. trainkit runs only {', '.join(sorted(kinds))}.")
+        return None
     known = formats[kinds[model_type]]
     refuse_others(given, "architectures", known.classes[model_type], name)
     if "AutoModelForCausalLM" in str(given.get("auto_map")):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
-from trainkit.data import prompting, tokenizer
+from trainkit.data import labelled, prompting, tokenizer, transformers_files
 from trainkit.data.prompting import Prompting
 from trainkit.data.text import checked_text, small_text
 from trainkit.data.tokenizer import Tokenizer
+from trainkit.hub import transformers_folder
 from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights
 from trainkit.models.families import meta_model
@@ -35,6 +36,7 @@ class StoredModel:
     weights: Weights  # with any adapters merged in
     assets: dict[str, bytes]  # the tokenizer and the prompting, or the labels, as a checkpoint holds them
     task_kind: str = "next_token"
+    data: dict[str, Any] = field(default_factory=dict)  # the keys under `data` for its inputs, unless they are text
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -45,7 +47,15 @@ class StoredModel:
         return Prompting.from_bytes(self.assets[prompting.FILE])
 
 
-def read_config(folder: Path, name: str) -> ModelConfig:
+def small_files(folder: Path, name: str) -> list[str]:
+    """The patterns of all that the model needs beside its weights. A model that is not supported is refused here."""
+    if read_config(folder, name):
+        return SMALL_FILES
+    return [*SMALL_FILES, labelled.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
+
+
+def read_config(folder: Path, name: str) -> ModelConfig | None:
+    """None for a model that transformers builds."""
     if not (folder / CONFIG).is_file():
         if (folder / "adapter_config.json").is_file():
             raise InputError(f"{name} holds only a peft adapter. Merge it into its base model, and give that folder.")
@@ -65,12 +75,9 @@ def weight_files(folder: Path, name: str) -> list[str]:
 
 def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
     config, paths = read_config(folder, name), [folder / file for file in weight_files(folder, name)]
-    for path in [*paths, folder / tokenizer.FILE]:
-        if not path.is_file():
-            raise InputError(
-                f"{name} has no {path.name}. trainkit reads safetensors and tokenizer.json, and never a pickle. "
-                "Load it in transformers, and save it again with save_pretrained."
-            )
+    if config is None:
+        return _read_with_transformers(folder, name, revision, paths)
+    _require_files([*paths, folder / tokenizer.FILE], name)
     shapes, weights = {"vocab_size": config.vocab_size or 0}, _with_our_names(Weights.in_files(*paths), config)
     if unsupported := next(
         (one for one in weights.locations.values() if one.dtype not in ("F32", "F16", "BF16")), None
@@ -88,11 +95,39 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
         weights.locations["lm_head.weight"], config.tie_embeddings = head, False  # as transformers does
     if mismatch := weights.mismatch(meta_model(config, shapes)):
         raise InputError(f"The weights of {name} do not fit its {CONFIG}. Tensors {mismatch}.")
+    return StoredModel(name, revision, config, shapes, weights, _language_assets(folder, name, shapes["vocab_size"]))
+
+
+def _read_with_transformers(folder: Path, name: str, revision: str | None, paths: list[Path]) -> StoredModel:
+    files = transformers_folder.read_files(folder, _json(folder / CONFIG), name)
+    _require_files([*paths, folder / tokenizer.FILE] if files.task == "causal" else paths, name)
+    config, (task_kind, data) = transformers_folder.model_config(files), transformers_folder.data_keys(files)
+    shapes, assets = files.shapes(), {transformers_files.FILE: files.to_bytes()}
+    if config.vocab_size:
+        shapes["vocab_size"] = config.vocab_size
+        assets |= _language_assets(folder, name, config.vocab_size)
+    elif processor := transformers_folder.own_processor(folder, files, config.longest):
+        target, assets[labelled.FILE] = processor.preprocessing.get("target"), processor.to_bytes()
+        shapes |= {"outputs": 1, "target": target} if target else {"classes": len(processor.labels)}
+        shapes |= {"input_shape": processor.preprocessing["shape"], "keeps_head": True}
+        if target:
+            task_kind, data = "regression", data | {"label": target["name"]}
+    return StoredModel(name, revision, config, shapes, Weights.in_files(*paths), assets, task_kind, data)
+
+
+def _require_files(paths: list[Path], name: str) -> None:
+    if missing := next((path for path in paths if not path.is_file()), None):
+        raise InputError(
+            f"{name} has no {missing.name}. trainkit reads safetensors and tokenizer.json, and never a pickle. "
+            "Load it in transformers, and save it again with save_pretrained."
+        )
+
+
+def _language_assets(folder: Path, name: str, vocab_size: int) -> dict[str, bytes]:
     definition, prefix = tokenizer.pretrained_definition(folder / tokenizer.FILE)
-    if (size := (own := Tokenizer(definition)).vocab_size) > shapes["vocab_size"]:
-        raise InputError(f"The tokenizer of {name} has {size:,} tokens, and its model only {shapes['vocab_size']:,}.")
-    assets = {tokenizer.FILE: definition.encode(), prompting.FILE: _prompting(folder, own, prefix).to_bytes()}
-    return StoredModel(name, revision, config, shapes, weights, assets)
+    if (size := (own := Tokenizer(definition)).vocab_size) > vocab_size:
+        raise InputError(f"The tokenizer of {name} has {size:,} tokens, and its model only {vocab_size:,}.")
+    return {tokenizer.FILE: definition.encode(), prompting.FILE: _prompting(folder, own, prefix).to_bytes()}
 
 
 def _with_our_names(weights: Weights, config: ModelConfig) -> Weights:

@@ -25,6 +25,7 @@ from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
+from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.training import checkpointing
 from trainkit.training.evaluate import check_metric
 from trainkit.training.logger import Diverged, RunLogger
@@ -37,7 +38,7 @@ from trainkit.training.step import Trainer, fresh_model
 
 
 class Attempt:
-    """The constructor validates everything that it can, and writes nothing."""
+    """The constructor validates everything that it can, and writes nothing to a run."""
 
     def __init__(
         self, experiment: Experiment, ranks: Ranks, checkpoint: Checkpoint | None, stop_at: int | None
@@ -68,6 +69,8 @@ class Attempt:
         )
         with self.runtime.applied():
             self.model = fresh_model(experiment.task, self.config.seed)
+            if isinstance(experiment.task, ExamplesTask) and not self.config.federated:
+                experiment.task.encode_once(self.model, self.runtime, experiment.inputs_identity)
             if self.config.train.metric:
                 with preserved_rng_state():
                     check_metric(experiment.task, self.model, self.config.train, self.runtime)

@@ -32,6 +32,7 @@ def train(
     runs: PathLike | None = None,
     stop_at: int | None = None,
     nproc: int = 1,
+    trust_code: bool = False,
 ) -> Result:
     """What `trainkit run` does. `config` is a YAML file or a dict; `overrides` is ["optim.lr=3e-4"] or a dict.
 
@@ -43,7 +44,8 @@ def train(
 
         from trainkit.experiment.inputs import new_inputs
 
-        return start(new_inputs(checked, runs), rendezvous, transcript, runs_root(runs), stop_at, overrides)
+        inputs = new_inputs(checked, runs, trust_code=trust_code)
+        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides)
 
 
 def start(
@@ -82,7 +84,11 @@ def new_attempt(
 
 
 def dry_run(
-    config: ConfigSource, overrides: Overrides = (), nproc: int = 1, runs: PathLike | None = None
+    config: ConfigSource,
+    overrides: Overrides = (),
+    nproc: int = 1,
+    runs: PathLike | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """What a run would be: its resolved config, the sizes of its data and model, and the memory to expect."""
     checked = load_config(config, overrides)
@@ -92,7 +98,7 @@ def dry_run(
     from trainkit.experiment.memory import expected_memory
     from trainkit.training.runtime import Runtime
 
-    experiment = build_experiment(new_inputs(checked, runs))
+    experiment = build_experiment(new_inputs(checked, runs, trust_code=trust_code))
     runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
     return {
         "config": experiment.config.to_dict(),

@@ -1,11 +1,11 @@
 """The model families, by `model.kind`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainkit.config.model import ModelConfig
@@ -19,6 +19,7 @@ from trainkit.models.mlp import build_mlp, mlp_widths
 from trainkit.models.shapes import Shapes
 from trainkit.models.sizes import ModelSize, decoder_size, gpt2_size
 from trainkit.models.tabular import TabularModel
+from trainkit.models.transformers.build import build_transformers
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Family:
     predicts_last_token_only: bool = False  # on text, a window has one target and not one at each position
     mlp_widths: Callable[[ModelConfig, Shapes], list[int]] | None = None  # of a plain MLP, which a browser can train
     table_encoding: str = "dense"  # how it takes a table's columns; see data/columns.py
+    # Builds it with pretrained weights, whose names may differ from the model's. None: they load by name.
+    from_pretrained: Callable[[ModelConfig, Shapes, Mapping[str, Tensor] | None], nn.Module] | None = None
 
 
 FAMILIES = {
@@ -47,6 +50,7 @@ FAMILIES = {
     "mlp": Family(build_mlp, predicts_last_token_only=True, mlp_widths=mlp_widths),
     "tabular": Family(TabularModel, table_encoding="indexed"),
     "cnn": Family(build_cnn),
+    "transformers": Family(build_transformers, table_encoding="tokens", from_pretrained=build_transformers),
     OWN: Family(None),
 }
 

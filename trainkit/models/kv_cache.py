@@ -1,5 +1,7 @@
 """The keys and values of the tokens so far, so that generating a token costs one position and not the whole text."""
 
+from typing import Any
+
 from torch import Tensor
 
 
@@ -9,6 +11,7 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.state: Any = None  # in place of the layers, the cache object of a network from transformers
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each (batch, heads, capacity, head size)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

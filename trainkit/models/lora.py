@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,6 +11,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.config.model import Lora, ModelConfig
 from trainkit.models import kernels
 from trainkit.models.gpt2 import Projection
+from trainkit.models.transformers.base import TransformersModel
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
 
@@ -33,15 +35,47 @@ class LoRALinear(nn.Module):
 
 def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
     """The model with its adapters, and with every parameter frozen that should not train."""
+    head, encoder = list[nn.Module](), list[nn.Module]()
+    if isinstance(model, TransformersModel):
+        head, encoder = model.head(), model.modules_to_freeze() if config.freeze_encoder else []
+    head_parameters = [one for part in head for one in part.parameters() if one.requires_grad]
     if config.lora or config.trainable:
         train_only(model, config.trainable or [], "model.trainable")
+    else:
+        for part in encoder:
+            part.requires_grad_(False)
+    for parameter in head_parameters:
+        parameter.requires_grad_(True)
     if config.lora:
-        layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear | Projection)}
-        layers.pop("lm_head", None)  # it is often tied to the embedding, and then its adapter could not be merged
+        layers = _adaptable_layers(model, head)
+        if not config.lora.targets:  # beside a frozen encoder, the decoder if there is one
+            layers = _adaptable_layers(model, [*head, *encoder]) or layers
         chosen = matching(layers, config.lora.targets or ["*"], "model.lora.targets")
         for name in (name for name in layers if name in chosen):
             model.set_submodule(name, LoRALinear(layers[name], config.lora))
-    return model
+    return model.train() if isinstance(model, TransformersModel) else model
+
+
+def _adaptable_layers(model: nn.Module, skipped_parts: list[nn.Module]) -> dict[str, nn.Linear | Projection]:
+    skipped = {one for part in skipped_parts for one in part.modules()}
+    # The output layer is often tied to the embedding, and then its adapter could not be merged.
+    output = model.network.get_output_embeddings() if isinstance(model, TransformersModel) else None
+    return {
+        name: one
+        for name, one in model.named_modules()
+        if isinstance(one, nn.Linear | Projection) and one not in skipped and one is not output and name != "lm_head"
+    }
+
+
+@torch.no_grad()
+def merge_adapters(model: nn.Module) -> None:
+    """Add each adapter's update to its layer's weight, and remove the adapter."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, LoRALinear):
+            merged = nn.Linear(layer.lora_A.in_features, layer.lora_B.out_features, device="meta")
+            merged.weight = nn.Parameter(layer.weight + layer.lora_B.weight @ layer.lora_A.weight * layer.scale)
+            merged.register_parameter("bias", layer.bias)
+            model.set_submodule(name, merged)
 
 
 def train_only(model: nn.Module, patterns: Sequence[str], what: str) -> None:

@@ -9,7 +9,7 @@ from trainkit.base import files
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
 from trainkit.config.load import Overrides
-from trainkit.data.labelled import Examples
+from trainkit.data.examples import Examples
 from trainkit.data.order import scramble
 from trainkit.experiment.evaluate import task_on_own_data
 from trainkit.experiment.reopen import config_for

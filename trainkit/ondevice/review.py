@@ -51,7 +51,9 @@ class ReviewChanged(InputError):
 class Review:
     def __init__(self, source: RunFolder, inbox: Path, options: LearnOptions, overrides: Sequence[str] = ()) -> None:
         data_config = config_for_other_data(source.config, overrides).data
-        self._inbox = Inbox(inbox, load(source.path, options.checkpoint, device="cpu"), data_config)
+        predictor = load(source.path, options.checkpoint, device="cpu")
+        self._inbox = Inbox(inbox, predictor, data_config)
+        self._ranges = predictor.processor.preprocessing.get("ranges", {})
         with options.open(source) as learner:
             learner.original_data(overrides)  # so that missing data shows now, and not after an hour of reviewing
         self.run_dir, self._options = learner.run_dir, options.for_learner_run()
@@ -165,9 +167,9 @@ class Review:
             self._refresh()
             item, stored = self._items.get(key), self._reviews.get(key, {}).get("input")
         if isinstance(stored, str) and (self._folder / stored).is_file():
-            image = image_files.open_image(self._folder / stored)
+            image = image_files.open_image(self._folder / stored, self._ranges)
         elif content := item and item.image_bytes():
-            image = image_files.open_image(io.BytesIO(content))
+            image = image_files.open_image(io.BytesIO(content), self._ranges)
         else:
             return None
         image.thumbnail((640, 640))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
 from trainkit.data import single_inputs
-from trainkit.data.labelled import Targets
+from trainkit.data.examples import Targets
 from trainkit.data.text import field_of, json_lines
 from trainkit.tasks.supervised import Predictor
 

@@ -11,17 +11,18 @@ from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
 from trainkit.data.columns import example_value
-from trainkit.serving import messages, testmodel
+from trainkit.serving import messages, testmodel, transcriptions
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.completions import CompletionService, add_completions, error_body
 from trainkit.serving.connection import Handshake, WorkerConnection
 from trainkit.serving.predict import add_predict
 from trainkit.serving.schemas import RequestError
-from trainkit.serving.served import LayeredModel, Options, TextGenerator
+from trainkit.serving.served import LayeredModel, Options, Served, TextGenerator
 from trainkit.serving.testmodel import Shards, add_node_routes
 from trainkit.serving.worker import Worker
 from trainkit.serving.worker_registry import WorkerRegistry, add_registry_routes
 from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.transcribe import Transcriber
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules
@@ -31,9 +32,7 @@ MAX_PROMPT = 4 << 20  # bytes of a request under /v1
 MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
-def head_app(
-    model: TextGenerator | Predictor | None, options: Options, address: Address, token: str, name: str
-) -> FastAPI:
+def head_app(model: Served | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
     """With no model, the head serves only the JSON routes and the test model."""
     layered = model.network if isinstance(model, TextGenerator) and isinstance(model.network, LayeredModel) else None
     cluster, app = Cluster(layered, options.memory, options.workers), _node_app("trainkit head", address, token)
@@ -47,6 +46,8 @@ def head_app(
         add_completions(app, service)
     if isinstance(model, Predictor):
         add_predict(app, model)
+    if isinstance(model, Transcriber):
+        transcriptions.add_transcriptions(app, model)
 
     @app.exception_handler(RequestError)
     async def refuse(_: Request, error: RequestError) -> Response:
@@ -95,7 +96,9 @@ def worker_app(worker: Worker, address: Address, token: str) -> FastAPI:
 def _node_app(title: str, address: Address, token: str) -> FastAPI:
     rules = Rules(
         token,
-        max_body=lambda path: MAX_PROMPT if path.startswith("/v1/") else testmodel.MAX_BODY,
+        max_body=lambda path: (
+            MAX_PROMPT if path.startswith("/v1/") and path != transcriptions.ROUTE else testmodel.MAX_BODY
+        ),
         is_private=lambda path: address.is_exposed or path.startswith("/api/"),
         error_body=error_body,
     )
@@ -108,7 +111,7 @@ def _node_app(title: str, address: Address, token: str) -> FastAPI:
     return app
 
 
-def _facts(model: TextGenerator | Predictor | None) -> dict[str, Any] | None:
+def _facts(model: Served | None) -> dict[str, Any] | None:
     if isinstance(model, Predictor):
         columns = model.processor.columns
         row = {one["name"]: example_value(one) for one in columns}
@@ -116,9 +119,16 @@ def _facts(model: TextGenerator | Predictor | None) -> dict[str, Any] | None:
             {"name": one["name"], "categories": one.get("categories", [])[:MAX_SUGGESTIONS] if is_text else None}
             for one, is_text in zip(columns, (isinstance(value, str) for value in row.values()), strict=True)
         ]
-        inputs = {"row": row or None, "columns": fields or None, "image": model.processor.preprocessing.get("shape")}
+        inputs = {
+            "row": row or None,
+            "columns": fields or None,
+            "image": None if columns else model.processor.preprocessing["shape"],
+        }
         outputs = {"labels": model.processor.labels or None, "target": model.config.data.label}
         return {"name": model.name, "step": model.info["step"], **outputs, **inputs}
+    if isinstance(model, Transcriber):
+        audio = {"longest": model.processor.longest, "language": model.processor.language}
+        return {"name": model.name, "step": model.info["step"], "audio": audio}
     if model is None:
         return None
     facts = {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}

@@ -15,8 +15,9 @@ from trainkit.base.signals import StopSignals
 from trainkit.data.cache import data_root
 from trainkit.serving.app import head_app, worker_app
 from trainkit.serving.messages import TOKEN
-from trainkit.serving.served import LayeredModel, Options, TextGenerator, opened
+from trainkit.serving.served import LayeredModel, Options, opened
 from trainkit.serving.worker import Worker
+from trainkit.tasks.supervised import Predictor
 from trainkit.web.address import Address, checked_url
 from trainkit.web.secrets import secret
 from trainkit.web.server import running, serve, with_token
@@ -32,7 +33,7 @@ def run_head(model: str | None, has_model: bool, options: Options, address: Addr
     token, url = secret(TOKEN), address.urls[0]
     with address.listener, opened(model, options) if has_model else nullcontext() as served:
         app = head_app(served, options, address, token, name)
-        route = "v1" if isinstance(served, TextGenerator) else "predict"
+        route = "predict" if isinstance(served, Predictor) else "v1"
         notes = [f"API:     {url}/{route}"] if has_model else []
         if served is None or isinstance(getattr(served, "network", None), LayeredModel):
             notes.append(f"Workers: trainkit serve worker --head {command_line(f'{url}/{with_token(token)}')}")

@@ -19,21 +19,13 @@ from trainkit.web.app import reply
 
 MAX_INPUTS = 1000
 MAX_WARNINGS = 20
-_EXPECTED_BODY = '{"inputs": [...]}, with rows as objects or images in base64; or one image file\'s raw bytes'
 
 
 def add_predict(app: FastAPI, predictor: Predictor) -> None:
     one_at_a_time, is_table = threading.Lock(), bool(predictor.processor.columns)
 
     def predicted(body: bytes) -> dict[str, Any]:
-        if not is_table and not body.lstrip().startswith(b"{"):
-            inputs: Any = [io.BytesIO(body)]
-        else:
-            request_json = json_object(body, f"The body should be {_EXPECTED_BODY}, and")
-            inputs = [request_json["input"]] if "input" in request_json else request_json.get("inputs")
-            if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
-                raise InputError(f"The body should be {_EXPECTED_BODY}, with 1 to {MAX_INPUTS:,} inputs.")
-            inputs = inputs if is_table else list(map(_decode_image, inputs))
+        inputs = request_inputs(body, None if is_table else "image")
         places, warnings = [f"input {n}" for n in range(len(inputs))], list[str]()
         with one_at_a_time, torch.no_grad():
             batch = torch.from_numpy(encoded(inputs, places, predictor.processor, warnings.append))
@@ -49,9 +41,22 @@ def add_predict(app: FastAPI, predictor: Predictor) -> None:
         return reply({"model": predictor.name, "step": predictor.info["step"], **found})
 
 
-def _decode_image(given: Any) -> io.BytesIO:
+def request_inputs(body: bytes, file_kind: str | None) -> list[Any]:
+    """Rows; or files, for a model that takes a `file_kind`."""
+    if file_kind and not body.lstrip().startswith(b"{"):
+        return [io.BytesIO(body)]
+    each = f"each {file_kind} in base64; or one file's raw bytes" if file_kind else "rows as objects"
+    expected = f'The body should be {{"inputs": [...]}}, with {each}'
+    request_json = json_object(body, f"{expected}, and")
+    inputs = [request_json["input"]] if "input" in request_json else request_json.get("inputs")
+    if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
+        raise InputError(f"{expected}. Give 1 to {MAX_INPUTS:,} inputs.")
+    return [_decode_file(given, file_kind) for given in inputs] if file_kind else inputs
+
+
+def _decode_file(given: Any, file_kind: str) -> io.BytesIO:
     """Decode base64. Paths are not accepted: a client may not read this machine's files."""
     try:
         return io.BytesIO(base64.b64decode("".join(given.rpartition("base64,")[2].split()), validate=True))
     except (AttributeError, ValueError, binascii.Error):
-        raise InputError("An image should be a string: its file in base64, or a data URL.") from None
+        raise InputError(f"An {file_kind} should be a string: its file in base64, or a data URL.") from None

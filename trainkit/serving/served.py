@@ -16,6 +16,7 @@ from trainkit.base import files, units
 from trainkit.base.devices import DTYPES, pick_device
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
+from trainkit.config.model import ModelConfig
 from trainkit.data.prompting import Prompting
 from trainkit.data.tokenizer import Tokenizer
 from trainkit.experiment.load import load, revision_of
@@ -32,6 +33,7 @@ from trainkit.runs.lock import is_locked, locked
 from trainkit.serving.placement import Sizes
 from trainkit.serving.stage import ModelSpec, names_in
 from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.transcribe import Transcriber
 
 DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size
 PINNED = f"{files.UNFINISHED}served-"
@@ -76,8 +78,11 @@ class TextGenerator:
     network: LayeredModel | nn.Module
 
 
+Served = TextGenerator | Predictor | Transcriber
+
+
 @contextmanager
-def opened(name: str | None, options: Options) -> Iterator[TextGenerator | Predictor]:
+def opened(name: str | None, options: Options) -> Iterator[Served]:
     if options.dtype not in DTYPES:
         raise InputError(f"--dtype should be one of {', '.join(DTYPES)}, not {options.dtype}.")
     run, place = open_if_run(name, options.runs, options.trust_code, "serve model"), name or ""
@@ -89,22 +94,42 @@ def opened(name: str | None, options: Options) -> Iterator[TextGenerator | Predi
         yield _unsplit(run.path if run else place, options)
     else:
         stored = open_model(place, revision_of(options.checkpoint), options.runs)
-        yield _layered(Path(stored.name).name if stored.revision is None else stored.name, stored, options)
+        shown = Path(stored.name).name if stored.revision is None else stored.name
+        if family_of(stored.config).splits_into_layers:
+            yield _layered(shown, stored, options)
+        else:
+            yield replace(_unsplit(place, options), name=shown)
 
 
-def _unsplit(place: PathLike, options: Options) -> TextGenerator | Predictor:
+def _unsplit(place: PathLike, options: Options) -> Served:
     if options.workers or options.dtype != "float32":
         raise InputError(
             "--workers and --dtype are for the built-in transformers. This model runs on one node, in float32."
         )
     loaded = load(place, options.checkpoint, device=options.device, trust_code=options.trust_code)
     check_applies("serve model", loaded.config.task_kind, loaded.name)
-    if isinstance(loaded, Predictor):
+    if isinstance(loaded, Predictor | Transcriber):
         return loaded
-    context = loaded.config.model.context
+    context, slides = _context(loaded.name, loaded.config.model, options), loaded.config.model.positions is None
+    cache_tokens = options.max_requests * context if slides else _cache_tokens(context, options)
     return TextGenerator(
-        loaded.name, loaded.tokenizer, loaded.prompting, context, True, options.max_requests * context, loaded.model
+        loaded.name, loaded.tokenizer, loaded.prompting, min(context, cache_tokens), slides, cache_tokens, loaded.model
     )
+
+
+def _context(name: str, config: ModelConfig, options: Options) -> int:
+    if not config.positions and not family_of(config).splits_into_layers:
+        return config.context  # an MLP takes no other
+    if (context := options.context or min(config.longest, DEFAULT_CONTEXT)) > config.longest:
+        raise InputError(f"--context is {context:,}, and {name} takes {config.longest:,} tokens at most.")
+    return context
+
+
+def _cache_tokens(context: int, options: Options) -> int:
+    cache_tokens = options.cache_tokens or max(context, min(DEFAULT_CONTEXT, options.max_requests * context))
+    if options.context and cache_tokens < context:
+        raise InputError(f"--cache-tokens should have room for one whole request: at least --context, {context:,}.")
+    return cache_tokens
 
 
 def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpoint:
@@ -126,12 +151,8 @@ def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpo
 
 
 def _layered(name: str, stored: StoredModel, options: Options) -> TextGenerator:
-    config = stored.config
-    if (context := options.context or min(config.longest, DEFAULT_CONTEXT)) > config.longest:
-        raise InputError(f"--context is {context:,}, and {name} takes {config.longest:,} tokens at most.")
-    cache_tokens = options.cache_tokens or max(context, min(DEFAULT_CONTEXT, options.max_requests * context))
-    if options.context and cache_tokens < context:
-        raise InputError(f"--cache-tokens should have room for one whole request: at least --context, {context:,}.")
+    config, context = stored.config, _context(name, stored.config, options)
+    cache_tokens = _cache_tokens(context, options)
     spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens)
     skeleton, size = spec.skeleton(), getattr(torch, options.dtype).itemsize
     layer = sum(skeleton.get_parameter(one).numel() for one in names_in(skeleton, 0))

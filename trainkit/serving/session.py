@@ -8,6 +8,8 @@ from torch import Tensor
 
 from trainkit.base.errors import TrainkitError
 from trainkit.models.generate import Sampler
+from trainkit.models.kv_cache import KVCache
+from trainkit.models.transformers.causal import CausalModel
 from trainkit.serving import messages
 from trainkit.serving.cluster import Cluster, Route
 from trainkit.serving.connection import WorkerConnection, WorkerLost
@@ -91,21 +93,25 @@ class Session:
 
 
 class UnsplitSession:
-    """For a model that cannot be split: an MLP or a custom one. With no KV cache, it rereads its window per token."""
+    """For a model that cannot be split: an MLP, a custom one, or one that transformers builds."""
 
     def __init__(self, cluster: Cluster, model: torch.nn.Module, sampler: Sampler) -> None:
         self._cluster, self._model, self._sampler, self._tokens = cluster, model, sampler, list[int]()
+        self._cache = KVCache(0)  # a model that takes none reads its whole window for each token
 
     async def next_token(self, tokens: list[int], reset: bool = False) -> int:
         self._tokens = tokens if reset else self._tokens + tokens
+        self._cache = KVCache(0) if reset else self._cache
         return await self._cluster.compute(self._sample)
 
     def close(self) -> None:
-        pass
+        self._cache = KVCache(0)
 
     @torch.no_grad()
     def _sample(self) -> int:
         window = torch.tensor([self._tokens], device=next(self._model.parameters()).device)
+        if isinstance(self._model, CausalModel):
+            return sample_token(self._sampler, self._model(window[:, self._cache.length :], self._cache)[:, -1])
         return sample_token(self._sampler, self._model(window)[:, -1])
 
 

@@ -23,6 +23,7 @@ KINDS = {
     "next_token": Entry("text", "language model", ("sample", "serve model")),
     "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
     "regression": Entry("regress", "regressor", ("predict", "serve model", "learn")),
+    "transcription": Entry("transcribe", "speech recogniser", ("predict", "serve model")),
     CUSTOM: Entry("custom", "task of your own", ("eval",), ("predict",)),
 }
 

@@ -17,7 +17,8 @@ from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config
-from trainkit.data.labelled import LabelledData, Processor, Targets
+from trainkit.data.examples import Targets
+from trainkit.data.labelled import LabelledData, Processor
 from trainkit.data.numbers import is_number
 from trainkit.data.order import Indices
 from trainkit.data.spellings import matcher

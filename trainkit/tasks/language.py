@@ -107,7 +107,6 @@ def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) 
 def prepared_language_task(
     config: Config, data: TextData | ChatData, task: Task, shapes: dict[str, Any], sharding: Sharding
 ) -> PreparedTask:
-    has_all_positions = not family_of(config).predicts_last_token_only
     return PreparedTask(
         task,
         data.revision,
@@ -116,7 +115,7 @@ def prepared_language_task(
         data.tokenizer.sha256,
         {tokenizers.FILE: data.tokenizer.definition.encode(), promptings.FILE: data.prompting.to_bytes()},
         shapes,
-        output_shape=(config.model.context, data.tokenizer.vocab_size) if has_all_positions else None,
+        output_shape=(config.model.context, data.tokenizer.vocab_size) if config.code else None,
         sharding=replace(sharding, job={"ctx": config.model.context, "vocab": shapes["vocab_size"], **sharding.job}),
     )
 

@@ -21,7 +21,8 @@ from trainkit.config.schema import Config, DataConfig
 from trainkit.data import numbers
 from trainkit.data.column_kinds import column_unit
 from trainkit.data.columns import read_numeric_columns, with_missing
-from trainkit.data.labelled import LabelledData, Processor, RawExamples, Targets
+from trainkit.data.examples import Targets
+from trainkit.data.labelled import LabelledData, Processor, RawExamples
 from trainkit.data.order import Indices
 from trainkit.data.table import Table, cell_of, column_key
 from trainkit.tasks.loaded import Prediction

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base import units
+from trainkit.base.console import Progress
+from trainkit.base.seeding import derive_seed
 from trainkit.base.user_code import Code
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config, DataConfig
 from trainkit.data import labelled
+from trainkit.data.augment import Augmentation
 from trainkit.data.columns import kind_of, layout_of
+from trainkit.data.examples import Examples, Targets
 from trainkit.data.labelled import (
-    Examples,
     LabelledData,
     Processor,
     RawExamples,
-    Targets,
     encode_inputs,
     read_labelled,
     read_unlabelled,
@@ -37,6 +39,7 @@ from trainkit.data.table import Table, column_key
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.runs.locate import PathLike, short_path
+from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
@@ -161,30 +164,34 @@ class Objective(ABC):
         """An example's true target, as the dashboard's items hold it."""
 
 
-class SupervisedTask(Task):
+class SupervisedTask(ExamplesTask):
     def __init__(
         self, objective: Objective, train: Examples, val: Examples, build: Callable[[], nn.Module], config: Config
     ) -> None:
-        self.objective, self.train, self.val = objective, train, val
-        self.train_size, self.val_size, self.loss_ceiling = len(train), len(val), objective.loss_ceiling
-        self._build, self._rows_at_once, self._loss = build, config.train.rows_at_once, objective.loss_function(config)
+        super().__init__(train, val, build, config)
+        self.objective, self.loss_ceiling, self._loss = (
+            objective,
+            objective.loss_ceiling,
+            objective.loss_function(config),
+        )
+        self.prefetch = config.data.kind == "images" and bool(config.data.augment or objective.processor.pretrained)
         self.data_warnings: list[str] = []
         self._shown = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(np.int64))
 
-    def build_model(self) -> nn.Module:
-        return self._build()
-
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        return _batch(self.train, np.array(indices))
+        names, seed = self.config.data.augment, self.config.seed
+        examples = zip(indices, epochs, strict=True)
+        changes = [Augmentation(names, derive_seed(seed, "augment", *one)) for one in examples] if names else []
+        return _batch(self.train, np.array(indices), changes)
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return _batch(self.val, np.array(indices))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return self._loss(model(batch[0]), batch[1])
+        return self._loss(self._forward(model)(batch[0]), batch[1])
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
-        return self.objective.measure(model(batch[0]), batch[1])
+        return self.objective.measure(self._forward(model)(batch[0]), batch[1])
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return self.objective.metrics(sums) | {"val_examples": int(sums["count"])}
@@ -195,11 +202,15 @@ class SupervisedTask(Task):
 
     def predict(self, model: nn.Module) -> list[Any]:
         """Without what has an entry for every class, which would make the files large."""
-        predictions = self.objective.predictions(outputs_on(model, self.val, self._shown, self._rows_at_once))
+        outputs = outputs_on(model, self.val, self._shown, self.rows_at_once, self._forward(model))
+        predictions = self.objective.predictions(outputs)
         return [{key: value for key, value in one.items() if not isinstance(value, dict)} for one in predictions]
 
     def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
         return [*self.data_warnings, *self.objective.warnings(dict(sums))]
+
+    def _forward(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
+        return partial(model, is_encoded=True) if self.is_encoded else model
 
 
 class Predictor(LoadedModel):
@@ -209,7 +220,7 @@ class Predictor(LoadedModel):
 
     @cached_property
     def processor(self) -> Processor:
-        return Processor.from_bytes(self.assets[labelled.FILE])
+        return Processor.from_assets(self.assets)
 
     @cached_property
     def objective(self) -> Objective:
@@ -220,7 +231,14 @@ class Predictor(LoadedModel):
         config = config_for_other_data(self.config.to_dict(), overrides)
         raw = read_unlabelled(config.data, gather(absolute(str(source), Path.cwd()), "path"), self.processor)
         examples = encode_inputs(raw.inputs, self.processor, config.data)
-        outputs = outputs_on(self.model, examples, np.arange(len(examples)), config.train.rows_at_once)
+        with Progress("predicting", len(examples)) as progress:
+
+            def forward(inputs: Tensor) -> Tensor:
+                progress.advance(len(inputs))
+                outputs: Tensor = self.model(inputs)
+                return outputs
+
+            outputs = outputs_on(self.model, examples, np.arange(len(examples)), config.train.rows_at_once, forward)
         ids = _id_columns(raw, self.processor)
         return [
             {"input": raw.places[row], **({"ids": {name: ids[name][row] for name in ids}} if ids else {}), **prediction}
@@ -254,9 +272,9 @@ class SupervisedKind(TaskKind[LabelledData]):
 
     def prepare(self, config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
         train_rows, val_rows = data.split(self._objective.strata(data.raw.labels))
-        processor = data.processor or self._objective.fit(
-            data, train_rows, data.fit_preprocessing(train_rows, family_of(config).table_encoding)
-        )
+        if not (processor := data.processor):
+            preprocessing = data.fit_preprocessing(train_rows, family_of(config).table_encoding, config.model.context)
+            processor = replace(self._objective.fit(data, train_rows, preprocessing), pretrained=data.pretrained)
         train_keys = self._objective.resolve_keys(config, processor, [data.raw.labels[row] for row in train_rows])
         config = config.model_copy(update={"train": config.train.model_copy(update=train_keys)})
         objective, val_raw = self._objective(processor, config), data.raw
@@ -268,6 +286,8 @@ class SupervisedKind(TaskKind[LabelledData]):
         sizes = {**target.shapes, "input_shape": list(train.inputs(np.zeros(1, np.int64)).shape[1:])}
         is_indexed = processor.preprocessing.get("encoding") == "indexed"
         shapes = sizes | ({"layout": layout_of(processor.preprocessing)} if is_indexed else {})
+        if processor.pretrained and processor.labels and processor.labels == processor.pretrained.labels:
+            shapes["keeps_head"] = True
         task = SupervisedTask(objective, train, val, lambda: build(shapes), config)
         task.data_warnings = objective.data_warnings(data.raw.labels, config)
         task.data_warnings += _leaks(data.raw, train_rows, val_raw, val.rows, processor, data.config.label)
@@ -302,15 +322,17 @@ class SupervisedKind(TaskKind[LabelledData]):
 
 
 @torch.no_grad()
-def outputs_on(model: nn.Module, examples: Examples, indices: Indices, rows_at_once: int) -> Tensor:
+def outputs_on(
+    model: nn.Module, examples: Examples, indices: Indices, rows_at_once: int, forward: Callable[[Tensor], Tensor]
+) -> Tensor:
     """(examples, outputs), in float32 on the CPU. The model should be in evaluation mode."""
     device = next(model.parameters()).device
     parts = np.array_split(indices, -(-len(indices) // rows_at_once))
-    return torch.cat([model(torch.from_numpy(examples.inputs(part)).to(device)).float().cpu() for part in parts])
+    return torch.cat([forward(torch.from_numpy(examples.inputs(part)).to(device)).float().cpu() for part in parts])
 
 
-def _batch(examples: Examples, indices: Indices) -> Batch:
-    return torch.from_numpy(examples.inputs(indices)), torch.from_numpy(examples.targets(indices))
+def _batch(examples: Examples, indices: Indices, augmentations: Sequence[Augmentation] = ()) -> Batch:
+    return torch.from_numpy(examples.inputs(indices, augmentations)), torch.from_numpy(examples.targets(indices))
 
 
 def _encoded(raw: RawExamples, objective: Objective, data: DataConfig) -> Examples:

@@ -19,7 +19,10 @@ from trainkit.web.secrets import matches
 TOKEN = "TRAINKIT_TOKEN"  # the environment variable
 
 # A page can load and send nothing beyond its own server.
-_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; media-src 'self' data:; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
 _HEADERS = {
     "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",

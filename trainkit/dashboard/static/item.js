@@ -39,7 +39,7 @@ function verdict(label, reference) {
 }
 
 function otherFields(record, used) {
-  const others = Object.entries(record).filter(([key]) => !used.includes(key));
+  const others = Object.entries(record).filter(([key, value]) => !used.includes(key) && value !== undefined);
   return others.length > 0 && el("p.muted.small.text", { key: "fields" }, others.map(([key, value], place) => [
     place > 0 && " · ", `${key} `, el("bdi", key === "duration" && typeof value === "number" ? `${value.toFixed(1)} s` : shown(value)),
   ]));

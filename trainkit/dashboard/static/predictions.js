@@ -55,9 +55,16 @@ function showItems({ name, seed, clips, evals }, evaluation) {
   const longest = labels.reduce((most, label) => Math.max(most, shown(label).length), 0);
   $("items").classList.toggle("images", longest <= MAX_LABEL && clips.every((clip) => clip?.image));
   $("items").style.setProperty("--longest-label", `${longest}ch`);
+  // Clips get a heading for each group, if each group's are next to one another.
+  const groups = clips.map((clip) => clip?.audio && clip.group), changes = groups.filter((group, index) => group !== groups[index - 1]);
+  const isGrouped = groups.every(Boolean) && changes.length === new Set(groups).size;
   render($("items"), clips.map((clip, index) => {
     const own = evaluations[index], heldAt = own?.step === evaluation?.step ? null : own?.step;
-    return itemCard(`${name} ${seed} ${index}`, name, clip, own?.hyps[index], heldAt);
+    const startsGroup = isGrouped && clip.group !== clips[index - 1]?.group;
+    return [
+      startsGroup && el("h2.group.text", { key: `group ${clip.group}`, dir: "auto" }, shown(clip.group)),
+      itemCard(`${name} ${seed} ${index}`, name, isGrouped ? { ...clip, group: undefined } : clip, own?.hyps[index], heldAt),
+    ];
   }));
 }
 

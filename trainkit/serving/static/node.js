@@ -28,6 +28,7 @@ function headSummary({ model, state, problem, workers }) {
   return summary(model?.name ?? "No model", state, {
     layers: model?.layers, precision: model?.dtype, context: model?.context && number(model.context),
     predicts: model?.target, classes: model?.labels && number(model.labels.length), columns: model?.columns?.length,
+    language: model?.audio?.language, "longest clip": model?.audio && `${model.audio.longest} s`,
     "image size": model?.image && `${model.image[2]} × ${model.image[1]}`, step: model?.step && number(model.step),
     workers: workers.length || null,
   }, problem);
@@ -46,7 +47,7 @@ function draw() {
   render($("role"), cluster ? "Head" : "Worker");
   render($("summary"), cluster ? headSummary(cluster) : workerSummary(status));
   showChat(model?.context ? cluster : null, isStale);
-  showPredict(model?.columns || model?.image ? model : null);
+  showPredict(model?.columns || model?.image || model?.audio ? model : null);
   showNodes(takesWorkers ? cluster : null);
   showApiForm(status.role, model, takesWorkers);
   showTestModel(takesWorkers ? cluster : null, refresh);

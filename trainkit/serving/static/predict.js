@@ -1,4 +1,4 @@
-// A model's inputs, as a form of its columns or as an image, and its prediction for exactly those inputs.
+// A model's inputs, as a form of its columns, an image or a clip, and its prediction for exactly those inputs.
 
 import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
@@ -7,10 +7,10 @@ import { meter } from "./widgets.js";
 
 const TOP_LABELS = 10; // shown until all are asked for
 let model = null, showsAll = false;
-let image = null; // {name, url, isUnviewable}
+let chosen = null; // the image or audio file: {name, url, isUnviewable}
 let result = null; // {} while it is awaited; then the server's reply, or {error}
 
-/** `latest` is null unless the served model takes rows or images. */
+/** `latest` is null unless the served model takes rows, images or audio. */
 export function showPredict(latest) {
   if (JSON.stringify(latest) === JSON.stringify(model)) return;
   [model, result] = [latest, null];
@@ -71,20 +71,26 @@ function rowForm() {
     el("div.row", el("button.primary", { type: "submit" }, "Predict"), el("button", { onclick: fillExample }, "Fill in an example")));
 }
 
-// Images
+// Images and audio
+
+const FILE_KINDS = {
+  image: { noun: "an image", accept: "image/*,.pgm,.ppm" },
+  audio: { noun: "an audio file", accept: "audio/*,.flac,.ogg,.opus" },
+};
+const fileKind = () => FILE_KINDS[model?.audio ? "audio" : model?.image && "image"];
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose an image file.`));
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose ${fileKind().noun}.`));
     reader.readAsDataURL(file);
   });
 }
 
-function takeImage(file) {
+function takeFile(file) {
   if (!file) return;
-  const taken = (image = { name: file.name });
+  const taken = (chosen = { name: file.name });
   predict(async () => {
     taken.url = await dataUrl(file);
     draw();
@@ -94,31 +100,30 @@ function takeImage(file) {
 
 function preview(shown) {
   const onerror = () => ((shown.isUnviewable = true), draw()); // such as a TIFF, which the server can read
-  return [
-    shown.isUnviewable ? el("p.muted", "No preview") : shown.url && el("img", { src: shown.url, alt: "The chosen image", onerror }),
-    el("p.text.small", shown.name),
-  ];
+  const media = model.audio ? el("audio", { src: shown.url, controls: true, onerror }) : el("img", { src: shown.url, alt: "The chosen image", onerror });
+  return [shown.isUnviewable ? el("p.muted", "No preview") : shown.url && media, el("p.text.small", shown.name)];
 }
 
-function imageForm() {
+function fileForm() {
+  const { noun, accept } = fileKind();
   function onchange({ target }) {
-    takeImage(target.files[0]);
+    takeFile(target.files[0]);
     target.value = ""; // so that the same file can be chosen again
   }
-  return el("div.card.stack", { key: "image" },
+  return el("div.card.stack", { key: noun },
     el("h2", "Input"),
-    el("div.drop.stack", image && preview(image), el("p.muted", "Choose an image, drop it here or paste it.")),
-    el("input", { id: "file", type: "file", accept: "image/*,.pgm,.ppm", hidden: true, onchange }),
+    el("div.drop.stack", chosen && preview(chosen), el("p.muted", `Choose ${noun}, drop it here or paste it.`)),
+    el("input", { id: "file", type: "file", accept, hidden: true, onchange }),
     el("div.row",
-      el("button.primary", { onclick: () => $("file").click() }, "Choose an image"),
-      el("button", { onclick: () => predict(() => image.url), "aria-disabled": !image?.url }, "Predict")));
+      el("button.primary", { onclick: () => $("file").click() }, `Choose ${noun}`),
+      el("button", { onclick: () => predict(() => chosen.url), "aria-disabled": !chosen?.url }, model.audio ? "Transcribe" : "Predict")));
 }
 
 /** The whole page takes files, because the browser would open one that is dropped beside the box in place of the page. */
 function onFiles(type, act) {
   addEventListener(type, (event) => {
     const transfer = event.dataTransfer ?? event.clipboardData;
-    if (!model?.image || !transfer?.types.includes("Files")) return;
+    if (!fileKind() || !transfer?.types.includes("Files")) return;
     event.preventDefault();
     $("predict").classList.toggle("dragging", type === "dragover");
     act?.(transfer.files[0]);
@@ -126,8 +131,8 @@ function onFiles(type, act) {
 }
 onFiles("dragover");
 onFiles("dragleave");
-onFiles("drop", takeImage);
-onFiles("paste", takeImage);
+onFiles("drop", takeFile);
+onFiles("paste", takeFile);
 
 // The prediction
 
@@ -142,10 +147,11 @@ function probabilitiesView(probabilities) {
 }
 
 function resultView() {
-  if (!result) return el("p.muted", model.image && !image ? "Choose an image to see its prediction." : "Press Predict to see the prediction for this input.");
+  if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
   if (result.error) return el("p.note.bad", result.error);
   if (!result.predictions) return el("p.muted", "Predicting…");
-  const [{ label, value, probabilities }] = result.predictions;
+  const [{ label, value, text, probabilities }] = result.predictions;
+  if (text != null) return text ? el("p.prediction.text", { dir: "auto" }, text) : el("p.muted", "The model heard no words.");
   return [
     el("p.prediction.text", label ?? number(value, 6)),
     result.warnings.map((text) => el("p.note", text)),
@@ -155,7 +161,7 @@ function resultView() {
 
 function draw() {
   render($("predict"), model && [
-    model.columns ? rowForm() : imageForm(),
-    el("div.card.stack", { id: "result", role: "status" }, el("h2.text", model.target ? `Predicted ${model.target}` : "Prediction"), resultView()),
+    model.columns ? rowForm() : fileForm(),
+    el("div.card.stack", { id: "result", role: "status" }, el("h2.text", model.target ? `Predicted ${model.target}` : model.audio ? "Transcript" : "Prediction"), resultView()),
   ]);
 }

@@ -1,0 +1,19 @@
+# Predicts a class or a number from a column of text, by fine-tuning a pretrained encoder.
+# It needs the extra: pip install ".[transformers]"
+# Give your table: data.path=my.csv data.label=COLUMN
+# yaml-language-server: $schema=schema.json
+data:
+  kind: table
+  path: texts.csv
+  label: label
+  val_fraction: 0.15
+model:
+  pretrained: sentence-transformers/all-MiniLM-L6-v2   # or distilbert/distilbert-base-uncased, ...
+  context: 128          # longer texts are cut, with a note
+optim:
+  lr: 1e-4              # with model.lora or model.freeze_encoder, raise it to 1e-3
+  weight_decay: 0.01
+train:
+  epochs: 1.5
+  batch: 16
+  default_checkpoint: best

@@ -1,0 +1,39 @@
+"""`Examples`: inputs and targets as a model takes them, made batch by batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.data.augment import Augmentation
+from trainkit.data.order import Indices
+
+InputArray = NDArray[np.float32]
+Targets = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Examples:
+    rows: Indices  # into the files that they came from
+    read: Callable[..., InputArray]  # rows to inputs. For images it also takes an augmentation for each row.
+    show: Callable[[int], dict[str, Any]]  # a row as a person would see it
+    targets_by_row: Targets = field(default_factory=lambda: np.empty(0))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def inputs(self, indices: Indices, augmentations: Sequence[Augmentation] = ()) -> InputArray:
+        return self.read(self.rows[indices], augmentations) if augmentations else self.read(self.rows[indices])
+
+    def targets(self, indices: Indices) -> Targets:
+        return np.asarray(self.targets_by_row[self.rows[indices]])
+
+
+def padded(arrays: Sequence[NDArray[Any]], padding: float = np.nan) -> NDArray[Any]:
+    """A batch of arrays whose first dimensions may differ."""
+    batch = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), padding, arrays[0].dtype)
+    for row, array in zip(batch, arrays, strict=True):
+        row[: len(array)] = array
+    return batch

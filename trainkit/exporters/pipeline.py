@@ -1,0 +1,35 @@
+"""A network that transformers built, saved by transformers, with its preprocessing, so that `pipeline` loads it."""
+
+from pathlib import Path
+
+import torch
+
+from trainkit.base.devices import DTYPES
+from trainkit.base.extras import quiet_transformers
+from trainkit.config.schema import Config
+from trainkit.experiment.pretrained import save_as_transformers
+from trainkit.exporters.source import ExportFormat, Source, check_written
+from trainkit.models.families import family_of
+
+# By data.kind. Any other kind is a language model's.
+_PIPELINES = {"images": "image-classification", "table": "text-classification", "audio": "automatic-speech-recognition"}
+
+
+def _write(source: Source, folder: Path) -> None:
+    model = save_as_transformers(source.run, source.checkpoint, folder, source.dtype)
+    with quiet_transformers():
+        written = type(model.network).from_pretrained(folder, dtype=getattr(torch, source.dtype)).state_dict()
+    check_written(written, expected := model.network.state_dict(), expected)
+
+
+def pipeline_of(config: Config) -> str:
+    return _PIPELINES.get(config.data.kind, "text-generation")
+
+
+FORMAT = ExportFormat(
+    _write,
+    refusal=lambda config: None if family_of(config).from_pretrained else "transformers did not build this model.",
+    usage=lambda config: f'from transformers import pipeline\n\nmodel = pipeline("{pipeline_of(config)}", folder)',
+    dtypes=DTYPES,
+    card_header=lambda config: {"library_name": "transformers", "pipeline_tag": pipeline_of(config)},
+)

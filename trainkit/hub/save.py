@@ -1,0 +1,84 @@
+"""Writing Hugging Face folders: a language model's tokenizer, and any network that transformers built."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+
+from trainkit.base.extras import quiet_transformers
+from trainkit.base.files import json_bytes, read_json
+from trainkit.config.schema import Config
+from trainkit.data import labelled, tokenizer
+from trainkit.data import prompting as promptings
+from trainkit.data.labelled import Processor
+from trainkit.data.prompting import Prompting
+from trainkit.data.speech_inputs import SpeechProcessor
+from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.transformers_files import TransformersFiles
+from trainkit.hub import stored
+from trainkit.models.lora import merge_adapters
+from trainkit.models.transformers.base import TransformersModel
+from trainkit.models.transformers.classifiers import Classifier
+
+
+def write_tokenizer(folder: Path, assets: Mapping[str, bytes], longest: int) -> None:
+    """The generic class takes tokenizer.json as it is. A model-specific class would rebuild it in its own way."""
+    own, prompting = Tokenizer(assets[tokenizer.FILE].decode()), Prompting.from_bytes(assets[promptings.FILE])
+    if prompting.prefix:
+        first = [(own.backend.id_to_token(token), token) for token in prompting.prefix]
+        own.backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*(text for text, _ in first), "$A"], special_tokens=list(dict.fromkeys(first))
+        )
+    (folder / tokenizer.FILE).write_bytes(own.backend.to_str().encode())
+    end: dict[str, Any] = {} if own.end_of_text is None else {"eos_token": own.decode([own.end_of_text])}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": longest,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    (folder / stored.TOKENIZER_CONFIG).write_bytes(json_bytes(settings | end | prompting.special_tokens))
+    if prompting.chat_template:
+        (folder / stored.TEMPLATE).write_bytes(prompting.chat_template.encode())
+
+
+def save_pretrained(
+    model: TransformersModel, config: Config, assets: Mapping[str, bytes], folder: Path, dtype: str, one_file: bool
+) -> None:
+    """It changes `model`: its adapters are merged, and it is cast to `dtype`."""
+    files, network = TransformersFiles.from_assets(assets), model.network
+    assert files
+    files.write(folder)
+    merge_adapters(model)
+    for norm in model.batch_norms():
+        norm.register_buffer("num_batches_tracked", norm.num_batches_tracked)
+    if isinstance(model, Classifier):
+        _name_outputs(model, Processor.from_assets(assets))
+        (folder / labelled.FILE).write_bytes(assets[labelled.FILE])
+    elif tokenizer.FILE in assets:
+        write_tokenizer(folder, assets, config.model.longest)
+        network.generation_config.eos_token_id = Prompting.from_bytes(assets[promptings.FILE]).stop_tokens or None
+    elif language := SpeechProcessor(files, config.data.language).language:
+        network.generation_config.update(forced_decoder_ids=None)
+        network.generation_config.language, network.generation_config.task = language, "transcribe"
+    if files.task == "text":  # so that `truncation=True` cuts a text where training did
+        settings = read_json(folder / stored.TOKENIZER_CONFIG) | {"model_max_length": config.model.context}
+        (folder / stored.TOKENIZER_CONFIG).write_bytes(json_bytes(settings))
+    with quiet_transformers():
+        network.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="1000GB" if one_file else "5GB")
+    usual_mode = (folder / stored.CONFIG).stat().st_mode  # safetensors creates owner-only files
+    for path in folder.glob("*.safetensors"):
+        path.chmod(usual_mode)
+
+
+@torch.no_grad()
+def _name_outputs(model: Classifier, processor: Processor) -> None:
+    settings, names = model.network.config, processor.labels
+    settings.problem_type = "single_label_classification"
+    if target := processor.preprocessing.get("target"):  # the export predicts in the target's own unit
+        settings.problem_type, names, layer = "regression", [target["name"]], model.output_layer
+        layer.weight.mul_(target["std"])
+        layer.bias.mul_(target["std"]).add_(target["mean"])
+    settings.id2label, settings.label2id = dict(enumerate(names)), {name: n for n, name in enumerate(names)}

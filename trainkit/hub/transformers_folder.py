@@ -1,0 +1,110 @@
+"""A Hugging Face folder whose network transformers builds: what the model is for, and its small files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.base.errors import InputError
+from trainkit.base.extras import quiet_transformers, require_extra
+from trainkit.config.load import load_config
+from trainkit.config.model import ModelConfig
+from trainkit.data import labelled
+from trainkit.data.image_inputs import backbone_preprocessing
+from trainkit.data.labelled import Processor
+from trainkit.data.text import small_text
+from trainkit.data.text_inputs import text_preprocessing
+from trainkit.data.transformers_files import CONFIG, GENERATION, TransformersFiles
+
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER += ["vocab.json", "vocab.txt", "merges.txt", "normalizer.json"]
+_PREPROCESSOR = ["preprocessor_config.json", "processor_config.json"]
+_FILES = {
+    "causal": [],  # trainkit reads its tokenizer itself
+    "image": _PREPROCESSOR,
+    "text": _TOKENIZER,
+    "whisper": [*_PREPROCESSOR, *_TOKENIZER],
+    "ctc": [*_PREPROCESSOR, *_TOKENIZER],
+}
+_DATA = {
+    "causal": ("next_token", {}),
+    "image": ("classification", {"kind": "images"}),
+    "text": ("classification", {"kind": "table", "label": "label"}),
+    "whisper": ("transcription", {"kind": "audio"}),
+    "ctc": ("transcription", {"kind": "audio"}),
+}
+_DEFAULT_POSITIONS = 2048  # for a language model whose config names no limit
+
+
+def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
+    """What the model is for, and the patterns of the files that it needs beside its weights."""
+    model_type, architecture = config["model_type"], str([*(config.get("architectures") or []), ""][0])
+    is_speech = model_type == "whisper" or architecture.endswith("ForCTC")
+    require_extra("speech" if is_speech else "transformers", f"{name}, a {model_type} model,")
+    if config.get("quantization_config"):
+        raise InputError(f"{name} has quantised weights. Use the model that it was made from.")
+    with quiet_transformers() as transformers:
+        names, is_known = transformers.models.auto.modeling_auto, model_type in transformers.CONFIG_MAPPING
+    code = config.get("auto_map") or {}
+    if not is_known and {"AutoConfig", "AutoModelForCausalLM"} <= set(code):
+        if "--" in str(code):
+            raise InputError(f"{name} takes its custom code from another repository. Copy that code into its folder.")
+        return "causal", [CONFIG, GENERATION, "*.py"]
+    if is_speech and is_known:
+        task = "whisper" if model_type == "whisper" else "ctc"
+    elif architecture and names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type) == architecture:
+        task = "causal"
+    elif model_type in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+        task = "image"
+    elif model_type in names.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_encoder_decoder"):
+        task = "text"
+    else:
+        raise InputError(
+            f"{name} has the model_type {model_type!r}{f' and is a {architecture}' if architecture else ''}. trainkit "
+            "takes causal language models, image and text encoders, Whisper, and speech models that have a CTC head."
+            + ("" if is_known else f" transformers {transformers.__version__} does not know this one.")
+        )
+    return task, [CONFIG, GENERATION, *_FILES[task]]
+
+
+def read_files(folder: Path, config: Mapping[str, Any], name: str) -> TransformersFiles:
+    task, patterns = task_of(config, name)
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    if "*.py" in patterns and not any(path.suffix == ".py" for path in paths):
+        raise InputError(f"{name} needs custom code, and has no Python files.")
+    if task == "text" and not any(path.name.startswith(("tokenizer.", "vocab.")) for path in paths):
+        raise InputError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
+    with quiet_transformers() as transformers:
+        return TransformersFiles(task, {path.name: small_text(path) for path in paths}, transformers.__version__)
+
+
+def model_config(files: TransformersFiles) -> ModelConfig:
+    sizes = files.config | (files.config.get("text_config") or {})
+    keys: dict[str, Any] = {"kind": "transformers", "width": sizes.get("hidden_size") or sizes.get("d_model")}
+    positions = sizes.get("max_position_embeddings") or sizes.get("n_positions") or _DEFAULT_POSITIONS
+    if files.task == "causal":
+        keys |= {"context": 1, "positions": positions, "vocab_size": sizes.get("vocab_size") or _default_vocab(sizes)}
+    elif files.task == "text":
+        reserved = 2 if sizes.get("pad_token_id") == 1 else 0  # RoBERTa counts positions from after its padding id
+        keys |= {"context": 1, "positions": min(positions - reserved, files.tokenizer.model_max_length)}
+    return load_config({"model": keys}).model
+
+
+def _default_vocab(sizes: Mapping[str, Any]) -> int:
+    with quiet_transformers() as transformers:
+        return int(transformers.CONFIG_MAPPING[sizes["model_type"]]().vocab_size)
+
+
+def data_keys(files: TransformersFiles) -> tuple[str, dict[str, Any]]:
+    """Its task kind, and the keys under `data` for the files that it reads."""
+    return _DATA[files.task]
+
+
+def own_processor(folder: Path, files: TransformersFiles, context: int) -> Processor | None:
+    """For a classifier that is ready to predict. trainkit's own exports hold the one that they were trained with."""
+    if (folder / labelled.FILE).is_file() and b'"preprocessing"' in (stored := (folder / labelled.FILE).read_bytes()):
+        return Processor.from_assets({labelled.FILE: stored})
+    if len(files.labels) < 2 or files.config.get("problem_type") in ("regression", "multi_label_classification"):
+        return None
+    if files.task == "image":
+        return Processor(files.labels, backbone_preprocessing(files, {}))
+    return Processor(files.labels, text_preprocessing(["text"], [], context))

@@ -1,0 +1,1 @@
+"""Networks that the transformers library builds, each wrapped to take and return plain tensors."""

@@ -1,0 +1,81 @@
+"""Tasks over `Examples`, whose inputs can be replaced by a frozen encoder's outputs, computed once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.config.schema import Config
+from trainkit.data.cache import cached
+from trainkit.data.examples import Examples, InputArray, padded
+from trainkit.data.order import Indices
+from trainkit.models.transformers.base import TransformersModel
+from trainkit.training.evaluate import evaluating
+from trainkit.training.runtime import Runtime
+from trainkit.training.task import Task
+
+MAX_BYTES = 20_000_000_000  # fixed, and not the free disk space, so that a resumed run decides the same
+BATCH = 8  # fixed too, since a matmul's rounding can depend on it
+
+
+class ExamplesTask(Task):
+    is_encoded = False  # whether the examples' inputs are the encoder's outputs
+
+    def __init__(self, train: Examples, val: Examples, build: Callable[[], nn.Module], config: Config) -> None:
+        self.train, self.val, self.config, self._build = train, val, config, build
+        self.train_size, self.val_size, self.rows_at_once = len(train), len(val), config.train.rows_at_once
+
+    def build_model(self) -> nn.Module:
+        return self._build()
+
+    def encode_once(self, model: nn.Module, runtime: Runtime, identity: Any) -> None:
+        """Only if the encoder's outputs are the same in every epoch. `identity` is of the model and the data."""
+        if not (isinstance(model, TransformersModel) and model.has_frozen_encoder) or self.config.data.augment:
+            return
+        with evaluating(model.to(runtime.device)):
+            sample = _encode(model, self.train.inputs(np.unique(np.linspace(0, self.train_size - 1, 2).astype(int))))
+            if (size := sample[0].nbytes * (self.train_size + self.val_size)) > MAX_BYTES:
+                say(f"note   The frozen encoder's outputs would take {units.size(size)}, so they are not stored.")
+            else:
+                key = [identity, runtime.describe()]
+                self.train = _encoded(model, self.train, key, "training")
+                self.val = _encoded(model, self.val, key, "validation")
+                self.is_encoded, self.prefetch = True, False
+        model.cpu()
+
+
+def _encode(model: TransformersModel, inputs: InputArray) -> list[InputArray]:
+    device = next(model.parameters()).device
+    return [one.cpu().numpy() for one in model.encode(torch.from_numpy(inputs).to(device))]
+
+
+def _encoded(model: TransformersModel, examples: Examples, key: Any, split: str) -> Examples:
+    def build(folder: Path) -> dict[str, Any]:
+        lengths: list[int] = []
+        with (
+            (folder / "outputs.bin").open("wb") as out,
+            Progress(f"encoding the {split} set", len(examples)) as progress,
+        ):
+            for indices in np.array_split(np.arange(len(examples)), math.ceil(len(examples) / BATCH)):
+                for output in _encode(model, examples.inputs(indices)):
+                    out.write(output.tobytes())
+                    lengths.append(len(output))
+                progress.advance(len(indices))
+        return {"lengths": lengths, "shape": output.shape[1:]}
+
+    folder, facts = cached("encoder-outputs", [key, split], build)
+    values = np.memmap(folder / "outputs.bin", np.float32, "r").reshape(-1, *facts["shape"])
+    ends = np.cumsum(facts["lengths"]).tolist()
+    spans = dict(zip(examples.rows.tolist(), map(slice, [0, *ends], ends), strict=True))
+
+    def read(rows: Indices) -> InputArray:
+        return padded([values[spans[row]] for row in rows.tolist()])
+
+    return replace(examples, read=read)
