@@ -142,3 +142,59 @@ def test_memory_does_not_grow_with_rows_times_categories():
         assert tracemalloc.get_traced_memory()[1] < 20_000 * 2000 * 4 / 5
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        (lambda n: f"CHF 1'{n:03}.50", lambda n: 1000.5 + n),
+        (lambda n: f'"₹2,13,{n:03}"', lambda n: 213_000 + n),
+        (lambda n: f'"$ (1,{n:03}.25)"', lambda n: -1000.25 - n),
+        (
+            lambda n: f"{n % 9 + 1}.5{'KM'[n % 2]}" if n % 5 else f"{n}K",
+            lambda n: (n % 9 + 1.5) * 1000 ** (1 + n % 2) if n % 5 else 1000 * n,
+        ),
+        (lambda n: f"{n % 30} year{'s' * (n % 30 != 1)}", lambda n: n % 30),
+        (lambda n: f"{n}:19:30", lambda n: 60 * n + 19.5),
+        (lambda n: f"{n % 12 + 1}:{n % 60:02} PM", lambda n: 60 * ((n + 1) % 12 + 12) + n % 60),
+    ],
+)
+def test_prices_times_and_durations_are_numbers(cell, value):
+    values = [value(n) for n in range(ROWS)]
+    task = task_with("x", cell)
+    assert column_of(task, "x")["mean"] == pytest.approx(statistics.fmean(values[row] for row in task.train.rows))
+
+
+def test_one_date_in_the_other_order_does_not_swap_the_rest():
+    task = task_with("day", lambda n: f"{n % 12 + 1}/{n % 28 + 1}/2024")
+    with pytest.raises(InputError, match="new.csv:3: day is '13/4/2024', with the day and the month the other way"):
+        inputs_for(task, "base,day\n1,3/4/2024\n1,13/4/2024\n")
+    with pytest.raises(InputError, match="'13/4/2024', and the other dates"):
+        inputs_for(task, "base,day\n1,3/24/2024\n1,13/4/2024\n")
+    as_trained = inputs_for(task, "base,day\n1,4/3/2024\n1,4/13/2024\n1,4/14/2024\n")
+    assert inputs_for(task, "base,day\n1,3/4/2024\n1,13/4/2024\n1,14/4/2024\n") == as_trained
+    assert inputs_for(task, 'base,day\n1,"Wednesday, April 3, 2024"\n') == as_trained[:1]
+
+
+def test_a_spreadsheets_percentages_equal_those_of_a_csv():
+    import openpyxl
+
+    task = task_with("share", lambda n: f"{n % 50}%")
+    book = openpyxl.Workbook()
+    for row in (["base", "share"], [1, 0.336]):
+        book.active.append(row)
+    book.save("new.xlsx")
+    table = read_table([Path("new.xlsx")], DataConfig(), ["base"])
+    read = encode_inputs(table, task.objective.processor, DataConfig()).inputs(np.arange(1)).tolist()
+    assert read == inputs_for(task, "base,share\n1,33.6%\n")
+    task = task_with("share", lambda n: f"0.{n % 50:02}")
+    assert inputs_for(task, "base,share\n1,33.6%\n") == inputs_for(task, "base,share\n1,0.336\n")
+
+
+def test_a_value_far_outside_the_training_range_gets_a_note_and_can_be_declared_missing(capsys):
+    task = task_with("price", lambda n: f"{n % 50}.5")
+    inputs_for(task, "base,price\n1,60\n1,#DIV/0!\n")
+    assert "far outside" not in capsys.readouterr().err
+    inputs_for(task, "base,price\n1,20\n1,45355\n")
+    assert "new.csv:3: price is '45355', far outside" in capsys.readouterr().err
+    assert inputs_for(task, "base,price\n1,45355\n", missing=["45355"]) == inputs_for(task, "base,price\n1,\n")

@@ -192,8 +192,8 @@ def test_escape_stops_a_reply(chat_model, head, typist, pace):
     make_greedy(typist, page, 50)
     typist.type(page.locator("#message"), "the cat")
     page.keyboard.press("Enter")
-    pace.tokens = 3
-    wait_for(lambda: served.cluster()["running"] == 1)
+    pace.tokens, expected = 9, greedy(*oracle(chat_model), [user("the cat")], 9).rstrip("\ufffd")
+    until(page, "text => document.querySelector('.reply')?.textContent.startsWith(text)", expected)
     page.keyboard.press("Escape")
     expect(page.locator(".turn")).to_contain_text("Stopped")
     wait_for(lambda: served.cluster()["open"] == 0)
@@ -252,7 +252,7 @@ def test_a_form_of_the_columns_predicts_and_no_result_outlasts_its_inputs(table_
     page = person.open(link(head(table_model)))
     Path("new.csv").write_text(f"{LONG_NAME},soil,leaves\n1650.5,clay,\n")
     [expected] = trainkit.load(table_model).predict("new.csv")
-    person.type(page.get_by_label(LONG_NAME), "1650.5")
+    person.type(page.get_by_label(LONG_NAME), "1650,5")  # a number input would drop the comma
     person.type(page.get_by_label("soil"), "clay")
     person.press(button(page, "Predict"))
     expect(page.locator(".prediction")).to_have_text(expected["label"])

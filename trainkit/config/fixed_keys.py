@@ -48,7 +48,10 @@ def config_for_other_data(stored: Mapping[str, Any], overrides: Overrides, free:
     """A run's config for reading new files, which may have been saved with another encoding or decimal mark."""
     config = load_config(stored, overrides)
     refuse_fixed_changes(
-        stored, config, overrides, [*free, "data.columns", *(f"data.{key}" for key in _FILE_FORMAT_KEYS)]
+        stored,
+        config,
+        overrides,
+        [*free, "data.columns", "data.missing", *(f"data.{key}" for key in _FILE_FORMAT_KEYS)],
     )
     for key in _FILE_FORMAT_KEYS:
         if f"data.{key}" not in overridden(overrides, {}):

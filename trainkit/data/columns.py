@@ -56,10 +56,10 @@ def example_value(column: Column) -> str | float:
     """A value that the column accepts, to show how it is written."""
     if (kind := kind_of(column)) == "number":
         mean = float(f"{column['mean']:.4g}")
-        return f"{numbers.unambiguous(mean)}%" if column.get("unit") == "%" else mean
+        return numbers.as_cell(mean, column["unit"]) if column.get("unit") in numbers.REQUIRED_UNITS else mean
     if kind == "date":
         return (dates.EPOCH + timedelta(days=column["parts"]["days"]["mean"])).date().isoformat()
-    return "some text" if kind == "text" else str(column["categories"][0])
+    return "some text" if kind == "text" else str(next(filter(None, column["categories"]), ""))
 
 
 def fit_columns(table: Table, train_rows: Indices, data: DataConfig, encoding: str) -> dict[str, Any]:
@@ -92,6 +92,7 @@ def fit_columns(table: Table, train_rows: Indices, data: DataConfig, encoding: s
     return {
         "columns": columns,
         "ids": [key for key, one in decisions.items() if one.kind == "id"],
+        "header": [name for key, name in table.names.items() if key in inputs],
         "encoding": encoding,
         "notation": asdict(notation),
         "missing": data.missing or [],
@@ -105,6 +106,7 @@ def _fit_number(values: NDArray[np.float64], bins: int) -> dict[str, Any]:
         "mean": float(known.mean()),
         "std": float(known.std()) if np.ptp(known) else 1.0,
         "flags_missing": bool(np.isnan(values).any()),
+        "range": [float(known.min()), float(known.max())],
     }
     if bins < 2 or len(distinct := np.unique(known)) < 3:
         return learnt
@@ -158,15 +160,17 @@ def encode_columns(
     columns, is_indexed = preprocessing["columns"], preprocessing.get("encoding") == "indexed"
     for column in columns:
         table.key_of(column["name"], "The model's inputs")
-    table = with_missing(table, preprocessing.get("missing", []))
+    table = with_missing(table, [*preprocessing.get("missing", []), *(data.missing or [])])
     values = read_numeric_columns(table, preprocessing, data.decimal)
     blocks: list[tuple[int, Block]] = []  # each with its place in the indexed layout
     for column in columns:
         key, kind = column["name"], kind_of(column)
         if kind == "number":
             blocks += _number_blocks(values[key], column)
+            _warn_if_far_outside(table, key, values[key], column, warn)
         elif kind == "date":
             found = dates.read_dates(table, key, data.date_order, column["order"])[0]
+            _warn_if_far_outside(table, key, _date_part(table, key, found, "days"), column["parts"]["days"], warn)
             for name, part in column["parts"].items():
                 blocks += _number_blocks(_date_part(table, key, found, name), part)
         elif kind == "text":
@@ -197,13 +201,21 @@ def plain_number(cell: str, column: Column) -> str | None:
     (plain, unit), expected = numbers.split_unit(cell), column.get("unit", "")
     if not numbers.is_number(plain):  # a column of 0 and 1 may be saved as FALSE and TRUE
         return TypedNumber(int(truth_of(cell) or 0)) if cell.casefold() in ("true", "false") else cell
-    if unit != expected and ("%" in (unit, expected) or (unit and expected)) and re.search("[1-9]", plain):
+    if unit == "%" and not expected and (min(limits := column.get("range", [-1])) >= 0 and max(limits) <= 1):
+        share = numbers.parse(plain, "point" if "." in plain else "comma")  # training had shares, as Excel stores them
+        return None if share is None else TypedNumber(round(share / 100, 12))
+    needs_unit = expected in numbers.REQUIRED_UNITS or unit in numbers.REQUIRED_UNITS
+    if unit != expected and (needs_unit or (unit and expected)) and re.search("[1-9]", plain):
         return None
     return plain
 
 
 def _plain_cells(table: Table, column: Column) -> list[str]:
     key = column["name"]
+    if column.get("unit") == "%" and table.origin.lower().endswith((".xlsx", ".xls", ".ods")):
+        cells = table.cells[key]  # a spreadsheet stores 12% as 0.12
+        if all(isinstance(cell, TypedNumber) and abs(float(cell)) <= 1 for cell in cells if cell):
+            return [cell and TypedNumber(round(100 * float(cell), 10)) for cell in cells]
     plain = {cell: plain_number(cell, column) for cell in dict.fromkeys(table.cells[key])}
     if odd := next((cell for cell in plain if plain[cell] is None), None):
         had = f"numbers in {column['unit']}" if "unit" in column else "plain numbers"
@@ -223,6 +235,20 @@ def _number_blocks(values: NDArray[np.float64], learnt: Mapping[str, Any]) -> li
     if edges := learnt.get("edges"):
         found.append((1, np.interp(np.where(is_missing, learnt["mean"], values), edges, np.arange(len(edges)))))
     return [(place, block[:, None].astype(np.float32)) for place, block in found]
+
+
+def _warn_if_far_outside(
+    table: Table, key: str, values: NDArray[np.float64], learnt: Mapping[str, Any], warn: Callable[[str], None]
+) -> None:
+    """By more than ten times the training range, as a value in another unit would be. Format 1 stores no range."""
+    low, high = learnt.get("range", (0, 0))
+    far = np.flatnonzero((values < low - 10 * (high - low)) | (values > high + 10 * (high - low)))
+    if high > low and far.size:
+        others = f", and so are {units.plural(far.size - 1, 'more row')}" if far.size > 1 else ""
+        warn(
+            f"{table.places[far[0]]}: {table.names[key]} is {table.cells[key][far[0]][:40]!r}, far outside the range "
+            f"that training saw{others}. Check it: the prediction is unreliable."
+        )
 
 
 def _date_part(table: Table, key: str, found: Mapping[str, datetime], name: str) -> NDArray[np.float64]:

@@ -17,6 +17,7 @@ _TIME = r"(?:[ T,]+\d{1,2}:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR_LAST = re.compile(rf"(\d\d?)([/.-])(\d\d?)\2(?:\d{{4}}|\d\d){_TIME}")
 _OTHER = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     rf"(?:[12]\d{{3}}([/.-])\d\d?\1\d\d?|[12]\d{{3}}-\d\d|\d\d?[ -]{_MONTH}[ ,-]+(?:\d{{4}}|\d\d)|"
     rf"{_MONTH} (?:\d\d?(?:st|nd|rd|th)?,? )?\d{{4}}){_TIME}",
     re.IGNORECASE,
@@ -59,13 +60,20 @@ def read_dates(
     orders = [declared] if declared else ORDERS if has_order else ORDERS[:1]
     tried = {order: {cell: when for cell in cells if (when := parse_date(cell, order))} for order in orders}
     if not (whole := [order for order, dates in tried.items() if len(dates) == len(cells)]):
-        likeliest = max(tried.values(), key=len)
+        likeliest = tried[max(tried, key=lambda order: (len(tried[order]), order == learnt))]
         odd = next(cell for cell in cells if cell not in likeliest)
+        if is_date(odd):
+            raise InputError(
+                f"{table.place_of(key, odd)} is {odd!r}, and the other dates have the day and the month the other way "
+                "round. Write them all in one order."
+            )
         raise InputError(
             f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of dates. Correct it, leave it empty, or add it "
-            "to data.missing. Or name the column in data.categorical or data.ignore."
+            "to data.missing. In a new run, the column can also go in data.categorical or data.ignore."
         )
     if len(whole) == 1:
+        if has_order and not declared and learnt not in (None, whole[0]):
+            _check_other_order(table, key, tried[whole[0]], tried[str(learnt)])
         return tried[whole[0]], whole[0] if has_order else None
     doubt = next((cell for cell in cells if tried[ORDERS[0]][cell] != tried[ORDERS[1]][cell]), None)
     if doubt and not learnt:
@@ -74,3 +82,15 @@ def read_dates(
             "Set data.date_order=day_first or data.date_order=month_first."
         )
     return tried[learnt or ORDERS[0]], learnt
+
+
+def _check_other_order(table: Table, key: str, own: dict[str, datetime], as_trained: dict[str, datetime]) -> None:
+    """A file may have another order than training had. One mistyped date must not swap all the others."""
+    decisive = [cell for cell in own if cell not in as_trained]
+    swapped = [cell for cell in as_trained if as_trained[cell] != own[cell]]
+    if swapped and len(decisive) < max(2, len(swapped) / 4):
+        raise InputError(
+            f"{table.place_of(key, decisive[0])} is {decisive[0]!r}, with the day and the month the other way round "
+            f"than in training, so {swapped[0]!r} is ambiguous. Correct it, or set data.date_order=day_first or "
+            "data.date_order=month_first."
+        )

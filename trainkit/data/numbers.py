@@ -12,25 +12,32 @@ from trainkit.base.errors import InputError
 from trainkit.data.table import Table, TypedNumber
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—"}  # noqa: RUF001 (dashes)
+MISSING |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # a spreadsheet's formula that failed
 _GROUPING = "'’ \u00a0\u202f\u2009"  # noqa: RUF001 (a Swiss apostrophe)
 
+REQUIRED_UNITS = ("%", "h:mm", "h:mm:ss")  # a bare number is not in these
 MARKS = ("point", "comma")
 _FORMS = {
     name: re.compile(
-        rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d+)?"
+        rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+|{indian})([{mark}]\d*)?([eE][-+]?\d+)?"
     )
-    for name, mark, other in [("point", ".", ","), ("comma", ",", ".")]
+    for name, mark, other, indian in [("point", ".", ",", r"[1-9]\d?(,\d\d)+,\d{3}"), ("comma", ",", ".", "")]
 }
 _PLAIN = {
     "point": str.maketrans("", "", "," + _GROUPING),
     "comma": str.maketrans(",", ".", "." + _GROUPING),
 }
 
-_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪])"
+_CODES = "USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|AED|SAR|SGD|HKD|KRW|TRY|RUB"
+_CURRENCY = rf"(?:[A-Z]{{0,2}}\$|[€£¥₹₩₽₺₪₦₱₫฿₴]|(?:{_CODES}|Rs\.?|Rp|kr\.?)(?=\s))"
+_PERIOD = r"(?:second|minute|hour|day|week|month|year)"
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([AaPp])[Mm])?")
+_MULTIPLIERS = {"k": 1e3, "K": 1e3, "M": 1e6}
 _DIGITS = rf"[.,]?\d(?:[\d.,{_GROUPING}]*\d)?"
 _WITH_UNIT = re.compile(
-    rf"(?P<open>\()?(?P<sign>[-+\u2212]?)(?P<before>{_CURRENCY}?)\s?(?P<inner>[-\u2212]?)(?P<digits>{_DIGITS})"
-    rf"(?:\s?(?P<symbol>%|°[CF]?|{_CURRENCY})|\s(?P<word>[^\W\d]{{1,4}}))?(?(open)\))"
+    rf"(?P<open>\()?(?P<sign>[-+\u2212]?)(?P<before>{_CURRENCY}?)\s?(?P<inner>[-\u2212]|(?P<late>\())?"
+    rf"(?P<digits>{_DIGITS})(?P<times>[kKM]?)(?(late)\))"
+    rf"(?:\s?(?P<symbol>%|°[CF]?|{_CURRENCY})|\s(?P<period>{_PERIOD})s?|\s(?P<word>[^\W\d]{{1,4}}))?(?(open)\))"
 )
 
 
@@ -61,16 +68,32 @@ def is_number(cell: str) -> bool:
 
 def split_unit(cell: str) -> tuple[str, str]:
     """A number's text, and its unit or "". Brackets mean minus, as in accounts. Any other cell is returned as it is."""
+    if clock := _CLOCK.fullmatch(cell):
+        hours = int(clock[1]) % 12 + 12 * (clock[4] in "Pp") if clock[4] else int(clock[1])
+        # Two units, since 59:10 beside 1:02:03 is minutes and seconds.
+        return TypedNumber(60 * hours + int(clock[2]) + float(clock[3] or 0) / 60), "h:mm:ss" if clock[3] else "h:mm"
     if isinstance(cell, TypedNumber) or not (found := _WITH_UNIT.fullmatch(cell)):
         return cell, ""
-    sign = "-" if found["open"] else found["sign"] or found["inner"]
-    return sign + found["digits"], found["before"] + (found["symbol"] or found["word"] or "")
+    plain = ("-" if found["open"] or found["late"] else found["sign"] or found["inner"] or "") + found["digits"]
+    if found["times"]:
+        if len(values := {parse(plain, mark) for mark in MARKS} - {None}) != 1:
+            return cell, ""
+        plain = TypedNumber((values.pop() or 0) * _MULTIPLIERS[found["times"]])
+    return plain, found["before"] + (found["symbol"] or found["period"] or found["word"] or "")
 
 
 def unambiguous(value: float) -> str:
     """A cell that reads as this value with no other cell to show the decimal mark."""
     text = repr(value).removesuffix(".0")
     return text if parse(text, "comma") in (None, value) else f"{text}0"
+
+
+def as_cell(value: float, unit: str) -> str:
+    """With its unit, if that is one that a cell may not leave out."""
+    if unit.startswith("h:mm"):
+        minutes, seconds = divmod(round(60 * value), 60)
+        return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if unit == "h:mm:ss" else "")
+    return unambiguous(value) + ("%" if unit == "%" else "")
 
 
 def shown_mark(table: Table, keys: Iterable[str], declared: str | None) -> str | None:
@@ -129,5 +152,5 @@ def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[st
     odd = next(cell for cell in cells if cell not in likeliest)
     raise InputError(
         f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of numbers. Correct it, leave it "
-        f"empty, or add it to data.missing. Or name the column in data.categorical or data.ignore."
+        "empty, or add it to data.missing. In a new run, the column can also go in data.categorical or data.ignore."
     )

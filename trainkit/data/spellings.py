@@ -63,7 +63,7 @@ def matcher(known: Sequence[str]) -> Callable[[str], int | None]:
 def note_spellings(usual: Mapping[str, str], what: str) -> None:
     """Say which values were merged, and which differ only in spaces or punctuation and were not."""
     if merged := [f"{value!r} as {other!r}" for value, other in usual.items() if value != other]:
-        say(f"{what}: reading {join_names(merged, 5)}.")
+        say(f"{what}: reading {join_names(merged, 5).removesuffix('.')}.")
     seen: dict[str, str] = {}
     for value in sorted(set(usual.values())):
         twin = seen.setdefault("".join(normal_form(value).rstrip(",;").split()), value)

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,9 @@ def cell_of(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, int | float | decimal.Decimal):
         return TypedNumber(str(value).removesuffix(".0"))
+    if isinstance(value, timedelta):  # `str` would count the days apart
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return tidy(str(value))

@@ -161,7 +161,7 @@ def open_text(path: Path, declared: str | None) -> Iterator[IO[str]]:
             raise InputError(
                 f"{path}:{_first_bad_line(path, encoding)} is not {encoding.removesuffix('-sig').upper()} text. "
                 "Name its encoding, as in data.encoding=cp1252, or save it as UTF-8. "
-                "If it is not text, leave it out with a glob."
+                "If it is another kind of file in a folder of data, move it out, or give a glob."
             ) from None
 
 

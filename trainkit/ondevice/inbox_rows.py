@@ -9,7 +9,7 @@ from trainkit.config.schema import DataConfig
 from trainkit.data import dates
 from trainkit.data.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
 from trainkit.data.csv_text import read_good_rows
-from trainkit.data.numbers import MARKS, is_missing, parse, read_numbers, unambiguous
+from trainkit.data.numbers import MARKS, as_cell, is_missing, parse, read_numbers
 from trainkit.data.table import Table
 
 
@@ -43,8 +43,8 @@ def read_rows(
         table = _without(table, bad)
         numbers = read_numbers(table, numeric, data.decimal, notation)
     for key, values in numbers.items():
-        unit = "%" if columns[key].get("unit") == "%" else ""
-        table.cells[key] = ["" if math.isnan(value) else unambiguous(value) + unit for value in values.tolist()]
+        unit = columns[key].get("unit", "")
+        table.cells[key] = ["" if math.isnan(value) else as_cell(value, unit) for value in values.tolist()]
     rows = {
         place: {table.names[key]: cells[row] for key, cells in table.cells.items()}
         for row, place in enumerate(table.places)

@@ -10,7 +10,10 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
-from trainkit.data.columns import example_value
+from trainkit.data.columns import example_value, kind_of
+from trainkit.data.labelled import Processor
+from trainkit.data.numbers import unambiguous
+from trainkit.data.table import column_key
 from trainkit.serving import messages, testmodel, transcriptions
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.completions import CompletionService, add_completions, error_body
@@ -115,10 +118,7 @@ def _facts(model: Served | None) -> dict[str, Any] | None:
     if isinstance(model, Predictor):
         columns = model.processor.columns
         row = {one["name"]: example_value(one) for one in columns}
-        fields = [  # a column with a list of categories, even an empty one, is typed as text
-            {"name": one["name"], "categories": one.get("categories", [])[:MAX_SUGGESTIONS] if is_text else None}
-            for one, is_text in zip(columns, (isinstance(value, str) for value in row.values()), strict=True)
-        ]
+        fields = _fields(model.processor)
         inputs = {
             "row": row or None,
             "columns": fields or None,
@@ -135,3 +135,15 @@ def _facts(model: Served | None) -> dict[str, Any] | None:
     if isinstance(model.network, LayeredModel):
         facts |= {"layers": model.network.sizes.layers, "dtype": model.network.spec.dtype}
     return facts
+
+
+def _fields(processor: Processor) -> list[dict[str, Any]]:
+    """The page's form, in the order of the training file. What is typed into it is read as a cell of a file is."""
+    by_key = {column["name"]: column for column in processor.columns}
+    fields = []
+    for name in processor.preprocessing.get("header", by_key):
+        column = by_key[column_key(name)]
+        example = value if isinstance(value := example_value(column), str) else unambiguous(value)
+        about = {"kind": kind_of(column), "unit": column.get("unit"), "example": example}
+        fields.append({"name": name, **about, "categories": column.get("categories", [])[:MAX_SUGGESTIONS]})
+    return fields

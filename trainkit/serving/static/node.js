@@ -44,7 +44,7 @@ function workerSummary({ node_id, connected, head, span, memory, resident, cache
 function draw() {
   if (!status) return;
   const model = cluster?.model, takesWorkers = Boolean(cluster && (!model || model.layers));
-  render($("role"), cluster ? "Head" : "Worker");
+  render($("role"), !cluster ? "Worker" : takesWorkers ? "Head" : "Model server");
   render($("summary"), cluster ? headSummary(cluster) : workerSummary(status));
   showChat(model?.context ? cluster : null, isStale);
   showPredict(model?.columns || model?.image || model?.audio ? model : null);

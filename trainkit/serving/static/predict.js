@@ -42,23 +42,25 @@ function clearResult() {
 
 // Rows
 
-const columnInputs = () => [...$("predict").querySelectorAll(".field input")];
+const columnInputs = () => [...$("predict").querySelectorAll(".field input, .field textarea")];
 
 function readRow() {
-  const valueOf = (input) => (!input.value.trim() ? null : input.type === "number" ? input.valueAsNumber : input.value);
+  const valueOf = (input) => (input.value.trim() ? input.value : null);
   return Object.fromEntries(columnInputs().map((input, n) => [model.columns[n].name, valueOf(input)]));
 }
 
 function fillExample() {
-  columnInputs().forEach((input, n) => (input.value = model.row[model.columns[n].name]));
+  columnInputs().forEach((input, n) => (input.value = model.columns[n].example));
   clearResult();
 }
 
-function columnField({ name, categories }, n) {
-  const kind = categories ? { type: "text", list: `categories-${n}`, autocapitalize: "off" } : { type: "number", step: "any" };
+/** A number is typed as text, because a number input drops a decimal comma without a word. */
+function columnField({ name, kind, unit, example, categories }, n) {
+  const list = categories.length ? `categories-${n}` : null, placeholder = kind === "number" || kind === "date" ? `e.g. ${example}` : null;
+  const input = kind === "text" ? el("textarea", { rows: 3, dir: "auto" }) : el("input", { type: "text", list, placeholder, autocapitalize: "off" });
   return [
-    el("label.field", { key: `${kind.type} ${name}` }, name, el("input", kind)),
-    categories && el("datalist", { id: kind.list }, categories.filter(Boolean).map((value) => el("option", { value }))),
+    el("label.field", { key: `${kind} ${name}` }, unit ? `${name} (${unit})` : name, input),
+    list && el("datalist", { id: list }, categories.filter(Boolean).map((value) => el("option", { value }))),
   ];
 }
 
