@@ -20,7 +20,7 @@ from trainkit.cli.main import execute
 from trainkit.web.address import Address
 from trainkit.web.server import running
 
-pytest_plugins = ["tests.browser", "tests.pretrained"]
+pytest_plugins = ["tests.browser", "tests.pretrained", "tests.encoders", "tests.hub_server"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("drill", settings.get_profile("quick"), max_examples=1500)

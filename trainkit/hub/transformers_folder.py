@@ -43,7 +43,8 @@ def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
     if config.get("quantization_config"):
         raise InputError(f"{name} has quantised weights. Use the model that it was made from.")
     with quiet_transformers() as transformers:
-        names, is_known = transformers.models.auto.modeling_auto, model_type in transformers.CONFIG_MAPPING
+        names = transformers.models.auto.modeling_auto
+    is_known = model_type in names.CONFIG_MAPPING_NAMES  # which leaves out custom code that this process registered
     code = config.get("auto_map") or {}
     if not is_known and {"AutoConfig", "AutoModelForCausalLM"} <= set(code):
         if "--" in str(code):
