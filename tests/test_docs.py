@@ -15,8 +15,8 @@ from trainkit.config.reference import json_schema, reference
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SMALLER = {
     "configs/federated.yaml": "data.path=input.txt federated.local_steps=1 model.width=16",
-    "configs/finetune.yaml": "model.pretrained={} train.steps=2",
 }
+PRETRAINED = {"photos": "dinov2", "text_classifier": "bert", "speech": "whisper"}  # by the config's name
 
 
 def blocks(page, language):
@@ -24,8 +24,16 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
-def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained):
+def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, finetune):
     stand_in = pretrained("llama") if page.name == "pretrained.md" else None
+    smaller = SMALLER | {"configs/finetune.yaml": f"model.pretrained={stand_in} train.steps=2"}
+    for config, name in PRETRAINED.items():
+        if f"$ trainkit run configs/{config}.yaml" in page.read_text("utf-8"):
+            smaller[f"configs/{config}.yaml"] = (
+                f"model.pretrained={finetune.setup(name)[1]['model.pretrained']} train.steps=2"
+            )
+    if Path("photos").exists():
+        Path("photos/red").rename("photos/ants")
     for name in ("my_attention.py", "my_attention.yaml"):
         shutil.copy(REPOSITORY / "experiments/examples" / name, name)
     Path("plants.csv").write_text(table_text())
@@ -42,7 +50,7 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained):
             url = announced(spawn(*words, "--port", 0, "--no-browser"))
             assert httpx.get(url, headers={"accept": "text/html"}).text.startswith("<!doctype html>")
         else:
-            cli(*words, *(SMALLER.get(words[1], "").format(stand_in).split() if words[0] == "run" else []))
+            cli(*words, *(smaller.get(words[1], "").split() if words[0] == "run" else []))
 
 
 def test_the_notebook_example_works(cli, capsys):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import trainkit
 from tests.helpers import labelled_task
 from trainkit import InputError
+from trainkit.data.augment import Augmentation
 from trainkit.data.image_files import read_image
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 5), dtype=np.uint8)
@@ -82,7 +84,7 @@ def test_an_image_reads_as_a_viewer_shows_it_however_it_is_stored():
         (lambda: Path("images/2/00.png").rename("images/loose.png"), "loose.png is in no class's folder"),
         (
             lambda: [Path("images", a).rename(f"images/{b}") for a, b in [("2", "train"), ("10", "test")]],
-            "are splits",
+            "is in no class's folder",
         ),
         (lambda: Path("images/2/huge.pgm").write_bytes(b"P5 90000 90000 255 "), "Scale it down"),
     ],
@@ -112,3 +114,57 @@ def test_bad_arrays_are_refused_with_the_cause():
             prepared(path=path)
     with pytest.raises(InputError, match="for 20 images"):
         prepared(path="x.gz", labels="few.gz")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"), [("f", 1 / 255, 0), ("f", 4, -300), ("H", 16, 0), ("i", 1000, 5)]
+)
+def test_float_and_deep_pixels_on_any_scale_give_the_inputs_of_8_bit_ones(dtype, scale, offset, capsys):
+    write_images()
+    for path in Path("images").glob("*/*.png"):
+        (folder := Path("deep", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        pixels = np.asarray(Image.open(path), float) * scale + offset
+        Image.fromarray(pixels.astype(dtype)).save(folder / f"{path.stem}.tif")
+    rows = np.arange(16)
+    assert (prepared(path="deep").train.inputs(rows) == prepared(path="images").train.inputs(rows)).all()
+    assert f"run from {offset:g} to {255 * scale + offset:g}" in capsys.readouterr().err
+
+
+def test_an_image_on_another_scale_than_the_training_images_is_refused():
+    Image.fromarray(PIXELS[0] / np.float32(255)).save("unit.tif")
+    Image.fromarray(PIXELS[0].astype(np.float32)).save("bytes.tif")
+    for name, white in (("unit.tif", 255), ("bytes.tif", 1)):
+        with pytest.raises(InputError, match=f"takes 0 as black and {white} as white"):
+            read_image(Path(name), [1, 6, 5], {"float": [0, white]})
+
+
+def test_white_strokes_on_a_transparent_ground_stay_visible():
+    Image.merge("LA", [Image.new("L", (5, 6), 255), Image.fromarray(PIXELS[0])]).save("chalk.png")
+    assert read_image(Path("chalk.png"), [1, 6, 5], {})[0].tolist() == PIXELS[0].tolist()
+
+
+def test_train_and_val_folders_are_the_splits():
+    write_images("images/train")
+    write_images("images/val")
+    Path("images/val/2/00.png").unlink()
+    data = prepared(path="images")
+    assert (len(data.train), len(data.val), data.objective.processor.labels) == (20, 19, ["2", "10"])
+
+
+def test_an_augmentation_does_what_it_names():
+    pixels = PIXELS[:3].astype(np.float32)
+    flips = {Augmentation(["flip"], seed)(pixels).tobytes() for seed in range(20)}
+    assert flips == {pixels.tobytes(), pixels[:, :, ::-1].tobytes()}
+    large = np.arange(10_000, dtype=np.float32).reshape(1, 100, 100)
+    for crop in (Augmentation(["crop"], seed)(large) for seed in range(20)):
+        top, left = divmod(int(crop[0, 0, 0]), 100)
+        assert 5900 < crop.size < 10_000 and (crop == large[:, top:, left:][:, : crop.shape[1], : crop.shape[2]]).all()
+    assert 0 < abs(Augmentation(["color"], 0)(pixels).mean() / pixels.mean() - 1) <= 0.25
+
+
+def test_the_built_in_cnn_is_augmented_and_resumes_exactly():
+    config = {"data": {"kind": "images", "path": "images"}, "model": {"kind": "cnn"}, "train": {"steps": 6, "batch": 8}}
+    write_images()
+    plain, augmented = trainkit.train(config), trainkit.train(config, {"data.augment": True})
+    resumed = trainkit.resume(trainkit.train(config, {"data.augment": True}, stop_at=3))
+    assert resumed.weights_sha256 == augmented.weights_sha256 != plain.weights_sha256

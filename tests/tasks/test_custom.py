@@ -203,3 +203,52 @@ def test_loading_an_own_task_leaves_the_callers_generators_alone():
         work()
         draws.append((random.random(), np.random.rand(), torch.rand(1).item()))
     assert draws[0] == draws[1] == draws[2]
+
+
+WORDS_TASK = """
+from pathlib import Path
+
+import torch
+import trainkit
+
+
+class Task(trainkit.Task):
+    train_size, val_size, prefetch = 8, 5, True
+
+    def build_model(self):
+        return torch.nn.Linear(1, 1)
+
+    def train_batch(self, indices, epochs):
+        return self.val_batch(indices)
+
+    def val_batch(self, indices):
+        return (torch.tensor(indices, dtype=torch.float32)[:, None],)
+
+    def loss(self, model, batch):
+        return model(batch[0]).square().sum(), len(batch[0])
+
+    def measure(self, model, batch):
+        total, count = self.loss(model, batch)
+        return {"loss": total, "count": count, "errors": len(batch[0]), "words": (batch[0] + 1).sum()}
+
+    def figures(self, sums):
+        return {"val_loss": sums["loss"] / sums["count"], "val_wer": sums["errors"] / sums["words"]}
+
+    def items(self):
+        return ["an item"]
+
+    def predict(self, model):
+        return [str([path.name[-1] for path in Path().glob("experiments/runs/*/checkpoints/*step*")])]
+"""
+
+
+def test_an_own_ratio_has_its_own_denominator_and_predictions_follow_the_checkpoint():
+    Path("words.py").write_text(WORDS_TASK)
+    config = {"task": "words.py:Task", "train": {"steps": 4, "batch": 2, "micro_batch": 2, "eval_every": 0}}
+    result = trainkit.train(config)
+    assert result.figures["val_wer"] == 5 / 15
+    assert "['4']" in (result.run_dir / "predictions/step_4.json").read_text()
+    silent = trainkit.train(config, {"train.predictions": False})
+    assert silent.weights_sha256 == result.weights_sha256 and not (silent.run_dir / "predictions").exists()
+    Path("words.py").write_text(WORDS_TASK.replace("8, 5, True", "8, 5, False"))
+    assert trainkit.train(config).weights_sha256 == result.weights_sha256

@@ -25,7 +25,7 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest) -> Pa
     contents |= {f"data/{name}": content for name, content in experiment.prepared.assets.items()}
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
-    if (base := experiment.inputs.base) and names_run(config.model.pretrained):
+    if (base := experiment.inputs.base) and names_run(config.model.pretrained, None):
         contents[BASE], copies[BASE] = base.files[0], base.sha256
     data = {"revision": experiment.prepared.revision, **experiment.prepared.facts, "sources": run_data.summary(sources)}
     manifest: Manifest = {

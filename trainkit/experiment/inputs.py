@@ -47,7 +47,7 @@ def new_inputs(
         raise InputError("model.freeze_encoder and the kind transformers need a model.pretrained. Name one.")
     if name and config.data.kind == "audio":
         require_extra("speech", "Speech recognition")
-    elif name and config.data.kind not in TOKEN_KINDS and not names_run(name) and not Path(name).is_dir():
+    elif name and config.data.kind not in TOKEN_KINDS and not names_run(name, runs) and not Path(name).is_dir():
         require_extra("transformers", f"Fine-tuning {name}")
     config = config.model_copy(update={"data": with_split_folders(config.data)})
     sources = {} if config.task else gather_all(config.data)

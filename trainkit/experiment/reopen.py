@@ -17,12 +17,14 @@ from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
 from trainkit.tasks import KINDS
 
 
-def names_run(model: PathLike | None) -> bool:
+def names_run(model: PathLike | None, runs: PathLike | None) -> bool:
     """Whether a MODEL is meant as a run. Otherwise it is another folder, or a Hub name: `owner/name`."""
     if model is None:
         return True
     if (folder := Path(model).expanduser()).is_dir():
-        return (folder / MANIFEST).is_file()
+        if (folder / MANIFEST).is_file() or (folder / "config.json").is_file():
+            return (folder / MANIFEST).is_file()
+        return any(run.id.startswith(os.fspath(model)) for run in list_runs(runs))  # a run named after its data
     return not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(model))
 
 
@@ -74,7 +76,7 @@ def open_if_run(
 ) -> RunFolder | None:
     """The run that a MODEL names, or None if it is a Hub name or another folder."""
     try:
-        return open_trained(model, runs, trust_code, command) if names_run(model) else None
+        return open_trained(model, runs, trust_code, command) if names_run(model, runs) else None
     except NoSuchRun as error:
         raise InputError(f"{error} A Hub name starts with its owner, as in openai-community/gpt2.") from None
 
