@@ -27,7 +27,7 @@ class Setting:
     scratch: Path
     out: Path
     peers: Path | None  # a Python that has trackio and flwr
-    tables: Path | None  # a folder with adult.csv.gz, sms.csv and diabetes.csv
+    data: Path | None  # a folder with the real data sets
 
     @cached_property
     def text(self) -> Path:

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import federation
+import finetuning
 import learning
 import pages
 import race
@@ -37,6 +38,9 @@ BENCHMARKS = {
     "kernels": pages.kernels,
     "tables": tables.accuracy,
     "categories": tables.many_categories,
+    "photos": finetuning.photos,
+    "texts": finetuning.texts,
+    "speech": finetuning.speech,
     "rotated": learning.rotated,
     "decoding": serving.decoding,
     "pipeline": serving.pipeline,
@@ -47,7 +51,9 @@ parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHM
 parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
 parser.add_argument("--peers", type=Path, help="a Python that has trackio and flwr, to run them beside us")
-parser.add_argument("--tables", type=Path, help="a folder with adult.csv.gz, sms.csv and diabetes.csv")
+parser.add_argument(
+    "--data", type=Path, help="a folder with adult.csv.gz, sms.csv, diabetes.csv, insects.zip and spoken_digits.zip"
+)
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--out", type=Path, default=Path("experiments/data/benchmarks"))
 options = parser.parse_args()
@@ -60,7 +66,7 @@ for name in options.only:
         os.environ["TRAINKIT_DATA"] = os.environ["XDG_CONFIG_HOME"] = scratch
         nanogpt = options.nanogpt and options.nanogpt.resolve()
         results = BENCHMARKS[name](
-            Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers, options.tables)
+            Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers, options.data)
         )
     report = json.dumps(json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.4g}")))
     (options.out / f"{name}.json").write_text(report + "\n")

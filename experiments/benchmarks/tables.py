@@ -28,12 +28,12 @@ Rows = list[dict[str, str]]
 
 def accuracy(setting: Setting) -> dict[str, Any]:
     """No held-out row is seen in training, in validation or in choosing the defaults."""
-    if not setting.tables:
-        return {"skipped": "name the folder of the data sets with --tables"}
-    adult, sms, diabetes = (_read(setting.tables / name) for name in ("adult.csv.gz", "sms.csv", "diabetes.csv"))
+    if not setting.data:
+        return {"skipped": "name the folder of the data sets with --data"}
+    adult, sms, diabetes = (read_rows(setting.data / name) for name in ("adult.csv.gz", "sms.csv", "diabetes.csv"))
     return {
-        "adult_accuracy": _compare(setting, *_every_fifth(adult), "income", _boosting, metrics.accuracy_score),
-        "sms_spam_f1": _compare(setting, *_every_fifth(sms), "label", _tfidf, _spam_f1),
+        "adult_accuracy": _compare(setting, *every_fifth(adult), "income", _boosting, metrics.accuracy_score),
+        "sms_spam_f1": _compare(setting, *every_fifth(sms), "label", _tfidf, _spam_f1),
         "diabetes_mae": _compare(setting, diabetes, _other_patients(diabetes), "target", _ridge, _mean_error),
     }
 
@@ -43,7 +43,7 @@ def many_categories(setting: Setting) -> dict[str, float]:
     rng, path = np.random.default_rng(0), setting.scratch / "shops.csv"
     shops = rng.integers(5000, size=200_000)
     is_sold = rng.random(len(shops)) < rng.random(5000)[shops]
-    _write(path, [{"shop": f"s{shop}", "sold": str(int(sold))} for shop, sold in zip(shops, is_sold, strict=True)])
+    write_rows(path, [{"shop": f"s{shop}", "sold": str(int(sold))} for shop, sold in zip(shops, is_sold, strict=True)])
     command = [*TRAINKIT, "run", str(CONFIGS / "table.yaml"), f"data.path={path}", "data.label=sold", "device=cpu"]
     start = time.perf_counter()
     process = subprocess.Popen([*command, "--runs", str(setting.scratch)], stdout=subprocess.DEVNULL)
@@ -57,8 +57,8 @@ def _compare(
     setting: Setting, rows: Rows, held: Rows, label: str, peer: Callable[..., Any], score: Callable[..., float]
 ) -> dict[str, Any]:
     path, held_path, true = setting.scratch / "train.csv", setting.scratch / "held.csv", [row[label] for row in held]
-    _write(path, rows)
-    _write(held_path, held)
+    write_rows(path, rows)
+    write_rows(held_path, held)
     scores, times = [], []
     for seed in range(setting.seeds):
         seconds, run = train(setting.scratch, "table", f"data.path={path}", f"data.label={label}", f"seed={seed}")
@@ -104,7 +104,7 @@ def _mean_error(true: list[str], predicted: Any) -> float:
     return float(metrics.mean_absolute_error(np.array(true, float), predicted))
 
 
-def _every_fifth(rows: Rows) -> tuple[Rows, Rows]:
+def every_fifth(rows: Rows) -> tuple[Rows, Rows]:
     return [row for number, row in enumerate(rows) if number % 5], rows[::5]
 
 
@@ -117,12 +117,12 @@ def _other_patients(rows: Rows) -> Rows:
     return [dict(zip(rows[0], map(str, one), strict=True)) for one in others]
 
 
-def _read(path: Path) -> Rows:
+def read_rows(path: Path) -> Rows:
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8", newline="") as file:
         return [{name: cell.strip() for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
-def _write(path: Path, rows: Rows) -> None:
+def write_rows(path: Path, rows: Rows) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
