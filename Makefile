@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow drill lint bench install compiled
+.PHONY: run test test-slow test-gpu drill lint bench install compiled
 
 run: .venv/installed
 	$(BIN)/trainkit run configs/char_lm.yaml
@@ -12,8 +12,14 @@ test: compiled
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-slow: compiled
+	$(INSTALL) --editable '.[oracles]'
 	$(BIN)/python -m pytest -m slow
 	TRAINKIT_BROWSER=firefox $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'page and not slow'
+
+test-gpu: compiled
+	@$(BIN)/python -c 'import trainkit; trainkit.pick_device("cuda")'
+	$(BIN)/python -m pytest tests/launch/test_accelerators.py
+	$(BIN)/python experiments/benchmarks/run.py --only lora --device cuda
 
 drill: compiled
 	$(INSTALL) --editable '.[drill]'

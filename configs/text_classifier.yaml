@@ -6,14 +6,14 @@ data:
   kind: table
   path: texts.csv
   label: label
-  val_fraction: 0.15
+  val_fraction: 0.1
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2   # or distilbert/distilbert-base-uncased, ...
   context: 128          # longer texts are cut, with a note
 optim:
-  lr: 1e-4              # with model.lora or model.freeze_encoder, raise it to 1e-3
+  lr: 2e-4              # for a larger model 5e-5; with model.lora or model.freeze_encoder 1e-3
   weight_decay: 0.01
 train:
-  epochs: 1.5
+  epochs: 1.25          # with under a thousand rows, 3 or more
   batch: 16
   default_checkpoint: best

@@ -28,6 +28,7 @@ class Setting:
     out: Path
     peers: Path | None  # a Python that has trackio and flwr
     data: Path | None  # a folder with the real data sets
+    device: str  # for the benchmarks that can use a GPU
 
     @cached_property
     def text(self) -> Path:

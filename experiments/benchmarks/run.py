@@ -9,6 +9,7 @@ from pathlib import Path
 import federation
 import finetuning
 import learning
+import lora
 import pages
 import race
 import scaling
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "photos": finetuning.photos,
     "texts": finetuning.texts,
     "speech": finetuning.speech,
+    "lora": lora.measure,
     "rotated": learning.rotated,
     "decoding": serving.decoding,
     "pipeline": serving.pipeline,
@@ -54,6 +56,7 @@ parser.add_argument("--peers", type=Path, help="a Python that has trackio and fl
 parser.add_argument(
     "--data", type=Path, help="a folder with adult.csv.gz, sms.csv, diabetes.csv, insects.zip and spoken_digits.zip"
 )
+parser.add_argument("--device", default="cpu", help="for lora")
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--out", type=Path, default=Path("experiments/data/benchmarks"))
 options = parser.parse_args()
@@ -66,7 +69,16 @@ for name in options.only:
         os.environ["TRAINKIT_DATA"] = os.environ["XDG_CONFIG_HOME"] = scratch
         nanogpt = options.nanogpt and options.nanogpt.resolve()
         results = BENCHMARKS[name](
-            Setting(options.text, nanogpt, options.seeds, Path(scratch), options.out, options.peers, options.data)
+            Setting(
+                options.text,
+                nanogpt,
+                options.seeds,
+                Path(scratch),
+                options.out,
+                options.peers,
+                options.data,
+                options.device,
+            )
         )
     report = json.dumps(json.loads(json.dumps(results), parse_float=lambda number: float(f"{float(number):.4g}")))
     (options.out / f"{name}.json").write_text(report + "\n")

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import trainkit
+from trainkit.base import devices
 
 
 def test_auto_prefers_cuda_then_mps_then_cpu(monkeypatch):
@@ -51,3 +53,20 @@ def test_git_sha_is_the_commit_or_unknown(tmp_path, monkeypatch):
 def test_sha256_file_matches_hashlib():
     Path("a").write_bytes(b"abc" * 10**6)
     assert trainkit.sha256_file("a") == hashlib.sha256(b"abc" * 10**6).hexdigest()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a torch that finds no GPU")
+@pytest.mark.parametrize(
+    ("built_for", "visible", "said"),
+    [(None, "0", "built without CUDA"), ("13.0", "", "hides it"), ("13.0", "0", "driver 470.1, which may be too old")],
+)
+def test_it_says_why_a_listed_gpu_is_not_used(monkeypatch, capsys, built_for, visible, said):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho Tesla T4, 470.1\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    devices._say_why_no_gpu.cache_clear()
+    assert trainkit.pick_device() == torch.device("cpu")
+    assert re.search(f"Using the CPU. nvidia-smi lists Tesla T4, but .*{said}", capsys.readouterr().err)

@@ -1,4 +1,7 @@
+import errno
 import os
+import stat
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -32,3 +35,15 @@ def test_damaged_json_reads_as_empty(content):
 def test_numbers_read_well():
     assert [units.size(n) for n in (12, 999_600, 1_234_567)] == ["12 B", "1 MB", "1.23 MB"]
     assert [units.duration(n) for n in (59.6, 7, 3725)] == ["1m00s", "7s", "1h02m"]
+
+
+@pytest.mark.parametrize(("code", "is_tolerated"), [(errno.EINVAL, True), (errno.EIO, False)])
+def test_a_file_system_that_cannot_sync_a_folder_still_takes_files(tmp_path, monkeypatch, code, is_tolerated):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with nullcontext() if is_tolerated else pytest.raises(OSError, match="Input/output"):
+        files.write_bytes(tmp_path / "a", b"x")
+    assert (tmp_path / "a").read_bytes() == b"x"

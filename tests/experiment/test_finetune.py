@@ -1,6 +1,10 @@
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,6 +12,8 @@ from safetensors.torch import load_file
 import trainkit
 from tests.helpers import announced, flip_byte, prose, run_process, table_text
 from tests.pretrained import greedy, oracle, write_chats
+from trainkit.config.load import load_config
+from trainkit.experiment.build import new_experiment
 from trainkit.runs.folder import RunFolder
 
 SPACED = "the  cat\n\n   sat . on\na café 's  "
@@ -134,3 +140,33 @@ def test_a_volunteer_tunes_adapters_on_chats_with_the_coordinators_base(pretrain
     receipts = cli("volunteer", link, "--json").json["receipts"]
     assert receipts[-1]["receipt"]["status"] == "done"
     assert cli("aggregate", "--json").json["weights_sha256"] == local.weights_sha256
+
+
+@pytest.mark.parametrize(("variant", "has_bos"), [("llama", True), ("qwen3", False)])
+def test_text_is_trained_with_the_bos_that_sampling_uses(pretrained, variant, has_bos):
+    config = tuning(base := pretrained(variant))
+    pq.write_table(pa.table({"text": ["the cat sat on a mat. " * 5] * 20, "id": range(20)}), "texts.parquet")
+    task = new_experiment(load_config(config, ["data.path=texts.parquet"])).task
+    first = oracle(base)[1]("the cat sat").input_ids
+    assert (first[0] == 0) == has_bos
+    assert task.corpus.train.tokens.take(np.arange(len(first))).tolist() == first
+    for inputs, _ in (task.train_batch([0, 5, 9], [0, 0, 0]), task.val_batch([0, 1])):
+        assert (inputs[:, 0] == 0).tolist() == [has_bos] * len(inputs)
+
+
+def test_an_export_keeps_the_bases_sampling_defaults(pretrained, cli):
+    file = (base := pretrained("llama")) / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": True, "temperature": 0.6, "top_k": 20}))
+    trainkit.train(tuning(base))
+    cli("export", "--out", "out")
+    defaults = oracle("out")[0].generation_config
+    assert (defaults.do_sample, defaults.temperature, defaults.top_k) == (True, 0.6, 20)
+
+
+@pytest.mark.parametrize("keys", [{"attn_factor": 0.8}, {"mscale": 1.0, "mscale_all_dim": 0.5}])
+def test_yarns_other_keys_give_transformers_logits(pretrained, keys):
+    config = json.loads((file := (base := pretrained("qwen2")) / "config.json").read_text())
+    config["rope_parameters"] |= keys
+    file.write_text(json.dumps(config))
+    tokens = torch.arange(40)[None]
+    torch.testing.assert_close(trainkit.load(base).model(tokens), oracle(base)[0](tokens).logits, atol=1e-4, rtol=0)

@@ -1,10 +1,14 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import trainkit
 from tests.helpers import losses
+from tests.pretrained import write_chats
+from tests.tasks.test_chat import chatting
+from trainkit.models import kernels
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")
@@ -35,3 +39,26 @@ def test_it_follows_the_plain_cpu_and_resumes(tiny, overrides, nproc):
         assert losses(resumed.run_dir) == pytest.approx(losses(uninterrupted.run_dir), abs=1e-3)
     else:
         assert resumed.weights_sha256 == uninterrupted.weights_sha256
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["float32", "auto", "float16"])
+@pytest.mark.parametrize("overrides", ["train.checkpoint_activations=true", "model.lora.rank=4"])
+def test_fine_tuning_on_chats_follows_the_cpu_and_resumes(pretrained, overrides, precision):
+    write_chats(Path("chats.jsonl"))
+    config = chatting(pretrained("qwen3", torch.bfloat16))
+    plain = trainkit.train(config, [overrides, "device=cpu", "train.precision=float32"])
+    on_gpu = [overrides, "device=cuda", f"train.precision={precision}"]
+    uninterrupted = trainkit.train(config, on_gpu)
+    assert losses(uninterrupted.run_dir) == pytest.approx(losses(plain.run_dir), abs=0.1)
+    trainkit.train(config, on_gpu, stop_at=2)
+    assert trainkit.resume().weights_sha256 == uninterrupted.weights_sha256
+
+
+@needs_cuda
+def test_grouped_heads_in_float32_take_no_memory_for_attention_weights():
+    q = torch.randn(1, 8, 8192, 64, device="cuda", requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    kernels.attention(q, q[:, :2], q[:, :2], 0.0).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 8 * 8192**2

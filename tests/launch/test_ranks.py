@@ -117,7 +117,10 @@ def test_torchrun_trains_pauses_and_resumes_across_two_hosts(tiny, spawn, cli, t
 
 def test_the_slurm_script_resumes_when_its_job_is_requeued(tiny, spawn, two_hosts):
     Path("bin").mkdir()
-    stand_ins = {"srun": 'echo $$ > srun.pid; exec "$@"', "scontrol": 'echo "$1" >> scontrol.log; echo 127.0.0.1'}
+    stand_ins = {
+        "srun": 'echo $$ > srun.pid; shift 2; exec "$@"',
+        "scontrol": 'echo "$1" >> scontrol.log; echo 127.0.0.1',
+    }
     for name, script in stand_ins.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
         Path("bin", name).chmod(0o755)
@@ -132,4 +135,16 @@ def test_the_slurm_script_resumes_when_its_job_is_requeued(tiny, spawn, two_host
         process.communicate(timeout=60)
         step = run.store.current().step
     assert Path("scontrol.log").read_text().split() == ["show", "requeue"] * 2
+    assert [attempt["first_step"] > 0 for attempt in newest_run().manifest["attempts"]] == [False, True]
+
+
+def test_a_restart_by_torchrun_resumes_the_run(tiny, spawn, cli):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    process = spawn("run", tiny, *ENDLESS, command=[*launcher, "--max-restarts=1", "-m", "trainkit"])
+    run = wait_for_checkpoint(process)
+    psutil.Process(process.pid).children()[0].kill()
+    wait_for(lambda: len(RunFolder(run.path).manifest["attempts"]) == 2 or newest_run().id != run.id)
+    wait_for_checkpoint(process, after_step=newest_run().store.current().step)
+    cli("pause")
+    process.communicate(timeout=60)
     assert [attempt["first_step"] > 0 for attempt in newest_run().manifest["attempts"]] == [False, True]

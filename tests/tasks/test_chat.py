@@ -84,7 +84,7 @@ def test_a_long_conversation_is_cut_with_a_note_or_refused(pretrained, capsys):
     base = pretrained("llama")
     assert taught(base, MESSAGES, "model.context=60")[0][1] == "sat</s>"
     assert "Cutting 1 conversation" in capsys.readouterr().err
-    with pytest.raises(trainkit.InputError, match=r"chats.jsonl:1: The assistant starts at token"):
+    with pytest.raises(trainkit.InputError, match=r"no conversation to train on.*prompt longer than model.context"):
         taught(base, MESSAGES, "model.context=8")
 
 
@@ -96,7 +96,6 @@ def test_a_long_conversation_is_cut_with_a_note_or_refused(pretrained, capsys):
         ([{"role": "users", "content": "a"}], "Did you mean user"),
         ([{"role": "user", "content": 7}], "not a string"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
-        (MESSAGES[:2], "nothing to learn"),
         ("[1, 2", "not valid JSON"),
     ],
 )

@@ -59,8 +59,8 @@ def test_a_batch_with_no_targets_makes_no_nan(tiny):
 
 def test_float16_skips_an_update_that_overflows_and_lowers_its_scale(tiny):
     trainer = trainer_for(tiny, "train.precision=float16")
-    before, trainer.loss_scale = copy.deepcopy(trainer.model.state_dict()), 2.0**40
-    assert trainer.step(0).grad_norm is None
+    before, trainer.loss_scale = copy.deepcopy(trainer.model.state_dict()), torch.tensor(2.0**40)
+    assert not trainer.step(0).grad_norm.isfinite()
     assert trainer.loss_scale == 2.0**39
     torch.testing.assert_close(trainer.model.state_dict(), before, atol=0, rtol=0)
 

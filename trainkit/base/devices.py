@@ -1,12 +1,16 @@
 """Choosing a torch device, and querying its memory and features."""
 
 import functools
+import os
+import re
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from trainkit.base import machine
+from trainkit.base.console import say
 from trainkit.base.errors import InputError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -17,16 +21,45 @@ def pick_device(pref: str | torch.device = "auto") -> torch.device:
     has_cuda = pref != "cpu" and torch.cuda.is_available()  # device_count includes GPUs whose driver is too old
     found = {"cuda": has_cuda and torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if pref == "auto":
+        if not any(found[kind] for kind in ("cuda", "mps")):
+            _say_why_no_gpu()
         return torch.device(next(kind for kind, number in found.items() if number))
     kind, _, index = str(pref).partition(":")
     if kind not in found or (index and not index.isdecimal()):
         raise InputError(f"There is no device called {str(pref)!r}. Use auto, cpu, mps, cuda or cuda:N.")
     if int(index or 0) >= found[kind]:
+        reason = _why_no_gpu() if kind == "cuda" and not has_cuda else None
         raise InputError(
             f"The device {pref} is not available: torch {torch.__version__} finds {found[kind] or 'none'} of that "
-            "kind here. Use auto to take the best device of this machine."
+            f"kind here. {reason or 'Use auto to take the best device of this machine.'}"
         )
     return torch.device(pref)
+
+
+@functools.cache
+def _say_why_no_gpu() -> None:
+    if reason := _why_no_gpu():
+        say(f"note   Using the CPU. {reason}")
+
+
+def _why_no_gpu() -> str | None:
+    """None if the driver lists no GPU either."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+        name, driver = listed.splitlines()[0].rsplit(", ", 1)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    visible, install = os.environ.get("CUDA_VISIBLE_DEVICES"), "Install another build from https://pytorch.org"
+    if torch.version.cuda is None:
+        reason = f"torch {torch.__version__} was built without CUDA. {install}"
+    elif visible is not None and not re.match(r"\d|GPU-|MIG-", visible):
+        reason = f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides it. Unset that."
+    else:
+        reason = (
+            f"torch's CUDA {torch.version.cuda} does not start on the driver {driver}, which may be too old. {install}"
+        )
+    return f"nvidia-smi lists {name}, but {reason}"
 
 
 def sync(device: str | torch.device) -> None:
@@ -76,7 +109,14 @@ def device_name(device: torch.device) -> str:
 
 @functools.cache
 def cpu_features() -> dict[str, object]:
-    return dict(torch.cpu.get_capabilities())
+    if hasattr(torch.cpu, "get_capabilities"):
+        return dict(torch.cpu.get_capabilities())
+    # Older versions of torch do not name the CPU, and have only private tests for its features.
+    info, tests = Path("/proc/cpuinfo"), torch._C._cpu
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    names = {"avx2": "avx2", "avx512_f": "avx512", "avx512_bf16": "avx512_bf16", "amx_bf16": "amx_tile"}
+    features = {key: getattr(tests, f"_is_{test}_supported")() for key, test in names.items()}
+    return features | ({"cpu_name": name[1]} if name else {})
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

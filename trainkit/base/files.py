@@ -1,5 +1,6 @@
 """Atomic, durable writes: write to a scratch path, fsync it, rename it, then fsync the folder."""
 
+import errno
 import json
 import os
 import platform
@@ -19,6 +20,8 @@ from trainkit.base.errors import InputError, TrainkitError
 T = TypeVar("T")
 Stamp = tuple[int, int]
 UNFINISHED = ".tmp-"  # the name prefix of anything that is still being written, or is being deleted
+# Some network and FUSE file systems cannot sync a folder. A rename there is as durable as they make it.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 
 
 def scratch_path(path: Path) -> Path:
@@ -43,6 +46,9 @@ def fsync(path: Path) -> None:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in _CANNOT_SYNC and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 

@@ -11,7 +11,7 @@ import trainkit
 from trainkit.base.console import escape_controls
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.process import exit_fast, prepare_streams, tune_allocator
-from trainkit.cli import federate, learn, manage, output, serve, study, train, use
+from trainkit.cli import chat, federate, learn, manage, output, serve, study, train, use
 
 app = typer.Typer(
     help="Train small models from one YAML file, in a run that cannot be lost.\n\n"
@@ -37,6 +37,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "prepare": train.prepare,
     "eval": use.evaluate,
     "sample": use.sample,
+    "chat": chat.chat,
     "predict": use.predict,
     "export": use.export,
     "learn": learn.learn,

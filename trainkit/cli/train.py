@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainkit.base import units
+from trainkit.base.console import escape_controls
 from trainkit.cli import output
 from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, TrustCode, run_and_overrides
 from trainkit.runs.locate import command, short_path
@@ -79,15 +80,36 @@ def resume(
     )
 
 
-def prepare(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+def prepare(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, help="Print N examples as the model sees them, with the trained tokens marked."
+        ),
+    ] = 0,
+    as_json: Json = False,
+) -> None:
     """Download, check and convert a config's data ahead of a run."""
     from trainkit.experiment.prepare import prepare
 
-    facts = prepare(config, overrides or [])
+    facts = prepare(config, overrides or [], show)
     if as_json:
         return output.print_json(facts)
+    for example in facts.pop("examples", []):
+        _print_example(example["title"], example["spans"])
     rows = [[name.replace("_", " "), _fact(value)] for name, value in facts.items() if name != "preprocessing"]
     return typer.echo(output.table(rows, heading=False))
+
+
+def _print_example(title: str, spans: list[dict[str, Any]]) -> None:
+    tokens, trained = (sum(span["tokens"] for span in spans if span["trained"] or is_all) for is_all in (True, False))
+    print(f"--- {title}: {tokens:,} tokens; the {trained:,} between ⟦ and ⟧ are trained on")
+    for span in spans:
+        text = escape_controls(span["text"], keep="\n\t")
+        typer.echo(typer.style(f"⟦{text}⟧", fg="green") if span["trained"] else text, nl=False)
+    print("\n")
 
 
 def _fact(value: Any) -> str:
@@ -99,13 +121,15 @@ def _fact(value: Any) -> str:
 def _print_plan(plan: dict[str, Any]) -> None:
     from trainkit.config.yaml_text import dump_yaml
 
-    state, activations = plan["memory"]["state_bytes"], plan["memory"]["activation_bytes"]
+    size = {name: units.size(count) for name, count in plan["memory"].items()}
     print(dump_yaml(plan["config"]))
     print(f"# data    {' '.join(plan['description'].split())}; {plan['epochs']:g} epochs")
     print(f"# model   {plan['parameters']:,} parameters; {plan['trained_parameters']:,} trainable")
     print(f"# device  {plan['device']}, {plan['precision']}, {units.plural(plan['ranks'], 'rank')}")
-    print(f"# memory  about {units.size(state + activations)} per rank, on top of the imported libraries: ", end="")
-    print(f"{units.size(state)} of weights, gradients and optimizer state, {units.size(activations)} of activations")
+    print(
+        f"# memory  about {size['total_bytes']} per rank: {size['state_bytes']} of weights, gradients and optimizer "
+        f"state, {size['activation_bytes']} of activations and {size['library_bytes']} of libraries"
+    )
 
 
 def _report(result: "Result", as_json: bool) -> None:

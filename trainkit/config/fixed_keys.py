@@ -19,6 +19,7 @@ _FIXED = {
     "train.eval_examples": "the best checkpoint is chosen on one evaluation subset",
     "train.metric": "the best checkpoint is chosen by one metric",
     "train.class_weights": "they are part of the loss by which the best checkpoint is chosen",
+    "train.beta": "it is part of the loss by which the best checkpoint is chosen",
     "federated.shards": "the recorded rounds used those shards",
     "seed": "it names the run",
     "name": "it names the run",

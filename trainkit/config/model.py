@@ -57,6 +57,9 @@ class RopeScaling(Section):
     beta_slow: Positive | None = None
     attention_factor: Positive | None = None
     truncate: bool | None = None
+    mscale: Positive | None = None
+    mscale_all_dim: Positive | None = None
+    attn_factor: Positive | None = None  # transformers ignores it, and so do we. It is kept for the export.
 
     @model_validator(mode="before")
     @classmethod

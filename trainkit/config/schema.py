@@ -45,6 +45,7 @@ CUSTOM = "custom"  # the task kind of a config with `task:`
 OBJECTIVES = {
     "next_token": ("text", "tokens"),
     "chat": ("chat",),
+    "preference": ("chat",),
     "classification": ("table", "images"),
     "regression": ("table",),
     "transcription": ("audio",),
@@ -64,7 +65,9 @@ class DataConfig(Section):
     kind: Literal["text", "tokens", "chat", "table", "images", "audio"] = key(
         "text", "`tokens` reads token bins that were tokenized elsewhere."
     )
-    path: Location | None = key(None, "A file, folder, glob or URL. Default: the built-in corpus.")
+    path: Location | None = key(
+        None, "A file, folder, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus."
+    )
     sha256: Sha256 | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
     val_path: Location | None = key(None, "Separate validation data, in place of `val_fraction`.")
     test_path: Location | None = key(None, "Test data. It is read only by `eval --split test`.")
@@ -271,12 +274,19 @@ class TrainConfig(Section):
     class_weights: Literal["balanced"] | dict[str, Positive] | None = key(
         None, "Weights in the loss, as in `{fraud: 10}`; or `balanced`, which gives every class the same total weight."
     )
+    beta: Positive | None = key(
+        None, "For `objective: preference`: how strongly DPO keeps the model near its reference. Default: 0.1."
+    )
     predictions: bool | None = key(
         None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
     )
     sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
-        "auto", "The dtype of matmuls under autocast. Weights stay float32."
+        "auto", "The dtype of matmuls under autocast. Weights that train stay float32."
+    )
+    checkpoint_activations: bool | None = key(
+        None,
+        "Keep only each block's input, and compute the rest again in the backward pass. It trades time for memory.",
     )
     compile: bool = key(False, "Run the training passes through `torch.compile`.")
     deterministic: bool = key(True, "Use deterministic kernels on CUDA and under `compile`, which exact resume needs.")
@@ -379,6 +389,12 @@ class Config(Section):
             )
         if self.train.class_weights and self.task_kind != "classification":
             raise Conflict("train.class_weights", "is for classification. Remove it.")
+        if self.train.beta and self.objective != "preference":
+            raise Conflict("train.beta", "is for objective: preference. Remove it.")
+        if self.objective == "preference" and not self.model.pretrained:
+            raise Conflict("objective", "is preference, which needs a model.pretrained as its reference.")
+        if self.objective == "preference" and self.federated:
+            raise Conflict("objective", "is preference, which cannot go with `federated`.")
         if self.args and not self.task:
             raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
         if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED):

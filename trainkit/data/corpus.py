@@ -1,6 +1,6 @@
 """From source files to a tokenizer and token bins, through the cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,10 @@ class Corpus:
         return sha256_json([self.train.revision, self.val.revision])
 
 
-def prepare_corpus(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None = None) -> Corpus:
-    """`tokenizer` is the one that a run already has; without it, the config's is made."""
+def prepare_corpus(
+    data: DataConfig, sources: Sources, tokenizer: Tokenizer | None = None, prefix: Sequence[int] = ()
+) -> Corpus:
+    """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document."""
     if data.kind == "tokens":
         return _from_bins(data, sources, tokenizer)
     train = _Text(sources["path"], data.encoding)
@@ -53,14 +55,14 @@ def prepare_corpus(data: DataConfig, sources: Sources, tokenizer: Tokenizer | No
         cut = data.training_part(train.survey()["characters"], "characters")
         train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
     tokenizer = tokenizer or _make_tokenizer(data, train, val)
-    return Corpus(tokenizer, train.split(tokenizer), val.split(tokenizer))
+    return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix))
 
 
-def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer) -> Split:
+def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
     """Other data, whole, for a model that is already trained. A .bin is taken as tokens, and all else as text."""
     if files[0].name.endswith(".bin"):
         return _bin_split(files, tokenizer, has_text=data.tokenizer is not None)
-    return _Text(files, data.encoding).split(tokenizer)
+    return _Text(files, data.encoding).split(tokenizer, prefix)
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class _Text:
 
         return cached("surveys", self.content, build)[1]
 
-    def split(self, tokenizer: Tokenizer) -> Split:
+    def split(self, tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
         def build(folder: Path) -> dict[str, Any]:
             facts = {"text_bytes": 0, "has_breaks": False}
 
@@ -114,12 +116,12 @@ class _Text:
                     facts["has_breaks"] |= BREAK in piece
                     yield piece
 
-            ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self))
+            ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self), prefix)
             write_bin(folder / "tokens.bin", ids, tokenizer.vocab_size)
             (folder / definitions.FILE).write_bytes(tokenizer.definition.encode())
             return facts
 
-        folder, facts = cached("bins", [self.content, self.start, self.stop, tokenizer.sha256], build)
+        folder, facts = cached("bins", [self.content, self.start, self.stop, tokenizer.sha256, *prefix], build)
         return Split(
             Tokens(folder / "tokens.bin"), facts["files"]["tokens.bin"], facts["text_bytes"], facts["has_breaks"]
         )

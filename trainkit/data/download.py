@@ -20,7 +20,7 @@ def download(location: str, key: str, sha256: str | None) -> Path:
     """The local copy of a URL. The hash is `sha256`, or ends the URL as `#sha256=...` or `#md5=...`."""
     url, _, fragment = location.partition("#")
     if not url.lower().startswith(("http://", "https://")):
-        raise InputError(f"data.{key} is {url}, but only http and https addresses can be downloaded.")
+        raise InputError(f"data.{key} is {url}, but only http, https and hf://datasets addresses can be downloaded.")
     pin = re.fullmatch(r"(sha256|md5)=([0-9a-f]{32,64})", f"sha256={sha256}" if sha256 else fragment.lower())
     if pin is None:
         where = "Set data.sha256" if key == "path" else "End it with #sha256=HASH"

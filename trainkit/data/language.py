@@ -4,17 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from trainkit.base import units
 from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config
 from trainkit.data import prompting as promptings
 from trainkit.data import tokenizer as tokenizers
 from trainkit.data.bins import require_window
-from trainkit.data.chat import Chats, prepare_chats, with_template
+from trainkit.data.chat import Chats, prepare_chats
+from trainkit.data.chat_tokens import with_template
 from trainkit.data.corpus import Corpus, prepare_corpus
 from trainkit.data.prompting import Prompting
 from trainkit.data.sources import Sources
 from trainkit.data.tokenizer import Tokenizer
+
+Example = tuple[list[int], list[bool]]  # tokens, and which of them are targets
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,13 @@ class TextData:
             | ({"tokenizer": tokenizer} if tokenizer.exists() else {})
         )
 
+    def examples(self, count: int, context: int) -> list[Example]:
+        """The first windows of the training split."""
+        tokens, prefix = self.corpus.train.tokens, self.prompting.text_prefix
+        starts = range(0, len(tokens) - context, context)[:count]
+        windows = (tokens.take(np.arange(start + len(prefix), start + context + 1)).tolist() for start in starts)
+        return [(prefix + ids, [n >= max(1, len(prefix)) for n in range(context + 1)]) for ids in windows]
+
 
 @dataclass(frozen=True)
 class ChatData:
@@ -52,34 +64,40 @@ class ChatData:
     prompting: Prompting
     train: Chats
     val: Chats
+    are_pairs: bool
 
     @property
     def revision(self) -> str:
         return sha256_json([self.train.revision, self.val.revision])
 
     def facts(self) -> dict[str, Any]:
-        return {
-            "train_examples": len(self.train),
-            "val_examples": len(self.val),
-            "vocab_size": self.tokenizer.vocab_size,
-        }
+        train, val = (len(split) // (2 if self.are_pairs else 1) for split in (self.train, self.val))
+        return {"train_examples": train, "val_examples": val, "vocab_size": self.tokenizer.vocab_size}
 
     def describe(self) -> str:
-        return f"{len(self.train):,} training and {len(self.val):,} validation conversations"
+        train, val, _ = self.facts().values()
+        return f"{train:,} training and {val:,} validation {'pairs' if self.are_pairs else 'conversations'}"
+
+    def examples(self, count: int, context: int) -> list[Example]:
+        """The first of the training split. A pair is two."""
+        found = map(self.train.example, range(min(len(self.train), count * (2 if self.are_pairs else 1))))
+        return [(ids.tolist(), is_target.tolist()) for ids, is_target in found]
 
     def summary(self) -> dict[str, Any]:
         return self.facts()
 
 
-def _stored(assets: Mapping[str, bytes]) -> tuple[Tokenizer, Prompting] | tuple[None, None]:
+def _stored(assets: Mapping[str, bytes], is_new: bool) -> tuple[Tokenizer, Prompting] | tuple[None, None]:
     if not assets:
         return None, None
-    return Tokenizer(assets[tokenizers.FILE].decode()), Prompting.from_bytes(assets[promptings.FILE])
+    prompting = Prompting.from_bytes(assets[promptings.FILE])
+    prompting = replace(prompting, schema=promptings.SCHEMA) if is_new else prompting
+    return Tokenizer(assets[tokenizers.FILE].decode()), prompting
 
 
 def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
-    tokenizer, prompting = _stored(assets)
-    corpus = prepare_corpus(config.data, sources, tokenizer)
+    tokenizer, prompting = _stored(assets, is_new)
+    corpus = prepare_corpus(config.data, sources, tokenizer, prompting.text_prefix if prompting else ())
     for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
         advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
         require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
@@ -95,11 +113,10 @@ def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes]
 
 
 def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
-    tokenizer, prompting = _stored(assets)
+    tokenizer, prompting = _stored(assets, is_new)
     tokenizer = tokenizer or Tokenizer(tokenizers.named_definition(config.data.tokenizer))
     prompting = prompting or Prompting(tokenizer.end_of_text or 0)
     if is_new:
         prompting = with_template(prompting, tokenizer, config.data.chat_template)
-    return ChatData(
-        tokenizer, prompting, *prepare_chats(config.data, sources, tokenizer, prompting, config.model.context)
-    )
+    splits = prepare_chats(config, sources, tokenizer, prompting)
+    return ChatData(tokenizer, prompting, *splits, are_pairs=config.objective == "preference")

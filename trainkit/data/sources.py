@@ -16,6 +16,7 @@ from trainkit.config.load import is_url
 from trainkit.config.schema import DataConfig
 from trainkit.data.cache import cached
 from trainkit.data.download import download
+from trainkit.data.hub_files import from_hub
 
 MAX_FILES = 2_000_000
 # The folders of a data set that is already split, and the key under `data` that each stands for.
@@ -75,6 +76,8 @@ def gather(location: str | None, key: str, sha256: str | None = None) -> list[So
     """List and hash the files at one location, downloading it if it is a URL."""
     if location is None:
         return _hashed([_built_in_corpus()], None)
+    if location.startswith("hf://"):
+        return checked(hashed(from_hub(location, key)), location, sha256)
     if is_url(location):
         return _hashed([download(location, key, sha256)], None)
     return checked(_hashed(*list_files(Path(location), key)), location, sha256)

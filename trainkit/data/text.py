@@ -11,12 +11,14 @@ from typing import IO, Any
 
 from trainkit.base.encodings import encoding_of
 from trainkit.base.errors import InputError, suggestion
+from trainkit.data.parquet import is_parquet, parquet_records
 
 # Separates documents in the stream. It is a lone surrogate, which valid text never contains.
 BREAK = "\ud800"
 END_OF_TEXT = "<|endoftext|>"  # corpora often mark their own documents with it
 PIECE = 1 << 19  # characters
 MAX_LINE = 20_000_000  # characters in one line of JSON Lines
+_CHAT_FIELDS = ("messages", "conversations", "instruction", "completion", "chosen")
 
 
 def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
@@ -48,19 +50,18 @@ def between(pieces: Iterable[str], start: int, stop: int | None) -> Iterator[str
 
 
 def _documents(path: Path, encoding: str | None) -> Iterator[Iterator[str]]:
-    with open_text(path, encoding) as file:
-        is_json_lines = _is_json_lines(path, file)
-    if is_json_lines:
-        for text in _json_texts(path, encoding):
+    if is_parquet(path) or _is_json_lines(path, encoding):
+        for text in _text_fields(path, encoding):
             yield (text[start : start + PIECE] for start in range(0, len(text), PIECE))
     else:
         yield _plain_pieces(path, encoding)
 
 
-def _is_json_lines(path: Path, file: IO[str]) -> bool:
+def _is_json_lines(path: Path, encoding: str | None) -> bool:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".json":  # corpora such as C4 are JSON Lines under this name
-        first = file.readline(MAX_LINE).strip()
+        with open_text(path, encoding) as file:
+            first = file.readline(MAX_LINE).strip()
         return first.startswith("{") and first.endswith("}") and '"text"' in first
     return suffix in (".jsonl", ".ndjson")
 
@@ -122,12 +123,13 @@ def checked_text(text: Any, name: str, place: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _json_texts(path: Path, encoding: str | None) -> Iterator[str]:
-    example = '{"text": "..."}'
-    for place, record in json_lines(path, encoding, example):
-        if "messages" in record and "text" not in record:
-            raise InputError(f'{place} has "messages" and no "text". For conversations, set data.kind=chat.')
-        yield checked_text(field_of(record, "text", place, example), "text", place).replace(END_OF_TEXT, BREAK)
+def _text_fields(path: Path, encoding: str | None) -> Iterator[str]:
+    example, is_table = '{"text": "..."}', is_parquet(path)
+    for place, record in parquet_records(path) if is_table else json_lines(path, encoding, example):
+        if "text" not in record and (name := next((one for one in _CHAT_FIELDS if one in record), None)):
+            raise InputError(f'{place} has "{name}" and no "text". For conversations, set data.kind=chat.')
+        if (text := field_of(record, "text", place, example)) is not None or not is_table:
+            yield checked_text(text, "text", place).replace(END_OF_TEXT, BREAK)
 
 
 def refuse_nul(text: str, path: Path) -> None:

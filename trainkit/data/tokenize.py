@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,9 +21,9 @@ SAMPLE_DISTINCT_BYTES = 1_200_000
 _WORD_EDGE = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\S)")  # where pre-tokenizers split anyway
 
 
-def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, what: str) -> Iterator[Ids]:
-    """Ids for a stream of text, in which BREAK becomes end-of-text."""
-    if tokenizer.look_up("", what) is not None:
+def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, what: str, prefix: Sequence[int] = ()) -> Iterator[Ids]:
+    """Ids for a stream of text, in which BREAK becomes end-of-text. Each document starts with `prefix`."""
+    if tokenizer.look_up("", what) is not None and not prefix:
         yield from (ids for piece in pieces if (ids := tokenizer.look_up(piece, what)) is not None)
         return
     batch: list[tuple[str, str]] = []
@@ -32,9 +32,9 @@ def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, what: str) -> Iterator
         batch.append((before, span))
         size, before = size + len(span), "" if span.endswith(BREAK) else span[-LOOK_BACK:]
         if size >= BATCH:
-            yield _encode_spans(batch, tokenizer, what)
+            yield _encode_spans(batch, tokenizer, what, prefix)
             batch, size = [], 0
-    yield _encode_spans(batch, tokenizer, what)
+    yield _encode_spans(batch, tokenizer, what, prefix)
 
 
 def spans(pieces: Iterable[str]) -> Iterator[str]:
@@ -57,14 +57,16 @@ def _cut(text: str, start: int) -> int:
     return text.find(BREAK, start, end) + 1 or end
 
 
-def _encode_spans(batch: list[tuple[str, str]], tokenizer: Tokenizer, what: str) -> Ids:
+def _encode_spans(batch: list[tuple[str, str]], tokenizer: Tokenizer, what: str, prefix: Sequence[int]) -> Ids:
     texts = [text for before, span in batch for text in (before, before + span.removesuffix(BREAK))]
     try:
         encoded = [encoding.ids for encoding in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{what} cannot be tokenized with this tokenizer: {error}") from None
     ids: list[int] = []
-    for (_, span), known, joined in zip(batch, encoded[::2], encoded[1::2], strict=True):
+    for (before, span), known, joined in zip(batch, encoded[::2], encoded[1::2], strict=True):
+        if not before and joined[: len(prefix)] != list(prefix):  # the text may spell it out already
+            ids += prefix
         if joined[: len(known)] == known:
             ids += joined[len(known) :]
         else:  # the cut fell inside a word that is longer than any span

@@ -100,7 +100,7 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     network = files.shapes() if files else {}
 
     def build(shapes: Shapes) -> nn.Module:
-        return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base)
+        return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base, for_training=True)
 
     prepared = task_kind(config.task_kind).prepare(config, inputs.data, inputs.code, build)
     if files:

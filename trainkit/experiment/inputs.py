@@ -78,7 +78,8 @@ def inputs_of(
     `from_start` is for training it again from step 0. `overridden_keys` and `refuse_edits` are for `sources_of`.
     """
     sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
-    if config.model.pretrained and (from_start or config.model.is_partial or not run.store.lineage()):
+    keeps_base = config.model.is_partial or config.objective == "preference"  # as its reference model
+    if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 
         base = base_of(run, config.model)

@@ -65,7 +65,11 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
     model_class = task_kind(config.task_kind).model_class
-    return model_class(model.to(device), config, run.id, run, info, read_assets(checkpoint.path), task)
+
+    def build_base() -> nn.Module:
+        return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
+
+    return model_class(model.to(device), config, run.id, run, info, read_assets(checkpoint.path), task, build_base)
 
 
 def config_of(stored: StoredModel) -> Config:

@@ -1,24 +1,60 @@
-"""The memory that a run will need, roughly."""
+"""The memory that a run will need, for `--dry-run` and for refusing what cannot fit."""
+
+import psutil
 
 from trainkit.base import units
 from trainkit.base.devices import total_memory_bytes
 from trainkit.base.errors import InputError
+from trainkit.data.order import batch_indices
 from trainkit.experiment.build import Experiment
+from trainkit.models.families import family_of
+from trainkit.models.head_loss import CPU_CHUNK, GPU_CHUNK
+from trainkit.tasks.token_loss import TokenTask
 from trainkit.training.runtime import Runtime
 
 # Copies of each trainable parameter beside the weights: its gradient, and the optimizer's state.
 _COPIES = {"adamw": 3, "muon": 2, "sgd": 2}
+_STEPS_SAMPLED = 200  # for the largest batch of conversations
+_CHECKPOINTING_IMPORTS = 100_000_000  # bytes: torch's checkpointing imports its compiler
 
 
 def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
-    """Bytes on each rank, not counting imported libraries."""
-    train, ranks = experiment.config.train, runtime.ranks.size
-    state = 4 * (experiment.size.parameters + experiment.trainable * _COPIES[experiment.config.optim.kind])
-    examples = min(-(-train.batch // ranks), train.rows_at_once)
-    return {
-        "state_bytes": state // ranks if train.parallel == "fsdp" else state,
-        "activation_bytes": examples * experiment.size.activations * (4 if runtime.precision == "float32" else 3),
-    }
+    """Bytes on each rank at the peak: of the process on a CPU, and of the tensors on a GPU."""
+    parts = {"state_bytes": _state(experiment, runtime), "activation_bytes": _activations(experiment, runtime)}
+    libraries = psutil.Process().memory_info().rss
+    libraries += _CHECKPOINTING_IMPORTS if experiment.config.train.checkpoint_activations else 0
+    parts["library_bytes"] = libraries if runtime.device.type == "cpu" else 0
+    return parts | {"total_bytes": sum(parts.values())}
+
+
+def _state(experiment: Experiment, runtime: Runtime) -> int:
+    config, base, frozen = experiment.config, experiment.inputs.base, experiment.size.parameters - experiment.trainable
+    is_16_bits = (
+        base and family_of(config).splits_into_layers and any("16" in one.dtype for one in base.locations.values())
+    )
+    state = frozen * (2 if is_16_bits else 4) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
+    if config.objective == "preference" and (config.model.trainable or not config.model.lora):  # the reference model
+        state += 4 * experiment.size.parameters
+    return state // runtime.ranks.size if config.train.parallel == "fsdp" else state
+
+
+def _activations(experiment: Experiment, runtime: Runtime) -> int:
+    config, task, size = experiment.config, experiment.task, experiment.size
+    rows = min(-(-config.train.batch // runtime.ranks.size), config.train.rows_at_once)
+    value_bytes = 4 if runtime.precision == "float32" else 3
+    if not (isinstance(task, TokenTask) and family_of(config).size):
+        return rows * size.activations * value_bytes
+    windows: float = rows
+    if config.data.kind == "chat":
+        steps = range(min(config.train.steps, _STEPS_SAMPLED))
+        orders = (batch_indices(config.seed, step, config.train.batch, task.train_size) for step in steps)
+        batches = (task.train_batch(indices[:rows].tolist(), epochs[:rows].tolist()) for indices, epochs in orders)
+        windows = max(map(task.tokens_computed, batches), default=0) / config.model.context
+    blocks = size.activations - size.logits
+    if config.train.checkpoint_activations:  # each block's input; and for one block, gradients and freed memory too
+        blocks = config.model.context * config.model.width * config.model.layers + 6 * blocks // config.model.layers
+    logits = 6 * (CPU_CHUNK if runtime.device.type == "cpu" else GPU_CHUNK) if task.is_packed else windows * size.logits
+    return int((windows * blocks + min(logits, windows * size.logits)) * value_bytes)
 
 
 def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime, copies: int) -> None:
@@ -38,6 +74,6 @@ def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime, copies: int
         )
     if need["state_bytes"] + need["activation_bytes"] / 2 > have:
         raise InputError(
-            f"A step needs about {units.size(sum(need.values()))}, and the {runtime.device.type} has "
-            f"{units.size(have)}. Set a lower train.micro_batch, or lower model.context."
+            f"A step needs about {units.size(need['total_bytes'])}, and the {runtime.device.type} has "
+            f"{units.size(have)}. Set a lower train.micro_batch or model.context, or train.checkpoint_activations=true."
         )

@@ -14,8 +14,13 @@ from trainkit.models.lora import with_adapters
 from trainkit.models.shapes import Shapes
 
 
-def make_model(config: ModelConfig, shapes: Shapes, code: Code | None, base: Weights | None = None) -> nn.Module:
-    """Built-in or the user's own, with the weights of `base` if there are any, and with its adapters."""
+def make_model(
+    config: ModelConfig, shapes: Shapes, code: Code | None, base: Weights | None = None, for_training: bool = False
+) -> nn.Module:
+    """Built-in or the user's own, with the weights of `base` if there are any, and with its adapters.
+
+    It is in float32. Only for training, a language model's frozen matrices keep the dtype that they are stored in.
+    """
     if code:
         model = code.call(config.args, shapes, "model.args")
         # `check_model` refuses a result that is not a module.
@@ -24,9 +29,14 @@ def make_model(config: ModelConfig, shapes: Shapes, code: Code | None, base: Wei
         return with_adapters(from_pretrained(config, shapes, base), config)
     if not family_of(config).size:  # the others are refused earlier, by `refuse_what_cannot_fit`
         _refuse_if_too_large(meta_model(config, shapes))
-    return with_adapters(
-        load_weights(base, meta_model(config, shapes)) if base else build_model(config, shapes), config
-    )
+    if not base:
+        return with_adapters(build_model(config, shapes), config)
+    dtype = None if for_training and family_of(config).splits_into_layers else torch.float32
+    model = with_adapters(load_weights(base, meta_model(config, shapes), dtype), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad or parameter.ndim < 2:
+            parameter.data = parameter.data.float()
+    return model
 
 
 def _refuse_if_too_large(model: nn.Module) -> None:

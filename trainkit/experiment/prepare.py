@@ -1,25 +1,40 @@
 """`trainkit prepare`: getting a config's data ready, with no run made."""
 
+import itertools
 from typing import Any
 
 from trainkit.base.errors import InputError
 from trainkit.config.load import ConfigSource, Overrides, load_config
-from trainkit.data.clips import SpeechData
-from trainkit.data.labelled import LabelledData
+from trainkit.data.language import ChatData, TextData
+from trainkit.data.tokenizer import Tokenizer
 from trainkit.experiment.inputs import new_inputs
 
 
-def prepare(config: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Download, check and convert the data ahead of a run, and return a summary."""
+def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> dict[str, Any]:
+    """Download, check and convert the data ahead of a run, and return a summary, with `show` examples."""
     inputs = new_inputs(load_config(config, overrides), with_code=False)
     if inputs.data is None:
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
-    if not isinstance(
-        inputs.data, LabelledData | SpeechData
-    ):  # tokens are ready for any objective, and torch would cost memory
-        return inputs.data.summary()
+    if isinstance(data := inputs.data, TextData | ChatData):  # these need no task, and torch would cost memory
+        examples = [_spans(data.tokenizer, *one) for one in data.examples(show, inputs.config.model.context)]
+        sides = ("chosen", "rejected") if inputs.config.objective == "preference" else ("",)
+        titles = (f"example {number} {side}".strip() for number in itertools.count(1) for side in sides)
+        shown = [{"title": title, "spans": spans} for spans, title in zip(examples, titles, strict=False)]
+        return data.summary() | ({"examples": shown} if show else {})
+    if show:
+        raise InputError(f"--show prints tokens, and data.kind is {inputs.config.data.kind}. Leave it out.")
 
     from trainkit.experiment.build import prepare_task
 
     prepared = prepare_task(inputs)[1]
     return prepared.facts | prepared.summary
+
+
+def _spans(tokenizer: Tokenizer, ids: list[int], is_target: list[bool]) -> list[dict[str, Any]]:
+    """The example's text, cut wherever the tokens change between trained and not trained."""
+    spans, end = [], 0
+    for is_trained, run in itertools.groupby(is_target):
+        start, end = end, end + len(list(run))
+        text = "".join(tokenizer.decode_stream(ids[:start], ids[start:end]))
+        spans.append({"text": text, "tokens": end - start, "trained": is_trained})
+    return spans

@@ -26,10 +26,14 @@ def write_model(folder: Path, model: StoredModel, dtype: str) -> None:
     stops = prompting.stop_tokens
     ends = {"bos_token_id": prompting.start_token, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
     (folder / stored.CONFIG).write_bytes(json_bytes(config | ends | {"dtype": dtype, "torch_dtype": dtype}))
-    generation = ends | {
-        "pad_token_id": [*stops, *prompting.never, None][0],
-        "suppress_tokens": prompting.never or None,
-    }
+    generation = (
+        prompting.sampling
+        | ends
+        | {
+            "pad_token_id": [*stops, *prompting.never, None][0],
+            "suppress_tokens": prompting.never or None,
+        }
+    )
     (folder / stored.GENERATION).write_bytes(json_bytes(generation))
     as_read = from_hugging_face(config, model.name)
     assert as_read

@@ -100,7 +100,7 @@ class ShardTask(Task):
 
     def __init__(self, shard: Shard, config: Config, task: Task) -> None:
         self._header, self._arrays, self._config, self._task = shard.header, shard.arrays, config, task
-        self.train_size, self.val_size = shard.header["n"], 0
+        self.train_size, self.val_size, self.moves_batches = shard.header["n"], 0, task.moves_batches
 
     def build_model(self) -> nn.Module:
         return self._task.build_model()

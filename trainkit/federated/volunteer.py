@@ -68,7 +68,7 @@ class Volunteer:
             self._trainer.optimizer.updates = 0
 
     def state(self) -> dict[str, Tensor]:
-        counts = torch.tensor([self._trainer.optimizer.updates, self._trainer.loss_scale], dtype=torch.float64)
+        counts = torch.tensor([self._trainer.optimizer.updates, float(self._trainer.loss_scale)], dtype=torch.float64)
         return self._trainer.optimizer.state | {"residual": torch.from_numpy(self._residual), "counts": counts}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -76,7 +76,5 @@ class Volunteer:
             if name in state and state[name].shape == tensor.shape:
                 tensor.copy_(state[name])
         if "counts" in state:
-            self._trainer.optimizer.updates, self._trainer.loss_scale = (
-                int(state["counts"][0]),
-                float(state["counts"][1]),
-            )
+            self._trainer.optimizer.updates = int(state["counts"][0])
+            self._trainer.loss_scale.fill_(float(state["counts"][1]))

@@ -24,6 +24,7 @@ CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", 
 WEIGHTS, INDEX, TEMPLATE = "model.safetensors", "model.safetensors.index.json", "chat_template.jinja"
 SMALL_FILES = [CONFIG, GENERATION, tokenizer.FILE, TOKENIZER_CONFIG, "special_tokens_map.json", TEMPLATE, INDEX]
 
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _DERIVED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")  # buffers that old files include
 
 
@@ -158,7 +159,8 @@ def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:
         )
     start = [*prefix, *ids("bos_token_id"), *stops, 0][0]
     has_template = isinstance(template, str) and template.strip()
-    return Prompting(start, stops, never, prefix, special, template if has_template else None)
+    sampling = {key: generation[key] for key in _SAMPLING if type(generation.get(key)) in (bool, int, float)}
+    return Prompting(start, stops, never, prefix, special, template if has_template else None, sampling)
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -93,20 +93,20 @@ class Weights(Mapping[str, Tensor]):
         return Mismatch.between(untied(named_tensors(model)), {name: one.shape for name, one in self.locations.items()})
 
 
-def load_weights(weights: Weights, model: M) -> M:
-    """Load all the tensors of a meta-device model, in float32 on the CPU."""
+def load_weights(weights: Weights, model: M, dtype: torch.dtype | None = torch.float32) -> M:
+    """Load all the tensors of a meta-device model on the CPU. With no `dtype`, each keeps its stored one."""
     if mismatch := weights.mismatch(model):
         raise InputError(f"{weights.files[0]} does not fit the model. Tensors {mismatch}.")
-    load_parameters(model, ((name, weights[name]) for name in weights), torch.device("cpu"), torch.float32)
+    load_parameters(model, ((name, weights[name]) for name in weights), torch.device("cpu"), dtype)
     return model
 
 
 def load_parameters(
-    model: nn.Module, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype
+    model: nn.Module, tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype | None
 ) -> None:
     """Load some parameters of a meta-device model. Tied parameters stay tied."""
     for name, tensor in tensors:
-        torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(tensor.to(device, dtype)))
+        torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(tensor.to(device, dtype or tensor.dtype)))
 
 
 @contextmanager

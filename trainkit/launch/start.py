@@ -11,6 +11,7 @@ from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
 from trainkit.config.load import ConfigSource, Overrides, load_config
 from trainkit.launch.rendezvous import Rendezvous, is_follower
+from trainkit.launch.restarts import restarted_run, torchrun_launch
 from trainkit.launch.result import Result
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG
@@ -41,11 +42,17 @@ def train(
     leave_if_follower()
     with Rendezvous(nproc) as rendezvous, console.transcript() as transcript:
         checked = load_config(config, overrides)
+        launch = torchrun_launch(checked.sha256)
+        if earlier := launch and restarted_run(launch, runs):
+            from trainkit.launch.resume import continue_run
+
+            return continue_run(earlier, (), rendezvous, stop_at)
 
         from trainkit.experiment.inputs import new_inputs
 
         inputs = new_inputs(checked, runs, trust_code=trust_code)
-        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides)
+        facts: Manifest = {"torchrun_launch": launch} if launch else {}
+        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, facts)
 
 
 def start(

@@ -4,8 +4,6 @@ Parameters have Hugging Face's names and shapes. B is the batch, T the time, W t
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +11,8 @@ from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
 from trainkit.models import kernels
-from trainkit.models.kv_cache import KVCache
+from trainkit.models.linear import Linear, fused_projections
+from trainkit.models.packed import Context, attend
 from trainkit.models.rotary import Rotary, rotate
 from trainkit.models.transformer import Transformer
 
@@ -25,17 +24,6 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self.weight, self.eps)
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return kernels.linear(input, self.weight, self.bias)
-
-
-def fused_projections(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    """Several projections of one input: in one matmul, if none has a bias or an adapter."""
-    weights: list[Any] = [layer.weight for layer in layers if isinstance(layer, Linear) and layer.bias is None]
-    return kernels.linears(x, *weights) if len(weights) == len(layers) else [layer(x) for layer in layers]
 
 
 class Attention(nn.Module):
@@ -50,15 +38,11 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(self.head_size, config.epsilon) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_size, config.epsilon) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: Context) -> Tensor:
         projected = fused_projections(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.view(*x.shape[:2], -1, self.head_size) for part in projected)  # each (B, T, heads, D)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if cache:
-            k, v = cache.extend(self.layer, k, v)
-        attended = kernels.attention(q, k, v, self.dropout if self.training else 0.0)
-        return self.o_proj(attended.transpose(1, 2).flatten(2))
+        return self.o_proj(attend(self.layer, q, k, v, context, self.dropout if self.training else 0.0).flatten(2))
 
 
 class MLP(nn.Module):
@@ -70,7 +54,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = fused_projections(x, self.gate_proj, self.up_proj)
-        return self.down_proj(F.silu(gate) * up)
+        return self.down_proj(F.silu(gate) * up if self.gate_proj.weight.requires_grad else kernels.swiglu(gate, up))
 
 
 class Block(nn.Module):
@@ -82,8 +66,8 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = config.dropout
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
-        x = x + self._dropout(self.self_attn(self.input_layernorm(x), cos, sin, cache))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: Context) -> Tensor:
+        x = x + self._dropout(self.self_attn(self.input_layernorm(x), cos, sin, context))
         return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
 
     def _dropout(self, x: Tensor) -> Tensor:
@@ -114,14 +98,14 @@ class Decoder(Transformer):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def embed(self, tokens: Tensor, start: int) -> Tensor:
-        return self.model.embed_tokens(tokens)
+    def embed_at(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.model.embed_tokens(tokens).to(self.model.norm.weight.dtype)
 
-    def position_inputs(self, start: int, count: int) -> tuple[Tensor, ...]:
-        return self.model.rotary(start, count)
+    def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:
+        return self.model.rotary(positions)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self.lm_head(self.model.norm(x))
+    def final_norm(self, x: Tensor) -> Tensor:
+        return self.model.norm(x)
 
 
 def _initial_std(name: str, inputs: int, config: ModelConfig) -> float:

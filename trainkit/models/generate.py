@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from trainkit.base.errors import InputError
 from trainkit.models.kv_cache import KVCache
+from trainkit.models.packed import Packed
+from trainkit.models.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -87,3 +89,28 @@ def generate(
         window = torch.cat([window, tokens.to(window.device)], dim=1)
         if window.shape[1] > context:
             window, cache.length = window[:, 1:], 0
+
+
+@torch.no_grad()
+def greedy_replies(
+    model: Transformer,
+    prompts: list[list[int]],
+    count: int,
+    context: int,
+    stops: Sequence[int],
+    suppressed: Sequence[int],
+) -> list[list[int]]:
+    """For prompts of differing lengths, together. A reply ends before a stop token, at `count`, or at the context."""
+    device, sampler = next(model.parameters()).device, Sampler(Sampling(0), suppressed)
+    replies: list[list[int]] = [[] for _ in prompts]
+    caches, pending = [KVCache(len(prompt) + count) for prompt in prompts], dict(enumerate(prompts))
+    while pending:
+        packed = Packed(list(map(len, pending.values())), device, [caches[number] for number in pending])
+        tokens = torch.tensor([[token for given in pending.values() for token in given]], device=device)
+        logits = model(tokens, packed, torch.tensor(packed.lengths, device=device).cumsum(0) - 1)
+        for number, token in zip(list(pending), sampler.sample(logits)[:, 0].tolist(), strict=True):
+            pending[number] = [token]
+            replies[number] += [] if token in stops else [token]
+            if token in stops or len(replies[number]) == count or caches[number].length == context:
+                del pending[number]
+    return replies

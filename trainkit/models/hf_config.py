@@ -104,7 +104,7 @@ def _rope(given: Json, name: str) -> Json:
     rope = {"rope_theta": given.get("rope_theta"), "rope_type": block.get("type", "default")} | block
     if rope["rope_type"] in ("yarn", "llama3"):
         rope.setdefault("original_max_position_embeddings", given.get("max_position_embeddings"))
-    return {key: value for key, value in rope.items() if key != "type"}
+    return {key: value for key, value in rope.items() if key not in ("type", "finetuned")}
 
 
 def _refuse_unsupported(given: Json, name: str) -> None:

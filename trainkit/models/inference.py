@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from trainkit.base.devices import cpu_features
 from trainkit.models import decoder, kernels
-from trainkit.models.gpt2 import Projection
 from trainkit.models.kv_cache import KVCache
+from trainkit.models.linear import Projection
 from trainkit.models.rotary import rotate
 
 Layer = Callable[[Tensor], Tensor]

@@ -3,6 +3,7 @@
 The choice follows from the hardware and the shapes, never from a timing: a resumed run must compute as it did before.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,63 @@ def linears(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     if x.numel() < x.shape[-1] ** 2:
         return tuple(linear(x, weight) for weight in weights)
     return tuple(linear(x, torch.cat(weights)).split([len(weight) for weight in weights], dim=-1))
+
+
+def matmul(x: Tensor, matrix: Tensor) -> Tensor:
+    return linear(x, matrix.T)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which autocast would multiply `x`."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def frozen_linear(x: Tensor, weights: Sequence[Tensor], added: Tensor | None) -> Tensor:
+    """`x @ cat(weights).T + added`. The weights may be in 16 bits, and `added` may be overwritten."""
+    return _FrozenLinear.apply(x.to(matmul_dtype(x)), added, *weights)  # type: ignore[no-untyped-call]
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """The weights are cast in each pass. Autograd would keep the cast copy until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, added: Tensor | None, *weights: Tensor) -> Tensor:
+        # Not with save_for_backward, so that a checkpointed block can stop before its last matmul when it runs again.
+        ctx.weights = weights
+        y = linear(x, _joined(weights, x.dtype))
+        return y if added is None else y.add_(added)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = matmul(grad, _joined(ctx.weights, grad.dtype)) if ctx.needs_input_grad[0] else None
+        return grad_x, grad if ctx.needs_input_grad[1] else None, *(None for _ in ctx.weights)
+
+
+def _joined(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    if len(weights) == 1:
+        return weights[0].to(dtype)
+    joined = weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1], dtype=dtype)
+    for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
+        part.copy_(weight)
+    return joined
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`. To save memory, `silu(gate)` is computed again in the backward pass."""
+    return _SwiGLU.apply(gate, up)  # type: ignore[no-untyped-call]
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -69,7 +127,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     if dropout and q.is_mps and not q.requires_grad:  # its kernel for frozen layers has no dropout
         q = q.detach().requires_grad_()
     grouped = q.shape[1] != k.shape[1]
+    if grouped and q.is_cuda and (mask is not None or not _has_flash_attention(q)):
+        # Only the flash kernel takes grouped heads. Its fallback would hold all the attention weights in memory.
+        k, v, grouped = *(one.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for one in (k, v)), False
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=queries == keys, enable_gqa=grouped)
+
+
+def _has_flash_attention(q: Tensor) -> bool:
+    is_built = torch.backends.cuda.is_flash_attention_available()  # it is not on Windows
+    return matmul_dtype(q) != torch.float32 and is_built and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
 def _is_plain_cpu_float32(x: Tensor) -> bool:

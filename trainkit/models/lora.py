@@ -1,36 +1,18 @@
 """Which parameters train: those that match `model.trainable`, and LoRA adapters."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from trainkit.base.errors import InputError, suggestion
-from trainkit.config.model import Lora, ModelConfig
-from trainkit.models import kernels
-from trainkit.models.gpt2 import Projection
+from trainkit.config.model import ModelConfig
+from trainkit.models.linear import Linear, LoRALinear, Projection
 from trainkit.models.transformers.base import TransformersModel
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
-
-
-class LoRALinear(nn.Module):
-    """A linear layer plus a low-rank update, which starts at zero. Its tensors keep their names."""
-
-    def __init__(self, layer: nn.Linear | Projection, lora: Lora) -> None:
-        super().__init__()
-        self.weight, self.bias, self.is_transposed = layer.weight, layer.bias, isinstance(layer, Projection)
-        outputs, inputs = layer.weight.shape[:: -1 if self.is_transposed else 1]
-        self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=layer.weight.device)
-        self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=layer.weight.device)
-        nn.init.zeros_(self.lora_B.weight)
-        self.scale, self.dropout = lora.scale, lora.dropout
-
-    def forward(self, x: Tensor) -> Tensor:
-        change = self.lora_B(self.lora_A(F.dropout(x, self.dropout, self.training)) * self.scale)
-        return kernels.linear(x, self.weight.T if self.is_transposed else self.weight, self.bias) + change
 
 
 def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
@@ -72,10 +54,22 @@ def merge_adapters(model: nn.Module) -> None:
     """Add each adapter's update to its layer's weight, and remove the adapter."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoRALinear):
-            merged = nn.Linear(layer.lora_A.in_features, layer.lora_B.out_features, device="meta")
-            merged.weight = nn.Parameter(layer.weight + layer.lora_B.weight @ layer.lora_A.weight * layer.scale)
+            merged = Linear(layer.lora_A.in_features, layer.lora_B.out_features, device="meta")
+            merged.weight = nn.Parameter(layer.matrix + layer.lora_B.weight @ layer.lora_A.weight * layer.scale)
             merged.register_parameter("bias", layer.bias)
             model.set_submodule(name, merged)
+
+
+@contextmanager
+def adapters_disabled(model: nn.Module) -> Iterator[None]:
+    scales = {layer: layer.scale for layer in model.modules() if isinstance(layer, LoRALinear)}
+    try:
+        for layer in scales:
+            layer.scale = 0.0
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scale = scale
 
 
 def train_only(model: nn.Module, patterns: Sequence[str], what: str) -> None:

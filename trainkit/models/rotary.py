@@ -21,11 +21,15 @@ class Rotary(nn.Module):
         self.register_buffer("inv_freq", inv_freq, persistent=False)
         self.attention_factor = 1.0
         if scaling and scaling.rope_type == "yarn":
-            self.attention_factor = scaling.attention_factor or 1 + 0.1 * math.log(max(1, scaling.factor))
+            growth = 0.1 * math.log(max(1, scaling.factor))
+            above, below = (
+                (scaling.mscale, scaling.mscale_all_dim) if scaling.mscale and scaling.mscale_all_dim else (1, 0)
+            )
+            self.attention_factor = scaling.attention_factor or (1 + above * growth) / (1 + below * growth)
 
-    def forward(self, start: int, count: int) -> tuple[Tensor, Tensor]:
-        """The cos and sin that `rotate` takes, each (count, 1, head size)."""
-        angles = torch.arange(start, start + count, device=self.inv_freq.device)[:, None, None] * self.inv_freq
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cos and sin that `rotate` takes, each (positions, 1, head size)."""
+        angles = positions[:, None, None] * self.inv_freq
         cos, sin = angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

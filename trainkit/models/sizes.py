@@ -9,6 +9,7 @@ from trainkit.models.shapes import Shapes
 class ModelSize(NamedTuple):
     parameters: int
     activations: int  # roughly how many values one example saves for the backward pass
+    logits: int = 0  # how many of those are the logits, their softmax and their gradient
 
 
 def gpt2_size(config: ModelConfig, shapes: Shapes) -> ModelSize:
@@ -31,5 +32,5 @@ def decoder_size(config: ModelConfig, shapes: Shapes) -> ModelSize:
 
 def _size(config: ModelConfig, shapes: Shapes, trunk_parameters: int, mlp_activations: int) -> ModelSize:
     embeddings = shapes["vocab_size"] * config.width * (1 if config.tie_embeddings else 2)
-    per_token = config.layers * (10 * config.width + mlp_activations) + 3 * shapes["vocab_size"]
-    return ModelSize(embeddings + trunk_parameters, config.context * per_token)
+    blocks, logits = config.layers * (10 * config.width + mlp_activations), 3 * shapes["vocab_size"]
+    return ModelSize(embeddings + trunk_parameters, config.context * (blocks + logits), config.context * logits)

@@ -225,7 +225,7 @@ class Learner:
                 result = trainer.update(batch, self._step, lr / trainer.config.optim.lr if lr else 1.0)
         finally:
             trainer.optimizer.zero_grad()
-        loss, norm = float(result.loss), float(math.inf if result.grad_norm is None else result.grad_norm)
+        loss, norm = float(result.loss), float(result.grad_norm)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             self._abandon_candidate(f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite")
         self._step += 1

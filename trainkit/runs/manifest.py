@@ -86,6 +86,7 @@ class Manifest(TypedDict, total=False):
     copies: dict[str, str]  # the hashes of the files that were copied into the run
     attempts: list[AttemptRecord]
     reproduces: str
+    torchrun_launch: str  # by which a restart finds the run
     step: int  # these three describe the current checkpoint, when the last attempt ended
     val_loss: float | None
     weights_sha256: str | None

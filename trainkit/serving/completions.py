@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.data.chat import ChatPrompter
+from trainkit.data.chat_tokens import ChatPrompter
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.replies import KVBudget, Reply
 from trainkit.serving.schemas import ChatRequest, CompletionRequest, GenerationRequest, RequestError

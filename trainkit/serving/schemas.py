@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainkit.base.errors import InputError
-from trainkit.data.chat import ChatPrompter
+from trainkit.data.chat_tokens import ChatPrompter
 from trainkit.models.generate import Sampling
 from trainkit.serving.replies import Reply
 from trainkit.serving.served import TextGenerator

@@ -77,7 +77,7 @@ class Stage:
 
     def load_embedding_and_output(self, read: Read) -> None:
         self._load((name for name, _ in self.model.named_parameters() if not name.startswith(self.model.BLOCKS)), read)
-        self.model.lm_head = optimize_for_inference(self.model.get_submodule("lm_head"))
+        self.model.set_submodule("lm_head", optimize_for_inference(self.model.lm_head))
         release_memory()
 
     @torch.inference_mode()

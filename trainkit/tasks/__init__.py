@@ -19,8 +19,9 @@ class Entry:
 
 
 KINDS = {
-    "chat": Entry("chat", "language model", ("sample", "serve model")),
-    "next_token": Entry("text", "language model", ("sample", "serve model")),
+    "preference": Entry("preference", "language model", ("sample", "chat", "serve model")),
+    "chat": Entry("chat", "language model", ("sample", "chat", "serve model")),
+    "next_token": Entry("text", "language model", ("sample", "chat", "serve model")),
     "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
     "regression": Entry("regress", "regressor", ("predict", "serve model", "learn")),
     "transcription": Entry("transcribe", "speech recogniser", ("predict", "serve model")),

@@ -2,56 +2,50 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainkit.base.files import read_json
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
-from trainkit.data.chat import Chats, holds_chats, read_chats, with_template
+from trainkit.data.chat import Chats, first_record, read_chats
+from trainkit.data.chat_tokens import with_template
+from trainkit.data.conversations import is_conversation
 from trainkit.data.language import ChatData
-from trainkit.data.prompting import Prompting
+from trainkit.data.prompting import SCHEMA
 from trainkit.data.sources import Sources
-from trainkit.data.tokenizer import Tokenizer
 from trainkit.models.families import family_of
-from trainkit.models.generate import Sampling, generate
+from trainkit.models.generate import Sampling, generate, greedy_replies
+from trainkit.models.transformer import Transformer
 from trainkit.runs import predictions
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
-from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
+from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
+from trainkit.training.task import NO_TARGET, Batch, Task
 
-ITEMS = 6  # few, because each reply is generated separately, a token at a time
+ITEMS = 6  # few, because replies are generated a token at a time
 REPLY = 32  # tokens, at most
 
 
-@dataclass
-class ChatTask(Task):
-    train: Chats
-    val: Chats
-    tokenizer: Tokenizer
-    prompting: Prompting
-    context: int
-    build: Callable[[], nn.Module]
-
-    def __post_init__(self) -> None:
-        self.train_size, self.val_size = len(self.train), len(self.val)
+class ChatTask(TokenTask):
+    def __init__(self, config: Config, data: ChatData, build: Callable[[], nn.Module]) -> None:
+        super().__init__(config, build)
+        self.train, self.val, self.tokenizer, self.prompting = data.train, data.val, data.tokenizer, data.prompting
+        self.train_size, self.val_size = data.facts()["train_examples"], data.facts()["val_examples"]
         self.loss_ceiling = loss_ceiling(self.tokenizer)
 
-    def build_model(self) -> nn.Module:
-        return self.build()
-
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        return _padded(self.train, indices)
+        return self.batch_of(self.train, indices)
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
-        return _padded(self.val, indices)
+        return self.batch_of(self.val, indices)
 
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return cross_entropy(model(batch[0]), batch[1])
+    def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
+        return _padded(chats, indices)
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         return token_metrics(sums)
@@ -63,21 +57,20 @@ class ChatTask(Task):
         ]
 
     def predict(self, model: nn.Module) -> list[Any]:
-        device, replies = next(model.parameters()).device, []
-        for prompt_ids, _ in self._first_turns():
-            prompt = torch.tensor([prompt_ids], device=device)
-            columns = generate(model, prompt, REPLY, self.context, Sampling(0), self.prompting.never)
-            replies.append(self._text(map(int, columns)))
-        return replies
+        prompts = [ids for ids, _ in self._first_turns()]
+        context, stops, never = self.config.model.context, self.prompting.stop_tokens, self.prompting.never
+        if isinstance(model, Transformer):
+            return list(map(self._text, greedy_replies(model, prompts, REPLY, context, stops, never)))
+        rows = (torch.tensor([ids], device=next(model.parameters()).device) for ids in prompts)
+        return [self._text(map(int, generate(model, row, REPLY, context, Sampling(0), never))) for row in rows]
 
     def _text(self, tokens: Any) -> str:
         return self.tokenizer.decode(itertools.takewhile(lambda one: one not in self.prompting.stop_tokens, tokens))
 
     def _first_turns(self) -> list[tuple[list[int], list[int]]]:
         """For evenly spaced validation examples: the tokens before the first reply, and the start of that reply."""
-        examples = (
-            self.val.example(index) for index in np.unique(np.linspace(0, len(self.val) - 1, ITEMS).astype(int))
-        )
+        indices = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(int)) * (len(self.val) // self.val_size)
+        examples = map(self.val.example, indices)
         return [
             (ids[: is_target.argmax()].tolist(), ids[is_target.argmax() :][:REPLY].tolist())
             for ids, is_target in examples
@@ -107,23 +100,28 @@ class ChatModel(LanguageModel):
 
 class ChatKind(TaskKind[ChatData]):
     model_class = ChatModel
-    next_command = ("sample", "--chat", "--prompt", "How do bees make honey?")
+    next_command = ("chat",)
 
     def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
-        shapes, context = language_shapes(config, data.tokenizer, data.prompting), config.model.context
-        task = ChatTask(data.train, data.val, data.tokenizer, data.prompting, context, lambda: build(shapes))
-        return prepared_language_task(config, data, task, shapes, Sharding())
+        shapes = language_shapes(config, data.tokenizer, data.prompting)
+        return prepared_language_task(config, data, ChatTask(config, data, lambda: build(shapes)), shapes, Sharding())
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return LossOnly(build, cross_entropy)
+        return TokenLossOnly(config, build)
 
     def recognises(self, config: Config, sources: Sources) -> bool:
-        return not family_of(config).predicts_last_token_only and holds_chats(sources["path"][0], config.data.encoding)
+        record = first_record(sources["path"][0], config.data.encoding)
+        is_text = config.data.kind != "chat" and "text" in record and "messages" not in record
+        return not family_of(config).predicts_last_token_only and is_conversation(record) and not is_text
 
     def on_other_data(self, loaded: LanguageModel, config: Config, sources: Sources) -> Task:
-        prompting, context = with_template(loaded.prompting, loaded.tokenizer, None), config.model.context
-        chats = read_chats(sources["path"], config.data.encoding, loaded.tokenizer, prompting, context)
-        return ChatTask(chats, chats, loaded.tokenizer, prompting, context, lambda: loaded.model)
+        return ChatTask(config, other_chats(loaded, config, sources, are_pairs=False), lambda: loaded.model)
+
+
+def other_chats(loaded: LanguageModel, config: Config, sources: Sources, are_pairs: bool) -> ChatData:
+    prompting = replace(with_template(loaded.prompting, loaded.tokenizer, None), schema=SCHEMA)
+    chats = read_chats(sources["path"], config, loaded.tokenizer, prompting, are_pairs)
+    return ChatData(loaded.tokenizer, prompting, chats, chats, are_pairs)
 
 
 KIND = ChatKind()

@@ -13,13 +13,14 @@ from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.data import prompting as promptings
 from trainkit.data import tokenizer as tokenizers
-from trainkit.data.chat import ChatPrompter
+from trainkit.data.chat_tokens import ChatPrompter
 from trainkit.data.language import ChatData, TextData
 from trainkit.data.prompting import Prompting
 from trainkit.data.tokenizer import Tokenizer
 from trainkit.models.families import family_of
 from trainkit.models.generate import Sampling, generate
 from trainkit.models.inference import optimize_for_inference
+from trainkit.models.lora import merge_adapters
 from trainkit.tasks.kind import PreparedTask, Sharding
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
@@ -80,7 +81,8 @@ class LanguageModel(LoadedModel):
 
     def optimize_for_inference(self) -> Self:
         """Apply the inference-only optimisations, if the family has them. The weights become unusable for training."""
-        if family_of(self.config).splits_into_layers and not self.config.model.lora:
+        if family_of(self.config).splits_into_layers:
+            merge_adapters(self.model)
             optimize_for_inference(self.model)
         return self
 

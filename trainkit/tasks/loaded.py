@@ -1,6 +1,7 @@
 """A trained model, ready to use: what `trainkit.load` returns. Each kind of task has a subclass."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class LoadedModel(ABC):
     info: dict[str, Any]  # the checkpoint's checkpoint.json
     assets: dict[str, bytes]  # its tokenizer or its labels, by file name
     task: Task  # a built-in one has its loss, and no data
+    build_base: Callable[[], nn.Module] | None = None  # builds the pretrained model that its run started from
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} at step {self.info['step']}>"

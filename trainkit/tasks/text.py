@@ -18,31 +18,32 @@ from trainkit.data.language import TextData
 from trainkit.data.sources import Sources
 from trainkit.models.families import family_of
 from trainkit.models.generate import Sampling, generate
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
-from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy, measure_with_accuracy
+from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
+from trainkit.training.task import NO_TARGET, Batch, Task, measure_with_accuracy
 
 ITEMS = 36  # the dashboard shows 12 of them
 CONTINUATION = 48  # tokens, at most
 
 
-class TextTask(Task):
-    def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module]) -> None:
-        self.config, self.corpus, self._build = config, corpus, build
+class TextTask(TokenTask):
+    def __init__(
+        self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], prefix: Sequence[int] = ()
+    ) -> None:
+        super().__init__(config, build)
+        self.corpus, self._prefix = corpus, torch.tensor(prefix, dtype=torch.int64)
         self.context = self.tokens_per_example = config.model.context
         self.train_size = (len(corpus.train.tokens) - 1) // self.context
         self.val_size = math.ceil((len(corpus.val.tokens) - 1) / self.context)  # the last window may be short
         self.loss_ceiling = loss_ceiling(corpus.tokenizer)
         self._span = np.arange(self.context + 1)
 
-    def build_model(self) -> nn.Module:
-        return self._build()
-
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
         tokens = self.corpus.train.tokens
         starts = order.window_starts(indices, epochs, len(tokens), self.context, self.config.seed)
         rows = torch.from_numpy(tokens.take(starts[:, None] + self._span))
-        return rows[:, :-1], rows[:, 1:]
+        return self._with_prefix(rows[:, :-1], rows[:, 1:])
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         """Windows that do not overlap. Over all of them, every token but the first is a target exactly once."""
@@ -50,10 +51,14 @@ class TextTask(Task):
         positions = np.asarray(indices)[:, None] * self.context + self._span
         rows = tokens.take(np.minimum(positions, len(tokens) - 1))
         targets = np.where(positions < len(tokens), rows, NO_TARGET)
-        return torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:])
+        return self._with_prefix(torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:]))
 
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return cross_entropy(model(batch[0]), batch[1])
+    def _with_prefix(self, inputs: Tensor, targets: Tensor) -> Batch:
+        """A model that expects BOS gets it in place of a window's first token, which is not a target."""
+        if count := len(self._prefix):
+            inputs, targets = inputs.clone(), targets.clone()
+            inputs[:, :count], targets[:, : count - 1] = self._prefix, NO_TARGET
+        return inputs, targets
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         metrics, val = token_metrics(sums), self.corpus.val
@@ -80,6 +85,7 @@ class TextTask(Task):
         prompt, length = self._passage_lengths()
         starts = np.unique(np.linspace(0, len(tokens) - length, ITEMS).astype(np.int64))
         rows = torch.from_numpy(tokens.take(starts[:, None] + np.arange(length)))
+        rows[:, : len(self._prefix)] = self._prefix
         return rows[:, :prompt], rows[:, prompt:]
 
     def _passage_lengths(self) -> tuple[int, int]:
@@ -93,7 +99,7 @@ class LastTokenTask(TextTask):
 
     def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> None:
         super().__init__(config, corpus, build)
-        self.vocab_size, self.tokens_per_example = vocab_size, 1
+        self.vocab_size, self.tokens_per_example, self.moves_batches = vocab_size, 1, False
         self.train_size, self.val_size = (len(split.tokens) - self.context for split in (corpus.train, corpus.val))
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
@@ -122,27 +128,31 @@ class TextKind(TaskKind[TextData]):
 
     def prepare(self, config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
         shapes = language_shapes(config, data.tokenizer, data.prompting)
-        task = _task(config, data.corpus, lambda: build(shapes), shapes["vocab_size"])
-        return prepared_language_task(config, data, task, shapes, _sharding(config, data.corpus, shapes["vocab_size"]))
+        prefix, vocab_size = data.prompting.text_prefix, shapes["vocab_size"]
+        task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
+        sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
+        return prepared_language_task(config, data, task, shapes, sharding)
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return LossOnly(build, cross_entropy)
+        return TokenLossOnly(config, build)
 
     def on_other_data(self, loaded: LanguageModel, config: Config, sources: Sources) -> Task:
         files, last_only = sources["path"], family_of(config).predicts_last_token_only
-        text = prepare_other(config.data, files, loaded.tokenizer)
+        text = prepare_other(config.data, files, loaded.tokenizer, prefix := loaded.prompting.text_prefix)
         if len(text.tokens) < (fewest := config.model.context + 1 if last_only else 2):
             raise InputError(
                 f"{files[0].path} has {units.plural(len(text.tokens), 'token')}. Scoring needs at least {fewest}."
             )
         corpus = Corpus(loaded.tokenizer, text, text)
-        return _task(config, corpus, lambda: loaded.model, loaded.info["shapes"]["vocab_size"])
+        return _task(config, corpus, lambda: loaded.model, loaded.info["shapes"]["vocab_size"], prefix)
 
 
-def _task(config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> TextTask:
+def _task(
+    config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int, prefix: list[int]
+) -> TextTask:
     if family_of(config).predicts_last_token_only:
         return LastTokenTask(config, corpus, build, vocab_size)
-    return TextTask(config, corpus, build)
+    return TextTask(config, corpus, build, prefix)
 
 
 def _sharding(config: Config, corpus: Corpus, vocab_size: int) -> Sharding:

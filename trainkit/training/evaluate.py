@@ -1,8 +1,8 @@
-"""Evaluation: sums over fixed examples, in float32, divided once at the end."""
+"""Evaluation: sums over fixed examples, divided once at the end."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.base.devices import to_device
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import TrainConfig
@@ -18,7 +17,7 @@ from trainkit.data.order import Indices
 from trainkit.runs.predictions import write_predictions
 from trainkit.training.ranks import reshard
 from trainkit.training.runtime import Runtime
-from trainkit.training.task import Task
+from trainkit.training.task import Task, placed
 
 Sums = dict[str, Any]  # floats, and lists with a value for each example, which are joined and not added
 
@@ -71,8 +70,9 @@ def evaluate(
             # A rank with no examples still runs a forward pass, to stay in sync, and discards the result.
             indices = examples[part.start : part.stop] if part else examples[:1]
             runtime.seed_all(derive_seed("validation", int(indices[0])))
-            batch = tuple(to_device(part, runtime.device) for part in task.val_batch(indices.tolist()))
-            for name, value in task.measure(model, batch).items():
+            with _precision(task, model, runtime):
+                measured = task.measure(model, placed(task, task.val_batch(indices.tolist()), runtime.device))
+            for name, value in measured.items():
                 if isinstance(value, list):
                     lists.setdefault(name, []).extend(value if part else [])
                 else:
@@ -85,10 +85,16 @@ def evaluate(
 def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: Path | None, step: int) -> None:
     """Every rank must call this. Only the rank that has `run_dir` writes."""
     runtime.seed_all(0)
-    with evaluating(model):
+    with evaluating(model), _precision(task, model, runtime):
         outputs = task.predict(model)
     if run_dir and outputs:
         write_predictions(run_dir, step, task.items, outputs)
+
+
+def _precision(task: Task, model: nn.Module, runtime: Runtime) -> AbstractContextManager[Any]:
+    """On a CPU it is float32, unless FSDP gathers the weights in 16 bits."""
+    is_mixed = task.tolerates_16_bits and (runtime.device.type != "cpu" or hasattr(model, "reshard"))
+    return runtime.autocast() if is_mixed else nullcontext()
 
 
 def add_sums(first: Sums, second: Sums) -> Sums:

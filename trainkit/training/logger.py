@@ -144,9 +144,7 @@ class RunLogger:
         pending, self._pending = self._pending, []
         if not pending:
             return
-        tensors = [
-            tensor for _, _, result in pending for tensor in (result.loss, result.grad_norm) if tensor is not None
-        ]
+        tensors = [tensor for _, _, result in pending for tensor in (result.loss, result.grad_norm)]
         values = iter(torch.stack(tensors).tolist())  # the only device sync
         seconds, self._flushed_at = time.monotonic() - self._flushed_at, time.monotonic()
         task, rows = self.trainer.task, []
@@ -157,7 +155,9 @@ class RunLogger:
         try:
             for step, at, result in pending:
                 row = {"step": step, "t": round(at, 3), "loss": _rounded(next(values)), "lr": result.lr}
-                rows.append(row if result.grad_norm is None else row | {"grad_norm": _rounded(next(values))})
+                norm = next(values)
+                was_skipped = self.trainer.runtime.precision == "float16" and not math.isfinite(norm)
+                rows.append(row if was_skipped else row | {"grad_norm": _rounded(norm)})
                 self._check_loss(step, "the loss", row["loss"])
                 if not math.isfinite(rows[-1].get("grad_norm", 0)):
                     raise Diverged.at(step, "the gradient is not finite", self.trainer.config.optim.lr)

@@ -6,6 +6,7 @@ Matrices of one shape are stacked and go through the iteration together.
 import math
 from collections import defaultdict
 from collections.abc import Container
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,17 +55,22 @@ class Muon:
             slot = (parameter, self.state[f"{name}.momentum"], math.sqrt(max(1.0, aspect_ratio)))
             self._groups[_as_wide_matrix(parameter).shape].append(slot)
 
-    def update(self, factor: float, number: int) -> None:
+    def update(self, factor: float, number: Tensor, overflowed: Tensor | None) -> None:
         lr = self.lr * factor
         for group in self._groups.values():
             slots = [(weight, weight.grad, buffer, scale) for weight, buffer, scale in group if weight.grad is not None]
             if not slots:
                 continue
             weights, grads, momenta, scales = map(list, zip(*slots, strict=True))
+            if overflowed is not None:  # a gradient that equals the momentum leaves it as it is
+                grads = [torch.where(overflowed, buffer, grad) for buffer, grad in zip(momenta, grads, strict=True)]
             torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
             torch._foreach_lerp_(grads, momenta, self.momentum)  # Nesterov's look-ahead, in place in the gradient
             updates = orthogonalise(torch.stack([_as_wide_matrix(grad) for grad in grads]), self.steps)
+            decay: Any = 1 - lr * self.weight_decay
+            if overflowed is not None:
+                updates, decay = updates.masked_fill_(overflowed, 0), torch.where(overflowed, 1.0, decay)
             if self.weight_decay:
-                torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+                torch._foreach_mul_(weights, decay)
             for weight, update, scale in zip(weights, updates, scales, strict=True):
                 _as_wide_matrix(weight).sub_(update, alpha=lr * scale)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.config.schema import OptimConfig
-from trainkit.models.gpt2 import Projection
+from trainkit.models.linear import Projection
 from trainkit.training.muon import Muon
 from trainkit.training.sharding import local
 
@@ -39,8 +39,11 @@ def make_adamw(
 class Rule(Protocol):
     state: dict[str, Tensor]  # by "<parameter>.<state name>"; loading copies into these
 
-    def update(self, factor: float, number: int) -> None:
-        """Apply the gradients at `factor` times the peak learning rate. This is update `number`, counted from 1."""
+    def update(self, factor: float, number: Tensor, overflowed: Tensor | None) -> None:
+        """Apply the gradients at `factor` times the peak learning rate. This is update `number`, counted from 1.
+
+        If `overflowed` holds True, nothing changes. It is not read, since that would wait for the device.
+        """
 
 
 class AdamW:
@@ -54,11 +57,11 @@ class AdamW:
             for name, p in named.items()
         ]
 
-    def update(self, factor: float, number: int) -> None:
+    def update(self, factor: float, number: Tensor, overflowed: Tensor | None) -> None:
         slots = [(local(p), local(p.grad), mean, square) for p, mean, square in self._slots if p.grad is not None]
         if slots:
             weights, grads, means, squares = map(list, zip(*slots, strict=True))
-            steps = [torch.full((), float(number), device=weights[0].device)] * len(weights)
+            steps = [number] * len(weights)
             torch._fused_adamw_(
                 *(weights, grads, means, squares, [], steps),
                 lr=self.lr * factor,
@@ -68,6 +71,7 @@ class AdamW:
                 eps=1e-8,
                 amsgrad=False,
                 maximize=False,
+                found_inf=None if overflowed is None else overflowed.float(),
             )
 
 
@@ -76,29 +80,43 @@ class SGD:
         self.named, self.lr, self.weight_decay, self.momentum = named, lr, weight_decay, momentum
         self.state = {f"{name}.momentum": torch.zeros_like(named[name]) for name in named if momentum}
 
-    def update(self, factor: float, number: int) -> None:
+    def update(self, factor: float, number: Tensor, overflowed: Tensor | None) -> None:
+        def unless_overflowed(new: Tensor, old: Tensor | float) -> Tensor:
+            return new if overflowed is None else new.where(~overflowed, old)
+
         for name, parameter in self.named.items():
             if parameter.grad is None:
                 continue
             weight = local(parameter)
             change = local(parameter.grad).add(weight, alpha=self.weight_decay if decays(parameter) else 0)
             if self.momentum:
-                change.add_(local(self.state[f"{name}.momentum"]).mul_(self.momentum).add_(change), alpha=self.momentum)
-            weight.sub_(change, alpha=self.lr * factor)
+                buffer = local(self.state[f"{name}.momentum"])
+                buffer.copy_(unless_overflowed(buffer.mul(self.momentum).add_(change), buffer))
+                change.add_(buffer, alpha=self.momentum)
+            weight.sub_(unless_overflowed(change, 0.0), alpha=self.lr * factor)
 
 
 class Optimizer:
     def __init__(self, model: nn.Module, config: OptimConfig) -> None:
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.parameters = list(named.values())
-        self.updates = 0
+        device = self.parameters[0].device
+        self.count = torch.zeros((), dtype=torch.int64, device=device)  # of the updates that were not skipped
         self._rules = _rules(model, named, config)
 
+    @property
+    def updates(self) -> int:
+        return int(self.count)
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self.count.fill_(count)
+
     @torch.no_grad()
-    def update(self, factor: float) -> None:
-        self.updates += 1
+    def update(self, factor: float, overflowed: Tensor | None = None) -> None:
+        self.count += 1 if overflowed is None else ~overflowed
         for rule in self._rules:
-            rule.update(factor, self.updates)
+            rule.update(factor, self.count.float(), overflowed)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:

@@ -100,25 +100,27 @@ class Ranks:
         parts = self.size * per_rank
         return [range(-(-count * n // parts), -(-count * (n + 1) // parts)) for n in range(self.rank, parts, self.size)]
 
-    def wrap(self, model: nn.Module, parallel: str, device: torch.device) -> nn.Module:
+    def wrap(self, model: nn.Module, parallel: str, device: torch.device, gathered_as: torch.dtype) -> nn.Module:
         """Move the model to the device, and return the module to train through: the DDP wrapper, if there is one."""
         if self.size == 1:
             return model.to(device)
         if parallel == "fsdp":
-            return self._shard(model, device)
+            return self._shard(model, device, gathered_as)
         # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the first step.
         # Rebuilding changes the order of summation, so a resumed run would drift from an uninterrupted one.
         return nn.parallel.DistributedDataParallel(model.to(device), find_unused_parameters=True)
 
-    def _shard(self, model: nn.Module, device: torch.device) -> nn.Module:
+    def _shard(self, model: nn.Module, device: torch.device, gathered_as: torch.dtype) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.size,))
+        policy = MixedPrecisionPolicy(gathered_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy() if gathered_as == torch.float32 else policy
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         for block in reversed([block for blocks in lists for block in blocks]):  # inner ones first
-            fully_shard(block, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        fully_shard(model, mesh=mesh, mp_policy=policy)
         return model
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:

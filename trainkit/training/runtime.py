@@ -36,6 +36,11 @@ class Runtime:
         needs_flag = device.type == "cuda" or config.train.compile
         return Runtime(device, threads, _precision(config, device), ranks, config.train.deterministic and needs_flag)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.precision)
+        return dtype
+
     def describe(self) -> dict[str, Any]:
         """All that a run's exact result depends on, beside its config and its data."""
         return {
@@ -57,6 +62,12 @@ class Runtime:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 undo.callback(torch.use_deterministic_algorithms, False)
                 torch.use_deterministic_algorithms(True)
+                settings: Any = torch.utils.deterministic  # by default it fills every new tensor with NaN
+                undo.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
+                settings.fill_uninitialized_memory = False
+            if self.device.type == "cuda":  # cuDNN's attention makes a new plan for every length
+                undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+                torch.backends.cuda.enable_cudnn_sdp(False)
             if self.device.type == "cuda" and self.device.index is not None:
                 undo.enter_context(torch.cuda.device(self.device))
             yield
@@ -64,7 +75,7 @@ class Runtime:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "float32":
             return nullcontext()
-        return torch.autocast(self.device.type, getattr(torch, self.precision))
+        return torch.autocast(self.device.type, self.dtype)
 
     def seed_all(self, seed: int) -> None:
         """Seed torch, and also Python's and NumPy's generators, which a user's task may use."""

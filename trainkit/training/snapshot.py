@@ -29,7 +29,7 @@ class Snapshot:
             full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
             return {name: tensor.cpu() for name, tensor in full if trainer.runtime.ranks.rank == 0}
 
-        info = {"updates": trainer.optimizer.updates, "loss_scale": trainer.loss_scale}
+        info = {"updates": trainer.optimizer.updates, "loss_scale": float(trainer.loss_scale)}
         weights = stored_tensors(trainer.model, trainer.config.model.is_partial)
         buffers = {name for name, tensor in weights.items() if not isinstance(tensor, nn.Parameter)}
         return Snapshot(gathered(weights), gathered(trainer.optimizer.state), info, buffers)
@@ -51,5 +51,6 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
     info = checkpoint.info()
     read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), checkpoint.path / WEIGHTS)
     read_into(trainer.optimizer.state, checkpoint.path / OPTIMIZER)
-    trainer.optimizer.updates, trainer.loss_scale = info["updates"], info["loss_scale"]
+    trainer.optimizer.updates = info["updates"]
+    trainer.loss_scale.fill_(info["loss_scale"])
     return State.from_info(info)

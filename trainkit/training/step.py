@@ -1,6 +1,5 @@
 """The training step."""
 
-import math
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,16 +9,16 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from trainkit.base.devices import to_device
 from trainkit.base.seeding import derive_seed, seed_all
 from trainkit.config.schema import Config
 from trainkit.data import order
+from trainkit.training.activations import checkpoint_blocks
 from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import no_gradient_sync
 from trainkit.training.runtime import Runtime
 from trainkit.training.schedules import lr_factor
 from trainkit.training.sharding import local
-from trainkit.training.task import Batch, Task
+from trainkit.training.task import Batch, Task, placed
 
 SCALE_GROWS_EVERY = 500  # updates
 PREFETCH = min(8, os.cpu_count() or 1)  # batches that are made ahead, each in its own thread
@@ -30,7 +29,7 @@ class StepResult:
     """Its tensors are still on the device: reading them makes the host wait."""
 
     loss: Tensor
-    grad_norm: Tensor | None  # None: float16 overflowed, and the update was skipped
+    grad_norm: Tensor  # in float16 it may overflow, and the update is then skipped
     lr: float
 
 
@@ -42,11 +41,14 @@ def fresh_model(task: Task, seed: int) -> nn.Module:
 class Trainer:
     def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
         self.task, self.model, self.config, self.runtime = task, model, config, runtime
-        self._wrapped = runtime.ranks.wrap(model, config.train.parallel, runtime.device)
+        if config.train.checkpoint_activations:
+            checkpoint_blocks(model)
+        gathered_as = runtime.dtype if task.tolerates_16_bits else torch.float32
+        self._wrapped = runtime.ranks.wrap(model, config.train.parallel, runtime.device, gathered_as)
         self._forward = cast(nn.Module, torch.compile(self._wrapped)) if config.train.compile else self._wrapped
         self.optimizer = Optimizer(model, config.optim)
         # Small float16 gradients underflow, so the loss is scaled up as far as the gradients stay finite.
-        self.loss_scale = 16.0
+        self.loss_scale = torch.full((), 16.0, device=runtime.device)
         self._loader = ThreadPoolExecutor(PREFETCH) if task.prefetch else None
         self._prefetched: dict[int, Future[Batch]] = {}
 
@@ -79,19 +81,18 @@ class Trainer:
         grads = [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]
         to_mean = ranks.size / (count * scale)
         norm = ranks.norm(grads) * to_mean
-        overflowed = is_float16 and not math.isfinite(norm)
-        if not overflowed:
-            clip = self.config.optim.clip
-            clipping = (clip / (norm + 1e-6)).clamp_max(1.0) if clip else 1.0
-            with torch.no_grad():
-                torch._foreach_mul_([local(grad) for grad in grads], to_mean * clipping)
-            self.optimizer.update(factor)
+        clip, overflowed = self.config.optim.clip, ~norm.isfinite() if is_float16 else None
+        clipping = (clip / (norm + 1e-6)).clamp_max(1.0) if clip else 1.0
+        with torch.no_grad():
+            torch._foreach_mul_([local(grad) for grad in grads], to_mean * clipping)
+        self.optimizer.update(factor, overflowed)
         self.optimizer.zero_grad()
-        if is_float16:
-            self.loss_scale *= 0.5 if overflowed else 2.0 if self.optimizer.updates % SCALE_GROWS_EVERY == 0 else 1.0
-        return StepResult(total / count, None if overflowed else norm, factor * self.config.optim.lr)
+        if overflowed is not None:
+            growth = torch.where(self.optimizer.count % SCALE_GROWS_EVERY == 0, 2.0, 1.0)
+            self.loss_scale *= torch.where(overflowed, 0.5, growth)
+        return StepResult(total / count, norm, factor * self.config.optim.lr)
 
-    def _accumulate(self, batch: Batch, step: int, scale: float) -> Tensor:
+    def _accumulate(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
         """Backpropagate this rank's part of the batch. Returns its summed loss and its count of targets."""
         runtime = self.runtime
         micro_batches = runtime.ranks.micro_batches(len(batch[0]), self.config.train.micro_batch)
@@ -102,9 +103,8 @@ class Trainer:
             rows = slice(micro_batch.start, micro_batch.stop) if micro_batch else slice(1)
             with no_gradient_sync(self._wrapped) if number < len(micro_batches) else nullcontext():
                 with runtime.autocast():
-                    total, count = self.task.loss(
-                        self._forward, tuple(to_device(part[rows], runtime.device) for part in batch)
-                    )
+                    parts = tuple(part[rows] for part in batch)
+                    total, count = self.task.loss(self._forward, placed(self.task, parts, runtime.device))
                 (total * (scale if micro_batch else 0.0)).backward()
             if micro_batch:
                 sums[0] += total.detach()

@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from trainkit.base.devices import to_device
 
 Batch = tuple[Tensor, ...]  # the first dimension of each tensor is the batch
 NO_TARGET = -100
@@ -36,6 +39,9 @@ class Task(ABC):
     tokens_per_example: int | None = None
     loss_ceiling: float = math.inf  # a mean loss above it counts as divergence
     prefetch: bool = False  # call `train_batch` ahead of the step, in threads. It must then use no global generator.
+    # Whether mixed precision may also apply to evaluation on a GPU, and to the weights that FSDP gathers.
+    tolerates_16_bits: bool = False
+    moves_batches: bool = False  # `loss` and `measure` get their batch on the CPU, and move what they need
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -80,3 +86,7 @@ class Task(ABC):
         The model is in evaluation mode, and no gradients are recorded.
         """
         raise NotImplementedError
+
+
+def placed(task: Task, batch: Batch, device: torch.device) -> Batch:
+    return batch if task.moves_batches else tuple(to_device(part, device) for part in batch)

@@ -1,5 +1,7 @@
 """Image and text encoders, with a head for classes or for a number."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -68,8 +70,13 @@ class TextClassifier(Classifier):
         if is_encoded or is_sharded or not inputs.is_cpu or len(inputs) < 8:
             return super().forward(inputs, is_encoded)
         order = (inputs >= 0).sum(1).argsort(stable=True)
-        parts = order.tensor_split([len(order) // 2, len(order) * 13 // 16])
-        return torch.cat([self.logits(inputs[part]) for part in parts])[order.argsort()]
+        # The words are looked up once for all passes, since each lookup has a gradient as large as the whole table.
+        table, logits = self.network.get_input_embeddings(), []
+        words = table(inputs.long().where(inputs >= 0, self.network.config.pad_token_id or 0))
+        for part in order.tensor_split([len(order) // 2, len(order) * 13 // 16]):
+            with table.register_forward_hook(partial(_looked_up, words[part, : (inputs[part] >= 0).sum(1).max()])):
+                logits.append(self.logits(inputs[part]))
+        return torch.cat(logits)[order.argsort()]
 
     def logits(self, inputs: Tensor) -> Tensor:
         mask = inputs >= 0
@@ -87,3 +94,8 @@ class TextClassifier(Classifier):
 
     def encoder(self) -> list[nn.Module]:
         return [one for name, one in self.network.base_model.named_children() if name != "pooler"]
+
+
+def _looked_up(words: Tensor, _table: nn.Module, _ids: object, output: Tensor) -> Tensor:
+    """A forward hook. A model that pads the ids by itself keeps its own lookup."""
+    return words if words.shape == output.shape else output

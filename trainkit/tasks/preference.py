@@ -1,0 +1,90 @@
+"""Direct preference optimisation (Rafailov et al., 2023), with the sigmoid loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.base.seeding import preserved_rng_state
+from trainkit.base.user_code import Code
+from trainkit.config.schema import Config
+from trainkit.data.chat import Chats, first_record
+from trainkit.data.conversations import is_pair
+from trainkit.data.language import ChatData
+from trainkit.data.sources import Sources
+from trainkit.models.lora import adapters_disabled
+from trainkit.tasks.chat import ChatKind, ChatTask, other_chats
+from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding
+from trainkit.tasks.language import language_shapes, prepared_language_task
+from trainkit.tasks.loaded import LoadedModel
+from trainkit.training.evaluate import evaluating
+from trainkit.training.task import Batch, Task
+
+BETA = 0.1
+
+
+class PreferenceTask(ChatTask):
+    """A batch's tensors are (pairs, 2, time), with the chosen conversation first."""
+
+    def __init__(
+        self, config: Config, data: ChatData, build: Callable[[], nn.Module], build_reference: Callable[[], nn.Module]
+    ) -> None:
+        super().__init__(config, data, build)
+        self._build_reference, self.loss_ceiling = build_reference, Task.loss_ceiling
+
+    def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
+        rows = super().batch_of(chats, [2 * index + side for index in indices for side in (0, 1)])
+        return tuple(part.unflatten(0, (-1, 2)) for part in rows)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        return self._losses(self._rewards(model, batch)).sum(), len(batch[0])
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
+        rewards = self._rewards(model, batch)
+        chosen, margin = rewards[:, 0], rewards[:, 0] - rewards[:, 1]
+        each = {"loss": self._losses(rewards), "acc": margin > 0, "margin": margin, "chosen_reward": chosen}
+        return {name: values.sum() for name, values in each.items()} | {"count": len(rewards)}
+
+    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        return Task.figures(self, sums) | {"val_examples": int(sums["count"])}
+
+    def _losses(self, rewards: Tensor) -> Tensor:
+        return -F.logsigmoid(rewards[:, 0] - rewards[:, 1])
+
+    def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
+        """(pairs, 2): beta times the log of how much likelier the model finds a reply than the reference does."""
+        inputs, targets = (part.flatten(0, 1) for part in batch)
+        only_adapters = self.config.model.lora and not self.config.model.trainable
+        reference = model if only_adapters else self._reference.to(next(model.parameters()).device)
+        with evaluating(reference), adapters_disabled(reference):
+            before = self.sequence_losses(reference, inputs, targets)
+        return (self.config.train.beta or BETA) * (before - self.sequence_losses(model, inputs, targets)).view(-1, 2)
+
+    @cached_property
+    def _reference(self) -> nn.Module:
+        """A second copy of the pretrained model."""
+        with preserved_rng_state():
+            return self._build_reference()
+
+
+class PreferenceKind(ChatKind):
+    def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
+        shapes = language_shapes(config, data.tokenizer, data.prompting)
+        task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
+        return prepared_language_task(config, data, task, shapes, Sharding())
+
+    def recognises(self, config: Config, sources: Sources) -> bool:
+        """Only a run that has a reference model."""
+        return config.objective == "preference" and is_pair(first_record(sources["path"][0], config.data.encoding))
+
+    def on_own_data(self, loaded: LoadedModel, config: Config, data: ChatData) -> Task:
+        assert loaded.build_base
+        return PreferenceTask(config, data, lambda: loaded.model, loaded.build_base)
+
+    def on_other_data(self, loaded: Any, config: Config, sources: Sources) -> Task:
+        return self.on_own_data(loaded, config, other_chats(loaded, config, sources, are_pairs=True))
+
+
+KIND = PreferenceKind()

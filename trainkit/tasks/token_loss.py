@@ -1,0 +1,78 @@
+"""A language model's loss on a padded batch. A built-in transformer computes nothing on the padding."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.base.devices import to_device
+from trainkit.config.schema import Config
+from trainkit.models.families import family_of
+from trainkit.models.packed import Packed
+from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
+
+
+def is_packed(config: Config) -> bool:
+    """Text for a model from scratch has neither padding nor a large head. Compiled graphs need fixed shapes."""
+    gains = config.data.kind == "chat" or bool(config.model.pretrained)
+    return gains and family_of(config).splits_into_layers and not config.train.compile
+
+
+class TokenTask(Task):
+    """Its batches start with the inputs and the targets, each (examples, time), padded at the end."""
+
+    moves_batches = True  # so that their lengths can be read without waiting for the device
+
+    def __init__(self, config: Config, build: Callable[[], nn.Module]) -> None:
+        self.config, self._build = config, build
+        self.is_packed, self.tolerates_16_bits = is_packed(config), not config.code
+
+    def build_model(self) -> nn.Module:
+        return self._build()
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        if not self.is_packed:
+            device = next(model.parameters()).device
+            return cross_entropy(model(to_device(batch[0], device)), to_device(batch[1], device))
+        return self.sequence_losses(model, batch[0], batch[1]).sum(), int((batch[1] != NO_TARGET).sum())
+
+    def sequence_losses(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's cross-entropy, summed over its targets."""
+        device = next(model.parameters()).device
+        if not self.is_packed:
+            logits, targets = model(to_device(inputs, device)).float(), to_device(targets, device)
+            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets).sum(1)
+        inputs, targets = inputs.cpu(), targets.cpu()
+        is_target = targets != NO_TARGET
+        (lengths, shared), time = _lengths(inputs, targets), torch.arange(inputs.shape[1])
+        packed = Packed(lengths.tolist(), device, shared=shared.tolist())
+        is_kept = time < lengths[:, None]
+        given = inputs[is_kept & (time >= shared[:, None])][None], torch.cat(packed.places)[is_target[is_kept]]
+        tokens, at, wanted = (to_device(part, device) for part in (*given, targets[is_target]))
+        losses = model(tokens, packed, at, wanted)
+        return torch.stack([part.sum() for part in losses.split(is_target.sum(1).tolist())])
+
+    def tokens_computed(self, batch: Batch) -> int:
+        """How many tokens the model's blocks get for a batch."""
+        inputs, targets = (part.flatten(0, -2) for part in batch[:2])
+        return int(torch.sub(*_lengths(inputs, targets)).sum()) if self.is_packed else inputs.numel()
+
+
+def _lengths(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row: its tokens up to its last target, and how many of them at its start the row before has too."""
+    lengths = (torch.arange(inputs.shape[1]) * (targets != NO_TARGET)).amax(1) + 1
+    same = (inputs[1:] == inputs[:-1]).cumprod(1).sum(1).minimum(lengths[1:]).minimum(lengths[:-1])
+    return lengths, F.pad(same, (1, 0))
+
+
+class TokenLossOnly(TokenTask):
+    """For callers that supply their own batches."""
+
+    train_size = val_size = 0
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        raise AssertionError("this task has no training data")
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        raise AssertionError("this task has no validation data")
