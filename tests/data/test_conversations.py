@@ -107,7 +107,7 @@ def test_a_data_set_on_the_hub_is_read_by_its_files(pretrained, hub, cli):
     fetched = json.loads(prepare("someone/recipes/data/train-*.parquet").stdout)
     assert fetched == local
     assert sorted(hub.downloads) == ["data/train-0.parquet", "data/train-1.parquet"]
-    refused = prepare("someone/recipes/train.json")
+    refused = prepare("someone/recipes/*.json")
     assert refused.returncode == 2
     assert "data/train-0.parquet" in refused.stderr
 

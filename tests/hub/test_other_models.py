@@ -64,7 +64,7 @@ def test_it_learns_chats_and_is_scored_on_other_text(tiny_model, cli):
     assert result.after["val_loss"] < result.before["val_loss"]
     Path("short.txt").write_text("the cat sat on a mat")
     model, tokenizer = oracle(folder)
-    ids = tokenizer("the cat sat on a mat", add_special_tokens=False, return_tensors="pt").input_ids
+    ids = tokenizer("the cat sat on a mat", return_tensors="pt").input_ids
     report = cli("eval", folder, "--data", "short.txt", "--json").json
     assert report["val_loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
 

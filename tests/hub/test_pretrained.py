@@ -54,7 +54,7 @@ def test_the_first_gpt2_files_names_and_masks_load(pretrained):
         ("llama", {"model_type": "mistral"}, "mistral"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "short_factor": 0.7}}, "short_factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),

@@ -12,7 +12,7 @@ from trainkit.config.load import Overrides
 from trainkit.experiment.reopen import config_for, open_run, refuse_going_back
 from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result
-from trainkit.launch.start import leave_if_follower, new_attempt
+from trainkit.launch.roles import leave_if_follower, new_attempt
 from trainkit.runs import requests
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG, RunFolder

@@ -10,20 +10,17 @@ from trainkit.base import console
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
 from trainkit.config.load import ConfigSource, Overrides, load_config
-from trainkit.launch.rendezvous import Rendezvous, is_follower
+from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.restarts import restarted_run, torchrun_launch
 from trainkit.launch.result import Result
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.launch.roles import leave_if_follower, new_attempt
 from trainkit.runs.folder import LOG
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.run import RunWriter
 
 if TYPE_CHECKING:
-    from trainkit.experiment.build import Experiment
     from trainkit.experiment.inputs import Inputs
-    from trainkit.launch.attempt import Attempt
-    from trainkit.training.ranks import Ranks
 
 
 def train(
@@ -78,18 +75,6 @@ def start(
             return attempt.lead(run, rendezvous, signals, overridden(overrides, experiment.config.to_dict()))
 
 
-def new_attempt(
-    experiment: "Experiment", ranks: "Ranks", checkpoint: Checkpoint | None, stop_at: int | None
-) -> "Attempt":
-    if experiment.config.federated:
-        from trainkit.launch.local_job import LocalJobAttempt
-
-        return LocalJobAttempt(experiment, ranks, checkpoint, stop_at)
-    from trainkit.launch.attempt import Attempt
-
-    return Attempt(experiment, ranks, checkpoint, stop_at)
-
-
 def dry_run(
     config: ConfigSource,
     overrides: Overrides = (),
@@ -117,10 +102,3 @@ def dry_run(
         "memory": expected_memory(experiment, runtime),
         **runtime.describe(),
     }
-
-
-def leave_if_follower() -> None:
-    if is_follower():
-        from trainkit.launch.follower import follow
-
-        raise SystemExit(follow())
