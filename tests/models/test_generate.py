@@ -3,7 +3,8 @@ import torch
 
 from tests.models.test_models import VOCAB, randomised
 from trainkit import InputError
-from trainkit.models.generate import Sampler, Sampling, generate, probabilities
+from trainkit.models.generate import generate
+from trainkit.models.sampling import Sampler, Sampling, probabilities
 
 
 def sampled(model, prompt, count, sampling, suppressed=()):
@@ -60,3 +61,12 @@ def test_tokens_are_sampled_as_often_as_they_should_be_and_rounding_changes_none
     assert (counts / 20_000).tolist() == pytest.approx(expected.tolist(), abs=0.012) and not counts[3]
     logits, rounding = torch.randn(2, 100, 50_000, generator=torch.Generator().manual_seed(0))
     assert torch.equal(Sampler(Sampling(1)).sample(logits), Sampler(Sampling(1)).sample(logits + 1e-3 * rounding))
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0.75}, {"top_p": 0.3, "top_k": 20}, {"top_p": 1e-60}])
+def test_the_cpus_nucleus_without_a_sort_is_the_sorted_one(options):
+    logits, sampling = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), Sampling(1, **options)
+    shares = Sampler(sampling).sample(logits.expand(20_000, -1)).flatten().bincount(minlength=40) / 20_000
+    expected = probabilities(logits, sampling)[0]
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)

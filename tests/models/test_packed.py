@@ -78,7 +78,7 @@ def test_no_layer_sees_padding_or_a_common_start_twice_and_the_head_sees_only_ta
 def test_the_attention_that_a_gpu_takes_equals_the_cpus():
     torch.manual_seed(0)
     q, k, v = torch.randn(1, 9, 4, 8), torch.randn(1, 9, 2, 8), torch.randn(1, 9, 2, 8)
-    packed = Packed([2, 6, 5], torch.device("cpu"), shared=[0, 1, 3])
+    packed = Packed([2, 6, 5], torch.device("cpu"), [0, 1, 3])
     expected = packed.attend(0, q, k, v, 0.0)
     packed.pad_attention()
     torch.testing.assert_close(packed.attend(0, q, k, v, 0.0), expected)

@@ -5,9 +5,11 @@ from pathlib import Path
 import openai
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import wait_for
 from trainkit.serving.app import head_app
+from trainkit.serving.runners import LayeredRunner
 from trainkit.serving.served import Options, opened
 from trainkit.serving.worker import Worker
 
@@ -35,6 +37,10 @@ class Head:
 
     def complete(self, prompt="the cat", **options):
         return self.openai.completions.create(model="", prompt=prompt, **{"max_tokens": 30, "temperature": 0} | options)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
     def text(self, *arguments, **options):
         return self.complete(*arguments, **options).choices[0].text
@@ -66,3 +72,18 @@ def join():
     yield start
     for worker in workers:
         worker.stop()
+
+
+@pytest.fixture
+def midway(monkeypatch):
+    """Takes something to do once, before the tenth step from now. A client that did it might lag behind the head."""
+    step, plan = LayeredRunner.step, []
+
+    async def interrupted(*arguments):
+        if plan:
+            plan.pop(0)()
+        return await step(*arguments)
+
+    monkeypatch.setattr(LayeredRunner, "step", interrupted)
+    yield lambda action: plan.extend([lambda: None] * 9 + [action])
+    assert not plan

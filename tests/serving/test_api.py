@@ -15,7 +15,7 @@ from PIL import Image
 import trainkit
 from tests.helpers import table_text, wait_for
 from tests.pretrained import greedy, oracle
-from trainkit.serving.replies import StopStrings
+from trainkit.serving.reply import StopStrings
 
 ASKED = [{"role": "user", "content": "the cat"}]
 
@@ -88,8 +88,10 @@ def test_a_stop_string_is_found_however_the_text_is_cut(pieces, strings):
         ({"model": "gpt-4"}, 404, "model_not_found", "tiny-llama"),
         ({"temperature": 3}, 400, None, "temperature"),
         ({"max_tokens": 10**6}, 400, None, "max_tokens"),
-        ({"logprobs": 0}, 400, "unsupported_parameter", "logprobs"),
-        ({"prompt": ["a"] * 9, "n": 2}, 400, None, "16 replies"),
+        ({"suffix": "."}, 400, "unsupported_parameter", "suffix"),
+        ({"extra_body": {"min_p": 0.1}}, 400, "unsupported_parameter", "min_p"),
+        ({"model": "tiny-ll"}, 404, "model_not_found", "tiny-llama"),
+        ({"prompt": ["a"] * 129, "n": 2}, 400, None, "256 replies"),
     ],
 )
 def test_refusals_have_openais_shape(pretrained, head, options, status, code, said):

@@ -23,27 +23,11 @@ from tests.helpers import COMMAND, announced, flip_byte, wait_for
 from tests.pretrained import greedy, oracle
 from tests.serving.conftest import TOKEN, Head
 from trainkit import InputError, TrainkitError
-from trainkit.serving import connection, stage
+from trainkit.serving import connection
 from trainkit.serving.placement import HEAD, DoesNotFit, Sizes, place
-from trainkit.serving.session import Session
 from trainkit.serving.worker import Worker
 
 LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
-
-
-@pytest.fixture
-def midway(monkeypatch):
-    """Takes something to do once, before the tenth token from now. A client that did it might lag behind the head."""
-    next_token, plan = Session.next_token, []
-
-    async def interrupted(*arguments):
-        if plan:
-            plan.pop(0)()
-        return await next_token(*arguments)
-
-    monkeypatch.setattr(Session, "next_token", interrupted)
-    yield lambda action: plan.extend([lambda: None] * 9 + [action])
-    assert not plan
 
 
 def streamed(served, **options):
@@ -114,17 +98,11 @@ def test_a_span_that_fits_nowhere_is_named_until_a_worker_comes(pretrained, head
         streamed(served)
 
 
-def test_a_cache_that_timed_out_is_replayed(pretrained, head, join, midway):
+def test_a_cache_that_is_lost_is_replayed(pretrained, head, join, midway):
     served = head(pretrained("llama"))
     expected, worker = served.text(**LONG), join(served, "a")
     served.wait_for("a")
-
-    def expire():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(stage, "CACHE_IDLE_TIMEOUT", 0)
-            worker._compute.submit(worker.stage.expire).result()
-
-    midway(expire)
+    midway(lambda: worker._compute.submit(worker.stage._caches.clear).result())
     assert streamed(served) == expected
 
 
@@ -209,7 +187,7 @@ def test_spans_do_not_depend_on_who_connected_first_and_a_stuck_worker_is_left_o
     served.wait_for("a", "b")
     assert served.spans() == {"a": [0, 2], "b": [2, 4]}
     monkeypatch.setattr(connection, "STUCK_TIMEOUT", 2.0)
-    monkeypatch.setattr(stuck.stage, "forward", lambda _, x, *__: (released.wait(60), x)[1])
+    monkeypatch.setattr(stuck.stage, "forward", lambda x, _: (released.wait(60), x)[1])
     assert (served.text(), served.spans()) == (expected, {"a": [0, 4]})
     released.set()
 

@@ -42,7 +42,9 @@ def model(
     cache_tokens: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, help="The KV cache size in tokens, shared by all running requests. Default: 8192."
+            metavar="N",
+            min=1,
+            help="The KV cache size in tokens, for running requests and cached prompts. Default: 8192.",
         ),
     ] = None,
     max_requests: Annotated[
@@ -53,6 +55,12 @@ def model(
         typer.Option(metavar="S", min=1, max=3600, help="Seconds without a reply after which a worker counts as lost."),
     ] = 10,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16, on all nodes.")] = "float32",
+    quantize: Annotated[
+        str | None, typer.Option(metavar="NAME", help="int8 or int4: hold the weights in less memory, on all nodes.")
+    ] = None,
+    batch: Annotated[
+        bool, typer.Option("--batch", help="Batch requests even where a reply's rounding then depends on the load.")
+    ] = False,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
@@ -78,7 +86,9 @@ def model(
     from trainkit.serving.served import Options
 
     limits = context, cache_tokens, max_requests, workers, timeout
-    options = Options(memory_of(declared, device), checkpoint, device, dtype, *limits, runs, trust_code)
+    options = Options(
+        memory_of(declared, device), checkpoint, device, dtype, *limits, runs, trust_code, quantize, batch
+    )
     name = os.environ.get("NODE_ID") or socket.gethostname()
     raise typer.Exit(128 + run_head(model, has_model, options, address, name, not no_browser))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
-from trainkit.data.conversations import Conversation, Skipped, checked_messages
+from trainkit.data.conversations import Conversation, Skipped, read_messages
 from trainkit.data.order import Indices
 from trainkit.data.prompting import Prompting
 from trainkit.data.template import PLAIN, ChatTemplate, Message
@@ -31,8 +31,9 @@ class ChatPrompter:
         self._tokenizer, self._start = tokenizer, prompting.start_token
         self._template = ChatTemplate(prompting.chat_template, prompting.special_tokens)
 
-    def text(self, messages: Any) -> str:
-        return self._template.render(checked_messages(messages, "The conversation"), for_reply=True)
+    def text(self, messages: Any, tools: Any = None, variables: Any = None, for_reply: bool = True) -> str:
+        """`variables` are further ones for the template, such as Qwen3's `enable_thinking`."""
+        return self._template.render(read_messages(messages, "The conversation"), for_reply, tools, variables)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, "The conversation") or [self._start]

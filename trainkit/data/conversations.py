@@ -96,6 +96,9 @@ class RecordReader:
         chosen = self._finish(prompt, sides[0])
         return chosen, _conversation(chosen.messages[: -len(sides[0])], sides[1], chosen.tools, self._place)
 
+    def messages(self, given: Any) -> list[Message]:
+        return self._listed("messages", given) if isinstance(given, list) else checked_messages(given, self._place)
+
     def _finish(self, prompt: list[Message], rest: list[Message]) -> Conversation:
         """With the record's system prompt and tools."""
         name, system = self._take(("system", "system_prompt"))
@@ -176,6 +179,11 @@ class RecordReader:
         return InputError(
             f"{self._place} should have the fields {wanted}. It has: {join_names(self._names, 12)}.{advice}"
         )
+
+
+def read_messages(messages: Any, place: str) -> list[Message]:
+    """Checked, and with their tool calls as chat templates expect them."""
+    return RecordReader({}, place).messages(messages)
 
 
 def _conversation(prompt: list[Message], rest: list[Message], tools: Any, place: str) -> Conversation:

@@ -44,12 +44,13 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"The chat template is not valid Jinja ({error}). Fix it, or give another.") from None
 
-    def render(self, messages: Sequence[Message], for_reply: bool, tools: Any = None) -> str:
+    def render(self, messages: Sequence[Message], for_reply: bool, tools: Any = None, variables: Any = None) -> str:
         """`for_reply` appends the generation prompt, which opens the assistant's next turn."""
         _steps.set(0)
         pieces, size = [], 0
         try:
-            for piece in self._template.generate(messages=messages, add_generation_prompt=for_reply, tools=tools):
+            given = {"messages": messages, "add_generation_prompt": for_reply, "tools": tools}
+            for piece in self._template.generate((variables or {}) | given):
                 pieces.append(piece)
                 _check_size(size := size + len(piece))
         except Exception as error:  # a template can fail in any way that an expression can

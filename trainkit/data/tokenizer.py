@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,16 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be only part of a character."""
+        spelt = self.backend.id_to_token(token) or ""
+        if "\ufffd" not in (text := self.decode([token])):
+            return (" " + text if spelt.startswith("▁") and not text.startswith(" ") else text).encode()
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelt):
+            return bytes.fromhex(byte[1])
+        spelling = byte_spelling()
+        return bytes(map(spelling.__getitem__, spelt)) if set(spelt) <= spelling.keys() else text.encode()
 
     def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that `ids` add to `prompt`, streamed. A character split over tokens is yielded once complete."""
@@ -154,12 +165,17 @@ def char_definition(characters: Iterable[str]) -> str:
     return _to_definition(backend)
 
 
-def byte_definition() -> str:
-    """A token's id is its byte. Byte-level files spell a printable byte as itself, and the others from U+0100 up."""
+@cache
+def byte_spelling() -> dict[str, int]:
+    """Byte-level files spell a printable byte as itself, and the others from U+0100 up."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     substitutes = iter(range(0x100, 0x200))
-    vocabulary = {chr(byte if byte in printable else next(substitutes)): byte for byte in range(256)}
-    return _to_definition(_byte_level(models.BPE(vocabulary, []), split_words=False))
+    return {chr(byte if byte in printable else next(substitutes)): byte for byte in range(256)}
+
+
+def byte_definition() -> str:
+    """A token's id is its byte."""
+    return _to_definition(_byte_level(models.BPE(byte_spelling(), []), split_words=False))
 
 
 def bpe_definition(texts: Iterable[str], vocab_size: int) -> str:

@@ -106,7 +106,9 @@ def load_parameters(
 ) -> None:
     """Load some parameters of a meta-device model. Tied parameters stay tied."""
     for name, tensor in tensors:
-        torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(tensor.to(device, dtype or tensor.dtype)))
+        is_float = tensor.is_floating_point()  # and not quantised
+        moved = tensor.to(device, dtype if dtype and is_float else tensor.dtype)
+        torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(moved, requires_grad=is_float))
 
 
 @contextmanager

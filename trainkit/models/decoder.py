@@ -84,7 +84,7 @@ class Trunk(nn.Module):
 
 
 class Decoder(Transformer):
-    BLOCKS = "model.layers"
+    BLOCKS, EMBEDDING = "model.layers", "model.embed_tokens"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Decoder(Transformer):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def embed_at(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.model.embed_tokens(tokens).to(self.model.norm.weight.dtype)
 
     def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:

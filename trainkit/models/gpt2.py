@@ -66,7 +66,7 @@ class Trunk(nn.Module):
 
 
 class GPT2(Transformer):
-    BLOCKS = "transformer.h"
+    BLOCKS, EMBEDDING = "transformer.h", "transformer.wte"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class GPT2(Transformer):
         for table in (self.transformer.wte, self.transformer.wpe, self.lm_head):
             nn.init.normal_(table.weight, std=0.02)
 
-    def embed_at(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         dtype = self.transformer.ln_f.weight.dtype
         x = self.transformer.wte(tokens).to(dtype) + self.transformer.wpe(positions).to(dtype)
         return F.dropout(x, self.dropout, self.training)

@@ -1,5 +1,6 @@
 """Inference-only optimisations, applied to a built model. Generating a token is bound by memory bandwidth."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.devices import cpu_features
-from trainkit.models import decoder, kernels
-from trainkit.models.kv_cache import KVCache
+from trainkit.models import decoder
+from trainkit.models.kv_cache import Chunks, KVCache
 from trainkit.models.linear import Projection
-from trainkit.models.rotary import rotate
+from trainkit.models.packed import attend_cached
+from trainkit.models.quantize import QuantizedLinear
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -22,6 +24,7 @@ _HAS_FP16_KERNEL = (
 )
 # On CPUs that are not Intel's, MKL runs a matmul with one input row on a single core.
 _SHARDING_IS_FASTER = "AMD" in str(cpu_features().get("cpu_name"))
+_GRAIN = 32768  # elements, from which torch runs an elementwise operation on several threads
 
 
 def optimize_for_inference(module: nn.Module) -> nn.Module:
@@ -30,77 +33,102 @@ def optimize_for_inference(module: nn.Module) -> nn.Module:
         return InferenceBlock(module)
     if isinstance(module, nn.Linear | Projection):
         weight = module.weight.T if isinstance(module, Projection) else module.weight
-        return _fast_linear(weight.detach(), module.bias)
+        return fast_linear(weight.detach(), module.bias)
     for name, child in module.named_children():
         setattr(module, name, optimize_for_inference(child))
     return module
 
 
+def is_batch_invariant(module: nn.Module) -> bool:
+    """Whether each row's result has the same bits whatever the other rows are, given `padding_rows`."""
+    return bool(getattr(module, "is_batch_invariant", False))
+
+
 class InferenceBlock(nn.Module):
-    """`decoder.Block` with the fewest torch calls: for one token, each call costs as much as reading 100 KB."""
+    """`decoder.Block` with the fewest torch calls: for one token, each call costs as much as reading 100 KB.
+
+    It uses only operations whose vectorised loop and scalar remainder round alike, which rules out `addcmul`.
+    """
 
     def __init__(self, block: decoder.Block) -> None:
         super().__init__()
         attention, mlp = block.self_attn, block.mlp
         self._layer, self._size = attention.layer, attention.head_size
         self._heads = [one.out_features // self._size for one in (attention.q_proj, attention.k_proj)]
-        self._qkv, self._o = (
+        linears = [
             _fused_linear(attention.q_proj, attention.k_proj, attention.v_proj),
             _fused_linear(attention.o_proj),
-        )
-        self._gate_up, self._down = _fused_linear(mlp.gate_proj, mlp.up_proj), _fused_linear(mlp.down_proj)
-        self._before_attention, self._before_mlp = (
-            _fast_rms_norm(block.input_layernorm),
-            _fast_rms_norm(block.post_attention_layernorm),
-        )
-        self._qk_norm_weights, self._eps = None, block.input_layernorm.eps
+            _fused_linear(mlp.gate_proj, mlp.up_proj),
+            _fused_linear(mlp.down_proj),
+        ]
+        self.is_batch_invariant = all(map(is_batch_invariant, linears))
+        self.needs_padding = any(isinstance(one, Fp16Linear) for one in linears)
+        self._qkv, self._o, self._gate_up, self._down = (one.forward for one in linears)  # skips `Module.__call__`
+        self._before_attention = _fast_rms_norm(block.input_layernorm.weight, eps := block.input_layernorm.eps)
+        self._before_mlp, self._qk_norm = _fast_rms_norm(block.post_attention_layernorm.weight, eps), None
         if isinstance(attention.q_norm, decoder.RMSNorm) and isinstance(attention.k_norm, decoder.RMSNorm):
-            norm_weights = zip((attention.q_norm.weight, attention.k_norm.weight), self._heads, strict=True)
-            self._qk_norm_weights = torch.cat([weight.detach().expand(count, -1) for weight, count in norm_weights])
+            weights = zip((attention.q_norm.weight, attention.k_norm.weight), self._heads, strict=True)
+            self._qk_norm = _fast_rms_norm(torch.cat([weight.expand(count, -1) for weight, count in weights]), eps)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache) -> Tensor:
-        (batch, time, _), (queries, keys), size = x.shape, self._heads, self._size
-        qk, v = (
-            self._qkv(self._before_attention(x)).view(batch, time, -1, size).split_with_sizes([queries + keys, keys], 2)
-        )
-        if self._qk_norm_weights is not None:
-            qk = F.rms_norm(qk, [size], eps=self._eps) * self._qk_norm_weights
-        q, k = rotate(qk, cos, sin).transpose(1, 2).split_with_sizes([queries, keys], 1)
-        k, v = cache.extend(self._layer, k, v.transpose(1, 2))
-        if time == 1:  # no mask is needed, so query heads that share a KV head can be passed as its positions
-            attended = F.scaled_dot_product_attention(q.view(batch, keys, -1, size), k, v)
-        else:
-            attended = kernels.attention(q, k, v, 0.0).transpose(1, 2)
-        x = self._o(attended.reshape(batch, time, -1)).add_(x)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | Chunks) -> Tensor:
+        (batch, time, _), (queries, keys) = x.shape, self._heads
+        qkv = self._qkv(self._before_attention(x)).view(batch, time, -1, self._size)
+        qk = qkv.narrow(2, 0, queries + keys)
+        if self._qk_norm:
+            qk.copy_(self._qk_norm(qk))
+        turned = qk.roll(self._size // 2, -1).mul_(sin)
+        qk.mul_(cos).add_(turned)
+        q, kv = qkv.split_with_sizes([queries, 2 * keys], 2)
+        x = self._o(attend_cached(self._layer, q, kv, cache).reshape(batch, time, -1)).add_(x)
         gate, up = self._gate_up(self._before_mlp(x)).chunk(2, -1)
-        return self._down(F.silu(gate).mul_(up)).add_(x)
+        return self._down(_silu_(gate) * up).add_(x)
 
 
-def _fast_rms_norm(norm: decoder.RMSNorm) -> Layer:
-    weight, eps, width = norm.weight.detach(), norm.eps, len(norm.weight)
-    zeros, is_cpu_float32 = torch.zeros_like(weight), weight.is_cpu and weight.dtype == torch.float32
+def _silu_(x: Tensor) -> Tensor:
+    """In pieces that torch does not split over threads: it would cut a row anywhere, and round its end differently."""
+    is_small = not x.is_cpu or x.numel() < _GRAIN
+    for rows in [x] if is_small else x.split(max(1, (_GRAIN - 1) // x.shape[-1]), dim=1):
+        F.silu(rows, inplace=True)
+    return x
+
+
+def _fast_rms_norm(weight: Tensor, eps: float) -> Layer:
+    weight, width = weight.detach(), weight.shape[-1]
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return lambda x: F.rms_norm(x, [width], eps=eps) * weight
+    scaled, floor = weight * width**0.5, torch.tensor(eps * width)
 
     def normed(x: Tensor) -> Tensor:
-        if is_cpu_float32 and x.numel() == width:
-            return torch.addcmul(
-                zeros, x, weight, value=(torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
-            )
-        return kernels.rms_norm(x, weight, eps)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return (x * scaled).mul_(length.mul_(length).add_(floor).rsqrt_())
 
     return normed
 
 
-def _fused_linear(*layers: nn.Linear) -> Layer:
-    """One matmul for several projections of one input. Returns the bare `forward`, to skip `Module.__call__`."""
+def _fused_linear(*layers: nn.Linear) -> nn.Module:
+    """One matmul for several projections of one input."""
     biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
-    return _fast_linear(
-        torch.cat([layer.weight.detach() for layer in layers]), torch.cat(biases) if biases else None
-    ).forward
+    return fast_linear(torch.cat([layer.weight.detach() for layer in layers]), torch.cat(biases) if biases else None)
 
 
-def _fast_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+def fast_linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     bias = bias if bias is None else bias.detach()
+    if not weight.is_floating_point():
+        return QuantizedLinear(weight, bias)
     return Fp16Linear(weight, bias) if _fits_in_fp16(weight) else ShardedLinear(weight, bias)
+
+
+@functools.cache
+def padding_rows(rows: int) -> int:
+    """How many rows to add so that `Fp16Linear` rounds each as it does in any other batch.
+
+    With AVX2 its kernels for a remainder of one or two rows add in another order. So this tries it on a small matrix.
+    """
+    draws = torch.Generator().manual_seed(0)
+    layer = Fp16Linear(torch.randn(32, 64, generator=draws).half().float(), None)
+    x = torch.randn(4 * (rows // 4 + 8), 64, generator=draws)
+    expected = torch.cat([layer(part) for part in x.split(4)])
+    return next((more for more in range(24) if torch.equal(layer(x[: rows + more]), expected[: rows + more])), 0)
 
 
 def _fits_in_fp16(weight: Tensor) -> bool:
@@ -116,13 +144,13 @@ def _fits_in_fp16(weight: Tensor) -> bool:
 class Fp16Linear(nn.Module):
     """Keeps weights that were stored in 16 bits as float16, so they are read in half the time."""
 
+    is_batch_invariant = needs_padding = True
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
-        self._multiply = getattr(
-            multiply, "_op", multiply
-        )  # skips a Python wrapper that scans the arguments on each call
+        self._multiply = getattr(multiply, "_op", multiply)  # skips a Python wrapper that scans the arguments
 
     def forward(self, x: Tensor) -> Tensor:
         return self._multiply(x, self._packed)

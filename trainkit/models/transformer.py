@@ -1,11 +1,17 @@
 """What the language models share: a forward pass in three parts, which can also run on different machines."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainkit.models.head_loss import head_losses
-from trainkit.models.kv_cache import KVCache
+from trainkit.models.kv_cache import Chunks, KVCache
 from trainkit.models.packed import Context, Packed
+
+# cuDNN's attention makes a new plan for every length of the keys, and so for every generated token.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Transformer(nn.Module):
@@ -13,6 +19,7 @@ class Transformer(nn.Module):
 
     takes_cache = True
     BLOCKS: str  # the name of the list of blocks
+    EMBEDDING: str  # and of the token embedding
     lm_head: nn.Linear
 
     @property
@@ -24,32 +31,28 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Logits (B, T, vocabulary) for tokens (B, T). With a KV cache, only the last position's.
 
-        For packed tokens (1, T), the logits at the indices `at`; or, given their `targets`, the loss at each.
+        For packed tokens or chunks (1, T), the logits at the indices `at`; or, given their `targets`, the loss at each.
         """
-        if not isinstance(cache, Packed):
-            x = self.run_blocks(self.embed(tokens, cache.length if cache else 0), range(len(self.blocks)), cache)
-            return self.logits(x[:, -1:] if cache else x)
-        x = self._run_blocks(self.embed_at(tokens, cache.positions), range(len(self.blocks)), cache.positions, cache)
-        for own, length in zip(cache.caches, cache.lengths, strict=False):
-            own.length += length
-        x = x[0, at]
-        return self.logits(x) if targets is None else head_losses(self.final_norm(x), self.lm_head.weight, targets)
-
-    def embed(self, tokens: Tensor, start: int) -> Tensor:
-        return self.embed_at(tokens, torch.arange(start, start + tokens.shape[1], device=tokens.device))
-
-    def run_blocks(self, x: Tensor, span: range, cache: KVCache | None) -> Tensor:
-        """Pass (B, T, W) through some of the blocks, at the positions after those in the cache."""
+        layers = range(len(self.blocks))
+        if isinstance(cache, Packed | Chunks):
+            x = self.run_blocks(self.embed(tokens, cache.positions), layers, cache.positions, cache)[0, at]
+            return self.logits(x) if targets is None else head_losses(self.final_norm(x), self.lm_head.weight, targets)
         start = cache.length if cache else 0
-        x = self._run_blocks(x, span, torch.arange(start, start + x.shape[1], device=x.device), cache)
+        positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
+        x = self.run_blocks(self.embed(tokens, positions), layers, positions, cache)
         if cache:
-            cache.length = start + x.shape[1]
-        return x
+            cache.length += tokens.shape[1]
+        return self.logits(x[:, -1:] if cache else x)
 
-    def _run_blocks(self, x: Tensor, span: range, positions: Tensor, context: Context) -> Tensor:
+    def run_blocks(self, x: Tensor, span: range, positions: Tensor, context: Context) -> Tensor:
+        """Pass (B, T, W) through some of the blocks."""
         shared, blocks = [part.to(x.dtype) for part in self.position_inputs(positions)], list(self.blocks)
-        for layer in span:
-            x = blocks[layer](x, *shared, context)
+        is_decoding = x.is_cuda and isinstance(context, KVCache | Chunks)
+        with sdpa_kernel(_WITHOUT_CUDNN) if is_decoding else nullcontext():
+            for layer in span:
+                x = blocks[layer](x, *shared, context)
+        if isinstance(context, Chunks):
+            context.advance()
         return x
 
     def logits(self, x: Tensor) -> Tensor:
@@ -59,7 +62,7 @@ class Transformer(nn.Module):
         """The positional arguments that every block takes, such as RoPE's cos and sin."""
         return ()
 
-    def embed_at(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """In the dtype of the norms, since a frozen embedding may be kept in 16 bits."""
         raise NotImplementedError
 

@@ -16,9 +16,10 @@ from trainkit.data.numbers import unambiguous
 from trainkit.data.table import column_key
 from trainkit.serving import messages, testmodel, transcriptions
 from trainkit.serving.cluster import Cluster
-from trainkit.serving.completions import CompletionService, add_completions, error_body
+from trainkit.serving.completions import CompletionService, add_completions
 from trainkit.serving.connection import Handshake, WorkerConnection
 from trainkit.serving.predict import add_predict
+from trainkit.serving.responses import error_body
 from trainkit.serving.schemas import RequestError
 from trainkit.serving.served import LayeredModel, Options, Served, TextGenerator
 from trainkit.serving.testmodel import Shards, add_node_routes

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 
@@ -21,7 +21,7 @@ from trainkit.base.errors import TrainkitError, explain
 from trainkit.serving.connection import WorkerConnection, WorkerLost
 from trainkit.serving.placement import HEAD, DoesNotFit, describe_span, place
 from trainkit.serving.served import LayeredModel
-from trainkit.serving.stage import Stage
+from trainkit.serving.stage import Stage, names_in
 from trainkit.serving.weight_source import WeightSource
 
 T = TypeVar("T")
@@ -47,17 +47,17 @@ class Cluster:
     def __init__(self, model: LayeredModel | None, memory: int, min_workers: int = 0) -> None:
         self.model, self.memory, self.connections = model, memory, dict[str, WorkerConnection]()
         self.problem = ""  # why there is no route
-        self.running = 0  # requests
+        self.running = 0  # sequences
         self._events = deque[dict[str, Any]](maxlen=MAX_EVENTS)
         self._route: Route | None = None
         self._min_workers, self._failed_at = min_workers, dict[str, float]()
-        self._thread = ThreadPoolExecutor(1, "trainkit-compute")  # first come, first served: requests take turns
+        self._thread = ThreadPoolExecutor(1, "trainkit-compute")
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._rebalancer: asyncio.Task[None] | None = None
         if model:
             self._weight_source = WeightSource(model.spec, model.weights, model.identity)
             self.stage = Stage(model.spec, model.device)
-            self._thread.submit(self.stage.load_embedding_and_output, model.weights.__getitem__).result()
+            self._thread.submit(self.stage.load_embedding_and_output, model.weights).result()
             if spans := self._plan({}):
                 self._thread.submit(self._load_head_layers, spans[HEAD]).result()
                 self._route = Route(((None, spans[HEAD]),))
@@ -76,8 +76,13 @@ class Cluster:
             raise DoesNotFit(self.problem)
         return self._route
 
-    def drop(self, request: str) -> None:
-        self._thread.submit(self.stage.drop, request)
+    def tell(self, route: Route, what: Literal["copy", "drop"], *arguments: Any) -> None:
+        """Call that method of each node's `Stage`, after all earlier calls, without waiting for it."""
+        for worker, _ in route.hops:
+            if worker:
+                worker.notify(what, arguments=arguments)
+            else:
+                self._thread.submit(getattr(self.stage, what), *arguments)
 
     def is_current(self, route: Route) -> bool:
         return route is self._route
@@ -215,5 +220,11 @@ class Cluster:
 
     def _load_head_layers(self, span: range) -> None:
         assert self.model
+        spec, weights, skeleton = self.model.spec, self.model.weights, self.model.spec.skeleton()
         for layer in self.stage.keep_only(span):
-            self.stage.load_layer(layer, self.model.weights.__getitem__)
+            names = names_in(skeleton, layer)
+            self.stage.load_layer(layer, ((name, spec.layer_tensor(skeleton, weights, name)) for name in names))
+        if not self.stage.batches:
+            say(
+                "note   Requests take turns, since batching would change this model's rounding here. --batch is faster."
+            )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainkit.base.errors import TrainkitError
 
-VERSION = 2
+VERSION = 3
 PATH = "/api/join"
 TOKEN = "SECRET_TOKEN"  # the environment variable
 REFUSED = 4000  # the WebSocket close code for a worker that should not reconnect
@@ -45,7 +45,7 @@ def unpack(message: bytes | str | None) -> tuple[Header, bytes]:
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    return _safetensors_header(tensor.shape, tensor.dtype) + tensor.flatten().view(torch.uint8).numpy().tobytes()
+    return _safetensors_header(tensor.shape, tensor.dtype) + tensor.cpu().flatten().view(torch.uint8).numpy().tobytes()
 
 
 @functools.lru_cache(256)

@@ -25,13 +25,14 @@ from trainkit.experiment.pretrained import network_of, open_model, stored_in
 from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
+from trainkit.models import quantize
 from trainkit.models.families import family_of
 from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.lock import is_locked, locked
 from trainkit.serving.placement import Sizes
-from trainkit.serving.stage import ModelSpec, names_in
+from trainkit.serving.stage import ModelSpec
 from trainkit.tasks.supervised import Predictor
 from trainkit.tasks.transcribe import Transcriber
 
@@ -52,6 +53,8 @@ class Options:
     timeout: float = 10.0  # seconds of a worker's silence
     runs: Path | None = None
     trust_code: bool = False
+    quantize: str | None = None
+    batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ Served = TextGenerator | Predictor | Transcriber
 def opened(name: str | None, options: Options) -> Iterator[Served]:
     if options.dtype not in DTYPES:
         raise InputError(f"--dtype should be one of {', '.join(DTYPES)}, not {options.dtype}.")
+    if options.quantize not in (None, *quantize.KINDS):
+        raise InputError(f"--quantize should be {' or '.join(quantize.KINDS)}, not {options.quantize}.")
     run, place = open_if_run(name, options.runs, options.trust_code, "serve model"), name or ""
     if run and family_of(load_config(run.config)).splits_into_layers:
         with ExitStack() as stack:
@@ -102,9 +107,10 @@ def opened(name: str | None, options: Options) -> Iterator[Served]:
 
 
 def _unsplit(place: PathLike, options: Options) -> Served:
-    if options.workers or options.dtype != "float32":
+    if options.workers or options.dtype != "float32" or options.quantize or options.batch:
         raise InputError(
-            "--workers and --dtype are for the built-in transformers. This model runs on one node, in float32."
+            "--workers, --dtype, --quantize and --batch are for the built-in transformers. "
+            "This model runs on one node, in float32."
         )
     loaded = load(place, options.checkpoint, device=options.device, trust_code=options.trust_code)
     check_applies("serve model", loaded.config.task_kind, loaded.name)
@@ -153,19 +159,25 @@ def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpo
 def _layered(name: str, stored: StoredModel, options: Options) -> TextGenerator:
     config, context = stored.config, _context(name, stored.config, options)
     cache_tokens = _cache_tokens(context, options)
-    spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens)
+    spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens, options.quantize, options.batch)
     skeleton, size = spec.skeleton(), getattr(torch, options.dtype).itemsize
-    layer = sum(skeleton.get_parameter(one).numel() for one in names_in(skeleton, 0))
-    ends = sum(one.numel() for one in skeleton.parameters()) - config.layers * layer
+    layer = sum(_bytes(one, size, options.quantize) for one in skeleton.blocks[0].parameters())
+    outside = [one for name, one in skeleton.named_parameters() if not name.startswith(skeleton.BLOCKS)]
+    ends = sum(_bytes(one, size, options.quantize and "int8") for one in outside)
     cache = 2 * (config.kv_heads or config.heads) * config.head_width * cache_tokens
-    sizes = Sizes(config.layers, layer * size, cache * size, ends * size)
+    sizes = Sizes(config.layers, layer, cache * size, ends)
     if sizes.ends > options.memory:
         raise InputError(
             f"The head holds the embedding and the output layer, {units.size(sizes.ends)}, and its memory is "
-            f"{units.size(options.memory)}. Raise --memory, or use --dtype bfloat16."
+            f"{units.size(options.memory)}. Raise --memory, or use --quantize int8."
         )
     network = LayeredModel(spec, stored.weights, sizes, pick_device(options.device), secrets.token_hex(8))
     slides = config.positions is None
     return TextGenerator(
         name, stored.tokenizer, stored.prompting, min(context, cache_tokens), slides, cache_tokens, network
     )
+
+
+def _bytes(tensor: torch.Tensor, value_bytes: int, kind: str | None) -> int:
+    quantized = kind and tensor.ndim == 2 and quantize.quantized_bytes(len(tensor), tensor.shape[1], kind)
+    return quantized or tensor.numel() * value_bytes

@@ -1,35 +1,41 @@
-"""One node's part of a model: some of its layers, and their KV cache for each request. No network code.
+"""One node's part of a model: some of its layers, and their KV cache for each sequence. No network code.
 
-One thread at a time may use it. Its results are on the CPU, so that no other thread touches the device.
+One thread at a time may use it.
 """
 
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from trainkit.base.devices import to_device
 from trainkit.base.errors import TrainkitError
 from trainkit.base.process import release_memory
 from trainkit.config.load import load_config
 from trainkit.hub.weights import load_parameters
 from trainkit.models.families import meta_model
-from trainkit.models.inference import optimize_for_inference
-from trainkit.models.kv_cache import KVCache
+from trainkit.models.inference import fast_linear, is_batch_invariant, optimize_for_inference, padding_rows
+from trainkit.models.kv_cache import Chunk, Chunks, KVCache
+from trainkit.models.linear import Projection
+from trainkit.models.quantize import QuantizedEmbedding, QuantizedLinear, quantize
 from trainkit.models.transformer import Transformer
 from trainkit.serving.placement import describe_span
-
-CACHE_IDLE_TIMEOUT = (
-    300.0  # seconds unused, after which a request's KV cache is dropped. If the request continues, it is replayed.
-)
-
-Read = Callable[[str], Tensor]  # a tensor, by its name
 
 
 class CacheEvicted(TrainkitError):
     pass
+
+
+class Feed(NamedTuple):
+    """Some of a sequence's tokens, in a step. A `start` of 0 begins its KV cache."""
+
+    sequence: str
+    start: int
+    length: int
+    capacity: int
 
 
 @dataclass(frozen=True)
@@ -39,26 +45,36 @@ class ModelSpec:
     network: dict[str, Any]  # the keys under `model`
     shapes: dict[str, Any]
     dtype: str
-    cache_tokens: int  # for all requests together
+    cache_tokens: int  # for all sequences together
+    quantize: str | None = None
+    batch: bool = False  # whether to batch even where that changes the rounding
 
     def skeleton(self) -> Transformer:
         model = meta_model(load_config({"model": self.network}).model, self.shapes).eval()
         assert isinstance(model, Transformer)
         return model
 
+    def layer_tensor(self, skeleton: Transformer, weights: Mapping[str, Tensor], name: str) -> Tensor:
+        """One of a block's tensors, as a node gets it."""
+        if (tensor := weights[name]).ndim != 2 or not self.quantize:
+            return tensor
+        is_transposed = isinstance(skeleton.get_submodule(name.rpartition(".")[0]), Projection)
+        return quantize(tensor.T, self.quantize).T.contiguous() if is_transposed else quantize(tensor, self.quantize)
+
 
 class Stage:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.spec, self.device, self.dtype = spec, device, getattr(torch, spec.dtype)
         self.model, self.span = spec.skeleton(), range(0)
+        self.batches = self._pads = False
         self._loaded_layers: set[int] = set()
-        self._caches: dict[str, tuple[KVCache, float]] = {}  # by request, with the time of its last use
+        self._caches: dict[str, KVCache] = {}
         for name, buffer in self.model.named_buffers():
             torch.utils.swap_tensors(self.model.get_buffer(name), buffer.to(device, copy=True))
 
     @property
     def cached_tokens(self) -> int:
-        return sum(cache.capacity for cache, _ in list(self._caches.values()))
+        return sum(cache.capacity for cache in list(self._caches.values()))
 
     def keep_only(self, span: range) -> list[int]:
         """Drop the other layers and all KV caches. Returns the layers of `span` that still need loading."""
@@ -66,58 +82,99 @@ class Stage:
         for layer in self._loaded_layers - set(span):
             self.model.blocks[layer] = skeletons[layer]
         self._loaded_layers &= set(span)
+        self._choose_batching()
         release_memory()
         return [layer for layer in span if layer not in self._loaded_layers]
 
-    def load_layer(self, layer: int, read: Read) -> None:
-        self._load(names_in(self.model, layer), read)
+    def load_layer(self, layer: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        load_parameters(self.model, tensors, self.device, self.dtype)
         self.model.blocks[layer] = optimize_for_inference(self.model.blocks[layer])
         self._loaded_layers.add(layer)
+        self._choose_batching()
         release_memory()
 
-    def load_embedding_and_output(self, read: Read) -> None:
-        self._load((name for name, _ in self.model.named_parameters() if not name.startswith(self.model.BLOCKS)), read)
-        self.model.set_submodule("lm_head", optimize_for_inference(self.model.lm_head))
+    def load_embedding_and_output(self, weights: Mapping[str, Tensor]) -> None:
+        """The embedding stays as it was stored. Quantised, both take 8 bits: 4 would cost too much accuracy."""
+        model, embedding = self.model, f"{self.model.EMBEDDING}.weight"
+        names = [name for name, _ in model.named_parameters() if not name.startswith(model.BLOCKS)]
+        small = [name for name in names if name not in (embedding, "lm_head.weight")]
+        load_parameters(model, ((name, weights[name]) for name in small), self.device, self.dtype)
+
+        def read(name: str) -> Tensor:
+            return (quantize(weights[name], "int8") if self.spec.quantize else weights[name]).to(self.device)
+
+        table, is_tied = read(embedding), "lm_head.weight" not in names
+        output = table if is_tied else read("lm_head.weight")
+        head = fast_linear(output.to(self.dtype) if output.is_floating_point() else output, None)
+        if isinstance(head, QuantizedLinear):
+            model.set_submodule(model.EMBEDDING, QuantizedEmbedding(head if is_tied else QuantizedLinear(table, None)))
+        else:
+            load_parameters(model, [(embedding, table)], self.device, self.dtype if table.itemsize > 2 else None)
+        model.set_submodule("lm_head", head)
+        del table, output
         release_memory()
 
     @torch.inference_mode()
-    def embed(self, chunks: list[list[int]], start: int) -> Tensor:
-        tokens = torch.tensor([[token for chunk in chunks for token in chunk]], device=self.device)
-        return self.model.embed(tokens, start).to(self.dtype).cpu()
+    def embed(self, tokens: list[int], feeds: Sequence[Feed]) -> Tensor:
+        positions = [position for feed in feeds for position in range(feed.start, feed.start + feed.length)]
+        given = to_device(torch.tensor([tokens, positions]), self.device)
+        return self.model.embed(given[:1], given[1]).to(self.dtype)
 
     @torch.inference_mode()
-    def logits(self, x: Tensor) -> Tensor:
-        return self.model.logits(x[:, -1:].to(self.device))[:, 0].cpu()
-
-    @torch.inference_mode()
-    def forward(self, request: str, x: Tensor, start: int, lengths: list[int], capacity: int) -> Tensor:
-        """Pass (1, time, width) through this node's layers, in chunks of `lengths`. `start` 0 begins a KV cache."""
+    def forward(self, x: Tensor, feeds: Sequence[Feed]) -> Tensor:
+        """Pass (1, tokens, width) through this node's layers."""
         if missing := [layer for layer in self.span if layer not in self._loaded_layers]:
             raise TrainkitError(
                 f"This node is assigned {describe_span(self.span)}, but has not loaded layer {missing[0]}."
             )
-        if start == 0:
-            self.drop(request)
-            self.expire()
-            if self.cached_tokens + capacity > self.spec.cache_tokens:
-                raise CacheEvicted(f"This node's KV cache of {self.spec.cache_tokens:,} tokens is full.")
-        cache = KVCache(capacity) if start == 0 else self._caches.get(request, (None,))[0]
-        if cache is None or cache.length != start:
-            raise CacheEvicted("This node no longer has the request's KV cache.")
-        self._caches[request] = cache, time.monotonic()
-        chunks = x.to(self.device, copy=True).split(lengths, dim=1)
-        return torch.cat([self.model.run_blocks(chunk, self.span, cache) for chunk in chunks], dim=1).cpu()
+        x, chunks = x.to(self.device), self._chunks(feeds)
+        if self.batches:
+            return self._run(x, chunks)
+        parts = x.split([chunk.length for chunk in chunks], dim=1)
+        return torch.cat([self._run(part.clone(), [chunk]) for part, chunk in zip(parts, chunks, strict=True)], dim=1)
 
-    def drop(self, request: str) -> None:
-        self._caches.pop(request, None)
+    @torch.inference_mode()
+    def logits(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """For each (tokens, width), its (tokens, vocabulary)."""
+        if not (self.spec.batch or is_batch_invariant(self.model.lm_head)):
+            return [self.model.logits(part[None].to(self.device, copy=True))[0] for part in parts]
+        x = torch.cat(list(parts)).to(self.device)
+        padding = padding_rows(len(x)) if hasattr(self.model.lm_head, "needs_padding") else 0
+        return torch.split(self.model.logits(F.pad(x, (0, 0, 0, padding)))[: len(x)], list(map(len, parts)))
 
-    def expire(self) -> None:
-        self._caches = {
-            name: kept for name, kept in self._caches.items() if time.monotonic() - kept[1] < CACHE_IDLE_TIMEOUT
-        }
+    @torch.inference_mode()
+    def copy(self, source: str, sequence: str, length: int, capacity: int, move: bool) -> None:
+        """Begin a sequence's KV cache with the first `length` positions of another's, or shrink its own."""
+        cache = self._caches.pop(source, None) if move else self._caches.get(source)
+        if cache and cache.length >= length:
+            self._caches[sequence] = cache.prefix(length, capacity, move)
 
-    def _load(self, names: Iterable[str], read: Read) -> None:
-        load_parameters(self.model, ((name, read(name)) for name in list(names)), self.device, self.dtype)
+    def drop(self, sequence: str) -> None:
+        self._caches.pop(sequence, None)
+
+    def _choose_batching(self) -> None:
+        blocks = [self.model.blocks[layer] for layer in self._loaded_layers]
+        self.batches = self.spec.batch or all(map(is_batch_invariant, blocks))
+        self._pads = any(getattr(block, "needs_padding", False) for block in blocks)
+
+    def _chunks(self, feeds: Sequence[Feed]) -> list[Chunk]:
+        """A feed may be given again after a failure, so a cache may be ahead of it."""
+        ends: dict[str, int] = {}
+        for name, start, length, capacity in feeds:
+            if start == 0:
+                self.drop(name)
+                if self.cached_tokens + capacity > self.spec.cache_tokens:
+                    raise CacheEvicted(f"This node's KV cache of {self.spec.cache_tokens:,} tokens is full.")
+                self._caches[name] = KVCache(capacity)
+            if name not in self._caches or start > ends.get(name, self._caches[name].length):
+                raise CacheEvicted("This node no longer has the request's KV cache.")
+            ends[name] = start + length
+        return [Chunk(self._caches[name], start, length) for name, start, length, _ in feeds]
+
+    def _run(self, x: Tensor, chunks: list[Chunk]) -> Tensor:
+        rows = x.shape[1]
+        context = Chunks(chunks, self.device, padding := padding_rows(rows) if self._pads else 0)
+        return self.model.run_blocks(F.pad(x, (0, 0, 0, padding)), self.span, context.positions, context)[:, :rows]
 
 
 def names_in(skeleton: Transformer, layer: int) -> list[str]:

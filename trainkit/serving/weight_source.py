@@ -38,7 +38,7 @@ class WeightSource:
         return {name: self._hashes[name] for name in names}
 
     def _content(self, name: str) -> bytes:
-        return to_bytes(self._weights[name])
+        return to_bytes(self._spec.layer_tensor(self._skeleton, self._weights, name))
 
     async def _send(self, worker: WorkerConnection, name: str) -> None:
         content, sha256 = await asyncio.to_thread(self._content, name), self._hashes[name]

@@ -23,7 +23,7 @@ from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.serving import messages
 from trainkit.serving.messages import Header, pack, unpack
 from trainkit.serving.placement import describe_span
-from trainkit.serving.stage import CacheEvicted, ModelSpec, Stage
+from trainkit.serving.stage import CacheEvicted, Feed, ModelSpec, Stage
 from trainkit.serving.weight_cache import WeightCache
 from trainkit.web.address import is_loopback
 from trainkit.web.server import MAX_MESSAGE
@@ -121,7 +121,6 @@ class Worker:
                 connection.send(
                     pack({"id": header.get("id"), "pinged_at": header["at"], "busy_for": busy_for, **self._report()})
                 )
-                self._compute.submit(self._expire)
             else:
                 self._compute.submit(self._answer, header, payload, connection.send)
 
@@ -137,10 +136,6 @@ class Worker:
             "resident": psutil.Process().memory_info().rss,
             "cached_tokens": self.stage.cached_tokens if self.stage else 0,
         }
-
-    def _expire(self) -> None:
-        if self.stage:
-            self.stage.expire()
 
     def _answer(self, header: Header, payload: bytes, send: Callable[[bytes], None]) -> None:
         self._busy_since = time.monotonic()
@@ -164,19 +159,19 @@ class Worker:
         if (stage := self.stage) is None:
             raise CacheEvicted("This worker holds no layers.")
         if header["do"] == "forward":
-            x = stage.forward(
-                header["request"], messages.to_tensor(payload), header["start"], header["lengths"], header["capacity"]
-            )
+            x = stage.forward(messages.to_tensor(payload), [Feed(*one) for one in header["feeds"]])
             return {}, messages.to_bytes(x)
         if header["do"] == "load":
             hashes = header["hashes"]
             if not (lacks := [name for name in hashes if not self._weight_cache.has(hashes[name])]):
-                stage.load_layer(header["layer"], lambda name: self._weight_cache.read(hashes[name]))
+                stage.load_layer(header["layer"], ((name, self._weight_cache.read(hashes[name])) for name in hashes))
             elif header.get("is_last_try"):
                 raise TrainkitError(f"{lacks[0]} was sent, but is missing from this worker's disk cache.")
             return {"lacks": lacks}, b""
         if header["do"] == "chunk":
             self._weight_cache.add(header["sha256"], header["start"], header["size"], payload)
         elif header["do"] == "drop":
-            stage.drop(header["request"])
+            stage.drop(*header["arguments"])
+        elif header["do"] == "copy":
+            stage.copy(*header["arguments"])
         return {}, b""

@@ -19,7 +19,8 @@ from trainkit.data.language import ChatData
 from trainkit.data.prompting import SCHEMA
 from trainkit.data.sources import Sources
 from trainkit.models.families import family_of
-from trainkit.models.generate import Sampling, generate, greedy_replies
+from trainkit.models.generate import generate, greedy_replies
+from trainkit.models.sampling import Sampling
 from trainkit.models.transformer import Transformer
 from trainkit.runs import predictions
 from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind

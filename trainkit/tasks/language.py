@@ -18,9 +18,10 @@ from trainkit.data.language import ChatData, TextData
 from trainkit.data.prompting import Prompting
 from trainkit.data.tokenizer import Tokenizer
 from trainkit.models.families import family_of
-from trainkit.models.generate import Sampling, generate
+from trainkit.models.generate import generate
 from trainkit.models.inference import optimize_for_inference
 from trainkit.models.lora import merge_adapters
+from trainkit.models.sampling import Sampling
 from trainkit.tasks.kind import PreparedTask, Sharding
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec

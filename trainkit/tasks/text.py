@@ -17,7 +17,8 @@ from trainkit.data.corpus import Corpus, Split, prepare_other
 from trainkit.data.language import TextData
 from trainkit.data.sources import Sources
 from trainkit.models.families import family_of
-from trainkit.models.generate import Sampling, generate
+from trainkit.models.generate import generate
+from trainkit.models.sampling import Sampling
 from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenLossOnly, TokenTask

@@ -1,0 +1,102 @@
+"""Choosing a token from logits, on their device and without waiting for it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from trainkit.base.devices import to_device
+from trainkit.base.errors import InputError
+
+_TINY = 1e-30  # a smaller temperature or top-p would be 0 in float32
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+    frequency_penalty: float = 0.0  # subtracted from a token's logit for each time that it has been sampled
+    presence_penalty: float = 0.0  # subtracted once, if it has been sampled at all
+    bias: Mapping[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"The temperature should be 0 (greedy) or more, not {self.temperature}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k should be 1 or more, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p should be above 0 and at most 1, not {self.top_p}.")
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The distribution to sample from, for logits (batch, vocabulary) and a temperature above 0."""
+    shares = _before_top_p(logits, sampling)
+    if sampling.top_p < 1:
+        ordered = shares.sort(descending=True).values
+        is_outside = ordered.cumsum(-1) - ordered >= max(sampling.top_p, _TINY)  # likelier tokens already reach top_p
+        shares = shares * (shares >= ordered.masked_fill(is_outside, 1).amin(-1, keepdim=True))
+    return shares / shares.sum(-1, keepdim=True)
+
+
+def _before_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
+    logits = (logits - logits.amax(-1, keepdim=True)).div_(max(sampling.temperature, _TINY))
+    if sampling.top_k and sampling.top_k < logits.shape[-1]:
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
+    return logits.softmax(-1)
+
+
+def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    """Gumbel-max sampling, as argmax(p / Exp(1)). With an inverse CDF, rounding would often change the token."""
+    dtype = torch.float64 if logits.is_cpu else torch.float32
+    noise = torch.rand(logits.shape, dtype=dtype, device=logits.device, generator=generator).log_().float().neg_()
+    if not logits.is_cpu:
+        return (probabilities(logits, sampling) / noise).argmax(-1, keepdim=True)
+    # A CPU sorts slowly. So draw first, and if that token is outside the nucleus, rule out all that are no likelier.
+    scores = (shares := _before_top_p(logits, sampling)) / noise
+    while True:
+        tokens = scores.argmax(-1, keepdim=True)
+        if sampling.top_p == 1:
+            return tokens
+        is_likelier = (shares - shares.gather(-1, tokens)).sign_().clamp_min_(0)
+        is_outside = (shares * is_likelier).sum(-1, keepdim=True) >= max(sampling.top_p, _TINY)
+        if not is_outside.any():
+            return tokens
+        scores *= is_likelier.clamp_min_((~is_outside).float())
+
+
+class Sampler:
+    """Samples with its own RNG, so it affects neither training nor other requests."""
+
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
+        self._sampling, self._bias = sampling, {**sampling.bias, **dict.fromkeys(suppressed, -math.inf)}
+        self._generator: torch.Generator | None = None
+        self._offsets: Tensor | None = None
+        self._counts = torch.zeros(())
+
+    def sample(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """Tokens (batch, 1) for logits (batch, vocabulary). `allowed` is a mask of the vocabulary."""
+        logits, sampling = logits.float(), self._sampling
+        if self._generator is None:
+            self._start(logits)
+        assert self._generator
+        if self._offsets is not None:
+            logits = logits + self._offsets
+        if allowed is not None:
+            logits = logits.where(to_device(allowed, logits.device), -math.inf)
+        if is_penalised := bool(sampling.frequency_penalty or sampling.presence_penalty):
+            logits = logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * (self._counts > 0)
+        tokens = _draw(logits, sampling, self._generator) if sampling.temperature else logits.argmax(-1, keepdim=True)
+        if is_penalised:
+            self._counts = self._counts + torch.zeros_like(logits).scatter_(-1, tokens, 1)
+        return tokens
+
+    def _start(self, logits: Tensor) -> None:
+        self._generator = torch.Generator(logits.device).manual_seed(self._sampling.seed % 2**63)
+        if bias := {token: value for token, value in self._bias.items() if token < logits.shape[-1]}:
+            offsets = torch.zeros(logits.shape[-1])
+            offsets[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+            self._offsets = to_device(offsets, logits.device)

@@ -1,0 +1,87 @@
+"""Finding tool calls in a reply. How a model writes one is read from its chat template."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from trainkit.base.errors import InputError
+from trainkit.data.chat_tokens import ChatPrompter
+from trainkit.serving.reply import StopStrings
+
+Json = dict[str, Any]
+_ARGUMENTS = ("arguments", "parameters")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `opening`, then a JSON object with the tool's name and arguments. It may be the object alone."""
+
+    opening: str = ""
+    closing: str = ""
+    arguments: str = "arguments"  # the key
+
+    @staticmethod
+    def of(prompter: ChatPrompter) -> "CallFormat":
+        asked = [{"role": "user", "content": "Hello"}]
+        call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
+        try:
+            plain = prompter.text([*asked, {"role": "assistant", "content": "\0"}], for_reply=False)
+            calling = prompter.text(
+                [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}], for_reply=False
+            )
+        except InputError:
+            return CallFormat()
+        before, _, after = plain.partition("\0")
+        text = calling.removeprefix(before.rstrip()).removesuffix(after).lstrip()
+        found = re.fullmatch(r'(.{0,40}?)\{\s*"name":\s*"probe",\s*"(\w+)":\s*\{.*?\}.*\}(.*)', text, re.DOTALL)
+        return CallFormat(found[1], found[3], found[2]) if found and found[2] in _ARGUMENTS else CallFormat()
+
+    def schema(self, functions: list[Json]) -> Json:
+        """Of a call to any one of them. Each tool's own `$ref`s are pointed at its new place."""
+        calls = []
+        for number, function in enumerate(functions):
+            parameters = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
+            parameters.setdefault("additionalProperties", "properties" not in parameters)
+            moved = json.dumps(parameters).replace(
+                '"$ref": "#', f'"$ref": "#/anyOf/{number}/properties/{self.arguments}'
+            )
+            fields = {"name": {"const": function["name"]}, self.arguments: json.loads(moved)}
+            calls.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
+        return {"anyOf": calls}
+
+
+class CallParser:
+    """Passes a reply's text on until a call may have begun. The rest is held, and is parsed at the end."""
+
+    def __init__(self, form: CallFormat, names: Collection[str], most: int | None) -> None:
+        self._form, self._names, self._most, self._marker = form, names, most, form.opening.strip()
+        self._finder, self._seen, self._passed = StopStrings([self._marker]), "", 0
+
+    def add(self, text: str) -> str:
+        self._seen += text
+        if self._seen.lstrip()[:1] in ("", "{") or self._finder.has_hit:
+            return ""
+        passed = self._finder.add(self._seen[self._passed + len(self._finder.held) :])
+        self._passed += len(passed)
+        return passed
+
+    def finish(self) -> tuple[str, list[Json]]:
+        """The rest of the text, and the calls. What is not a call to an offered tool stays text."""
+        rest, calls, text = self._seen[self._passed :], [], ""
+        while (start := rest.find("{")) >= 0:
+            try:
+                found, end = json.JSONDecoder().raw_decode(rest, start)
+            except (ValueError, RecursionError):
+                break
+            arguments: Any = next((found[key] for key in _ARGUMENTS if key in found), {})
+            if not (isinstance(name := found.get("name"), str) and name in self._names):
+                break
+            as_text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            function = {"name": name, "arguments": as_text}
+            calls.append({"id": secrets.token_hex(5)[:9], "type": "function", "function": function})
+            text += rest[:start].rstrip().removesuffix(self._marker).strip(" \n,;")
+            rest = rest[end:].lstrip().removeprefix(self._form.closing.strip())
+        return (text + rest.strip() if calls else rest), calls[: self._most]
