@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import batching
 import federation
 import finetuning
 import learning
@@ -45,6 +46,9 @@ BENCHMARKS = {
     "lora": lora.measure,
     "rotated": learning.rotated,
     "decoding": serving.decoding,
+    "batching": batching.measure,
+    "sampling": batching.sampling,
+    "endurance": batching.endurance,
     "pipeline": serving.pipeline,
 }
 
@@ -52,7 +56,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
 parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
-parser.add_argument("--peers", type=Path, help="a Python that has trackio and flwr, to run them beside us")
+parser.add_argument(
+    "--peers", type=Path, help="a Python that has trackio, flwr and llama-cpp-python, to run them beside us"
+)
 parser.add_argument(
     "--data", type=Path, help="a folder with adult.csv.gz, sms.csv, diabetes.csv, insects.zip and spoken_digits.zip"
 )

@@ -10,7 +10,13 @@ from typing import Any
 
 from trainkit.base.errors import InputError
 
-_MODULES = {"transformers": ["transformers"], "speech": ["transformers", "soundfile", "soxr", "jiwer"]}
+_MODULES = {
+    "transformers": ["transformers"],
+    "speech": ["transformers", "soundfile", "soxr", "jiwer"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "gguf": ["gguf"],
+    "litert": ["ai_edge_litert"],
+}
 _OLDEST_TRANSFORMERS = (5, 27)
 
 

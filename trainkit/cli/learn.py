@@ -6,8 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from trainkit.base import units
+from trainkit.base.errors import InputError
 from trainkit.cli import output
-from trainkit.cli.options import Checkpoint, DataOverrides, Json, Runs, TrustCode, complete_run, refuse_other_keys
+from trainkit.cli.options import (
+    Checkpoint,
+    DataOverrides,
+    Json,
+    Runs,
+    TrustCode,
+    complete_run,
+    refuse_other_keys,
+    run_and_overrides,
+)
 from trainkit.runs.locate import command
 
 DeployedRun = Annotated[
@@ -34,12 +44,18 @@ Threads = Annotated[int, typer.Option(metavar="N", help="CPU threads, from 1 to 
 def learn(
     run: DeployedRun,
     samples: Annotated[
-        Path,
+        str | None,
         typer.Argument(
-            metavar="SAMPLES", help="A JSON Lines file with the keys input, label and reviewed.", show_default=False
+            metavar="[SAMPLES]", help="A JSON Lines file with the keys input, label and reviewed.", show_default=False
         ),
-    ],
+    ] = None,
     overrides: DataOverrides = None,
+    from_device: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Take the weights that an app saved from a LiteRT export. SAMPLES are then only scored."
+        ),
+    ] = None,
     trainable: Trainable = None,
     lr: LearningRate = None,
     epochs: Epochs = 60,
@@ -54,17 +70,20 @@ def learn(
     """Fine-tune a model on reviewed samples, and keep the result only if it passes checks on held-out data."""
     from trainkit.experiment.reopen import open_trained
 
+    samples, overrides = run_and_overrides(samples, overrides)
+    if not (samples or from_device):
+        raise InputError("Give SAMPLES, a JSON Lines file of reviewed samples, or --from-device DIR.")
     source = open_trained(run, runs, trust_code, "learn")
-    refuse_other_keys("learn", overrides or [])
+    refuse_other_keys("learn", overrides)
 
     from trainkit.ondevice.finetune import LearnOptions, learn
+    from trainkit.ondevice.from_device import learn_from_device
 
-    report = learn(
-        source,
-        samples,
-        LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
-        overrides or [],
-    )
+    options = LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels)
+    if from_device:
+        report = learn_from_device(source, from_device, Path(samples) if samples else None, options, overrides)
+    else:
+        report = learn(source, Path(samples or ""), options, overrides)
     output.print_json(report) if as_json else _print(report)
 
 
@@ -72,10 +91,12 @@ def _print(report: dict[str, Any]) -> None:
     from trainkit.experiment.load import load
     from trainkit.ondevice import outcome
 
-    counts = report["samples"]
-    skipped = f"{counts['unreviewed']:,} unreviewed and {counts['already_learnt']:,} already learnt"
-    print(f"{units.plural(counts['new'], 'new sample')}. Skipped: {skipped}.")
-    if not counts["new"]:
+    if counts := report.get("samples"):
+        skipped = f"{counts['unreviewed']:,} unreviewed and {counts['already_learnt']:,} already learnt"
+        print(f"{units.plural(counts['new'], 'new sample')}. Skipped: {skipped}.")
+    else:
+        print(f"The device has trained for {units.plural(report['device']['steps'], 'step')}.")
+    if not report["before"]:
         return print("There is nothing new to learn.")
     metric = load(report["run_dir"], device="cpu").objective.describe().main_metric
     heading, *rows = outcome.score_table(report, metric)

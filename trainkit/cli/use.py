@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from trainkit.base import units
-from trainkit.base.console import say
+from trainkit.base.console import escape_controls, say
 from trainkit.base.errors import InputError
 from trainkit.cli import output
 from trainkit.cli.options import (
@@ -194,19 +194,35 @@ def sample(
 def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or an empty folder.", show_default=False)],
     run: RunName = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="onnx, gguf or litert. Default: safetensors, for transformers.")
+    ] = None,
+    trainable: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="For litert: only these parameters may train. Repeat it for each pattern."
+        ),
+    ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Export only the LoRA adapters, for peft.")] = False,
-    dtype: Annotated[str, typer.Option(metavar="NAME", help="float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="float32, bfloat16 or float16. For gguf also f16, its default, q8_0 and q4_0."
+        ),
+    ] = None,
     checkpoint: Checkpoint = "default",
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Export a model as a folder that transformers loads, with its preprocessing and a model card."""
+    """Export a model for transformers, ONNX, llama.cpp or LiteRT, with its preprocessing and a model card."""
     from trainkit.exporters.export import export
 
-    report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs)
+    report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs, format=format, trainable=trainable)
     if as_json:
         return output.print_json(report)
     folder = short_path(report["out"])
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
+    if "check" in report:
+        print(report["check"])
     code = f"folder = {folder!r}\n{report['usage']}"
-    return print("Load it in Python:", *(f"  {line}" for line in code.splitlines() if line), sep="\n")
+    return print("Load it in Python:", *(f"  {escape_controls(line)}" for line in code.splitlines() if line), sep="\n")

@@ -32,9 +32,9 @@ def text_preprocessing(texts: list[str], ids: list[str], context: int, delimiter
 
 def fit_text(table: Table, data: DataConfig, context: int) -> dict[str, Any]:
     texts, ids = text_and_id_columns(table, data)
-    say(f"       The model reads {join_names([table.names[key] for key in texts], 8)}. data.text changes that.")
+    say(f"note   Text columns: {join_names([table.names[key] for key in texts], 8)}. data.text changes that.")
     if unused := [name for key, name in table.names.items() if key not in (*texts, *ids, column_key(data.label))]:
-        say(f"       It takes only text, so these columns are left out: {join_names(unused, 8)}.")
+        say(f"note   The model takes only text, so these columns are left out: {join_names(unused, 8)}.")
     return text_preprocessing(texts, ids, context, table.delimiter)
 
 

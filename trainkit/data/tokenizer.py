@@ -66,7 +66,9 @@ class Tokenizer:
         """What the token adds to a text, which may be only part of a character."""
         spelt = self.backend.id_to_token(token) or ""
         if "\ufffd" not in (text := self.decode([token])):
-            return (" " + text if spelt.startswith("▁") and not text.startswith(" ") else text).encode()
+            return (
+                " " + text if spelt.startswith("▁") and spelt != text and not text.startswith(" ") else text
+            ).encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelt):
             return bytes.fromhex(byte[1])
         spelling = byte_spelling()

@@ -1,5 +1,6 @@
 """Exporting a run's checkpoint. The folder is written atomically."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,22 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.reopen import open_trained
-from trainkit.exporters import peft, pipeline, plain, transformers
+from trainkit.exporters import gguf, litert, onnx, peft, pipeline, plain, transformers
 from trainkit.exporters.model_card import model_card
 from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
 
 # Default: the first format that supports the model.
-FORMATS = {"transformers": transformers.FORMAT, "pipeline": pipeline.FORMAT, "plain": plain.FORMAT, "peft": peft.FORMAT}
+FORMATS = {
+    "transformers": transformers.FORMAT,
+    "pipeline": pipeline.FORMAT,
+    "plain": plain.FORMAT,
+    "peft": peft.FORMAT,
+    "onnx": onnx.FORMAT,
+    "gguf": gguf.FORMAT,
+    "litert": litert.FORMAT,
+}
 
 
 def export(
@@ -23,33 +32,49 @@ def export(
     checkpoint: str | int = "default",
     *,
     adapter: bool = False,
-    dtype: str = "float32",
+    dtype: str | None = None,
     runs: PathLike | None = None,
+    format: str | None = None,
+    trainable: Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """What `trainkit export` does. `adapter` writes LoRA adapters by themselves, as peft loads them."""
+    """What `trainkit export` does. `adapter` writes LoRA adapters by themselves, as peft loads them.
+
+    `format` may be "onnx", "gguf" or "litert". `trainable` has the patterns of what a LiteRT model may train.
+    """
     target = Path(out).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
         raise InputError(f"{out} is in use, and an export overwrites nothing. Name a new or an empty folder.")
+    if format not in (None, *FORMATS):
+        raise InputError(f"--format should be onnx, gguf or litert, not {format}. For safetensors, leave it out.")
+    if adapter and format not in (None, "peft"):
+        raise InputError(f"A {format} export has the adapters merged in. Leave out --adapter.")
     folder = open_trained(run, runs, trust_code=False)
     config = load_config(folder.config)
-    name = "peft" if adapter else next(name for name, one in FORMATS.items() if not one.refusal(config))
+    name = format or ("peft" if adapter else next(name for name, one in FORMATS.items() if not one.refusal(config)))
     if refusal := (chosen := FORMATS[name]).refusal(config):
         raise InputError(f"{folder.id}: {refusal}")
-    if dtype not in chosen.dtypes:
+    if (dtype := dtype or chosen.dtypes[0]) not in chosen.dtypes:
         raise InputError(f"--dtype should be {' or '.join(chosen.dtypes)} for a {name} export, not {dtype}.")
+    if trainable and not chosen.learns:
+        raise InputError(f"--trainable is for --format litert. A {name} export does not train.")
+    patterns = [trainable] if isinstance(trainable, str) else list(trainable or []) or None
 
     def write(found: Checkpoint) -> dict[str, Any]:
         files.make_folder(target.parent)
         files.remove_abandoned(target.parent)
         with files.replacing(target) as scratch:
             scratch.mkdir()
-            chosen.write(Source(folder, found, config, dtype, target), scratch)
-            (scratch / "README.md").write_bytes(model_card(folder.manifest, found, chosen).encode())
+            written = chosen.write(Source(folder, found, config, dtype, target, patterns), scratch)
+            usage, notes = (
+                (written.usage, f"{written.notes}\n\n{written.check}\n\n") if written else (chosen.usage(config), "")
+            )
+            (scratch / "README.md").write_bytes(model_card(folder.manifest, found, chosen, usage, notes).encode())
             if target.exists():
                 target.rmdir()  # Windows cannot rename a folder onto an existing one
-        return found.result()
+        check = {"check": written.check, "difference": written.difference} if written else {}
+        return found.result() | {"usage": usage} | check
 
     result = folder.store.read(checkpoint, write)
     written = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())
     origin = {"run_id": folder.id, "run_dir": str(folder.path), "state": folder.state}
-    return origin | result | {"out": str(target), "format": name, "files": written, "usage": chosen.usage(config)}
+    return origin | result | {"out": str(target), "format": name, "files": written}

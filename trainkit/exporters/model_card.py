@@ -15,7 +15,7 @@ from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.manifest import Manifest
 
 
-def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: ExportFormat) -> str:
+def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
     """It is made to be published, so it holds names and hashes, and no path, host or note."""
     info, receipt = checkpoint.info(), checkpoint.receipt()
     config, metrics = info["config"], info["figures"]
@@ -42,16 +42,16 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
         "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",
         **{name: f"{value:.6g}" for name, value in metrics.items() if value is not None},
     }
-    rows = "".join(f"| {_as_text(name)} | {_as_code(value)} |\n" for name, value in facts.items() if value is not None)
+    rows = "".join(f"| {_as_text(name)} | {as_code(value)} |\n" for name, value in facts.items() if value is not None)
     shown = dump_yaml(_without_paths({key: config[key] for key in config if key not in ("mirror", "notes", "device")}))
     made = f"fine-tuned from {_as_text(_without_paths(base))}" if base else "trained from scratch"
     if source:
         made += " and then updated from reviewed samples"
-    fence = _backticks_for(shown, 3)
+    fence, ticks = _backticks_for(shown, 3), _backticks_for(usage, 3)
     return (
         f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
-        f"```python\n{export_format.usage(load_config(config))}\n```\n\n"
+        f"{ticks}python\n{usage}\n{ticks}\n\n{notes}"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
     )
 
@@ -62,7 +62,7 @@ def _as_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]#|~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escaped)
 
 
-def _as_code(value: object) -> str:
+def as_code(value: object) -> str:
     """Inline code, for a table cell."""
     text = escape_controls(str(value)).replace("|", r"\|")
     ticks = _backticks_for(text, 1)

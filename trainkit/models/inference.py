@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -79,7 +80,7 @@ class InferenceBlock(nn.Module):
         turned = qk.roll(self._size // 2, -1).mul_(sin)
         qk.mul_(cos).add_(turned)
         q, kv = qkv.split_with_sizes([queries, 2 * keys], 2)
-        x = self._o(attend_cached(self._layer, q, kv, cache).reshape(batch, time, -1)).add_(x)
+        x = self._o(attend_cached(self._layer, q, kv, cache).flatten(2)).add_(x)
         gate, up = self._gate_up(self._before_mlp(x)).chunk(2, -1)
         return self._down(_silu_(gate) * up).add_(x)
 
@@ -96,11 +97,12 @@ def _fast_rms_norm(weight: Tensor, eps: float) -> Layer:
     weight, width = weight.detach(), weight.shape[-1]
     if not (weight.is_cpu and weight.dtype == torch.float32):
         return lambda x: F.rms_norm(x, [width], eps=eps) * weight
-    scaled, floor = weight * width**0.5, torch.tensor(eps * width)
+    scaled, floor = weight * width**0.5, np.float32((eps * width) ** 0.5)
 
     def normed(x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return (x * scaled).mul_(length.mul_(length).add_(floor).rsqrt_())
+        np.hypot(view := length.numpy(), floor, out=view)  # one cheap call, where torch would take three
+        return (x * scaled).div_(length)
 
     return normed
 

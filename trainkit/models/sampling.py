@@ -52,7 +52,15 @@ def _before_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
 def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
     """Gumbel-max sampling, as argmax(p / Exp(1)). With an inverse CDF, rounding would often change the token."""
     dtype = torch.float64 if logits.is_cpu else torch.float32
-    noise = torch.rand(logits.shape, dtype=dtype, device=logits.device, generator=generator).log_().float().neg_()
+    uniform = torch.rand(logits.shape, dtype=dtype, device=logits.device, generator=generator)
+    if sampling.top_k and sampling.top_k < logits.shape[-1]:
+        logits, ids = logits.topk(sampling.top_k)
+        return ids.gather(-1, _argmax_with_noise(logits, uniform.gather(-1, ids), sampling))
+    return _argmax_with_noise(logits, uniform, sampling)
+
+
+def _argmax_with_noise(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+    noise = uniform.log_().float().neg_()
     if not logits.is_cpu:
         return (probabilities(logits, sampling) / noise).argmax(-1, keepdim=True)
     # A CPU sorts slowly. So draw first, and if that token is outside the nucleus, rule out all that are no likelier.

@@ -70,6 +70,11 @@ class TabularModel(nn.Module):
             weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
             weights = F.dropout(weights, NGRAM_DROPOUT, self.training)
             table = embedding.get_parameter("weight")
-            features.append(F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0))
+            if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
+                features.append((table[ids.long()] * weights[..., None]).sum(1))
+            else:
+                features.append(
+                    F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0)
+                )
         x = torch.cat(features, dim=1)
         return self.linear(x) + self.mlp(x)

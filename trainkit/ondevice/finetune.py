@@ -1,7 +1,7 @@
 """`trainkit learn`: fine-tune a candidate on new and replayed samples, and promote it only if it passes the checks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -119,8 +119,11 @@ class SampleLearner(Learner):
                 outcome = self._train_candidate(
                     new, self.original_data(overrides), earlier.without(set(new.hashes())), options
                 )
+        return self._report(parent, options.tolerance, outcome) | {"samples": counts}
+
+    def _report(self, parent: str, tolerance: float, outcome: dict[str, Any]) -> dict[str, Any]:
         place = {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), "state": "completed"}
-        ended = {"generation": self.generation, "parent": parent, "tolerance": options.tolerance, "samples": counts}
+        ended = {"generation": self.generation, "parent": parent, "tolerance": tolerance}
         return place | self._checkpoint.result() | ended | outcome
 
     def original_data(self, overrides: Sequence[str]) -> Split:
@@ -140,23 +143,29 @@ class SampleLearner(Learner):
         own, old = Split(new[~is_held_out], new[is_held_out]), old.without(set(reviewed.hashes()))
         held = {"old": old.held + reviewed[reviewed.among(scored)], "earlier": earlier.held, "new": own.held}
         held = {name: samples for name, samples in held.items() if len(samples)}
-        deployed, before = (
-            self._deployed_score(held["old"]),
-            {name: self._score(samples) for name, samples in held.items()},
-        )
         label_problems = [] if options.trust_labels else self._label_problems(new)
-        self._fit(own.trained, [one for one in (old.trained, earlier.trained) if len(one)], options)
-        after = {name: self._score(samples) for name, samples in held.items()}
-        if reasons := label_problems + rejection_reasons(
-            before, after, deployed, options.tolerance, self._predictor.objective.describe().main_metric
-        ):
+        replayed = [one for one in (old.trained, earlier.trained) if len(one)]
+        outcome = self._judge(held, lambda: self._fit(own.trained, replayed, options), options.tolerance)
+        if reasons := label_problems + outcome["reasons"]:
             self._rewind(self._checkpoint)
         else:
             self._count(len(new), new.inputs.tobytes(), new.targets.tobytes())
-            metrics = {f"val_{name}": value for name, value in after["old"].items() if name != "by_class"}
-            self._save(self._revision, metrics, lambda folder: own.write(folder / replay.LEARNT))
-        scores = {"before": before, "after": after, "deployed": deployed}
-        return {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(label_problems), **scores}
+            self._save(self._revision, self._metrics(outcome), lambda folder: own.write(folder / replay.LEARNT))
+        return outcome | {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(label_problems)}
+
+    def _judge(self, held: dict[str, Samples], make_candidate: Callable[[], None], tolerance: float) -> dict[str, Any]:
+        """Score the model before and after it is changed."""
+        deployed, before = self._deployed_score(held["old"]), {name: self._score(one) for name, one in held.items()}
+        make_candidate()
+        after = {name: self._score(one) for name, one in held.items()}
+        reasons = rejection_reasons(
+            before, after, deployed, tolerance, self._predictor.objective.describe().main_metric
+        )
+        return {"promoted": not reasons, "reasons": reasons, "before": before, "after": after, "deployed": deployed}
+
+    @staticmethod
+    def _metrics(outcome: dict[str, Any]) -> dict[str, Any]:
+        return {f"val_{name}": value for name, value in outcome["after"]["old"].items() if name != "by_class"}
 
     def _fit(self, new: Samples, replayed: list[Samples], options: LearnOptions) -> None:
         """The learning rate decays linearly, so that the candidate does not end on the noise of its last batches."""

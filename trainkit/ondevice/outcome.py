@@ -42,7 +42,7 @@ def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
 def explanation(outcome: dict[str, Any], metric: MainMetric, rerun: str) -> list[str]:
     """Sentences on why the candidate was promoted or not. `rerun` says where flags go: "run it again with"."""
     sentences = _why_promoted(outcome, metric) if outcome["promoted"] else _why_not_promoted(outcome, rerun)
-    if "new" not in outcome["before"]:
+    if "new" not in outcome["before"] and "device" not in outcome:
         sentences.append("With fewer than five new samples, none of them was held out.")
     return sentences
 

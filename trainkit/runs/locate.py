@@ -67,7 +67,16 @@ def choose_run(
 ) -> RunFolder:
     """The run named or, if none is, the newest that `fits`. `wanted` describes such a run."""
     if name is not None:
-        return find_run(name, root)
+        is_folder = (Path(name) / MANIFEST).is_file()
+        named = (
+            []
+            if is_folder
+            else _oldest_first(one for one in _runs_under(runs_root(root)) if one.id.startswith(f"{name}_seed"))
+        )
+        if len(named := [run for run in named if "reproduces" not in run.manifest]) < 2:
+            return find_run(name, root)
+        say(f"Using the newest of {len(named)} runs named {name}: {named[-1].id}")
+        return named[-1]
     runs = list_runs(root)
     for run in reversed(runs):
         if "reproduces" not in run.manifest and fits(run):  # a kept replay is never the default run

@@ -92,9 +92,9 @@ class ChatModel(LanguageModel):
     expects_chat = True
 
     def example_text(self) -> str:
-        """Its reply to a conversation of the validation set."""
+        """Its reply to a conversation of the validation set, if the run stored one."""
         items = read_json(self.run.path / predictions.FOLDER / predictions.ITEMS).get("items") if self.run else None
-        prompt: str = items[0]["prompt"] if items else "\n"
+        prompt: str = items[0]["prompt"] if items else self.tokenizer.decode(self.chat_ids("Who are you?"))
         reply = self.stream(self.tokenizer.encode(prompt), self.config.train.sample_tokens, Sampling(0))
         return prompt + "".join(reply)
 

@@ -1,6 +1,8 @@
 """What the tasks share that predict one target from a table's row or an image. Each supplies an `Objective`."""
 
 import math
+import os
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base import units
-from trainkit.base.console import Progress
+from trainkit.base.console import Progress, join_names
+from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.base.user_code import Code
 from trainkit.config.fixed_keys import config_for_other_data
@@ -229,6 +232,10 @@ class Predictor(LoadedModel):
     def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
         """For each row or image in a file, folder or glob: its place as `input`, any `ids`, and the prediction."""
         config = config_for_other_data(self.config.to_dict(), overrides)
+        is_there = os.path.exists(Path(source).expanduser())  # noqa: PTH110 (Path raises on a long name)
+        if self.processor.columns and not is_there and not re.search(r"[*[]|\?.*\.\w+$|://", str(source)):
+            names = join_names([column["name"] for column in self.processor.columns], 12)
+            raise InputError(f"There is no file at {str(source)!r:.200}. Give a table with the columns: {names}.")
         raw = read_unlabelled(config.data, gather(absolute(str(source), Path.cwd()), "path"), self.processor)
         examples = encode_inputs(raw.inputs, self.processor, config.data)
         with Progress("predicting", len(examples)) as progress:

@@ -1,0 +1,25 @@
+"""A LiteRT file that infers, trains, saves and restores on a device."""
+
+from pathlib import Path
+
+from trainkit.base.extras import require_extra
+from trainkit.config.schema import Config
+from trainkit.exporters.source import ExportFormat, Source, Written
+from trainkit.tasks import task_kind
+from trainkit.tasks.supervised import Predictor
+
+
+def _write(source: Source, folder: Path) -> Written:
+    require_extra("litert", "A LiteRT export")
+    from trainkit.exporters.litert.folder import write_litert
+
+    return write_litert(source, folder)
+
+
+def _refusal(config: Config) -> str | None:
+    if issubclass(task_kind(config.task_kind).model_class, Predictor):
+        return None
+    return "A LiteRT export is for classifiers and regressors with model.kind mlp or cnn."
+
+
+FORMAT = ExportFormat(_write, _refusal, learns=True)

@@ -1,0 +1,80 @@
+"""An image's uint8 pixels as a graph's input, with the resizing, crop and normalisation that training used."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trainkit.data import single_inputs
+from trainkit.data.labelled import Processor
+from trainkit.exporters.onnx.graph import Front, Graph
+
+_USAGE = """from PIL import Image
+
+image = Image.new("RGB", (64, 48))  # or ImageOps.exif_transpose(Image.open("photo.jpg"))
+inputs = {{"pixels": np.asarray(image.convert("{mode}")).reshape(1, image.height, image.width, {channels})}}"""
+
+
+def image_front(graph: Graph, processor: Processor) -> Front:
+    how, op = processor.preprocessing, graph.op
+    channels, height, width = how["shape"]
+    x = graph.cast(
+        op("Transpose", graph.input("pixels", np.uint8, "height", "width", channels), perm=[0, 3, 1, 2]), np.float32
+    )
+    if processor.pretrained:
+        own = processor.pretrained.image_processor
+        x, scale = _as_the_backbone(graph, x, own, height, width), own.rescale_factor if own.do_rescale else 1
+        mean, std = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+    else:
+        x, scale, mean, std = (
+            _resized(graph, x, [height, width], Image.Resampling.BILINEAR),
+            1 / 255,
+            how["mean"],
+            how["std"],
+        )
+    mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (mean, std))
+    features = op("Div", op("Sub", op("Mul", x, np.float32(scale)), mean), std)
+
+    mode, draws, files = "RGB" if channels == 3 else "L", np.random.default_rng(0), []
+    size = (width * 2 + 3, height * 3 // 2 + 1)
+    images = [
+        Image.fromarray(draws.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize(size).convert(mode)
+        for _ in range(3)
+    ]
+    for image in images:
+        image.save(file := io.BytesIO(), "PNG")
+        files.append(io.BytesIO(file.getvalue()))
+    pixels = np.stack([np.asarray(image).reshape(*size[::-1], channels) for image in images])
+    colours = "RGB" if channels == 3 else "greyscale"
+    notes = (
+        f"The input `pixels` is uint8, (batch, height, width, {channels}), in {colours}, "
+        "of any size. The graph resizes and normalises it. Its resizing may differ from PIL's by one level of 255."
+    )
+    expected = single_inputs.encoded(files, ["a sample"] * len(files), processor)
+    return Front(
+        [features], {"pixels": pixels}, expected, _USAGE.format(mode=mode, channels=channels), notes, resizes=True
+    )
+
+
+def _as_the_backbone(graph: Graph, x: str, own: Any, height: int, width: int) -> str:
+    """Stretched to a size; or scaled to a shortest edge, and then cropped in the centre."""
+    op, size = graph.op, dict(own.size)
+    if edge := size.get("shortest_edge"):
+        if share := getattr(own, "crop_pct", None):  # ConvNeXt's and ResNet's
+            if edge >= 384:
+                return _resized(graph, x, [edge, edge], own.resample)
+            edge = int(edge / share)
+        sides = op("Shape", x, start=2)
+        x = _resized(graph, x, op("Div", op("Mul", sides, edge), op("ReduceMin", sides)), own.resample)
+    else:
+        x = _resized(graph, x, [size.get("height") or height, size.get("width") or width], own.resample)
+    corner = op("Div", op("Sub", op("Shape", x, start=2), [height, width]), 2)
+    return op("Slice", x, corner, op("Add", corner, [height, width]), [2, 3])
+
+
+def _resized(graph: Graph, x: str, sides: Any, resample: int) -> str:
+    op, mode = graph.op, "linear" if resample == Image.Resampling.BILINEAR else "cubic"
+    sizes = op("Concat", op("Shape", x, end=2), sides, axis=0)
+    x = op("Resize", x, "", "", sizes, mode=mode, antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)
+    return op("Clip", op("Round", x), np.float32(0), np.float32(255))
