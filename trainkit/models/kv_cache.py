@@ -65,6 +65,8 @@ class Chunks:
         self.positions = to_device(torch.tensor(positions + [0] * padding), device)
 
     def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        if self._lengths[1:] == [0]:  # one chunk and no padding
+            return self._chunks[0].cache.attend(layer, q, kv, self._chunks[0].start)
         *qs, padding = q.split_with_sizes(self._lengths, 1)
         parts = zip(self._chunks, qs, kv.split_with_sizes(self._lengths, 1), strict=False)
         return torch.cat([*(chunk.cache.attend(layer, q, kv, chunk.start) for chunk, q, kv in parts), padding], 1)

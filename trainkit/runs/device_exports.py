@@ -32,7 +32,8 @@ class DeviceExport:
             return None
         files.check_schema(record, SCHEMA, path)
         del record["schema"]
-        return DeviceExport(**record | {"tensors": dict(record["tensors"])})
+        record["tensors"] = dict(record["tensors"])
+        return DeviceExport(**record)
 
 
 def frozen_sha256(contents: Mapping[str, bytes]) -> str:

@@ -139,7 +139,7 @@ class Stage:
         if not (self.spec.batch or is_batch_invariant(self.model.lm_head)):
             return [self.model.logits(part[None].to(self.device, copy=True))[0] for part in parts]
         x = torch.cat(list(parts)).to(self.device)
-        padding = padding_rows(len(x)) if hasattr(self.model.lm_head, "needs_padding") else 0
+        padding = padding_rows(len(x)) if hasattr(self.model.lm_head, "needs_padding") and not self.spec.batch else 0
         return torch.split(self.model.logits(F.pad(x, (0, 0, 0, padding)))[: len(x)], list(map(len, parts)))
 
     @torch.inference_mode()
@@ -155,7 +155,7 @@ class Stage:
     def _choose_batching(self) -> None:
         blocks = [self.model.blocks[layer] for layer in self._loaded_layers]
         self.batches = self.spec.batch or all(map(is_batch_invariant, blocks))
-        self._pads = any(getattr(block, "needs_padding", False) for block in blocks)
+        self._pads = not self.spec.batch and any(getattr(block, "needs_padding", False) for block in blocks)
 
     def _chunks(self, feeds: Sequence[Feed]) -> list[Chunk]:
         """A feed may be given again after a failure, so a cache may be ahead of it."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import gguf
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from trainkit.base.errors import InputError
@@ -14,7 +15,6 @@ from trainkit.hub.model_config import format_of, to_hugging_face
 from trainkit.hub.stored import StoredModel
 from trainkit.models.rotary import Rotary
 
-Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 

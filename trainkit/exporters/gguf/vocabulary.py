@@ -20,8 +20,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: StoredModel) -> None:
     known = [tokenizer.backend.id_to_token(number) for number in range(model.shapes["vocab_size"])]
     tokens = [token or f"[PAD{number}]" for number, token in enumerate(known)]
     types = [TokenType.NORMAL if token else TokenType.UNUSED for token in known]
-    for number, token in added.items():
-        types[number] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    for number, own in added.items():
+        types[number] = TokenType.CONTROL if own.special else TokenType.USER_DEFINED
     if spec["model"]["type"] != "BPE":
         raise InputError(f"llama.cpp needs a BPE, char or byte tokenizer, and this one is {spec['model']['type']}.")
     merges = [one.split(" ") if isinstance(one, str) else one for one in spec["model"]["merges"]]

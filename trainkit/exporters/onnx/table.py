@@ -43,7 +43,7 @@ def table_front(graph: Graph, processor: Processor) -> Front:
     spelt = {column_key(name): name for name in how.get("header", [])}
     blocks, cells, samples, lines, rows = Blocks(), dict[str, list[Any]](), Arrays(), [], []
     for column in processor.columns:
-        name, kind = spelt.get(column["name"], column["name"]), kind_of(column)
+        name, kind = str(spelt.get(column["name"], column["name"])), kind_of(column)
         name += "_input" if name in OUTPUTS else ""  # ONNX has one namespace for inputs and outputs
         cells[column["name"]] = made_up = _made_up(column, draws)
         if kind == "number":
@@ -132,7 +132,7 @@ def _date(graph: Graph, cells: str, column: Column) -> Blocks:
     op = graph.op
 
     def fields(strings: str, padding: str, delimiter: str, count: int) -> list[str]:
-        parts = op("StringSplit", op("StringConcat", strings, text(padding)), **{"delimiter": delimiter})  # type: ignore[arg-type]
+        parts = op("StringSplit", op("StringConcat", strings, text(padding)), delimiter=delimiter)
         return [op("Gather", parts, number, axis=1) for number in range(count)]
 
     is_missing = op("Equal", cells, text(""))
