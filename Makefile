@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-gpu drill lint bench install compiled
+.PHONY: run test test-lengthy test-slow test-gpu drill lint bench install compiled
 
 run: .venv/installed
 	$(BIN)/trainkit run configs/char_lm.yaml
 	@printf '\nThose commands need the environment: source .venv/bin/activate\n'
 
 test: compiled
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow and not lengthy'
+
+test-lengthy: compiled
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m lengthy
 
 test-slow: compiled
 	$(INSTALL) --editable '.[oracles]'

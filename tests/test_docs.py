@@ -24,6 +24,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+@pytest.mark.lengthy
 def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, finetune):
     stand_in = pretrained("llama") if page.name == "pretrained.md" else None
     smaller = SMALLER | {"configs/finetune.yaml": f"model.pretrained={stand_in} train.steps=2"}

@@ -23,6 +23,7 @@ def last_step(page):
     return until(page, TRACES, "loss")[0]["x"][-1]
 
 
+@pytest.mark.lengthy
 def test_it_watches_a_real_trainer_pauses_it_and_says_when_the_server_is_gone(tiny, spawn, visit):
     root = Path("it's my runs").absolute()
     server = spawn("serve", "--port", 0, "--no-browser", "--runs", root)

@@ -123,6 +123,7 @@ def test_a_bad_key_is_refused_before_a_run_is_made(pretrained, override, said):
     assert not Path("experiments/runs").exists()
 
 
+@pytest.mark.lengthy
 def test_adapters_train_on_two_ranks_as_on_one(pretrained):
     Path("tune.yaml").write_text(str(tuning(pretrained("llama3"), lora={})))
     assert (done := run_process("run", "tune.yaml", "--nproc", 2, "train.parallel=fsdp")).returncode == 0, done.stderr

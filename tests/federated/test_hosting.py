@@ -201,6 +201,7 @@ def test_a_full_disk_signs_nothing_and_the_same_ticket_works_afterwards(outsider
     assert outsider.get("/metrics")["metrics"][0]["updates"] == 2
 
 
+@pytest.mark.lengthy
 def test_a_coordinator_killed_at_random_moments_loses_no_receipted_update(spawn, cli):
     draws, receipts, unanswered = random.Random(0), {}, []
 

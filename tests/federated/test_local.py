@@ -82,6 +82,7 @@ def test_a_killed_job_resumes_to_identical_weights(job_config, cli, spawn):
     assert resumed.json["weights_sha256"] == unbroken.json["weights_sha256"]
 
 
+@pytest.mark.lengthy
 def test_a_crash_at_any_file_operation_resumes_to_the_same_weights(job_config, cli, monkeypatch):
     short = ["federated.rounds=2", "federated.volunteers=2", "train.eval_examples=2"]
     unbroken = cli("run", job_config, *short, "--json").json["weights_sha256"]

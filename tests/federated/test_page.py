@@ -72,6 +72,7 @@ def test_the_browser_and_the_coordinator_read_int8_to_the_same_bits(hub, visit):
     np.testing.assert_allclose(np.add(weights, left), base + move, atol=1e-6)
 
 
+@pytest.mark.lengthy
 def test_two_tabs_and_a_python_volunteer_finish_a_digits_job_together(hub, digits, visit, spawn, cli):
     outsider = hub.start(data=[f"mnist_mlp={digits}"])
     rounds = {"k": 3, "shards": 6, "target_rounds": 6, "deadline": 180}

@@ -19,7 +19,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="torch.compi
 @pytest.mark.parametrize(
     ("overrides", "nproc"),
     [
-        pytest.param("train.compile=true", 1, marks=needs_compiler),
+        pytest.param("train.compile=true", 1, marks=[needs_compiler, pytest.mark.lengthy]),
         pytest.param("device=cuda", 1, marks=needs_cuda),
         pytest.param("device=cuda optim.kind=muon train.compile=true", 1, marks=needs_cuda),
         pytest.param("device=cuda train.precision=float16", 1, marks=needs_cuda),

@@ -45,6 +45,7 @@ def test_two_ranks_follow_one_and_save_the_same_format(tiny, overrides):
 
 
 @pytest.mark.parametrize(("parallel", "ranks", "victim"), [("ddp", 3, "follower"), ("fsdp", 2, "leader")])
+@pytest.mark.lengthy
 def test_when_a_rank_is_killed_the_others_exit_and_the_run_resumes_exactly(tiny, spawn, cli, parallel, ranks, victim):
     overrides = [*ENDLESS, f"train.parallel={parallel}"]
     process = spawn("run", tiny, *overrides, "--nproc", ranks)
@@ -67,6 +68,7 @@ def test_when_a_rank_is_killed_the_others_exit_and_the_run_resumes_exactly(tiny,
     assert alone.json["val_loss"] == pytest.approx(uninterrupted.val_loss, abs=0.05)  # its dropout differs
 
 
+@pytest.mark.lengthy
 def test_a_signal_to_any_rank_stops_all_at_one_step(tiny, spawn):
     trainkit.train(tiny, ENDLESS, stop_at=3)
     process = spawn("resume", "--nproc", 2, "--json")
@@ -85,6 +87,7 @@ def test_divergence_is_reported_once(tiny, spawn):
     assert (process.returncode, err.count("error:"), err.count("diverged at step")) == (1, 1, 1)
 
 
+@pytest.mark.lengthy
 def test_torchrun_trains_pauses_and_resumes_across_two_hosts(tiny, spawn, cli, two_hosts):
     def torchrun(*arguments):
         options = ["--nnodes", "2", "--nproc-per-node", "1", "--master-addr", "10.77.0.1", "--master-port", "29500"]
@@ -115,6 +118,7 @@ def test_torchrun_trains_pauses_and_resumes_across_two_hosts(tiny, spawn, cli, t
     assert report["weights_sha256"] == trainkit.train(tiny, [*ENDLESS, more], nproc=2).weights_sha256
 
 
+@pytest.mark.lengthy
 def test_the_slurm_script_resumes_when_its_job_is_requeued(tiny, spawn, two_hosts):
     Path("bin").mkdir()
     stand_ins = {
@@ -138,6 +142,7 @@ def test_the_slurm_script_resumes_when_its_job_is_requeued(tiny, spawn, two_host
     assert [attempt["first_step"] > 0 for attempt in newest_run().manifest["attempts"]] == [False, True]
 
 
+@pytest.mark.lengthy
 def test_a_restart_by_torchrun_resumes_the_run(tiny, spawn, cli):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     process = spawn("run", tiny, *ENDLESS, command=[*launcher, "--max-restarts=1", "-m", "trainkit"])

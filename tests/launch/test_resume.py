@@ -41,6 +41,7 @@ def test_a_run_paused_again_and_again_ends_as_an_uninterrupted_one(tiny, overrid
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOSPC, "No space left on device"), Crash()], ids=["disk full", "crash"]
 )
+@pytest.mark.lengthy
 def test_a_failure_at_any_file_operation_of_a_run_leaves_no_run_or_one_that_resumes(tiny, monkeypatch, error):
     overrides = ["train.steps=2", "train.save_every=1", "train.keep=1", "model.context=4", "data.val_fraction=0.005"]
     monkeypatch.setattr("trainkit.base.machine.git", lambda *_, **__: None)  # only to save time

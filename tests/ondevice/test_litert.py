@@ -184,6 +184,7 @@ assert train(first, 1).tobytes() == train(second, 1).tobytes() != train(fresh(),
 """
 
 
+@pytest.mark.lengthy
 def test_with_flex_ops_it_saves_restores_and_goes_on_bit_for_bit(cli):
     if not (python := os.environ.get("TRAINKIT_FLEX_PYTHON")):
         reason = "TRAINKIT_FLEX_PYTHON names no Python with tensorflow-cpu 2.16.1"

@@ -74,6 +74,7 @@ def table_model(labels, column="x"):
     return trainkit.train({"data": data, "model": {"hidden": [4]}, "train": {"steps": 2}}).run_dir
 
 
+@pytest.mark.lengthy
 def test_fifty_reviews_through_a_learn_and_ten_undos_land_on_the_images_that_were_shown(deployed, serve, person):
     run, images, labels = deployed
     images = rotated(images[:70])
@@ -125,6 +126,7 @@ def test_fifty_reviews_through_a_learn_and_ten_undos_land_on_the_images_that_wer
     assert cut_off(page.locator("main")) == []
 
 
+@pytest.mark.lengthy
 def test_reviews_outlive_a_kill_and_are_learnt_and_rolled_back(deployed, spawn, visit):
     run, images, labels = deployed
     write_samples("inbox", rotated(images[:60]), labels[:60])

@@ -216,6 +216,7 @@ def s3(tmp_path, monkeypatch):
             server.kill()
 
 
+@pytest.mark.lengthy
 def test_a_killed_run_is_restored_from_s3_on_an_empty_machine(tiny, s3, spawn, cli):
     endless = [
         "train.steps=1000000",

@@ -106,6 +106,7 @@ def test_a_cache_that_is_lost_is_replayed(pretrained, head, join, midway):
     assert streamed(served) == expected
 
 
+@pytest.mark.lengthy
 def test_workers_rejoin_a_restarted_head_and_fetch_only_what_their_disk_lacks(pretrained, spawn, join, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", TOKEN)
 
@@ -166,6 +167,7 @@ print(http.post("/v1/completions", json={"prompt": "the cat", "max_tokens": 30, 
 """
 
 
+@pytest.mark.lengthy
 def test_a_worker_in_another_network_namespace_needs_no_open_port(pretrained, two_hosts, spawn):
     folder, environment = pretrained("llama"), os.environ | {"SECRET_TOKEN": TOKEN, "NO_PROXY": "*"}
     near, far = (["ip", "netns", "exec", name] for name in two_hosts)

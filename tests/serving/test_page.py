@@ -24,8 +24,8 @@ from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import TOKEN
 from trainkit.serving import app
+from trainkit.serving.runners import LayeredRunner
 from trainkit.serving.served import Options, opened
-from trainkit.serving.session import Session
 from trainkit.serving.worker import Worker
 from trainkit.tasks.classify import Classification
 from trainkit.web.address import Address
@@ -76,16 +76,18 @@ def trained(folder, data):
 @pytest.fixture
 def pace(monkeypatch):
     """The server generates only as many more tokens as `pace.tokens` allows."""
-    next_token = Session.next_token
+    step = LayeredRunner.step
 
-    async def paced(*arguments):
+    async def paced(runner):
         while paced.tokens <= 0:
+            if any(reply.is_done for reply in runner._turns):  # its client has left
+                return None
             await asyncio.sleep(0.01)
         paced.tokens -= 1
-        return await next_token(*arguments)
+        return await step(runner)
 
     paced.tokens = 0
-    monkeypatch.setattr(Session, "next_token", paced)
+    monkeypatch.setattr(LayeredRunner, "step", paced)
     yield paced
     paced.tokens = math.inf
 

@@ -197,6 +197,7 @@ def test_without_the_extra_a_config_gives_one_line_with_the_install_command(conf
     assert line.endswith(f'pip install ".[{extra}]"')
 
 
+@pytest.mark.lengthy
 def test_a_sweep_trains_each_trial_from_the_pretrained_model(finetune, cli):
     config, usual = finetune.setup("bert")
     keys = usual | {"train.steps": 2, "optim.lr": "0.01,0.001"}
