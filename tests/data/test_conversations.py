@@ -72,7 +72,9 @@ def test_every_layout_in_every_type_of_file_gives_the_same_examples(pretrained):
     for layout, record in LAYOUTS.items():
         records = [record(*turn) for turn in TURNS]
         files = [write(f"data.{suffix}", records) for suffix in ("jsonl", "json", "jsonl.gz", "parquet", "csv")]
-        for file in [*files, write("semicolons.csv", records, delimiter=";")]:
+        table = Path(write("semicolons.csv", records, delimiter=";")).read_text("utf-8-sig")
+        Path("titled.csv").write_text(f"sep=;\nRecipes, May;;\n\n{table}", "utf-8")
+        for file in [*files, "semicolons.csv", "titled.csv"]:
             assert examples(base, file) == expected, (layout, file)
 
 
@@ -143,12 +145,17 @@ def test_a_reply_of_weight_0_is_only_context(pretrained):
 
 def test_all_that_is_left_out_is_counted_and_named(pretrained, capsys):
     records = [LAYOUTS["alpaca"](*turn) | {"source": "web"} for turn in TURNS]
-    records += [{"instruction": "cat " * 200, "output": "sat"}, {"instruction": "cat", "output": ""}]
+    records += [
+        {"instruction": "cat " * 200, "output": "sat"},
+        {"instruction": "cat", "output": ""},
+        {"messages": as_messages(" ", "", "sat")},
+    ]
     task = new_experiment(load_config(chatting(pretrained("llama"), path=write("data.jsonl", records)))).task
     notes = capsys.readouterr().err
     assert task.train_size + task.val_size == len(TURNS)
     assert "Skipping 1 record with a prompt longer than model.context, 128 tokens (data.jsonl:9)" in notes
     assert "Skipping 1 record with an empty reply (data.jsonl:10)" in notes
+    assert "Skipping 1 record with an empty prompt (data.jsonl:11)" in notes
     assert "not used: source" in notes
 
 

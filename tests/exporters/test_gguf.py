@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, trainers
 import trainkit
 from tests.experiment.test_finetune import tuning
 from tests.exporters.readme import example
-from tests.helpers import prose
-from tests.pretrained import FAMILIES, write_chats
+from tests.helpers import REPOSITORY, prose
+from tests.pretrained import FAMILIES, on_hub, write_chats
 from tests.tasks.test_chat import chatting
 from trainkit.exporters.gguf import check, file
 
@@ -27,12 +27,12 @@ def llama_cpp():
         (pytest.fail if os.environ.get("TRAINKIT_REQUIRE_RUNTIMES") else pytest.skip)("llama.cpp is not on the PATH")
 
 
-def assert_same_ids_and_text(run, tokens=10):
+def assert_same_ids_and_text(run, tokens=10, text=TEXT):
     report, ours = trainkit.export(run, "out", format="gguf"), trainkit.load(run)
     assert report["difference"] < 0.02
     with check._server(Path("out/model.gguf")) as client:
-        ids = client.post("/tokenize", json={"content": TEXT, "add_special": True}).json()["tokens"]
-        assert ids == ours.prompting.ids(ours.tokenizer, TEXT)
+        ids = client.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
+        assert ids == ours.prompting.ids(ours.tokenizer, text)
     options = [
         "--prompt",
         "the ",
@@ -116,3 +116,13 @@ def test_without_llama_cpp_it_says_that_the_file_was_not_run(tiny, monkeypatch):
     assert (report["difference"], "was not run" in report["check"]) == (None, True)
     with pytest.raises(trainkit.InputError, match="built-in language models"):
         trainkit.export(trainkit.train(tiny, ["model.kind=mlp", "train.steps=1"]), "other", format="gguf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["char_lm", "finetune"])
+def test_the_example_configs_write_the_same_text_in_llama_cpp(llama_cpp, config):
+    if config == "finetune":
+        on_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert_same_ids_and_text(
+        trainkit.train(REPOSITORY / f"configs/{config}.yaml"), 48, "the cat  sat on\n\na mat, 123. "
+    )

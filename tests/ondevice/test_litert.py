@@ -195,3 +195,13 @@ def test_with_flex_ops_it_saves_restores_and_goes_on_bit_for_bit(cli):
     assert (folder / DATA).read_bytes() == Path("state.bin").read_bytes()
     device.seal(folder)
     assert cli("learn", trainkit.load().name, "--from-device", "saved", "--tolerance", 1, "--json").json["step"] == 3
+
+
+def test_each_export_goes_back_to_the_learner_with_its_own_trainable_parameters(cli):
+    whole, part = Device(run := noise_run("model.kind=mlp")), Device(run, "part", trainable=["4"])
+    learners = []
+    for device in (whole, part, whole):
+        device.train(x=np.ones((1, 3, 9, 7), np.float32), y=np.float32([[1, 0, 0]]), learning_rate=RATE)
+        report = cli("learn", run.run_dir, "--from-device", device.save(), "--tolerance", 1, "--json").json
+        learners.append(report["promoted"] and report["run_id"])
+    assert learners[0] == learners[2] != learners[1]

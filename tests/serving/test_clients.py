@@ -141,7 +141,11 @@ def test_offered_tools_fail_no_request_and_a_required_call_is_made(pretrained, h
     for choice, expected in [("required", {"city": "Oslo"}), (tools[1], {"at": {"city": "Oslo"}})]:
         reply = chat.create(model="", messages=ASKED, tools=tools[: 1 + (choice != "required")], tool_choice=choice)
         assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == expected
-    with pytest.raises(openai.BadRequestError, match="no such function"):
+    cut = chat.create(model="", messages=ASKED, tools=TOOLS, tool_choice="required", max_tokens=3).choices[0]
+    assert (cut.finish_reason, cut.message.content) == ("length", "")
+    with pytest.raises(openai.BadRequestError, match="content"):
+        chat.create(model="", messages=[{"role": "user"}])
+    with pytest.raises(openai.BadRequestError, match="call to go.*It has: rain"):
         chat.create(model="", messages=ASKED, tools=TOOLS, tool_choice=tools[1])
 
 

@@ -15,7 +15,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config
 from trainkit.data.cache import cached
 from trainkit.data.chat_tokens import IS_TARGET, ChatEncoder
-from trainkit.data.conversations import EXAMPLE, Conversation, RecordReader, Skipped, checked_messages
+from trainkit.data.conversations import EXAMPLE, Conversation, RecordReader, Skipped, checked_messages, has_known_layout
 from trainkit.data.order import Indices, scramble
 from trainkit.data.parquet import is_parquet
 from trainkit.data.prompting import Prompting
@@ -63,7 +63,7 @@ def first_record(file: SourceFile, encoding: str | None) -> Record:
     if not (_SUFFIXES & set(Path(file.name.lower()).suffixes) or is_parquet(file.path)):
         return {}
     try:
-        return next(read_records(file.path, encoding, EXAMPLE), ("", {}))[1]
+        return next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", {}))[1]
     except InputError:
         return {}
 
@@ -77,7 +77,7 @@ def read_chats(
         reader, rows, end = _Reader(tokenizer, prompting, context, are_pairs), [], 0
         with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
             for place, record in progress.over(
-                one for file in files for one in read_records(file.path, encoding, EXAMPLE)
+                one for file in files for one in read_records(file.path, encoding, EXAMPLE, has_known_layout)
             ):
                 for example, conversation_hash in reader.examples(record, place):
                     out.write(example.astype("<u4").tobytes())

@@ -50,6 +50,10 @@ def is_pair(record: Record) -> bool:
     return {"chosen", "rejected"} <= set(_lower_case(record))
 
 
+def has_known_layout(record: Record) -> bool:
+    return is_conversation(record) or is_pair(record)
+
+
 class RecordReader:
     """It takes fields out of one record. `unused` names those that are left."""
 
@@ -65,7 +69,10 @@ class RecordReader:
         if str(self._fields.get("label")).lower() == "false" or str(self._fields.get("weight")) in ("0", "0.0"):
             raise Skipped("marked with label false or weight 0")
         if any(self._fields.get(name) for name in MESSAGES):
-            return self._finish([], self._listed(*self._take(MESSAGES)))
+            messages = self._listed(*self._take(MESSAGES))
+            if any(one["role"] == "user" and not one["content"].strip() for one in messages):
+                raise Skipped("with an empty prompt")
+            return self._finish([], messages)
         if not is_conversation(self._fields):
             if is_pair(self._fields):
                 raise InputError(
@@ -145,7 +152,8 @@ class RecordReader:
         single = message.pop("content" if role == "function_call" else "function_call", None)
         if calls := self._parsed("tool_calls", single or message.get("tool_calls")):
             message["tool_calls"] = list(map(self._tool_call, calls if isinstance(calls, list) else [calls]))
-        return {"content": ""} | message
+        may_be_empty = message["role"] == "assistant" or given.keys() & {"content", "value"}
+        return {"content": ""} | message if may_be_empty else message
 
     def _tool_call(self, call: Any) -> Record:
         whole: Record = call if isinstance(call, dict) and "function" in call else {"function": call}

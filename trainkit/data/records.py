@@ -3,7 +3,8 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from trainkit.base.errors import InputError
 from trainkit.data.parquet import is_parquet, parquet_records
 from trainkit.data.text import MAX_LINE, json_lines, open_text, refuse_nul
 
+HEADER_WITHIN = 20  # lines from the top of a CSV file
 MAX_ARRAY = 1_000_000_000  # characters in a JSON array, which is read whole
 
 Record = dict[str, Any]
 
 
-def read_records(path: Path, encoding: str | None, example: str) -> Iterator[tuple[str, Record]]:
+def read_records(
+    path: Path, encoding: str | None, example: str, is_header: Callable[[Record], bool]
+) -> Iterator[tuple[str, Record]]:
     """Each record with its place in the file. `example` shows what a line of JSON Lines should look like."""
     if is_parquet(path):
         return parquet_records(path)
@@ -25,7 +29,7 @@ def read_records(path: Path, encoding: str | None, example: str) -> Iterator[tup
     with open_text(path, encoding) as file:
         start = "".join(file.read(4096).split())
     if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        return _csv_records(path, encoding)
+        return _csv_records(path, encoding, is_header)
     return _array_records(path, encoding) if start[:2] in ("[{", "[]") else json_lines(path, encoding, example)
 
 
@@ -44,15 +48,17 @@ def _array_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Reco
         yield f"{path}, record {number}", record
 
 
-def _csv_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record]]:
+def _csv_records(path: Path, encoding: str | None, is_header: Callable[[Record], bool]) -> Iterator[tuple[str, Record]]:
     """Unlike a table's cells, these keep their spaces and line breaks."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     with open_text(path, encoding) as file:
-        skipped = (first := file.readline(MAX_LINE)).lower().startswith("sep=")  # Excel's hint
-        first = file.readline(MAX_LINE) if skipped else first
-        refuse_nul(first, path)
+        lines: Iterator[str] = iter(lambda: file.readline(MAX_LINE), "")
+        top = list(itertools.islice(lines, HEADER_WITHIN)) or [""]
+        refuse_nul(top[0], path)
+        # Above the header there may be a title, or Excel's "sep=;".
+        skipped = next((n for n, one in enumerate(top) if is_header(dict.fromkeys(re.split(r'[,;\t|"]', one)))), 0)
+        first, lines = top[skipped], itertools.chain(top[skipped:], lines)
         delimiter = max(",;\t|", key=first.count)
-        lines = itertools.chain([first], iter(lambda: file.readline(MAX_LINE), ""))
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
         line, header = 1 + skipped, list[str]()
         try:

@@ -51,7 +51,7 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
     return (
         f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
-        f"{ticks}python\n{usage}\n{ticks}\n\n{notes}"
+        f"With this folder's path as `folder`:\n\n{ticks}python\n{usage}\n{ticks}\n\n{notes}"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
     )
 

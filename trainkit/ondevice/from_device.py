@@ -46,7 +46,7 @@ def learn_from_device(
     if options.trainable not in (None, saved.export.trainable):
         raise InputError("With --from-device, the export's own --trainable holds. Leave it out here.")
     if run.kind != "learner" and saved.run.kind != "learner":
-        options = replace(options, trainable=saved.export.trainable, checkpoint=saved.export.checkpoint)
+        options = replace(options, trainable=saved.export.trainable or ["*"], checkpoint=saved.export.checkpoint)
     elif run.kind != "learner":
         run = saved.run
     encoding = config_for_other_data(run.config, overrides).data.encoding

@@ -50,7 +50,7 @@ class LearnerFolder:
             return self.source
         for run in reversed(list_runs(self.root)):
             facts = run.manifest.get("learner", {})
-            if facts.get("source") == self._origin() and self.trainable in (None, facts["trainable"]):
+            if facts.get("source") == self._origin() and self.trainable in (None, facts["trainable"] or ["*"]):
                 return run
         return None
 

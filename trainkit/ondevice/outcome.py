@@ -69,6 +69,11 @@ def _why_promoted(outcome: dict[str, Any], metric: MainMetric) -> list[str]:
 
 def _why_not_promoted(outcome: dict[str, Any], rerun: str) -> list[str]:
     sentences = [f"{reason[0].upper()}{reason[1:]}." for reason in outcome["reasons"]]
+    if "device" in outcome:
+        advice = (
+            "Check the device's labels, and mix original examples into its batches. --tolerance allows a larger loss."
+        )
+        return [*sentences[:3], f"The model is as it was. {advice}"]
     doubts_labels = outcome.get("doubts_labels", False)
     flags = ["--trust-labels"] if doubts_labels else []
     if len(outcome["reasons"]) > len(flags):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 from trainkit.data.chat_tokens import ChatPrompter
 from trainkit.data.conversations import read_messages
@@ -63,7 +64,8 @@ class ChatRequest(GenerationRequest):
     def call_parser(self, form: CallFormat) -> CallParser | None:
         if not (functions := self._offered()):
             return None
-        return CallParser(form, {one["name"] for one in functions}, 1 if self.parallel_tool_calls is False else None)
+        most = 1 if self.parallel_tool_calls is False else None
+        return CallParser(form, {one["name"] for one in functions}, most, is_required=bool(self._required()))
 
     def _offered(self) -> list[Json]:
         tools = [] if self.tool_choice == "none" else self.tools or []
@@ -77,7 +79,9 @@ class ChatRequest(GenerationRequest):
             self.tool_choice.function and self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else ""
         )
         if not (functions := [one for one in self._offered() if name in ("", one["name"])]):
-            raise RequestError("tool_choice requires a call, and `tools` has no such function.", "tool_choice")
+            offered = join_names([one["name"] for one in self._offered()], 12) or "none"
+            text = f"tool_choice requires a call to {name or 'a tool'!s:.100}, and `tools` has no such function. It has: {offered}."
+            raise RequestError(text, "tool_choice")
         return functions
 
     def _prompt(self, generator: TextGenerator, prompter: ChatPrompter) -> str:

@@ -15,7 +15,7 @@ class Metrics:
         def gauge(name: str, text: str) -> Gauge:
             return Gauge(name, text, namespace="trainkit", registry=registry)
 
-        self.requests = counter("requests", "Completion requests, by how they ended.", "outcome")
+        self.requests = counter("requests", "Well-formed completion requests, by how they ended.", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts, including those that were cached.")
         self.cached_tokens = counter("cached_prompt_tokens", "Tokens of prompts that came from the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")

@@ -56,7 +56,8 @@ class CallFormat:
 class CallParser:
     """Passes a reply's text on until a call may have begun. The rest is held, and is parsed at the end."""
 
-    def __init__(self, form: CallFormat, names: Collection[str], most: int | None) -> None:
+    def __init__(self, form: CallFormat, names: Collection[str], most: int | None, is_required: bool = False) -> None:
+        self._is_required = is_required  # then a call that was cut short is not shown as text
         self._form, self._names, self._most, self._marker = form, names, most, form.opening.strip()
         self._finder, self._seen, self._passed = StopStrings([self._marker]), "", 0
 
@@ -84,4 +85,4 @@ class CallParser:
             calls.append({"id": secrets.token_hex(5)[:9], "type": "function", "function": function})
             text += rest[:start].rstrip().removesuffix(self._marker).strip(" \n,;")
             rest = rest[end:].lstrip().removeprefix(self._form.closing.strip())
-        return (text + rest.strip() if calls else rest), calls[: self._most]
+        return ("" if self._is_required else text + rest.strip() if calls else rest), calls[: self._most]

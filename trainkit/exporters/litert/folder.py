@@ -17,6 +17,7 @@ from trainkit.config.schema import OptimConfig
 from trainkit.data import labelled
 from trainkit.exporters.litert.layers import layers_of
 from trainkit.exporters.litert.signatures import Signatures
+from trainkit.exporters.model_card import as_code
 from trainkit.exporters.source import Source, Written, check_agreement
 from trainkit.models.lora import train_only
 from trainkit.runs.device_exports import DeviceExport, frozen_sha256
@@ -72,6 +73,7 @@ def write_litert(source: Source, folder: Path) -> Written:
         f"`x` is {inputs}. `y` is {'one-hot, in the order of `labels`' if labels else 'the value in its own unit'}. "
         f"See {APP_CONFIG}. Any batch size works. Turn XNNPACK off. `save` and `restore` need Select TF Ops; "
         "`get_state` and `set_state` do not. `trainkit learn RUN --from-device DIR` takes back what the app saved."
+        f"\n\nThese parameters train: {', '.join(map(as_code, record.tensors))}."
     )
     return Written(_USAGE.format(file=FILE, shape=shape, outputs=len(labels) or 1), notes, check, difference)
 

@@ -54,6 +54,7 @@ def write_onnx(predictor: Predictor, folder: Path) -> Written:
 
     difference = _difference(str(folder / FILE), front, features, predictor)
     what = "the probabilities" if processor.labels else "the values, in standard deviations of the target,"
+    what = f"given the same resized pixels, {what}" if front.resizes else what
     check = check_agreement(f"onnxruntime {onnxruntime.__version__}", what, difference, TOLERANCE)
     gap = "" if front.usage.startswith(("import", "from")) else "\n"
     usage = _USAGE.format(inputs=gap + front.usage, file=FILE, outputs=[one.name for one in outputs])

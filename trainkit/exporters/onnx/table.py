@@ -24,7 +24,7 @@ _HOW = {
     "number": "float32; NaN if missing",
     "category": 'string; "" if missing',
     "date": 'string, as 2024-05-31 or 2024-05-31 14:30:00; "" if missing',
-    "text": "int64, from `encode` in ngrams.py",
+    "text": "int64, from `encode(texts, buckets={buckets}, most={ngrams})` in ngrams.py",
 }
 _ENCODE = '''
 
@@ -48,7 +48,7 @@ def table_front(graph: Graph, processor: Processor) -> Front:
         cells[column["name"]] = made_up = _made_up(column, draws)
         if kind == "number":
             blocks += _number(graph, graph.cast(graph.input(name, np.float32), np.float64), column)
-            samples[name], example = np.array(made_up, np.float32), f"np.array([{made_up[1]:.4g}], np.float32)"
+            samples[name], example = np.array(made_up, np.float32), f"np.array([{column['mean']:.4g}], np.float32)"
         elif kind == "text":
             blocks.append((3, _text(graph, name, column, how)))
             found = [ngrams.ngram_ids(one, column["buckets"], column["ngrams"]) for one in made_up]
@@ -59,7 +59,7 @@ def table_front(graph: Graph, processor: Processor) -> Front:
             blocks += _date(graph, given, column) if kind == "date" else [(2, _category(graph, given, column, how))]
             samples[name], example = text(made_up), f"np.array([{made_up[1]!r}], object)"
         lines.append(f"    {name!r}: {example},\n")
-        rows.append(f"| {as_code(name)} | {_HOW[kind]}{_unit(column)} |\n")
+        rows.append(f"| {as_code(name)} | {_HOW[kind].format(**column)}{_unit(column)} |\n")
     if how.get("encoding") == "indexed":
         blocks.sort(key=lambda block: block[0])
     features = graph.op("Concat", *(graph.cast(block, np.float32) for _, block in blocks), axis=1)
@@ -71,8 +71,10 @@ def table_front(graph: Graph, processor: Processor) -> Front:
     notes = (
         "There is an input for each column, with a value for each row.\n\n"
         f"| Input | Type |\n|---|---|\n{''.join(rows)}\n"
-        "A category may be in lower, upper or title case, with a space around it. Any other counts as unknown."
+        "Give the raw values."
     )
+    if any(kind_of(column) == "category" for column in processor.columns):
+        notes += " A category may be in lower, upper or title case, with a space around it. Any other is unknown."
     files = {"ngrams.py": _ngrams_source().encode()} if has_text else {}
     return Front([features], samples, expected, f"{usage}inputs = {{\n{''.join(lines)}}}", notes, files)
 
