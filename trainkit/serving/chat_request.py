@@ -80,8 +80,8 @@ class ChatRequest(GenerationRequest):
         )
         if not (functions := [one for one in self._offered() if name in ("", one["name"])]):
             offered = join_names([one["name"] for one in self._offered()], 12) or "none"
-            text = f"tool_choice requires a call to {name or 'a tool'!s:.100}, and `tools` has no such function. It has: {offered}."
-            raise RequestError(text, "tool_choice")
+            text = f"tool_choice requires a call to {name or 'a tool'!s:.100}, and `tools` has no such function."
+            raise RequestError(f"{text} It has: {offered}.", "tool_choice")
         return functions
 
     def _prompt(self, generator: TextGenerator, prompter: ChatPrompter) -> str:
