@@ -1,4 +1,4 @@
-# Teach a small chat model, by DPO, to prefer a short and direct answer to a padded one. It takes about two minutes.
+# Teach a small chat model, by DPO, to prefer a short and direct answer to a padded one.
 # Give your own file of prompt, chosen and rejected: data.path=pairs.jsonl
 # yaml-language-server: $schema=schema.json
 objective: preference
