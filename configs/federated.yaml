@@ -1,7 +1,7 @@
 # Four volunteers train one language model, each on its own part of the text. It needs no network.
 #   trainkit run configs/federated.yaml                  volunteers in this process: about a minute on two cores
 #   trainkit aggregate --round 12                        recomputes a round, and checks its hash
-#   trainkit serve coordinator configs/federated.yaml    real volunteers
+#   trainkit serve coordinator configs/federated.yaml    real volunteers, in a terminal or a tab
 # yaml-language-server: $schema=schema.json
 model:
   layers: 2
@@ -23,6 +23,7 @@ federated:
   rounds: 20
   local_steps: 20
   aggregator: mean      # for untrusted volunteers: trimmed_mean
-  outer_lr: 0.7
-  outer_momentum: 0.6
-  # compress: int8
+  outer_lr: 0.8
+  outer_momentum: 0.9
+  momentum_schedule: ramp
+  # compress: sparse    # for a slow connection

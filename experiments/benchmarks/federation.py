@@ -46,7 +46,7 @@ def _character_mlp(setting: Setting, hidden: list[int], **federated: Any) -> dic
 
 
 @contextmanager
-def _coordinator(setting: Setting, config: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+def coordinator(setting: Setting, config: dict[str, Any]) -> Iterator[tuple[str, Path]]:
     """The invite link, and the job's folder."""
     (root := setting.scratch / f"runs{time.monotonic_ns()}").mkdir()
     (root / "job.yaml").write_text(yaml.safe_dump(config))
@@ -65,7 +65,7 @@ def rounds(setting: Setting) -> dict[str, Any]:
     config["train"]["eval_examples"] = 16
     repeats = []
     for _ in range(5):
-        with _coordinator(setting, config) as (link, run):
+        with coordinator(setting, config) as (link, run):
             idle = [subprocess.Popen([sys.executable, HERE / "idle_volunteer.py", link]) for _ in range(4)]
             assert not any(process.wait() for process in idle)
         repeat = {"ours": _seconds_per_round([folder.record()["ts"] for folder in all_rounds(run)])}
@@ -99,7 +99,7 @@ def together(setting: Setting) -> dict[str, Any]:
     variants = {
         "one volunteer alone": (plain, [f"train.steps={steps}"]),
         "four volunteers": (config, []),
-        "four volunteers, int8": (config, ["federated.compress=int8"]),
+        "four volunteers, sparse": (config, ["federated.compress=sparse"]),
         "data parallel": (plain, [f"train.steps={steps}", f"train.batch={4 * batch}"]),
     }
     found: dict[str, Any] = {
@@ -112,8 +112,8 @@ def together(setting: Setting) -> dict[str, Any]:
 def traffic(setting: Setting) -> dict[str, Any]:
     """MB a round between a coordinator and four real volunteers, with the 2.7M parameters. Shards are counted too."""
     found = {}
-    for compress in ("none", "int8"):
-        with _coordinator(setting, _character_mlp(setting, HIDDEN, rounds=20, compress=compress)) as (link, run):
+    for compress in ("none", "int8", "sparse"):
+        with coordinator(setting, _character_mlp(setting, HIDDEN, rounds=20, compress=compress)) as (link, run):
             command = [*TRAINKIT, "volunteer", link, "train.threads=1", "--json"]
             volunteers = [subprocess.Popen(command, **CAPTURED) for _ in range(4)]
             reports = [json.loads(process.communicate()[0]) for process in volunteers]
@@ -178,7 +178,7 @@ def crowd(setting: Setting) -> dict[str, Any]:
     """200 volunteers at once, who send the weights straight back, while another process asks for the status."""
     found = {}
     for k, count in ((20, 40), (200, 4)):
-        with _coordinator(setting, _character_mlp(setting, [128], k=k, shards=200, rounds=count)) as (link, run):
+        with coordinator(setting, _character_mlp(setting, [128], k=k, shards=200, rounds=count)) as (link, run):
             client = Client(link)
             where = [client.url.partition("//")[2], f"/jobs/{client.job}/status", str(client.invite)]
             probe = subprocess.Popen([sys.executable, "-c", _PROBE, *where], stdout=subprocess.PIPE)

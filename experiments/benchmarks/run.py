@@ -15,7 +15,9 @@ import pages
 import race
 import scaling
 import serving
+import sites
 import tables
+import tabs
 import throughput
 import torch
 from bench import Setting
@@ -37,6 +39,8 @@ BENCHMARKS = {
     "together": federation.together,
     "traffic": federation.traffic,
     "harm": federation.harm,
+    "sites": sites.accuracy,
+    "tabs": tabs.measure,
     "kernels": pages.kernels,
     "tables": tables.accuracy,
     "categories": tables.many_categories,
@@ -57,7 +61,7 @@ parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHM
 parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
 parser.add_argument(
-    "--peers", type=Path, help="a Python that has trackio, flwr and llama-cpp-python, to run them beside us"
+    "--peers", type=Path, help="a Python that has trainkit, trackio, flwr and llama-cpp-python, to run them beside us"
 )
 parser.add_argument(
     "--data", type=Path, help="a folder with adult.csv.gz, sms.csv, diabetes.csv, insects.zip and spoken_digits.zip"

@@ -1,3 +1,5 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -5,11 +7,12 @@ import httpx
 import pytest
 
 from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
-from tests.helpers import prose
+from tests.helpers import prose, table_rows, table_text
 from trainkit.federated.admin import invite_link
 from trainkit.federated.app import coordinator_app
 from trainkit.federated.hosting import open_coordinator
 from trainkit.federated.tickets import invite
+from trainkit.federated.volunteering import joined
 from trainkit.web.address import Address
 from trainkit.web.server import running
 
@@ -33,14 +36,16 @@ class Hub:
     def __init__(self):
         self._stack = ExitStack()
 
-    def start(self, job=None, overrides=(), data=("char_lm=text.txt",), mirror=None, port=0):
+    def start(self, job=None, overrides=(), data=("char_lm=text.txt",), mirror=None, port=0, runtime=None):
         self.stop()
         root = Path("experiments/runs").absolute()
         self.coordinator, self.job = open_coordinator(root, job and str(job), overrides, list(data), mirror, False)
         address = Address.bind("127.0.0.1", port)
         self.url, self.port, self.link = address.local_url, address.port, invite_link(address.local_url, self.job)
         self._stack.enter_context(self.coordinator)
-        self._stack.enter_context(running(coordinator_app(self.coordinator, address, SECRET, ADMIN_KEY), address))
+        self._stack.enter_context(
+            running(coordinator_app(self.coordinator, address, SECRET, ADMIN_KEY, runtime), address)
+        )
         self.http = self._stack.enter_context(httpx.Client(base_url=self.url, timeout=60))
         return Outsider(self.http)
 
@@ -66,3 +71,42 @@ def outsider(hub):
     outsider = hub.start()
     assert outsider.create(deadline=180).status_code == 200
     return outsider
+
+
+SITES = ["north", "south", "east"]
+PLANTS = """\
+device: cpu
+data: {kind: table, path: sample.csv, label: species, val_fraction: 0.2}
+model: {kind: tabular, hidden: [8]}
+optim: {lr: 0.03}
+train: {batch: 16}
+federated: {local_data: true, sites: [north, south, east], rounds: 4, local_steps: 5, outer_lr: 1, outer_momentum: 0}
+"""
+
+
+@pytest.fixture
+def plants():
+    """A job's config with its sample.csv, and a file for each of `SITES`. Each site lacks one species."""
+    header, *rows = table_rows(420)
+    Path("sample.csv").write_text(table_text([header, *rows[:60]]), "utf-8")
+    for number, (site, absent) in enumerate(zip(SITES, ["fern", "moss", "oak"], strict=True)):
+        own = [row for row in rows[60 + 60 * number * number :][: 60 + 30 * number] if row[-1] != absent]
+        Path(f"{site}.csv").write_text(table_text([header, *own]), "utf-8")
+    Path("plants.yaml").write_text(PLANTS)
+    return Path("plants.yaml")
+
+
+def site_link(hub, name):
+    return invite_link(hub.url, hub.job, name=name)
+
+
+def join(hub, name, data=None):
+    return joined(site_link(hub, name), None, None, [], False, data or f"{name}.csv")
+
+
+def train_sites(hub, names=SITES, rounds=None):
+    """Each in a thread, until the job ends or it has `rounds` receipts. Returns them."""
+    with ExitStack() as stack, ThreadPoolExecutor(len(names)) as pool:
+        sites = [stack.enter_context(join(hub, name))[0] for name in names]
+        list(pool.map(lambda site: list(itertools.islice(site.receipts(), rounds)), sites))
+    return sites

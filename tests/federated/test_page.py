@@ -16,11 +16,12 @@ from tests.helpers import newest_run, table_text, wait_for
 from trainkit.config.schema import OptimConfig
 from trainkit.federated.admin import invite_link
 from trainkit.federated.tickets import invite
-from trainkit.federated.weights import Layout, applied
+from trainkit.federated.updates import applied, decoded
+from trainkit.federated.weights import Layout
 from trainkit.training.optim import Optimizer
 
 STEPS = """async ({widths, weights, inputs, targets, optim}) => {
-    const {Mlp, optimizer} = await import("./static/mlp.js");
+    const {Mlp} = await import("./static/mlp.js"), {optimizer} = await import("./static/optimizer.js");
     const model = new Mlp(widths, targets.length), update = optimizer(model, optim);
     model.weights.set(weights);
     model.inputs.set(inputs);
@@ -68,7 +69,7 @@ def test_the_browser_and_the_coordinator_read_int8_to_the_same_bits(hub, visit):
     }"""
     sent, weights, left = visit(hub.url).evaluate(script, [base.tolist(), move.tolist()])
     layout = Layout.of(nn.Linear(699, 1), is_mlp=True)
-    assert applied(layout.parse("int8", memoryview(bytes(sent))), base).tolist() == weights
+    assert applied(decoded(layout, "int8", memoryview(bytes(sent)), ("int8",)), base).tolist() == weights
     np.testing.assert_allclose(np.add(weights, left), base + move, atol=1e-6)
 
 
@@ -121,7 +122,7 @@ def test_a_tab_trains_a_table_job_with_adamw_and_int8(hub, visit):
 
 
 def test_the_page_generates_text_stops_when_told_and_offers_the_command_for_other_jobs(hub, job_config, visit):
-    outsider = hub.start(job_config)
+    outsider = hub.start(job_config, ["optim.kind=muon"])
     outsider.create(deadline=180)
     page = visit(f"{hub.link.partition('&job')[0]}&job={hub.job}")
     expect(page.locator("#how")).to_contain_text("A browser cannot train this job")

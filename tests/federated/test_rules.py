@@ -9,7 +9,8 @@ from torch import nn
 
 from trainkit.base.errors import InputError
 from trainkit.federated.aggregators import combine, shares
-from trainkit.federated.weights import Layout, applied, bytes_of, quantised
+from trainkit.federated.updates import applied, compressed, decoded, encoded
+from trainkit.federated.weights import Layout
 from trainkit.federated.wire import pack, sign, unpack
 
 PLAIN = {"aggregator": "mean", "trim": 0.25, "outer_lr": 1, "outer_momentum": 0, "compress": "none"}
@@ -96,7 +97,7 @@ def test_with_error_feedback_nothing_is_lost_over_the_rounds(size, scale, seed):
     moves = (scale * np.random.default_rng(seed).standard_normal((6, size))).astype(np.float32)
     total = residual = np.zeros(size, np.float32)
     for move in moves:
-        update, residual = quantised(move + residual, vector())
+        update, residual = compressed(move + residual, vector())
         total = applied(update, total)
     assert np.abs(total - moves.sum(0)).max() <= np.abs(moves).max() / 240 + 1e-36  # half a level, and not six halves
 
@@ -108,6 +109,6 @@ def test_parameters_are_sent_first_then_statistics_and_nothing_else():
     layout = Layout.of(model, is_mlp=False)
     names = ["0.weight", "0.bias", "1.weight", "1.bias", "1.running_mean", "1.running_var"]
     assert ([part.name for part in layout.parts], layout.trained, layout.size) == (names, 15, 21)
-    update, _ = quantised(np.ones(15, np.float32), np.arange(6, dtype=np.float32))
-    parsed = layout.parse("int8", memoryview(b"".join(bytes_of(update))))
+    update, _ = compressed(np.ones(15, np.float32), np.arange(6, dtype=np.float32))
+    parsed = decoded(layout, "int8", memoryview(b"".join(encoded(update, "int8")[1])), ("int8",))
     assert applied(parsed, np.ones(21, np.float32)).tolist() == [2] * 15 + list(range(6))

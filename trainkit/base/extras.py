@@ -14,6 +14,8 @@ _MODULES = {
     "transformers": ["transformers"],
     "speech": ["transformers", "soundfile", "soxr", "jiwer"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "privacy": ["cryptography", "opacus"],
+    "search": ["optuna"],
     "gguf": ["gguf"],
     "litert": ["ai_edge_litert"],
 }

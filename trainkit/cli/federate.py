@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from trainkit.base import units
+from trainkit.base.console import command_line, printable
 from trainkit.base.errors import InputError
 from trainkit.cli import output
 from trainkit.cli.options import COORDINATOR_PORT, Json, Overrides, RunName, Runs, TrustCode, confirm
@@ -35,7 +36,6 @@ def aggregate(
     as_json: Json = False,
 ) -> None:
     """Recompute a closed federated round and check its hash, or close the open round now."""
-    from trainkit.base.console import printable
     from trainkit.federated.aggregate import aggregate
 
     report = aggregate(run, runs, number, trust_code)
@@ -46,7 +46,7 @@ def aggregate(
             printable(update["user"]),
             "-" if update["shard"] is None else str(update["shard"]),
             f"{update['examples']:,.0f}",
-            f"{update['distance']:.4g}",
+            "masked" if update["distance"] is None else f"{update['distance']:.4g}",
             output.number(update["val_loss"]),
             f"{update['share']:.1%}" if update["share"] else "dropped",
         ]
@@ -66,6 +66,13 @@ def aggregate(
 def volunteer(
     link: Annotated[str, typer.Argument(metavar="URL", help="The invite link, in quotes.", show_default=False)],
     overrides: Overrides = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="This site's own files, for a job with local_data. They stay here."),
+    ] = None,
+    no_scores: Annotated[
+        bool, typer.Option("--no-scores", help="With --data: do not report the scores on the held-back examples.")
+    ] = False,
     job: Annotated[
         str | None,
         typer.Option(metavar="ID", help="The job to train. Default: the link's job, or else the newest running job."),
@@ -80,14 +87,12 @@ def volunteer(
     """Train for a coordinator's job, until it is done or you press Ctrl-C."""
     from trainkit.federated.volunteering import joined
 
-    user = name or f"volunteer-{os.urandom(2).hex()}"
-    with joined(link, job, user, overrides or [], trust_code) as (volunteer_client, job_id):
+    with joined(link, job, name, overrides or [], trust_code, data, not no_scores) as (volunteer_client, job_id):
         receipts = list(itertools.islice(volunteer_client.receipts(), rounds))
     if as_json:
         traffic = {"bytes_sent": volunteer_client.bytes_sent, "bytes_received": volunteer_client.bytes_received}
-        return output.print_json(
-            {"job": job_id, "status": volunteer_client.status, "user": user, "receipts": receipts, **traffic}
-        )
+        outcome = {"job": job_id, "status": volunteer_client.status, "user": volunteer_client.user}
+        return output.print_json(outcome | {"receipts": receipts} | traffic | volunteer_client.own_results())
     return print(f"Thank you: {units.plural(len(receipts), 'update')} counted. The job is {volunteer_client.status}.")
 
 
@@ -148,7 +153,11 @@ def ls(url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
 def invite(
     job: Annotated[
         str | None,
-        typer.Argument(metavar="[JOB]", help="The job to invite to. Default: the link is valid for every job."),
+        typer.Argument(metavar="[JOB]", help="The job to invite to. Default: every job, or with --name the newest."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="SITE", help="Invite one site, which counts once a round and can be revoked."),
     ] = None,
     days: Annotated[
         float | None,
@@ -157,12 +166,33 @@ def invite(
     url: Url = _DEFAULT_URL,
     as_json: Json = False,
 ) -> None:
-    """Print a link with which anyone can train a job."""
+    """Print a link with which anyone, or one named site, can train a job."""
     from trainkit.federated.admin import Admin
 
     with Admin(url) as admin:
-        link = admin.link(job and admin.find(job)["id"], days)
+        link = admin.link(job and admin.find(job)["id"], days) if name is None else admin.site_link(job, name, days)
     output.print_json({"link": link}) if as_json else print(link)
+
+
+@job_app.command()
+def revoke(
+    name: Annotated[str, typer.Option("--name", metavar="SITE", help="The site.", show_default=False)],
+    job: JobName = None,
+    url: Url = _DEFAULT_URL,
+    as_json: Json = False,
+) -> None:
+    """Void a site's invites. A later `job invite --name` makes a new one."""
+    from trainkit.federated.admin import Admin
+
+    with Admin(url) as admin:
+        found = admin.revoke(job, name)
+    if as_json:
+        return output.print_json({"id": found["id"], "revoked": name})
+    print(f"Every invite made for {name!r} to {found['id']} is now void.")
+    if others := [site for site in found["sites"] or [] if site != name and name in found["sites"]]:
+        resume = command_line("trainkit", "resume", found["id"], f"federated.sites={','.join(others)}")
+        print(f"So that rounds do not wait for it: {resume}")
+    return None
 
 
 @job_app.command()

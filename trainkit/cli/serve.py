@@ -94,6 +94,10 @@ def coordinator(
     mirror: Annotated[
         str | None, typer.Option(metavar="URL", help="Back up every job to this address, and restore jobs from it.")
     ] = None,
+    onnxruntime_web: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The npm package onnxruntime-web, for tabs. Default: it is downloaded."),
+    ] = None,
     trust_code: TrustCode = False,
     runs: Runs = None,
     host: Host = "127.0.0.1",
@@ -108,6 +112,7 @@ def coordinator(
 
     from trainkit.federated.admin import invite_link
     from trainkit.federated.app import coordinator_app
+    from trainkit.federated.browser.runtime import in_folder
     from trainkit.federated.hosting import open_coordinator
     from trainkit.federated.wire import ADMIN_KEY, SECRET
     from trainkit.web.secrets import secret
@@ -115,14 +120,21 @@ def coordinator(
 
     root = runs_root(runs or os.environ.get("DATA_DIR"))
     with address.listener:
+        runtime_folder = in_folder(onnxruntime_web.expanduser()) if onnxruntime_web else None
         hub, job_id = open_coordinator(root, job, overrides or [], data or [], mirror, trust_code)
         with hub:
             if job_id and job_id not in hub.jobs:
                 raise TrainkitError(f"{job_id} cannot be hosted. Does another process hold it?")
             if not hub.jobs:
                 typer.echo("There are no jobs yet. Make one with: trainkit job create mnist_mlp", err=True)
-            routes = coordinator_app(hub, address, secret(SECRET), secret(ADMIN_KEY))
-            signal = serve(routes, address, "Invite link", invite_link("", job_id).removeprefix("/"), not no_browser)
+            routes = coordinator_app(hub, address, secret(SECRET), secret(ADMIN_KEY), runtime_folder)
+            notes = []
+            if job_id and (sites := hub.jobs[job_id].info["sites"]):
+                notes = [
+                    f"That link only shows the job. For each of {', '.join(sites)}: trainkit job invite --name SITE"
+                ]
+            link = invite_link("", job_id).removeprefix("/")
+            signal = serve(routes, address, "Invite link", link, not no_browser, notes)
     raise typer.Exit(128 + signal)
 
 

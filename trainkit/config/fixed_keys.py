@@ -21,6 +21,10 @@ _FIXED = {
     "train.class_weights": "they are part of the loss by which the best checkpoint is chosen",
     "train.beta": "it is part of the loss by which the best checkpoint is chosen",
     "federated.shards": "the recorded rounds used those shards",
+    "federated.local_data": "a run has one data set",
+    "federated.label_skew": "a run has one data set",
+    "federated.secure_aggregation": "the sites joined on those terms",
+    "federated.privacy": "the sites joined on those terms",
     "seed": "it names the run",
     "name": "it names the run",
 }

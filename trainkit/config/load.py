@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.refusals import describe
 from trainkit.config.schema import SECTIONS, Config
+from trainkit.config.section import as_list
 from trainkit.config.yaml_text import KeyPath, Unquoted, parse, read_document
 
 MAX_EXTENDS = 16
@@ -21,7 +22,9 @@ CODE_KEYS = [("task",), ("model", "kind")]
 _NULLS = ("", "null", "~")
 _JOB = ("federated",)
 _PRETRAINED = ("model", "pretrained")
-BLOCK_KEYS = [("args",), ("model", "args"), ("model", "lora"), ("model", "rope_scaling")]  # with keys under them
+_SITE_PATHS = ("federated", "site_paths")
+# Keys with keys under them.
+BLOCK_KEYS = [("args",), ("model", "args"), ("model", "lora"), ("model", "rope_scaling"), ("federated", "privacy")]
 
 # Setting the first key drops the others, if an earlier layer set them: they belonged to its old value.
 _DROPS: dict[KeyPath, list[KeyPath]] = {
@@ -30,6 +33,7 @@ _DROPS: dict[KeyPath, list[KeyPath]] = {
     ("data", "test_path"): [("data", "test_labels")],
     ("data", "tokenizer"): [("data", "vocab_size")],
     ("data", "val_fraction"): [("data", "val_size")],
+    ("federated", "compress"): [("federated", "density")],
     _PRETRAINED: [("model", "revision")],
     ("train", "steps"): [("train", "epochs"), ("federated", "rounds")],
     ("train", "epochs"): [("train", "steps"), ("federated", "rounds")],
@@ -174,6 +178,8 @@ def _belonging_to_old_value(path: KeyPath, value: Any) -> list[KeyPath]:
 
 
 def _with_absolute_path(path: KeyPath, value: Any, folder: Path) -> Any:
+    if path == _SITE_PATHS and isinstance(places := as_list(value), list):
+        return [_with_absolute_path(("data", "path"), place, folder) for place in places]
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:

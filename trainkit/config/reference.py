@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from trainkit.config.federated import Privacy
 from trainkit.config.model import Lora
 from trainkit.config.schema import SECTIONS, Config
 from trainkit.config.section import Section
@@ -11,6 +12,7 @@ from trainkit.config.section import Section
 
 def reference() -> str:
     sections: dict[str, type[Section]] = {"Top level": Config, **SECTIONS, "model.lora": Lora}
+    sections["federated.privacy"] = Privacy
     return "\n".join(_table(name, section) for name, section in sections.items())
 
 

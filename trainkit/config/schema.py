@@ -393,20 +393,24 @@ class Config(Section):
             raise Conflict("train.beta", "is for objective: preference. Remove it.")
         if self.objective == "preference" and not self.model.pretrained:
             raise Conflict("objective", "is preference, which needs a model.pretrained as its reference.")
-        if self.objective == "preference" and self.federated:
-            raise Conflict("objective", "is preference, which cannot go with `federated`.")
+        has_shards = self.federated and not self.federated.local_data
+        if self.objective == "preference" and has_shards:
+            raise Conflict("objective", "is preference, which in a federated job needs federated.local_data=true.")
+        if self.task and self.federated and self.federated.local_data:
+            raise Conflict("task", "loads its own data, so it cannot go with federated.local_data. Use model.kind.")
         if self.args and not self.task:
             raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
         if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED):
             raise Conflict("data.tokenizer", "cannot go with model.pretrained, which brings its own. Remove it.")
         if self.data.tokenizer == PRETRAINED and not self.model.pretrained:
             raise Conflict("data.tokenizer", "needs a model.pretrained.")
-        if self.federated and self.data.augment:
+        if has_shards and self.data.augment:
             raise Conflict(
-                "data.augment", "cannot go with `federated`, whose volunteers get fixed examples. Remove it."
+                "data.augment",
+                "cannot go with `federated`, whose volunteers get fixed examples, unless with local_data.",
             )
-        if self.data.kind == "audio" and (self.federated or self.train.parallel == "fsdp"):
-            raise Conflict("data.kind", "is audio, which trains neither under fsdp nor in a federated job.")
+        if self.data.kind == "audio" and (has_shards or self.train.parallel == "fsdp"):
+            raise Conflict("data.kind", "is audio, which trains neither under fsdp nor in a job without local_data.")
         if self.model.kind == "transformers" or (self.model.pretrained and "kind" not in self.model.model_fields_set):
             return self  # checked again once that model is open
         if not (fitting := MODELS[self.data.kind]):

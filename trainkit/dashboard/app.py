@@ -15,6 +15,7 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 from trainkit.base import files
 from trainkit.base.console import command_line
 from trainkit.base.csv_out import csv_text
+from trainkit.base.errors import TrainkitError
 from trainkit.config.changes import flatten
 from trainkit.dashboard import samples
 from trainkit.dashboard.curves import View, curve, listed
@@ -26,6 +27,7 @@ from trainkit.runs.locate import command, runs_root
 from trainkit.runs.manage import checkpoints
 from trainkit.runs.metrics import plain
 from trainkit.runs.predictions import MEDIA_TYPES
+from trainkit.runs.sites import Sites
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules
@@ -166,7 +168,9 @@ def _saved_steps(run: WatchedRun) -> list[int]:
 
 
 def _details(run: WatchedRun) -> dict[str, Any]:
-    kept = []
+    kept, sites = [], []
+    with suppress(TrainkitError, OSError, KeyError, TypeError):
+        sites = Sites(run.path).table()
     with suppress(OSError, TypeError):
         kept = checkpoints(run.folder)
     can_resume = run.folder.can_resume and run.summary["state"] in ("paused", "interrupted", "failed")
@@ -176,6 +180,7 @@ def _details(run: WatchedRun) -> dict[str, Any]:
         "manifest": run.folder.manifest,
         "status": run.folder.status,
         "generations": kept,
+        "sites": sites,
         "error": run.folder.manifest.get("error"),
         "resume_command": command("resume", run.path) if can_resume else None,
     }

@@ -62,8 +62,10 @@ def example_value(column: Column) -> str | float:
     return "some text" if kind == "text" else str(next(filter(None, column["categories"]), ""))
 
 
-def fit_columns(table: Table, train_rows: Indices, data: DataConfig, encoding: str) -> dict[str, Any]:
-    """A table's preprocessing. A column's kind shows in all its cells."""
+def fit_columns(
+    table: Table, train_rows: Indices, data: DataConfig, encoding: str, is_sample: bool = False
+) -> dict[str, Any]:
+    """A table's preprocessing. A column's kind shows in all its cells. A sample stands for many more rows."""
     table = with_missing(table, data.missing or [])
     decisions = decide_columns(table, data)
     say(decisions_table(table, decisions))
@@ -74,9 +76,8 @@ def fit_columns(table: Table, train_rows: Indices, data: DataConfig, encoding: s
     plain = without_units(table, numeric)
     notation = numbers.Notation(numbers.shown_mark(plain, numeric, data.decimal), table.delimiter)
     values = numbers.read_numbers(plain, numeric, data.decimal, notation)
-    bins = (
-        min(MAX_BINS, len(train_rows) // ROWS_A_BIN, BINS_IN_ALL // (len(numeric) + 1)) if encoding == "indexed" else 0
-    )
+    rows = len(train_rows) * (10 if is_sample else 1)
+    bins = min(MAX_BINS, rows // ROWS_A_BIN, BINS_IN_ALL // (len(numeric) + 1)) if encoding == "indexed" else 0
     columns = []
     for key in inputs:
         kind, unit = decisions[key].kind, decisions[key].unit

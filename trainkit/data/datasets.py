@@ -36,4 +36,6 @@ def gather_all(data: DataConfig) -> Sources:
 
 def read_dataset(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> Dataset | None:
     """None for a task that brings its own data. `assets` are the tokenizer or labels that the model already has."""
+    if config.federated and config.federated.validates_on_whole_sample and "val_path" not in sources:
+        sources = sources | {f"val_{key}": files for key, files in sources.items()}
     return READERS[config.data.kind](config, sources, assets, is_new) if sources else None

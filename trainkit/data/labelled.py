@@ -91,11 +91,13 @@ class LabelledData:
         """The training and the validation rows, each with its share of every stratum."""
         return split_rows(strata, self.config, self.sources)
 
-    def fit_preprocessing(self, train_rows: Indices, table_encoding: str, context: int) -> dict[str, Any]:
+    def fit_preprocessing(
+        self, train_rows: Indices, table_encoding: str, context: int, is_sample: bool
+    ) -> dict[str, Any]:
         if isinstance(inputs := self.raw.inputs, Table):
             if table_encoding == "tokens":
                 return text_inputs.fit_text(inputs, self.config, context)
-            return columns.fit_columns(inputs, train_rows, self.config, table_encoding)
+            return columns.fit_columns(inputs, train_rows, self.config, table_encoding, is_sample)
         if self.pretrained:
             is_deep = isinstance(inputs, Images) and inputs.pixels.dtype != np.uint8
             arrays = zip(inputs.names, inputs.pixels, strict=True) if isinstance(inputs, Images) and is_deep else ()

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from trainkit.base.errors import InputError, suggestion
+from trainkit.config.federated import is_site_name
 from trainkit.config.yaml_text import parse, typed
 from trainkit.federated import tickets
 from trainkit.federated.client import Client
@@ -19,9 +20,12 @@ DEFAULTS = {
 }
 
 
-def invite_link(url: str, job: str | None, days: float | None = None) -> str:
+def invite_link(url: str, job: str | None, days: float | None = None, name: str | None = None) -> str:
+    """With a `name`, the link is for one site."""
     expiry = int(time.time() + 86400 * days) if days else 0
-    query = {"invite": tickets.invite(secret(SECRET), job or tickets.EVERY_JOB, expiry)} | ({"job": job} if job else {})
+    site = tickets.SiteInvite(name, int(1000 * time.time())) if name else None
+    code = tickets.invite(secret(SECRET), job or tickets.EVERY_JOB, expiry, site)
+    query = {"invite": code} | ({"job": job} if job else {})
     return f"{url}/?{urlencode(query)}"
 
 
@@ -78,3 +82,25 @@ class Admin(Client):
 
     def link(self, job: str | None, days: float | None = None) -> str:
         return invite_link(self.json("GET")["url"], job, days)
+
+    def site_link(self, name: str | None, site: str, days: float | None) -> str:
+        job = self.find(name)
+        _check_site(job, site)
+        return invite_link(self.json("GET")["url"], job["id"], days, site)
+
+    def revoke(self, name: str | None, site: str) -> dict[str, Any]:
+        """Void every invite that has been made for a site. Returns the job."""
+        job = self.find(name)
+        ticket = tickets.issue(self._secret, tickets.Revoke, job["id"], site=site, before=int(1000 * time.time()))
+        self.json("POST", "jobs", job["id"], "revoke", json=ticket)
+        return job
+
+
+def _check_site(job: dict[str, Any], site: str) -> None:
+    if not is_site_name(site):
+        raise InputError("A site's name should be 1 to 60 printable characters, with no space at either end.")
+    if job["sites"] and site not in job["sites"]:
+        raise InputError(
+            f"{job['id']} is only for the sites {', '.join(job['sites'])}.{suggestion(site, job['sites'])} "
+            f"To change them: trainkit resume {job['id']} federated.sites=A,B,C"
+        )

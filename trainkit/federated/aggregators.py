@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.federated.weights import Arrays, Vector, applied, norm, quantised
+from trainkit.config.federated import FederatedConfig
+from trainkit.federated.masks import unmasked_mean
+from trainkit.federated.updates import applied, compressed
+from trainkit.federated.weights import Arrays, Vector, norm
 
-RULE_KEYS = ("aggregator", "trim", "outer_lr", "outer_momentum", "compress")  # `federated` keys in a record
+CLAIM_CAP = 4  # times the median claim
 OUTLIER = 2.0  # times the median distance
 CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 
@@ -17,7 +20,28 @@ CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 @dataclass(frozen=True)
 class Outcome:
     weights: Vector
-    outer: Arrays  # the next round's outer state: `momentum`; and with int8 `residual`, and the step as it is sent
+    outer: (
+        Arrays  # the next round's outer state: `momentum`; and with compression `residual`, and the step as it is sent
+    )
+
+
+def rule_of(rules: FederatedConfig, number: int) -> dict[str, Any]:
+    """How a round's updates are combined, as its record holds it."""
+    rule = rules.model_dump(include={"aggregator", "trim", "outer_lr", "compress"})
+    rule["outer_momentum"] = rules.momentum_in(number)
+    return rule | ({"density": rules.sent_density} if rules.sent_density else {})
+
+
+def capped(claims: list[float], most: int | None) -> list[float]:
+    """The examples that each site counts for. Nobody can check a claim, so none may be far above the others."""
+    return [min(claim, most or CLAIM_CAP * statistics.median_low(claims)) for claim in claims]
+
+
+def weighted(stored: list[Arrays], factors: list[float], base: Vector) -> tuple[list[Vector], list[float]]:
+    """The weights that a round's updates stand for, with their factors. Masked ones stand only for their mean."""
+    if "masked" in stored[0]:
+        return [base + unmasked_mean(stored)], [1.0]
+    return [applied(update, base) for update in stored], factors
 
 
 def distance(update: Vector, base: Vector, trained: int) -> float:
@@ -59,7 +83,8 @@ def combine(
         if rule["compress"] == "none":
             return Outcome(np.add(base, step, out=step), state)
         # The job itself moves by the quantised step, so a volunteer who adds that step has identical weights.
-        sent, residual = quantised(step[:trained] + outer.get("residual", np.float32(0)), (base + step)[trained:])
+        difference = step[:trained] + outer.get("residual", np.float32(0))
+        sent, residual = compressed(difference, (base + step)[trained:], rule.get("density"))
         return Outcome(applied(sent, base), state | sent | {"residual": residual})
 
 

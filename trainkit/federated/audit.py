@@ -8,8 +8,9 @@ import safetensors.torch
 
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
-from trainkit.federated.aggregators import combine, distance, shares
-from trainkit.federated.weights import Layout, applied
+from trainkit.federated.aggregators import combine, distance, shares, weighted
+from trainkit.federated.updates import applied
+from trainkit.federated.weights import Layout
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RECORD, START, RoundFolder
@@ -32,10 +33,11 @@ def recompute(run: RunFolder, number: int) -> dict[str, Any]:
         safetensors.torch.load_file(folder.path / START / WEIGHTS),
     )
     base, rule = layout.flatten(tensors), record["rule"]
-    vectors = [applied(read_arrays(folder.path / update["file"]), base) for update in record["updates"]]
-    distances = [distance(vector, base, layout.trained) for vector in vectors]
+    stored = [read_arrays(folder.path / update["file"]) for update in record["updates"]]
+    distances = [distance(applied(one, base), base, layout.trained) for one in stored if "masked" not in one]
     factors = shares(rule["aggregator"], [update["examples"] for update in record["updates"]], distances)
-    outcome = combine(rule, base, layout.trained, vectors, factors, read_arrays(folder.path / START / OPTIMIZER))
+    outer = read_arrays(folder.path / START / OPTIMIZER)
+    outcome = combine(rule, base, layout.trained, *weighted(stored, factors, base), outer)
     with tempfile.TemporaryDirectory() as scratch:
         write_tensors(Path(scratch, WEIGHTS), tensors | layout.views(outcome.weights))
         found = sha256_file(Path(scratch, WEIGHTS))

@@ -15,7 +15,8 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.federated.job import Entry, Job
 from trainkit.federated.job_info import job_info
 from trainkit.federated.scheduler import TurnScheduler
-from trainkit.federated.tickets import TaskTicket
+from trainkit.federated.scores import Scores, record_scores
+from trainkit.federated.tickets import SiteInvite, TaskTicket
 from trainkit.federated.validator import JobSetup
 from trainkit.federated.wire import Refusal, unpack
 from trainkit.runs import requests
@@ -23,6 +24,7 @@ from trainkit.runs.folder import LOG, STOP, RunFolder
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
+from trainkit.runs.sites import Sites
 from trainkit.training import checkpointing
 from trainkit.training.logger import Diverged
 
@@ -42,7 +44,7 @@ class HostedJob:
         self.scheduler, self.lock, self.is_closed = TurnScheduler(), threading.RLock(), False
         with ExitStack() as stack:
             self.run = stack.enter_context(RunWriter(path))
-            folder = RunFolder(path)
+            folder, self.sites = RunFolder(path), Sites(path)
             self._config = load_config(folder.config)
             url = mirror_url or self._config.mirror
             self.mirror = stack.enter_context(Mirror(path, url, self.run.set_status, in_rounds=True)) if url else None
@@ -61,7 +63,7 @@ class HostedJob:
         with self.lock:
             if self.is_closed:
                 raise Refusal(404, f"The job {self.info['id']} is no longer here.")
-            self._job = self._job or Job(self.run, self._set_up(RunFolder(self.run.dir), ()), self.mirror)
+            self._job = self._job or Job(self.run, self._set_up(RunFolder(self.run.dir), ()), self.mirror, self.sites)
             return self._job
 
     @property
@@ -78,6 +80,10 @@ class HostedJob:
         with self.lock:
             job = self.job
             if (entry := job.spent(ticket)) is None:
+                dealt = ticket.dealt
+                self.admit(SiteInvite(dealt.site, dealt.invited_at) if dealt and dealt.site else None, to_train=True)
+                if job.rules.local_data and not (dealt and dealt.examples):
+                    raise Refusal(401, "This job's data is at its sites, so it takes only the tickets of its turns.")
                 header, payload = unpack(message)
                 if type(header.get("round")) is not int:
                     raise InputError("The packed message's header should have `round`, a whole number.")
@@ -85,12 +91,42 @@ class HostedJob:
                 if self.info["status"] != "running" or job.is_full:
                     raise Refusal(409, f"The job is {self.info['status']}, and takes no update now.")
                 job.check_fresh(ticket, header["round"], header.get("base"))
-                entry = job.submit(ticket, lambda: job.layout.parse(header.get("form", "float32"), payload))
+                entry = job.submit(ticket, lambda: job.parse(header.get("form", "float32"), payload))
             if "refusal" in entry:
                 raise Refusal(400, f"{entry['refusal']} The ticket is spent.")
             if entry["closes"] and entry in job.job_state.entries:
                 self._close_round("k")
             return self._receipt(entry)
+
+    def admit(self, site: SiteInvite | None, to_train: bool) -> None:
+        """Refuse a validly signed invite that has been revoked, or that may not train this job."""
+        if site and self.sites.is_revoked(site.name, site.made_at):
+            raise Refusal(401, f"The invite for {site.name} has been revoked. Ask the job's owner for a new link.")
+        if to_train and (names := self.info["sites"]) and not (site and site.name in names):
+            raise Refusal(
+                401, f"Only the sites {', '.join(names)} train this job, each with its own link. Ask its owner."
+            )
+
+    def revoke(self, site: str, before: int) -> None:
+        with self.lock:
+            self.sites.update(
+                site, revoked_before=max(before, self.sites.records.get(site, {}).get("revoked_before", 0))
+            )
+            self._log(f"revoked the invites of {site!r}")
+            self._mirror_now()
+
+    def register(self, site: str, key: str, examples: int) -> None:
+        """Record a site's public key and claim. If they have changed, the open round starts again."""
+        with self.lock:
+            self._close_if_due()
+            is_known = "key" in self.sites.records.get(site, {})
+            self.sites.update(site, key=key, examples=examples)
+            self.job.regroup()
+            self._log(f"{site!r} has {'a new key or new data, so the round starts again' if is_known else 'joined'}")
+
+    def report(self, site: str, scores: Scores) -> None:
+        with self.lock:
+            record_scores(self.job, site, scores)
 
     def set_status(self, status: str, overrides: Overrides = ()) -> None:
         with self.lock:
@@ -157,7 +193,7 @@ class HostedJob:
         self.run.manifest["goes_on"] = False
         checkpointing.begin_attempt(self.run, setup.config, setup.runtime, current, changed, hosted=True)
         try:
-            job = self._job = Job(self.run, setup, self.mirror)
+            job = self._job = Job(self.run, setup, self.mirror, self.sites)
             if current:
                 self.run.metrics.rewind(job.job_state.round, self.run.seconds, "resume")
         except BaseException as error:

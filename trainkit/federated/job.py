@@ -19,11 +19,14 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.federated import shards
-from trainkit.federated.aggregators import RULE_KEYS, combine, shares
+from trainkit.federated.aggregators import capped, combine, rule_of, shares, weighted
+from trainkit.federated.group import Group
 from trainkit.federated.job_info import recipe_of
+from trainkit.federated.masks import MasksDiffer
 from trainkit.federated.tickets import TaskTicket
+from trainkit.federated.updates import Step, applied, decoded, encoded, vector_sha256, with_step
 from trainkit.federated.validator import JobSetup, Validator
-from trainkit.federated.weights import Arrays, Vector, applied
+from trainkit.federated.weights import Arrays, Vector
 from trainkit.federated.wire import Refusal
 from trainkit.runs import rounds
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, file_problem
@@ -31,6 +34,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.rounds import RoundFolder
 from trainkit.runs.run import RunWriter
+from trainkit.runs.sites import Sites
 from trainkit.training import checkpointing
 from trainkit.training.logger import Diverged
 from trainkit.training.state import State
@@ -69,17 +73,23 @@ class JobState:
 class Job:
     """The caller holds the run's lock, and lets one thread at a time change the job."""
 
-    def __init__(self, run: RunWriter, setup: JobSetup, mirror: Mirror | None = None) -> None:
-        self.run, self.setup, self.mirror = run, setup, mirror
+    job_state: JobState
+
+    def __init__(
+        self, run: RunWriter, setup: JobSetup, mirror: Mirror | None = None, sites: Sites | None = None
+    ) -> None:
+        self.run, self.setup, self.mirror, self.sites = run, setup, mirror, sites or Sites(run.dir)
+        self.steps: dict[str, Step] = {}  # it is replaced whole, as `job_state` is
         self.rules, self._validator = setup.config.job, Validator(setup)
         self.layout, self._store = self._validator.layout, RunFolder(run.dir).store
         self.recipe_id = sha256_json(recipe_of(setup))[:16]
         self.rollbacks: int = run.manifest.get("rollbacks", 0)
         if checkpoint := self._store.recover():
-            self.job_state = self._load(checkpoint)
+            self._make_current(self._load(checkpoint))
         else:
             run.update_manifest({"layout": self.layout.to_json()})
             self._save(self._validator.weights(), {}, None, {})
+        self.regroup()
         folders = rounds.all_rounds(run.dir)
         self._spent = {
             repr(entry["task_id"]): entry for one in folders if one != self._open_folder for entry in one.entries()
@@ -99,13 +109,40 @@ class Job:
 
     @property
     def closes_at(self) -> float:
-        """The time of the open round's deadline."""
-        return min((entry["ts"] + self.rules.longest_wait for entry in self.job_state.accepted), default=math.inf)
+        """The time of the open round's deadline. Under secure aggregation it has none."""
+        wait = math.inf if self.rules.secure_aggregation else self.rules.longest_wait
+        return min((entry["ts"] + wait for entry in self.job_state.accepted), default=math.inf)
+
+    @property
+    def missing_sites(self) -> list[str]:
+        """Those of `federated.sites` that have no update in the open round."""
+        present = {entry.get("site") for entry in self.job_state.accepted}
+        return [name for name in self.rules.sites or [] if name not in present]
 
     @property
     def frozen(self) -> list[memoryview]:
         """The bytes of the frozen parameters. A volunteer has to download them if they are pretrained."""
         return self._validator.frozen()
+
+    def initial_weights(self) -> Vector:
+        """For a task with a reference model, whose `build_model` gives the pretrained weights at any time."""
+        return Validator(self.setup).weights()
+
+    def regroup(self) -> None:
+        """Assemble the group from the sites' keys. Updates that were masked for another group are set aside."""
+        names = self.rules.sites or [] if self.rules.secure_aggregation else []
+        records = {name: self.sites.records.get(name, {}) for name in names}
+        members = {
+            name: {key: one[key] for key in ("key", "examples")} for name, one in records.items() if "key" in one
+        }
+        self.unjoined = [name for name in names if name not in members]
+        self.group = Group(members, self.rules.max_examples, self.rollbacks) if names and not self.unjoined else None
+        if any(entry.get("group") != (self.group and self.group.id) for entry in self.job_state.entries):
+            self._restart_round()
+
+    def parse(self, form: Any, payload: memoryview) -> Arrays:
+        forms = ("masked",) if self.rules.secure_aggregation else ("float32", "int8", "sparse")
+        return decoded(self.layout, form, payload, forms)
 
     def spent(self, ticket: TaskTicket) -> Entry | None:
         return self._spent.get(repr(ticket.task_id))
@@ -123,6 +160,10 @@ class Job:
             raise Refusal(
                 409, f"The round is stale: round {current.round} is open, with other weights. Fetch them again."
             )
+        if (site := ticket.dealt and ticket.dealt.site) and any(one.get("site") == site for one in current.accepted):
+            raise Refusal(409, f"{site} has an update in this round already, and a site counts once.")
+        if self.rules.secure_aggregation and not (self.group and ticket.dealt and ticket.dealt.group == self.group.id):
+            raise Refusal(409, "The group of sites has changed, so the round starts again.")
 
     def submit(self, ticket: TaskTicket, read: Callable[[], Arrays]) -> Entry:
         """Spend a ticket on the update that `read` returns. The entry has `file`, or `refusal` if a check failed."""
@@ -134,15 +175,20 @@ class Job:
             "start": current.checkpoint.name,
         }
         entry |= {"volunteer": assignment and assignment.volunteer, "shard": assignment and assignment.shard}
+        if assignment:
+            entry |= assignment.model_dump(include={"site", "examples", "group"}, exclude_none=True)
+        if self.rules.local_data:
+            entry["shard"] = None
         try:
-            update = read()
-            entry |= self._validator.check_update(
-                applied(update, current.weights), current.weights, current.state.metrics["val_loss"]
-            )
+            if "masked" in (update := read()):  # nothing can be learnt of it, so nothing can be checked
+                entry |= dict.fromkeys(["distance", "val_loss", "val_acc"])
+            else:
+                loss = current.state.metrics["val_loss"]
+                entry |= self._validator.check_update(applied(update, current.weights), current.weights, loss)
         except InputError as refusal:
             entry["refusal"] = str(refusal)
         else:
-            entry |= self._store_update(update) | {"examples": self._examples(entry["shard"])}
+            entry |= self._store_update(update) | {"examples": entry.get("examples") or self._examples(entry["shard"])}
             entry["closes"] = len(current.accepted) + 1 >= self.rules.k
             entry["is_last"] = entry["closes"] and current.round + 1 >= self.rules.rounds
         entry["ts"] = round(time.time(), 3)
@@ -165,15 +211,23 @@ class Job:
             )
         if not current.accepted:
             raise InputError(f"Round {current.round} has no update yet, so there is nothing to combine.")
+        if self.rules.secure_aggregation and self.missing_sites:
+            raise InputError(
+                f"Round {current.round} waits for {', '.join(self.missing_sites)}, and the others' updates cannot be "
+                f"unmasked. To go on with other sites: trainkit resume {self.run.run_id} federated.sites=A,B,C"
+            )
         updates = sorted(
             current.accepted, key=lambda entry: (repr(entry["shard"]), repr(entry["user"]), repr(entry["task_id"]))
         )
-        rule = {key: getattr(self.rules, key) for key in RULE_KEYS}
+        if self.rules.local_data:  # the ledger keeps the claims
+            counts = capped([entry["examples"] for entry in updates], self.rules.max_examples)
+            updates = [entry | {"examples": count} for entry, count in zip(updates, counts, strict=True)]
+        rule = rule_of(self.rules, current.round)
         factors = shares(
             self.rules.aggregator, *([entry[key] for entry in updates] for key in ("examples", "distance"))
         )
-        vectors = [applied(mapped_arrays(folder.path / entry["file"]), current.weights) for entry in updates]
-        outcome = combine(rule, current.weights, self.layout.trained, vectors, factors, current.outer)
+        vectors, counted = self._read_updates(updates, factors)
+        outcome = combine(rule, current.weights, self.layout.trained, vectors, counted, current.outer)
         del vectors
         shown = ("task_id", "user", "shard", "examples", "distance", "val_loss", "file", "bytes")
         record = {
@@ -190,11 +244,9 @@ class Job:
             ],
             "files": self._store_start() | {entry["file"]: entry["sha256"] for entry in updates},
         }
-        row = {
-            **(row or {}),
-            "updates": len(updates),
-            "update_norm": float(np.median([e["distance"] for e in updates])),
-        }
+        row = {**(row or {}), "updates": len(updates)}
+        if not self.rules.secure_aggregation:
+            row["update_norm"] = float(np.median([entry["distance"] for entry in updates]))
         self._save(outcome.weights, outcome.outer, record, row, write_extra)
         self.history.append(folder.record())
         self._prune(sum(entry["bytes"] for entry in updates) + 8 * self.layout.size)
@@ -210,6 +262,32 @@ class Job:
 
     def _folder(self, number: int) -> RoundFolder:
         return RoundFolder.of(self.run.dir, number)
+
+    def _read_updates(self, entries: list[Entry], factors: list[float]) -> tuple[list[Vector], list[float]]:
+        """The sum of masked updates gets the checks that each of them could not."""
+        current, stored = self.job_state, [mapped_arrays(self._open_folder.path / one["file"]) for one in entries]
+        try:
+            vectors, factors = weighted(stored, factors, current.weights)
+            if self.rules.secure_aggregation:
+                self._validator.check_update(vectors[0], current.weights, current.state.metrics["val_loss"])
+        except (MasksDiffer, InputError) as error:
+            del stored
+            self._restart_round()
+            raise Diverged(f"Round {current.round}'s sum is refused. {error} `trainkit resume` tries again.") from None
+        return vectors, factors
+
+    def _restart_round(self) -> None:
+        rounds.set_aside(self._open_folder)
+        self.job_state = replace(self.job_state, entries=())
+
+    def _make_current(self, job_state: JobState) -> None:
+        """First record how a volunteer gets from the previous weights to these, without downloading them whole."""
+        if job_state.round == 0:
+            self.steps = {vector_sha256(job_state.weights): Step(0, job_state.sha256, "same", [])}
+        elif (sent := job_state.last_step) and job_state.previous_sha256:
+            step = Step(job_state.round, job_state.sha256, *encoded(sent, self.rules.compress))
+            self.steps = with_step(self.steps, job_state.previous_sha256, step, most_bytes=2 * self.layout.size)
+        self.job_state = job_state
 
     def _examples(self, shard: int | None) -> float:
         """An update's weight in the mean. An outside issuer's ticket names no shard, so it counts as an average one."""
@@ -275,7 +353,7 @@ class Job:
         previous = record["start"]["weights_sha256"] if record else None
         if record:  # first, because the next round's turns are assigned as soon as job_state is replaced
             self.shard_use.update(update["shard"] for update in record["updates"])
-        self.job_state = JobState(checkpoint, state, weights, checkpoint.info()["weights_sha256"], previous, outer)
+        self._make_current(JobState(checkpoint, state, weights, checkpoint.info()["weights_sha256"], previous, outer))
         if record:
             self._folder(record["round"]).write_record(checkpoint)
         if self.mirror:

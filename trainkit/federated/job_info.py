@@ -9,6 +9,8 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
 
 _ORIGIN = ("pretrained", "revision", "sha256")  # a volunteer gets those weights from the coordinator
+_SITE_DATA_KEYS = ("label", "val_fraction", "missing", "not_missing", "augment", "language")
+_SITE_TRAIN_KEYS = ("beta", "eval_examples", "checkpoint_activations")
 _STATUSES = {"running": "running", "completed": "done", "cancelled": "cancelled"}  # all other states are "paused"
 
 
@@ -43,9 +45,12 @@ def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_l
         "parameters": manifest["parameters"],
         "in_browser": bool(facts["layers"])
         and config.optim.kind != "muon"
+        and not rules.local_data
         and not (config.model.trainable or config.model.lora),
         "has_code": config.code is not None,
         "picture": facts.get("picture"),
+        "sites": rules.sites,
+        "local_data": bool(rules.local_data),
     }
 
 
@@ -68,6 +73,11 @@ def recipe_of(setup: JobSetup) -> dict[str, Any]:
         )
     if "model" in recipe:
         recipe["model"] = {key: value for key, value in recipe["model"].items() if key not in _ORIGIN}
+    recipe["federated"] = {key: value for key, value in config["federated"].items() if key != "site_paths"}
+    if setup.config.job.local_data:  # a site reads files itself
+        recipe["data"] |= {key: config["data"][key] for key in _SITE_DATA_KEYS if key in config["data"]}
+        recipe["train"] |= {key: config["train"][key] for key in _SITE_TRAIN_KEYS if key in config["train"]}
+        recipe["model"] |= {"pretrained": "the job's base model"} if setup.config.model.pretrained else {}
     if setup.config.code:
         file_name = setup.config.code.replace("\\", "/").rpartition("/")[2]
         recipe |= {"task": file_name} if setup.config.task else {"model": recipe["model"] | {"kind": file_name}}
@@ -76,4 +86,6 @@ def recipe_of(setup: JobSetup) -> dict[str, Any]:
         "shapes": setup.assets.shapes,
         "has_frozen": setup.config.model.is_partial or bool(family_of(setup.config).from_pretrained),
         "revision": setup.assets.dataset_revision,
+        **({"density": density} if (density := setup.config.job.sent_density) else {}),
+        **({"has_reference": True} if setup.prepared.sharding.has_reference_model else {}),
     }

@@ -59,6 +59,8 @@ class TurnScheduler:
             if job.ends_at(job_state.state):
                 return "The last round has closed."
             self._seen[volunteer], heard_at = now, now if heartbeats else None
+            if job.unjoined:
+                return f"Secure aggregation needs every site. Waiting for {', '.join(job.unjoined)} to join."
             reserved = self._reserved(job, now)
             if volunteer in reserved:
                 self._turns[volunteer] = replace(reserved[volunteer], heard_at=heard_at)
@@ -92,15 +94,17 @@ class TurnScheduler:
             if volunteer in self._turns:
                 self._durations.append(now - self._turns[volunteer].since)
 
-    def leave(self, volunteer: str, now: float) -> None:
-        """Free the volunteer's turn. Its id is remembered, since its last request for a turn may be in flight."""
+    def leave(self, volunteer: str, now: float, may_return: bool = False) -> None:
+        """Free the volunteer's turn. Its id is remembered, since its last request for a turn may be in flight.
+
+        A named site has only one id, with which it may return.
+        """
         with self._lock:
             if self._turns.pop(volunteer, None):  # a waiting volunteer may take it
                 self._busy_until = max(self._busy_until, now)
             self._seen.pop(volunteer, None)
-            self._left = {other: at for other, at in self._left.items() if now - at < PRESENCE_WINDOW} | {
-                volunteer: now
-            }
+            recent = {other: at for other, at in self._left.items() if now - at < PRESENCE_WINDOW}
+            self._left = recent if may_return else recent | {volunteer: now}
 
     def resume(self, job_state: JobState, now: float) -> None:
         """After a restart or a pause, a round that has begun waits until its volunteers have had time to come back."""
@@ -120,8 +124,9 @@ class TurnScheduler:
         with self._lock:
             job_state = job.job_state
             # Holders of an outside issuer's tickets train without asking, so nobody knows whether any are training.
-            has_outsiders = job.shard_use[None] or any(entry["volunteer"] is None for entry in job_state.entries)
-            if job.rules.deadline is not None or has_outsiders or not job_state.accepted:
+            had_outsiders = job.shard_use[None] and not job.rules.local_data
+            has_outsiders = had_outsiders or any(entry["volunteer"] is None for entry in job_state.entries)
+            if job.rules.deadline or job.rules.secure_aggregation or has_outsiders or not job_state.accepted:
                 return math.inf
             self._sync_round(job_state, now)
             ends = [*(entry["ts"] for entry in job_state.entries), *(turn.expires_at for turn in self._turns.values())]
@@ -131,6 +136,8 @@ class TurnScheduler:
         count = f"Your update is in. The round has {len(job_state.accepted)} of {job.rules.k}"
         if job.job_state is not job_state or job.is_full:
             return f"{count}, and is closing."
+        if job.rules.secure_aggregation:
+            return f"{count}, and waits for {', '.join(job.missing_sites)}."
         if training := sum(now < turn.expires_at for turn in self._turns.values()):
             others = units.plural(training, "other volunteer")
             return f"{count}, and waits for {others}, for {max(0, job.closes_at - now):.0f} s at most."

@@ -16,6 +16,7 @@ from trainkit.experiment.reopen import config_for, refuse_going_back
 from trainkit.federated import shards
 from trainkit.federated.job import Job
 from trainkit.federated.job_info import facts_of
+from trainkit.federated.sites.dp_sgd import refuse_batch_statistics
 from trainkit.federated.validator import JobSetup
 from trainkit.runs import requests
 from trainkit.runs.folder import RunFolder
@@ -31,11 +32,16 @@ def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
         raise InputError(
             "This config has no federated block, so it is not a federated job. Add one, or add: federated.rounds=20"
         )
+    facts = facts | {"config_sha256": config.sha256}
+    if config.job.local_data:  # its sites are real, so none is simulated
+        config = config.model_copy(update={"federated": config.job.model_copy(update={"site_paths": []})})
     with COMPUTE:
         experiment = new_experiment(config, root)
+        if config.job.privacy:
+            refuse_batch_statistics(experiment.task.build_model())
     runtime = Runtime.choose(experiment.config, Ranks())
     refuse_what_cannot_fit(experiment, runtime, copies=1)
-    manifest = job_manifest(job_setup(experiment, runtime), facts | {"config_sha256": config.sha256})
+    manifest = job_manifest(job_setup(experiment, runtime), facts)
     return create_run_folder(experiment, root, manifest | {"state": "paused", "hosted": True, "goes_on": True})
 
 
@@ -61,8 +67,9 @@ def close_round(run: RunFolder, number: int) -> None:
 
 
 def job_setup(experiment: Experiment, runtime: Runtime) -> JobSetup:
-    with COMPUTE:
-        shards.check_sizes(experiment.prepared, experiment.config)
+    if not experiment.config.job.local_data:
+        with COMPUTE:
+            shards.check_sizes(experiment.prepared, experiment.config)
     return JobSetup(experiment.config, experiment.prepared, experiment.assets, runtime)
 
 

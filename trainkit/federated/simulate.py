@@ -16,7 +16,8 @@ from trainkit.base.hashing import sha256_json
 from trainkit.federated import shards
 from trainkit.federated.job import Job
 from trainkit.federated.tickets import Assignment, TaskTicket
-from trainkit.federated.volunteer import Volunteer, seed_of
+from trainkit.federated.volunteer import LocalTrainer, Volunteer, seed_of
+from trainkit.federated.weights import Arrays
 from trainkit.training.logger import Diverged
 from trainkit.training.step import fresh_model
 from trainkit.training.tensors import write_tensors
@@ -25,10 +26,10 @@ STATES = "volunteers.safetensors"
 
 
 class Simulation:
-    def __init__(self, job: Job) -> None:
-        self._job, setup = job, job.setup
-        self._volunteers = [
-            Volunteer(setup.task, fresh_model(setup.task, setup.config.seed), setup.config, setup.runtime)
+    def __init__(self, job: Job, volunteers: list[Volunteer] | None = None) -> None:
+        self._job, self._turns, setup = job, job.rules.k, job.setup
+        self._volunteers = volunteers or [
+            Volunteer(LocalTrainer(setup.task, fresh_model(setup.task, setup.config.seed), setup.config, setup.runtime))
             for _ in range(job.rules.volunteers)
         ]
         self._shards: dict[int, tuple[int, shards.Shard]] = {}  # each volunteer's shard, with its number
@@ -44,18 +45,15 @@ class Simulation:
     def run_round(self, progress: Progress, after_step: Callable[[], None]) -> None:
         """`after_step` may raise to stop, or may close the round."""
         job, losses, job_state = self._job, [], self._job.job_state
-        k, count = job.rules.k, job.rules.shards
+        k, count = self._turns, job.rules.shards
         for slot in range(k):
             turn = job_state.round * k + slot
             number, shard = turn % len(self._volunteers), turn % count
             volunteer, ticket = self._volunteers[number], self._ticket(slot, number, shard)
             if job.is_full and not job.spent(ticket):  # real volunteers had begun the round
                 continue
-            progress.update(job_state.round, f"volunteer {number + 1}")
-            seed = seed_of(job.setup.config, shard, slot // count)
-            update, loss = volunteer.train(
-                job_state.weights, job_state.round, self._shard(number, shard), seed, after_step
-            )
+            progress.update(job_state.round, str(ticket.user))
+            update, loss = self._train(number, shard, slot // count, after_step)
             if job.job_state.round != job_state.round:
                 return
             entry = job.spent(ticket) or job.submit(ticket, update.copy)
@@ -71,6 +69,12 @@ class Simulation:
         row = {"loss": statistics.fmean(losses)} if losses else {}
         job.close("k" if job.is_full else "all have had their turn", row, self._save)
         job.run.set_status(**row)
+
+    def _train(self, number: int, shard: int, repeat: int, after_step: Callable[[], None]) -> tuple[Arrays, float]:
+        current, seed = self._job.job_state, seed_of(self._job.setup.config, shard, repeat)
+        return self._volunteers[number].train(
+            current.weights, current.round, self._shard(number, shard), seed, after_step
+        )
 
     def _ticket(self, slot: int, number: int, shard: int) -> TaskTicket:
         """The same turn under the same recipe is the same ticket."""

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -57,6 +58,10 @@ class Assignment(Ticket):
     shard: int = Field(ge=0)
     volunteer: str
     rollbacks: int
+    site: str | None = None  # if the invite names one
+    invited_at: int = 0  # when that invite was made
+    examples: int | None = None  # a site's claim, if it has its own data
+    group: str | None = None  # under secure aggregation, the id of the sites' keys
 
 
 class TaskTicket(Ticket):
@@ -69,8 +74,20 @@ class SetStatus(Ticket):
     status: Literal["running", "paused", "cancelled"]
 
 
+class Revoke(Ticket):
+    site: str = Field(max_length=60)
+    before: int  # invites made until this time are void. It is on the clock of the machine that made them.
+
+
+@dataclass(frozen=True)
+class SiteInvite:
+    name: str
+    made_at: int  # Unix milliseconds
+
+
 T = TypeVar("T", bound=Ticket)
-_KINDS = {CreateJob: "create_job", TaskTicket: "task", SetStatus: "set_status"}
+_KINDS = {CreateJob: "create_job", TaskTicket: "task", SetStatus: "set_status", Revoke: "revoke"}
+_INVITE = re.compile(r"([0-9a-f]{1,12})-[0-9a-f]{32}(?:-([0-9a-f]{1,12})-((?:[0-9a-f]{2}){1,240}))?")
 
 
 def checked(secret: str, ticket: Any, signature: Any, kind: type[T], job: str | None) -> T:
@@ -103,19 +120,28 @@ def issue(secret: str, kind: type[Ticket], job: str, **fields: Any) -> dict[str,
     )
 
 
-def invite(secret: str, job: str = EVERY_JOB, expiry: int = 0) -> str:
+def invite(secret: str, job: str = EVERY_JOB, expiry: int = 0, site: SiteInvite | None = None) -> str:
     """An invite code. With `expiry` 0 it never expires."""
-    return f"{expiry:x}-{sign(secret, {'kind': 'invite', 'job': job, 'exp': expiry})[:32]}"
+    terms = {"kind": "invite", "job": job, "exp": expiry} | ({"site": astuple(site)} if site else {})
+    return f"{expiry:x}-{sign(secret, terms)[:32]}" + (f"-{site.made_at:x}-{site.name.encode().hex()}" if site else "")
+
+
+def site_in(code: str | None) -> SiteInvite | None:
+    """The site that an invite names. This does not verify the invite."""
+    parts = _INVITE.fullmatch(code or "")
+    return (
+        SiteInvite(bytes.fromhex(parts[3]).decode(errors="replace"), int(parts[2], 16)) if parts and parts[3] else None
+    )
 
 
 def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
     """The one of `jobs` that an invite is valid for, or `EVERY_JOB`. If there is none, a 401 says why."""
     if not code:
         raise Refusal(401, "This needs an invite. Ask the job's owner for a link.")
-    if not (parts := re.fullmatch(r"([0-9a-f]{1,12})-[0-9a-f]{32}", code)):
+    if not (parts := _INVITE.fullmatch(code)):
         raise Refusal(401, "The invite is incomplete or garbled. Copy the whole link that the job's owner sent.")
-    expiry = int(parts[1], 16)
-    scope = next((job for job in (EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry))), None)
+    expiry, site = int(parts[1], 16), site_in(code)
+    scope = next((job for job in (EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry, site))), None)
     if scope is None:
         raise Refusal(
             401,
@@ -126,11 +152,3 @@ def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
         when = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(expiry))
         raise Refusal(401, f"The invite expired on {when}. Ask the job's owner for a new link.")
     return scope
-
-
-def is_invited(secret: str, code: str | None, job: str) -> bool:
-    try:
-        invite_scope(secret, code, [job])
-    except Refusal:
-        return False
-    return True

@@ -63,7 +63,7 @@ class Validator:
 
     def frozen(self) -> list[memoryview]:
         with COMPUTE:
-            return [tensor.detach().cpu().numpy().ravel().view(np.uint8).data for tensor in frozen_of(self._model)]
+            return [one.detach().cpu().float().numpy().ravel().view(np.uint8).data for one in frozen_of(self._model)]
 
     def check_update(self, update: Vector, base: Vector, base_loss: float) -> dict[str, Any]:
         """Returns an update's distance and metrics, or raises an `InputError` that names the failed check."""

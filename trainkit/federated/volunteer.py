@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import Config
 from trainkit.federated.shards import Shard, ShardTask
-from trainkit.federated.weights import Arrays, Layout, Vector, quantised
+from trainkit.federated.updates import compressed
+from trainkit.federated.weights import Arrays, Layout, Vector
 from trainkit.models.families import family_of
-from trainkit.training.runtime import Runtime
 from trainkit.training.step import Trainer
-from trainkit.training.task import Task
+from trainkit.training.task import Batch
 from trainkit.training.tensors import named_tensors
 
 
@@ -22,44 +22,65 @@ def seed_of(config: Config, shard: int, repeat: int) -> int:
     return derive_seed(config.seed, "shard", shard, repeat) % 2**31
 
 
-class Volunteer:
-    """It keeps its optimizer's state from round to round, and the int8 rounding error (error feedback)."""
+class LocalTrainer(Trainer):
+    """It adds FedProx's term, if the job has one, which pulls the parameters towards the start of the turn."""
 
-    def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
+    def begin_turn(self) -> None:
+        self._start = [one.detach().clone() for one in self.optimizer.parameters] if self.config.job.proximal else []
+
+    def accumulate(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
+        sums = self.loss_gradients(batch, step, scale)
+        for parameter, start in zip(self.optimizer.parameters, self._start, strict=False):
+            if parameter.grad is not None:  # it is of the summed loss
+                parameter.grad += (parameter.detach() - start) * (sums[1] * scale * (self.config.job.proximal or 0))
+        return sums
+
+    def loss_gradients(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
+        return super().accumulate(batch, step, scale)
+
+
+class Volunteer:
+    """It keeps its optimizer's state from round to round, and what compression has left out (error feedback)."""
+
+    def __init__(self, trainer: LocalTrainer) -> None:
+        task, model, config = trainer.task, trainer.model, trainer.config
         self.layout, self.steps = Layout.of(model, bool(family_of(config).mlp_widths)), config.job.local_steps
-        self._config, self._task, self._rules = config, task, config.job
-        self._trainer = Trainer(task, model, config, runtime)
+        self._config, self._task, self.rules, self._trainer = config, task, config.job, trainer
         sent = {part.name for part in self.layout.parts}
         self._counters = {
             name: tensor.clone()
             for name, tensor in named_tensors(model).items()
             if name not in sent and not isinstance(tensor, nn.Parameter)
         }
-        self._residual = np.zeros(self.layout.trained if self._rules.compress == "int8" else 0, np.float32)
+        self._residual = np.zeros(self.layout.trained if self.rules.compress != "none" else 0, np.float32)
         self._unsent = self._residual
 
     def train(
-        self, weights: Vector, number: int, shard: Shard, seed: int, after_step: Callable[[], None]
+        self, weights: Vector, number: int, shard: Shard | None, seed: int, after_step: Callable[[], None]
     ) -> tuple[Arrays, float]:
-        """Round `number`'s update, and the mean training loss of its local steps."""
+        """Round `number`'s update, and the mean training loss of its local steps. A site needs no shard."""
         trainer, steps, tensors = self._trainer, self.steps, named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
-        trainer.task = ShardTask(shard, trainer.config, self._task)
+        trainer.task = ShardTask(shard, trainer.config, self._task) if shard else self._task
         self.layout.load(trainer.model, weights)
         for name, first in self._counters.items():
             tensors[name].copy_(first)
+        trainer.begin_turn()
         losses = []
         for step in range(number * steps, (number + 1) * steps):
             losses.append(trainer.step(step).loss)
             after_step()
         trained, update = self.layout.trained, {"weights": self.layout.flatten(tensors)}
-        if self._rules.compress == "int8":
+        if self.rules.compress != "none":
             difference = update["weights"][:trained] - weights[:trained] + self._residual
-            update, self._unsent = quantised(difference, update["weights"][trained:])
+            update, self._unsent = compressed(difference, update["weights"][trained:], self.rules.sent_density)
         return update, float(torch.stack(losses).mean())
 
+    def current_weights(self) -> Vector:
+        return self.layout.flatten(named_tensors(self._trainer.model))
+
     def end_turn(self, was_accepted: bool) -> None:
-        """End a turn. The rounding error is carried to the next update only if this one was accepted."""
+        """End a turn. What compression left out is carried to the next update only if this one was accepted."""
         if was_accepted:
             self._residual = self._unsent
         elif not all(tensor.isfinite().all() for tensor in self._trainer.optimizer.state.values()):

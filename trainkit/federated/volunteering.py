@@ -1,59 +1,116 @@
-"""Joining a job: choosing it, and building its model from the recipe that its coordinator sends."""
+"""Joining a job: choosing it, and checking that this volunteer has what it needs."""
 
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.base import files, units
+from trainkit.base import units
 from trainkit.base.console import printable, say
-from trainkit.base.errors import InputError, TrainkitError, suggestion
-from trainkit.base.user_code import Code, load_code
-from trainkit.config.load import Overrides, load_config
+from trainkit.base.errors import InputError, suggestion
+from trainkit.config.load import absolute
+from trainkit.config.schema import Config
 from trainkit.federated.client import Client
+from trainkit.federated.tickets import site_in
 from trainkit.federated.wire import Refusal
-from trainkit.tasks import task_kind
 
 if TYPE_CHECKING:
+    from trainkit.federated.recipe import Builder
     from trainkit.federated.remote_volunteer import RemoteVolunteer
-    from trainkit.federated.volunteer import Volunteer
 
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
 _PREFERRED = ("running", "paused", "done", "cancelled")
 _VOLUNTEER_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
+_FILE_KEYS = ("encoding", "decimal", "date_order", "columns", "missing", "labels")  # how a site's files were saved
+_SITE_KEYS = tuple(f"data.{key}" for key in (*_FILE_KEYS, "val_fraction", "val_size", "val_path", "val_labels"))
 
 
 @contextmanager
 def joined(
-    link: str, job_id: str | None, user: str, overrides: list[str], trust_code: bool
+    link: str,
+    job_id: str | None,
+    user: str | None,
+    overrides: list[str],
+    trust_code: bool,
+    data: str | None = None,
+    reports: bool = True,
 ) -> Iterator[tuple["RemoteVolunteer", str]]:
-    """Yields a remote volunteer, and the id of its job."""
+    """Yields a remote volunteer, and the id of its job. With `data` it is a site, which `reports` its scores."""
+    allowed = (*_VOLUNTEER_KEYS, *(_SITE_KEYS if data else ()))
     for override in overrides:
-        if override.partition("=")[0].strip() not in _VOLUNTEER_KEYS:
-            raise InputError(f"{override}: the job sets that key. A volunteer may set {', '.join(_VOLUNTEER_KEYS)}.")
-    with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch:
+        if override.partition("=")[0].strip() not in allowed:
+            raise InputError(f"{override}: the job sets that key. A volunteer may set {', '.join(allowed)}.")
+    with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         if not client.invite:
             raise InputError("That address holds no invite. Give the whole link that the job's owner sent, in quotes.")
-        job = _choose(client, job_id)
-        if job["has_code"] and not trust_code:
-            raise InputError(_needs_trust(job["name"]))
+        job, named = _choose(client, job_id), site_in(client.invite)
+        _check_can_join(job, named.name if named else None, user, data, trust_code)
         size = f"{units.count(job['parameters'])} parameters"
         say(printable(f"job    {job['name']}, round {job['round']} of {job['target_rounds']}, {size}"))
 
         import torch
 
+        from trainkit.federated.recipe import Builder
         from trainkit.federated.remote_volunteer import RemoteVolunteer
 
-        def build(recipe: dict[str, Any]) -> "Volunteer":
-            frozen = client.request("GET", "jobs", job["id"], "frozen").content if recipe["has_frozen"] else None
-            return _build(recipe, overrides, trust_code, Path(scratch), frozen)
+        def download(route: str) -> bytes:
+            return client.request("GET", "jobs", job["id"], route).content
 
-        threads = torch.get_num_threads()
-        try:
-            yield RemoteVolunteer(client, job, user, build), job["id"]
-        finally:
-            torch.set_num_threads(threads)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        name = named.name if named else user or f"volunteer-{os.urandom(2).hex()}"
+        if data:
+            path = absolute(data, Path.cwd())
+            builder = Builder([f"data.path={path}", *overrides], trust_code, Path(scratch), download)
+            yield _site(client, job, name, name if named else path, builder, reports, stack), job["id"]
+        else:
+            builder = Builder(overrides, trust_code, Path(scratch), download)
+            yield RemoteVolunteer(client, job, name, builder.volunteer), job["id"]
+
+
+def _site(
+    client: Client, job: dict[str, Any], name: str, identity: str, builder: "Builder", reports: bool, stack: ExitStack
+) -> "RemoteVolunteer":
+    from trainkit.federated.remote_site import RemoteSite
+    from trainkit.federated.sites.site import terms_of
+    from trainkit.federated.sites.state import SiteState, folder_of, opened_state
+
+    folder = folder_of(job["id"], identity)
+
+    @cache
+    def stored() -> SiteState:
+        say(f"state  {folder}")
+        return stack.enter_context(opened_state(folder))
+
+    def state_for(config: Config) -> SiteState:
+        return stored() if terms_of(config) or folder.exists() else SiteState()
+
+    return RemoteSite(client, job, name, lambda recipe: builder.site(recipe, name, state_for), reports)
+
+
+def _check_can_join(
+    job: dict[str, Any], site: str | None, user: str | None, data: str | None, trust_code: bool
+) -> None:
+    name = printable(job["name"])
+    if job["has_code"] and not trust_code:
+        raise InputError(
+            f"{name} would run its owner's Python on this machine, as you. If you trust them, add --trust-code."
+        )
+    if job.get("local_data") and not data:
+        raise InputError(f"In {name}, each site trains on its own files. Name yours: --data PATH")
+    if data and not job.get("local_data"):
+        raise InputError(f"{name} hands out its own data, so --data would not be used. Leave it out.")
+    if job.get("sites") and site not in job["sites"]:
+        raise InputError(
+            f"Only the sites {printable(', '.join(job['sites']))} train {name}, each with its own link. "
+            "Its owner makes one with: trainkit job invite --name SITE"
+        )
+    if site and user not in (None, site):
+        raise InputError(
+            f"This invite is for {printable(site)}, and that is the name that others see. Leave out --name."
+        )
 
 
 def _choose(client: Client, prefix: str | None) -> dict[str, Any]:
@@ -71,50 +128,3 @@ def _choose(client: Client, prefix: str | None) -> dict[str, Any]:
             raise InputError(str(refusal)) from None
     near = suggestion(wanted or "", [printable(job["id"]) for job in jobs])
     raise InputError(f"The coordinator has no job{f' {wanted!r}' if wanted else ''} for this invite.{near}")
-
-
-def _needs_trust(name: str) -> str:
-    return (
-        f"{printable(name)} would run its owner's Python on this machine, as you. If you trust them, add --trust-code."
-    )
-
-
-def _build(
-    recipe: dict[str, Any], overrides: Overrides, trust_code: bool, scratch: Path, frozen: bytes | None
-) -> "Volunteer":
-    import torch
-
-    from trainkit.experiment.model import make_model
-    from trainkit.federated.volunteer import Volunteer
-    from trainkit.federated.weights import load_frozen
-    from trainkit.tasks.custom import data_sample_sha256
-    from trainkit.training.ranks import Ranks
-    from trainkit.training.runtime import Runtime
-    from trainkit.training.step import fresh_model
-
-    config = load_config(recipe["config"], overrides)
-    if config.code and not trust_code:  # whatever the list of jobs said
-        raise InputError(_needs_trust("The job"))
-    code = _code(config.code, recipe["code"], scratch) if config.code else None
-    kind = task_kind(config.task_kind)
-    task = kind.without_data(config, code, lambda: make_model(config.model, recipe["shapes"], code))
-    if task.train_size and data_sample_sha256(task) != recipe["revision"]:  # it has brought its own data
-        raise InputError(
-            "The job's task finds different data here than on the coordinator. Get its data from the owner."
-        )
-    runtime = Runtime.choose(config, Ranks())
-    torch.set_num_threads(runtime.threads)
-    say(f"train  {config.job.local_steps} steps a turn on {runtime.device}, {runtime.precision}")
-    model = fresh_model(task, config.seed)  # what is never sent must start as it did on the coordinator
-    if frozen is not None:
-        load_frozen(model, frozen)
-    return Volunteer(task, model, config, runtime)
-
-
-def _code(spec: str, sources: dict[str, str], scratch: Path) -> Code:
-    """Load the job's code from a scratch folder. It looks for its data in the working directory."""
-    for name, text in sources.items():
-        if PurePosixPath(name).is_absolute() or not (scratch / name).resolve().is_relative_to(scratch.resolve()):
-            raise TrainkitError(f"The coordinator names {name!r}, a path that leaves the job's code.")
-        files.copy(text.encode("latin-1"), scratch / name)
-    return load_code(spec, scratch)

@@ -1,4 +1,4 @@
-"""A model's weights as one float32 vector, which is sent whole or as an int8 difference.
+"""A model's weights as one float32 vector, which is what an update changes.
 
 The vector holds the trainable parameters, then the float32 buffers, such as BatchNorm's statistics. All else (frozen
 parameters, counters, masks) is never sent, and keeps the values that the job began with.
@@ -19,9 +19,7 @@ from trainkit.base.errors import InputError
 from trainkit.training.tensors import is_frozen, named_tensors, untied
 
 Vector = NDArray[np.float32]
-Arrays = dict[str, NDArray[Any]]  # an update: `weights`; or `scales`, `buffers` and `levels`, in the order of the wire
-
-BLOCK = 256  # numbers that share a scale
+Arrays = dict[str, NDArray[Any]]  # an update, in one of the forms of updates.py
 
 
 @dataclass(frozen=True)
@@ -86,26 +84,6 @@ class Layout:
         for name, view in self.views(vector if vector.flags.writeable else vector.copy()).items():
             tensors[name].copy_(view)
 
-    def parse(self, form: Any, payload: memoryview) -> Arrays:
-        """An update's arrays, as views of `payload`."""
-        forms = {
-            "float32": [("weights", "<f4", self.size)],
-            "int8": [
-                ("scales", "<f4", -(-self.trained // BLOCK)),
-                ("buffers", "<f4", self.size - self.trained),
-                ("levels", "i1", self.trained),
-            ],
-        }
-        if not isinstance(form, str) or form not in forms:
-            raise InputError("The header's form should be float32 or int8.")
-        if len(payload) != (expected := sum(np.dtype(dtype).itemsize * count for _, dtype, count in forms[form])):
-            raise InputError(f"The weights have the wrong size: this job's weights take {expected:,} bytes as {form}.")
-        arrays, offset = {}, 0
-        for name, dtype, count in forms[form]:
-            arrays[name] = np.frombuffer(payload, dtype, count, offset)
-            offset += arrays[name].nbytes
-        return arrays
-
 
 def frozen_of(model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in untied(named_tensors(model)).values() if is_frozen(tensor)]
@@ -120,36 +98,6 @@ def load_frozen(model: nn.Module, content: bytes) -> None:
     for tensor in tensors:
         tensor.detach().numpy()[...] = np.frombuffer(content, "<f4", tensor.numel(), offset).reshape(tensor.shape)
         offset += tensor.nbytes
-
-
-def form_of(update: Arrays) -> str:
-    return "float32" if "weights" in update else "int8"
-
-
-def bytes_of(update: Arrays) -> list[memoryview]:
-    return [update[name].view(np.uint8).data for name in ("weights", "scales", "buffers", "levels") if name in update]
-
-
-def applied(update: Arrays, base: Vector) -> Vector:
-    """The weights that an update stands for. One float32 multiply and add, so bit-identical on any machine."""
-    if "weights" in update:
-        return update["weights"]
-    with np.errstate(all="ignore"):  # the validator refuses values that are not finite
-        return np.concatenate([base[: len(update["levels"])] + _expanded(update), update["buffers"]])
-
-
-def quantised(difference: Vector, buffers: Vector) -> tuple[Arrays, Vector]:
-    """A difference in int8, and what the rounding lost, which is to be added to the next (error feedback)."""
-    blocks = np.pad(difference, (0, -len(difference) % BLOCK)).reshape(-1, BLOCK)
-    scales = np.abs(blocks).max(axis=1) / np.float32(127)
-    with np.errstate(all="ignore"):
-        levels = np.rint(blocks / np.where(scales > 0, scales, np.float32(1))[:, None]).clip(-127, 127).astype(np.int8)
-        update: Arrays = {"scales": scales, "buffers": buffers, "levels": levels.ravel()[: len(difference)]}
-        return update, difference - _expanded(update)
-
-
-def _expanded(update: Arrays) -> Vector:
-    return np.asarray(update["levels"] * np.repeat(update["scales"], BLOCK)[: len(update["levels"])])
 
 
 def norm(vector: Vector) -> float:

@@ -10,6 +10,7 @@ from trainkit.experiment.build import Experiment
 from trainkit.federated.job import Job
 from trainkit.federated.setup import job_manifest, job_setup
 from trainkit.federated.simulate import Simulation
+from trainkit.federated.simulate_sites import SiteSimulation, read_sites
 from trainkit.launch.attempt import Attempt
 from trainkit.runs import requests
 from trainkit.runs.checkpoint import Checkpoint
@@ -29,14 +30,15 @@ class LocalJobAttempt(Attempt):
             raise InputError("A job's local volunteers take turns in one process. Run it without --nproc or torchrun.")
         super().__init__(experiment, ranks, checkpoint, stop_at)
         self._setup = job_setup(experiment, self.runtime)
+        self._sites = read_sites(experiment) if self.config.job.local_data else None
 
     def facts(self) -> Manifest:
-        return job_manifest(self._setup, {})
+        return job_manifest(self._setup, {"site_revisions": self._sites.revisions} if self._sites else {})
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         assert run, "a job has one rank"
         job = Job(run, self._setup, self.mirror)
-        simulation = Simulation(job)
+        simulation = SiteSimulation(job, self._sites) if self._sites else Simulation(job)
 
         def answer(request: requests.Message) -> requests.Message:
             if request["do"] != "close":
@@ -58,12 +60,17 @@ class LocalJobAttempt(Attempt):
                 job.run.set_status(seconds_left=progress.seconds_left)
                 loss, mark = units.number(state.metrics["val_loss"]), "  (best)" if state.is_best else ""
                 say(f"round {state.step - 1:,}  val_loss {loss}{mark}")
+        if isinstance(simulation, SiteSimulation):
+            simulation.describe()
         return job.is_done, signals.received
 
     def describe(self) -> str:
         rules = self.config.job
+        who = f"local volunteers, on {rules.shards} shards"
+        if self._sites:
+            who = f"simulated sites, with {sum(one.train_size for one in self._sites.tasks.values()):,} examples"
         return (
             f"{super().describe()}\n"
-            f"job    {rules.rounds:,} rounds of {rules.local_steps:,} steps by {rules.k} of {rules.volunteers} local "
-            f"volunteers, on {rules.shards} shards, combined by {rules.aggregator}"
+            f"job    {rules.rounds:,} rounds of {rules.local_steps:,} steps by {rules.k} of {rules.volunteers} {who}, "
+            f"combined by {'secure aggregation' if rules.secure_aggregation else rules.aggregator}"
         )

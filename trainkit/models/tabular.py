@@ -7,6 +7,7 @@ can have an effect of its own. The inputs are laid out as `data.columns.layout_o
 
 import itertools
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,7 @@ class TabularModel(nn.Module):
         for embedding, ids in zip(self.texts, texts, strict=True):
             weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
             weights = F.dropout(weights, NGRAM_DROPOUT, self.training)
-            table = embedding.get_parameter("weight")
+            table = cast(Tensor, embedding.weight)
             if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
                 features.append((table[ids.long()] * weights[..., None]).sum(1))
             else:

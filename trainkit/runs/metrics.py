@@ -15,6 +15,9 @@ from trainkit.base.files import fsync
 
 Row = dict[str, Any]
 
+# The metrics that are a sum over the examples, each with the sum that it is divided by.
+DENOMINATORS = {"val_loss": "count", "val_acc": "count", "val_mae": "count", "val_wer": "words"}
+
 
 def higher_is_better(metric: str) -> bool:
     """By the last word of its name."""

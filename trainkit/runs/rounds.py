@@ -4,7 +4,7 @@ rounds/00012/ledger.jsonl      a line for each update received, accepted or refu
              0.safetensors     an accepted update, named by its line
              start/            the weights and the outer state that the round began with
              round.json        written when it closes, and kept for ever
-rounds/set-aside/              rounds that a rollback undid
+rounds/set-aside/              rounds that a rollback undid, or that were started again
 """
 
 import itertools
@@ -119,13 +119,13 @@ def align(run_dir: Path, current: Checkpoint) -> None:
         if is_open and all(entry["start"] == current.name for entry in live.entries()):
             continue
         if live.number >= current.step or wanted.get(live.number, live) != live:
-            _set_aside(live)
+            set_aside(live)
     for number, folder in wanted.items():
         if folder != (place := RoundFolder.of(run_dir, number)):
             files.rename(folder.path, place.path)
 
 
-def _set_aside(folder: RoundFolder) -> None:
+def set_aside(folder: RoundFolder) -> None:
     files.make_folder(undone_folder := folder.path.parent / SET_ASIDE)
     names = (undone_folder / f"{folder.path.name}-{number}" for number in itertools.count(1))
     files.rename(folder.path, next(name for name in names if not name.exists()))

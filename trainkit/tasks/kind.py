@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data.bins import Tokens
+from trainkit.data.examples import Targets
 from trainkit.data.sources import Sources
 from trainkit.models.shapes import Shapes
 from trainkit.tasks.loaded import LoadedModel
@@ -29,6 +30,8 @@ class Sharding:
     header: dict[str, Any] = field(default_factory=dict)  # further fields of each shard's header
     job: dict[str, Any] = field(default_factory=dict)  # further fields of the protocol's `job` object
     browser_has_loss: bool = False  # the volunteer's page computes cross-entropy on one target, and no other loss
+    targets: tuple[Targets, Targets] | None = None  # of both splits, by which simulated sites are made to differ
+    has_reference_model: bool = False  # the loss needs the weights that the job began with
 
 
 @dataclass(frozen=True)

@@ -279,8 +279,10 @@ class SupervisedKind(TaskKind[LabelledData]):
 
     def prepare(self, config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
         train_rows, val_rows = data.split(self._objective.strata(data.raw.labels))
+        is_sample = bool(config.federated and config.federated.validates_on_whole_sample)
         if not (processor := data.processor):
-            preprocessing = data.fit_preprocessing(train_rows, family_of(config).table_encoding, config.model.context)
+            encoding = family_of(config).table_encoding
+            preprocessing = data.fit_preprocessing(train_rows, encoding, config.model.context, is_sample)
             processor = replace(self._objective.fit(data, train_rows, preprocessing), pretrained=data.pretrained)
         train_keys = self._objective.resolve_keys(config, processor, [data.raw.labels[row] for row in train_rows])
         config = config.model_copy(update={"train": config.train.model_copy(update=train_keys)})
@@ -297,7 +299,9 @@ class SupervisedKind(TaskKind[LabelledData]):
             shapes["keeps_head"] = True
         task = SupervisedTask(objective, train, val, lambda: build(shapes), config)
         task.data_warnings = objective.data_warnings(data.raw.labels, config)
-        task.data_warnings += _leaks(data.raw, train_rows, val_raw, val.rows, processor, data.config.label)
+        if not is_sample:  # nothing trains on a sample
+            task.data_warnings += _leaks(data.raw, train_rows, val_raw, val.rows, processor, data.config.label)
+        sharding = _sharding(processor, target.is_class and not config.train.class_weights)
         return PreparedTask(
             task,
             data.revision,
@@ -308,7 +312,7 @@ class SupervisedKind(TaskKind[LabelledData]):
             {labelled.FILE: processor.to_bytes()},
             shapes,
             output_shape=(output_size(shapes),),
-            sharding=_sharding(processor, target.is_class and not config.train.class_weights),
+            sharding=replace(sharding, targets=(train.targets_by_row[train.rows], val.targets_by_row[val.rows])),
             train_keys=train_keys,
             summary={
                 **({"labels": processor.labels} if processor.labels else {}),

@@ -74,7 +74,7 @@ class Trainer:
         """One update on `batch`, at `factor` times the peak learning rate."""
         ranks, is_float16 = self.runtime.ranks, self.runtime.precision == "float16"
         scale = self.loss_scale if is_float16 else 1.0
-        total, count = ranks.all_sum(self._accumulate(batch, step, scale))
+        total, count = ranks.all_sum(self.accumulate(batch, step, scale))
         count = count.clamp_min(1)
 
         # The gradients are of the summed loss, averaged over ranks. One multiplication rescales to the mean and clips.
@@ -92,7 +92,7 @@ class Trainer:
             self.loss_scale *= torch.where(overflowed, 0.5, growth)
         return StepResult(total / count, norm, factor * self.config.optim.lr)
 
-    def _accumulate(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
+    def accumulate(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
         """Backpropagate this rank's part of the batch. Returns its summed loss and its count of targets."""
         runtime = self.runtime
         micro_batches = runtime.ranks.micro_batches(len(batch[0]), self.config.train.micro_batch)

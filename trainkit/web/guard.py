@@ -37,6 +37,7 @@ class Rules:
     is_private: Callable[[str], bool] = lambda _: True  # narrows the routes that need the token, by path
     max_body: Callable[[str], int] = lambda _: 1 << 20  # bytes, by path
     any_origin: bool = False  # for routes that take no cookie: a cross-site request has no credentials to use
+    runs_wasm: bool = False  # its pages may compile WebAssembly
     error_body: Callable[[int, str], Any] = lambda _, text: {"error": text}  # each protocol has its own
 
     def refusal(self, status: int, text: str, headers: dict[str, str] | None = None) -> Response:
@@ -110,6 +111,8 @@ class Guard:
         return rules.refusal(401, advice, {"www-authenticate": "Bearer"})
 
     def _add_headers(self, headers: MutableHeaders, connection: HTTPConnection) -> None:
+        if self._rules.runs_wasm:
+            headers.setdefault("content-security-policy", f"{_POLICY}; script-src 'self' 'wasm-unsafe-eval'")
         for name, value in _HEADERS.items():
             headers.setdefault(name, value)
         token = self._rules.token

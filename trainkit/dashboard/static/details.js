@@ -1,4 +1,4 @@
-// A run's checkpoints, config and manifest. The heading needs them too, so dashboard.js fetches them.
+// A run's sites, checkpoints, config and manifest. The heading needs them too, so dashboard.js fetches them.
 
 import { $, el, render } from "./dom.js";
 import { number, shown, size } from "./format.js";
@@ -12,10 +12,17 @@ export function show(runs) {
     run.details ? cards(run.details) : loading())));
 }
 
-const cards = ({ generations: checkpoints, config, folder, manifest }) => [
+const cards = ({ generations: checkpoints, config, folder, manifest, sites }) => [
+  sites.length > 0 && el("div.card.sites", el("h2", "Sites"), el("p.muted.small", "The joint model on the data that each site holds back, as the site reports it."), siteTable(sites)),
   el("div.card", el("h2", "Checkpoints"), checkpoints.length ? checkpointTable(checkpoints.toReversed()) : el("p.muted", "None is stored.")),
   el("div.grid", record("Config", config), record("Manifest", { folder, ...manifest })),
 ];
+
+function siteTable(sites) {
+  const columns = [...new Set(sites.flatMap(Object.keys))].filter((key) => sites.some((one) => one[key] != null));
+  const rows = sites.map((one) => columns.map((key) => (key === "site" ? el("bdi", one.site) : number(one[key]))));
+  return table(columns, rows, { keys: sites.map((one) => one.site) });
+}
 
 const checkpointTable = (checkpoints) => table(["name", "step", "score", "size", "saved", "weights", ""], checkpoints.map((one) => [
   one.name, number(one.step), number(one.score), size(one.bytes), one.saved_at ? new Date(one.saved_at).toLocaleString() : "–",

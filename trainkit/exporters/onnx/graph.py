@@ -9,7 +9,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-OPSET, ML_OPSET = 20, 2
+from trainkit.models.to_onnx import OPSET
+
+ML_OPSET = 2
 OUTPUTS = ("probabilities", "label", "value")
 Arrays = dict[str, NDArray[Any]]
 

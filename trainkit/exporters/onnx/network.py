@@ -1,9 +1,6 @@
 """A module through torch's exporter. If that fails, this finds the layer that it is due to."""
 
-import io
-import logging
-import warnings
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack
 from typing import Any
 
 import onnx
@@ -11,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.errors import InputError, first_line
-from trainkit.exporters.onnx.graph import OPSET
+from trainkit.models.to_onnx import to_onnx
 
 
 def export_network(module: nn.Module, inputs: tuple[Tensor, ...], free_axes: int) -> onnx.ModelProto:
     """The first `free_axes` of each input may have any size."""
     try:
-        return _exported(module, inputs, [dict.fromkeys(range(free_axes), torch.export.Dim.DYNAMIC)] * len(inputs))
+        return to_onnx(module, inputs, [dict.fromkeys(range(free_axes), torch.export.Dim.DYNAMIC)] * len(inputs))
     except Exception as error:  # the module's own code may raise anything
         name = _failing_layer(module, inputs)
         place = f"The layer {name}" if name else "The model's own forward"
@@ -25,21 +22,6 @@ def export_network(module: nn.Module, inputs: tuple[Tensor, ...], free_axes: int
             f"{place} ({type(module.get_submodule(name)).__name__}) cannot be exported to ONNX at any batch size: "
             f"{first_line(error.__cause__ or error)[:300]}"
         ) from None
-
-
-def _exported(module: nn.Module, inputs: tuple[Any, ...], axes: Any = None) -> onnx.ModelProto:
-    with ExitStack() as quiet:
-        quiet.enter_context(warnings.catch_warnings(action="ignore"))
-        quiet.enter_context(redirect_stderr(io.StringIO()))
-        quiet.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.CRITICAL)
-        traced = torch.export.export(module, inputs, dynamic_shapes=axes and tuple(axes), strict=False)
-        program = torch.onnx.export(traced, dynamo=True, opset_version=OPSET, verbose=False)
-    assert program
-    model: onnx.ModelProto = program.model_proto
-    for part in (*model.graph.node, *model.graph.initializer, *model.graph.value_info):
-        del part.metadata_props[:]  # stack traces, with the paths of this machine
-    return model
 
 
 def _failing_layer(module: nn.Module, inputs: tuple[Any, ...]) -> str:
@@ -54,7 +36,7 @@ def _failing_layer(module: nn.Module, inputs: tuple[Any, ...]) -> str:
         layer = module.get_submodule(name)
         if name and given and not type(layer).__module__.startswith("torch.nn."):
             try:
-                _exported(layer, given)
+                to_onnx(layer, given)
             except Exception:
                 return name
     return ""

@@ -1,4 +1,4 @@
-// An MLP with ReLU and softmax cross-entropy, on weights in the protocol's order, and its optimizers.
+// An MLP with ReLU and softmax cross-entropy, on weights in the protocol's order.
 
 import { addProduct, addTransposedProduct, backThrough } from "./kernels.js";
 
@@ -19,6 +19,20 @@ export class Mlp {
     this.values = widths.map((width) => new Float32Array(n * width));
     this.deltas = widths.slice(1).map((width) => new Float32Array(n * width));
     this.inputs = this.values[0];
+    this.parameters = this.layers.flatMap(({ matrix, bias }) => [[matrix.length, true], [bias.length, false]]);
+  }
+
+  /** `backward` on some rows of a shard. */
+  lossOn(shard, rows, dropout, random) {
+    const width = this.layers[0].inputs;
+    if (shard.width * (shard.vocab || 1) !== width) throw new Error("The shard does not fit the model.");
+    this.inputs.fill(0);
+    rows.forEach((row, n) => {
+      const inputs = this.inputs.subarray(n * width, (n + 1) * width), example = shard.example(row, random).inputs;
+      if (shard.vocab) example.forEach((token, place) => (inputs[place * shard.vocab + token] = 1));
+      else inputs.set(example);
+    });
+    return this.backward(rows.map((row) => shard.targets[row]), dropout, random);
   }
 
   /** Logits (n, classes). */
@@ -62,37 +76,4 @@ export function softmax(logits, out, temperature = 1) {
   for (let i = 0; i < logits.length; i++) total += out[i] = Math.exp((logits[i] - most) / temperature);
   for (let i = 0; i < logits.length; i++) out[i] /= total;
   return most + Math.log(total);
-}
-
-/** A function that applies the model's gradient at a learning rate, as trainkit's own SGD or AdamW would, and keeps its state. */
-export function optimizer(model, { kind, clip, weight_decay: decay, momentum = 0, betas = [] }) {
-  const { weights, gradient } = model, isAdam = kind === "adamw", [beta1, beta2] = betas;
-  const mean = new Float32Array(isAdam || momentum ? weights.length : 0), square = new Float32Array(isAdam ? weights.length : 0);
-  const stretches = model.layers.flatMap(({ matrix, bias }) => [[matrix, decay], [bias, 0]])
-    .map(([part, shrink]) => [part.byteOffset / 4, part.byteOffset / 4 + part.length, shrink]);
-  let updates = 0;
-
-  function adamw(start, end, shrink, rate, scale) {
-    const stride = rate / (1 - beta1 ** updates), root = 1 / Math.sqrt(1 - beta2 ** updates), keep = 1 - rate * shrink;
-    for (let i = start; i < end; i++) {
-      const g = scale * gradient[i], m = beta1 * mean[i] + (1 - beta1) * g, v = beta2 * square[i] + (1 - beta2) * g * g;
-      mean[i] = m;
-      square[i] = v;
-      weights[i] = weights[i] * keep - (stride * m) / (Math.sqrt(v) * root + 1e-8);
-    }
-  }
-
-  function sgd(start, end, shrink, rate, scale) {
-    for (let i = start; i < end; i++) {
-      const g = scale * gradient[i] + shrink * weights[i];
-      weights[i] -= rate * (momentum ? g + momentum * (mean[i] = momentum * mean[i] + g) : g);
-    }
-  }
-
-  return (rate) => {
-    let total = 0;
-    if (clip) for (let i = 0; i < gradient.length; i++) total += gradient[i] * gradient[i];
-    updates += 1;
-    for (const stretch of stretches) (isAdam ? adamw : sgd)(...stretch, rate, clip ? Math.min(1, clip / (Math.sqrt(total) + 1e-6)) : 1);
-  };
 }

@@ -1,7 +1,8 @@
-// The wire format: packed messages, weights whole or as an int8 difference, and shards.
+// The wire format: packed messages, weights whole or as a compressed difference, and shards.
 
 const BLOCK = 256; // numbers that share a scale
-const TYPES = { "|u1": Uint8Array, "<i4": Int32Array, "<f4": Float32Array };
+const SPARSE_LEVELS = 7;
+const TYPES = { "|u1": Uint8Array, "<u2": Uint16Array, "<u4": Uint32Array, "<i4": Int32Array, "<f4": Float32Array };
 
 export function unpack(buffer) {
   const length = new DataView(buffer).getUint32(0, true);
@@ -15,19 +16,28 @@ export function pack(header, parts) {
 }
 
 /** The weights that a reply stands for. Each product is rounded to float32, so they are bit-identical to the coordinator's. */
-export function weightsFrom({ form }, payload, before) {
+export function weightsFrom({ form }, payload, before, trained = before?.length) {
   if (form === "float32") return new Float32Array(payload);
-  const scales = new Float32Array(payload, 0, Math.ceil(before.length / BLOCK)), levels = new Int8Array(payload, scales.byteLength);
-  return before.map((weight, i) => weight + Math.fround(levels[i] * scales[Math.floor(i / BLOCK)]));
+  const scales = new Float32Array(payload, 0, Math.ceil(trained / BLOCK));
+  const buffers = new Float32Array(payload, scales.byteLength, before.length - trained);
+  const levels = new Int8Array(payload, scales.byteLength + buffers.byteLength);
+  return before.map((weight, i) => (i < trained ? weight + Math.fround(levels[i] * scales[Math.floor(i / BLOCK)]) : buffers[i - trained]));
 }
 
-/** A difference as the parts of an int8 message. What the rounding loses is left in `difference`. */
-export function quantise(difference) {
+const piped = (parts, stream) => new Response(new Blob(parts).stream().pipeThrough(stream)).arrayBuffer();
+export const deflate = (parts) => piped(parts, new CompressionStream("deflate"));
+export const inflate = (payload) => piped([payload], new DecompressionStream("deflate"));
+
+/** A difference as scales and int8 levels. With a `density`, only the largest values. What is left out stays in `difference`. */
+export function quantise(difference, density) {
   const scales = new Float32Array(Math.ceil(difference.length / BLOCK)), levels = new Int8Array(difference.length);
+  const least = density ? difference.map(Math.abs).sort()[Math.floor(difference.length * (1 - density))] : 0;
   for (let block = 0; block < scales.length; block++) {
     const start = block * BLOCK, part = difference.subarray(start, start + BLOCK);
-    scales[block] = part.reduce((most, value) => Math.max(most, Math.abs(value)), 0) / 127;
+    const most = part.reduce((largest, value) => Math.max(largest, Math.abs(value)), 0);
+    scales[block] = most < least ? 0 : most / (density ? SPARSE_LEVELS : 127);
     for (let i = 0; i < part.length && scales[block] > 0; i++) {
+      if (Math.abs(part[i]) < least) continue;
       levels[start + i] = Math.max(-127, Math.min(127, Math.round(part[i] / scales[block])));
       part[i] -= Math.fround(levels[start + i] * scales[block]);
     }
@@ -35,22 +45,25 @@ export function quantise(difference) {
   return [scales, levels];
 }
 
-/** `n`, `targets`, and `write(index, inputs)`, which puts an example into a row of zeros. `width` is the model's input. */
-export function shardFrom(header, payload, width) {
+/** Its `example(index, random)` gives `inputs` and `targets`. A text's window starts at a random offset. */
+export function shardFrom(header, payload) {
   let at = 0;
   const [x, targets] = header.arrays.map(([type, shape]) => {
     const bytes = shape.reduce((count, size) => count * size, TYPES[type].BYTES_PER_ELEMENT);
     return new TYPES[type](payload.slice(at, (at += bytes)));
   });
-  const size = x.length / header.n;
-  function write(index, inputs) {
-    const example = x.subarray(index * size, (index + 1) * size);
-    if (header.vocab) example.forEach((token, place) => (inputs[place * header.vocab + token] = 1));
-    else if (header.encoding === "pixels") writePixels(example, header, inputs);
-    else inputs.set(example);
+  const { n, vocab, encoding } = header, width = (encoding === "tokens" ? x.length - 1 : x.length) / n;
+  const pixels = new Float32Array(encoding === "pixels" ? width : 0);
+  function example(index, random) {
+    if (encoding === "tokens") {
+      const start = (index * width + Math.floor(random() * width)) % (x.length - width);
+      return { inputs: x.subarray(start, start + width), targets: x.subarray(start + 1, start + width + 1) };
+    }
+    const inputs = x.subarray(index * width, (index + 1) * width), count = targets.length / n;
+    if (encoding === "pixels") writePixels(inputs, header, pixels);
+    return { inputs: encoding === "pixels" ? pixels : inputs, targets: targets.subarray(index * count, (index + 1) * count) };
   }
-  if (size * (header.vocab || 1) !== width) throw new Error("The shard does not fit the model.");
-  return { n: header.n, targets, write };
+  return { n, vocab, width, targets, example };
 }
 
 export function writePixels(pixels, { mean, std }, inputs) {

@@ -17,7 +17,7 @@ const curve = chart("the validation loss");
 
 let chosen = linkedJob; // once it is set, only the visitor changes it
 let jobs = [], access = {}; // `access` has the `job` that the invite is valid for, or its `problem`
-let shown = null; // the open job: {job, report, training, demo, hasModel, demoFailure}
+let shown = null; // the open job: {job, report, training, demo, hasModel, demoFailure, browser}
 let absence = null; // why the chosen job is not open: {status, wasOpen}
 
 /** For `catch`: a refusal with one of these statuses is an answer, and any other error stays one. */
@@ -37,7 +37,18 @@ async function refresh() {
   else if (report?.problem) close(report.status);
   if (access.problem) shown?.training.stop();
   draw();
+  await askIfBrowserCan(shown);
 }
+
+/** An MLP needs no asking. For another model the coordinator has to export a graph, which asking starts. */
+async function askIfBrowserCan(asked) {
+  if (!asked || asked.job.in_browser || !isInvitedTo(asked.job) || isEnded(asked.job)) return;
+  asked.browser = await api(`${routeOf(asked.job.id)}/browser`, { headers }).catch(refusal(401, 404));
+  draw();
+}
+
+const isInvitedTo = (job) => [EVERY_JOB, job.id].includes(access.job) && (!job.sites || job.sites.includes(access.site));
+const isEnded = (job) => ["done", "cancelled"].includes(job.status);
 
 /** For a link that names no job. A bad invite opens none, since nobody knows which job it was for. */
 function firstChoice() {
@@ -115,7 +126,7 @@ function whyNoJob() {
   return invite ? ["There is no job yet", "The page keeps looking."] : ["This link has no invite", "Open the whole link that the job's owner sent."];
 }
 
-function jobView({ job, report, training, demo, hasModel, demoFailure }) {
+function jobView({ job, report, training, demo, hasModel, demoFailure, browser }) {
   const accuracy = report.metrics.at(-1)?.val_acc, isOpen = job.status === "running";
   const card = (title, ...content) => el("section.card", { key: title }, el("h2", title), content);
   const list = (id, title, content) => card(title, el("div", { id, tabindex: 0, role: "group", "aria-label": title }, content));
@@ -128,7 +139,7 @@ function jobView({ job, report, training, demo, hasModel, demoFailure }) {
       accuracy: accuracy == null ? null : percent(accuracy), parameters: number(job.parameters),
       "updates this round": isOpen ? `${report.open_updates} / ${job.k}` : null, "volunteers here": isOpen ? number(report.present) : null,
     }), meter(job.round / job.target_rounds)),
-    controls(job, training),
+    controls(job, training, browser),
     el("div.grid",
       card("Validation loss, by round", curve),
       demo && card("The model at work", el("div.stack", { id: "demo" },
@@ -137,30 +148,31 @@ function jobView({ job, report, training, demo, hasModel, demoFailure }) {
       training.turns.length > 0 && list("receipts", "Your receipts", receipts(training.turns))));
 }
 
-function controls(job, training) {
-  const isInvited = [EVERY_JOB, job.id].includes(access.job), isOver = ["done", "cancelled"].includes(job.status);
+function controls(job, training, browser) {
+  const isInvited = isInvitedTo(job), isOver = isEnded(job), canTrain = job.in_browser || ["preparing", "ready"].includes(browser?.state);
   const canStart = !training.isOn && !isOver && chosen === job.id, { text, share, hasFailed } = training.doing;
-  const start = () => canStart && training.start($("name").value);
+  const start = () => canStart && training.start(access.site ?? $("name").value);
   return el("section.card.stack",
     // The form has no submit button, so Enter in the name starts and never stops.
-    isInvited && job.in_browser && el("form.row", { onsubmit: (event) => (event.preventDefault(), start()) },
-      el("input", { id: "name", maxlength: 60, placeholder: "Your name, as others will see it", "aria-label": "Your name", readonly: training.isOn || isOver }),
+    isInvited && canTrain && el("form.row", { onsubmit: (event) => (event.preventDefault(), start()) },
+      access.site ? el("span", "You train as ", el("b", el("bdi", access.site))) : el("input", { id: "name", maxlength: 60, placeholder: "Your name, as others will see it", "aria-label": "Your name", readonly: training.isOn || isOver }),
       el(training.isOn ? "button" : "button.primary", { id: "toggle", "aria-disabled": !training.isOn && !canStart, onclick: () => (training.isOn ? training.stop() : start()) },
         training.isOn ? "Stop" : "Start"),
       el(hasFailed ? "span.grow.bad" : "span.grow", { id: "doing", role: "status" }, text)),
     training.isOn && meter(share),
     el("div.stack", { id: "how" }, isOver ? el("p.muted", `This job is ${job.status}, and needs no more help.`)
-      : isInvited ? howToTrain(job)
+      : isInvited ? (canTrain || browser) && howToTrain(job, canTrain, browser?.reason)
+      : job.sites && access.job ? el("p.muted", "Only its named sites train this job, each with its own link from the owner.")
       : el("p.muted", `${access.job ? "Your invite is for another job. " : ""}To train this job, you need an invite link from its owner.`)));
 }
 
-function howToTrain(job) {
+function howToTrain(job, canTrain, reason) {
   return [
-    el("p.muted", job.in_browser
+    el("p.muted", canTrain
       ? "Start fetches the model and a part of the data, and keeps one core of this device busy until you stop or close the tab. Only your name and the changed weights are sent. From a terminal, this does the same:"
-      : "A browser cannot train this job. With trainkit installed, this command trains it, on a GPU if you have one:"),
-    command(`trainkit volunteer "${new URL(`?${new URLSearchParams({ invite, job: job.id })}`, location)}"`),
-    job.has_code && el("p.note", "This job runs its owner's Python on your machine. If you trust them, add --trust-code."),
+      : `A browser cannot train this job. ${reason ?? ""} With trainkit installed, this command trains it, on a GPU if you have one:`),
+    command(`trainkit volunteer "${new URL(`?${new URLSearchParams({ invite, job: job.id })}`, location)}"${job.local_data ? " --data PATH" : ""}`),
+    job.has_code && el("p.note", "From a terminal, this job runs its owner's Python on your machine. If you trust them, add --trust-code."),
   ];
 }
 

@@ -1,7 +1,9 @@
 // The volunteer itself, off the page's thread: it asks for a turn, trains, sends the update, and repeats.
 
-import { Mlp, optimizer } from "./mlp.js";
-import { pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
+import { Graph } from "./graph.js";
+import { Mlp } from "./mlp.js";
+import { optimizer } from "./optimizer.js";
+import { deflate, inflate, pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
 
 const MAX_REFUSALS = 5; // in a row
 const say = (text, share) => postMessage({ text, share });
@@ -22,19 +24,19 @@ function yieldToTimers() {
   return new Promise((resolve) => ((port1.onmessage = () => (port1.close(), resolve())), port2.postMessage(null)));
 }
 
-async function train(model, update, shard, turn, dropout) {
-  const random = randomFrom(turn.seed + 7919 * turn.round), width = model.inputs.length / model.n;
-  const order = Int32Array.from({ length: shard.n }, (_, index) => index), targets = new Int32Array(model.n);
+async function train({ model, update, config }, shard, turn) {
+  const random = randomFrom(turn.seed + 7919 * turn.round), { weights, gradient } = model, start = weights.slice();
+  const order = Int32Array.from({ length: shard.n }, (_, index) => index), rows = new Int32Array(model.n);
+  const { proximal } = config.federated;
   let drawn = 0, total = 0, shownAt = 0;
   for (const [step, rate] of turn.rates.entries()) {
-    model.inputs.fill(0);
     for (let row = 0; row < model.n; row++) { // shuffled as it is drawn, so no example comes twice before all have
       const place = drawn++ % shard.n, other = place + Math.floor(random() * (shard.n - place));
       [order[place], order[other]] = [order[other], order[place]];
-      shard.write(order[place], model.inputs.subarray(row * width, (row + 1) * width));
-      targets[row] = shard.targets[order[place]];
+      rows[row] = order[place];
     }
-    total += model.backward(targets, dropout, random);
+    total += await model.lossOn(shard, rows, config.model.dropout, random);
+    if (proximal) for (let i = 0; i < gradient.length; i++) gradient[i] += proximal * (weights[i] - start[i]);
     update(rate);
     if (performance.now() < shownAt + 100) continue;
     say(`Training in round ${turn.round}.`, step / turn.rates.length);
@@ -42,6 +44,15 @@ async function train(model, update, shard, turn, dropout) {
     shownAt = performance.now();
   }
   return total / turn.rates.length;
+}
+
+/** The update's form and its parts, and what compression has left out. */
+async function encoded({ model, config, unsent, density }, start) {
+  const { compress } = config.federated;
+  if (compress === "none") return { form: "float32", parts: [model.weights], unsent };
+  const difference = unsent.map((left, i) => model.weights[i] - start[i] + left);
+  const [scales, levels] = quantise(difference, density), parts = [scales, model.weights.subarray(unsent.length), levels];
+  return { form: compress, parts: compress === "sparse" ? [await deflate(parts)] : parts, unsent: difference };
 }
 
 async function lend({ base, invite, job, volunteer, user }) {
@@ -73,10 +84,27 @@ async function lend({ base, invite, job, volunteer, user }) {
     return setInterval(send, 1000 * seconds);
   }
 
-  let kit = null, shard = null, weights = null, sha256 = "", patience = 1, refusals = 0, heartbeats, lastRound;
+  async function openGraph() {
+    for (;;) {
+      const { state, reason, graph } = parsed(await need("browser"));
+      if (state === "refused") throw new Error(reason);
+      say(graph ? "Fetching the model and its runtime." : "The coordinator is exporting the model for browsers.");
+      if (graph) return Graph.open(graph, (await need("graph")).body);
+      await new Promise((resolve) => setTimeout(resolve, 500));
+    }
+  }
+
+  async function build() {
+    const { id, config, density } = parsed(await need("recipe"));
+    const model = job.in_browser ? new Mlp(job.layers, config.train.batch) : await openGraph();
+    return { recipe: id, config, density, model, update: optimizer(model, config.optim), unsent: new Float32Array(model.gradient.length) };
+  }
+
+  let kit = job.in_browser ? null : await build(); // a graph takes a while, so it is fetched before a turn is held
+  let shard = null, weights = null, sha256 = "", patience = 1, refusals = 0, heartbeats, lastRound;
   for (;;) {
     clearInterval(heartbeats);
-    const asking = post({ volunteer, user, holds: shard?.number, patience, heartbeats: true });
+    const asking = post({ volunteer, user, holds: shard?.number, patience, heartbeats: true, rates: true });
     const turn = parsed(await need("turns", { ...asking, timeout: 40000 }));
     if (["done", "cancelled"].includes(turn.status)) return `The job is ${turn.status}. Thank you.`;
     if (!turn.ticket) {
@@ -85,32 +113,31 @@ async function lend({ base, invite, job, volunteer, user }) {
       continue;
     }
     [patience, lastRound, heartbeats] = [0, turn.round, startHeartbeats(turn)];
-    if (kit?.recipe !== turn.recipe) {
-      const { config } = parsed(await need("recipe")), model = new Mlp(job.layers, config.train.batch);
-      kit = { recipe: turn.recipe, config, model, update: optimizer(model, config.optim), unsent: new Float32Array(model.weights.length) };
-    }
-    const { config, model } = kit;
+    if (kit?.recipe !== turn.recipe) kit = await build();
+    const { model } = kit;
     if (shard?.number !== turn.shard) {
       say("Fetching your part of the data.");
-      shard = { number: turn.shard, ...shardFrom(...unpack((await need(`shards/${turn.shard}`)).body), job.layers[0]) };
+      shard = { number: turn.shard, ...shardFrom(...unpack((await need(`shards/${turn.shard}`)).body)) };
     }
-    if (sha256 !== turn.weights) {
+    while (sha256 !== turn.weights) { // step by step, if the job has steps
       const [header, payload] = unpack((await need(`weights?have=${sha256}`)).body);
-      [weights, sha256] = [weightsFrom(header, payload, weights), header.sha256];
+      const bytes = header.form === "sparse" ? await inflate(payload) : payload;
+      [weights, sha256] = [weightsFrom(header, bytes, weights, model.gradient.length), header.sha256];
+      if (header.round < turn.round && header.form !== "float32") continue;
       postMessage({ weights, round: header.round });
+      break;
     }
     if (sha256 !== turn.weights) continue; // the round closed meanwhile
 
     model.weights.set(weights);
-    const started = performance.now(), loss = await train(model, kit.update, shard, turn, config.model.dropout);
+    const started = performance.now(), loss = await train(kit, shard, turn);
     const rate = (1000 * turn.rates.length * model.n) / (performance.now() - started);
-    const unsent = config.federated.compress === "int8" && model.weights.map((weight, i) => weight - weights[i] + kit.unsent[i]);
-    const message = pack({ round: turn.round, base: sha256, form: unsent ? "int8" : "float32" }, unsent ? quantise(unsent) : [model.weights]);
+    const { form, parts, unsent } = await encoded(kit, weights), message = pack({ round: turn.round, base: sha256, form }, parts);
     const ticket = JSON.stringify(turn.ticket).replace(/[^ -~]/g, (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`);
     say("Sending the update.", 1);
     const reply = await ask("submit", { method: "POST", headers: { "x-ticket": ticket, "x-sig": turn.sig }, body: message });
     const answer = parsed(reply);
-    if (reply.status === 200) [kit.unsent, refusals] = [unsent || kit.unsent, 0];
+    if (reply.status === 200) [kit.unsent, refusals] = [unsent, 0];
     else if (![400, 401, 409].includes(reply.status) || (refusals += reply.status === 400) === MAX_REFUSALS) throw new Error(answer.detail);
     if (!Number.isFinite(loss)) kit = null; // its optimizer's state is not finite either
     postMessage({ turn: { round: turn.round, loss, rate, ...answer } });

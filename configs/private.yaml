@@ -1,0 +1,29 @@
+# Sites train one classifier together, and no site's rows leave it.
+#   trainkit run configs/private.yaml data.path=all.csv data.label=COLUMN     simulates sites that differ
+#   trainkit serve coordinator configs/private.yaml data.path=sample.csv data.label=COLUMN
+#   trainkit volunteer LINK --data own.csv                                    at each site
+# yaml-language-server: $schema=schema.json
+data:
+  kind: table
+  path: fruit.csv       # for a coordinator: a sample that may be shared, with every label and category
+  label: fruit
+  val_fraction: 0.1     # what each site holds back
+model:
+  kind: tabular
+  hidden: [64]          # a small model loses less to the noise of DP-SGD
+  dropout: 0.1
+optim:
+  lr: 3e-3
+train:
+  batch: 256
+federated:
+  local_data: true
+  volunteers: 4
+  rounds: 40
+  local_steps: 10
+  outer_lr: 1.0
+  outer_momentum: 0.5
+  proximal: 0.01
+  # sites: [north, south, east]                   # only these may train, each with its own invite
+  # secure_aggregation: true                      # these two need: pip install ".[privacy]"
+  # privacy: {epsilon: 3, delta: 1e-5, clip: 1}

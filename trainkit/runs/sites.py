@@ -1,0 +1,54 @@
+"""sites.json: what a job knows of its sites. Their revoked invites, their public keys, and their latest scores."""
+
+from pathlib import Path
+from typing import Any
+
+from trainkit.base import files
+from trainkit.base.errors import InputError, TrainkitError
+
+FILE, SCHEMA = "sites.json", 1
+MAX_SITES = 1000
+
+Sums = dict[str, tuple[float, float]]  # for each metric, its sum and what that is to be divided by
+
+
+class Sites:
+    """Only the holder of the run's lock may change it. `records` is replaced whole, so any thread may read it."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / FILE
+        stored = files.read_json(self._path)
+        if self._path.exists() and "sites" not in stored:  # taking it as empty would restore revoked invites
+            raise TrainkitError(f"{self._path} is damaged. Restore it, or delete it and revoke its invites again.")
+        files.check_schema({"schema": SCHEMA} | stored, SCHEMA, self._path)
+        self.records: dict[str, dict[str, Any]] = stored.get("sites", {})
+
+    def update(self, name: str, **fields: Any) -> None:
+        """It is on the disk when this returns."""
+        if name not in self.records and len(self.records) >= MAX_SITES and "revoked_before" not in fields:
+            raise InputError(f"This job has {MAX_SITES:,} sites, the most that it can have.")
+        records = self.records | {name: self.records.get(name, {}) | fields}
+        files.write_json(self._path, {"schema": SCHEMA, "sites": records})
+        self.records = records
+
+    def is_revoked(self, name: str, invited_at: int) -> bool:
+        return bool(invited_at <= self.records.get(name, {}).get("revoked_before", -1))
+
+    def scores_of(self, weights_sha256: str) -> list[Sums]:
+        scores = (record.get("scores") for record in self.records.values())
+        return [one["sums"] for one in scores if one and one["weights_sha256"] == weights_sha256]
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each site that has reported."""
+        return [
+            {"site": name, **{key: scores[key] for key in ("round", "examples", "epsilon")}, **pooled([scores["sums"]])}
+            for name, record in sorted(self.records.items())
+            if (scores := record.get("scores"))
+        ]
+
+
+def pooled(reports: list[Sums]) -> dict[str, float]:
+    """Each metric over the examples of all reports: sum first, divide once."""
+    metrics = dict.fromkeys(name for report in reports for name in report)
+    pairs = {name: [report[name] for report in reports if name in report] for name in metrics}
+    return {name: sum(total for total, _ in one) / sum(count for _, count in one) for name, one in pairs.items()}
