@@ -16,7 +16,7 @@ from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import fresh_model
 
-PRIVATE = ["federated.local_data=true", "federated.privacy={epsilon: 3, delta: 1e-4, clip: 0.5}"]
+PRIVATE = ["federated.local_data=true", "train.batch=4", "federated.privacy={epsilon: 3, delta: 1e-4, clip: 0.5}"]
 ALONE = [*PRIVATE, "federated.sites=north"]
 
 
@@ -71,9 +71,9 @@ def test_the_noise_and_the_sample_are_those_that_the_accountant_assumes_and_not_
     trainer = trainer_of(plants, "model.hidden=[3000]")
     first, second = (gradient(trainer, ()).numpy() / (0.5 * trainer.noise_multiplier) for _ in range(2))
     assert stats.kstest(first, "norm").pvalue > 1e-9 and abs(np.corrcoef(first, second)[0, 1]) < 0.05
-    assert trainer.rate == 16 / 48
+    assert trainer.rate == 4 / 48
     sizes = [len(batch[0]) if (batch := trainer.batch(0)) else 0 for _ in range(2000)]
-    assert np.mean(sizes) == pytest.approx(16, abs=0.5) and np.var(sizes) == pytest.approx(48 * 2 / 9, rel=0.25)
+    assert np.mean(sizes) == pytest.approx(4, abs=0.3) and np.var(sizes) == pytest.approx(4 * 11 / 12, rel=0.25)
     assert len({trainkit.train(plants, [*PRIVATE, "federated.rounds=1"]).weights_sha256 for _ in range(2)}) == 2
 
 
@@ -98,7 +98,7 @@ def test_the_budget_is_on_disk_before_the_update_leaves_and_is_not_spent_twice(h
     [[noise, rate, steps]], accountant = state()["history"], RDPAccountant()
     for _ in range(steps):
         accountant.step(noise_multiplier=noise, sample_rate=rate)
-    assert rate == 16 / report["examples"] and 2.98 < report["epsilon"] == accountant.get_epsilon(1e-4) <= 3
+    assert rate == 4 / report["examples"] and 2.98 < report["epsilon"] == accountant.get_epsilon(1e-4) <= 3
     assert newest_run().metrics()[-1]["epsilon"] == report["epsilon"]
 
     assert "cannot change" in cli("resume", hub.job, "federated.privacy.epsilon=9", status=2).err

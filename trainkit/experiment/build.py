@@ -106,4 +106,7 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     if files:
         assets = prepared.assets | {transformers_files.FILE: files.to_bytes()}
         prepared = replace(prepared, shapes=(prepared.shapes or {}) | network, assets=assets)
+    if config.federated and config.federated.validates_on_whole_sample:
+        role = "This is the sample, which only validates. The sites train on their own data."
+        prepared = replace(prepared, description=f"{prepared.description}\n       {role}")
     return config, prepared

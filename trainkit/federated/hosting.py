@@ -47,7 +47,7 @@ def open_coordinator(
 
 def _hashes_of(config: Config) -> list[str]:
     """A job of the first release has the default deadline in its config, and so in its hash."""
-    if not config.federated or config.federated.deadline:
+    if not config.federated or config.federated.deadline or config.federated.local_data:
         return [config.sha256]
     return [config.sha256, load_config(config.to_dict(), {"federated.deadline": DEFAULT_DEADLINE}).sha256]
 

@@ -6,6 +6,8 @@ The sample and the noise come from the operating system's entropy. Opacus's RDP 
 import os
 import warnings
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,12 +26,36 @@ VALUES_AT_ONCE = 1 << 23  # of the per-record gradients that are in memory toget
 
 
 def epsilon_of(history: History, delta: float) -> float:
+    """What Opacus's `RDPAccountant.get_epsilon` gives. That computes each step's cost anew, which can take a second."""
     from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import get_privacy_spent
 
-    accountant = RDPAccountant()
-    accountant.history = history
+    if not history:
+        return 0.0
+    total = sum(_rdp_of_one_step(noise_multiplier, rate) * steps for noise_multiplier, rate, steps in history)
     with warnings.catch_warnings(action="ignore"):  # that a wider range of orders could give a lower epsilon
-        return float(accountant.get_epsilon(delta))
+        return float(get_privacy_spent(orders=RDPAccountant.DEFAULT_ALPHAS, rdp=total, delta=delta)[0])
+
+
+@cache
+def _rdp_of_one_step(noise_multiplier: float, rate: float) -> Any:
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    return compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=RDPAccountant.DEFAULT_ALPHAS)
+
+
+@cache
+def _noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    from opacus.accountants.utils import get_noise_multiplier
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return float(
+                get_noise_multiplier(target_epsilon=epsilon, target_delta=delta, sample_rate=rate, steps=steps)
+            )
+    except ValueError:
+        raise InputError("No amount of noise gives that federated.privacy. Raise its epsilon or delta.") from None
 
 
 def refuse_batch_statistics(model: nn.Module) -> None:
@@ -45,22 +71,13 @@ class PrivateTrainer(LocalTrainer):
     """Its noise spends the job's epsilon over all of the job's steps."""
 
     def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
-        from opacus.accountants.utils import get_noise_multiplier
-
         refuse_batch_statistics(model)
         super().__init__(task, model, config, runtime)
         assert config.job.privacy
         self.privacy, self.rate = config.job.privacy, min(1.0, config.train.batch / task.train_size)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.noise_multiplier: float = get_noise_multiplier(
-                    target_epsilon=self.privacy.epsilon,
-                    target_delta=self.privacy.delta,
-                    sample_rate=self.rate,
-                    steps=config.train.steps,
-                )
-        except ValueError:
-            raise InputError("No amount of noise gives that federated.privacy. Raise its epsilon or delta.") from None
+        self.noise_multiplier = _noise_multiplier(
+            self.privacy.epsilon, self.privacy.delta, self.rate, config.train.steps
+        )
         self._loss = _RecordLoss(task, model)
         self._named = {name: one for name, one in self._loss.named_parameters() if one.requires_grad}
         self._is_vectorised = True
