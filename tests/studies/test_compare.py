@@ -1,12 +1,14 @@
 import csv
+import hashlib
 import statistics
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 
 import trainkit
-from trainkit.studies.compare import welch_p_value
+from trainkit.studies.significance import welch_p_value
 
 
 def finished(config, seed, val_loss, state="completed", name="a", **metrics):
@@ -102,13 +104,40 @@ def test_plots_are_images_or_one_page_in_which_text_stays_text(study, cli):
     cli("compare", "--plot", "a.html")
     page = Path("a.html").read_text("utf-8")
     assert (page.count("<svg"), "<script" in page, "<td>&lt;script&gt;" in page, "src=" in page) == (
-        2,
+        4,
         False,
         True,
         False,
     )
     assert "'=1+1" in cli("compare", "--csv").out
     assert ".png" in cli("compare", "--plot", "a.doc", status=2).err
+
+
+def test_the_report_gives_verdicts_with_their_evidence(study, cli):
+    cli("compare", "--plot", "report.html")
+    page = Path("report.html").read_text("utf-8")
+    assert "The best is optim.lr=0.1, with val_loss 1.1000 (the mean of 3 seeds, from 1.0000 to 1.2000)." in page
+    assert "That is 0.0500 behind, which chance could explain (p = 0.57)" in page
+    assert "That is 0.4000 behind, but one seed cannot show" in page
+    assert "It is worse by 1.0000, which chance is unlikely to explain (p &lt; 0.001)." in page
+    assert "<td>optim.lr</td><td>0.1</td><td>0.1, 0.2, 0.3, 0.4</td>" in page
+
+
+def test_the_report_names_the_data_and_the_command(tiny, cli, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/bin/trainkit", "run", "tiny.yaml"])
+    trainkit.train(tiny)
+    cli("compare", "--plot", "report.html")
+    page, text = Path("report.html").read_text("utf-8"), Path("input.txt").read_bytes()
+    assert f"input.txt ({len(text):,} bytes, SHA-256 {hashlib.sha256(text).hexdigest()[:16]})" in page
+    assert "<pre>trainkit run tiny.yaml</pre>" in page and "validation tokens" in page and str(Path.cwd()) not in page
+
+
+def test_a_markdown_renderer_shows_each_cell_as_its_text(study, cli):
+    finished({"optim": {"lr": "a|*b* _c_ <i>[d](e)`", "clip": 1}}, 0, 3.0)
+    rendered = MarkdownIt().enable("table").render(cli("compare", "--markdown").out)
+    assert rendered.count("<tr>") == 6 and ">val_loss</th>" in rendered
+    assert "<td>a|*b* _c_ &lt;i&gt;[d](e)`</td>" in rendered
+    assert "Choose one" in cli("compare", "--markdown", "--json", status=2).err
 
 
 def test_a_prefix_takes_in_all_its_runs(cli):

@@ -17,7 +17,7 @@ def test_values_split_at_commas_outside_brackets_and_quotes():
     assert [trial["seed"] for trial in grid.trials(axes)] == ["0"] * 4 + ["1"] * 4
     for bad in (["seed"], ["seed=0,"], ["seed=0", "seed=1"], [f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcde"]):
         with pytest.raises(InputError):
-            grid.axes(bad)
+            grid.trials(grid.axes(bad))
 
 
 def test_jobs_share_out_the_cores_and_take_the_gpus_in_turn():

@@ -3,10 +3,12 @@
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from trainkit.base import files
+from trainkit.base.console import command_line, escape_controls
 from trainkit.base.errors import InputError
 from trainkit.cli import output
 from trainkit.cli.options import (
@@ -24,55 +26,91 @@ from trainkit.runs.locate import find_runs, list_runs, runs_root, short_path
 
 if TYPE_CHECKING:
     from trainkit.studies.compare import Comparison
+    from trainkit.studies.search import Search
+    from trainkit.studies.sweep import Trial
+
+DEFAULT_TRIALS = 18
+PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 Metric = Annotated[
     str, typer.Option(metavar="NAME", help="The metric to rank by, such as val_acc or val_bits_per_byte.")
 ]
 Plot = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also draw the curves: .png, .svg, .pdf, or .html for a page.")
+    Path | None,
+    typer.Option(metavar="FILE", help="Also write a report (.html), or draw the curves (.png, .svg, .pdf)."),
 ]
+Jobs = Annotated[
+    int, typer.Option(metavar="N", min=1, help="Trials to run in parallel. The cores or GPUs are divided among them.")
+]
+Folds = Annotated[
+    int | None,
+    typer.Option(metavar="K", min=2, max=100, help="Cross-validate: train each setting K times, on K splits."),
+]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print the table as Markdown.")]
 
 
 def sweep(
     config: ConfigFile,
-    axes: Annotated[list[str], typer.Argument(metavar="KEY=A,B...", help="Keys and their values, as in seed=0,1,2.")],
-    jobs: Annotated[
-        int,
-        typer.Option(metavar="N", min=1, help="Trials to run in parallel. The cores or GPUs are divided among them."),
-    ] = 1,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=A,B|KEY=A..B]...",
+            help="Keys with a list of values, as in seed=0,1,2, or with a range to search, as in optim.lr=1e-4..1e-1.",
+            show_default=False,
+        ),
+    ] = None,
+    count: Annotated[
+        int | None,
+        typer.Option(
+            "--trials", metavar="N", min=1, max=10_000, help=f"Settings for a search to try. Default: {DEFAULT_TRIALS}."
+        ),
+    ] = None,
+    folds: Folds = None,
+    jobs: Jobs = 1,
     metric: Metric = "val_loss",
     plot: Plot = None,
+    as_markdown: Markdown = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Run every combination of some keys' values, then compare them. Repeat the command to continue."""
-    from trainkit.studies import report, sweep
+    """Search ranges of values, or run every combination of lists. Repeat the command to continue."""
+    from trainkit.base.extras import require_extra
+    from trainkit.studies import grid, sweep
     from trainkit.studies.compare import compare
+    from trainkit.studies.ranges import ranges_in
 
-    if plot:
-        report.check_plot_path(plot)
-    trials = sweep.plan(config, axes, runs_root(runs))
-    signal = sweep.run_all(trials, runs_root(runs), jobs)
+    _check_output(plot, as_json, as_markdown)
+    if not (arguments or folds):
+        raise InputError("Say what to vary, as in optim.lr=1e-4..1e-1 or seed=0,1,2, or give --folds K.")
+    axes, root, search = grid.axes(arguments or []), runs_root(runs), None
+    if (ranges := ranges_in(axes, config)) or count:
+        require_extra("search", "A search")
+        from trainkit.studies.search import Search
+
+        search = Search(config, axes, ranges, root, metric, folds)
+        signal, trials = search.run(count or DEFAULT_TRIALS, jobs), search.trials
+    else:
+        trials = sweep.plan(sweep.configs_of(config, axes), root, folds)
+        signal = sweep.run_all(trials, root, jobs, metric)
     comparison = compare([trial.run for trial in trials if trial.run], metric)
+    given = {"--folds": folds, "--metric": None if metric == "val_loss" else metric, "--runs": runs}
+    options = [str(word) for pair in given.items() if pair[1] for word in pair]
+    best = _save_best(search, comparison, options) if search and not signal else {}
     if as_json:
         outcomes = [
-            {"point": trial.label, "run_dir": trial.run and trial.run.path, "outcome": sweep.outcome(trial)}
+            {"point": trial.label, "run_dir": trial.run and trial.run.path, "outcome": trial.outcome()}
             for trial in trials
         ]
-        output.print_json(comparison.to_dict() | {"points": outcomes})
+        result: dict[str, Any] = comparison.to_dict() | {"points": outcomes}
+        output.print_json(result | ({"best": result["best"] | best} if best else {}))
     elif comparison.groups:
         print(file=sys.stderr)
-        _print(comparison)
+        _print(comparison, as_markdown)
+        if best:
+            advice = f"\nThe best setting is in {best['config']}. To confirm it on new seeds:\n  {best['confirm']}"
+            print(escape_controls(advice, keep="\n"), file=sys.stderr if as_markdown else sys.stdout)
     _draw(comparison, plot)
-    if unfinished := sum(not sweep.is_finished(trial) for trial in trials):
-        print(
-            f"{unfinished:,} of {len(trials):,} trials are unfinished. The same command continues them.",
-            file=sys.stderr,
-        )
-    failed = any(trial.error for trial in trials) or not (
-        unfinished or any(group.values for group in comparison.groups)
-    )
-    raise typer.Exit(128 + signal if signal else int(failed))
+    _exit(trials, comparison, signal)
 
 
 def compare(
@@ -86,33 +124,36 @@ def compare(
     ] = None,
     metric: Metric = "val_loss",
     plot: Plot = None,
+    folds: Folds = None,
+    jobs: Jobs = 1,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
+    as_markdown: Markdown = False,
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
     """Rank runs by a metric, averaged over seeds, and show the config keys in which they differ."""
-    from trainkit.studies import report
     from trainkit.studies.compare import compare
 
     refuse_both_forms(as_json, as_csv)
-    if plot:
-        report.check_plot_path(plot)
+    _check_output(plot, as_json or as_csv, as_markdown)
     if not (found := find_runs(names, runs) if names else list_runs(runs)):
         raise InputError(f"There are no runs in {runs_root(runs)} to compare. Start some with `trainkit sweep`.")
+    if folds:
+        from trainkit.studies import sweep
+
+        trials = sweep.plan(sweep.configs_of_runs(found), runs_root(runs), folds)
+        signal = sweep.run_all(trials, runs_root(runs), jobs, metric)
+        found = [trial.run for trial in trials if trial.run]
     comparison = compare(found, metric)
     if as_json:
         output.print_json(comparison.to_dict())
     elif as_csv:
-        rows = [
-            [rank, *group.settings.values(), group.mean, group.spread, len(group.values), group.verdict]
-            for rank, group in enumerate(comparison.groups, start=1)
-        ]
-        output.print_csv([["rank", *comparison.keys, metric, "std", "seeds", "verdict"], *rows])
-        for warning in comparison.warnings:
-            print(warning, file=sys.stderr)
-    else:
-        _print(comparison)
+        _print_csv(comparison)
+    elif comparison.groups:
+        _print(comparison, as_markdown)
     _draw(comparison, plot)
+    if folds:
+        _exit(trials, comparison, signal)
 
 
 def reproduce(
@@ -150,23 +191,67 @@ def reproduce(
     raise typer.Exit(128 + report["signal"] if report["signal"] else int(not report["identical"]))
 
 
-def _print(comparison: "Comparison") -> None:
-    from trainkit.studies.report import rows
+def _check_output(plot: Path | None, has_other_form: bool, as_markdown: bool) -> None:
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot {plot} should end in one of: {', '.join(PLOT_SUFFIXES)}.")
+    if as_markdown and has_other_form:
+        raise InputError("--markdown cannot go with --json or --csv. Choose one.")
+
+
+def _save_best(search: "Search", comparison: "Comparison", options: list[str]) -> dict[str, Any]:
+    """The best config's file, and the command that confirms it. Empty if no setting has finished."""
+    if not (path := search.write_best(comparison)):
+        return {}
+    last = max(trial.config["seed"] for trial in search.trials)
+    seeds = f"seed={last + 1},{last + 2},{last + 3}"
+    return {"config": path, "confirm": command_line("trainkit", "sweep", str(path), seeds, *options)}
+
+
+def _print(comparison: "Comparison", as_markdown: bool) -> None:
+    from trainkit.studies import table
     from trainkit.studies.terminal_plot import terminal_plot
 
-    table = rows(comparison)
-    typer.echo(output.table(table, right=(0, *range(len(table[0]) - 4, len(table[0]) - 1))))
-    if any(group.p_value is not None for group in comparison.groups):
-        print("Each row is tested against the best with Welch's t-test over the seeds; significant means p < 0.05.")
+    if as_markdown:
+        return print(table.markdown(comparison))
+    rows = table.rows(comparison)
+    typer.echo(output.table(rows, right=table.number_columns(rows)))
+    if method := table.method(comparison):
+        print(method)
     for warning in comparison.warnings:
         typer.secho(warning, fg="yellow")
     if curves := terminal_plot(comparison, width=min(80, max(30, shutil.get_terminal_size().columns - 12))):
         print(f"\n{curves}")
+    return None
+
+
+def _print_csv(comparison: "Comparison") -> None:
+    rows = [
+        [rank, *group.settings.values(), group.mean, group.spread, len(group.values), group.verdict]
+        for rank, group in enumerate(comparison.groups, start=1)
+    ]
+    output.print_csv([["rank", *comparison.keys, comparison.metric, "std", f"{comparison.unit}s", "verdict"], *rows])
+    for warning in comparison.warnings:
+        print(warning, file=sys.stderr)
 
 
 def _draw(comparison: "Comparison", plot: Path | None) -> None:
-    from trainkit.studies.report import write_plot
+    if not (plot and comparison.groups):
+        return
+    from trainkit.studies import charts, report
 
-    if plot and comparison.groups:
-        write_plot(comparison, plot)
-        print(f"Wrote {plot}", file=sys.stderr)
+    if (kind := plot.suffix[1:].lower()) == "html":
+        files.copy(report.page(comparison).encode(errors="replace"), plot)
+    else:
+        metrics = list(dict.fromkeys([comparison.metric, "loss"]))
+        files.copy(charts.rendered(charts.curves(comparison, metrics), kind), plot)
+    print(f"Wrote {plot}", file=sys.stderr)
+
+
+def _exit(trials: list["Trial"], comparison: "Comparison", signal: int) -> NoReturn:
+    if unfinished := sum(not trial.is_finished for trial in trials):
+        print(
+            f"{unfinished:,} of {len(trials):,} trials are unfinished. The same command continues them.",
+            file=sys.stderr,
+        )
+    failed = any(trial.error for trial in trials) or not (unfinished or comparison.best)
+    raise typer.Exit(128 + signal if signal else int(failed))

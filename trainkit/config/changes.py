@@ -25,3 +25,11 @@ def overridden(overrides: Sequence[str] | Mapping[str, Any], resolved: Mapping[s
     )
     values = flatten(resolved)
     return {name: values.get(name, resolved.get(name)) for name in names}
+
+
+def value_at(config: Mapping[str, Any], key: str) -> Any:
+    """The value or the block that a dotted key names, or None."""
+    value: Any = config
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value

@@ -37,6 +37,7 @@ from trainkit.config.section import (
 
 LABELLED_KINDS = ("table", "images")  # of data
 TOKEN_KINDS = ("text", "tokens", "chat")
+FOLD_KEYS = ("folds", "fold")
 AUGMENTATIONS = ("crop", "flip", "color")
 PRETRAINED = "pretrained"  # as data.tokenizer
 CUSTOM = "custom"  # the task kind of a config with `task:`
@@ -77,6 +78,15 @@ class DataConfig(Section):
     val_size: Count | None = key(
         None,
         "The amount held out as a count, in place of `val_fraction`: characters of text, tokens of a bin, or examples.",
+    )
+    folds: int | None = key(
+        None,
+        "For cross-validation: the number of parts that the examples are split into. `sweep --folds` sets it.",
+        ge=2,
+        le=100,
+    )
+    fold: int | None = key(
+        None, "Which of the `folds` is held out, in place of `val_fraction`. It counts from 0, the default.", ge=0
     )
     encoding: str | None = key(None, "The encoding of files with no byte-order mark. Default: UTF-8.")
     tokenizer: Location = derived(
@@ -140,15 +150,23 @@ class DataConfig(Section):
                 "not_missing",
                 "decimal",
                 "date_order",
+                *FOLD_KEYS,
             ]
         ),
-        "images": dict.fromkeys(["labels", "val_labels", "test_labels", "image_size", "standardise", "augment"]),
-        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group"]),
+        "images": dict.fromkeys(
+            ["labels", "val_labels", "test_labels", "image_size", "standardise", "augment", *FOLD_KEYS]
+        ),
+        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", *FOLD_KEYS]),
     }
 
     @property
     def is_labelled(self) -> bool:
         return self.kind in LABELLED_KINDS
+
+    @property
+    def held_out(self) -> float | list[int]:
+        """What fixes the validation split."""
+        return [self.folds, self.fold or 0] if self.folds else self.val_size or self.val_fraction
 
     def training_part(self, size: int, unit: str) -> int:
         """The size of the training split: all that is not held out for validation."""
@@ -184,6 +202,9 @@ class DataConfig(Section):
             raise Conflict("kind", f"is {self.kind}, which needs data.path.")
         if self.kind == "table" and self.label is None:
             raise Conflict("kind", "is table, which needs data.label: the name of the column to predict.")
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise Conflict("fold", "counts from 0, and should be below data.folds.")
+        self.fold = (self.fold or 0) if self.folds else None
         if self.val_labels and not self.val_path:
             raise Conflict("val_labels", "needs a data.val_path to belong to.")
         if self.sha256 and self.path is None:
@@ -393,6 +414,8 @@ class Config(Section):
             raise Conflict("train.beta", "is for objective: preference. Remove it.")
         if self.objective == "preference" and not self.model.pretrained:
             raise Conflict("objective", "is preference, which needs a model.pretrained as its reference.")
+        if self.federated and self.data.folds:
+            raise Conflict("data.folds", "cannot go with `federated`. Add federated=false to cross-validate the model.")
         has_shards = self.federated and not self.federated.local_data
         if self.objective == "preference" and has_shards:
             raise Conflict("objective", "is preference, which in a federated job needs federated.local_data=true.")

@@ -44,7 +44,7 @@ class SpeechData:
     @property
     def revision(self) -> str:
         hashes = {key: fingerprint(files) for key, files in self.sources.items()}
-        return sha256_json([hashes, self.config.val_size or self.config.val_fraction])
+        return sha256_json([hashes, self.config.held_out])
 
 
 def read_speech_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> SpeechData:

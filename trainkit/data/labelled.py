@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +19,11 @@ from trainkit.data.columns import Column, notation_of
 from trainkit.data.examples import Examples
 from trainkit.data.image_files import is_image_file
 from trainkit.data.images import ImageFiles, Images, channel_statistics, read_images
-from trainkit.data.order import Indices, scramble
+from trainkit.data.order import Indices
 from trainkit.data.pixel_ranges import fit_ranges
 from trainkit.data.sources import SPLIT_NAMES, SourceFile, Sources, fingerprint
 from trainkit.data.spellings import NO_NAME, note_spellings, usual_spellings
+from trainkit.data.splits import split_rows
 from trainkit.data.table import Table
 from trainkit.data.table_files import read_table
 from trainkit.data.transformers_files import TransformersFiles
@@ -85,7 +85,7 @@ class LabelledData:
     @property
     def revision(self) -> str:
         hashes = {key: fingerprint(files) for key, files in self.sources.items()}
-        return sha256_json([hashes, self.config.val_size or self.config.val_fraction])
+        return sha256_json([hashes, self.config.held_out])
 
     def split(self, strata: list[str]) -> tuple[Indices, Indices]:
         """The training and the validation rows, each with its share of every stratum."""
@@ -134,37 +134,6 @@ def read_labelled(
 def read_unlabelled(data: DataConfig, files: list[SourceFile], processor: Processor) -> RawExamples:
     wanted = [column["name"] for column in processor.columns]
     return RawExamples(_read(data, files, None, "test", processor, bool(processor.pretrained), wanted), [])
-
-
-def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
-    """Training and validation rows. It does not depend on the seed, so all seeds are scored on the same examples."""
-    by_class: dict[str, list[int]] = {}
-    for row in np.argsort(scramble(np.arange(len(labels), dtype=np.uint64), 0)).tolist():
-        by_class.setdefault(labels[row], []).append(row)
-    held = [
-        row for rows in by_class.values() for row in rows[: min(max(1, round(len(rows) * fraction)), len(rows) - 1)]
-    ]
-    if not held:
-        raise InputError(
-            "No class has two examples, so none can be held out for validation. Is the label an id? "
-            "To predict a number, set objective=regression."
-        )
-    return np.setdiff1d(np.arange(len(labels)), held), np.array(sorted(held))
-
-
-def split_rows(labels: list[str], data: DataConfig, sources: Sources) -> tuple[Indices, Indices]:
-    if "val_path" in sources:
-        return np.arange(len(labels)), np.arange(0)
-    if data.val_size is None:
-        return stratified(labels, data.val_fraction)
-    data.training_part(len(labels), "examples")
-    # Each example gets its place within its class, as a share. The first by that share come evenly from all classes.
-    counts, seen, shares = Counter(labels), Counter[str](), np.empty(len(labels))
-    for row in np.argsort(scramble(np.arange(len(labels), dtype=np.uint64), 0)).tolist():
-        seen[labels[row]] += 1
-        shares[row] = seen[labels[row]] / counts[labels[row]]
-    order = np.argsort(shares, kind="stable")
-    return np.sort(order[data.val_size :]), np.sort(order[: data.val_size])
 
 
 def _read(

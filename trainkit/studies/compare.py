@@ -1,4 +1,4 @@
-"""Comparing runs: seeds grouped, groups ranked, and their differences tested for significance."""
+"""Comparing runs: seeds and folds grouped, groups ranked, and their differences tested for significance."""
 
 import itertools
 import json
@@ -14,24 +14,23 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
+from trainkit.studies.significance import SIGNIFICANCE, folds_p_value, welch_p_value
 
 Curve = list[tuple[int, float]]
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
-_HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror", "data.sha256", "data.test_path", "data.test_labels"}
+_HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
+_HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_labels")}
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
-
-SIGNIFICANCE = 0.05  # a difference is significant if its p-value is below this
-MAX_DEGREES_OF_FREEDOM = 20
 
 CURVE_SEEDS = 10  # runs of a group whose curves are read
 
 
 @dataclass
 class Group:
-    """Runs that differ in nothing but their seed."""
+    """Runs that differ in nothing but their seed and their fold."""
 
     settings: dict[str, Any]  # the keys in which it differs from other groups
     runs: list[RunFolder]  # oldest first
@@ -40,14 +39,39 @@ class Group:
     p_value: float | None = None  # against the best group, if the two could be tested
 
     @cached_property
-    def counted(self) -> dict[Any, RunFolder]:
-        """For each seed its newest finished run. Repeating a seed does not add an independent sample."""
+    def counted(self) -> dict[tuple[Any, Any], RunFolder]:
+        """For each seed and fold, its newest finished run. Repeating a seed does not add an independent sample."""
         finished = [run for run in self.runs if run.state == "completed" and final_metric(run, self.metric) is not None]
-        return {run.manifest.get("seed"): run for run in finished}
+        return {_seed_and_fold(run): run for run in finished}
+
+    @property
+    def folds(self) -> int | None:
+        """Their number, if the runs are cross-validated."""
+        return folds_of(self.runs[0])
+
+    @property
+    def unit(self) -> str:
+        """What its values are of."""
+        return "fold" if self.folds else "seed"
 
     @cached_property
+    def samples(self) -> dict[Any, float]:
+        """The metric for each seed; or under cross-validation for each fold, as the mean over its seeds."""
+        found: dict[Any, list[Any]] = {}
+        for (seed, fold), run in self.counted.items():
+            found.setdefault(fold if self.folds else seed, []).append(final_metric(run, self.metric))
+        return {key: statistics.fmean(values) for key, values in found.items()}
+
+    @property
     def values(self) -> list[float]:
-        return [value for run in self.counted.values() if (value := final_metric(run, self.metric)) is not None]
+        return list(self.samples.values())
+
+    @cached_property
+    def paused_at(self) -> tuple[int, float] | None:
+        """If all of its runs are paused: the last step at which they were evaluated, and the metric there."""
+        is_paused = all(run.state == "paused" for run in self.runs)
+        curve = mean_curve([curve_of(run, self.metric) for run in self.runs]) if is_paused else []
+        return curve[-1][:2] if curve else None
 
     @property
     def mean(self) -> float | None:
@@ -55,7 +79,7 @@ class Group:
 
     @property
     def spread(self) -> float | None:
-        """The sample standard deviation over the seeds."""
+        """The sample standard deviation of its values."""
         return statistics.stdev(self.values) if len(self.values) > 1 else None
 
     @property
@@ -66,9 +90,9 @@ class Group:
 
     @property
     def left_out(self) -> list[str]:
-        """The states of the seeds that have no finished run."""
-        latest = {run.manifest.get("seed"): run for run in self.runs}
-        uncounted = [run for seed, run in latest.items() if seed not in self.counted]
+        """The states of the seeds and folds that have no finished run."""
+        latest = {_seed_and_fold(run): run for run in self.runs}
+        uncounted = [run for key, run in latest.items() if key not in self.counted]
         return [
             "diverged" if run.manifest.get("diverged") else run.state.replace("completed", f"without {self.metric}")
             for run in uncounted
@@ -76,11 +100,7 @@ class Group:
 
     def curves(self, metric: str) -> list[Curve]:
         runs = list(self.counted.values())[:CURVE_SEEDS] or self.runs[-1:]
-        curves = [
-            [(row["step"], row[metric]) for row in run.metrics() if isinstance(row.get(metric), int | float)]
-            for run in runs
-        ]
-        return [curve for curve in curves if curve]
+        return [curve for run in runs if (curve := curve_of(run, metric))]
 
     def to_dict(self) -> dict[str, Any]:
         runs = [
@@ -88,6 +108,7 @@ class Group:
                 "run_id": run.id,
                 "run_dir": run.path,
                 "seed": run.manifest.get("seed"),
+                **({"fold": _data_key(run, "fold")} if self.folds else {}),
                 "state": run.state,
                 self.metric: final_metric(run, self.metric),
             }
@@ -104,10 +125,31 @@ class Comparison:
     groups: list[Group]  # the best first
     warnings: list[str]
 
+    @property
+    def best(self) -> Group | None:
+        return self.groups[0] if self.groups and self.groups[0].values else None
+
+    @property
+    def runs(self) -> list[RunFolder]:
+        return [run for group in self.groups for run in group.runs]
+
+    @property
+    def unit(self) -> str:
+        return "fold" if self.groups and all(group.folds for group in self.groups) else "seed"
+
+    def best_to_dict(self) -> dict[str, Any] | None:
+        """The best group's settings and mean, with the first of its finished runs."""
+        if not self.best:
+            return None
+        run = next(iter(self.best.counted.values()))
+        found = {"run_id": run.id, "run_dir": run.path, self.metric: final_metric(run, self.metric)}
+        return found | {"settings": self.best.settings, "mean": self.best.mean}
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "metric": self.metric,
             "keys": self.keys,
+            "best": self.best_to_dict(),
             "groups": [group.to_dict() for group in self.groups],
             "warnings": self.warnings,
         }
@@ -122,7 +164,7 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
         )
     origins = [_origin(run) for run in runs]
     varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins}) > 1]
-    configs = [_settings(run, with_data_paths="data" in varying) for run in runs]
+    configs = [settings_of(run, with_data_paths="data" in varying) for run in runs]
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
     members: dict[str, Group] = {}
     for run, config, origin in zip(runs, configs, origins, strict=True):
@@ -134,7 +176,7 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
         for group in groups:
             group.settings |= {name: _origin(group.runs[0])[name][:8] for name in varying}
     sign = -1 if higher_is_better(metric) else 1
-    groups.sort(key=lambda group: math.inf if group.mean is None else sign * group.mean)
+    groups.sort(key=lambda group: _rank(group, sign))
     for group in groups:
         group.verdict, group.p_value = _verdict(group, groups[0])
     return Comparison(metric, keys, groups, _warnings(varying, metric))
@@ -146,24 +188,12 @@ def final_metric(run: RunFolder, metric: str) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def welch_p_value(first: list[float], second: list[float]) -> float:
-    """The two-sided p-value of Welch's t-test. The degrees of freedom are rounded down and capped, which raises p."""
-    errors = [statistics.variance(values) / len(values) for values in (first, second)]
-    difference = abs(statistics.fmean(first) - statistics.fmean(second))
-    if not sum(errors):
-        return 0.0 if difference else 1.0
-    exact = sum(errors) ** 2 / (errors[0] ** 2 / (len(first) - 1) + errors[1] ** 2 / (len(second) - 1))
-    freedom = min(int(exact + 1e-9), MAX_DEGREES_OF_FREEDOM)
-    # With t = sqrt(freedom) * tan(angle), Student's density is proportional to cos(angle) ** (freedom - 1).
-    angle = math.atan(difference / math.sqrt(sum(errors) * freedom))
-    return max(0.0, 1 - _cosine_integral(freedom - 1, angle) / _cosine_integral(freedom - 1, math.pi / 2))
+def folds_of(run: RunFolder) -> int | None:
+    return _data_key(run, "folds") if run.kind == "train" else None
 
 
-def _cosine_integral(power: int, end: float) -> float:
-    """The integral of cos(x) ** power from 0 to `end`, by the reduction formula."""
-    if power < 2:
-        return math.sin(end) if power else end
-    return (math.cos(end) ** (power - 1) * math.sin(end) + (power - 1) * _cosine_integral(power - 2, end)) / power
+def curve_of(run: RunFolder, metric: str) -> Curve:
+    return [(row["step"], row[metric]) for row in run.metrics() if isinstance(row.get(metric), int | float)]
 
 
 def shown(value: Any) -> str:
@@ -184,12 +214,30 @@ def mean_curve(curves: list[Curve]) -> list[tuple[int, float, float, float]]:
     ]
 
 
-def _settings(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
+def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     hidden = _HIDDEN_KEYS if with_data_paths else _HIDDEN_KEYS | _DATA_PATH_KEYS
     own = {"learner": run.id} if run.kind == "learner" else {}  # each has learnt from samples of its own
+    hidden = hidden - {"data.fold"} if run.kind == "script" else hidden
     return own | {
         key: value for key, value in (flatten(run.config) | _changed_by_resume(run)).items() if key not in hidden
     }
+
+
+def _data_key(run: RunFolder, key: str) -> Any:
+    """A script's config may have anything under `data`."""
+    return data.get(key) if isinstance(data := run.config.get("data"), dict) else None
+
+
+def _seed_and_fold(run: RunFolder) -> tuple[Any, Any]:
+    return run.manifest.get("seed"), _data_key(run, "fold") if folds_of(run) else None
+
+
+def _rank(group: Group, sign: int) -> tuple[float, float]:
+    """Groups with a result come first, and then paused ones by how far they got."""
+    if group.mean is not None:
+        return -math.inf, sign * group.mean
+    step, value = group.paused_at or (0, 0)
+    return -step, sign * value
 
 
 def _changed_by_resume(run: RunFolder) -> dict[str, str]:
@@ -211,14 +259,14 @@ def _varies(configs: list[dict[str, Any]], key: str) -> bool:
 
 def _origin(run: RunFolder) -> dict[str, str]:
     """Hashes of what a metric depends on besides the config: data, tokenizer and code."""
-    manifest, data = run.manifest, run.config.get("data")
+    manifest, folds = run.manifest, folds_of(run)
     record = manifest.get("data", {})
     sources = [source["sha256"] for source in record.get("sources", {}).values()]
-    split = data.get("val_size") or data.get("val_fraction") if isinstance(data, dict) else None
+    split = [folds] if folds else _data_key(run, "val_size") or _data_key(run, "val_fraction")
     code = [manifest.get(key) for key in ("code_sha256", "code_diff_sha256", "code_commit", "trainkit")]
     return {
         "data": sha256_json([sources or record.get("revision"), split]),
-        "tokenizer": manifest.get("binding", {}).get("label_schema_sha256", ""),
+        "tokenizer": "" if folds else manifest.get("binding", {}).get("label_schema_sha256", ""),
         "code": sha256_json(code),
     }
 
@@ -234,9 +282,13 @@ def _verdict(group: Group, best: Group) -> tuple[str, float | None]:
         ours["tokenizer"] != theirs["tokenizer"] and group.metric != "val_bits_per_byte"
     ):
         return "not comparable", None
-    if len(group.values) < 2 or len(best.values) < 2:
-        return "too few seeds to tell", None
-    p_value = welch_p_value(group.values, best.values)
+    if group.folds:
+        differences = [value - best.samples[fold] for fold, value in group.samples.items() if fold in best.samples]
+        p_value = folds_p_value(differences, group.folds) if len(differences) > 1 else None
+    else:
+        p_value = welch_p_value(group.values, best.values) if min(len(group.values), len(best.values)) > 1 else None
+    if p_value is None:
+        return f"too few {group.unit}s to tell", None
     return "worse" if p_value < SIGNIFICANCE else "within noise", p_value
 
 

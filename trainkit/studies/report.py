@@ -1,127 +1,177 @@
-"""A comparison as rows, as an image, or as one self-contained page."""
+"""A comparison as a page that needs no other file: the result in words, its evidence, and the runs' origin."""
 
-import html
-import io
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from trainkit.base import files
-from trainkit.base.errors import InputError
-from trainkit.studies.compare import Comparison, Group, mean_curve, shown
+from trainkit.base import units
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import higher_is_better
+from trainkit.studies import charts, table
+from trainkit.studies.compare import Comparison, Group, folds_of, settings_of, shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SUFFIXES = (".png", ".svg", ".pdf", ".html")
-MAX_GROUPS = 10  # groups drawn
-MAX_POINTS = 400  # of one curve
+MAX_LISTED = 10  # verdicts in words, commands, data sets, and keys with a chart
 
-_PAGE = """<!doctype html>
+_HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
 <style>
-:root {{ color-scheme: light dark; }}
-body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }}
-h1 {{ font-size: 1.25rem; }}
-.rows {{ overflow-x: auto; }}
-table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }}
-th, td {{ text-align: left; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #8884; }}
-.warning {{ border-left: 3px solid #d90; padding-left: .7rem; }}
-.charts {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr));
-  gap: 1rem; margin-top: 1.5rem; }}
-svg {{ width: 100%; height: auto; border-radius: 6px; }}
+:root { color-scheme: light dark; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem;
+  overflow-wrap: anywhere; }
+h1 { font-size: 1.4rem; }
+h2 { font-size: 1.1rem; margin-top: 2rem; }
+pre { white-space: pre-wrap; background: #8882; padding: .6rem; border-radius: 6px; }
+.rows { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
+th, td { text-align: left; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #8884; }
+.warning { border-left: 3px solid #d90; padding-left: .7rem; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem;
+  margin-top: 1rem; }
+svg { width: 100%; height: auto; border-radius: 6px; }
+summary { cursor: pointer; margin: 1rem 0; }
 </style>
-<h1>{title}</h1>
-{warnings}
-<div class="rows"><table>
-{rows}
-</table></div>
-<div class="charts">{charts}</div>
-</html>
 """
 
 
-def rows(comparison: Comparison) -> list[list[str]]:
-    """A heading, and a row for each group."""
-    keys = comparison.keys or ["name"]
-    table = [["#", *keys, comparison.metric, "std", "seeds", "verdict"]]
-    for rank, group in enumerate(comparison.groups, start=1):
-        settings = [shown(group.settings[key]) for key in comparison.keys] or [group.label]
-        numbers = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
-        left_out = ", ".join(f"{count} {state}" for state, count in Counter(group.left_out).items())
-        verdict = _verdict_text(group, comparison.groups[0]) + (f" ({left_out})" if left_out else "")
-        table.append([str(rank), *settings, *numbers, str(len(group.values)), verdict])
-    return table
+def page(comparison: Comparison) -> str:
+    runs, metric = comparison.runs, comparison.metric
+    names = dict.fromkeys(str(run.manifest.get("name")) for run in runs)
+    title = f"{units.plural(len(runs), 'run')} by {metric}" + (f": {next(iter(names))}" if len(names) == 1 else "")
+    has_points = any(group.values or group.paused_at for group in comparison.groups)
+    by_key = [charts.key_against_metric(comparison, key) for key in comparison.keys[:MAX_LISTED] if has_points]
+    commands = _first(str(run.manifest.get("command")) for run in runs)
+    parts = [
+        _tag("title", title),
+        _tag("h1", title),
+        *(f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings),
+        *(_tag("p", sentence) for sentence in verdicts(comparison)),
+        _table(table.rows(comparison)),
+        _tag("p", f"{'Higher' if higher_is_better(metric) else 'Lower'} is better. {table.method(comparison)}"),
+        _tag("h2", "What differs"),
+        _table(_differences(comparison)) if comparison.keys else _tag("p", "No setting differs between the runs."),
+        _charts(by_key),
+        f"<details>{_tag('summary', 'The settings that all runs share')}{_table(_shared(comparison))}</details>",
+        _tag("h2", "Curves"),
+        _charts(charts.curves(comparison, [name]) for name in dict.fromkeys([metric, "loss"])),
+        _tag("h2", "Data"),
+        *(_tag("p", words) for words in _first(_data(group.runs[0]) for group in comparison.groups)),
+        _tag("h2", "Command"),
+        _tag("pre", "\n".join(commands)),
+        *(_tag("p", words) for words in _first(map(_environment, runs))),
+    ]
+    return _HEAD + "\n".join(parts) + "\n</html>\n"
 
 
-def _verdict_text(group: Group, best: Group) -> str:
+def verdicts(comparison: Comparison) -> list[str]:
+    """What may be concluded, each time with its evidence."""
+    if not (best := comparison.best):
+        return ["No run has finished, so there is no result yet."]
+    finished = [group for group in comparison.groups[1:] if group.values]
+    opening = "The best is " if len(comparison.groups) > 1 else ""
+    sentences = [f"{opening}{best.label}{', with' if opening else ' has'} {comparison.metric} {_evidence(best)}."]
+    sentences += [_against(group, best) for group in finished[:MAX_LISTED]]
+    if paused := sum(bool(group.paused_at) for group in comparison.groups):
+        sentences.append(
+            f"{paused:,} of the {len(comparison.groups):,} settings were paused early, and have no result."
+        )
+    if len(comparison.groups) > 2:
+        sentences.append(
+            f"The best of {len(comparison.groups):,} settings was chosen on this validation data, so its "
+            f"{comparison.metric} is somewhat optimistic. New seeds, or a test set, give a fairer figure."
+        )
+    return sentences
+
+
+def _evidence(group: Group) -> str:
+    if group.spread is None:
+        return f"{group.mean:.4f} on one {group.unit}"
+    extent = f"{min(group.values):.4f} to {max(group.values):.4f}"
+    return f"{group.mean:.4f} (the mean of {len(group.values)} {group.unit}s, from {extent})"
+
+
+def _against(group: Group, best: Group) -> str:
+    found, gap = f"{group.label} has {_evidence(group)}.", abs((group.mean or 0) - (best.mean or 0))
+    if group.verdict == "not comparable":
+        return f"{found} It cannot be compared with the best, because the data or the tokenizer differs."
     if group.p_value is None:
-        return group.verdict
-    p_value = "p < 0.001" if group.p_value < 0.001 else f"p = {group.p_value:.2g}"
+        return f"{found} That is {gap:.4f} behind, but one {group.unit} cannot show whether this is chance."
+    p_value = table.p_value_text(group.p_value)
     if group.verdict == "worse":
-        return f"worse ({p_value})"
-    return f"not significant with {min(len(group.values), len(best.values))} seeds ({p_value})"
+        return f"{found} It is worse by {gap:.4f}, which chance is unlikely to explain ({p_value})."
+    return f"{found} That is {gap:.4f} behind, which chance could explain ({p_value}), so it may be as good."
 
 
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--plot {path} should end in one of: {', '.join(SUFFIXES)}.")
+def _differences(comparison: Comparison) -> list[list[str]]:
+    rows = [["Key", "Best", "Values tried"]]
+    for key in comparison.keys:
+        values = {shown(group.settings[key]): group.settings[key] for group in comparison.groups}
+        are_numbers = all(isinstance(value, int | float) for value in values.values())
+        names = sorted(values, key=values.__getitem__ if are_numbers else str)
+        tried = f"{len(names)} from {names[0]} to {names[-1]}" if are_numbers and len(names) > 6 else ", ".join(names)
+        rows.append([key, shown(comparison.best.settings[key]) if comparison.best else "-", tried])
+    return rows
 
 
-def write_plot(comparison: Comparison, path: Path) -> None:
-    metrics = list(dict.fromkeys([comparison.metric, "loss"]))
-    if path.suffix.lower() != ".html":
-        return files.copy(_rendered(_figure(comparison, metrics), path.suffix[1:].lower()), path)
-    heading, *body = rows(comparison)
-    lines = [("th", heading), *(("td", row) for row in body)]
-    charts = [_rendered(_figure(comparison, [metric]), "svg").decode() for metric in metrics]
-    page = _PAGE.format(
-        title=html.escape(f"{sum(len(group.runs) for group in comparison.groups):,} runs by {comparison.metric}"),
-        warnings="\n".join(f'<p class="warning">{html.escape(warning)}</p>' for warning in comparison.warnings),
-        rows="\n".join(
-            f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>" for tag, row in lines
-        ),
-        charts="".join(chart[chart.index("<svg") :] for chart in charts),
+def _shared(comparison: Comparison) -> list[list[str]]:
+    settings = settings_of(comparison.runs[0], with_data_paths=False)
+    return [["Key", "Value"], *([key, shown(value)] for key, value in settings.items() if key not in comparison.keys)]
+
+
+def _data(run: RunFolder) -> str:
+    """Files are named without their folders, which mean nothing on a colleague's machine."""
+    if not (record := run.manifest.get("data")):
+        return "A script of your own read the data, and did not record it."
+    config = run.config.get("data", {})
+    sources = [
+        f"{PurePath(config.get(key) or 'The built-in corpus').name} ({source['bytes']:,} bytes, "
+        f"SHA-256 {source['sha256'][:16]})"
+        for key, source in record.get("sources", {}).items()
+    ]
+    counts = Counter({key: value for key, value in record.items() if isinstance(value, int)})
+    sizes = [
+        f"{counts[f'train_{unit}']:,} training and {counts[f'val_{unit}']:,} validation {unit}"
+        for unit in ("examples", "tokens")
+        if counts[f"train_{unit}"]
+    ]
+    label = f", to predict {config['label']}" if config.get("label") else ""
+    split = (
+        f" That is the first of {folds} folds, each of which is held out in turn." if (folds := folds_of(run)) else ""
     )
-    return files.copy(page.encode(), path)
+    return f"{' and '.join(sources) or 'The data of a task of your own'}: {', '.join(sizes)}{label}.{split}"
 
 
-def _figure(comparison: Comparison, metrics: list[str]) -> "Figure":
-    """For each metric, the groups' means, in a band from their lowest seed to their highest."""
-    import numpy as np
-    from matplotlib.figure import Figure
-
-    groups = comparison.groups[:MAX_GROUPS]
-    figure = Figure(figsize=(5.2 * len(metrics), 3.8 + 0.2 * len(groups)), dpi=150, layout="constrained")
-    panels = figure.subplots(1, len(metrics), squeeze=False)[0]
-    for axes, metric in zip(panels, metrics, strict=True):
-        for rank, group in enumerate(groups, start=1):
-            curve = np.array(mean_curve(group.curves(metric))).reshape(-1, 4)
-            if len(curve) > MAX_POINTS:
-                curve = np.array([part.mean(axis=0) for part in np.array_split(curve, MAX_POINTS)])
-            label = f"{rank}. {group.label}"[:70].replace("$", r"\$")
-            [line] = axes.plot(
-                curve[:, 0],
-                curve[:, 1],
-                label=label,
-                linewidth=1.4,
-                marker="o" if len(curve) < 30 else "",
-                markersize=3,
-            )
-            axes.fill_between(curve[:, 0], curve[:, 2], curve[:, 3], color=line.get_color(), alpha=0.15, linewidth=0)
-        axes.set(xlabel="step", ylabel="training loss" if metric == "loss" else metric)
-        low, high = axes.dataLim.intervaly
-        if "loss" in metric and 0 < 30 * low < high:
-            axes.set_yscale("log")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.2)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower left", frameon=False, fontsize=9)
-    return figure
+def _environment(run: RunFolder) -> str:
+    manifest, attempts = run.manifest, run.manifest.get("attempts")
+    hardware = f" on {attempts[-1].get('hardware')}" if attempts else ""
+    commit = f", at commit {commit[:12]}" if (commit := manifest.get("code_commit")) else ""
+    changes = " with uncommitted changes" if commit and manifest.get("code_dirty") else ""
+    versions = ", ".join(f"{name} {manifest.get(name)}" for name in ("trainkit", "torch") if manifest.get(name))
+    return f"Trained{hardware} on {str(manifest.get('started_at'))[:10]} with {versions}{commit}{changes}."
 
 
-def _rendered(figure: "Figure", kind: str) -> bytes:
-    figure.savefig(image := io.BytesIO(), format=kind)
-    return image.getvalue()
+def _first(texts: Iterable[str]) -> list[str]:
+    distinct = list(dict.fromkeys(texts))
+    return distinct[:MAX_LISTED] + ([f"... and {more:,} more"] if (more := len(distinct[MAX_LISTED:])) else [])
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(text)}</{name}>"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = ("".join(_tag("td" if number else "th", cell) for cell in row) for number, row in enumerate(rows))
+    return (
+        '<div class="rows" tabindex="0"><table>\n' + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table></div>"
+    )
+
+
+def _charts(figures: Iterable["Figure"]) -> str:
+    images = (charts.rendered(figure, "svg").decode() for figure in figures)
+    return f'<div class="charts">{"".join(image[image.index("<svg") :] for image in images)}</div>'

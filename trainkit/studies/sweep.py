@@ -1,16 +1,16 @@
-"""Running a grid of experiments, each as an ordinary run in a process of its own.
+"""Running a set of experiments, each as an ordinary run in a process of its own.
 
 A sweep keeps no state. It recognises a trial's run by its config, data and code.
 """
 
 import json
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, Popen
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -20,9 +20,11 @@ from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import flatten
 from trainkit.config.load import load_config
-from trainkit.runs.folder import RunFolder
-from trainkit.runs.locate import list_runs, run_paths
+from trainkit.config.schema import Config, DataConfig
+from trainkit.runs.folder import UNTRUSTED, RunFolder
+from trainkit.runs.locate import command, list_runs, run_paths
 from trainkit.studies import grid
+from trainkit.studies.compare import curve_of, final_metric
 
 # Keys that do not change what a local run computes.
 _INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
@@ -31,63 +33,107 @@ _INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federate
 @dataclass
 class Trial:
     label: str
-    config: dict[str, Any]
-    identity: str
+    config: dict[str, Any]  # resolved
+    data_revision: str
+    code_sha256: str | None
     on_gpu: bool
+    stop_at: int | None = None  # a step with an evaluation, at which it is to pause
     run: RunFolder | None = None
     error: str | None = None  # why it failed in this sweep
+
+    @property
+    def identity(self) -> str:
+        return _identity(self.config, self.data_revision, self.code_sha256)
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.run and self.run.manifest.get("diverged"))
+
+    @property
+    def is_finished(self) -> bool:
+        """It has reached `stop_at` or its end, or has diverged, which it would only do again."""
+        if self.run is None or self.run.state == "completed" or self.has_diverged:
+            return self.run is not None
+        if self.stop_at is None or _saved_step(self.run) < self.stop_at:
+            return False
+        return self.stop_at in dict(curve_of(self.run, "val_loss"))
+
+    def score(self, metric: str) -> float | None:
+        """At `stop_at` if that is set, however far the run has got since. A run may end before it, by `patience`."""
+        if self.run is None:
+            return None
+        if self.stop_at and (found := dict(curve_of(self.run, metric)).get(self.stop_at)) is not None:
+            return found
+        return final_metric(self.run, metric) if self.run.state == "completed" else None
+
+    def outcome(self, metric: str = "val_loss") -> str:
+        if (score := self.score(metric)) is not None:
+            return f"{metric} {score:.4f}" + (f" at step {self.stop_at:,}" if self.stop_at else "")
+        error = self.error or (self.run and self.run.manifest.get("error"))
+        return f"failed. {error}" if error else self.run.state if self.run else "not started"
 
 
 @dataclass(frozen=True)
 class _Job:
     trial: Trial
     slot: int
-    process: subprocess.Popen[bytes]
+    process: Popen[bytes]
     output: IO[bytes]
     others: set[Path]  # the runs that existed before it started, except its own
 
 
-def plan(config: Path, arguments: Sequence[str], root: Path) -> list[Trial]:
+def configs_of(config: Path, axes: grid.Axes, named: Collection[str] = ()) -> list[tuple[str, Config]]:
+    """Each combination's label and config. The label has the keys that vary, and those in `named`."""
+    found = []
+    for values in grid.trials(axes):
+        one = load_config(config, [f"{key}={value}" for key, value in values.items()])
+        varied = {key: value for key, value in values.items() if len(axes[key]) > 1 or key in named}
+        label = " ".join(f"{key}={value}" for key, value in varied.items()) or one.name
+        suffix = [
+            f"{key.rpartition('.')[2]}-{Path(value).name}"
+            for key, value in varied.items()
+            if key not in ("seed", "name")
+        ]
+        one.name = "_".join([one.name, *suffix])[:200]
+        found.append((label, one))
+    return found
+
+
+def configs_of_runs(runs: list[RunFolder]) -> list[tuple[str, Config]]:
+    """To train them again on folds."""
+    for run in runs:
+        if not run.can_resume:
+            raise InputError(f"{run.id} was not trained from a config, so it cannot have folds. Name other runs.")
+        if (run.path / UNTRUSTED).exists():
+            raise InputError(
+                f"{run.id} came from a mirror. If you trust it: {command('eval', run.path, '--trust-code')}"
+            )
+    return [(f"{run.manifest['name']} seed={run.manifest['seed']}", load_config(run.config)) for run in runs]
+
+
+def plan(configs: list[tuple[str, Config]], root: Path, folds: int | None = None) -> list[Trial]:
     """Check every trial as `run` would, data and model included, before any of them starts."""
-    axes, checked = grid.axes(arguments), []
-    for values in grid.trials(axes):  # the quick checks first, for all of them
-        varied = {key: value for key, value in values.items() if len(axes[key]) > 1}
-        checked.append((varied, load_config(config, [f"{key}={value}" for key, value in values.items()])))
-
-    from trainkit.experiment.build import new_experiment
-    from trainkit.launch.attempt import Attempt
-    from trainkit.training.ranks import Ranks
-
+    if len(configs) * (folds or 1) > grid.MAX_TRIALS:
+        raise InputError(f"With its folds, that is more than {grid.MAX_TRIALS:,} trials. Use fewer.")
     trials: dict[str, Trial] = {}
-    with console.once_each(), console.Progress("checking", len(checked)) as progress:
-        for varied, trial in checked:
-            label = " ".join(f"{key}={value}" for key, value in varied.items()) or trial.name
-            suffix = [
-                f"{key.rpartition('.')[2]}-{Path(value).name}"
-                for key, value in varied.items()
-                if key not in ("seed", "name")
-            ]
-            trial.name = "_".join([trial.name, *suffix])[:200]
+    with console.once_each(), console.Progress("checking", len(configs)) as progress:
+        for label, config in configs:
             try:
-                experiment = new_experiment(trial, root)
-                device = Attempt(experiment, Ranks(), None, None).runtime.device
+                checked = _on_folds(label, config, root, folds) if folds else [_checked(label, config, root)]
             except InputError as error:
                 raise InputError(f"{label}: {error}") from None
-            code, resolved = experiment.inputs.code, experiment.config.to_dict()
-            identity = _identity(resolved, experiment.assets.dataset_revision, code.sha256 if code else None)
-            trials.setdefault(
-                identity, Trial(label, resolved, identity, device.type == "cuda" and device.index is None)
-            )
+            for trial in checked:
+                trials.setdefault(trial.identity, trial)
             progress.advance(1)
     return list(trials.values())
 
 
-def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
-    """Run every trial to its end, `jobs` at a time. Returns the signal that stopped the sweep, or 0."""
+def run_all(trials: list[Trial], root: Path, jobs: int, metric: str, purpose: str = "") -> int:
+    """Run every trial to its end or its `stop_at`, `jobs` at a time. Returns the signal that stopped it, or 0."""
     _find_runs(trials, list_runs(root))
-    waiting = [trial for trial in trials if not is_finished(trial)]
+    waiting = [trial for trial in trials if not trial.is_finished]
     jobs, running = min(jobs, len(waiting)), list[_Job]()
-    console.say(f"{units.plural(len(trials), 'trial')}, {len(trials) - len(waiting):,} already done")
+    console.say(f"{units.plural(len(trials), 'trial')}{purpose}, {len(trials) - len(waiting):,} already done")
     with StopSignals() as signals, console.Progress("trials", len(trials), len(trials) - len(waiting)) as progress:
         while running or (waiting and not signals.received):
             for job in running if signals.received else ():
@@ -96,7 +142,7 @@ def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
                 running.remove(job)
                 _collect(job, root)
                 progress.advance(1)
-                console.say(f"[{progress.done}/{len(trials)}] {job.trial.label}: {outcome(job.trial)}")
+                console.say(f"[{progress.done}/{len(trials)}] {job.trial.label}: {job.trial.outcome(metric)}")
             # A run that another process still holds, such as a killed sweep's trial that is still saving, has to wait.
             ready = (trial for trial in waiting if not (trial.run and RunFolder(trial.run.path).state == "running"))
             if len(running) < jobs and not signals.received and (trial := next(ready, None)):
@@ -108,22 +154,43 @@ def run_all(trials: list[Trial], root: Path, jobs: int) -> int:
         return signals.received
 
 
-def is_finished(trial: Trial) -> bool:
-    """Completed or diverged. A run that diverged would only do so again."""
-    return trial.run is not None and (trial.run.state == "completed" or bool(trial.run.manifest.get("diverged")))
-
-
-def outcome(trial: Trial) -> str:
-    if trial.run and trial.run.state == "completed":
-        return f"val_loss {trial.run.manifest['val_loss']:.4f}"
-    error = trial.error or (trial.run and trial.run.manifest.get("error"))
-    return f"failed. {error}" if error else trial.run.state if trial.run else "not started"
-
-
 def device_share(slot: int, jobs: int, gpus: list[str], cores: int) -> dict[str, str]:
     """The environment that gives a job its part of the machine."""
     threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))}
     return threads | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {})
+
+
+def _checked(label: str, config: Config, root: Path) -> Trial:
+    from trainkit.experiment.build import new_experiment
+    from trainkit.launch.attempt import Attempt
+    from trainkit.training.ranks import Ranks
+
+    experiment = new_experiment(config, root)
+    device, code = Attempt(experiment, Ranks(), None, None).runtime.device, experiment.inputs.code
+    on_any_gpu = device.type == "cuda" and device.index is None
+    return Trial(
+        label,
+        experiment.config.to_dict(),
+        experiment.assets.dataset_revision,
+        code.sha256 if code else None,
+        on_any_gpu,
+    )
+
+
+def _on_folds(label: str, config: Config, root: Path, folds: int) -> list[Trial]:
+    """The first fold fixes the keys that follow from the data, such as the steps, so that all folds share them."""
+    if "folds" not in DataConfig.KINDS[config.data.kind]:
+        raise InputError("--folds is for tables, images and audio. Leave it out, and compare seeds: seed=0,1,2")
+    if config.federated:
+        raise InputError("--folds is not for a federated job. Sweep its config with federated=false.")
+    config.data.folds, config.data.fold = folds, 0
+    first = _checked(f"{label} fold=0", config, root)
+    others = (load_config(first.config, {"data.fold": fold}) for fold in range(1, folds))
+    return [first, *(_checked(f"{label} fold={one.data.fold}", one, root) for one in others)]
+
+
+def _saved_step(run: RunFolder) -> int:
+    return current.step if (current := run.store.current()) else 0
 
 
 def _identity(config: dict[str, Any], data_revision: str, code_sha256: str | None) -> str:
@@ -147,12 +214,15 @@ def _launch(trial: Trial, slot: int, jobs: int, root: Path) -> _Job:
     share = device_share(slot, jobs, gpus if trial.on_gpu else [], torch.get_num_threads())
     if trial.run and (attempts := trial.run.manifest["attempts"]):
         share["OMP_NUM_THREADS"] = str(attempts[-1]["threads"])  # exact resume needs the same thread count
-    work = {"run": trial.run and str(trial.run.path), "config": trial.config, "root": str(root)}
+    # A run that was paused during the evaluation at `stop_at` repeats it, and can pause again only after another step.
+    stop_at = trial.stop_at and max(trial.stop_at, _saved_step(trial.run) + 1 if trial.run else 0)
+    work: dict[str, Any] = {"run": trial.run and str(trial.run.path), "config": trial.config, "root": str(root)}
+    work |= {"stop_at": stop_at, "argv": sys.argv}
     output = TemporaryFile()  # noqa: SIM115 (closed by _collect)
-    command = [sys.executable, "-m", "trainkit.studies.trial", json.dumps(work)]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+    program = [sys.executable, "-m", "trainkit.studies.trial", json.dumps(work)]
+    pipes: dict[str, Any] = {"stdin": PIPE, "stdout": output, "stderr": output}
     others = set(run_paths(root)) - {trial.run and trial.run.path}
-    process = subprocess.Popen(command, env=os.environ | share, start_new_session=True, **pipes)
+    process = Popen(program, env=os.environ | share, start_new_session=True, **pipes)
     return _Job(trial, slot, process, output, others)
 
 
@@ -168,7 +238,7 @@ def _collect(job: _Job, root: Path) -> None:
     with job.output:
         job.output.seek(0)
         printed = job.output.read().decode(errors="replace").strip()
-    if job.process.returncode and not was_asked and not is_finished(job.trial):
+    if job.process.returncode and not was_asked and not job.trial.is_finished:
         killed = job.process.returncode < 0 or not printed
         job.trial.error = "Its process was killed." if killed else printed.splitlines()[-1]
         if "Traceback" in printed:

@@ -35,7 +35,9 @@ def terminal_plot(comparison: Comparison, width: int) -> str:
         f"{'':>9} +{'-' * width}",
         f"{'step':>9}  {f'{first:,}':<{width // 2}}{f'{last:,}':>{math.ceil(width / 2)}}",
     ]
-    return "\n".join([f"{metric}, mean over the seeds; each curve is drawn with its row number", *rows, *axis])
+    return "\n".join(
+        [f"{metric}, mean over the {comparison.unit}s; each curve is drawn with its row number", *rows, *axis]
+    )
 
 
 def _at(curve: list[tuple[int, float, float, float]], step: float, span: float) -> float | None:

@@ -9,13 +9,22 @@ from trainkit.base.process import exit_fast, on_stdin_closed, prepare_streams, t
 from trainkit.launch.resume import resume
 from trainkit.launch.start import train
 
+
+def work_on(description: str) -> None:
+    work = json.loads(description)
+    sys.argv = work["argv"]  # so that the run records the command that the user typed
+    if work["run"]:
+        resume(work["run"], stop_at=work["stop_at"])
+    else:
+        train(work["config"], runs=work["root"], stop_at=work["stop_at"])
+
+
 if __name__ == "__main__":
     on_stdin_closed(lambda: signal.raise_signal(signal.SIGTERM))
     prepare_streams()
     tune_allocator()
-    work = json.loads(sys.argv[1])
     try:
-        resume(work["run"]) if work["run"] else train(work["config"], runs=work["root"])
+        work_on(sys.argv[1])
     except (TrainkitError, OSError) as error:
         print(explain(error))
         exit_fast(1)

@@ -23,10 +23,10 @@ from trainkit.config.schema import Config
 from trainkit.data import audio
 from trainkit.data.clips import Clip, SpeechData, durations, read_clips
 from trainkit.data.examples import Examples, InputArray, padded
-from trainkit.data.labelled import split_rows
 from trainkit.data.order import Indices
 from trainkit.data.sources import Sources, list_files
 from trainkit.data.speech_inputs import SpeechProcessor
+from trainkit.data.splits import split_rows
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.transformers.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path

@@ -1,0 +1,186 @@
+"""A search: Optuna's TPE proposes settings, and successive halving pauses the weak ones early.
+
+It keeps no state. The sampler is seeded, and is told only what the runs' folders hold. So the same command proposes
+the same settings again, finds their runs, and goes on from the first that is unfinished.
+"""
+
+import math
+import statistics
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from trainkit.base import console
+from trainkit.base.errors import InputError, suggestion
+from trainkit.config.changes import value_at
+from trainkit.config.load import load_config
+from trainkit.config.schema import Config
+from trainkit.runs.metrics import higher_is_better
+from trainkit.studies import sweep
+from trainkit.studies.best_config import write_best_config
+from trainkit.studies.compare import Comparison
+from trainkit.studies.grid import Axes
+from trainkit.studies.ranges import Range, number_at
+from trainkit.studies.sweep import Trial
+
+BATCH = 6  # settings that are proposed together, unless --jobs is more
+RUNGS = ((1 / 4, 1 / 3), (1 / 2, 1 / 2))  # after this fraction of the steps, this fraction of the settings goes on
+MAX_PROPOSALS = 200  # for one setting. The others were invalid, or had been tried.
+
+
+@dataclass
+class Candidate:
+    """One setting, with a trial for each of its seeds and folds."""
+
+    proposal: optuna.Trial
+    values: dict[str, str]  # of the searched keys, as overrides
+    trials: list[Trial]
+
+
+class Search:
+    def __init__(
+        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, metric: str, folds: int | None
+    ) -> None:
+        self.candidates: list[Candidate] = []
+        self._config, self._axes, self._ranges = config, axes, ranges
+        self._root, self._metric, self._folds = root, metric, folds
+        self._sign = -1 if higher_is_better(metric) else 1
+        self._space = {
+            key: _distribution(ranges[key]) if key in ranges else CategoricalDistribution(list(dict.fromkeys(values)))
+            for key, values in axes.items()
+            if key in ranges or (len(values) > 1 and key != "seed")
+        }
+        if not self._space:
+            raise InputError("There is nothing to search. Give a key a range, as in optim.lr=1e-4..1e-1, or a list.")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):  # older versions call these options experimental
+            sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=BATCH, multivariate=True, constant_liar=True)
+        self._study = optuna.create_study(sampler=sampler)
+        self._enqueue_configs_own_values()
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for candidate in self.candidates for trial in candidate.trials]
+
+    def run(self, count: int, jobs: int) -> int:
+        """Try `count` settings. Returns the signal that stopped the search, or 0."""
+        for key in self._space:
+            console.say(f"search {key}: {self._ranges.get(key) or ', '.join(self._axes[key])}")
+        while (first := len(self.candidates)) < count:
+            last = min(count, first + max(BATCH, jobs))
+            with console.once_each():
+                while len(self.candidates) < last and (candidate := self._propose()):
+                    self.candidates.append(candidate)
+            if batch := self.candidates[first:]:
+                console.say(f"\nsettings {first + 1} to {len(self.candidates)} of {count}")
+                if signal := self._run_batch(batch, jobs):
+                    return signal
+            if len(self.candidates) < last:
+                console.say(f"No other valid setting was found, so the search ends after {len(self.candidates)}.")
+                break
+        return 0
+
+    def write_best(self, comparison: Comparison) -> Path | None:
+        """Write the best setting's config, if any setting has finished."""
+        if not comparison.best:
+            return None
+        by_run = {trial.run.path: one for one in self.candidates for trial in one.trials if trial.run}
+        fixed = {key: values[0] for key, values in self._axes.items() if key != "seed"}
+        return write_best_config(self._config, fixed | by_run[comparison.best.runs[0].path].values)
+
+    def _enqueue_configs_own_values(self) -> None:
+        """They are the first setting, as far as they lie within the ranges. So the search shows what it has gained."""
+        fixed = [f"{key}={values[0]}" for key, values in self._axes.items() if key not in self._ranges]
+        config = load_config(self._config, fixed).to_dict()
+        own = {key: value for key in self._ranges if (value := number_at(config, key)) is not None}
+        self._study.enqueue_trial(
+            {key: value for key, value in own.items() if self._ranges[key].low <= value <= self._ranges[key].high}
+        )
+
+    def _propose(self) -> Candidate | None:
+        refusal = None
+        for _ in range(MAX_PROPOSALS):
+            proposal = self._study.ask(self._space)
+            values = {
+                key: self._ranges[key].text(value) if key in self._ranges else value
+                for key, value in proposal.params.items()
+            }
+            if all(values != other.values for other in self.candidates):
+                try:
+                    chosen = {key: [value] for key, value in values.items()}
+                    configs = sweep.configs_of(self._config, self._axes | chosen, named=values)
+                except InputError as error:  # such as a width that the heads do not divide
+                    refusal = error
+                else:
+                    return Candidate(proposal, values, self._plan(configs))
+            self._study.tell(proposal, state=TrialState.FAIL)
+        if refusal and not self.candidates:
+            raise refusal
+        return None
+
+    def _plan(self, configs: list[tuple[str, Config]]) -> list[Trial]:
+        """Evaluating more often changes no weight, except through `patience`."""
+        trials = sweep.plan(configs, self._root, self._folds)
+        for trial in trials:
+            train, often = trial.config["train"], max(1, trial.config["train"]["steps"] // 4)
+            if not (train.get("patience") or "train.eval_every" in self._axes or "federated" in trial.config):
+                train["eval_every"] = min(train["eval_every"] or often, often)
+        return trials
+
+    def _run_batch(self, batch: list[Candidate], jobs: int) -> int:
+        for rung, (fraction, kept) in enumerate([*RUNGS, (1, 0)]):
+            trials = [trial for candidate in batch for trial in candidate.trials]
+            for trial in trials:
+                trial.stop_at = _evaluation_near(fraction, trial.config)
+            purpose = f" to {fraction:.0%} of the steps" if kept else " to the end"
+            if signal := sweep.run_all(trials, self._root, jobs, self._metric, purpose):
+                return signal
+            scored = [(score, one) for one in batch if (score := self._report(one, rung)) is not None]
+            scored.sort(key=lambda pair: pair[0])
+            going_on = math.ceil(len(scored) * kept)
+            for score, one in scored[going_on:]:
+                self._study.tell(one.proposal, *((None, TrialState.PRUNED) if kept else (score,)))
+            if not (batch := [one for _, one in scored[:going_on]]):
+                break
+        return 0
+
+    def _report(self, candidate: Candidate, rung: int) -> float | None:
+        """Give the sampler a setting's mean score, of which lower is better. None if it has diverged or failed."""
+        scores = [score for trial in candidate.trials if (score := trial.score(self._metric)) is not None]
+        if len(scores) < len(candidate.trials):
+            for trial in candidate.trials:
+                _check_has_metric(trial, self._metric)
+            has_diverged = any(trial.has_diverged for trial in candidate.trials)  # pruned with no score, it ranks last
+            self._study.tell(candidate.proposal, state=TrialState.PRUNED if has_diverged else TrialState.FAIL)
+            return None
+        candidate.proposal.report(score := self._sign * statistics.fmean(scores), rung)
+        return score
+
+
+def _distribution(one: Range) -> BaseDistribution:
+    if one.is_whole:
+        return IntDistribution(int(one.low), int(one.high), log=one.is_log)
+    return FloatDistribution(one.low, one.high, log=one.is_log)
+
+
+def _evaluation_near(fraction: float, config: dict[str, Any]) -> int | None:
+    """The step nearest to that fraction of a run at which it is evaluated. None stands for the last step."""
+    rounds = value_at(config, "federated.rounds")
+    last, every = (rounds, 1) if rounds else (config["train"]["steps"], config["train"]["eval_every"])
+    step: int = every and every * max(1, round(fraction * last / every))
+    return step if fraction < 1 and 0 < step < last else None
+
+
+def _check_has_metric(trial: Trial, metric: str) -> None:
+    if trial.run and trial.is_finished and not trial.has_diverged:
+        known = {name for row in trial.run.metrics() for name in row if name.startswith("val_") or name == "loss"}
+        if metric not in known:
+            raise InputError(
+                f"These runs have no {metric}.{suggestion(metric, known)} "
+                f"Choose with --metric: {', '.join(sorted(known))}."
+            )

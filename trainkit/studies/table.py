@@ -1,0 +1,66 @@
+"""A comparison as a table."""
+
+import re
+from collections import Counter
+
+from trainkit.base.console import escape_controls
+from trainkit.studies.compare import Comparison, Group, shown
+from trainkit.studies.significance import SIGNIFICANCE
+
+_TESTS = {
+    "seed": "Welch's t-test over the seeds",
+    "fold": "a paired t-test over the folds, corrected for their shared training examples",
+}
+
+
+def rows(comparison: Comparison) -> list[list[str]]:
+    """A heading, and a row for each group."""
+    table = [["#", *(comparison.keys or ["name"]), comparison.metric, "std", f"{comparison.unit}s", "verdict"]]
+    for rank, group in enumerate(comparison.groups, start=1):
+        settings = [shown(group.settings[key]) for key in comparison.keys] or [group.label]
+        numbers = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
+        table.append([str(rank), *settings, *numbers, str(len(group.values)), _verdict(group, comparison.groups[0])])
+    return table
+
+
+def number_columns(table: list[list[str]]) -> tuple[int, ...]:
+    return 0, *range(len(table[0]) - 4, len(table[0]) - 1)
+
+
+def method(comparison: Comparison) -> str:
+    """Empty if nothing was tested."""
+    if all(group.p_value is None for group in comparison.groups):
+        return ""
+    test = _TESTS[comparison.groups[0].unit]
+    return f"Each row is tested against the best with {test}; significant means p < {SIGNIFICANCE}."
+
+
+def markdown(comparison: Comparison) -> str:
+    table = rows(comparison)
+    rule = ["---:" if column in number_columns(table) else "---" for column in range(len(table[0]))]
+    heading, *body = ([_as_markdown_text(cell) for cell in row] for row in table)
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in [heading, rule, *body])
+    return "\n\n".join(filter(None, [lines, method(comparison), *comparison.warnings]))
+
+
+def p_value_text(p_value: float) -> str:
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+
+
+def _verdict(group: Group, best: Group) -> str:
+    if group.paused_at:
+        return f"paused; {group.paused_at[1]:.4f} at step {group.paused_at[0]:,}"
+    if group.p_value is None:
+        verdict = group.verdict
+    elif group.verdict == "worse":
+        verdict = f"worse ({p_value_text(group.p_value)})"
+    else:
+        count = min(len(group.values), len(best.values))
+        verdict = f"not significant with {count} {group.unit}s ({p_value_text(group.p_value)})"
+    left_out = ", ".join(f"{count} {state}" for state, count in Counter(group.left_out).items())
+    return verdict + (f" ({left_out})" if left_out else "")
+
+
+def _as_markdown_text(cell: str) -> str:
+    """An underscore inside a word, and a < before a space, are text already."""
+    return re.sub(r"[\\`*\[\]|&~$]|<(?! )|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escape_controls(cell))
