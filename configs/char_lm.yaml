@@ -1,4 +1,5 @@
-# A character-level language model, in about a minute on two cores. It needs no network.
+# Trains a language model on text, by characters, in about a minute.
+# It needs no network.
 # `trainkit run configs/char_lm.yaml --dry-run` shows every key.
 # yaml-language-server: $schema=schema.json
 data:

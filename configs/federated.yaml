@@ -1,4 +1,4 @@
-# Four volunteers train one language model, each on its own part of the text. It needs no network.
+# Volunteers train one language model, from terminals or browser tabs.
 #   trainkit run configs/federated.yaml                  volunteers in this process: about a minute on two cores
 #   trainkit aggregate --round 12                        recomputes a round, and checks its hash
 #   trainkit serve coordinator configs/federated.yaml    real volunteers, in a terminal or a tab

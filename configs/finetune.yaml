@@ -1,4 +1,5 @@
-# Fine-tune a small chat model to answer in two sentences, as a ship's captain.
+# Fine-tunes a chat model with LoRA, on instructions such as an Alpaca file.
+# The example data teaches it to answer in two sentences, as a ship's captain. For your own: data.path=my.json
 # It downloads the model once (270 MB), and then takes a few minutes on two cores. Before and after:
 #   trainkit sample HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "How do bees make honey?" --tokens 80
 #   trainkit run configs/finetune.yaml

@@ -1,4 +1,5 @@
-# MNIST's handwritten digits (LeCun, Cortes and Burges), with a small MLP. For a CNN, add: model.kind=cnn
+# Classifies MNIST's handwritten digits with a small MLP.
+# The data is by LeCun, Cortes and Burges. For a CNN, add: model.kind=cnn
 # With no network, add: data.path=IMAGES.gz data.labels=LABELS.gz
 # yaml-language-server: $schema=schema.json
 data:

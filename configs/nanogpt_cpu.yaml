@@ -1,4 +1,4 @@
-# nanoGPT's published recipe for Tiny Shakespeare on a CPU, as a baseline.
+# nanoGPT's published CPU recipe for Tiny Shakespeare, as a baseline.
 # With no network, add: data.path=PATH/TO/input.txt
 # yaml-language-server: $schema=schema.json
 data:

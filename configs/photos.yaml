@@ -1,4 +1,5 @@
-# Classifies photos with a pretrained backbone. It needs the extra: pip install ".[transformers]"
+# Classifies photos, with a pretrained backbone.
+# It needs the extra: pip install ".[transformers]"
 # Give a folder that holds a folder for each class: data.path=my_photos
 # yaml-language-server: $schema=schema.json
 data:

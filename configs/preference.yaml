@@ -1,4 +1,5 @@
-# Teach a small chat model, by DPO, to prefer a short and direct answer to a padded one.
+# Fine-tunes a chat model by DPO, on chosen and rejected replies.
+# The example data prefers a short and direct answer to a padded one.
 # Give your own file of prompt, chosen and rejected: data.path=pairs.jsonl
 # yaml-language-server: $schema=schema.json
 objective: preference

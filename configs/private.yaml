@@ -14,6 +14,7 @@ model:
   dropout: 0.1
 optim:
   lr: 3e-3
+  betas: [0, 0.999]     # the outer step has the momentum
 train:
   batch: 256
 federated:
@@ -22,7 +23,8 @@ federated:
   rounds: 40
   local_steps: 10
   outer_lr: 1.0
-  outer_momentum: 0.5
+  outer_momentum: 0.9
+  momentum_schedule: ramp
   proximal: 0.01
   # sites: [north, south, east]                   # only these may train, each with its own invite
   # secure_aggregation: true                      # these two need: pip install ".[privacy]"

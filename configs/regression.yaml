@@ -1,4 +1,5 @@
-# Predicts a numeric column of a CSV or TSV file. For your own, add: data.path=my.csv data.label=COLUMN
+# Predicts a numeric column of a table.
+# For your own, add: data.path=my.csv data.label=COLUMN
 # yaml-language-server: $schema=schema.json
 objective: regression   # without it, a numeric column with few distinct values is treated as classes
 data:

@@ -1,4 +1,4 @@
-# Tiny Shakespeare, by characters: as good a model as two cores make in a few minutes.
+# The best Tiny Shakespeare model that two cores train in a few minutes.
 # With no network, add: data.path=PATH/TO/input.txt
 # yaml-language-server: $schema=schema.json
 data:

@@ -1,4 +1,4 @@
-# A few seconds of training, to check that everything works.
+# Trains for a few seconds, to check that everything works.
 # yaml-language-server: $schema=schema.json
 model:
   layers: 1

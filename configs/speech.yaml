@@ -1,4 +1,5 @@
-# Fine-tunes a speech recogniser. It needs the extra: pip install ".[speech]"
+# Fine-tunes a speech recogniser on a folder of clips.
+# It needs the extra: pip install ".[speech]"
 # Give a folder with a metadata.csv that has the columns file_name and text: data.path=my_clips
 # yaml-language-server: $schema=schema.json
 data:

@@ -1,4 +1,4 @@
-# The validation loss of nanoGPT's CPU recipe (1.89), in as little time as possible.
+# Reaches the loss of nanoGPT's CPU recipe (1.89) as fast as possible.
 # With no network, add: data.path=PATH/TO/input.txt
 # yaml-language-server: $schema=schema.json
 extends: shakespeare.yaml

@@ -1,4 +1,4 @@
-# Predicts a class or a number from a column of text, by fine-tuning a pretrained encoder.
+# Predicts a class or a number from a column of text, with a pretrained encoder.
 # It needs the extra: pip install ".[transformers]"
 # Give your table: data.path=my.csv data.label=COLUMN
 # yaml-language-server: $schema=schema.json

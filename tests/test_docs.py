@@ -15,6 +15,8 @@ from trainkit.config.reference import json_schema, reference
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SMALLER = {
     "configs/federated.yaml": "data.path=input.txt federated.local_steps=1 model.width=16",
+    "configs/char_lm.yaml": "train.steps=2",
+    "configs/private.yaml": "federated.rounds=2",
 }
 PRETRAINED = {"photos": "dinov2", "text_classifier": "bert", "speech": "whisper"}  # by the config's name
 
@@ -26,8 +28,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 @pytest.mark.lengthy
 def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, finetune):
-    stand_in = pretrained("llama") if page.name == "pretrained.md" else None
-    smaller = SMALLER | {"configs/finetune.yaml": f"model.pretrained={stand_in} train.steps=2"}
+    stand_in = pretrained("llama") if page.name in ("pretrained.md", "README.md") else None
+    smaller = SMALLER | {"configs/finetune.yaml": f"model.pretrained={stand_in} train.epochs=null train.steps=2"}
     for config, name in PRETRAINED.items():
         if f"$ trainkit run configs/{config}.yaml" in page.read_text("utf-8"):
             smaller[f"configs/{config}.yaml"] = (
@@ -39,6 +41,7 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, fine
         shutil.copy(REPOSITORY / "experiments/examples" / name, name)
     Path("plants.csv").write_text(table_text())
     Path("new_plants.csv").write_text("height,soil,leaves\n12.5,clay,4\n")
+    Path("alpaca.json").write_text(json.dumps([{"instruction": f"the cat {n}", "output": "sat"} for n in range(10)]))
     row = {"height": 1010, "soil": "clay", "leaves": 1}
     Path("reviewed.jsonl").write_text(json.dumps({"input": row, "label": "fern", "reviewed": True}))
     commands = re.findall(r"^\$ trainkit (.*)", "".join(blocks(page, "console")), re.MULTILINE)

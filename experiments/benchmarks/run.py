@@ -14,6 +14,7 @@ import lora
 import pages
 import race
 import scaling
+import searching
 import serving
 import sites
 import tables
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "listing": scaling.listing,
     "race": race.measure,
     "prepare": scaling.prepare,
+    "search": searching.measure,
     "dashboard": pages.dashboard,
     "rounds": federation.rounds,
     "crowd": federation.crowd,

@@ -187,10 +187,10 @@ def test_the_browser_and_the_coordinator_read_a_sparse_update_to_the_same_bits(h
     layout = Layout.of(nn.Sequential(nn.Linear(99, 10), nn.BatchNorm1d(10)), is_mlp=False)
     base, move = np.random.default_rng(0).standard_normal((2, layout.size)).astype(np.float32)
     script = """async ([base, move, trained]) => {
-        const {deflate, inflate, quantise, weightsFrom} = await import("./static/packed.js");
+        const {deflate, gatherLevels, inflate, quantise, weightsFrom} = await import("./static/packed.js");
         const [scales, levels] = quantise(Float32Array.from(move.slice(0, trained)), 0.1);
-        const bytes = await deflate([scales, Float32Array.from(move.slice(trained)), levels]);
-        const weights = weightsFrom({}, await inflate(bytes), Float32Array.from(base), trained);
+        const bytes = await deflate([scales, Float32Array.from(move.slice(trained)), ...gatherLevels(levels)]);
+        const weights = weightsFrom({form: "sparse"}, await inflate(bytes), Float32Array.from(base), trained);
         return [[...new Uint8Array(bytes)], [...weights]];
     }"""
     sent, weights = visit(hub.url).evaluate(script, [base.tolist(), move.tolist(), layout.trained])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 import trainkit
 from trainkit.base.console import escape_controls
@@ -13,14 +13,36 @@ from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.process import exit_fast, prepare_streams, tune_allocator
 from trainkit.cli import chat, federate, learn, manage, output, serve, study, train, use
 
-app = typer.Typer(
-    help="Train small models from one YAML file, in a run that cannot be lost.\n\n"
-    "Start with: trainkit init && trainkit run configs/char_lm.yaml",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich's help pages take as long to import as all the rest
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+GROUPS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "Train": {"init": train.init, "prepare": train.prepare, "run": train.run, "resume": train.resume},
+    "Use a model": {
+        "eval": use.evaluate,
+        "predict": use.predict,
+        "sample": use.sample,
+        "chat": chat.chat,
+        "serve": serve.app,
+        "export": use.export,
+        "learn": learn.learn,
+    },
+    "Search and compare": {"sweep": study.sweep, "compare": study.compare, "reproduce": study.reproduce},
+    "Federated training": {"job": federate.job_app, "volunteer": federate.volunteer, "aggregate": federate.aggregate},
+    "Manage runs": {
+        "ls": manage.ls,
+        "show": manage.show,
+        "pause": manage.pause,
+        "verify": manage.verify,
+        "rollback": manage.rollback,
+        "rm": manage.rm,
+    },
+}
+
+
+class _Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for heading, names in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
 
 
 class _Command(TyperCommand):
@@ -30,33 +52,21 @@ class _Command(TyperCommand):
         return ["[OPTIONS]", *(one.metavar or str(one.name).upper() for one in arguments)]
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "init": train.init,
-    "run": train.run,
-    "resume": train.resume,
-    "prepare": train.prepare,
-    "eval": use.evaluate,
-    "sample": use.sample,
-    "chat": chat.chat,
-    "predict": use.predict,
-    "export": use.export,
-    "learn": learn.learn,
-    "sweep": study.sweep,
-    "compare": study.compare,
-    "reproduce": study.reproduce,
-    "aggregate": federate.aggregate,
-    "volunteer": federate.volunteer,
-    "ls": manage.ls,
-    "show": manage.show,
-    "pause": manage.pause,
-    "verify": manage.verify,
-    "rollback": manage.rollback,
-    "rm": manage.rm,
-}
-for _name, _command in COMMANDS.items():
-    app.command(_name)(_command)
-app.add_typer(serve.app, name="serve")
-app.add_typer(federate.job_app, name="job")
+app = typer.Typer(
+    help="Train and fine-tune small models from one YAML file, in a run that cannot be lost.\n\n"
+    "Start with: trainkit init && trainkit run configs/char_lm.yaml",
+    cls=_Group,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help pages take as long to import as all the rest
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _group in GROUPS.values():
+    for _name, _command in _group.items():
+        if isinstance(_command, typer.Typer):
+            app.add_typer(_command, name=_name)
+        else:
+            app.command(_name)(_command)
 for _entry in (*app.registered_commands, *serve.app.registered_commands, *federate.job_app.registered_commands):
     _entry.cls = _Command
     _entry.short_help = _entry.callback and _entry.callback.__doc__  # in full; the command list would truncate it

@@ -24,7 +24,8 @@ from trainkit.cli.options import (
 from trainkit.runs.locate import runs_root
 
 app = typer.Typer(
-    help="Start a server. With no subcommand, start the dashboard, or a head or worker if NODE_ROLE is set.",
+    help="Serve the dashboard, a model, a federated job or the review page. "
+    "With no subcommand, start the dashboard, or a head or worker if NODE_ROLE is set.",
     rich_markup_mode=None,
 )
 

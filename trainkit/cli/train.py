@@ -22,16 +22,15 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")] = Path(),
     as_json: Json = False,
 ) -> None:
-    """Write the example configs into DIR/configs."""
-    from trainkit.config.examples import write_examples
+    """Write the example configs into DIR/configs, and list what each is for."""
+    from trainkit.config.examples import purposes, write_examples
 
     written, kept = write_examples(folder / "configs")
     if as_json:
-        return output.print_json({"written": written, "kept": kept})
-    for path in written:
-        print(f"wrote {path}")
-    for path in kept:
-        print(f"kept  {path} (it was already there)")
+        return output.print_json({"written": written, "kept": kept, "examples": purposes()})
+    already = f", and kept {len(kept)} that were already there" if kept else ""
+    print(f"Wrote {units.plural(len(written), 'file')} into {folder / 'configs'}{already}. The examples:\n")
+    typer.echo(output.table([[f"  {name}", purpose] for name, purpose in purposes().items()], heading=False))
     return print(f"\nNext: trainkit run {folder / 'configs' / 'char_lm.yaml'}")
 
 

@@ -12,6 +12,12 @@ def examples_folder() -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parent / "configs"
 
 
+def purposes() -> dict[str, str]:
+    """For each example's file name, what it is for: the comment on its first line."""
+    first_lines = {path.name: path.read_text("utf-8").partition("\n")[0] for path in examples_folder().glob("*.yaml")}
+    return {name: line.removeprefix("# ") for name, line in sorted(first_lines.items())}
+
+
 def write_examples(target: Path) -> tuple[list[Path], list[Path]]:
     """Copy the examples, overwriting nothing. Returns the files written, and those that were already there."""
     files.make_folder(target)

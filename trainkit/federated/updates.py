@@ -3,7 +3,8 @@
 | form      | arrays, in the order of the wire | holds                                                         |
 | `float32` | `weights`                        | the whole vector                                              |
 | `int8`    | `scales`, `buffers`, `levels`    | the parameters' difference, quantised; the buffers whole      |
-| `sparse`  | the same, through zlib           | only the largest differences; the other levels are zero       |
+| `sparse`  | the same, through zlib           | `levels` as a bit for each (first bit highest) that says if it |
+|           |                                  | is not zero, and then those that are not                      |
 | `masked`  | `masked`                         | a site's share of the mean difference; see masks.py           |
 | `same`    | none                             | no change: the volunteer has built the initial weights itself |
 """
@@ -19,7 +20,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.federated.weights import Arrays, Layout, Vector
 
 BLOCK = 256  # numbers that share a scale
-SPARSE_LEVELS = 7  # on each side of zero. The kept differences are of a similar size, so few are needed.
+SPARSE_LEVELS = 2  # on each side of zero. The kept differences are of a similar size, so few are needed.
 _ORDER = ("weights", "scales", "buffers", "levels", "masked")
 
 
@@ -30,8 +31,11 @@ def encoded(update: Arrays, compress: str) -> tuple[str, list[memoryview]]:
         return "masked" if "masked" in update else "float32", parts
     if compress != "sparse":
         return "int8", parts
-    deflate = zlib.compressobj(strategy=zlib.Z_RLE)  # here it is smaller than the default, and faster
-    return "sparse", [memoryview(b"".join([*map(deflate.compress, parts), deflate.flush()]))]
+    is_kept = update["levels"] != 0
+    parts[-1:] = np.packbits(is_kept).data, update["levels"][is_kept].view(np.uint8).data
+    deflate = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)  # here it is smaller than the default, and faster
+    blocks = [deflate.compress(part) + deflate.flush(zlib.Z_BLOCK) for part in parts]  # each gets a code of its own
+    return "sparse", [memoryview(b"".join([*blocks, deflate.flush()]))]
 
 
 def decoded(layout: Layout, form: Any, payload: memoryview, forms: tuple[str, ...]) -> Arrays:
@@ -43,10 +47,7 @@ def decoded(layout: Layout, form: Any, payload: memoryview, forms: tuple[str, ..
     fields = {"float32": [("weights", "<f4", size)], "masked": [("masked", "<u4", size + 1)]}.get(form, quantised)
     expected = sum(np.dtype(dtype).itemsize * count for _, dtype, count in fields)
     if form == "sparse":
-        try:
-            payload = memoryview(zlib.decompressobj().decompress(payload, expected + 1))
-        except zlib.error:
-            raise InputError("The sparse update is not a zlib stream.") from None
+        payload = _as_int8(payload, expected - trained, trained)
     if len(payload) != expected:
         raise InputError(f"The weights have the wrong size: this job's weights take {expected:,} bytes as {form}.")
     arrays, offset = {}, 0
@@ -54,6 +55,22 @@ def decoded(layout: Layout, form: Any, payload: memoryview, forms: tuple[str, ..
         arrays[name] = np.frombuffer(payload, dtype, count, offset)
         offset += arrays[name].nbytes
     return arrays
+
+
+def _as_int8(sparse: memoryview, levels_start: int, count: int) -> memoryview:
+    mask_end = levels_start + -(-count // 8)
+    try:
+        content = np.frombuffer(zlib.decompressobj().decompress(sparse, mask_end + count + 1), np.uint8)
+    except zlib.error:
+        raise InputError("The sparse update is not a zlib stream.") from None
+    is_kept = (
+        np.unpackbits(content[levels_start:mask_end], count=count).view(bool) if len(content) >= mask_end else None
+    )
+    if is_kept is None or is_kept.sum() != len(content) - mask_end:
+        raise InputError("The sparse update has the wrong size for this job's weights.")
+    levels = np.zeros(count, np.uint8)
+    levels[is_kept] = content[mask_end:]
+    return np.concatenate([content[:levels_start], levels]).data
 
 
 def applied(update: Arrays, base: Vector) -> Vector:

@@ -62,6 +62,8 @@ class Volunteer:
         trainer, steps, tensors = self._trainer, self.steps, named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
         trainer.task = ShardTask(shard, trainer.config, self._task) if shard else self._task
+        if self.rules.sent_density:  # or it would learn again what it has not yet sent, and the job would overshoot
+            weights = weights + np.pad(self._residual, (0, len(weights) - len(self._residual)))
         self.layout.load(trainer.model, weights)
         for name, first in self._counters.items():
             tensors[name].copy_(first)

@@ -19,7 +19,10 @@ def _write(source: Source, folder: Path) -> Written:
 def _refusal(config: Config) -> str | None:
     if issubclass(task_kind(config.task_kind).model_class, Predictor):
         return None
-    return "A LiteRT export is for classifiers and regressors with model.kind mlp or cnn."
+    return (
+        "A LiteRT export is for classifiers and regressors with model.kind mlp or cnn. "
+        "Leave out --format for safetensors, or for a language model use --format gguf."
+    )
 
 
 FORMAT = ExportFormat(_write, _refusal, learns=True)

@@ -20,7 +20,10 @@ def _write(source: Source, folder: Path) -> Written:
 def _refusal(config: Config) -> str | None:
     if issubclass(task_kind(config.task_kind).model_class, Predictor):
         return None
-    return "An ONNX export is for classifiers and regressors. For a language model use --format gguf, or leave it out."
+    return (
+        "An ONNX export is for classifiers and regressors. "
+        "Leave out --format for safetensors, or for a language model use --format gguf."
+    )
 
 
 FORMAT = ExportFormat(_write, _refusal)

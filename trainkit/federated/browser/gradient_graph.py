@@ -70,7 +70,7 @@ class _Step(nn.Module):
 
     def gradient(self, weights: Tensor, inputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
         parts = self.layout.parts
-        pieces = weights.split([math.prod(part.shape) for part in parts])  # type: ignore[no-untyped-call]
+        pieces = weights.split([math.prod(part.shape) for part in parts])
         shaped = [piece.view(part.shape) for part, piece in zip(parts, pieces, strict=True)]
         parameters = [one.requires_grad_() for part, one in zip(parts, shaped, strict=True) if not part.is_buffer]
         buffers = [one.clone() for one in shaped[len(parameters) :]]
@@ -99,7 +99,8 @@ class _GivenDropout(TorchFunctionMode):
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
         }
-        return replaced.get(func, func)(*args, **kwargs or {})
+        chosen: Any = replaced.get(func, func)
+        return chosen(*args, **kwargs or {})
 
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):

@@ -1,7 +1,7 @@
 // The wire format: packed messages, weights whole or as a compressed difference, and shards.
 
 const BLOCK = 256; // numbers that share a scale
-const SPARSE_LEVELS = 7;
+const SPARSE_LEVELS = 2;
 const TYPES = { "|u1": Uint8Array, "<u2": Uint16Array, "<u4": Uint32Array, "<i4": Int32Array, "<f4": Float32Array };
 
 export function unpack(buffer) {
@@ -20,8 +20,21 @@ export function weightsFrom({ form }, payload, before, trained = before?.length)
   if (form === "float32") return new Float32Array(payload);
   const scales = new Float32Array(payload, 0, Math.ceil(trained / BLOCK));
   const buffers = new Float32Array(payload, scales.byteLength, before.length - trained);
-  const levels = new Int8Array(payload, scales.byteLength + buffers.byteLength);
+  const rest = new Int8Array(payload, scales.byteLength + buffers.byteLength);
+  const levels = form === "sparse" ? scatterLevels(rest, trained) : rest;
   return before.map((weight, i) => (i < trained ? weight + Math.fround(levels[i] * scales[Math.floor(i / BLOCK)]) : buffers[i - trained]));
+}
+
+/** Sparse levels travel as a bit for each, which is set if it is not zero, and then those that are not. */
+export function gatherLevels(levels) {
+  const mask = new Uint8Array(Math.ceil(levels.length / 8));
+  levels.forEach((level, i) => (mask[i >> 3] |= level ? 128 >> (i & 7) : 0));
+  return [mask, levels.filter(Boolean)];
+}
+
+function scatterLevels(bytes, count) {
+  let next = Math.ceil(count / 8);
+  return new Int8Array(count).map((_, i) => (bytes[i >> 3] & (128 >> (i & 7)) ? bytes[next++] : 0));
 }
 
 const piped = (parts, stream) => new Response(new Blob(parts).stream().pipeThrough(stream)).arrayBuffer();

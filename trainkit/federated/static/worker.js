@@ -3,7 +3,7 @@
 import { Graph } from "./graph.js";
 import { Mlp } from "./mlp.js";
 import { optimizer } from "./optimizer.js";
-import { deflate, inflate, pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
+import { deflate, gatherLevels, inflate, pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
 
 const MAX_REFUSALS = 5; // in a row
 const say = (text, share) => postMessage({ text, share });
@@ -51,8 +51,9 @@ async function encoded({ model, config, unsent, density }, start) {
   const { compress } = config.federated;
   if (compress === "none") return { form: "float32", parts: [model.weights], unsent };
   const difference = unsent.map((left, i) => model.weights[i] - start[i] + left);
-  const [scales, levels] = quantise(difference, density), parts = [scales, model.weights.subarray(unsent.length), levels];
-  return { form: compress, parts: compress === "sparse" ? [await deflate(parts)] : parts, unsent: difference };
+  const [scales, levels] = quantise(difference, density), floats = [scales, model.weights.subarray(unsent.length)];
+  const parts = compress === "sparse" ? [await deflate([...floats, ...gatherLevels(levels)])] : [...floats, levels];
+  return { form: compress, parts, unsent: difference };
 }
 
 async function lend({ base, invite, job, volunteer, user }) {
@@ -129,10 +130,12 @@ async function lend({ base, invite, job, volunteer, user }) {
     }
     if (sha256 !== turn.weights) continue; // the round closed meanwhile
 
-    model.weights.set(weights);
+    // With sparse updates it goes on from what it has not yet sent, and so does not learn that again.
+    const start = kit.density ? weights.map((weight, i) => weight + (kit.unsent[i] ?? 0)) : weights;
+    model.weights.set(start);
     const started = performance.now(), loss = await train(kit, shard, turn);
     const rate = (1000 * turn.rates.length * model.n) / (performance.now() - started);
-    const { form, parts, unsent } = await encoded(kit, weights), message = pack({ round: turn.round, base: sha256, form }, parts);
+    const { form, parts, unsent } = await encoded(kit, start), message = pack({ round: turn.round, base: sha256, form }, parts);
     const ticket = JSON.stringify(turn.ticket).replace(/[^ -~]/g, (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`);
     say("Sending the update.", 1);
     const reply = await ask("submit", { method: "POST", headers: { "x-ticket": ticket, "x-sig": turn.sig }, body: message });
