@@ -15,13 +15,14 @@ from trainkit.dashboard.machine import Machine
 from trainkit.runs.folder import RunFolder
 from trainkit.serving.served import Options, opened
 
-STORED = sorted((REPOSITORY / "tests/stored").glob("[0-9]*/*"))
+STORED = sorted((REPOSITORY / "tests/stored").glob("[0-9]*/[a-z]*"))
 every_run = pytest.mark.parametrize(
     "stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name.partition('_')[0]}"
 )
 
-WRITERS, CLASSIFIERS = {"text", "ranks", "job", "tuned"}, {"table", "learner-table"}
-MODELS = {*WRITERS, *CLASSIFIERS, "own"}
+WRITERS = {"text", "ranks", "job", "tuned", "sparse", "preference"}
+CLASSIFIERS = {"table", "learner-table", "tabular", "private", "encoder"}
+MODELS = {*WRITERS, *CLASSIFIERS, "regressor", "own"}
 # A command, the kinds that it applies to, and words of its refusal for the others.
 COMMANDS = [
     ("show", {*MODELS, "script"}, ""),
@@ -29,10 +30,10 @@ COMMANDS = [
     ("pause", set(), "nothing to pause"),
     ("eval", MODELS, "script of your own"),
     ("sample --tokens 3", WRITERS, "Use `trainkit|script of your own"),
-    ("predict rows.csv", CLASSIFIERS, "Use `trainkit|script of your own"),
+    ("predict rows.csv", {*CLASSIFIERS, "regressor"}, "Use `trainkit|script of your own"),
     ("export --out out", MODELS, "script of your own"),
-    ("aggregate --round 1", {"job"}, "not a federated job"),
-    ("learn samples.jsonl", CLASSIFIERS, "Use `trainkit|script of your own"),
+    ("aggregate --round 1", {"job", "sparse", "private"}, "not a federated job"),
+    ("learn samples.jsonl", {*CLASSIFIERS, "regressor"}, "Use `trainkit|script of your own"),
     ("rollback --to current", MODELS, "script of your own"),
     ("rm --yes", {*MODELS, "script"}, ""),
 ]
@@ -60,7 +61,8 @@ def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
             learner.train(learner.encode([{"size": 1, "colour": "g"}]), ["a"], reviewed=True)
             learner.save()
     else:
-        assert cli("resume", run, "--json").json["state"] == "completed"
+        moved = [f"model.pretrained={stored.parent / '.bert'}"] if kind == "encoder" else []
+        assert cli("resume", run, *moved, "--json").json["state"] == "completed"
     assert RunFolder(run).store.current().step > was["step"]
     cli("verify", run)
 
@@ -68,12 +70,14 @@ def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
 @every_run
 def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
     run, kind = copied(stored)
-    Path("rows.csv").write_text("size,colour\n3,r\n")
-    Path("samples.jsonl").write_text(json.dumps({"input": {"size": 3, "colour": "b"}, "label": "a", "reviewed": True}))
+    row = {"size": 3, "colour": "b", "kind": "a"}
+    Path("rows.csv").write_text("size,colour,kind\n3,r,a\n")
+    label = row.pop("size" if kind == "regressor" else "kind")
+    Path("samples.jsonl").write_text(json.dumps({"input": row, "label": label, "reviewed": True}))
     with Machine() as machine:
         page = host(lambda address: dashboard(run.parent, machine, address, None))
         assert page.get(f"/api/run/{run.name}").json()["log"]["step"]
-    if kind in WRITERS | CLASSIFIERS:
+    if kind in MODELS - {"own"}:
         with opened(str(run), Options(10**9)) as served:
             assert served.name == run.name
     else:

@@ -40,6 +40,20 @@ class Line(trainkit.Task):
 """
 
 
+def tiny_bert():
+    """It is kept beside the runs, as `.bert`, since a resume needs the pretrained model."""
+    import transformers
+
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"rgb"]
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    folder = Path("experiments/runs/.bert").absolute()
+    transformers.BertModel(transformers.BertConfig(vocab_size=8, max_position_embeddings=16, **sizes)).save_pretrained(
+        folder
+    )
+    transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+    return str(folder)
+
+
 def make():
     Path("text.txt").write_text("".join(f"the cat {n} sat on mat {n % 7}.\n" for n in range(24)))
     Path("table.csv").write_text(
@@ -73,6 +87,20 @@ def make():
     table = {"data": {"kind": "table", "path": "table.csv", "label": "kind"}, "model": {"hidden": [4]}}
     trainkit.train(short | table | {"name": "table"}, ["optim.lr=0.1"], stop_at=4)
     assert execute(["learn", "table", "samples.jsonl", "--epochs", "1"]) == 0
+    assert execute(["export", "table", "--format", "litert", "--out", "litert"]) == 0
+    tabular = {"data": table["data"], "model": {"kind": "tabular", "hidden": [4]}}
+    trainkit.train(short | tabular | {"name": "tabular"}, ["data.folds=3", "data.fold=1"], stop_at=4)
+    trainkit.train(short | table | {"name": "regressor"}, ["data.label=size", "objective=regression"], stop_at=4)
+    sites = job | {"volunteers": 3, "compress": "none", "local_data": True, "secure_aggregation": True}
+    trainkit.train(short | table | {"name": "private", "federated": sites}, ["federated.privacy.epsilon=8"], stop_at=2)
+    trainkit.train(text | {"name": "sparse", "federated": job | {"compress": "sparse"}}, stop_at=2)
+    pairs = [{"prompt": f"{n}", "chosen": "the cat", "rejected": "mat"} for n in range(6)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    preference = {"name": "preference", "objective": "preference", "data": chat | {"path": "pairs.jsonl"}}
+    trainkit.train(short | preference | {"model": tuned}, stop_at=4)
+    Path("notes.csv").write_text("colour,kind\n" + "".join(f"{'r g b ' * (n % 2)}g,{'ab'[n % 2]}\n" for n in range(12)))
+    notes = {"data": table["data"] | {"path": "notes.csv", "text": "colour"}, "model": {"pretrained": tiny_bert()}}
+    trainkit.train(short | notes | {"name": "encoder"}, stop_at=4)
     with trainkit.Run("script", {"lr": 0.1}) as run:
         run.log(loss=1.5, val_loss=2.0)
         trainkit.save_checkpoint(run.dir / "last", torch.nn.Linear(1, 1), run.config)
