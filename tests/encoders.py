@@ -134,7 +134,7 @@ def write_photos(folder="photos", count=10):
     for channel, label in enumerate(["red", "green"]):
         Path(folder, label).mkdir(parents=True)
         for number in range(count):
-            pixels = draws.integers(0, 100, (24 + number, 30, 3), np.uint8)
+            pixels = draws.integers(0, 100, (24 + number % 50, 30, 3), np.uint8)
             pixels[..., channel] += 150
             Image.fromarray(pixels).save(Path(folder, label, f"{number}.png"))
     return folder
@@ -166,7 +166,7 @@ def write_clips(folder="clips", count=24, words=WORDS):
     Path(folder).mkdir(parents=True)
     rows = [["file_name", "text", "speaker"]]
     for number in range(count):
-        soundfile.write(Path(folder, f"{number}.wav"), tone(number % 3, 0.4 + number / 200, 8000), 8000)
+        soundfile.write(Path(folder, f"{number}.wav"), tone(number % 3, 0.4 + number % 100 / 200, 8000), 8000)
         rows.append([f"{number}.wav", words[number % 3], ["ann", "bo"][number % 2]])
     Path(folder, "metadata.csv").write_text(table_text(rows), "utf-8")
     return folder

@@ -7,21 +7,34 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import openpyxl
+import pyarrow
 import pytest
+import soundfile
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
+from pyarrow import parquet
 
 import trainkit
-from tests.helpers import REPOSITORY, prose, table_text
+from tests.encoders import tone
+from tests.helpers import REPOSITORY, prose, table_rows, table_text
 from tests.pretrained import write_chats
 from trainkit.config.load import load_config
+from trainkit.config.schema import DataConfig
+from trainkit.data.audio import read_audio, resampled
+from trainkit.data.clips import gather_clips, read_clips
 from trainkit.data.image_files import read_image
 from trainkit.experiment.prepare import prepare
+from trainkit.federated import wire
+from trainkit.federated.updates import applied, compressed, decoded, encoded
+from trainkit.federated.weights import Layout
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
 from trainkit.serving import messages
+from trainkit.studies import grid
+from trainkit.studies.ranges import ranges_in
 
 SCRAPS = [b"", b"\0", b"\n", b"\r", b'"', b",", b";", b"{", b"}", b"[", b"]", b":", b"- ", b"&a ", b"*a", b"!!binary "]
 SCRAPS += [
@@ -64,7 +77,9 @@ def preparing(**data):
     return lambda path: prepare(
         {
             "data": {"path": str(path)} | data,
-            "model": {} if "label" in data or data["kind"] == "images" else {"context": 32},
+            "model": {}
+            if "label" in data or data["kind"] == "images"
+            else {"context": 128 if data["kind"] == "chat" else 32},
         }
     )
 
@@ -78,6 +93,56 @@ def image_reader(path):
     read_image(path, (3, 4, 4), {})
 
 
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def tool_template():
+    Path("tools.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{{ eos_token }}{% endfor %}"
+    )
+    return "tools.jinja"
+
+
+def workbook(file):
+    book = openpyxl.Workbook()
+    for row in table_rows(9):
+        book.active.append(row)
+    book.save(file)
+
+
+def clips_reader(path):
+    if not Path("a.wav").exists():
+        soundfile.write("a.wav", tone(0, 0.1), 16_000)
+    data = DataConfig(kind="audio", path=str(path))
+    read_clips(gather_clips(data, str(path), "path", None), data, 30)
+
+
+def sparse_update():
+    update = compressed(np.linspace(-1, 1, LAYOUT.size, dtype=np.float32), np.empty(0, np.float32), 0.2)[0]
+    form, parts = encoded(update, "sparse")
+    return wire.pack({"form": form}, *parts)
+
+
+def update_reader(path):
+    header, payload = wire.unpack(path.read_bytes())
+    applied(decoded(LAYOUT, header.get("form"), payload, ("sparse", "int8")), np.zeros(LAYOUT.size, np.float32))
+
+
+def axis_reader(path):
+    ranges_in(grid.axes(path.read_text("latin-1").split(" ")), REPOSITORY / "configs/smoke.yaml")
+
+
+LAYOUT = Layout.of(torch.nn.Linear(30, 10), is_mlp=False)
+ORDERS = "id;day;price;note;paid;kind\n" + "".join(
+    f'A-{n};{13 + n}.02.2024;"1.2{n}0,50 €";{prose(6, n).strip()};{["yes", "no"][n % 2]};{"ab"[n % 2]}\n'
+    for n in range(6)
+)
+TOOL_CALL = {
+    "role": "assistant",
+    "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}],
+}
+REPLY = {"from": "gpt", "value": "sat", "weight": 1}
 PIXELS = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)
 READERS = {
     "config.yaml": (
@@ -90,6 +155,35 @@ READERS = {
     ),
     "chats.jsonl": (lambda: write_chats(Path("clean.jsonl"), 3).read_bytes(), preparing(kind="chat")),
     "table.csv": (lambda: table_text()[:300].rpartition("\n")[0].encode(), preparing(kind="table", label="species")),
+    "orders.csv": (ORDERS.encode, preparing(kind="table", label="kind")),
+    "table.xlsx": (lambda: saved(workbook), preparing(kind="table", label="species")),
+    "table.parquet": (
+        lambda: saved(lambda file: parquet.write_table(pyarrow.table({"x": [1.5, 2, 3, 4], "y": [*"abab"]}), file)),
+        preparing(kind="table", label="y"),
+    ),
+    "table.jsonl": (
+        lambda: lines(*({"x": n / 2, "y": "ab"[n % 2]} for n in range(6))),
+        preparing(kind="table", label="y"),
+    ),
+    "alpaca.json": (
+        lambda: json.dumps([{"instruction": f"cat {n}", "input": "a", "output": "sat"} for n in range(3)]).encode(),
+        preparing(kind="chat"),
+    ),
+    "sharegpt.jsonl": (
+        lambda: lines(*({"conversations": [{"from": "human", "value": cat}, REPLY]} for cat in "abc")),
+        preparing(kind="chat"),
+    ),
+    "tools.jsonl": (
+        lambda: lines(*({"messages": [{"role": "user", "content": text}, TOOL_CALL]} for text in "abc")),
+        lambda path: preparing(kind="chat", chat_template=tool_template())(path),
+    ),
+    "clip.wav": (
+        lambda: saved(lambda file: soundfile.write(file, tone(0, 0.002), 16_000, format="WAV")),
+        lambda path: resampled(*read_audio(path, path.name, 30), 16_000),
+    ),
+    "metadata.csv": (lambda: b"file_name,text,speaker\na.wav,zero,ann\n./a.wav,one,bo\n", clips_reader),
+    "update": (sparse_update, update_reader),
+    "axes": (lambda: b"optim.lr=1e-4..1e-1 train.batch=2..8 seed=0..2 optim.betas=[0,0.9],[0.5,0.9]", axis_reader),
     "images.npz": (lambda: saved(lambda file: np.savez(file, x=PIXELS, y=[0, 1] * 3)), preparing(kind="images")),
     "images-idx3-ubyte": (lambda: struct.pack(">4I", 0x803, 6, 2, 2) + PIXELS.tobytes(), idx_reader),
     "picture.png": (lambda: saved(lambda file: Image.fromarray(PIXELS[0]).save(file, "PNG")), image_reader),

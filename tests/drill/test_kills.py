@@ -1,5 +1,6 @@
-"""kill -9 at random moments: 210 times in all."""
+"""kill -9 at random moments: 274 times in all."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,10 +12,14 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+import torch
 
 import trainkit
+from tests.federated.conftest import SITES, plants  # noqa: F401 (a fixture)
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
+from tests.pretrained import write_chats
 from tests.serving.conftest import TOKEN, Head
+from tests.tasks.test_preference import PAIRS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs
 from trainkit.runs.rounds import all_rounds
@@ -74,6 +79,78 @@ def test_a_trainer_ends_at_its_unbroken_hash(tiny, spawn, cli, draws, kills, npr
     assert losses[0] == losses[1]
     if "mirror=backup" in overrides:
         assert trainkit.resume("backup", runs="restored", stop_at=end + 1).step == end + 1
+
+
+@pytest.mark.parametrize(
+    "task", ["table", "regression", "finetune", "preference", "resnet", "bert", "whisper", "wav2vec2"]
+)
+def test_each_task_ends_at_its_unbroken_hash(task, pretrained, finetune, spawn, cli, draws):
+    if not (config := REPOSITORY / f"configs/{task}.yaml").exists():
+        config, keys = finetune.setup(task)
+        keys = (
+            keys
+            | {"model.freeze_encoder": "false", "optim.lr": 1e-4}
+            | ({"data.augment": "true"} if task == "resnet" else {})
+        )
+    elif task in ("finetune", "preference"):
+        Path("preference.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
+        write_chats(Path("finetune.jsonl"))
+        keys = {"model.pretrained": pretrained("qwen3"), "data.path": f"{task}.jsonl"}
+    else:
+        keys = {}
+    overrides = [*(f"{key}={value}" for key, value in keys.items()), *SAVING, "device=cpu"]
+    for _ in range(4):
+        strike(spawn(*(["resume"] if newest_run() else ["run", config, *overrides])), draws)
+    end = newest_run().store.current().step + 3
+    broken = trainkit.resume(stop_at=end)
+    cli("verify")
+    assert broken.weights_sha256 == trainkit.train(config, overrides, stop_at=end, runs="unbroken").weights_sha256
+
+
+def test_a_search_ends_with_the_trials_of_an_unbroken_one(tiny, spawn, cli, draws):
+    command = ["sweep", tiny, *SAVING[1:], "train.steps=200", "optim.lr=1e-4..1e-1", "train.batch=2..8", "--trials", 8]
+    for _ in range(10):
+        strike(spawn(*command), draws)
+    broken, whole = (cli(*command, "--runs", runs, "--json").json for runs in ("experiments/runs", "unbroken"))
+    assert len(list_runs()) == 8
+    assert [(one["point"], one["outcome"]) for one in broken["points"]] == [
+        (one["point"], one["outcome"]) for one in whole["points"]
+    ]
+    assert len({RunFolder(Path(one["best"]["run_dir"])).manifest["weights_sha256"] for one in (broken, whole)}) == 1
+
+
+def test_a_private_job_counts_each_site_once_a_round_and_forgets_no_budget(plants, spawn, cli, draws):  # noqa: F811
+    job = [plants, "federated.secure_aggregation=true", "federated.privacy.epsilon=8", "federated.rounds=2000"]
+    log = Path("nodes.log").open("w")  # noqa: SIM115
+    port = httpx.URL(
+        announced(server := spawn("serve", "coordinator", *job, "--port", 0, "--no-browser", stderr=log))
+    ).port
+    url = f"http://127.0.0.1:{port}"
+    commands = {
+        name: ["volunteer", cli("job", "invite", "--name", name, "--url", url).out.strip(), "--data", f"{name}.csv"]
+        for name in SITES
+    }
+    processes = {"coordinator": server} | {name: spawn(*command, stderr=log) for name, command in commands.items()}
+    commands["coordinator"] = ["serve", "coordinator", *job, "--port", port, "--no-browser"]
+    for name in draws.sample(list(commands) * 3, 12):
+        before = newest_saved()
+        wait_for(lambda before=before: newest_saved() != before)
+        time.sleep(draws.uniform(0, 0.3))
+        processes[name].kill()
+        processes[name].wait()
+        processes[name] = spawn(*commands[name], stderr=log)
+    before = newest_saved()
+    wait_for(lambda: newest_saved() != before)
+    cli("job", "cancel", "--url", url)
+    assert [processes[name].wait(60) for name in SITES] == [0, 0, 0]
+    log.close()
+    closed = newest_run().store.current().step
+    for number in range(closed):
+        report = cli("aggregate", "--round", number, "--json").json
+        assert sorted(update["user"] for update in report["updates"]) == sorted(SITES)
+    states = [json.loads(path.read_text()) for path in Path("user-config").rglob("site.json")]
+    assert [sum(steps for *_, steps in state["history"]) // 5 - closed in (0, 1) for state in states] == [True] * 3
+    assert "Traceback" not in Path("nodes.log").read_text()
 
 
 def test_a_sweep_ends_with_each_trial_once_at_its_unbroken_hash(tiny, spawn, cli, draws):
@@ -149,34 +226,39 @@ def test_a_learner_ends_at_its_unbroken_hash(spawn, cli, draws):
     cli("verify")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "streams", "count"), [(torch.float32, 3, 40), (torch.bfloat16, 12, 10)], ids=["alone", "batched"]
+)
 def test_replies_stay_the_same_while_workers_die_freeze_and_lose_their_connection(
-    pretrained, spawn, draws, bad_line, monkeypatch
+    pretrained, spawn, draws, bad_line, monkeypatch, dtype, streams, count
 ):
     monkeypatch.setenv("SECRET_TOKEN", TOKEN)
     with Path("nodes.log").open("w") as log:
-        process = spawn("serve", "model", pretrained("qwen3"), "--port", 0, "--timeout", 2, "--no-browser", stderr=log)
+        process = spawn(
+            "serve", "model", pretrained("qwen3", dtype), "--port", 0, "--timeout", 2, "--no-browser", stderr=log
+        )
     head = Head(httpx.Client(base_url=announced(process).partition("/?")[0], timeout=60))
     line, asked = bad_line(head.http.base_url.port), {"max_tokens": 40, "temperature": 1, "logit_bias": {"1": -100}}
-    expected, is_over = [head.text(seed=seed, **asked) for seed in range(3)], []
+    expected, is_over = [head.text(seed=seed, **asked) for seed in range(streams)], []
 
     def keep_asking(seed):
-        count = 0
+        replies = 0
         while not is_over:
             assert (
                 "".join(one.choices[0].text for one in head.complete(stream=True, seed=seed, **asked)) == expected[seed]
             )
-            count += 1
-        return count
+            replies += 1
+        return replies
 
     def start(name):
         with Path("nodes.log").open("a") as log:
             return spawn("serve", "worker", "--head", f"http://127.0.0.1:{line.port}", "--name", name, stderr=log)
 
     workers, kills = {name: start(name) for name in "abc"}, 0
-    with ThreadPoolExecutor(3) as pool:
-        while kills < 40:
+    with ThreadPoolExecutor(streams) as pool:
+        while kills < count:
             holding = wait_for(lambda: sorted(head.spans().keys() - {"head"}))
-            clients = [pool.submit(keep_asking, seed) for seed in range(3)]
+            clients = [pool.submit(keep_asking, seed) for seed in range(streams)]
             try:
                 time.sleep(draws.uniform(0.05, 0.4))
                 name, luck = draws.choice(holding), draws.random()

@@ -2,18 +2,22 @@
 
 import gzip
 import json
+import random
 import resource
 import struct
 import zipfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+import soundfile
 
+from tests.encoders import tone, write_clips, write_photos
 from tests.federated.outsider import SECRET, Outsider
-from tests.helpers import REPOSITORY, announced, run_process
+from tests.helpers import REPOSITORY, announced, prose, run_process, strict_json
 
 MEMORY, SECONDS = 1_000_000_000, 15  # of data, with the imports; of CPU time
 TABLE = next((REPOSITORY / "tests/stored/1").glob("table_*"))
@@ -64,6 +68,16 @@ CASES = {
         "sweep c.yaml " + " ".join(f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcdefghi"),
         "10,000",
     ),
+    "seeds": ("c.yaml", bytes, "sweep c.yaml seed=0..999999999", "10,000"),
+    "search": ("c.yaml", bytes, "sweep c.yaml optim.lr=1e-4..1 --trials 5000", "500"),
+    "folds": ("c.yaml", bytes, "sweep c.yaml --folds 1000", "100"),
+    "sites": ("c.yaml", lambda: b"federated: {sites: %b}" % str(list(range(2560))).encode(), "run c.yaml", "256"),
+    "classes": (
+        "a.csv",
+        lambda: ("x,y\n" + "".join(f"{n % 7},c{n // 2}\n" for n in range(200_000))).encode(),
+        "run e.yaml data={kind:%table,path:%a.csv,label:%y}",
+        "10,000",
+    ),
     "JSON line": ("a.jsonl.gz", lambda: endless(b'{"text": "', b"a"), "run e.yaml data.path=a.jsonl.gz", "20,000,000"),
     "messages": ("a.jsonl", lambda: json.dumps(CHAT).encode(), "run e.yaml data={kind:%chat,path:%a.jsonl}", "1,000"),
     "CSV line": ("a.csv.gz", lambda: endless(b"size,colour\n", b"a"), f"predict {TABLE} a.csv.gz", "10,000,000"),
@@ -88,6 +102,53 @@ def test_a_file_beyond_its_limit(case):
     Path("e.yaml").touch()
     done = run_process(*(word.replace("%", " ") for word in command.split()), preexec_fn=capped)
     assert (done.returncode, said in done.stderr) == (2, True), done.stderr[-1500:]
+
+
+def large_table():
+    """Ten times Adult's rows."""
+    draws = random.Random(0)
+    with Path("a.csv").open("w") as file:
+        file.write(",".join([*"abcdefghijklmn", "label"]) + "\n")
+        for _ in range(325_000):
+            cells = [
+                *(str(draws.randrange(10**n)) for n in range(1, 7)),
+                *(f"k{draws.randrange(5 * n)}" for n in range(1, 9)),
+            ]
+            file.write(",".join([*cells, draws.choice(["yes", "no"])]) + "\n")
+    return "table", "data.path=a.csv", "data.label=label"
+
+
+def large_alpaca():
+    records = [{"instruction": prose(12, n), "input": "", "output": prose(30, -n)} for n in range(100_000)]
+    Path("a.json").write_text(json.dumps(records))
+    return "finetune", "data.path=a.json"
+
+
+@pytest.mark.parametrize(
+    ("model", "make"),
+    [
+        (None, large_table),
+        ("llama", large_alpaca),
+        ("dinov2", lambda: ("photos", f"data.path={write_photos(count=1250)}")),
+        ("whisper", lambda: ("speech", f"data.path={write_clips(count=3000)}")),
+    ],
+    ids=["325,000 rows", "100,000 instructions", "2,500 photos", "3,000 clips"],
+)
+def test_ten_times_the_usual_data_trains_in_2_gb(model, make, pretrained, tiny_model):
+    config, *keys = make()
+    keys += [f"model.pretrained={(pretrained if model == 'llama' else tiny_model)(model)}"] if model else []
+    limit = partial(resource.setrlimit, resource.RLIMIT_DATA, (2 * MEMORY, 2 * MEMORY))
+    done = run_process(
+        "run", REPOSITORY / f"configs/{config}.yaml", *keys, "train.steps=9", "--stop-at", 3, "--json", preexec_fn=limit
+    )
+    assert (done.returncode, strict_json(done.stdout).get("step")) == (0, 3), done.stderr[-1500:]
+
+
+def test_a_clip_of_ten_times_the_limit(finetune):
+    config, keys = finetune.setup("wav2vec2")
+    soundfile.write("clips/0.wav", tone(0, seconds=600), 16_000)
+    done = run_process("run", config, *(f"{key}={value}" for key, value in keys.items()))
+    assert (done.returncode, "0.wav" in done.stderr, "60" in done.stderr) == (2, True, True), done.stderr[-1500:]
 
 
 def test_a_request_beyond_its_limit(tiny, spawn, monkeypatch):
