@@ -17,6 +17,7 @@ optim:
   betas: [0, 0.999]     # the outer step has the momentum
 train:
   batch: 256
+  default_checkpoint: best    # on the sample. Small sites overfit before the last round.
 federated:
   local_data: true
   volunteers: 4

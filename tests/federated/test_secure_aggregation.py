@@ -65,16 +65,19 @@ def test_a_round_equals_the_plain_mean_and_aggregate_checks_it(plants, cli):
     assert "1.safetensors" in cli("aggregate", secure.run_dir, status=1).err
 
 
-def test_a_round_waits_for_a_missing_site_until_the_owner_goes_on_without_it(hub, plants, cli):
+def test_a_round_waits_for_a_missing_site_until_the_owner_goes_on_without_it(hub, plants, cli, monkeypatch):
+    monkeypatch.setattr("trainkit.federated.hosted.LONG_WAIT", 0.1)
     shutil.copy("sample.csv", "west.csv")
     hub.start(plants, [*SECURE, "federated.sites=north,south,east,west"])
     train_sites(hub, [*SITES, "west"], rounds=1)
     train_sites(hub, SITES, rounds=1)
+    wait_for(lambda: "round 1 waits for 'west'\n" in (newest_run().path / "log.txt").read_text())
     assert "waits for west" in cli("aggregate", "--round", 1, status=2).err
     assert "federated.sites=north,south,east" in cli("job", "revoke", "--name", "west", "--url", hub.url).out
     assert "3 sites or more" in cli("resume", hub.job, "federated.sites=north,south", status=2).err
     cli("resume", hub.job, "federated.sites=north,south,east")
     train_sites(hub)
+    assert "invite another" in cli("job", "revoke", "--name", "east", "--url", hub.url).out
     run = newest_run()
     assert [len(RoundFolder.of(run.path, n).record()["updates"]) for n in range(4)] == [4, 3, 3, 3]
     abandoned = [read_arrays(path)["masked"] for path in run.path.glob("rounds/set-aside/*/*.safetensors")]

@@ -66,7 +66,7 @@ def test_a_site_whose_file_does_not_fit_is_told_before_it_joins(hub, plants, cli
     hub.start(plants)
     Path("odd.csv").write_text(edit(Path("north.csv").read_text("utf-8")), "utf-8")
     error = cli("volunteer", site_link(hub, "north"), "--data", "odd.csv", status=2).err
-    assert message in error and "add examples like it to the sample" in error
+    assert message in error and "has to make a new job" in error
     assert hub.coordinator.jobs[hub.job].scheduler.present(0) == 0
 
 

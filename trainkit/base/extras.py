@@ -15,7 +15,7 @@ _MODULES = {
     "speech": ["transformers", "soundfile", "soxr", "jiwer"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "privacy": ["cryptography", "opacus"],
-    "search": ["optuna"],
+    "search": ["optuna", "scipy"],
     "gguf": ["gguf"],
     "litert": ["ai_edge_litert"],
 }

@@ -182,6 +182,7 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Void a site's invites. A later `job invite --name` makes a new one."""
+    from trainkit.config.federated import SMALLEST_GROUP
     from trainkit.federated.admin import Admin
 
     with Admin(url) as admin:
@@ -189,7 +190,11 @@ def revoke(
     if as_json:
         return output.print_json({"id": found["id"], "revoked": name})
     print(f"Every invite made for {name!r} to {found['id']} is now void.")
-    if others := [site for site in found["sites"] or [] if site != name and name in found["sites"]]:
+    others = [site for site in found["sites"] or [] if site != name and name in found["sites"]]
+    if others and found.get("secure_aggregation") and len(others) < SMALLEST_GROUP:
+        resume = command_line("trainkit", "resume", found["id"], f"federated.sites={','.join(others)},NEW")
+        print(f"Secure aggregation needs {SMALLEST_GROUP} sites. Invite it again, or invite another and run: {resume}")
+    elif others:
         resume = command_line("trainkit", "resume", found["id"], f"federated.sites={','.join(others)}")
         print(f"So that rounds do not wait for it: {resume}")
     return None

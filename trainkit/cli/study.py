@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from trainkit.studies.search import Search
     from trainkit.studies.sweep import Trial
 
-DEFAULT_TRIALS = 18
+DEFAULT_TRIALS = 13
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 Metric = Annotated[
@@ -62,7 +62,7 @@ def sweep(
     count: Annotated[
         int | None,
         typer.Option(
-            "--trials", metavar="N", min=1, max=10_000, help=f"Settings for a search to try. Default: {DEFAULT_TRIALS}."
+            "--trials", metavar="N", min=1, max=500, help=f"Settings for a search to try. Default: {DEFAULT_TRIALS}."
         ),
     ] = None,
     folds: Folds = None,

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base import units
-from trainkit.base.console import say
+from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.schema import DataConfig
 from trainkit.data import dates, numbers
@@ -284,11 +284,15 @@ def _category_indices(table: Table, column: Column, is_exact: bool, warn: Callab
     indices = np.array([0 if (index := found[cell]) is None else index + 1 for cell in table.cells[key]])
     if (unseen := np.flatnonzero(indices == 0)).size:
         cell = table.cells[key][unseen[0]]
-        others = f" (nor its values in {units.plural(unseen.size - 1, 'more row')})" if unseen.size > 1 else ""
+        rest = [repr(one[:100]) for one in sorted(found) if found[one] is None and one != cell]
+        which = f", such as {join_names(rest, 5)}" if rest else ""
+        others = f" (nor its values in {units.plural(unseen.size - 1, 'more row')}{which})" if unseen.size > 1 else ""
+        is_whole_column = 1 < unseen.size == len(indices)
+        known = f" No row has one of them: {join_names(categories, 8)}." if is_whole_column else ""
         shown = repr(cell[:100]) if cell else "missing"
         warn(
             f"{table.place_of(key, cell)} is {shown}, which training never saw{others}. "
-            f"It counts as none of the categories.{suggestion(cell, categories[:10_000])}"
+            f"It counts as none of the categories.{suggestion(cell, categories[:10_000]) or known}"
         )
     return indices
 

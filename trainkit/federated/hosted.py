@@ -30,6 +30,7 @@ from trainkit.training.logger import Diverged
 
 SetUp = Callable[[RunFolder, Overrides], JobSetup]  # opens a run's data and code
 RETRY = 5.0  # seconds between tries to close a round, on a full disk
+LONG_WAIT = 15.0  # seconds after which the log names the sites that a round waits for
 _CLOSED_EARLY = {
     "deadline": "  (closed at its deadline)",
     "idle": "  (closed because nobody else was training)",
@@ -39,7 +40,7 @@ _CLOSED_EARLY = {
 
 class HostedJob:
     def __init__(self, path: Path, set_up: SetUp, mirror_url: str | None) -> None:
-        self._set_up, self._retry_at = set_up, 0.0
+        self._set_up, self._retry_at, self._names_missing_at = set_up, 0.0, math.inf
         self._job: Job | None = None
         self.scheduler, self.lock, self.is_closed = TurnScheduler(), threading.RLock(), False
         with ExitStack() as stack:
@@ -94,6 +95,7 @@ class HostedJob:
                 entry = job.submit(ticket, lambda: job.parse(header.get("form", "float32"), payload))
             if "refusal" in entry:
                 raise Refusal(400, f"{entry['refusal']} The ticket is spent.")
+            self._names_missing_at = math.inf if entry["closes"] else time.time() + LONG_WAIT
             if entry["closes"] and entry in job.job_state.entries:
                 self._close_round("k")
             return self._receipt(entry)
@@ -141,6 +143,7 @@ class HostedJob:
     def needs_attention(self) -> bool:
         job = self.running_job
         is_due = job is not None and time.time() >= self._retry_at and self._reason_to_close(job) is not None
+        is_due = is_due or time.time() >= self._names_missing_at
         return is_due or (job is not None and (self.run.dir / STOP).exists()) or requests.are_waiting(self.run.dir)
 
     def handle_pending(self) -> None:
@@ -153,6 +156,7 @@ class HostedJob:
                     self._stop("paused")
                 requests.answer_all(self.run.dir, self._handle_request)
                 self._close_if_due()
+                self._name_missing_sites()
             except (TrainkitError, OSError) as error:
                 self._retry_at = time.time() + RETRY
                 self._log(f"error: {explain(error)}")
@@ -212,6 +216,12 @@ class HostedJob:
         self._log(f"{state}, at round {self.info['round']}" + (f": {extra['error']}" if "error" in extra else ""))
         self._mirror_now()
 
+    def _name_missing_sites(self) -> None:
+        if time.time() >= self._names_missing_at:
+            self._names_missing_at = math.inf
+            if (job := self.running_job) and job.job_state.accepted and job.missing_sites:
+                self._log(f"round {job.job_state.round} waits for {', '.join(map(repr, job.missing_sites))}")
+
     def _close_if_due(self) -> None:
         if (job := self.running_job) and (reason := self._reason_to_close(job)):
             self._close_round(reason)
@@ -235,6 +245,8 @@ class HostedJob:
         self._log(f"round {record['round']}  val_loss {loss:.4f}  from {names}{_CLOSED_EARLY.get(reason, '')}")
         if self.job.is_done:
             self._stop("completed")
+            for warning in self.job.job_state.state.warnings:
+                self._log(f"warning: {warning}")
         else:
             self._publish()
 

@@ -51,6 +51,7 @@ def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_l
         "picture": facts.get("picture"),
         "sites": rules.sites,
         "local_data": bool(rules.local_data),
+        "secure_aggregation": bool(rules.secure_aggregation),
     }
 
 

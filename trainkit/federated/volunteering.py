@@ -41,6 +41,8 @@ def joined(
     """Yields a remote volunteer, and the id of its job. With `data` it is a site, which `reports` its scores."""
     allowed = (*_VOLUNTEER_KEYS, *(_SITE_KEYS if data else ()))
     for override in overrides:
+        if "=" not in override:
+            raise InputError(f"{override} is not KEY=VALUE. To train on your own files, write: --data {override}")
         if override.partition("=")[0].strip() not in allowed:
             raise InputError(f"{override}: the job sets that key. A volunteer may set {', '.join(allowed)}.")
     with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -85,6 +87,8 @@ def _site(
         return stack.enter_context(opened_state(folder))
 
     def state_for(config: Config) -> SiteState:
+        scores = "its exact scores on the held-back examples, unless you add --no-scores" if reports else "no scores"
+        say(f"sends  its name, its number of examples, and {scores}")
         return stored() if terms_of(config) or folder.exists() else SiteState()
 
     return RemoteSite(client, job, name, lambda recipe: builder.site(recipe, name, state_for), reports)

@@ -97,6 +97,8 @@ def _resume_on_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | 
     resolved = config_for(run, overrides).to_dict()  # paths are the caller's, so they are resolved here
     if stop_at is not None and is_locked(run.path):
         raise InputError("--stop-at is not for a job that a coordinator holds. Give federated.rounds=N, or pause it.")
+    if (job := resolved["federated"]).get("privacy") and job.get("rounds") != run.config["federated"]["rounds"]:
+        console.say("note   More rounds add no privacy budget. A site that has spent its epsilon trains no further.")
     if answer := requests.ask(run, {"do": "resume", "overrides": overridden(overrides, resolved)}):
         console.say(f"A coordinator holds {run.id}, and its volunteers train it. It is {answer['status']}.")
         return Result.of(run.path)

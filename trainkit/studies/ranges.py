@@ -34,6 +34,12 @@ class Range:
         close = next(one for one in rounded if abs(one - value) <= (self.high - self.low) / 100)
         return repr(min(max(close, self.low), self.high))
 
+    def near(self, value: float, shift: float) -> float:
+        """The value moved by that fraction of the range, and kept within it."""
+        moved = value * (self.high / self.low) ** shift if self.is_log else value + (self.high - self.low) * shift
+        moved = min(max(moved, self.low), self.high)
+        return round(moved) if self.is_whole else moved
+
     def __str__(self) -> str:
         kind = ", whole numbers" if self.is_whole else ""
         return f"{self.low:g} to {self.high:g}{kind}{', on a log scale' if self.is_log else ''}"

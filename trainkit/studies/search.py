@@ -1,13 +1,15 @@
-"""A search: Optuna's TPE proposes settings, and successive halving pauses the weak ones early.
+"""A search: Optuna's Gaussian-process sampler proposes settings, and successive halving pauses the weak ones early.
 
 It keeps no state. The sampler is seeded, and is told only what the runs' folders hold. So the same command proposes
 the same settings again, finds their runs, and goes on from the first that is unfinished.
 """
 
 import math
+import random
 import statistics
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +30,10 @@ from trainkit.studies.grid import Axes
 from trainkit.studies.ranges import Range, number_at
 from trainkit.studies.sweep import Trial
 
-BATCH = 6  # settings that are proposed together, unless --jobs is more
-RUNGS = ((1 / 4, 1 / 3), (1 / 2, 1 / 2))  # after this fraction of the steps, this fraction of the settings goes on
-MAX_PROPOSALS = 200  # for one setting. The others were invalid, or had been tried.
+RANDOM_SETTINGS = 5  # the first ones. The sampler needs their scores to start from.
+# At this fraction of its steps, a setting goes on if it is in this top fraction of all that have got so far.
+RUNGS = ((1 / 4, 1 / 2), (1 / 2, 1 / 4))
+MAX_NEIGHBOURS = 500  # that are tried in place of a proposal that is invalid, or has been run
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Candidate:
     proposal: optuna.Trial
     values: dict[str, str]  # of the searched keys, as overrides
     trials: list[Trial]
+    scores: list[float] = field(default_factory=list)  # at each rung that it has reached; lower is better
 
 
 class Search:
@@ -58,8 +62,8 @@ class Search:
         if not self._space:
             raise InputError("There is nothing to search. Give a key a range, as in optim.lr=1e-4..1e-1, or a list.")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):  # older versions call these options experimental
-            sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=BATCH, multivariate=True, constant_liar=True)
+        with warnings.catch_warnings(action="ignore"):  # that it is experimental
+            sampler = optuna.samplers.GPSampler(seed=0, n_startup_trials=RANDOM_SETTINGS)
         self._study = optuna.create_study(sampler=sampler)
         self._enqueue_configs_own_values()
 
@@ -72,12 +76,13 @@ class Search:
         for key in self._space:
             console.say(f"search {key}: {self._ranges.get(key) or ', '.join(self._axes[key])}")
         while (first := len(self.candidates)) < count:
-            last = min(count, first + max(BATCH, jobs))
+            last = min(count, max(RANDOM_SETTINGS, first + jobs))
             with console.once_each():
                 while len(self.candidates) < last and (candidate := self._propose()):
                     self.candidates.append(candidate)
             if batch := self.candidates[first:]:
-                console.say(f"\nsettings {first + 1} to {len(self.candidates)} of {count}")
+                numbers = f"settings {first + 1} to" if len(batch) > 1 else "setting"
+                console.say(f"\n{numbers} {len(self.candidates)} of {count}")
                 if signal := self._run_batch(batch, jobs):
                     return signal
             if len(self.candidates) < last:
@@ -103,25 +108,38 @@ class Search:
         )
 
     def _propose(self) -> Candidate | None:
-        refusal = None
-        for _ in range(MAX_PROPOSALS):
-            proposal = self._study.ask(self._space)
-            values = {
-                key: self._ranges[key].text(value) if key in self._ranges else value
-                for key, value in proposal.params.items()
-            }
-            if all(values != other.values for other in self.candidates):
-                try:
-                    chosen = {key: [value] for key, value in values.items()}
-                    configs = sweep.configs_of(self._config, self._axes | chosen, named=values)
-                except InputError as error:  # such as a width that the heads do not divide
-                    refusal = error
-                else:
-                    return Candidate(proposal, values, self._plan(configs))
-            self._study.tell(proposal, state=TrialState.FAIL)
+        with warnings.catch_warnings(action="ignore"):  # that it takes an infinite score as the worst finite one
+            proposal, refusal = self._study.ask(self._space), None
+        for params in self._neighbours(proposal.params):
+            values = {key: self._ranges[key].text(one) if key in self._ranges else one for key, one in params.items()}
+            if any(values == other.values for other in self.candidates):
+                continue
+            try:
+                chosen = {key: [value] for key, value in values.items()}
+                configs = sweep.configs_of(self._config, self._axes | chosen, named=values)
+            except InputError as error:  # such as a width that the heads do not divide
+                refusal = error
+                continue
+            if params != proposal.params:
+                self._study.tell(proposal, state=TrialState.FAIL)
+                self._study.enqueue_trial(params)
+                proposal = self._study.ask(self._space)
+            return Candidate(proposal, values, self._plan(configs))
         if refusal and not self.candidates:
             raise refusal
         return None
+
+    def _neighbours(self, params: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The proposal itself, and then random settings ever further from it."""
+        yield params
+        draws = random.Random(len(self.candidates))
+        for radius in (number / MAX_NEIGHBOURS for number in range(MAX_NEIGHBOURS)):
+            yield {
+                key: self._ranges[key].near(value, draws.uniform(-radius, radius))
+                if key in self._ranges
+                else draws.choices([value, draws.choice(self._axes[key])], [1 - radius, radius])[0]
+                for key, value in params.items()
+            }
 
     def _plan(self, configs: list[tuple[str, Config]]) -> list[Trial]:
         """Evaluating more often changes no weight, except through `patience`."""
@@ -133,33 +151,35 @@ class Search:
         return trials
 
     def _run_batch(self, batch: list[Candidate], jobs: int) -> int:
-        for rung, (fraction, kept) in enumerate([*RUNGS, (1, 0)]):
-            trials = [trial for candidate in batch for trial in candidate.trials]
-            for trial in trials:
-                trial.stop_at = _evaluation_near(fraction, trial.config)
-            purpose = f" to {fraction:.0%} of the steps" if kept else " to the end"
-            if signal := sweep.run_all(trials, self._root, jobs, self._metric, purpose):
+        going_on = batch
+        for rung, (fraction, kept) in enumerate(RUNGS):
+            if signal := self._train(going_on, fraction, jobs):
                 return signal
-            scored = [(score, one) for one in batch if (score := self._report(one, rung)) is not None]
-            scored.sort(key=lambda pair: pair[0])
-            going_on = math.ceil(len(scored) * kept)
-            for score, one in scored[going_on:]:
-                self._study.tell(one.proposal, *((None, TrialState.PRUNED) if kept else (score,)))
-            if not (batch := [one for _, one in scored[:going_on]]):
-                break
-        return 0
+            for candidate in going_on:
+                candidate.scores.append(self._score(candidate))
+            scores = sorted(one.scores[rung] for one in self.candidates if len(one.scores) > rung)
+            worst = scores[math.ceil(len(scores) * kept) - 1] if scores else math.inf
+            going_on = [one for one in going_on if math.inf > one.scores[rung] <= worst]
+        for candidate in batch:  # not the final score, which too few settings have
+            self._study.tell(candidate.proposal, candidate.scores[-1])
+        return self._train(going_on, 1, jobs)
 
-    def _report(self, candidate: Candidate, rung: int) -> float | None:
-        """Give the sampler a setting's mean score, of which lower is better. None if it has diverged or failed."""
-        scores = [score for trial in candidate.trials if (score := trial.score(self._metric)) is not None]
-        if len(scores) < len(candidate.trials):
-            for trial in candidate.trials:
+    def _train(self, candidates: list[Candidate], fraction: float, jobs: int) -> int:
+        trials = [trial for candidate in candidates for trial in candidate.trials]
+        for trial in trials:
+            trial.stop_at = _evaluation_near(fraction, trial.config)
+        purpose = f" to {fraction:.0%} of the steps" if fraction < 1 else " to the end"
+        return sweep.run_all(trials, self._root, jobs, self._metric, purpose) if trials else 0
+
+    def _score(self, candidate: Candidate) -> float:
+        """The mean over its seeds and folds. It is infinite if one has diverged or failed."""
+        scores = []
+        for trial in candidate.trials:
+            if (score := trial.score(self._metric)) is None:
                 _check_has_metric(trial, self._metric)
-            has_diverged = any(trial.has_diverged for trial in candidate.trials)  # pruned with no score, it ranks last
-            self._study.tell(candidate.proposal, state=TrialState.PRUNED if has_diverged else TrialState.FAIL)
-            return None
-        candidate.proposal.report(score := self._sign * statistics.fmean(scores), rung)
-        return score
+                return math.inf
+            scores.append(score)
+        return self._sign * statistics.fmean(scores)
 
 
 def _distribution(one: Range) -> BaseDistribution:

@@ -26,8 +26,8 @@ def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], n
     except InputError as error:
         raise InputError(
             f"{config.data.path} cannot train this job. {error}\n"
-            "The job's sample fixes the columns, the labels and the tokenizer. If the data is right, the job's owner "
-            "has to add examples like it to the sample, and make a new job."
+            "The job's sample fixes the columns, the labels and the tokenizer. Make your data match it. Or the "
+            "job's owner has to make a new job, from a sample that has the same columns and labels as your data."
         ) from None
 
 
