@@ -21,8 +21,8 @@ import trainkit
 from tests.encoders import tone
 from tests.helpers import REPOSITORY, prose, table_rows, table_text
 from tests.pretrained import write_chats
+from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
-from trainkit.config.schema import DataConfig
 from trainkit.data.audio import read_audio, resampled
 from trainkit.data.clips import gather_clips, read_clips
 from trainkit.data.image_files import read_image

@@ -18,7 +18,9 @@ def measure(setting: Setting) -> dict[str, Any]:
     for seed in range(setting.seeds):
         for name, axes in AXES.items():
             runs = setting.scratch / f"{name}{seed}"
-            seconds, printed = timed([*TRAINKIT, "sweep", config, *axes, f"seed={seed}", "--runs", str(runs), "--json"])
+            seconds, printed = timed(
+                [*TRAINKIT, "sweep", str(config), *axes, f"seed={seed}", "--runs", str(runs), "--json"]
+            )
             best = json.loads(printed)["best"]
             steps = sum(manifest(Path(run))["step"] for run in runs.glob("smoke*"))
             found.setdefault(name, []).append(

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import labelled_task, table_text
 from trainkit import InputError
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.labelled import encode_inputs
 from trainkit.data.ngrams import ngram_ids
 from trainkit.data.single_inputs import encoded

@@ -13,7 +13,7 @@ from tests.browser import Person, cut_off, until
 from tests.federated.conftest import ask
 from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import newest_run, table_text, wait_for
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 from trainkit.federated.admin import invite_link
 from trainkit.federated.tickets import invite
 from trainkit.federated.updates import applied, decoded

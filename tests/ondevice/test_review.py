@@ -6,7 +6,7 @@ import pytest
 import trainkit
 from tests.helpers import table_rows, table_text
 from tests.ondevice.conftest import rows_inbox, write_samples
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.ondevice.app import review_app
 from trainkit.ondevice.finetune import LearnOptions
 from trainkit.ondevice.inbox import Inbox

@@ -7,7 +7,7 @@ from scipy import stats
 
 import trainkit
 from tests.helpers import table_rows, table_text
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.splits import split_rows
 from trainkit.runs.locate import list_runs
 from trainkit.studies.significance import folds_p_value

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trainkit import cosine_lr, make_adamw
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 from trainkit.training import muon
 from trainkit.training.optim import Optimizer
 from trainkit.training.schedules import lr_factor

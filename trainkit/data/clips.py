@@ -12,8 +12,9 @@ from trainkit.base import units
 from trainkit.base.console import Progress, join_names
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes, sha256_json
+from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.schema import Config
 from trainkit.data import audio, table_files
 from trainkit.data.cache import cached
 from trainkit.data.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from trainkit.base import units
 from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import numbers
 from trainkit.data.dates import is_date, read_dates
 from trainkit.data.spellings import is_boolean, usual_spellings

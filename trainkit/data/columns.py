@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from trainkit.base import units
 from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import dates, numbers
 from trainkit.data.column_kinds import INPUT_KINDS, decide_columns, decisions_table, without_units
 from trainkit.data.ngrams import ngram_ids

@@ -11,7 +11,7 @@ from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import tokenizer as definitions
 from trainkit.data.bins import Tokens, write_bin
 from trainkit.data.cache import cached

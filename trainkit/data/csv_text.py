@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.table import (
     HEADER_WITHIN,
     Rows,

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.data import DataConfig
+from trainkit.config.schema import Config
 from trainkit.data.clips import SpeechData, gather_clips, read_speech_data
 from trainkit.data.labelled import LabelledData, read_labelled_data
 from trainkit.data.language import ChatData, TextData, read_chat_data, read_text_data

@@ -13,7 +13,8 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.data import DataConfig
+from trainkit.config.schema import Config
 from trainkit.data import columns, image_inputs, text_inputs
 from trainkit.data.columns import Column, notation_of
 from trainkit.data.examples import Examples

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import flatten
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import image_files
 from trainkit.data.images import ImageFiles, Images
 from trainkit.data.labelled import Processor, RawInputs, encode_inputs

@@ -12,8 +12,8 @@ from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, explain, suggestion
 from trainkit.base.hashing import sha256_file, sha256_json
+from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
-from trainkit.config.schema import DataConfig
 from trainkit.data.cache import cached
 from trainkit.data.download import download
 from trainkit.data.hub_files import from_hub

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from trainkit.base.errors import InputError
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.order import Indices, scramble
 from trainkit.data.sources import Sources
 

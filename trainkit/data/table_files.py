@@ -8,7 +8,7 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.extras import import_extra
 from trainkit.config.changes import flatten
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.csv_text import read_csv
 from trainkit.data.summary_rows import without_summary_rows
 from trainkit.data.table import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainkit.base import units
 from trainkit.base.console import Progress, join_names, say
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data.column_kinds import text_and_id_columns
 from trainkit.data.examples import InputArray
 from trainkit.data.numbers import Notation

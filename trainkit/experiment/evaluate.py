@@ -8,9 +8,10 @@ from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.config.changes import overridden
+from trainkit.config.data import DataConfig
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute, is_url, load_config
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
 from trainkit.data.sources import Sources, list_files
 from trainkit.experiment.load import config_of, load, load_stored, revision_of

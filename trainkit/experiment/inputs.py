@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.base.user_code import Code, load_code
-from trainkit.config.schema import TOKEN_KINDS, Config
+from trainkit.config.data import TOKEN_KINDS
+from trainkit.config.schema import Config
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
 from trainkit.data.sources import Sources, with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
@@ -24,6 +25,7 @@ from trainkit.runs.locate import PathLike
 
 if TYPE_CHECKING:
     from trainkit.hub.weights import Weights
+from trainkit.tasks import KINDS
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def inputs_of(
     `from_start` is for training it again from step 0. `overridden_keys` and `refuse_edits` are for `sources_of`.
     """
     sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
-    keeps_base = config.model.is_partial or config.objective == "preference"  # as its reference model
+    keeps_base = config.model.is_partial or KINDS[config.task_kind].has_reference_model
     if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 

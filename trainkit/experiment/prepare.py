@@ -17,7 +17,7 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
     if isinstance(data := inputs.data, TextData | ChatData):  # these need no task, and torch would cost memory
         examples = [_spans(data.tokenizer, *one) for one in data.examples(show, inputs.config.model.context)]
-        sides = ("chosen", "rejected") if inputs.config.objective == "preference" else ("",)
+        sides = ("chosen", "rejected") if isinstance(data, ChatData) and data.are_pairs else ("",)
         titles = (f"example {number} {side}".strip() for number in itertools.count(1) for side in sides)
         shown = [{"title": title, "spans": spans} for spans, title in zip(examples, titles, strict=False)]
         return data.summary() | ({"examples": shown} if show else {})

@@ -8,8 +8,8 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.files import json_bytes
 from trainkit.base.hashing import sha256_file
+from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
-from trainkit.config.schema import DataConfig
 from trainkit.data.bins import sidecar
 from trainkit.data.datasets import gather_for
 from trainkit.data.sources import SourceFile, Sources, fingerprint, is_present, locations

@@ -23,6 +23,7 @@ from trainkit.federated.job_info import recipe_of
 from trainkit.federated.turn_routes import Text, add_turn_routes, max_update_bytes
 from trainkit.federated.updates import Step, encoded
 from trainkit.federated.wire import Refusal, pack_header, signed
+from trainkit.tasks import KINDS
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules
@@ -141,7 +142,7 @@ def coordinator_app(
 
     @app.get("/jobs/{job_id}/initial")
     def initial(job_id: str, x_invite: Text = None) -> Response:
-        if not (opened := find_job(job_id, x_invite).job).setup.prepared.sharding.has_reference_model:
+        if not KINDS[(opened := find_job(job_id, x_invite).job).setup.config.task_kind].has_reference_model:
             raise Refusal(404, "This job has no reference model.")
         return _streamed(encoded({"weights": opened.initial_weights()}, "none")[1])
 

@@ -7,6 +7,7 @@ from trainkit.federated.validator import JobSetup
 from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
+from trainkit.tasks import KINDS
 
 _ORIGIN = ("pretrained", "revision", "sha256")  # a volunteer gets those weights from the coordinator
 _SITE_DATA_KEYS = ("label", "val_fraction", "missing", "not_missing", "augment", "language")
@@ -88,5 +89,5 @@ def recipe_of(setup: JobSetup) -> dict[str, Any]:
         "has_frozen": setup.config.model.is_partial or bool(family_of(setup.config).from_pretrained),
         "revision": setup.assets.dataset_revision,
         **({"density": density} if (density := setup.config.job.sent_density) else {}),
-        **({"has_reference": True} if setup.prepared.sharding.has_reference_model else {}),
+        **({"has_reference": True} if KINDS[setup.config.task_kind].has_reference_model else {}),
     }

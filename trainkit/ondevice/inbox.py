@@ -9,7 +9,7 @@ import numpy as np
 
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.files import Stamp, stamp_of
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import image_files
 from trainkit.data.sources import files_at
 from trainkit.ondevice.inbox_rows import read_rows

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainkit.base.errors import InputError
-from trainkit.config.schema import DataConfig
+from trainkit.config.data import DataConfig
 from trainkit.data import dates
 from trainkit.data.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
 from trainkit.data.csv_text import read_good_rows

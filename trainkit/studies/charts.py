@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trainkit.studies.compare import Comparison, mean_curve, shown
+from trainkit.studies.compare import Comparison
+from trainkit.studies.group import mean_curve, shown
 from trainkit.studies.ranges import LOG_SPAN
 
 MAX_GROUPS = 10  # groups whose curves are drawn

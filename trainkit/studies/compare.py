@@ -3,10 +3,8 @@
 import itertools
 import json
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from trainkit.base.errors import InputError, suggestion
@@ -14,9 +12,8 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
+from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
 from trainkit.studies.significance import SIGNIFICANCE, folds_p_value, welch_p_value
-
-Curve = list[tuple[int, float]]
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
@@ -24,98 +21,6 @@ _HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
-
-CURVE_SEEDS = 10  # runs of a group whose curves are read
-
-
-@dataclass
-class Group:
-    """Runs that differ in nothing but their seed and their fold."""
-
-    settings: dict[str, Any]  # the keys in which it differs from other groups
-    runs: list[RunFolder]  # oldest first
-    metric: str
-    verdict: str = ""
-    p_value: float | None = None  # against the best group, if the two could be tested
-
-    @cached_property
-    def counted(self) -> dict[tuple[Any, Any], RunFolder]:
-        """For each seed and fold, its newest finished run. Repeating a seed does not add an independent sample."""
-        finished = [run for run in self.runs if run.state == "completed" and final_metric(run, self.metric) is not None]
-        return {_seed_and_fold(run): run for run in finished}
-
-    @property
-    def folds(self) -> int | None:
-        """Their number, if the runs are cross-validated."""
-        return folds_of(self.runs[0])
-
-    @property
-    def unit(self) -> str:
-        """What its values are of."""
-        return "fold" if self.folds else "seed"
-
-    @cached_property
-    def samples(self) -> dict[Any, float]:
-        """The metric for each seed; or under cross-validation for each fold, as the mean over its seeds."""
-        found: dict[Any, list[Any]] = {}
-        for (seed, fold), run in self.counted.items():
-            found.setdefault(fold if self.folds else seed, []).append(final_metric(run, self.metric))
-        return {key: statistics.fmean(values) for key, values in found.items()}
-
-    @property
-    def values(self) -> list[float]:
-        return list(self.samples.values())
-
-    @cached_property
-    def paused_at(self) -> tuple[int, float] | None:
-        """If all of its runs are paused: the last step at which they were evaluated, and the metric there."""
-        is_paused = all(run.state == "paused" for run in self.runs)
-        curve = mean_curve([curve_of(run, self.metric) for run in self.runs]) if is_paused else []
-        return curve[-1][:2] if curve else None
-
-    @property
-    def mean(self) -> float | None:
-        return statistics.fmean(self.values) if self.values else None
-
-    @property
-    def spread(self) -> float | None:
-        """The sample standard deviation of its values."""
-        return statistics.stdev(self.values) if len(self.values) > 1 else None
-
-    @property
-    def label(self) -> str:
-        return " ".join(f"{key}={shown(value)}" for key, value in self.settings.items()) or str(
-            self.runs[-1].manifest.get("name")
-        )
-
-    @property
-    def left_out(self) -> list[str]:
-        """The states of the seeds and folds that have no finished run."""
-        latest = {_seed_and_fold(run): run for run in self.runs}
-        uncounted = [run for key, run in latest.items() if key not in self.counted]
-        return [
-            "diverged" if run.manifest.get("diverged") else run.state.replace("completed", f"without {self.metric}")
-            for run in uncounted
-        ]
-
-    def curves(self, metric: str) -> list[Curve]:
-        runs = list(self.counted.values())[:CURVE_SEEDS] or self.runs[-1:]
-        return [curve for run in runs if (curve := curve_of(run, metric))]
-
-    def to_dict(self) -> dict[str, Any]:
-        runs = [
-            {
-                "run_id": run.id,
-                "run_dir": run.path,
-                "seed": run.manifest.get("seed"),
-                **({"fold": _data_key(run, "fold")} if self.folds else {}),
-                "state": run.state,
-                self.metric: final_metric(run, self.metric),
-            }
-            for run in self.runs
-        ]
-        summary = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
-        return {"settings": self.settings, **summary, "verdict": self.verdict, "runs": runs}
 
 
 @dataclass(frozen=True)
@@ -182,38 +87,6 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
     return Comparison(metric, keys, groups, _warnings(varying, metric))
 
 
-def final_metric(run: RunFolder, metric: str) -> float | None:
-    """The metric at the run's end. For a script, that is the value passed to `finish`, or else the last one logged."""
-    value = run.manifest.get(metric, run.status.get(metric))
-    return float(value) if isinstance(value, int | float) else None
-
-
-def folds_of(run: RunFolder) -> int | None:
-    return _data_key(run, "folds") if run.kind == "train" else None
-
-
-def curve_of(run: RunFolder, metric: str) -> Curve:
-    return [(row["step"], row[metric]) for row in run.metrics() if isinstance(row.get(metric), int | float)]
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, str):
-        return value.rpartition("/")[2] if value.startswith("/") else value
-    return (
-        "-" if value is None else f"{value:g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":"))
-    )
-
-
-def mean_curve(curves: list[Curve]) -> list[tuple[int, float, float, float]]:
-    """Step, mean, lowest and highest, at the steps that all the curves have."""
-    by_step = [dict(curve) for curve in curves]
-    steps = sorted(set.intersection(*map(set, by_step))) if curves else []
-    columns = ([curve[step] for curve in by_step] for step in steps)
-    return [
-        (step, statistics.fmean(values), min(values), max(values)) for step, values in zip(steps, columns, strict=True)
-    ]
-
-
 def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     hidden = _HIDDEN_KEYS if with_data_paths else _HIDDEN_KEYS | _DATA_PATH_KEYS
     own = {"learner": run.id} if run.kind == "learner" else {}  # each has learnt from samples of its own
@@ -221,15 +94,6 @@ def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     return own | {
         key: value for key, value in (flatten(run.config) | _changed_by_resume(run)).items() if key not in hidden
     }
-
-
-def _data_key(run: RunFolder, key: str) -> Any:
-    """A script's config may have anything under `data`."""
-    return data.get(key) if isinstance(data := run.config.get("data"), dict) else None
-
-
-def _seed_and_fold(run: RunFolder) -> tuple[Any, Any]:
-    return run.manifest.get("seed"), _data_key(run, "fold") if folds_of(run) else None
 
 
 def _rank(group: Group, sign: int) -> tuple[float, float]:
@@ -262,7 +126,7 @@ def _origin(run: RunFolder) -> dict[str, str]:
     manifest, folds = run.manifest, folds_of(run)
     record = manifest.get("data", {})
     sources = [source["sha256"] for source in record.get("sources", {}).values()]
-    split = [folds] if folds else _data_key(run, "val_size") or _data_key(run, "val_fraction")
+    split = [folds] if folds else data_key(run, "val_size") or data_key(run, "val_fraction")
     code = [manifest.get(key) for key in ("code_sha256", "code_diff_sha256", "code_commit", "trainkit")]
     return {
         "data": sha256_json([sources or record.get("revision"), split]),

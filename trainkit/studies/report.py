@@ -10,7 +10,8 @@ from trainkit.base import units
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
 from trainkit.studies import charts, table
-from trainkit.studies.compare import Comparison, Group, folds_of, settings_of, shown
+from trainkit.studies.compare import Comparison, settings_of
+from trainkit.studies.group import Group, folds_of, shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

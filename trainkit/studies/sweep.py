@@ -19,12 +19,13 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import flatten
+from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.schema import Config
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
 from trainkit.studies import grid
-from trainkit.studies.compare import curve_of, final_metric
+from trainkit.studies.group import curve_of, final_metric
 
 # Keys that do not change what a local run computes.
 _INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")

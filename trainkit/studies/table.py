@@ -4,7 +4,8 @@ import re
 from collections import Counter
 
 from trainkit.base.console import escape_controls
-from trainkit.studies.compare import Comparison, Group, shown
+from trainkit.studies.compare import Comparison
+from trainkit.studies.group import Group, shown
 from trainkit.studies.significance import SIGNIFICANCE
 
 _TESTS = {

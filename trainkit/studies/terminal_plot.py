@@ -3,7 +3,8 @@
 import bisect
 import math
 
-from trainkit.studies.compare import Comparison, mean_curve
+from trainkit.studies.compare import Comparison
+from trainkit.studies.group import mean_curve
 
 MAX_GROUPS = 6  # groups drawn
 HEIGHT = 12  # lines

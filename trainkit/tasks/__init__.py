@@ -16,10 +16,11 @@ class Entry:
     noun: str  # for its trained model. A model of one kind can be fine-tuned or scored as any with the same noun.
     commands: tuple[str, ...]  # those that apply, beside the ones that apply to every run. The first is the usual one.
     optional_commands: tuple[str, ...] = ()  # they apply only if the task defines a method for them
+    has_reference_model: bool = False  # its loss needs the pretrained weights too
 
 
 KINDS = {
-    "preference": Entry("preference", "language model", ("sample", "chat", "serve model")),
+    "preference": Entry("preference", "language model", ("sample", "chat", "serve model"), has_reference_model=True),
     "chat": Entry("chat", "language model", ("sample", "chat", "serve model")),
     "next_token": Entry("text", "language model", ("sample", "chat", "serve model")),
     "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),

@@ -31,7 +31,6 @@ class Sharding:
     job: dict[str, Any] = field(default_factory=dict)  # further fields of the protocol's `job` object
     browser_has_loss: bool = False  # the volunteer's page computes cross-entropy on one target, and no other loss
     targets: tuple[Targets, Targets] | None = None  # of both splits, by which simulated sites are made to differ
-    has_reference_model: bool = False  # the loss needs the weights that the job began with
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class PreferenceKind(ChatKind):
     def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
         shapes = language_shapes(config, data.tokenizer, data.prompting)
         task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
-        return prepared_language_task(config, data, task, shapes, Sharding(has_reference_model=True))
+        return prepared_language_task(config, data, task, shapes, Sharding())
 
     def recognises(self, config: Config, sources: Sources) -> bool:
         """Only a run that has a reference model."""

@@ -17,7 +17,8 @@ from torch import Tensor
 from trainkit.base import units
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.data import DataConfig
+from trainkit.config.schema import Config
 from trainkit.data import numbers
 from trainkit.data.column_kinds import column_unit
 from trainkit.data.columns import read_numeric_columns, with_missing

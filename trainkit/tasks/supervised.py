@@ -20,9 +20,10 @@ from trainkit.base.console import Progress, join_names
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.base.user_code import Code
+from trainkit.config.data import DataConfig
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
-from trainkit.config.schema import Config, DataConfig
+from trainkit.config.schema import Config
 from trainkit.data import labelled
 from trainkit.data.augment import Augmentation
 from trainkit.data.columns import kind_of, layout_of

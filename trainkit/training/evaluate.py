@@ -12,7 +12,7 @@ from torch import nn
 
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import TrainConfig
+from trainkit.config.train import TrainConfig
 from trainkit.data.order import Indices
 from trainkit.runs.predictions import write_predictions
 from trainkit.training.ranks import reshard

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 from trainkit.models.linear import Projection
 from trainkit.training.muon import Muon
 from trainkit.training.sharding import local

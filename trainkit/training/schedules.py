@@ -2,7 +2,7 @@
 
 import math
 
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 
 
 def cosine_lr(step: int, warmup: int, total: int, lr: float, min_ratio: float = 0.1) -> float:

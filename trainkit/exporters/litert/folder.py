@@ -13,7 +13,7 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
 from trainkit.config.load import load_config
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 from trainkit.data import labelled
 from trainkit.exporters.litert.layers import layers_of
 from trainkit.exporters.litert.signatures import Signatures

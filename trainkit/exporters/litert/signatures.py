@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainkit.config.schema import OptimConfig
+from trainkit.config.optim import OptimConfig
 from trainkit.exporters.litert import layers
 from trainkit.exporters.litert.flatbuffer import Model, Subgraph, Value
 from trainkit.tasks.supervised import Predictor

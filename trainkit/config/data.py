@@ -1,0 +1,190 @@
+"""The keys of the `data` block."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from trainkit.base.errors import InputError
+from trainkit.config.section import (
+    Conflict,
+    Count,
+    Kinds,
+    Location,
+    Names,
+    Section,
+    Sha256,
+    Widths,
+    as_list,
+    derived,
+    key,
+)
+
+LABELLED_KINDS = ("table", "images")  # of data
+TOKEN_KINDS = ("text", "tokens", "chat")
+FOLD_KEYS = ("folds", "fold")
+AUGMENTATIONS = ("crop", "flip", "color")
+PRETRAINED = "pretrained"  # as data.tokenizer
+
+
+class DataConfig(Section):
+    kind: Literal["text", "tokens", "chat", "table", "images", "audio"] = key(
+        "text", "`tokens` reads token bins that were tokenized elsewhere."
+    )
+    path: Location | None = key(
+        None, "A file, folder, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus."
+    )
+    sha256: Sha256 | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
+    val_path: Location | None = key(None, "Separate validation data, in place of `val_fraction`.")
+    test_path: Location | None = key(None, "Test data. It is read only by `eval --split test`.")
+    val_fraction: float = key(
+        0.1, "The fraction held out for validation: the end of a text, or that fraction of each class.", gt=0, lt=1
+    )
+    val_size: Count | None = key(
+        None,
+        "The amount held out as a count, in place of `val_fraction`: characters of text, tokens of a bin, or examples.",
+    )
+    folds: int | None = key(
+        None,
+        "For cross-validation: the number of parts that the examples are split into. `sweep --folds` sets it.",
+        ge=2,
+        le=100,
+    )
+    fold: int | None = key(
+        None, "Which of the `folds` is held out, in place of `val_fraction`. It counts from 0, the default.", ge=0
+    )
+    encoding: str | None = key(None, "The encoding of files with no byte-order mark. Default: UTF-8.")
+    tokenizer: Location = derived(
+        "`char`, `byte`, `bpe`, a Hub name, a tokenizer.json, or `pretrained` (the pretrained model's tokenizer, and "
+        "the default with one)."
+    )
+    vocab_size: Count = derived(
+        "The vocabulary size for `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20
+    )
+    chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
+    label: Location = derived("The column to predict. For audio, the default is `text`.")
+    columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
+    id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
+    numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
+    text: Names | None = key(None, "Columns that are free text, whatever they look like.")
+    missing: Names | None = key(None, "Further cells that mean a missing value, such as `unknown` or `-999`.")
+    not_missing: Names | None = key(None, "Labels such as `NA` that are classes, and not missing.")
+    date_order: Literal["day_first", "month_first"] | None = key(
+        None, "`day_first` or `month_first`, for a file whose dates do not show it."
+    )
+    ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
+    categorical: Names | None = key(None, "Columns to treat as categorical, even if they look numeric.")
+    decimal: Literal["point", "comma"] | None = key(
+        None, "The decimal mark, `point` or `comma`, for a file in which it is ambiguous."
+    )
+    labels: Location | None = key(None, "The IDX label file of `path`.")
+    val_labels: Location | None = key(None, "The IDX label file of `val_path`.")
+    test_labels: Location | None = key(None, "The IDX label file of `test_path`.")
+    image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
+        None,
+        "The size to resize image files to: one number, or [height, width]. Default: their most common size, at most "
+        "64 pixels a side.",
+    )
+    standardise: bool | None = key(
+        None,
+        "Default: scale each channel to mean 0 and standard deviation 1. `false` scales pixels to the range 0 to 1.",
+    )
+    augment: Names | None = key(
+        None, "Random changes to the training images: any of `crop`, `flip` and `color`, or `true` for all three."
+    )
+    language: str | None = key(None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`.")
+    group: str | None = key(
+        None, "The column by which the dashboard groups audio clips. Default: `speaker`, if there is one."
+    )
+
+    KINDS: ClassVar[Kinds] = {
+        "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
+        "tokens": {"tokenizer": None, "vocab_size": None},
+        "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None},
+        "table": dict.fromkeys(
+            [
+                "encoding",
+                "label",
+                "columns",
+                "id",
+                "ignore",
+                "numeric",
+                "categorical",
+                "text",
+                "missing",
+                "not_missing",
+                "decimal",
+                "date_order",
+                *FOLD_KEYS,
+            ]
+        ),
+        "images": dict.fromkeys(
+            ["labels", "val_labels", "test_labels", "image_size", "standardise", "augment", *FOLD_KEYS]
+        ),
+        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", *FOLD_KEYS]),
+    }
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.kind in LABELLED_KINDS
+
+    @property
+    def held_out(self) -> float | list[int]:
+        """What fixes the validation split."""
+        return [self.folds, self.fold or 0] if self.folds else self.val_size or self.val_fraction
+
+    def training_part(self, size: int, unit: str) -> int:
+        """The size of the training split: all that is not held out for validation."""
+        if self.val_size and self.val_size >= size:
+            raise InputError(
+                f"data.val_size holds out {self.val_size:,} {unit}, and there are only {size:,}. Lower it."
+            )
+        return size - self.val_size if self.val_size else int(size * (1 - self.val_fraction))
+
+    @field_validator("augment", mode="before", json_schema_input_type=list[str] | str | bool | None)
+    @classmethod
+    def _names_augmentations(cls, value: Any) -> Any:
+        if str(value).lower() in ("true", "false", "none", "[]"):
+            return list(AUGMENTATIONS) if str(value).lower() == "true" else None
+        names = as_list(value)
+        if not isinstance(names, list) or not all(name in (*AUGMENTATIONS, "colour") for name in names):
+            raise ValueError(f"should be true, false, or a list of {', '.join(AUGMENTATIONS)}")
+        return [name for name in AUGMENTATIONS if name in names or (name == "color" and "colour" in names)]
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_codec(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding that Python knows, such as cp1252 or utf-16-le") from None
+        return value
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        self.fill_in(self.kind)
+        if self.kind != "text" and self.path is None:
+            raise Conflict("kind", f"is {self.kind}, which needs data.path.")
+        if self.kind == "table" and self.label is None:
+            raise Conflict("kind", "is table, which needs data.label: the name of the column to predict.")
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise Conflict("fold", "counts from 0, and should be below data.folds.")
+        self.fold = (self.fold or 0) if self.folds else None
+        if self.val_labels and not self.val_path:
+            raise Conflict("val_labels", "needs a data.val_path to belong to.")
+        if self.sha256 and self.path is None:
+            raise Conflict("sha256", "needs a data.path to check.")
+        if self.kind == "tokens" and self.tokenizer in ("char", "bpe"):
+            raise Conflict(
+                "tokenizer", "is learnt from text, and bins hold none. Name a tokenizer.json, or leave it out."
+            )
+        if self.kind == "chat" and self.tokenizer in ("char", "bpe"):
+            raise Conflict(
+                "tokenizer", "is learnt from plain text. For chats use byte, a Hub name or a tokenizer.json."
+            )
+        if self.tokenizer == "bpe":
+            self.vocab_size = self.vocab_size or 4096
+            if self.vocab_size < 257:
+                raise Conflict("vocab_size", "should be at least 257: the 256 bytes and end-of-text.")
+        elif self.vocab_size and self.tokenizer:
+            raise Conflict("vocab_size", f"is set by the tokenizer {self.tokenizer}. Remove it, or use bpe.")
+        return self

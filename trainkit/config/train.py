@@ -1,0 +1,91 @@
+"""The keys of the `train` block."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from trainkit.config.section import (
+    Conflict,
+    Count,
+    CountOrZero,
+    Positive,
+    Section,
+    derived,
+    key,
+)
+
+
+class TrainConfig(Section):
+    steps: Count = derived(
+        "Optimizer steps. Default: computed from `epochs` if that is set, or else 2000. "
+        "For a `tabular` model it follows from the table's size, and so does `eval_every`."
+    )
+    epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
+    batch: Count = key(12, "The global batch size: examples per step, over all ranks and micro-batches.", le=2**24)
+    micro_batch: Count | None = key(
+        None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."
+    )
+    eval_every: CountOrZero = key(
+        250, "Steps between evaluations; 0: only at the end. A `transformers` model gets at least four."
+    )
+    eval_examples: Count = derived(
+        "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
+        "Default: 256 text windows (32 for a pretrained model), 256 audio clips, "
+        "or 10,000 examples of other data (2,000 for a pretrained encoder).",
+    )
+    save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
+    keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
+    patience: Count | None = key(None, "Early stopping: stop after this many evaluations in a row without a new best.")
+    metric: str | None = key(
+        None,
+        "The validation metric that chooses the best checkpoint and that `patience` follows, such as `val_f1`. "
+        "Default: `val_loss`.",
+    )
+    default_checkpoint: Literal["current", "best"] | None = key(
+        None, "The checkpoint that commands use when --checkpoint is not given: `best` or `current` (the default)."
+    )
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = key(
+        None, "Weights in the loss, as in `{fraud: 10}`; or `balanced`, which gives every class the same total weight."
+    )
+    beta: Positive | None = key(
+        None, "For `objective: preference`: how strongly DPO keeps the model near its reference. Default: 0.1."
+    )
+    predictions: bool | None = key(
+        None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
+    )
+    sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
+        "auto", "The dtype of matmuls under autocast. Weights that train stay float32."
+    )
+    checkpoint_activations: bool | None = key(
+        None,
+        "Keep only each block's input, and compute the rest again in the backward pass. It trades time for memory.",
+    )
+    compile: bool = key(False, "Run the training passes through `torch.compile`.")
+    deterministic: bool = key(True, "Use deterministic kernels on CUDA and under `compile`, which exact resume needs.")
+    threads: Count | None = key(None, "CPU threads on each rank. Default: the cores, shared among the ranks.", le=1024)
+    tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
+    parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
+
+    @property
+    def rows_at_once(self) -> int:
+        """The most examples that the config allows in one forward pass."""
+        return self.micro_batch or self.batch
+
+    @field_validator("metric")
+    @classmethod
+    def _with_prefix(cls, value: str | None) -> str | None:
+        return value and f"val_{value.removeprefix('val_')}"
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _short_names(cls, value: Any) -> Any:
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(value), value)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.steps and self.epochs:
+            raise Conflict("epochs", "cannot go with train.steps. Keep one.")
+        if self.patience and not self.eval_every:
+            raise Conflict("patience", "counts evaluations, so train.eval_every cannot be 0.")
+        return self
