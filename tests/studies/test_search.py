@@ -76,6 +76,16 @@ def test_weak_trials_are_paused_and_the_best_becomes_a_config(tiny, cli, in_proc
     assert len(list_runs()) == 9 and "at step 5" in printed and best["confirm"] in printed
 
 
+def test_the_configs_own_setting_comes_first_and_derived_keys_are_not_shown(tiny, cli, in_process, monkeypatch):
+    command = ["sweep", str(tiny), "train.epochs=0.1", "train.batch=2..16", "optim.lr=1e-3,1e-2", "--trials", "3"]
+    monkeypatch.setattr("sys.argv", ["trainkit/__main__.py", *command])
+    outcome = cli(*command)
+    assert "[1/3] train.batch=4 optim.lr=1e-2:" in outcome.err and "own setting is row" in outcome.out
+    assert "train.batch" in outcome.out and "train.steps" not in outcome.out
+    assert "train.steps" in cli(*command, "--json").json["keys"]
+    assert list_runs()[0].manifest["command"].startswith("trainkit sweep ")
+
+
 def test_the_weakest_at_each_evaluation_are_the_ones_that_stop(tiny, cli, in_process):
     cli("sweep", tiny, "optim.lr=1e-5..1e-1", "--trials", 5, "--metric", "val_bits_per_byte")
     at_5 = {run.id: next(row for row in run.metrics() if row["step"] == 5)["val_loss"] for run in list_runs()}

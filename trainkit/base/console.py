@@ -66,10 +66,10 @@ def mute() -> None:
 
 
 @contextmanager
-def once_each() -> Iterator[None]:
-    """Within the block, each distinct message is printed only once."""
+def once_each(printed: set[str] | None = None) -> Iterator[None]:
+    """Within the block, each distinct message is printed only once. Several blocks may share their `printed`."""
     global _already_printed
-    _already_printed = set()
+    _already_printed = set() if printed is None else printed
     try:
         yield
     finally:

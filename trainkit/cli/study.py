@@ -106,8 +106,11 @@ def sweep(
     elif comparison.groups:
         print(file=sys.stderr)
         _print(comparison, as_markdown)
-        if best:
-            advice = f"\nThe best setting is in {best['config']}. To confirm it on new seeds:\n  {best['confirm']}"
+        if search and best:
+            own = (
+                f"The config's own setting is row {rank}. " if (rank := search.rank_of_own_setting(comparison)) else ""
+            )
+            advice = f"\n{own}The best setting is in {best['config']}. To confirm it on new seeds:\n  {best['confirm']}"
             print(escape_controls(advice, keep="\n"), file=sys.stderr if as_markdown else sys.stdout)
     _draw(comparison, plot)
     _exit(trials, comparison, signal)

@@ -31,7 +31,8 @@ def init(
     already = f", and kept {len(kept)} that were already there" if kept else ""
     print(f"Wrote {units.plural(len(written), 'file')} into {folder / 'configs'}{already}. The examples:\n")
     typer.echo(output.table([[f"  {name}", purpose] for name, purpose in purposes().items()], heading=False))
-    return print(f"\nNext: trainkit run {folder / 'configs' / 'char_lm.yaml'}")
+    print("\nFor your own files add data.path=PATH, and for a table also data.label=COLUMN.")
+    return print(f"Next: trainkit run {folder / 'configs' / 'char_lm.yaml'}")
 
 
 def run(
@@ -186,6 +187,8 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
 
         lines = load(run.path, device=config.device).example_text().strip("\n").splitlines()
         yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in lines)
+    if "serve model" in KINDS[config.task_kind].commands:
+        commands.append(command("serve model", run.path))
     last_round = ["--round", str(result.step - 1)]
     commands.append(command("aggregate", run.path, *last_round) if config.federated else command("show", run.path))
     yield "\nTry next:" + "".join(f"\n  {line}" for line in commands)

@@ -105,7 +105,11 @@ def decisions_table(table: Table, decisions: Mapping[str, Decision]) -> str:
         one, names = decisions[keys[0]], [table.names[key] for key in keys]
         kind = {"id": "id, left out", "ignored": "left out", "empty": "empty, left out"}.get(one.kind, one.kind)
         reason = one.reason if len(keys) == 1 else f"{len(keys):,} columns"
-        change = f"remove it from data.{one.key}" if one.key else _CHANGE_WITH.get(one.kind, "")
+        change = (
+            f"remove it from data.{one.key}"
+            if one.key
+            else (other := _CHANGE_WITH.get(one.kind, "")) and f"add it to {other}"
+        )
         rows.append([join_names(names, 3), kind, reason, change])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("       " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

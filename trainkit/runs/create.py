@@ -87,10 +87,16 @@ def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -
         "code_dirty": bool(diff),
         "code_diff_sha256": sha256_bytes(diff) if diff else None,
         "config_sha256": sha256_json(config),
-        "command": command_line(Path(sys.argv[0]).name, *sys.argv[1:]),
+        "command": command_line(_program(), *sys.argv[1:]),
         "host": socket.gethostname(),
         "python": platform.python_version(),
         "torch": packages.get("torch"),
         "trainkit": trainkit.__version__,
         "packages": packages,
     }
+
+
+def _program() -> str:
+    """Under `python -m`, the package's name."""
+    path = Path(sys.argv[0])
+    return path.parent.name if path.name == "__main__.py" else path.name

@@ -94,7 +94,7 @@ def short_path(path: str | Path) -> str:
 def command(verb: str, run_dir: Path, *arguments: str) -> str:
     """A command line that works as printed: a run outside the default folder is named by its path."""
     run = run_dir.name if run_dir.parent.resolve() == runs_root().resolve() else short_path(run_dir)
-    return command_line("trainkit", verb, run, *arguments)
+    return command_line("trainkit", *verb.split(), run, *arguments)
 
 
 def _oldest_first(runs: Iterable[RunFolder]) -> list[RunFolder]:

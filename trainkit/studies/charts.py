@@ -18,14 +18,14 @@ MAX_POINTS = 400  # of one curve
 def curves(comparison: Comparison, metrics: list[str]) -> Figure:
     """For each metric, the groups' means, in a band from their lowest seed to their highest."""
     groups = comparison.groups[:MAX_GROUPS]
-    figure = Figure(figsize=(5.2 * len(metrics), 3.8 + 0.2 * len(groups)), dpi=150, layout="constrained")
+    figure = Figure(figsize=(4.6 * len(metrics), 3.4 + 0.2 * len(groups)), dpi=150, layout="constrained")
     panels = figure.subplots(1, len(metrics), squeeze=False)[0]
     for axes, metric in zip(panels, metrics, strict=True):
         for rank, group in enumerate(groups, start=1):
             curve = np.array(mean_curve(group.curves(metric))).reshape(-1, 4)
             if len(curve) > MAX_POINTS:
                 curve = np.array([part.mean(axis=0) for part in np.array_split(curve, MAX_POINTS)])
-            label = _as_text(f"{rank}. {group.label}", 70)
+            label = _as_text(f"{rank}. {group.label}", 62)
             [line] = axes.plot(
                 curve[:, 0],
                 curve[:, 1],
@@ -48,7 +48,7 @@ def key_against_metric(comparison: Comparison, key: str) -> Figure:
     """A point for each group, with a bar from its lowest value to its highest. A paused one is hollow."""
     groups = [group for group in comparison.groups if group.values or group.paused_at]
     settings: list[Any] = [group.settings[key] for group in groups]
-    figure = Figure(figsize=(5.2, 3.4), layout="constrained")
+    figure = Figure(figsize=(4.4, 3.0), layout="constrained")
     axes = figure.subplots()
     if not all(type(value) in (int, float) for value in settings):
         names = sorted({shown(value) for value in settings})
@@ -59,9 +59,7 @@ def key_against_metric(comparison: Comparison, key: str) -> Figure:
         axes.set_xscale("log")
     for group, setting in zip(groups, settings, strict=True):
         if group.paused_at:
-            axes.plot(
-                setting, group.paused_at[1], "o", color="grey", fillstyle="none", label="paused, at its last step"
-            )
+            axes.plot(setting, group.paused_at[1], "o", color="grey", fillstyle="none", label="paused early")
         else:
             colour, label = ("C1", "best") if group is comparison.best else ("C0", "finished")
             axes.vlines(setting, min(group.values), max(group.values), color=colour, linewidth=1)
@@ -85,4 +83,4 @@ def _tidy(axes: Axes) -> None:
 
 def _as_text(text: str, longest: int) -> str:
     """matplotlib reads what is between two dollar signs as a formula."""
-    return text[:longest].replace("$", r"\$")
+    return (text if len(text) <= longest else f"{text[: longest - 1]}…").replace("$", r"\$")

@@ -20,6 +20,8 @@ _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
 _HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_labels")}
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
+_DERIVED_KEYS = {"train.steps", "train.eval_every", "optim.warmup", "optim.adamw_lr", "optim.embedding_lr"}
+_DERIVED_KEYS |= {"model.kv_heads", "model.mlp_width", "federated.k", "federated.shards"}
 _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
 
 
@@ -37,6 +39,10 @@ class Comparison:
     @property
     def runs(self) -> list[RunFolder]:
         return [run for group in self.groups for run in group.runs]
+
+    @property
+    def chosen_keys(self) -> list[str]:
+        return [key for key in self.keys if key not in self.groups[0].derived_keys]
 
     @property
     def unit(self) -> str:
@@ -82,8 +88,9 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
             group.settings |= {name: _origin(group.runs[0])[name][:8] for name in varying}
     sign = -1 if higher_is_better(metric) else 1
     groups.sort(key=lambda group: _rank(group, sign))
+    derived = _derived_keys(groups, keys)
     for group in groups:
-        group.verdict, group.p_value = _verdict(group, groups[0])
+        group.derived_keys, (group.verdict, group.p_value) = derived, _verdict(group, groups[0])
     return Comparison(metric, keys, groups, _warnings(varying, metric))
 
 
@@ -94,6 +101,15 @@ def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     return own | {
         key: value for key, value in (flatten(run.config) | _changed_by_resume(run)).items() if key not in hidden
     }
+
+
+def _derived_keys(groups: list[Group], keys: list[str]) -> list[str]:
+    """Such as the steps, in a sweep of the batch size: all runs' commands name the same other keys, and not these."""
+    commands = {str(run.manifest.get("command")) for group in groups for run in group.runs}
+    named = {tuple(key for key in keys if f"{key}=" in command) for command in commands}
+    chosen = named.pop() if len(named) == 1 and all(" sweep " in command for command in commands) else ()
+    are_enough = len({json.dumps([group.settings[key] for key in chosen]) for group in groups}) == len(groups)
+    return [key for key in keys if key in _DERIVED_KEYS and key not in chosen] if chosen and are_enough else []
 
 
 def _rank(group: Group, sign: int) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ class Group:
     metric: str
     verdict: str = ""
     p_value: float | None = None  # against the best group, if the two could be tested
+    derived_keys: Collection[str] = ()  # among the settings: those that only follow from the others
 
     @cached_property
     def counted(self) -> dict[tuple[Any, Any], RunFolder]:
@@ -69,9 +71,8 @@ class Group:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={shown(value)}" for key, value in self.settings.items()) or str(
-            self.runs[-1].manifest.get("name")
-        )
+        chosen = (f"{key}={shown(value)}" for key, value in self.settings.items() if key not in self.derived_keys)
+        return " ".join(chosen) or str(self.runs[-1].manifest.get("name"))
 
     @property
     def left_out(self) -> list[str]:

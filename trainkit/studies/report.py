@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import PurePath
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainkit.base import units
@@ -11,7 +12,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
 from trainkit.studies import charts, table
 from trainkit.studies.compare import Comparison, settings_of
-from trainkit.studies.group import Group, folds_of, shown
+from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,8 +31,8 @@ h1 { font-size: 1.4rem; }
 h2 { font-size: 1.1rem; margin-top: 2rem; }
 pre { white-space: pre-wrap; background: #8882; padding: .6rem; border-radius: 6px; }
 .rows { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
-th, td { text-align: left; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #8884; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
+th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884; }
 .warning { border-left: 3px solid #d90; padding-left: .7rem; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem;
   margin-top: 1rem; }
@@ -43,17 +44,19 @@ summary { cursor: pointer; margin: 1rem 0; }
 
 def page(comparison: Comparison) -> str:
     runs, metric = comparison.runs, comparison.metric
-    names = dict.fromkeys(str(run.manifest.get("name")) for run in runs)
-    title = f"{units.plural(len(runs), 'run')} by {metric}" + (f": {next(iter(names))}" if len(names) == 1 else "")
+    names = {PurePath(str(path)).name for run in runs if (path := data_key(run, "path"))}
+    title = f"{units.plural(len(runs), 'run')} by {metric}" + (f", on {names.pop()}" if len(names) == 1 else "")
     has_points = any(group.values or group.paused_at for group in comparison.groups)
-    by_key = [charts.key_against_metric(comparison, key) for key in comparison.keys[:MAX_LISTED] if has_points]
+    by_key = [charts.key_against_metric(comparison, key) for key in comparison.chosen_keys[:MAX_LISTED] if has_points]
     commands = _first(str(run.manifest.get("command")) for run in runs)
     parts = [
         _tag("title", title),
         _tag("h1", title),
         *(f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings),
         *(_tag("p", sentence) for sentence in verdicts(comparison)),
-        _table(table.rows(comparison)),
+        _table(
+            [[row[0], *row[-4:], *row[1:-4]] for row in table.rows(comparison)]
+        ),  # on a phone, the result comes first
         _tag("p", f"{'Higher' if higher_is_better(metric) else 'Lower'} is better. {table.method(comparison)}"),
         _tag("h2", "What differs"),
         _table(_differences(comparison)) if comparison.keys else _tag("p", "No setting differs between the runs."),
@@ -77,10 +80,13 @@ def verdicts(comparison: Comparison) -> list[str]:
     finished = [group for group in comparison.groups[1:] if group.values]
     opening = "The best is " if len(comparison.groups) > 1 else ""
     sentences = [f"{opening}{best.label}{', with' if opening else ' has'} {comparison.metric} {_evidence(best)}."]
+    for name in {"val_acc", "val_wer", "val_mae"} - {comparison.metric}:
+        if others := [value for run in best.counted.values() if (value := final_metric(run, name)) is not None]:
+            sentences[0] += f" Its {name} is {fmean(others):.4f}."
     sentences += [_against(group, best) for group in finished[:MAX_LISTED]]
     if paused := sum(bool(group.paused_at) for group in comparison.groups):
         sentences.append(
-            f"{paused:,} of the {len(comparison.groups):,} settings were paused early, and have no result."
+            f"{paused:,} of the {len(comparison.groups):,} settings were paused early, and have no final result."
         )
     if len(comparison.groups) > 2:
         sentences.append(
@@ -116,7 +122,13 @@ def _differences(comparison: Comparison) -> list[list[str]]:
         are_numbers = all(isinstance(value, int | float) for value in values.values())
         names = sorted(values, key=values.__getitem__ if are_numbers else str)
         tried = f"{len(names)} from {names[0]} to {names[-1]}" if are_numbers and len(names) > 6 else ", ".join(names)
-        rows.append([key, shown(comparison.best.settings[key]) if comparison.best else "-", tried])
+        rows.append(
+            [
+                key if key in comparison.chosen_keys else f"{key} (follows from the others)",
+                shown(comparison.best.settings[key]) if comparison.best else "-",
+                tried,
+            ]
+        )
     return rows
 
 
@@ -151,7 +163,7 @@ def _data(run: RunFolder) -> str:
 def _environment(run: RunFolder) -> str:
     manifest, attempts = run.manifest, run.manifest.get("attempts")
     hardware = f" on {attempts[-1].get('hardware')}" if attempts else ""
-    commit = f", at commit {commit[:12]}" if (commit := manifest.get("code_commit")) else ""
+    commit = f", at commit {found[:12]}" if (found := manifest.get("code_commit")) and found != "unknown" else ""
     changes = " with uncommitted changes" if commit and manifest.get("code_dirty") else ""
     versions = ", ".join(f"{name} {manifest.get(name)}" for name in ("trainkit", "torch") if manifest.get(name))
     return f"Trained{hardware} on {str(manifest.get('started_at'))[:10]} with {versions}{commit}{changes}."

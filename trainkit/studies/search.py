@@ -9,6 +9,7 @@ import random
 import statistics
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class Search:
         self.candidates: list[Candidate] = []
         self._config, self._axes, self._ranges = config, axes, ranges
         self._root, self._metric, self._folds = root, metric, folds
+        self._printed: set[str] = set()  # what reading the data has said
         self._sign = -1 if higher_is_better(metric) else 1
         self._space = {
             key: _distribution(ranges[key]) if key in ranges else CategoricalDistribution(list(dict.fromkeys(values)))
@@ -77,9 +79,8 @@ class Search:
             console.say(f"search {key}: {self._ranges.get(key) or ', '.join(self._axes[key])}")
         while (first := len(self.candidates)) < count:
             last = min(count, max(RANDOM_SETTINGS, first + jobs))
-            with console.once_each():
-                while len(self.candidates) < last and (candidate := self._propose()):
-                    self.candidates.append(candidate)
+            while len(self.candidates) < last and (candidate := self._propose()):
+                self.candidates.append(candidate)
             if batch := self.candidates[first:]:
                 numbers = f"settings {first + 1} to" if len(batch) > 1 else "setting"
                 console.say(f"\n{numbers} {len(self.candidates)} of {count}")
@@ -90,6 +91,11 @@ class Search:
                 break
         return 0
 
+    def rank_of_own_setting(self, comparison: Comparison) -> int | None:
+        """The row, from 1, that has the config's own values. None if the search does not include them."""
+        own = self.trials[0].run if self._starts_from_config and self.trials else None
+        return next((rank for rank, group in enumerate(comparison.groups, 1) if own in group.runs), None)
+
     def write_best(self, comparison: Comparison) -> Path | None:
         """Write the best setting's config, if any setting has finished."""
         if not comparison.best:
@@ -99,13 +105,22 @@ class Search:
         return write_best_config(self._config, fixed | by_run[comparison.best.runs[0].path].values)
 
     def _enqueue_configs_own_values(self) -> None:
-        """They are the first setting, as far as they lie within the ranges. So the search shows what it has gained."""
-        fixed = [f"{key}={values[0]}" for key, values in self._axes.items() if key not in self._ranges]
-        config = load_config(self._config, fixed).to_dict()
-        own = {key: value for key in self._ranges if (value := number_at(config, key)) is not None}
-        self._study.enqueue_trial(
-            {key: value for key, value in own.items() if self._ranges[key].low <= value <= self._ranges[key].high}
-        )
+        """They are the first setting, as far as the search includes them. So it shows what it has gained."""
+        fixed = [f"{key}={values[0]}" for key, values in self._axes.items() if key not in self._space]
+        config, own = load_config(self._config, fixed).to_dict(), dict[str, Any]()
+        for key in self._space:
+            if one := self._ranges.get(key):
+                value = number_at(config, key)
+                own |= {key: value} if value is not None and one.low <= value <= one.high else {}
+                continue
+            for text in self._axes[key]:
+                with suppress(InputError):  # it may be valid only with other keys
+                    if value_at(load_config(self._config, [*fixed, f"{key}={text}"]).to_dict(), key) == value_at(
+                        config, key
+                    ):
+                        own[key] = text
+        self._starts_from_config = own.keys() == self._space.keys()
+        self._study.enqueue_trial(own)
 
     def _propose(self) -> Candidate | None:
         with warnings.catch_warnings(action="ignore"):  # that it takes an infinite score as the worst finite one
@@ -143,7 +158,7 @@ class Search:
 
     def _plan(self, configs: list[tuple[str, Config]]) -> list[Trial]:
         """Evaluating more often changes no weight, except through `patience`."""
-        trials = sweep.plan(configs, self._root, self._folds)
+        trials = sweep.plan(configs, self._root, self._folds, self._printed)
         for trial in trials:
             train, often = trial.config["train"], max(1, trial.config["train"]["steps"] // 4)
             if not (train.get("patience") or "train.eval_every" in self._axes or "federated" in trial.config):

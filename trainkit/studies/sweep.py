@@ -112,12 +112,14 @@ def configs_of_runs(runs: list[RunFolder]) -> list[tuple[str, Config]]:
     return [(f"{run.manifest['name']} seed={run.manifest['seed']}", load_config(run.config)) for run in runs]
 
 
-def plan(configs: list[tuple[str, Config]], root: Path, folds: int | None = None) -> list[Trial]:
+def plan(
+    configs: list[tuple[str, Config]], root: Path, folds: int | None = None, printed: set[str] | None = None
+) -> list[Trial]:
     """Check every trial as `run` would, data and model included, before any of them starts."""
     if len(configs) * (folds or 1) > grid.MAX_TRIALS:
         raise InputError(f"With its folds, that is more than {grid.MAX_TRIALS:,} trials. Use fewer.")
     trials: dict[str, Trial] = {}
-    with console.once_each(), console.Progress("checking", len(configs)) as progress:
+    with console.once_each(printed), console.Progress("checking", len(configs)) as progress:
         for label, config in configs:
             try:
                 checked = _on_folds(label, config, root, folds) if folds else [_checked(label, config, root)]

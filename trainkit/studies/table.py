@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from trainkit.base.console import escape_controls
+from trainkit.config.changes import value_at
 from trainkit.studies.compare import Comparison
 from trainkit.studies.group import Group, shown
 from trainkit.studies.significance import SIGNIFICANCE
@@ -16,11 +17,13 @@ _TESTS = {
 
 def rows(comparison: Comparison) -> list[list[str]]:
     """A heading, and a row for each group."""
-    table = [["#", *(comparison.keys or ["name"]), comparison.metric, "std", f"{comparison.unit}s", "verdict"]]
+    table = [["#", *(comparison.chosen_keys or ["name"]), comparison.metric, "std", f"{comparison.unit}s", "verdict"]]
     for rank, group in enumerate(comparison.groups, start=1):
-        settings = [shown(group.settings[key]) for key in comparison.keys] or [group.label]
+        settings = [shown(group.settings[key]) for key in comparison.chosen_keys] or [group.label]
         numbers = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
-        table.append([str(rank), *settings, *numbers, str(len(group.values)), _verdict(group, comparison.groups[0])])
+        table.append(
+            [str(rank), *settings, *numbers, str(len(group.values) or "-"), _verdict(group, comparison.groups[0])]
+        )
     return table
 
 
@@ -29,11 +32,17 @@ def number_columns(table: list[list[str]]) -> tuple[int, ...]:
 
 
 def method(comparison: Comparison) -> str:
-    """Empty if nothing was tested."""
-    if all(group.p_value is None for group in comparison.groups):
-        return ""
-    test = _TESTS[comparison.groups[0].unit]
-    return f"Each row is tested against the best with {test}; significant means p < {SIGNIFICANCE}."
+    """What a reader has to know about the figures. It may be empty."""
+    sentences = []
+    if any(group.p_value is not None for group in comparison.groups):
+        test = _TESTS[comparison.groups[0].unit]
+        sentences.append(f"Each row is tested against the best with {test}; significant means p < {SIGNIFICANCE}.")
+    if any(value_at(run.config, "train.default_checkpoint") == "best" for run in comparison.runs):
+        sentences.append(
+            "The figures are of each run's last step. `eval` takes its best checkpoint, which was chosen on the same "
+            "data, and so may show a better figure."
+        )
+    return " ".join(sentences)
 
 
 def markdown(comparison: Comparison) -> str:

@@ -38,6 +38,7 @@ from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Batch, Task, cross_entropy
 
 ITEMS = 24  # validation clips whose transcripts are stored at each evaluation
+FEW_WORDS = 50  # in the validation set
 
 
 class SpeechTask(ExamplesTask):
@@ -81,6 +82,13 @@ class SpeechTask(ExamplesTask):
             "val_cer": sums["character_errors"] / max(1, sums["characters"]),
             "val_examples": int(sums["clips"]),
         }
+
+    def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
+        if (words := int(sums["words"])) >= FEW_WORDS:
+            return []
+        return [
+            f"The validation clips hold only {units.plural(words, 'word')}, so the word error rate is a rough figure."
+        ]
 
     def items(self) -> list[dict[str, Any]]:
         return [self._show(row) for row in self.val.rows[self._shown].tolist()]
