@@ -18,6 +18,7 @@ optim:
 train:
   batch: 256
   default_checkpoint: best    # on the sample. Small sites overfit before the last round.
+  metric: val_acc       # under DP-SGD the loss rises while the accuracy improves. To predict a number: val_loss
 federated:
   local_data: true
   volunteers: 4
