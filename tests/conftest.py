@@ -1,11 +1,13 @@
+import importlib
 import io
 import os
 import random
 import shutil
+import signal
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +87,26 @@ def cli(capsys, monkeypatch):
         outcome = Outcome(execute(list(map(str, arguments))), *capsys.readouterr())
         assert outcome.status == status, outcome
         return outcome
+
+    return run
+
+
+@pytest.fixture
+def serve_once(cli, monkeypatch):
+    """Runs a `serve` command in this process. Once the server has answered a request, it gets SIGTERM."""
+
+    @contextmanager
+    def ask_and_stop(app, address):
+        with running(app, address):
+            assert httpx.get(f"{address.local_url}/healthz").is_success
+            signal.raise_signal(signal.SIGTERM)
+            yield
+
+    def run(*arguments):
+        importlib.import_module("trainkit.serving.nodes")  # or its import would keep the patched function
+        with monkeypatch.context() as patch:
+            patch.setattr("trainkit.web.server.running", ask_and_stop)
+            return cli(*arguments, "--port", 0, status=128 + signal.SIGTERM)
 
     return run
 

@@ -97,13 +97,7 @@ def check(cli, expected, *command, **options):
 
 
 @pytest.mark.parametrize(("kind", "row"), cells(0).items(), ids=cells(0))
-def test_a_command_works_or_says_what_to_do(kind, row, make, cli, host, monkeypatch):
-    def ask_once(app, *_):
-        """In place of serving until Ctrl-C."""
-        assert host(lambda _: app).get("/healthz").is_success
-        return -128
-
-    monkeypatch.setattr("trainkit.web.server.serve", ask_once)
+def test_a_command_works_or_says_what_to_do(kind, row, make, cli, serve_once):
     run, inputs, example, label = make(kind)
     if example == "new.png":
         shutil.copy("photos/red/9.png", example)
@@ -113,11 +107,14 @@ def test_a_command_works_or_says_what_to_do(kind, row, make, cli, host, monkeypa
         "chat": ["--tokens", 3],
         "predict": [inputs],
         "learn": ["samples.jsonl", "--epochs", 1],
-        "serve model": ["--port", 0],
-        "serve review": ["--inbox", inputs, "--port", 0],
+        "serve review": ["--inbox", inputs],
     }
     for command, expected in row.items():
-        check(cli, expected, *command.split(), run, *arguments.get(command, []), stdin="the cat\n")
+        words = [*command.split(), run, *arguments.get(command, [])]
+        if command.startswith("serve") and expected == "yes":
+            serve_once(*words)
+        else:
+            check(cli, expected, *words, stdin="the cat\n")
     for command in ("show", "compare", "verify"):
         cli(command, run)
     assert run.name in cli("ls").out

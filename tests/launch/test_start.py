@@ -166,7 +166,7 @@ def test_bins_made_elsewhere_train_as_the_text_they_came_from(tiny, cli):
     assert re.fullmatch(r"( \d+){5}", trainkit.load(trainkit.train(tiny, bins)).sample("1 2", tokens=5))
 
 
-def test_the_built_in_corpus_is_hashed_and_kept(cli):
+def test_the_built_in_corpus_is_hashed_and_kept(cli, serve_once):
     outcome = cli("run", REPOSITORY / "configs/smoke.yaml", "device=cpu")
     [run] = map(RunFolder, Path("experiments/runs").iterdir())
     [copy] = (run.path / "data/path").iterdir()
@@ -175,4 +175,4 @@ def test_the_built_in_corpus_is_hashed_and_kept(cli):
     assert "validation loss" in outcome.out
     assert "A sample:" in outcome.out
     for line in outcome.out.partition("Try next:")[2].strip().splitlines():
-        cli(*line.split()[1:])
+        (serve_once if " serve " in line else cli)(*line.split()[1:])
