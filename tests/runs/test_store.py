@@ -142,6 +142,17 @@ def test_a_reader_whose_checkpoint_is_pruned_takes_the_next(store):
     assert store.read("current", load) == b"weights of 2"
 
 
+def test_a_pruned_checkpoint_is_not_read_as_one_without_a_tokenizer(store):
+    save(store, 1)
+
+    def load(checkpoint):
+        if checkpoint.step == 1:
+            save(store, 2, keep=1)
+        return checkpoint.step, checkpoint.assets()
+
+    assert store.read("current", load)[0] == 2
+
+
 def test_a_reader_that_a_save_overtakes_finds_no_damage(store, monkeypatch):
     save(store, 1, keep=1)
     reader = Store(store.path)

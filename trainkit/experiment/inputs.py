@@ -85,7 +85,7 @@ def inputs_of(
         from trainkit.experiment.pretrained import base_of
 
         base = base_of(run, config.model)
-    code, assets = code_of(run, config.code), read_assets(checkpoint.path if checkpoint else run.path / "data")
+    code, assets = code_of(run, config.code), checkpoint.assets() if checkpoint else read_assets(run.path / "data")
     register_code_of(run, assets)
     data = read_dataset(config, sources, assets, is_new=False)
     return Inputs(config, sources, data, code, base, transformers_files=TransformersFiles.from_assets(assets))

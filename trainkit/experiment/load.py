@@ -58,10 +58,10 @@ def revision_of(checkpoint: str | int) -> str | None:
 
 
 def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.device) -> LoadedModel:
-    info = checkpoint.info()
+    info, assets = checkpoint.info(), checkpoint.assets()
     config = load_config(info["config"])
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
-    register_code_of(run, read_assets(checkpoint.path))
+    register_code_of(run, assets)
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
     model_class = task_kind(config.task_kind).model_class
@@ -69,7 +69,7 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     def build_base() -> nn.Module:
         return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
 
-    return model_class(model.to(device), config, run.id, run, info, read_assets(checkpoint.path), task, build_base)
+    return model_class(model.to(device), config, run.id, run, info, assets, task, build_base)
 
 
 def config_of(stored: StoredModel) -> Config:

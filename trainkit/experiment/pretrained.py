@@ -59,7 +59,7 @@ def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
         return read_folder(_saved_by_transformers(run, checkpoint), str(run.path), checkpoint.name)
     if config.model.is_partial:
         weights = base_of(run, load_config(run.config).model).merged_with(weights, config.model)
-    assets = read_assets(checkpoint.path)
+    assets = checkpoint.assets()
     return StoredModel(str(run.path), checkpoint.name, config.model, info["shapes"], weights, assets, config.task_kind)
 
 
@@ -75,7 +75,7 @@ def save_as_transformers(
     run: RunFolder, checkpoint: Checkpoint, folder: Path, dtype: str, one_file: bool = False
 ) -> TransformersModel:
     """For a network that transformers built. Returns it as it was saved."""
-    info, assets = checkpoint.info(), read_assets(checkpoint.path)
+    info, assets = checkpoint.info(), checkpoint.assets()
     config = load_config(info["config"])
     register_code_of(run, assets)
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None

@@ -7,7 +7,7 @@ from trainkit.base import files
 from trainkit.experiment import plain_export, run_code
 from trainkit.exporters.source import ExportFormat, Source, check_written
 from trainkit.hub.weights import Weights
-from trainkit.runs.checkpoint import WEIGHTS, read_assets
+from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.training.tensors import write_tensors
 
 
@@ -19,7 +19,7 @@ def _write(source: Source, folder: Path) -> None:
         shutil.copyfile(checkpoint.path / WEIGHTS, folder / WEIGHTS)
         weights = Weights.in_files(checkpoint.path / WEIGHTS)
     settings = files.json_bytes(plain_export.plain_config(source.config, checkpoint.info()))
-    for name, content in (read_assets(checkpoint.path) | {plain_export.FILE: settings}).items():
+    for name, content in (checkpoint.assets() | {plain_export.FILE: settings}).items():
         (folder / name).write_bytes(content)
     for name in source.run.manifest["copies"]:
         if name.startswith(f"{run_code.FOLDER}/"):

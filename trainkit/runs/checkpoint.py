@@ -1,5 +1,7 @@
 """One checkpoint: a folder of files, with a receipt that lists their hashes."""
 
+import errno
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -48,6 +50,12 @@ class Checkpoint:
             **info.get("figures", {}),
             "weights_sha256": info.get("weights_sha256"),
         }
+
+    def assets(self) -> dict[str, bytes]:
+        found = read_assets(self.path)
+        if not self.path.exists():  # every asset is optional, so a pruned checkpoint would seem to have none
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path))
+        return found
 
     def receipt(self) -> dict[str, Any]:
         """The receipt, or {} if it is missing or damaged."""
