@@ -99,6 +99,7 @@ def test_eval_of_a_folder_is_transformers_loss(pretrained, cli):
     assert "--data" in cli("eval", folder, status=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_from_the_hub(name):
     ours, (theirs, tokenizer) = trainkit.load(on_hub(name)), oracle(name)

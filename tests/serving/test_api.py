@@ -147,7 +147,7 @@ def test_a_classifier_is_served_at_predict(head, cli):
     assert "no column leaves" in http.post("/predict", json={"input": {"height": 1}}).json()["error"]["message"]
     rows = [{"height": None, "Soil": soil, "leaves": 4} for soil in (" clay ", "Clay", None, "Clay", "NA", 7)]
     assert http.post("/predict", json={"inputs": rows}).json()["warnings"] == [
-        "input 2: soil is missing, which training never saw (nor its values in 2 more rows). "
+        "input 2: soil is missing, which training never saw (nor its values in 2 more rows, such as '7', 'NA'). "
         "It counts as none of the categories."
     ]
 
