@@ -112,6 +112,7 @@ def test_a_frozen_backbone_sees_each_image_once_however_many_runs_there_are(fine
         ("resnet", {"data.augment": True, "model.freeze_encoder": False}),
         ("bert", {}),
         ("whisper", {}),
+        ("whisper", {"model.freeze_encoder": False}),
         ("wav2vec2", {}),
     ],
 )

@@ -60,8 +60,8 @@ def _network(auto_class: Any, settings: Any, weights: Mapping[str, Tensor] | Non
     if weights is None:
         return auto_class.from_config(settings, **options), {}
     with torch.device("meta"):  # an Auto class takes no state dict, so this finds the class that it would choose
-        chosen = type(auto_class.from_config(settings, **options))
-    network, report = chosen.from_pretrained(
+        empty = auto_class.from_config(settings, **options)
+    network, report = type(empty).from_pretrained(
         None,
         config=settings,
         state_dict=dict(weights),
@@ -69,6 +69,9 @@ def _network(auto_class: Any, settings: Any, weights: Mapping[str, Tensor] | Non
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    for name, parameter in empty.named_parameters():
+        if not parameter.requires_grad:  # such as Whisper's sinusoidal positions, which loading has made trainable
+            network.get_parameter(name).requires_grad_(False)
     return network, report
 
 
