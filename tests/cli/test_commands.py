@@ -73,6 +73,13 @@ def test_ls_lists_every_kind_of_run_even_a_damaged_one(tiny, cli):
         cli("show", run)
 
 
+def test_a_manifest_whose_attempt_has_lost_its_config_is_called_damaged(tiny, cli):
+    path = trainkit.train(tiny, stop_at=3).run_dir / "manifest.json"
+    path.write_text(path.read_text().replace('"config":', '"confif":'))
+    for command in ("resume", "sample"):
+        assert "manifest.json is damaged" in cli(command, path.parent, status=1).err
+
+
 def test_runs_and_data_live_where_they_are_told_to(tiny, cli, monkeypatch):
     monkeypatch.setenv("TRAINKIT_RUNS", "a")
     monkeypatch.setenv("TRAINKIT_DATA", "cache")

@@ -29,6 +29,14 @@ UNTRUSTED = "untrusted"  # in a run that came from a mirror, until the user pass
 SILENCE = 60  # seconds without a heartbeat after which a writer on another machine counts as gone
 
 
+def _is_whole(manifest: dict[str, Any]) -> bool:
+    """Whether it has what every command reads: a state, and a config for each attempt."""
+    match manifest | {"attempts": manifest.get("attempts", [])}:
+        case {"state": str(), "attempts": list(attempts)}:
+            return all(isinstance(one, dict) and isinstance(one.get("config"), dict) for one in attempts)
+    return False
+
+
 class RunFolder:
     """A cached view of a run: each file is read once. Create a new instance to see later changes."""
 
@@ -44,7 +52,7 @@ class RunFolder:
         """{} if it is damaged; `checked_manifest` raises instead."""
         manifest = read_json(self.path / MANIFEST)
         is_later = isinstance(manifest.get("schema"), int) and manifest["schema"] > SCHEMA
-        return cast(Manifest, manifest if is_later or isinstance(manifest.get("state"), str) else {})
+        return cast(Manifest, manifest if is_later or _is_whole(manifest) else {})
 
     def checked_manifest(self) -> Manifest:
         check_schema(self.manifest, SCHEMA, self.path / MANIFEST)
