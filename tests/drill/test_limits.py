@@ -55,6 +55,7 @@ def vast_npz():
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(25))
 CHAT = {"messages": [{"role": "user", "content": "a"}] * 1001}
+AXES = "seed optim.lr optim.warmup optim.clip train.steps train.batch train.keep model.layers model.context"
 CASES = {
     "config size": ("c.yaml", lambda: b"notes: " + b"x" * 30_000_000, "run c.yaml", "1,000,000"),
     "config nesting": ("c.yaml", lambda: b"notes: " + b"[" * 200_000, "run c.yaml", "32"),
@@ -65,7 +66,7 @@ CASES = {
     "grid": (
         "c.yaml",
         bytes,
-        "sweep c.yaml " + " ".join(f"{key}=0,1,2,3,4,5,6,7,8,9" for key in "abcdefghi"),
+        "sweep c.yaml " + " ".join(f"{key}=1,2,3,4,5,6,7,8,9,10" for key in AXES.split()),
         "10,000",
     ),
     "seeds": ("c.yaml", bytes, "sweep c.yaml seed=0..999999999", "10,000"),

@@ -234,7 +234,12 @@ def _classes(labels: list[str], origin: str) -> list[str]:
     if len(counts) > _most_classes(labels):
         raise InputError(
             f"{origin} has {len(counts):,} different labels in {len(labels):,} examples. "
-            "That is an id or a measurement, and not a class. To predict a number, set objective=regression."
+            + (
+                f"A classifier takes up to {MAX_CLASSES:,} classes. "
+                if len(counts) > MAX_CLASSES
+                else "That is an id or a measurement, and not a class. "
+            )
+            + "To predict a number, set objective=regression."
         )
     if rare := [label for label, count in counts.items() if count == 1]:
         say(f"These labels have only one example each: {', '.join(map(repr, rare[:10]))}. Are they misspelt?")
