@@ -23,7 +23,8 @@ federated:
   rounds: 20
   local_steps: 20
   aggregator: mean      # for untrusted volunteers: trimmed_mean
-  outer_lr: 0.8
-  outer_momentum: 0.9
+  outer_optimizer: muon
+  outer_lr: 1.2
+  outer_momentum: 0.7
   momentum_schedule: ramp
-  # compress: sparse    # for a slow connection
+  # compress: sparse    # for a slow connection; a model this small then needs more rounds

@@ -96,11 +96,15 @@ def together(setting: Setting) -> dict[str, Any]:
     config = load_config(CONFIGS / "federated.yaml", [path]).to_dict()
     plain = {key: value for key, value in config.items() if key != "federated"}
     batch, steps = config["train"]["batch"], config["federated"]["rounds"] * config["federated"]["local_steps"]
+    nesterov = ["outer_optimizer=nesterov", "outer_lr=0.8", "outer_momentum=0.9"]
+    parallel = [f"train.steps={steps}", f"train.batch={4 * batch}"]
     variants = {
         "one volunteer alone": (plain, [f"train.steps={steps}"]),
         "four volunteers": (config, []),
+        "four volunteers, Nesterov": (config, [f"federated.{key}" for key in nesterov]),
         "four volunteers, sparse": (config, ["federated.compress=sparse"]),
-        "data parallel": (plain, [f"train.steps={steps}", f"train.batch={4 * batch}"]),
+        "data parallel": (plain, parallel),
+        "data parallel, Muon": (plain, [*parallel, "optim.kind=muon", "optim.lr=0.02"]),
     }
     found: dict[str, Any] = {
         name: [trainkit.train(base, [*more, f"seed={seed}"], runs=runs).val_loss for seed in range(setting.seeds)]

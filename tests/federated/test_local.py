@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+import trainkit
 from tests.helpers import REPOSITORY, Crash, Saboteur, flip_byte, newest_run, table_text, wait_for_checkpoint
 from trainkit.config.load import load_config
 from trainkit.federated.volunteer import Volunteer
@@ -34,6 +35,17 @@ def test_a_job_is_a_run_and_each_of_its_rounds_can_be_recomputed(job_config, cli
     assert "Rounds 0 to 3 are closed" in cli("aggregate", "--round", 12, status=2).err
     assert cli("reproduce", "--json").json["identical"]
     assert cli("resume", "federated.rounds=5", "--json").json["step"] == 5
+
+
+def test_muon_changes_the_outer_step_of_the_hidden_matrices_alone(job_config, cli):
+    plain, muon = (
+        trainkit.train(job_config, ["federated.rounds=1", f"federated.outer_optimizer={name}"])
+        for name in ("nesterov", "muon")
+    )
+    assert cli("aggregate", muon.run_dir, "--json").json["weights_sha256"] == muon.weights_sha256
+    theirs, ours = (trainkit.load(one).model.state_dict() for one in (plain, muon))
+    changed = {name for name in ours if not ours[name].equal(theirs[name])}
+    assert changed == {name for name in ours if name.endswith("_proj.weight")} != set()
 
 
 def test_with_no_job_aggregate_says_how_to_start_one(tiny, cli):

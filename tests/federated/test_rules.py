@@ -9,6 +9,7 @@ from torch import nn
 
 from trainkit.base.errors import InputError
 from trainkit.federated.aggregators import combine, shares
+from trainkit.federated.outer_muon import orthogonalised
 from trainkit.federated.updates import applied, compressed, decoded, encoded
 from trainkit.federated.weights import Layout
 from trainkit.federated.wire import pack, sign, unpack
@@ -90,6 +91,26 @@ def test_the_outer_step_is_torchs_nesterov_and_leaves_buffers_to_the_plain_aggre
         outcome = combine(PLAIN | {"outer_lr": 0.7, "outer_momentum": 0.6}, ours, 1, [ours + move], [1], outer)
         ours, outer = outcome.weights, outcome.outer
     assert ours.tolist() == pytest.approx([theirs.item(), 7.25])
+
+
+@pytest.mark.parametrize("shape", [(24, 300), (300, 24)])
+def test_the_outer_muon_step_has_the_singular_vectors_and_the_norm_of_the_nesterov_step(shape):
+    move = (np.random.default_rng(0).standard_normal(shape) * np.geomspace(1, 20, shape[0])[:, None]).astype(np.float32)
+    update, rule = np.r_[vector(3), move.ravel()], PLAIN | {"muon_matrices": [[1, 1 + move.size, shape[0]]]}
+    weights = combine(rule, np.zeros_like(update), len(update), [update], [1], {}).weights
+    left, _, right = np.linalg.svd(move, full_matrices=False)
+    values = left.T @ weights[1:].reshape(shape) @ right.T
+    assert values == pytest.approx(np.diag(np.diag(values)), abs=1e-3 * float(values.max()))
+    assert np.diag(values).max() < 1.8 * np.diag(values).min()
+    assert (weights[0], np.linalg.norm(weights[1:])) == pytest.approx((3, np.linalg.norm(move)))
+
+
+def test_the_outer_muon_step_does_not_depend_on_the_order_of_its_sums():
+    draws = np.random.default_rng(0)
+    move, order = draws.standard_normal((200, 900), np.float32), np.ix_(draws.permutation(200), draws.permutation(900))
+    plain, shuffled = (orthogonalised(matrix.ravel(), 200).reshape(200, 900) for matrix in (move, move[order]))
+    assert plain[order].tobytes() == shuffled.tobytes()
+    assert not orthogonalised(np.zeros(6, np.float32), 2).any()
 
 
 @given(st.integers(1, 700), st.floats(0, 1e6), st.integers(0, 99))

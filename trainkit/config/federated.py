@@ -52,6 +52,11 @@ class FederatedConfig(Section):
         "mean", "How updates are combined. All but `mean` are robust to a minority of bad ones."
     )
     trim: float = key(0.25, "The fraction of values that `trimmed_mean` drops at each end.", ge=0, lt=0.5)
+    outer_optimizer: Literal["nesterov", "muon"] | None = key(
+        None,
+        "`muon` also orthogonalises the outer step of each hidden layer's matrix, and keeps its norm. It speeds up "
+        "a transformer that is trained from scratch. Default: `nesterov`.",
+    )
     outer_lr: Positive = key(0.7, "The outer optimizer's learning rate. 1 with no momentum is plain weight averaging.")
     outer_momentum: BelowOne = key(0.6, "The outer optimizer's Nesterov momentum.")
     momentum_schedule: Literal["constant", "ramp"] | None = key(

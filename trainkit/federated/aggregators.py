@@ -1,5 +1,5 @@
-"""Combines a round's updates into the next weights. The arithmetic is elementwise float32, with the updates in a fixed
-order, so the result is bit-identical on any machine and with any number of threads."""
+"""Combines a round's updates into the next weights. The arithmetic is elementwise float32 or exact, with the updates in
+a fixed order, so the result is bit-identical on any machine and with any number of threads."""
 
 import statistics
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 
 from trainkit.config.federated import FederatedConfig
 from trainkit.federated.masks import unmasked_mean
+from trainkit.federated.outer_muon import orthogonalised
 from trainkit.federated.updates import applied, compressed
 from trainkit.federated.weights import Arrays, Vector, norm
 
@@ -25,10 +26,12 @@ class Outcome:
     )
 
 
-def rule_of(rules: FederatedConfig, number: int) -> dict[str, Any]:
-    """How a round's updates are combined, as its record holds it."""
+def rule_of(rules: FederatedConfig, number: int, matrices: list[list[int]]) -> dict[str, Any]:
+    """How a round's updates are combined, as its record holds it. `matrices` are the hidden layers' places."""
     rule = rules.model_dump(include={"aggregator", "trim", "outer_lr", "compress"})
     rule["outer_momentum"] = rules.momentum_in(number)
+    if rules.outer_optimizer == "muon":
+        rule["muon_matrices"] = matrices
     return rule | ({"density": rules.sent_density} if rules.sent_density else {})
 
 
@@ -79,6 +82,8 @@ def combine(
         if momentum := np.float32(rule["outer_momentum"]):
             state["momentum"] = momentum * outer.get("momentum", np.float32(0)) + step[:trained]
             step[:trained] += momentum * state["momentum"]
+        for start, end, rows in rule.get("muon_matrices", []):
+            step[start:end] = orthogonalised(step[start:end], rows)
         step[:trained] *= np.float32(rule["outer_lr"])
         if rule["compress"] == "none":
             return Outcome(np.add(base, step, out=step), state)

@@ -222,7 +222,7 @@ class Job:
         if self.rules.local_data:  # the ledger keeps the claims
             counts = capped([entry["examples"] for entry in updates], self.rules.max_examples)
             updates = [entry | {"examples": count} for entry, count in zip(updates, counts, strict=True)]
-        rule = rule_of(self.rules, current.round)
+        rule = rule_of(self.rules, current.round, self._validator.hidden_matrices)
         factors = shares(
             self.rules.aggregator, *([entry[key] for entry in updates] for key in ("examples", "distance"))
         )

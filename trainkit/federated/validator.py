@@ -18,6 +18,7 @@ from trainkit.models.families import family_of
 from trainkit.tasks.kind import PreparedTask
 from trainkit.training.checkpointing import Assets
 from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate, store_predictions
+from trainkit.training.optim import hidden_matrices
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
@@ -49,6 +50,7 @@ class Validator:
         with self._computing():
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
         self.layout = Layout.of(self._model, bool(family_of(setup.config).mlp_widths))
+        self.hidden_matrices = self.layout.places(hidden_matrices(self._model))
 
     def weights(self, path: Path | None = None) -> Vector:
         """The model's weights as a vector, after loading the checkpoint file `path` if one is given."""

@@ -5,9 +5,10 @@ parameters, counters, masks) is never sent, and keeps the values that the job be
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,11 @@ class Layout:
     def trained(self) -> int:
         """How many of the numbers are parameters."""
         return sum(math.prod(part.shape) for part in self.parts if not part.is_buffer)
+
+    def places(self, names: Container[str]) -> list[list[int]]:
+        """Of each named tensor: its start and its end in the vector, and its number of rows."""
+        bounds = pairwise(accumulate((math.prod(part.shape) for part in self.parts), initial=0))
+        return [[*span, part.shape[0]] for part, span in zip(self.parts, bounds, strict=True) if part.name in names]
 
     def views(self, vector: Vector) -> dict[str, Tensor]:
         """The tensors as the model has them. They share the vector's memory."""

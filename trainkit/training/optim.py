@@ -127,6 +127,15 @@ class Optimizer:
         return {name: tensor for rule in self._rules for name, tensor in rule.state.items()}
 
 
+def hidden_matrices(model: nn.Module) -> Named:
+    """The trained weights that Muon is for. In an embedding or the output layer, each row belongs to one token."""
+    modules = list(model.modules())
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
+    head = [module for module in modules if isinstance(module, nn.Linear)][-1:]
+    excluded = {module.weight for module in (*embeddings, *head)}
+    return {name: p for name, p in model.named_parameters() if p.requires_grad and decays(p) and p not in excluded}
+
+
 def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
     lr, weight_decay = config.lr, config.weight_decay
     if config.kind == "sgd":
@@ -136,13 +145,11 @@ def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
         matrices = {name: parameter for name, parameter in named.items() if decays(parameter)}
         vectors = {name: parameter for name, parameter in named.items() if name not in matrices}
         return [AdamW(matrices, lr, weight_decay, betas), AdamW(vectors, lr, 0.0, betas)]
-    # Muon is for hidden layers. In an embedding or the output layer each row belongs to one token, so they use AdamW.
     modules = list(model.modules())
     embedding_weights = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-    head = {module.weight for module in [module for module in modules if isinstance(module, nn.Linear)][-1:]}
     transposed = {module.weight for module in modules if isinstance(module, Projection)}
     embeddings = {name: p for name, p in named.items() if p in embedding_weights}
-    hidden = {name: p for name, p in named.items() if decays(p) and p not in embedding_weights | head}
+    hidden = hidden_matrices(model)
     others = {name: p for name, p in named.items() if name not in embeddings and name not in hidden}
     return [
         Muon(hidden, transposed, lr, weight_decay, config.momentum, config.newton_schulz_steps),
