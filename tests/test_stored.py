@@ -12,6 +12,7 @@ import trainkit
 from tests.helpers import REPOSITORY
 from trainkit.dashboard.app import dashboard
 from trainkit.dashboard.machine import Machine
+from trainkit.federated.sites.state import opened_state
 from trainkit.runs.folder import RunFolder
 from trainkit.serving.served import Options, opened
 
@@ -88,3 +89,12 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
         assert ("error" not in outcome.json or verb == "show") if kind in kinds else re.search(refusal, outcome.err), (
             outcome
         )
+
+
+@pytest.mark.parametrize(
+    "stored", sorted((REPOSITORY / "tests/stored").glob("*/.site")), ids=lambda one: one.parent.name
+)
+def test_a_site_keeps_its_key_its_budget_and_its_last_update(stored):
+    with opened_state(shutil.copytree(stored, Path("site"))) as state:
+        assert (state.private_key, state.history) == ("01" * 32, [[1.5, 0.25, 4]])
+        assert (state.terms["privacy"]["epsilon"], state.stored_message("context")) == (8, b"an update")

@@ -122,6 +122,14 @@ def test_a_named_invite_counts_once_a_round_and_can_be_revoked_for_good(hub, out
     assert "Your update is in" in turn(renewed, "g")["wait"]
 
 
+def test_damage_does_not_restore_a_revoked_invite():
+    Sites(Path()).update("north", revoked_before=900)
+    assert Sites(Path()).is_revoked("north", 850)
+    Path("sites.json").write_text(Path("sites.json").read_text().replace(": 900", ": 800"))
+    with pytest.raises(trainkit.TrainkitError, match="is damaged"):
+        Sites(Path())
+
+
 def test_a_claim_is_capped(plants):
     assert capped([100, 10**9, 300], None) == [100, 1200, 300] and capped([10**9, 100], None) == [400, 100]
     run = trainkit.train(plants, [FILES, "federated.max_examples=40", "federated.rounds=1"]).run_dir

@@ -16,6 +16,7 @@ import torch
 import trainkit
 from trainkit.base import machine
 from trainkit.cli.main import execute
+from trainkit.federated.sites.state import SiteState
 
 TASK = """import torch
 
@@ -106,6 +107,13 @@ def make():
         trainkit.save_checkpoint(run.dir / "last", torch.nn.Linear(1, 1), run.config)
 
 
+def site_state(folder):
+    """What a site keeps on its own disk. It is kept beside the runs, as `.site`."""
+    folder.mkdir()
+    terms = {"privacy": {"epsilon": 8.0, "delta": 1e-5, "clip": 1.0}, "secure_aggregation": True}
+    SiteState(folder, terms, "01" * 32, [(1.5, 0.25, 4)], {"1": ["context"]}).save("context", b"an update")
+
+
 if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
     socket.gethostname = lambda: "example"
@@ -114,4 +122,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="example-") as scratch:
         os.chdir(scratch)
         make()
+        site_state(Path("experiments/runs/.site"))
         shutil.copytree("experiments/runs", target, ignore=shutil.ignore_patterns(".lock"))

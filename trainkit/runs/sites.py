@@ -5,6 +5,7 @@ from typing import Any
 
 from trainkit.base import files
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.hashing import sealed
 
 FILE, SCHEMA = "sites.json", 1
 MAX_SITES = 1000
@@ -18,9 +19,9 @@ class Sites:
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / FILE
         stored = files.read_json(self._path)
-        if self._path.exists() and "sites" not in stored:  # taking it as empty would restore revoked invites
+        files.check_schema(stored, SCHEMA, self._path)
+        if self._path.exists() and stored != sealed(stored):  # taking it as it is could restore revoked invites
             raise TrainkitError(f"{self._path} is damaged. Restore it, or delete it and revoke its invites again.")
-        files.check_schema({"schema": SCHEMA} | stored, SCHEMA, self._path)
         self.records: dict[str, dict[str, Any]] = stored.get("sites", {})
 
     def update(self, name: str, **fields: Any) -> None:
@@ -28,7 +29,7 @@ class Sites:
         if name not in self.records and len(self.records) >= MAX_SITES and "revoked_before" not in fields:
             raise InputError(f"This job has {MAX_SITES:,} sites, the most that it can have.")
         records = self.records | {name: self.records.get(name, {}) | fields}
-        files.write_json(self._path, {"schema": SCHEMA, "sites": records})
+        files.write_json(self._path, sealed({"schema": SCHEMA, "sites": records}))
         self.records = records
 
     def is_revoked(self, name: str, invited_at: int) -> bool:
