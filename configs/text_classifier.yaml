@@ -11,7 +11,8 @@ model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2   # or distilbert/distilbert-base-uncased, ...
   context: 128          # longer texts are cut, with a note
 optim:
-  lr: 2e-4              # for a larger model 5e-5; with model.lora or model.freeze_encoder 1e-3
+  lr: 1e-4              # for a larger model 5e-5; with model.lora or model.freeze_encoder 1e-3
+  head_lr: 5e-3         # the output layer starts at zero
   weight_decay: 0.01
 train:
   epochs: 1.25          # with under a thousand rows, 3 or more

@@ -1,13 +1,13 @@
 """The three pretrained configs, with only their data's path, scored on examples that the run never saw."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jiwer
 from bench import Setting, train
-from sklearn import metrics
-from tables import every_fifth, read_rows, write_rows
+from tables import every_fifth, read_rows, spam_f1, tfidf, write_rows
 
 import trainkit
 from trainkit.tasks.error_rates import normalised
@@ -31,18 +31,25 @@ def photos(setting: Setting) -> dict[str, Any]:
 
 
 def texts(setting: Setting) -> dict[str, Any]:
+    """Five-fold cross-validation beside TF-IDF, since one error in a fold moves its F1 by 0.005."""
     if not setting.data:
         return {"skipped": "name the folder of the data sets with --data"}
-    given, held = every_fifth(read_rows(setting.data / "sms.csv"))
-    write_rows(given_path := setting.scratch / "given.csv", given)
-    write_rows(held_path := setting.scratch / "held.csv", held)
-    scores, times = [], []
-    for seed in range(setting.seeds):
-        seconds, run = train(setting.scratch, "text_classifier", f"data.path={given_path}", f"seed={seed}")
-        predicted = [one["label"] for one in _predict(run, held_path)]
-        scores.append(metrics.f1_score([row["label"] for row in held], predicted, pos_label="spam"))
+    rows, times = read_rows(setting.data / "sms.csv"), []
+    true, folds = list[list[str]](), dict[str, list[list[str]]]({"trainkit": [], "TF-IDF": []})
+    for fold in range(5):
+        given, held = [row for number, row in enumerate(rows) if number % 5 != fold], rows[fold::5]
+        write_rows(given_path := setting.scratch / f"given{fold}.csv", given)
+        write_rows(held_path := setting.scratch / f"held{fold}.csv", held)
+        seconds, run = train(setting.scratch, "text_classifier", f"data.path={given_path}")
+        true.append([row["label"] for row in held])
+        folds["trainkit"].append([one["label"] for one in _predict(run, held_path)])
+        folds["TF-IDF"].append(tfidf([[row["text"]] for row in given + held], [row["label"] for row in given]))
         times.append(seconds)
-    return {"spam_f1": scores, "held_out": len(held), "seconds": times}
+    scores = {
+        name: {"all": spam_f1([*chain(*true)], [*chain(*found)]), "folds": list(map(spam_f1, true, found))}
+        for name, found in folds.items()
+    }
+    return {"spam_f1": scores, "held_out": len(rows), "seconds": times}
 
 
 def speech(setting: Setting) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def accuracy(setting: Setting) -> dict[str, Any]:
     adult, sms, diabetes = (read_rows(setting.data / name) for name in ("adult.csv.gz", "sms.csv", "diabetes.csv"))
     return {
         "adult_accuracy": _compare(setting, *every_fifth(adult), "income", _boosting, metrics.accuracy_score),
-        "sms_spam_f1": _compare(setting, *every_fifth(sms), "label", _tfidf, _spam_f1),
+        "sms_spam_f1": _compare(setting, *every_fifth(sms), "label", tfidf, spam_f1),
         "diabetes_mae": _compare(setting, diabetes, _other_patients(diabetes), "target", _ridge, _mean_error),
     }
 
@@ -84,7 +84,7 @@ def _boosting(cells: list[list[str]], labels: list[str]) -> Any:
     return model.fit(x[: len(labels)], labels).predict(x[len(labels) :])
 
 
-def _tfidf(cells: list[list[str]], labels: list[str]) -> Any:
+def tfidf(cells: list[list[str]], labels: list[str]) -> Any:
     texts = [row[0] for row in cells]
     ngrams = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
     model = make_pipeline(ngrams, LogisticRegression(C=100, max_iter=1000))
@@ -96,7 +96,7 @@ def _ridge(cells: list[list[str]], labels: list[str]) -> Any:
     return model.fit(x[: len(labels)], np.array(labels, float)).predict(x[len(labels) :])
 
 
-def _spam_f1(true: list[str], predicted: Any) -> float:
+def spam_f1(true: list[str], predicted: Any) -> float:
     return float(metrics.f1_score(true, predicted, pos_label="spam"))
 
 

@@ -52,6 +52,14 @@ def test_adamw_is_bit_for_bit_the_public_make_adamw():
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_head_lr_is_the_rate_of_the_last_linear_layer_alone():
+    def oracles(model):
+        return [make_adamw(model[:-1].parameters(), 0.1, 0.5), make_adamw(model[-1].parameters(), 0.7, 0.5)]
+
+    weights = side_by_side(OptimConfig(lr=0.1, head_lr=0.7, weight_decay=0.5), oracles)
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
 def test_make_adamw_decays_matrices_alone():
     layer = nn.Linear(2, 2)
     before = copy.deepcopy(layer)

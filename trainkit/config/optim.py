@@ -32,13 +32,16 @@ class OptimConfig(Section):
     weight_decay: NotNegative = derived("Applied to weight matrices only. With `muon`, only to those that Muon trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's beta1 and beta2.")
+    head_lr: Positive | None = key(
+        None, "The peak learning rate of the last linear layer, which needs a higher one if it is new. Default: `lr`."
+    )
     momentum: BelowOne = derived("Nesterov momentum.")
     newton_schulz_steps: Count = derived("Newton-Schulz iterations that orthogonalise each update.", le=20)
     embedding_lr: Positive = derived("AdamW's peak learning rate for the embeddings. Default: `adamw_lr`.")
     adamw_lr: Positive = derived("AdamW's peak learning rate for the head, norms and biases. Default: half of `lr`.")
 
     KINDS: ClassVar[Kinds] = {
-        "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95)},
+        "adamw": {"lr": 1e-3, "weight_decay": 0.1, "betas": (0.9, 0.95), "head_lr": None},
         "muon": {
             **{"lr": 0.02, "weight_decay": 0.0, "betas": (0.9, 0.95), "momentum": 0.9, "newton_schulz_steps": 5},
             **{"embedding_lr": None, "adamw_lr": None},

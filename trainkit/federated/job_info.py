@@ -45,7 +45,7 @@ def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_l
         "created": facts["created"],
         "parameters": manifest["parameters"],
         "in_browser": bool(facts["layers"])
-        and config.optim.kind != "muon"
+        and not (config.optim.kind == "muon" or config.optim.head_lr)
         and not rules.local_data
         and not (config.model.trainable or config.model.lora),
         "has_code": config.code is not None,

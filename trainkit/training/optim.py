@@ -4,6 +4,7 @@ They call torch's fused kernels directly. Making a `torch.optim` optimizer impor
 seconds, and keys its state by position; here state is keyed by parameter name, as a checkpoint needs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -127,12 +128,15 @@ class Optimizer:
         return {name: tensor for rule in self._rules for name, tensor in rule.state.items()}
 
 
+def _head(model: nn.Module) -> list[nn.Linear]:
+    """The last linear layer, if there is one."""
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+
+
 def hidden_matrices(model: nn.Module) -> Named:
     """The trained weights that Muon is for. In an embedding or the output layer, each row belongs to one token."""
-    modules = list(model.modules())
-    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
-    head = [module for module in modules if isinstance(module, nn.Linear)][-1:]
-    excluded = {module.weight for module in (*embeddings, *head)}
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    excluded = {module.weight for module in (*embeddings, *_head(model))}
     return {name: p for name, p in model.named_parameters() if p.requires_grad and decays(p) and p not in excluded}
 
 
@@ -142,9 +146,11 @@ def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
         return [SGD(named, lr, weight_decay, config.momentum)]
     betas = config.betas
     if config.kind == "adamw":
-        matrices = {name: parameter for name, parameter in named.items() if decays(parameter)}
-        vectors = {name: parameter for name, parameter in named.items() if name not in matrices}
-        return [AdamW(matrices, lr, weight_decay, betas), AdamW(vectors, lr, 0.0, betas)]
+        rates = {p: config.head_lr for head in _head(model) for p in head.parameters()}
+        groups: dict[tuple[float, float], Named] = defaultdict(dict)
+        for name, p in named.items():
+            groups[rates.get(p) or lr, weight_decay if decays(p) else 0.0][name] = p
+        return [AdamW(group, *settings, betas) for settings, group in groups.items()]
     modules = list(model.modules())
     embedding_weights = {module.weight for module in modules if isinstance(module, nn.Embedding)}
     transposed = {module.weight for module in modules if isinstance(module, Projection)}

@@ -66,6 +66,8 @@ def _check_supported(job: Job) -> None:
         raise InputError("Its task is Python code that loads its own data.")
     if config.optim.kind == "muon":
         raise InputError("Its optimizer is Muon, and the page has only AdamW and SGD.")
+    if config.optim.head_lr:
+        raise InputError("It sets optim.head_lr, and the page has one learning rate for all layers.")
     if parameters > MAX_PARAMETERS:
         raise InputError(f"It has {units.count(parameters)} parameters, and a tab takes {units.count(MAX_PARAMETERS)}.")
     require_extra("onnx", "To export its model, the coordinator")
