@@ -155,13 +155,18 @@ def cut_off(locator):
     return locator.evaluate_all("""roots => roots.flatMap((root) => {
         const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT), range = new Range(), found = [];
         for (let text; (text = walker.nextNode()); ) {
-            range.selectNode(text);
-            const { left, right, width } = range.getBoundingClientRect(), boxes = [];
+            const boxes = [];
             for (let box = text.parentElement; box; box = box.parentElement) {
                 if (box === document.documentElement || getComputedStyle(box).overflowX !== "visible") boxes.push(box);
             }
             const edges = boxes.map((box) => box.getBoundingClientRect());
-            if (width && edges.some((edge) => left < edge.left - 1 || right > edge.right + 1)) found.push(text.data);
+            const isCut = (word) => {  // word by word, since spaces at the end of a wrapped line may hang outside
+                range.setStart(text, word.index);
+                range.setEnd(text, word.index + word[0].length);
+                const { left, right, width } = range.getBoundingClientRect();
+                return width && edges.some((edge) => left < edge.left - 1 || right > edge.right + 1);
+            };
+            if ([...text.data.matchAll(/\\S+/g)].some(isCut)) found.push(text.data);
         }
         return found;
     })""")
