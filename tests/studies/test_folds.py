@@ -24,7 +24,7 @@ def plants():
 
 def test_each_example_is_held_out_once_and_each_fold_has_its_share_of_every_class():
     labels = ["a"] * 23 + ["b"] * 9 + ["c"] * 2 + ["single"]
-    splits = [split_rows(labels, DataConfig(kind="images", path="x", folds=4, fold=n), {}) for n in range(4)]
+    splits = [split_rows(labels, DataConfig(kind="images", path="x", folds=4, fold=n), {}, None) for n in range(4)]
     assert sorted(row for _, held in splits for row in held) == list(range(34))
     for train, held in splits:
         counts = Counter(labels[row] for row in held)

@@ -43,6 +43,11 @@ class DataConfig(Section):
         None,
         "The amount held out as a count, in place of `val_fraction`: characters of text, tokens of a bin, or examples.",
     )
+    split: Literal["hash"] | None = key(
+        None,
+        "`hash` holds out an example by a hash of its content, so that adding or removing one moves no other. It is "
+        "set under `federated.privacy`. Default: a fixed shuffle.",
+    )
     folds: int | None = key(
         None,
         "For cross-validation: the number of parts that the examples are split into. `sweep --folds` sets it.",
@@ -99,7 +104,7 @@ class DataConfig(Section):
     KINDS: ClassVar[Kinds] = {
         "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
         "tokens": {"tokenizer": None, "vocab_size": None},
-        "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None},
+        "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None, "split": None},
         "table": dict.fromkeys(
             [
                 "encoding",
@@ -114,13 +119,14 @@ class DataConfig(Section):
                 "not_missing",
                 "decimal",
                 "date_order",
+                "split",
                 *FOLD_KEYS,
             ]
         ),
         "images": dict.fromkeys(
-            ["labels", "val_labels", "test_labels", "image_size", "standardise", "augment", *FOLD_KEYS]
+            ["labels", "val_labels", "test_labels", "image_size", "standardise", "augment", "split", *FOLD_KEYS]
         ),
-        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", *FOLD_KEYS]),
+        "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", "split", *FOLD_KEYS]),
     }
 
     @property
@@ -128,8 +134,10 @@ class DataConfig(Section):
         return self.kind in LABELLED_KINDS
 
     @property
-    def held_out(self) -> float | list[int]:
+    def held_out(self) -> object:
         """What fixes the validation split."""
+        if self.split:
+            return [self.split, self.val_fraction]
         return [self.folds, self.fold or 0] if self.folds else self.val_size or self.val_fraction
 
     def training_part(self, size: int, unit: str) -> int:
@@ -169,6 +177,8 @@ class DataConfig(Section):
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise Conflict("fold", "counts from 0, and should be below data.folds.")
         self.fold = (self.fold or 0) if self.folds else None
+        if self.split and (self.val_size or self.folds):
+            raise Conflict("split", "holds out data.val_fraction. Remove data.val_size and data.folds.")
         if self.val_labels and not self.val_path:
             raise Conflict("val_labels", "needs a data.val_path to belong to.")
         if self.sha256 and self.path is None:

@@ -1,5 +1,6 @@
 """The keys of the `federated` block, which makes a config a job."""
 
+from pathlib import PureWindowsPath
 from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -28,7 +29,7 @@ def is_site_name(name: str) -> bool:
 
 class Privacy(Section):
     epsilon: Positive = key(3.0, "Each site's budget for the whole job. Lower is more private.", ge=0.2, le=1000)
-    delta: float = key(1e-5, "It should be well below 1 / the number of a site's records.", ge=1e-12, lt=1)
+    delta: float = key(1e-5, "A site lowers it to 0.1 / the number of its records, if that is less.", ge=1e-12, lt=1)
     clip: Positive = key(1.0, "The largest L2 norm of one record's gradient.")
 
 
@@ -45,7 +46,8 @@ class FederatedConfig(Section):
     deadline: Positive | None = key(
         None,
         "Seconds from a round's first update until it closes with the updates received so far. Default: 180, or 5 "
-        "seconds after the last active volunteer has sent its update.",
+        "seconds after the last active volunteer has sent its update; but named `sites` with `local_data` are "
+        "always waited for.",
         le=10**7,
     )
     aggregator: Literal["mean", "median", "trimmed_mean", "clip"] = key(
@@ -104,7 +106,7 @@ class FederatedConfig(Section):
         None, "The most examples that a site counts for in the mean. Default: four times the round's median."
     )
     secure_aggregation: bool | None = key(
-        None, "Sites mask their updates, so that the coordinator learns only their sum. It needs the extra `privacy`."
+        None, "Sites mask their updates, so that the coordinator learns only their sum."
     )
     privacy: Privacy | None = key(None, "DP-SGD at each site; see below. It needs the extra `privacy`.")
 
@@ -122,6 +124,27 @@ class FederatedConfig(Section):
     def validates_on_whole_sample(self) -> bool:
         """It does unless the simulated sites are split from the sample. A coordinator sets `site_paths` to []."""
         return self.site_paths is not None
+
+    @property
+    def splits_off_sample(self) -> bool:
+        """Whether `data.path` holds protected records, and only its validation split stands for the public sample."""
+        return bool(self.privacy) and not self.validates_on_whole_sample
+
+    @property
+    def site_names(self) -> list[str]:
+        """Sites that are not named are called after their files, or else numbered."""
+        stems = [PureWindowsPath(path).name.partition(".")[0][:60] for path in self.site_paths or []]
+        are_names = len(set(stems)) == self.volunteers > 1 and all(map(is_site_name, stems))
+        return self.sites or (stems if are_names else [f"site-{number + 1}" for number in range(self.volunteers)])
+
+    @property
+    def protects_records(self) -> bool:
+        return bool(self.privacy or self.secure_aggregation)
+
+    @property
+    def waits_for_sites(self) -> bool:
+        """Whether a round waits for its named sites however long they take, so that a restart changes nothing."""
+        return bool(self.local_data and self.sites and not self.deadline)
 
     def momentum_in(self, number: int) -> float:
         """Early updates all point one way, so that momentum would overshoot. Late ones are mostly noise."""
@@ -152,7 +175,7 @@ class FederatedConfig(Section):
                 )
             self.volunteers = len(files)
         if self.secure_aggregation:
-            self.sites = self.sites or [f"site-{number + 1}" for number in range(self.volunteers)]
+            self.sites = self.site_names
             self._check_secure_aggregation(self.sites)
             self.k = len(self.sites)
         if self.sites:
@@ -163,7 +186,11 @@ class FederatedConfig(Section):
 
     def _check_secure_aggregation(self, sites: list[str]) -> None:
         if len(sites) < SMALLEST_GROUP:
-            raise Conflict("secure_aggregation", f"needs {SMALLEST_GROUP} sites or more, and there are {len(sites)}.")
+            raise Conflict(
+                "secure_aggregation",
+                f"needs {SMALLEST_GROUP} sites or more, and there are {len(sites)}. Add a site, or for a new job set "
+                "federated.secure_aggregation=false.",
+            )
         allowed = {"aggregator": "mean", "compress": "none", "validation_gate": False}
         for name, value in allowed.items():
             if getattr(self, name) != value:

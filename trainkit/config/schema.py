@@ -183,6 +183,10 @@ class Config(Section):
         assert self.federated, "this config has no federated block"
         return self.federated
 
+    @property
+    def splits_off_sample(self) -> bool:
+        return bool(self.federated and self.federated.splits_off_sample)
+
     def to_dict(self) -> dict[str, Any]:
         names = [name for name in SECTIONS if getattr(self, name) and not (self.task and name in ("data", "model"))]
         blocks = {name: getattr(self, name).to_dict() for name in names}

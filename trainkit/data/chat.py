@@ -21,6 +21,7 @@ from trainkit.data.parquet import is_parquet
 from trainkit.data.prompting import Prompting
 from trainkit.data.records import Record, read_records
 from trainkit.data.sources import SourceFile, Sources, fingerprint
+from trainkit.data.splits import Hashes, split_by_hash
 from trainkit.data.tokenizer import Tokenizer
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
@@ -31,7 +32,7 @@ class Chats:
     """Examples of any length, concatenated in one array. Of preference pairs, each chosen one precedes its rejected."""
 
     stored: NDArray[np.uint32]
-    rows: Indices  # (examples, 3): where each starts and ends, and a hash of its conversation
+    rows: Indices  # (examples, 4): where each starts and ends, a hash of its conversation, and its record's number
     revision: str
 
     def __len__(self) -> int:
@@ -42,13 +43,23 @@ class Chats:
         stored = self.stored[self.rows[index, 0] : self.rows[index, 1]]
         return (stored % IS_TARGET).astype(np.int64), stored >= IS_TARGET
 
+    def records(self) -> tuple[list[Indices], Hashes]:
+        """Each record's examples, of which a template can make several, and its conversation's hash."""
+        firsts = np.flatnonzero(np.diff(self.rows[:, 3], prepend=-1))
+        return np.split(np.arange(len(self)), firsts[1:]), self.rows[firsts, 2].astype(np.uint64)
+
 
 def prepare_chats(config: Config, sources: Sources, tokenizer: Tokenizer, prompting: Prompting) -> tuple[Chats, Chats]:
     """The training and the validation examples. A conversation, and any copy of it, is in only one of the splits."""
     data, are_pairs = config.data, config.objective == "preference"
     chats = read_chats(sources["path"], config, tokenizer, prompting, are_pairs)
     if "val_path" in sources:
-        return chats, read_chats(sources["val_path"], config, tokenizer, prompting, are_pairs)
+        files = sources["val_path"]
+        return chats, read_chats(files, config, tokenizer, prompting, are_pairs) if files else chats
+    if data.split == "hash":
+        sides = split_by_hash(chats.rows[:, 2].astype(np.uint64), data.val_fraction)
+        train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{data.held_out}") for side in sides)
+        return train, val
     distinct = np.unique(chats.rows[:, 2])
     if len(distinct) < 2:
         raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
@@ -74,24 +85,29 @@ def read_chats(
     encoding, context = config.data.encoding, config.model.context
 
     def build(folder: Path) -> dict[str, Any]:
-        reader, rows, end = _Reader(tokenizer, prompting, context, are_pairs), [], 0
+        reader = _Reader(tokenizer, prompting, context, are_pairs)
+        rows: list[list[int]] = []
+        end = 0
+        firsts = []  # of each record's examples
         with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
             for place, record in progress.over(
                 one for file in files for one in read_records(file.path, encoding, EXAMPLE, has_known_layout)
             ):
+                firsts.append(len(rows))
                 for example, conversation_hash in reader.examples(record, place):
                     out.write(example.astype("<u4").tobytes())
                     rows.append([end, end := end + len(example), conversation_hash])
         if not rows:
             raise InputError(" ".join([f"{files[0].path} holds no conversation to train on.", *reader.notes()]))
         np.array(rows, "<i8").tofile(folder / "rows.bin")
-        return {"notes": reader.notes()}
+        return {"notes": reader.notes(), "firsts": firsts}
 
     identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, asdict(prompting), context, are_pairs]
-    folder, facts = cached("chats", identity, build)
+    folder, facts = cached("conversations", identity, build)
     for note in facts["notes"]:
         say(f"note   {note}")
     rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
+    rows = np.column_stack([rows, np.searchsorted(facts["firsts"], np.arange(len(rows)), "right")])
     return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(facts["files"]))
 
 

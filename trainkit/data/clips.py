@@ -18,6 +18,7 @@ from trainkit.config.schema import Config
 from trainkit.data import audio, table_files
 from trainkit.data.cache import cached
 from trainkit.data.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files
+from trainkit.data.splits import Hashes, content_hashes
 from trainkit.data.table import Table, column_key
 from trainkit.data.transformers_files import TransformersFiles
 
@@ -94,6 +95,11 @@ def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> lis
 
     seconds = cached("clips", [fingerprint(files), names, longest], build)[1]["seconds"]
     return [Clip(*fields) for fields in zip(paths, names, texts, groups, table.places, seconds, strict=True)]
+
+
+def clip_hashes(clips: list[Clip], files: list[SourceFile]) -> Hashes:
+    by_path = {file.path: file.sha256 for file in files}
+    return content_hashes(by_path[clip.path] + clip.text for clip in clips)
 
 
 def durations(paths: Sequence[Path], longest: float) -> list[float]:

@@ -1,5 +1,6 @@
 """From source files to a tokenizer and token bins, through the cache."""
 
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,18 +44,25 @@ class Corpus:
 
 
 def prepare_corpus(
-    data: DataConfig, sources: Sources, tokenizer: Tokenizer | None = None, prefix: Sequence[int] = ()
+    data: DataConfig,
+    sources: Sources,
+    tokenizer: Tokenizer | None = None,
+    prefix: Sequence[int] = (),
+    is_private: bool = False,
 ) -> Corpus:
-    """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document."""
+    """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document.
+
+    If the training text `is_private`, the tokenizer is made from the validation text alone.
+    """
     if data.kind == "tokens":
         return _from_bins(data, sources, tokenizer)
     train = _Text(sources["path"], data.encoding)
     if "val_path" in sources:
-        val = _Text(sources["val_path"], data.encoding)
+        val = _Text(sources["val_path"] or sources["path"], data.encoding)
     else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
         cut = data.training_part(train.survey()["characters"], "characters")
         train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
-    tokenizer = tokenizer or _make_tokenizer(data, train, val)
+    tokenizer = tokenizer or (_public_tokenizer(data, val) if is_private else _make_tokenizer(data, train, val))
     return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix))
 
 
@@ -127,6 +135,14 @@ class _Text:
         )
 
 
+def _public_tokenizer(data: DataConfig, sample: _Text) -> Tokenizer:
+    """A `char` vocabulary also gets all of ASCII, since a sample seldom has every character."""
+    if data.tokenizer != "char":
+        return _make_tokenizer(data, sample, sample)
+    alphabet = set(string.printable).union(*sample.read("reading", sample.length))
+    return Tokenizer(definitions.char_definition(alphabet - {BREAK}))
+
+
 def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
     if data.tokenizer == "char":
         return Tokenizer(definitions.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
@@ -141,7 +157,7 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         return {}
 
     tokenizer = Tokenizer.from_file(
-        cached("tokenizers", [train.content, train.stop, vocab_size], build)[0] / definitions.FILE
+        cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build)[0] / definitions.FILE
     )
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
@@ -160,7 +176,7 @@ def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) 
     has_text = data.tokenizer is not None
     if "val_path" in sources:
         train = _bin_split(sources["path"], tokenizer, has_text=False)
-        return Corpus(tokenizer, train, _bin_split(sources["val_path"], tokenizer, has_text))
+        return Corpus(tokenizer, train, _bin_split(sources["val_path"] or sources["path"], tokenizer, has_text))
     cut = data.training_part(len(_one_bin(sources["path"])), "tokens")
     train = _bin_split(sources["path"], tokenizer, has_text=False, stop=cut)
     return Corpus(tokenizer, train, _bin_split(sources["path"], tokenizer, has_text, start=cut))

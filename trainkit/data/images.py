@@ -1,7 +1,7 @@
 """A set of images, from image files or arrays: memory-mapped at one size, or decoded when a batch needs them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +29,10 @@ class Images:
     labels: list[str] | None
     names: list[str]
     ranges: Ranges | None = None  # by which image files were scaled to bytes
+
+    def select(self, rows: Sequence[int]) -> "Images":
+        labels = self.labels and [self.labels[row] for row in rows]
+        return replace(self, pixels=self.pixels[list(rows)], labels=labels, names=[self.names[row] for row in rows])
 
     def open(self, row: int, ranges: Ranges) -> Image.Image:
         if len(pixels := np.asarray(self.pixels[row])) not in (1, 3):

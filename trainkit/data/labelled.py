@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
-from trainkit.base.hashing import sha256_json
+from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data import columns, image_inputs, text_inputs
@@ -24,7 +24,7 @@ from trainkit.data.order import Indices
 from trainkit.data.pixel_ranges import fit_ranges
 from trainkit.data.sources import SPLIT_NAMES, SourceFile, Sources, fingerprint
 from trainkit.data.spellings import NO_NAME, note_spellings, usual_spellings
-from trainkit.data.splits import split_rows
+from trainkit.data.splits import Hashes, content_hashes, split_by_hash, split_rows
 from trainkit.data.table import Table
 from trainkit.data.table_files import read_table
 from trainkit.data.transformers_files import TransformersFiles
@@ -90,7 +90,42 @@ class LabelledData:
 
     def split(self, strata: list[str]) -> tuple[Indices, Indices]:
         """The training and the validation rows, each with its share of every stratum."""
-        return split_rows(strata, self.config, self.sources)
+        return split_rows(strata, self.config, self.sources, self.hashes)
+
+    def hashes(self) -> Hashes:
+        """Of each example's cells, file or pixels."""
+        if isinstance(inputs := self.raw.inputs, Table):
+            return content_hashes(
+                map(json.dumps, zip(*(inputs.cells[key] for key in sorted(inputs.cells)), strict=True))
+            )
+        if files := self._image_files():
+            contents = [file.sha256 for file in files]
+        else:
+            assert isinstance(inputs, Images)
+            contents = [sha256_bytes(image.tobytes()) for image in inputs.pixels]
+        return content_hashes(map(str.__add__, contents, self.raw.labels))
+
+    def validation_part(self) -> "LabelledData":
+        """The validation examples, read as if there were no others. The split must be by hash, or a given one."""
+        is_pretrained = bool(self.pretrained)
+        if val_files := self.sources.get("val_path"):
+            inputs = _read(self.config, val_files, self.sources.get("val_labels"), "val", None, is_pretrained)
+        else:
+            rows = split_by_hash(self.hashes(), self.config.val_fraction)[1].tolist()
+            if files := self._image_files():
+                inputs = _read(self.config, [files[row] for row in rows], None, "train", None, is_pretrained)
+            else:
+                assert not isinstance(self.raw.inputs, ImageFiles)
+                inputs = self.raw.inputs.select(rows)
+        return replace(self, raw=RawExamples(inputs, _labels(inputs, self.config, None)))
+
+    def read_with(self, processor: Processor) -> "LabelledData":
+        raw = read_labelled(self.config, self.sources["path"], self.sources.get("labels"), "train", processor)
+        return replace(self, raw=raw, processor=processor)
+
+    def _image_files(self) -> list[SourceFile]:
+        """One for each example, or none if the examples are not image files."""
+        return [file for file in self.sources["path"] if is_image_file(file.name)]
 
     def fit_preprocessing(
         self, train_rows: Indices, table_encoding: str, context: int, is_sample: bool

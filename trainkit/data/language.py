@@ -97,16 +97,18 @@ def _stored(assets: Mapping[str, bytes], is_new: bool) -> tuple[Tokenizer, Promp
 
 def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
     tokenizer, prompting = _stored(assets, is_new)
-    corpus = prepare_corpus(config.data, sources, tokenizer, prompting.text_prefix if prompting else ())
+    prefix = prompting.text_prefix if prompting else ()
+    corpus = prepare_corpus(config.data, sources, tokenizer, prefix, is_private=config.splits_off_sample)
     for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
         advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
         require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
     tokenizer, end = corpus.tokenizer, corpus.tokenizer.end_of_text
-    if corpus.train.has_breaks and end is not None:
+    public = corpus.val if config.splits_off_sample else corpus.train
+    if public.has_breaks and end is not None:
         prompting = prompting or Prompting(end)
         prompting = replace(prompting, stop_tokens=list(dict.fromkeys([*prompting.stop_tokens, end])), never=[])
     elif prompting is None:  # a model that never saw end-of-text can neither start from it nor generate it
-        first = next(corpus.train.tokens.pieces())[:4096].tolist()
+        first = next(public.tokens.pieces())[:4096].tolist()
         line_breaks = (token for token in dict.fromkeys(first) if tokenizer.decode([token]) == "\n")
         prompting = Prompting(next(line_breaks, first[0]), never=[] if end is None else [end])
     return TextData(tokenizer, prompting, corpus)

@@ -36,7 +36,8 @@ class SourceFile:
     size: int
 
 
-Sources = dict[str, list[SourceFile]]  # by config key: "path", and perhaps "val_path" and the label files
+# By config key: "path", and perhaps "val_path" and the label files. With an empty "val_path", nothing is held out.
+Sources = dict[str, list[SourceFile]]
 
 
 def fingerprint(files: list[SourceFile]) -> str:

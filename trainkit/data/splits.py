@@ -1,19 +1,50 @@
-"""Splitting labelled examples into training and validation rows, with the same share of every class.
+"""Splitting examples into training and validation rows: with the same share of every class, or by their hashes.
 
 No split depends on the seed, so all seeds are scored on the same examples.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainkit.base.errors import InputError
+from trainkit.base.seeding import derive_seed
 from trainkit.config.data import DataConfig
 from trainkit.data.order import Indices, scramble
 from trainkit.data.sources import Sources
 
+Hashes = NDArray[np.uint64]  # one for each example, of its content alone
 
-def split_rows(labels: list[str], data: DataConfig, sources: Sources) -> tuple[Indices, Indices]:
+
+def content_hashes(contents: Iterable[str]) -> Hashes:
+    """Copies are numbered, so that a table with few distinct rows has each of them on both sides of a split."""
+    copies, hashes = Counter[int](), []
+    for content in map(derive_seed, contents):
+        hashes.append(derive_seed(content, copies[content]))
+        copies[content] += 1
+    return np.array(hashes, np.uint64)
+
+
+def uniform(hashes: Hashes, purpose: str) -> NDArray[np.float64]:
+    """A number from 0 to 1 for each hash. Those for different purposes are independent."""
+    return (scramble(hashes, derive_seed(purpose)) >> np.uint64(11)) / 2**53
+
+
+def split_by_hash(hashes: Hashes, fraction: float) -> tuple[Indices, Indices]:
+    is_held_out = uniform(hashes, "validation") < fraction
+    if is_held_out.all() or not is_held_out.any():
+        raise InputError(
+            f"Split by their hashes, {is_held_out.sum()} of the {len(hashes)} examples are held out, and each side "
+            "needs some. Add data, or bring data.val_fraction nearer to 0.5."
+        )
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+def split_rows(
+    labels: list[str], data: DataConfig, sources: Sources, hashes: Callable[[], Hashes]
+) -> tuple[Indices, Indices]:
     if "val_path" in sources:
         if data.folds:
             raise InputError(
@@ -21,6 +52,8 @@ def split_rows(labels: list[str], data: DataConfig, sources: Sources) -> tuple[I
                 "Remove data.val_path, or name only the training folder."
             )
         return np.arange(len(labels)), np.arange(0)
+    if data.split == "hash":
+        return split_by_hash(hashes(), data.val_fraction)
     if data.folds:
         return _fold(labels, data.folds, data.fold or 0)
     if data.val_size is None:

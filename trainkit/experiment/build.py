@@ -109,4 +109,10 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     if config.federated and config.federated.validates_on_whole_sample:
         role = "This is the sample, which only validates. The sites train on their own data."
         prepared = replace(prepared, description=f"{prepared.description}\n       {role}")
+    elif config.splits_off_sample:
+        role = (
+            "The validation set stands for the public sample, and has no epsilon. The sites get the training set.\n"
+            "       To protect every record, give a sample as data.path, and the records as federated.site_paths."
+        )
+        prepared = replace(prepared, description=f"{prepared.description}\n       {role}")
     return config, prepared

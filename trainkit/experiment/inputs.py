@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.base.user_code import Code, load_code
-from trainkit.config.data import TOKEN_KINDS
+from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
 from trainkit.data.sources import Sources, with_split_folders
@@ -52,6 +52,8 @@ def new_inputs(
     elif name and config.data.kind not in TOKEN_KINDS and not names_run(name, runs) and not Path(name).is_dir():
         require_extra("transformers", f"Fine-tuning {name}")
     config = config.model_copy(update={"data": with_split_folders(config.data)})
+    if config.splits_off_sample:
+        config = config.model_copy(update={"data": _with_private_split(config.data)})
     sources = {} if config.task else gather_all(config.data)
     assets, base = dict[str, bytes](), None
     if config.model.pretrained:
@@ -65,6 +67,23 @@ def new_inputs(
     data = read_dataset(config, sources, assets, is_new=True)
     is_fixed = bool(config.objective or config.task or (base and not files))
     return Inputs(config, sources, data, code, base, not is_fixed, files)
+
+
+def _with_private_split(data: DataConfig) -> DataConfig:
+    """No protected record may decide the fate of another, or anything that the model stores."""
+    if data.kind == "tokens" and not (data.tokenizer or data.vocab_size):
+        raise InputError(
+            "Under federated.privacy the vocabulary cannot come from the protected tokens. "
+            "Set data.tokenizer or data.vocab_size."
+        )
+    if data.val_path or "split" not in DataConfig.KINDS[data.kind]:  # the sample is given, or is the end of a text
+        return data
+    if data.val_size:
+        raise InputError(
+            "Under federated.privacy, data.val_size would let one record push another out of the validation set. "
+            "Use data.val_fraction or data.val_path."
+        )
+    return data.model_copy(update={"split": "hash"})
 
 
 def inputs_of(

@@ -16,6 +16,7 @@ from trainkit.data.chat import Chats, first_record, read_chats
 from trainkit.data.chat_tokens import with_template
 from trainkit.data.conversations import is_conversation
 from trainkit.data.language import ChatData
+from trainkit.data.order import Indices
 from trainkit.data.prompting import SCHEMA
 from trainkit.data.sources import Sources
 from trainkit.models.families import family_of
@@ -23,7 +24,7 @@ from trainkit.models.generate import generate, greedy_replies
 from trainkit.models.sampling import Sampling
 from trainkit.models.transformer import Transformer
 from trainkit.runs import predictions
-from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
 from trainkit.training.task import NO_TARGET, Batch, Task
@@ -47,6 +48,14 @@ class ChatTask(TokenTask):
 
     def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
         return _padded(chats, indices)
+
+    def records(self) -> Records:
+        examples, hashes = self.train.records()
+
+        def batch(indices: Indices, step: int | None) -> Batch:
+            return self.batch_of(self.train, np.concatenate([examples[index] for index in indices]).tolist())
+
+        return Records("conversation", hashes, batch)
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         return token_metrics(sums)
@@ -105,7 +114,8 @@ class ChatKind(TaskKind[ChatData]):
 
     def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
         shapes = language_shapes(config, data.tokenizer, data.prompting)
-        return prepared_language_task(config, data, ChatTask(config, data, lambda: build(shapes)), shapes, Sharding())
+        task = ChatTask(config, data, lambda: build(shapes))
+        return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
         return TokenLossOnly(config, build)

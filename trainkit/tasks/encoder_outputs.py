@@ -46,7 +46,7 @@ class ExamplesTask(Task):
             else:
                 key = [identity, runtime.describe()]
                 self.train = _encoded(model, self.train, key, "training")
-                self.val = _encoded(model, self.val, key, "validation")
+                self.val = _encoded(model, self.val, key, "validation") if self.val_size else self.val
                 self.is_encoded, self.prefetch = True, False
         model.cpu()
 

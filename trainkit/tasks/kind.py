@@ -11,7 +11,9 @@ from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data.bins import Tokens
 from trainkit.data.examples import Targets
+from trainkit.data.order import Indices
 from trainkit.data.sources import Sources
+from trainkit.data.splits import Hashes
 from trainkit.models.shapes import Shapes
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Batch, Task
@@ -34,6 +36,16 @@ class Sharding:
 
 
 @dataclass(frozen=True)
+class Records:
+    """The training split in the units that differential privacy protects. None depends on another, or on its place."""
+
+    unit: str  # what one of them is called
+    hashes: Hashes
+    # The examples of some records, given a step from which to derive their augmentation, or None for evaluation.
+    batch: Callable[[Indices, int | None], Batch]
+
+
+@dataclass(frozen=True)
 class PreparedTask:
     """A task with its data, and what a run records of them."""
 
@@ -49,6 +61,7 @@ class PreparedTask:
     sharding: Sharding = field(default_factory=Sharding)
     train_keys: dict[str, Any] = field(default_factory=dict)  # under `train`, resolved from the data
     summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `facts`
+    records: Callable[[], Records] | None = None  # None: the task loads its own data
 
 
 class TaskKind(ABC, Generic[Data]):

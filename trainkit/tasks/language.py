@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -22,7 +22,7 @@ from trainkit.models.generate import generate
 from trainkit.models.inference import optimize_for_inference
 from trainkit.models.lora import merge_adapters
 from trainkit.models.sampling import Sampling
-from trainkit.tasks.kind import PreparedTask, Sharding
+from trainkit.tasks.kind import PreparedTask, Records, Sharding
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
@@ -108,7 +108,12 @@ def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) 
 
 
 def prepared_language_task(
-    config: Config, data: TextData | ChatData, task: Task, shapes: dict[str, Any], sharding: Sharding
+    config: Config,
+    data: TextData | ChatData,
+    task: Task,
+    shapes: dict[str, Any],
+    sharding: Sharding,
+    records: Callable[[], Records],
 ) -> PreparedTask:
     return PreparedTask(
         task,
@@ -120,6 +125,7 @@ def prepared_language_task(
         shapes,
         output_shape=(config.model.context, data.tokenizer.vocab_size) if config.code else None,
         sharding=replace(sharding, job={"ctx": config.model.context, "vocab": shapes["vocab_size"], **sharding.job}),
+        records=records,
     )
 
 

@@ -16,7 +16,7 @@ from trainkit.data.language import ChatData
 from trainkit.data.sources import Sources
 from trainkit.models.lora import adapters_disabled
 from trainkit.tasks.chat import ChatKind, ChatTask, other_chats
-from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding
+from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import language_shapes, prepared_language_task
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.evaluate import evaluating
@@ -37,6 +37,10 @@ class PreferenceTask(ChatTask):
     def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
         rows = super().batch_of(chats, [2 * index + side for index in indices for side in (0, 1)])
         return tuple(part.unflatten(0, (-1, 2)) for part in rows)
+
+    def records(self) -> Records:
+        hashes = self.train.records()[1]
+        return Records("pair", hashes, lambda indices, _: self.batch_of(self.train, indices.tolist()))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         return self._losses(self._rewards(model, batch)).sum(), len(batch[0])
@@ -73,7 +77,7 @@ class PreferenceKind(ChatKind):
     def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
         shapes = language_shapes(config, data.tokenizer, data.prompting)
         task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
-        return prepared_language_task(config, data, task, shapes, Sharding())
+        return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
 
     def recognises(self, config: Config, sources: Sources) -> bool:
         """Only a run that has a reference model."""

@@ -39,12 +39,13 @@ from trainkit.data.labelled import (
 from trainkit.data.leaks import leak_warnings
 from trainkit.data.order import Indices
 from trainkit.data.sources import Sources, gather
+from trainkit.data.splits import Hashes
 from trainkit.data.table import Table, column_key
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, Sharding, TaskKind
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
 from trainkit.training.evaluate import Sums
@@ -191,6 +192,15 @@ class SupervisedTask(ExamplesTask):
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return _batch(self.val, np.array(indices))
 
+    def records(self, unit: str, hashes: Hashes) -> Records:
+        def batch(indices: Indices, step: int | None) -> Batch:
+            if step is None or not (names := self.config.data.augment):
+                return _batch(self.train, indices)
+            seeds = (derive_seed(self.config.seed, "augment", content, step) for content in hashes[indices].tolist())
+            return _batch(self.train, indices, [Augmentation(names, seed) for seed in seeds])
+
+        return Records(unit, hashes, batch)
+
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return self._loss(self._forward(model)(batch[0]), batch[1])
 
@@ -281,14 +291,26 @@ class SupervisedKind(TaskKind[LabelledData]):
     def prepare(self, config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
         train_rows, val_rows = data.split(self._objective.strata(data.raw.labels))
         is_sample = bool(config.federated and config.federated.validates_on_whole_sample)
-        if not (processor := data.processor):
-            encoding = family_of(config).table_encoding
-            preprocessing = data.fit_preprocessing(train_rows, encoding, config.model.context, is_sample)
-            processor = replace(self._objective.fit(data, train_rows, preprocessing), pretrained=data.pretrained)
-        train_keys = self._objective.resolve_keys(config, processor, [data.raw.labels[row] for row in train_rows])
+        fitted, fitted_rows = data, train_rows
+        if config.splits_off_sample and not data.processor:
+            fitted = data.validation_part()
+            fitted_rows = np.arange(len(fitted.raw.labels))
+        processor = data.processor or self._fit(config, fitted, fitted_rows, is_sample or fitted is not data)
+        train_keys = self._objective.resolve_keys(config, processor, [fitted.raw.labels[row] for row in fitted_rows])
+        if fitted is not data:
+            data = data.read_with(processor)
         config = config.model_copy(update={"train": config.train.model_copy(update=train_keys)})
         objective, val_raw = self._objective(processor, config), data.raw
-        examples, target = _encoded(data.raw, objective, data.config), objective.describe()
+        target = objective.describe()
+        try:
+            examples = _encoded(data.raw, objective, data.config)
+        except InputError as error:
+            if fitted is data:
+                raise
+            raise InputError(
+                f"{error}\nUnder federated.privacy the labels and the columns come from the validation set, which "
+                "stands for the public sample. Raise data.val_fraction, or give a sample as data.val_path."
+            ) from None
         train, val = replace(examples, rows=train_rows), replace(examples, rows=val_rows)
         if val_files := data.sources.get("val_path"):
             val_raw = read_labelled(data.config, val_files, data.sources.get("val_labels"), "val", processor)
@@ -300,7 +322,7 @@ class SupervisedKind(TaskKind[LabelledData]):
             shapes["keeps_head"] = True
         task = SupervisedTask(objective, train, val, lambda: build(shapes), config)
         task.data_warnings = objective.data_warnings(data.raw.labels, config)
-        if not is_sample:  # nothing trains on a sample
+        if len(val) and not is_sample:  # nothing trains on a sample
             task.data_warnings += _leaks(data.raw, train_rows, val_raw, val.rows, processor, data.config.label)
         sharding = _sharding(processor, target.is_class and not config.train.class_weights)
         return PreparedTask(
@@ -319,7 +341,13 @@ class SupervisedKind(TaskKind[LabelledData]):
                 **({"labels": processor.labels} if processor.labels else {}),
                 "preprocessing": processor.preprocessing,
             },
+            records=lambda: task.records("row" if processor.columns else "image", data.hashes()[train_rows]),
         )
+
+    def _fit(self, config: Config, data: LabelledData, rows: Indices, is_sample: bool) -> Processor:
+        encoding = family_of(config).table_encoding
+        preprocessing = data.fit_preprocessing(rows, encoding, config.model.context, is_sample)
+        return replace(self._objective.fit(data, rows, preprocessing), pretrained=data.pretrained)
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
         return LossOnly(build, self._objective.loss_function(config))

@@ -16,10 +16,12 @@ from trainkit.data import order
 from trainkit.data.corpus import Corpus, Split, prepare_other
 from trainkit.data.language import TextData
 from trainkit.data.sources import Sources
+from trainkit.data.splits import content_hashes
+from trainkit.data.windows import PADDING, Windows
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate
 from trainkit.models.sampling import Sampling
-from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
 from trainkit.training.task import NO_TARGET, Batch, Task, measure_with_accuracy
@@ -53,6 +55,21 @@ class TextTask(TokenTask):
         rows = tokens.take(np.minimum(positions, len(tokens) - 1))
         targets = np.where(positions < len(tokens), rows, NO_TARGET)
         return self._with_prefix(torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:]))
+
+    def records(self) -> Records:
+        tokens, end_of_text = self.corpus.train.tokens, self.corpus.tokenizer.end_of_text
+        windows = Windows.of(tokens, self.context + 1, self._shortest_window(), end_of_text)
+        hashes = content_hashes(windows.take(np.array([index])).tobytes().hex() for index in range(len(windows)))
+        unit = f"{self.context + 1}-token window"
+        return Records(unit, hashes, lambda indices, _: self._window_batch(torch.from_numpy(windows.take(indices))))
+
+    def _shortest_window(self) -> int:
+        """That has a target."""
+        return max(1, len(self._prefix)) + 1
+
+    def _window_batch(self, rows: Tensor) -> Batch:
+        targets = rows[:, 1:].where(rows[:, 1:] != PADDING, NO_TARGET)
+        return self._with_prefix(rows[:, :-1].clamp_min(0), targets)
 
     def _with_prefix(self, inputs: Tensor, targets: Tensor) -> Batch:
         """A model that expects BOS gets it in place of a window's first token, which is not a target."""
@@ -116,7 +133,12 @@ class LastTokenTask(TextTask):
         return super().figures(sums) | {"val_acc": sums["acc"] / sums["count"]}
 
     def _examples(self, split: Split, indices: Sequence[int]) -> Batch:
-        rows = torch.from_numpy(split.tokens.take(np.asarray(indices)[:, None] + self._span))
+        return self._window_batch(torch.from_numpy(split.tokens.take(np.asarray(indices)[:, None] + self._span)))
+
+    def _shortest_window(self) -> int:
+        return self.context + 1
+
+    def _window_batch(self, rows: Tensor) -> Batch:
         return rows[:, :-1], rows[:, -1].where(rows[:, -1] < self.vocab_size, NO_TARGET)
 
     def _passage_lengths(self) -> tuple[int, int]:
@@ -132,7 +154,7 @@ class TextKind(TaskKind[TextData]):
         prefix, vocab_size = data.prompting.text_prefix, shapes["vocab_size"]
         task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
         sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
-        return prepared_language_task(config, data, task, shapes, sharding)
+        return prepared_language_task(config, data, task, shapes, sharding, task.records)
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
         return TokenLossOnly(config, build)

@@ -21,7 +21,7 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config
 from trainkit.data import audio
-from trainkit.data.clips import Clip, SpeechData, durations, read_clips
+from trainkit.data.clips import Clip, SpeechData, clip_hashes, durations, read_clips
 from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.order import Indices
 from trainkit.data.sources import Sources, list_files
@@ -32,7 +32,7 @@ from trainkit.models.transformers.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, TaskKind
+from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, TaskKind
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Batch, Task, cross_entropy
@@ -187,19 +187,22 @@ class SpeechKind(TaskKind[SpeechData]):
     def prepare(self, config: Config, data: SpeechData, code: Code | None, build: BuildModel) -> PreparedTask:
         processor = SpeechProcessor(data.pretrained, config.data.language)
         clips = read_clips(data.sources["path"], config.data, processor.longest)
-        train, val = split_rows(_strata(clips), config.data, data.sources)
+        hashes = clip_hashes(clips, data.sources["path"])
+        train, val = split_rows(_strata(clips), config.data, data.sources, lambda: hashes)
         if val_files := data.sources.get("val_path"):
             clips += read_clips(val_files, config.data, processor.longest)
             val = np.arange(len(train), len(clips))
         seconds = sum(clip.seconds for clip in clips)
+        task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
         return PreparedTask(
-            SpeechTask(clips, (train, val), processor, lambda: build({}), config),
+            task,
             data.revision,
             {"train_examples": len(train), "val_examples": len(val), "seconds": round(seconds)},
             f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all\n"
             f"       WER and CER are on normalised text: {NORMALISATION}",
             sha256_json(processor.files.tokenizer.get_vocab()),
             shapes={},
+            records=lambda: Records("clip", hashes[train], lambda indices, _: task.train_batch(indices.tolist(), [])),
         )
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
