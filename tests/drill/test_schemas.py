@@ -34,7 +34,7 @@ def test_no_request_gets_a_500(name, spawn, monkeypatch):
         process = spawn("serve", *SERVERS[name].split(), "--port", 0, "--no-browser", stderr=log)
     url, job = httpx.URL(announced(process)).copy_with(query=None), next(Path("experiments/runs").glob("job_*")).name
     # Real names get past the lookups. register_worker is left out, or the head would call made-up addresses.
-    invite = tickets.invite("secret")
+    invite = tickets.invite("secret", tickets.EVERY_JOB)
     Path("schemathesis.toml").write_text(
         f'[parameters]\n"path.job_id" = "{job}"\n"path.name" = "{job}"\n"header.x-invite" = "{invite}"\n'
     )

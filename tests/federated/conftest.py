@@ -36,10 +36,12 @@ class Hub:
     def __init__(self):
         self._stack = ExitStack()
 
-    def start(self, job=None, overrides=(), data=("char_lm=text.txt",), mirror=None, port=0, runtime=None):
+    def start(self, job=None, overrides=(), data=("char_lm=text.txt",), mirror=None, port=0, runtime=None, public=True):
         self.stop()
         root = Path("experiments/runs").absolute()
-        self.coordinator, self.job = open_coordinator(root, job and str(job), overrides, list(data), mirror, False)
+        self.coordinator, self.job = open_coordinator(
+            root, job and str(job), overrides, list(data), mirror, False, public and bool(data)
+        )
         address = Address.bind("127.0.0.1", port)
         self.url, self.port, self.link = address.local_url, address.port, invite_link(address.local_url, self.job)
         self._stack.enter_context(self.coordinator)
@@ -56,7 +58,7 @@ class Hub:
 def ask(hub, volunteer, job="j", **more):
     """For a turn."""
     body = {"volunteer": volunteer, "user": volunteer, **more}
-    return hub.http.post(f"/jobs/{job}/turns", json=body, headers={"x-invite": invite(SECRET)}).json()
+    return hub.http.post(f"/jobs/{job}/turns", json=body, headers={"x-invite": invite(SECRET, job)}).json()
 
 
 @pytest.fixture

@@ -156,7 +156,9 @@ def test_the_deadline_closes_a_round_with_no_further_request_and_the_late_one_is
     assert outsider.submit(outsider.weights(), 1, late).status_code == 200
 
 
-def test_deleting_needs_the_admin_key_and_other_sites_may_call(outsider):
+def test_deleting_needs_the_admin_key_and_other_sites_may_call(hub, monkeypatch):
+    monkeypatch.setenv("ALLOWED_ORIGINS", "*")
+    (outsider := hub.start()).create()
     http = outsider.http
     assert [http.delete("/jobs/j", headers=headers).status_code for headers in ({}, {"X-Admin-Key": "x"})] == [401, 401]
     preflight = {"origin": "https://issuer.example", "access-control-request-method": "POST"}

@@ -153,7 +153,10 @@ def ls(url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
 def invite(
     job: Annotated[
         str | None,
-        typer.Argument(metavar="[JOB]", help="The job to invite to. Default: every job, or with --name the newest."),
+        typer.Argument(
+            metavar="[JOB]",
+            help="The job to invite to. Default: the newest; or, if that is from a template, all jobs from templates.",
+        ),
     ] = None,
     name: Annotated[
         str | None,
@@ -170,7 +173,11 @@ def invite(
     from trainkit.federated.admin import Admin
 
     with Admin(url) as admin:
-        link = admin.link(job and admin.find(job)["id"], days) if name is None else admin.site_link(job, name, days)
+        link = (
+            admin.link(admin.find(job)["id"] if job else admin.default_job(), days)
+            if name is None
+            else admin.site_link(job, name, days)
+        )
     output.print_json({"link": link}) if as_json else print(link)
 
 

@@ -92,6 +92,9 @@ def coordinator(
             metavar="TEMPLATE=PATH", help="Local data for the char_lm or mnist_mlp template, in place of its download."
         ),
     ] = None,
+    public_data: Annotated[
+        bool, typer.Option("--public-data", help="Let anyone read the jobs on --data, and that data, with no invite.")
+    ] = False,
     mirror: Annotated[
         str | None, typer.Option(metavar="URL", help="Back up every job to this address, and restore jobs from it.")
     ] = None,
@@ -111,7 +114,7 @@ def coordinator(
 
     address = Address.bind(host, port, public_url)
 
-    from trainkit.federated.admin import invite_link
+    from trainkit.federated.admin import invite_link, job_to_invite_to
     from trainkit.federated.app import coordinator_app
     from trainkit.federated.browser.runtime import in_folder
     from trainkit.federated.hosting import open_coordinator
@@ -122,13 +125,14 @@ def coordinator(
     root = runs_root(runs or os.environ.get("DATA_DIR"))
     with address.listener:
         runtime_folder = in_folder(onnxruntime_web.expanduser()) if onnxruntime_web else None
-        hub, job_id = open_coordinator(root, job, overrides or [], data or [], mirror, trust_code)
+        hub, job_id = open_coordinator(root, job, overrides or [], data or [], mirror, trust_code, public_data)
         with hub:
             if job_id and job_id not in hub.jobs:
                 raise TrainkitError(f"{job_id} cannot be hosted. Does another process hold it?")
             if not hub.jobs:
                 typer.echo("There are no jobs yet. Make one with: trainkit job create mnist_mlp", err=True)
             routes = coordinator_app(hub, address, secret(SECRET), secret(ADMIN_KEY), runtime_folder)
+            job_id = job_id or job_to_invite_to(hosted.info for hosted in hub.jobs.values())
             notes = []
             if job_id and (sites := hub.jobs[job_id].info["sites"]):
                 notes = [

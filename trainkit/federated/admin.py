@@ -3,6 +3,7 @@
 import getpass
 import secrets
 import time
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlencode
 
@@ -24,16 +25,22 @@ def invite_link(url: str, job: str | None, days: float | None = None, name: str 
     """With a `name`, the link is for one site."""
     expiry = int(time.time() + 86400 * days) if days else 0
     site = tickets.SiteInvite(name, int(1000 * time.time())) if name else None
-    code = tickets.invite(secret(SECRET), job or tickets.EVERY_JOB, expiry, site)
+    code = tickets.invite(secret(SECRET), job or tickets.TEMPLATE_JOBS, expiry, site)
     query = {"invite": code} | ({"job": job} if job else {})
     return f"{url}/?{urlencode(query)}"
+
+
+def job_to_invite_to(jobs: Iterable[dict[str, Any]]) -> str | None:
+    """For a link that was given no job: the newest. None, for all jobs from templates, if it is one of those."""
+    newest = max(jobs, key=lambda job: job["created"], default=None)
+    return newest["id"] if newest and newest["template"] is None else None
 
 
 class Admin(Client):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._secret = secret(SECRET)
-        self.invite = tickets.invite(self._secret)
+        self.invite = tickets.invite(self._secret, tickets.EVERY_JOB)
 
     def json(self, method: str, *path: object, **options: Any) -> Any:
         try:
@@ -54,6 +61,9 @@ class Admin(Client):
         advice = suggestion(name or "", [job["id"] for job in jobs]) or " `trainkit job create` makes one."
         named = f" {name!r}" if name else ""
         raise InputError(f"The coordinator at {self.url} has no job{named}.{advice}")
+
+    def default_job(self) -> str | None:
+        return job_to_invite_to(self.json("GET", "jobs"))
 
     def create(self, template: str, settings: list[str]) -> dict[str, Any]:
         fields: dict[str, Any] = {"owner": getpass.getuser(), "shards": 8, "k": 2, "batch": 32} | DEFAULTS[template]

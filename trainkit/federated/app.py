@@ -47,8 +47,8 @@ def coordinator_app(
 
     rules = Rules(max_body=max_body, any_origin=True, runs_wasm=True, error_body=lambda _, text: {"detail": text})
     app = new_app("trainkit coordinator", address, rules, STATIC)
-    origins = [origin.strip().rstrip("/") for origin in (os.environ.get("ALLOWED_ORIGINS") or "*").split(",")]
-    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    if origins := [origin.rstrip("/") for origin in os.environ.get("ALLOWED_ORIGINS", "").replace(",", " ").split()]:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     access = Access(coordinator, secret)
     wake, find_job = add_turn_routes(app, access), access.job
     add_browser_routes(app, access, runtime_folder)
@@ -73,10 +73,12 @@ def coordinator_app(
         return tickets.checked(secret, body.get("ticket"), body.get("sig"), kind, job_id)
 
     @app.get("/")
-    async def index(accept: Text = None) -> Response:
+    async def index(accept: Text = None, origin: Text = None, x_admin_key: Text = None) -> Response:
         if "text/html" in (accept or ""):
             return page(STATIC)
-        place = {"persistent": True, "data_dir": str(coordinator.root), "url": address.urls[0]}
+        is_owner = matches(x_admin_key, admin_key) or not (address.is_exposed or origin)
+        folder = str(coordinator.root) if is_owner else coordinator.root.name
+        place = {"persistent": True, "data_dir": folder, "url": address.urls[0]}
         return reply({"ok": True, "jobs": len(coordinator.jobs), **place})
 
     @app.get("/invite")

@@ -28,8 +28,15 @@ Create = Callable[[Config, Path, dict[str, Any]], Path]  # makes a job's folder 
 
 class Coordinator:
     def __init__(
-        self, root: Path, create: Create, set_up: SetUp, local_data: templates.LocalData, mirror_url: str | None = None
+        self,
+        root: Path,
+        create: Create,
+        set_up: SetUp,
+        local_data: templates.LocalData,
+        mirror_url: str | None = None,
+        is_data_public: bool = False,
     ) -> None:
+        self._public_paths = [keys["path"] for keys in local_data.values() if is_data_public]
         self.root, self.mirror_url = root, mirror_url
         self.jobs: dict[str, HostedJob] = {}  # by id. It is replaced whole, so routes read it without a lock.
         self._create, self._set_up, self._local_data = create, set_up, local_data
@@ -55,6 +62,14 @@ class Coordinator:
         if (hosted := self.jobs.get(job_id)) is None:
             raise Refusal(404, f"There is no job {job_id[:130]!r} here.")
         return hosted
+
+    def is_public(self, hosted: HostedJob) -> bool:
+        """Whether a job from a template has the template's own data, or data that the owner has made public."""
+        if hosted.info["template"] is None:
+            return False
+        sources = hosted.run.manifest["data"]["sources"].values()
+        is_published = all(source["sha256"] in templates.PUBLISHED for source in sources)
+        return is_published or hosted.config.data.path in self._public_paths
 
     def create(self, ticket: CreateJob) -> HostedJob:
         """The job with the ticket's id, which is created unless it exists."""

@@ -46,8 +46,8 @@ class HostedJob:
         with ExitStack() as stack:
             self.run = stack.enter_context(RunWriter(path))
             folder, self.sites = RunFolder(path), Sites(path)
-            self._config = load_config(folder.config)
-            url = mirror_url or self._config.mirror
+            self.config = load_config(folder.config)
+            url = mirror_url or self.config.mirror
             self.mirror = stack.enter_context(Mirror(path, url, self.run.set_status, in_rounds=True)) if url else None
             self._publish()
             if self.run.manifest["state"] == "running" or self.run.manifest.get("goes_on"):
@@ -193,7 +193,7 @@ class HostedJob:
         if self.running_job:
             self._stop("paused")
         current = folder.store.current()
-        self._config, changed = setup.config, overridden(overrides, setup.config.to_dict())
+        self.config, changed = setup.config, overridden(overrides, setup.config.to_dict())
         self.run.manifest["goes_on"] = False
         checkpointing.begin_attempt(self.run, setup.config, setup.runtime, current, changed, hosted=True)
         try:
@@ -268,7 +268,7 @@ class HostedJob:
         else:
             current = RunFolder(self.run.dir).store.current()
             number, metrics = (current.step, current.result()) if current else (0, {})
-        self.info = job_info(self.run.run_id, self.run.manifest, self._config, number, metrics.get("val_loss"))
+        self.info = job_info(self.run.run_id, self.run.manifest, self.config, number, metrics.get("val_loss"))
 
     def _mirror_now(self) -> None:
         if self.mirror:

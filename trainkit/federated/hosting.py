@@ -20,12 +20,20 @@ from trainkit.runs.run import RunWriter
 
 
 def open_coordinator(
-    root: Path, job: str | None, overrides: Sequence[str], data: list[str], mirror: str | None, trust_code: bool
+    root: Path,
+    job: str | None,
+    overrides: Sequence[str],
+    data: list[str],
+    mirror: str | None,
+    trust_code: bool,
+    is_data_public: bool = False,
 ) -> tuple[Coordinator, str | None]:
     """A coordinator that is not started yet, and the id of `job`, which is a config or a run."""
     local_data, mirror = local_data_of(data), mirror and absolute(mirror, Path.cwd())
     is_config = job is not None and (job.endswith((".yaml", ".yml")) or Path(job).is_file())
     config = load_config(str(job), overrides) if is_config else None
+    if is_data_public and not local_data:
+        raise InputError("--public-data is for a template's data, and there is none. Name it: --data TEMPLATE=PATH")
     if overrides and not config:
         raise InputError("Overrides are for a CONFIG. To change a job that exists, give them to `trainkit resume`.")
     for url in filter(None, {mirror, config.mirror if config else None}):
@@ -42,7 +50,7 @@ def open_coordinator(
         run = _mark_as_hosted(find_run(job, root), root)
     for hosted in _hosted(root) if trust_code else ():
         trust(hosted)
-    return Coordinator(root, create_job, set_up, local_data, mirror), id_of(run) if run else None
+    return Coordinator(root, create_job, set_up, local_data, mirror, is_data_public), id_of(run) if run else None
 
 
 def _hashes_of(config: Config) -> list[str]:

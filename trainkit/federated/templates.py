@@ -13,6 +13,14 @@ from trainkit.federated.tickets import CreateJob
 VAL_SIZE = 2000  # validation examples
 CONTEXT = 8
 _EXAMPLE_CONFIGS = {"mnist_mlp": "mnist_mlp.yaml", "char_lm": "shakespeare.yaml"}
+# The SHA-256 of the templates' own data, which anyone can download.
+PUBLISHED = {
+    "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",  # Tiny Shakespeare
+    "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",  # train-images-idx3-ubyte.gz
+    "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",  # train-labels-idx1-ubyte.gz
+    "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",  # t10k-images-idx3-ubyte.gz
+    "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",  # t10k-labels-idx1-ubyte.gz
+}
 
 LocalData = dict[str, dict[str, str]]  # by template: the `data` keys that replace its download
 

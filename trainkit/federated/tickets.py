@@ -12,7 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from trainkit.federated.wire import Refusal, sign, signed
 from trainkit.web.secrets import matches
 
-EVERY_JOB = "*"
+TEMPLATE_JOBS = "*"  # as an invite's job: all that were made from a template
+EVERY_JOB = "**"  # for `trainkit job`, and never in a link
 TICKET_LIFETIME = 7 * 86400  # seconds for which our own tickets are valid; their round has usually closed long before
 
 
@@ -120,7 +121,7 @@ def issue(secret: str, kind: type[Ticket], job: str, **fields: Any) -> dict[str,
     )
 
 
-def invite(secret: str, job: str = EVERY_JOB, expiry: int = 0, site: SiteInvite | None = None) -> str:
+def invite(secret: str, job: str = TEMPLATE_JOBS, expiry: int = 0, site: SiteInvite | None = None) -> str:
     """An invite code. With `expiry` 0 it never expires."""
     terms = {"kind": "invite", "job": job, "exp": expiry} | ({"site": astuple(site)} if site else {})
     return f"{expiry:x}-{sign(secret, terms)[:32]}" + (f"-{site.made_at:x}-{site.name.encode().hex()}" if site else "")
@@ -135,13 +136,15 @@ def site_in(code: str | None) -> SiteInvite | None:
 
 
 def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
-    """The one of `jobs` that an invite is valid for, or `EVERY_JOB`. If there is none, a 401 says why."""
+    """The one of `jobs` that an invite is valid for, or a wider scope. If there is none, a 401 says why."""
     if not code:
         raise Refusal(401, "This needs an invite. Ask the job's owner for a link.")
     if not (parts := _INVITE.fullmatch(code)):
         raise Refusal(401, "The invite is incomplete or garbled. Copy the whole link that the job's owner sent.")
     expiry, site = int(parts[1], 16), site_in(code)
-    scope = next((job for job in (EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry, site))), None)
+    scope = next(
+        (job for job in (TEMPLATE_JOBS, EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry, site))), None
+    )
     if scope is None:
         raise Refusal(
             401,

@@ -9,7 +9,7 @@ import { api, poll, request } from "./server.js";
 import { Training } from "./training.js";
 import { command, empty, stats, meter, state, table } from "./widgets.js";
 
-const EVERY_JOB = "*";
+const TEMPLATE_JOBS = "*";
 const query = new URLSearchParams(location.search), invite = query.get("invite") ?? "", linkedJob = query.get("job") || null;
 const headers = { "x-invite": encodeURIComponent(invite) }, asking = { headers, timeout: 10000 };
 const routeOf = (id) => new URL(`jobs/${encodeURIComponent(id)}`, location).href;
@@ -47,13 +47,13 @@ async function askIfBrowserCan(asked) {
   draw();
 }
 
-const isInvitedTo = (job) => [EVERY_JOB, job.id].includes(access.job) && (!job.sites || job.sites.includes(access.site));
+const isInvitedTo = (job) => [TEMPLATE_JOBS, job.id].includes(access.job) && (!job.sites || job.sites.includes(access.site));
 const isEnded = (job) => ["done", "cancelled"].includes(job.status);
 
 /** For a link that names no job. A bad invite opens none, since nobody knows which job it was for. */
 function firstChoice() {
   if (access.problem) return null;
-  if (access.job && access.job !== EVERY_JOB) return access.job;
+  if (access.job && access.job !== TEMPLATE_JOBS) return access.job;
   return (jobs.find(({ status }) => status === "running") ?? jobs[0])?.id ?? null;
 }
 
