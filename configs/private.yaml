@@ -18,7 +18,6 @@ optim:
 train:
   batch: 256
   default_checkpoint: best    # on the sample. Small sites overfit before the last round.
-  metric: val_acc       # under DP-SGD the loss rises while the accuracy improves. To predict a number: val_loss
 federated:
   local_data: true
   volunteers: 4
@@ -28,6 +27,6 @@ federated:
   outer_momentum: 0.9
   momentum_schedule: ramp
   proximal: 0.01
-  # sites: [north, south, east]                   # only these may train, each with its own invite
-  # secure_aggregation: true                      # these two need: pip install ".[privacy]"
-  # privacy: {epsilon: 3, delta: 1e-5, clip: 1}
+  secure_aggregation: true    # the coordinator sees only the sum of the updates. It needs three sites or more.
+  # sites: [north, south, east]                   # each gets its own invite. Default: site-1 to site-4
+  # privacy: {epsilon: 3, delta: 1e-5, clip: 1}   # also adds noise. It needs: pip install ".[privacy]"

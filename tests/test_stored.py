@@ -97,4 +97,4 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
 def test_a_site_keeps_its_key_its_budget_and_its_last_update(stored):
     with opened_state(shutil.copytree(stored, Path("site"))) as state:
         assert (state.private_key, state.history) == ("01" * 32, [[1.5, 0.25, 4]])
-        assert (state.terms["privacy"]["epsilon"], state.stored_message("context")) == (8, b"an update")
+        assert (state.terms["federated.privacy.epsilon"], state.last_update()) == (8, b"an update")

@@ -11,6 +11,7 @@ from tests.helpers import prose, table_rows, table_text
 from trainkit.federated.admin import invite_link
 from trainkit.federated.app import coordinator_app
 from trainkit.federated.hosting import open_coordinator
+from trainkit.federated.sites.terms import Conditions
 from trainkit.federated.tickets import invite
 from trainkit.federated.volunteering import joined
 from trainkit.web.address import Address
@@ -102,13 +103,26 @@ def site_link(hub, name):
     return invite_link(hub.url, hub.job, name=name)
 
 
-def join(hub, name, data=None):
-    return joined(site_link(hub, name), None, None, [], False, data or f"{name}.csv")
+def join(hub, name, data=None, trust_code=False, **conditions):
+    return joined(site_link(hub, name), None, None, [], trust_code, data or f"{name}.csv", Conditions(**conditions))
 
 
-def train_sites(hub, names=SITES, rounds=None):
-    """Each in a thread, until the job ends or it has `rounds` receipts. Returns them."""
+def state_of(name):
+    """The folder of a site's state."""
+    return next(
+        path.parent for path in Path("user-config").rglob("site.json") if f'"name": "{name}"' in path.read_text()
+    )
+
+
+def train_sites(hub, names=SITES, rounds=None, waits=True, **conditions):
+    """Each in a thread, until the job ends or it has `rounds` receipts, as `trainkit volunteer` does. Returns them."""
+
+    def train(site):
+        list(itertools.islice(site.receipts(), rounds))
+        if waits:
+            site.finish_round()
+
     with ExitStack() as stack, ThreadPoolExecutor(len(names)) as pool:
-        sites = [stack.enter_context(join(hub, name))[0] for name in names]
-        list(pool.map(lambda site: list(itertools.islice(site.receipts(), rounds)), sites))
+        sites = [stack.enter_context(join(hub, name, **conditions))[0] for name in names]
+        list(pool.map(train, sites))
     return sites

@@ -109,9 +109,14 @@ def say(message: str) -> None:
             return
         _already_printed.add(message)
     record(message)
+    show(message)
+
+
+def show(message: str) -> None:
+    """Print a line without putting it in the run's log."""
     if not _muted:
         with suppress(OSError):  # the terminal may have hung up
-            print(message, file=sys.stderr, flush=True)
+            print(escape_controls(message, keep="\n"), file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -14,7 +14,7 @@ _MODULES = {
     "transformers": ["transformers"],
     "speech": ["transformers", "soundfile", "soxr", "jiwer"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
-    "privacy": ["cryptography", "opacus"],
+    "privacy": ["opacus"],
     "search": ["optuna", "scipy"],
     "gguf": ["gguf"],
     "litert": ["ai_edge_litert"],

@@ -3,7 +3,7 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -13,6 +13,9 @@ from trainkit.base.errors import InputError
 from trainkit.cli import output
 from trainkit.cli.options import COORDINATOR_PORT, Json, Overrides, RunName, Runs, TrustCode, confirm
 from trainkit.runs.locate import runs_root
+
+if TYPE_CHECKING:
+    from trainkit.federated.remote_site import RemoteSite
 
 job_app = typer.Typer(help="Manage a coordinator's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -70,9 +73,31 @@ def volunteer(
         str | None,
         typer.Option(metavar="PATH", help="This site's own files, for a job with local_data. They stay here."),
     ] = None,
-    no_scores: Annotated[
-        bool, typer.Option("--no-scores", help="With --data: do not report the scores on the held-back examples.")
+    max_epsilon: Annotated[
+        float | None,
+        typer.Option(metavar="E", min=1e-3, help="With --data: refuse a job with a larger epsilon, or with none."),
+    ] = None,
+    require_masks: Annotated[
+        bool, typer.Option("--require-masks", help="With --data: refuse a job without secure aggregation.")
     ] = False,
+    fingerprint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CODE", help="With --data: train only while the recipe and the sites' keys have this one."
+        ),
+    ] = None,
+    show_fingerprint: Annotated[
+        bool, typer.Option("--show-fingerprint", help="With --data: join, print the fingerprint, and do not train.")
+    ] = False,
+    scores: Annotated[
+        bool | None,
+        typer.Option(
+            "--scores/--no-scores",
+            help="With --data: send the exact scores on the held-back examples. "
+            "Default: only in a job with neither secure aggregation nor differential privacy.",
+            show_default=False,
+        ),
+    ] = None,
     job: Annotated[
         str | None,
         typer.Option(metavar="ID", help="The job to train. Default: the link's job, or else the newest running job."),
@@ -85,10 +110,18 @@ def volunteer(
     as_json: Json = False,
 ) -> None:
     """Train for a coordinator's job, until it is done or you press Ctrl-C."""
+    from trainkit.federated.sites.terms import Conditions
     from trainkit.federated.volunteering import joined
 
-    with joined(link, job, name, overrides or [], trust_code, data, not no_scores) as (volunteer_client, job_id):
+    if show_fingerprint and not data:
+        raise InputError("--show-fingerprint is for a site that trains on its own files. Name yours: --data PATH")
+    conditions = Conditions(max_epsilon, require_masks, fingerprint, scores)
+    with joined(link, job, name, overrides or [], trust_code, data, conditions) as (volunteer_client, job_id):
+        if show_fingerprint:
+            code = cast("RemoteSite", volunteer_client).wait_for_fingerprint()
+            return output.print_json({"job": job_id, "fingerprint": code}) if as_json else print(code)
         receipts = list(itertools.islice(volunteer_client.receipts(), rounds))
+        volunteer_client.finish_round()
     if as_json:
         traffic = {"bytes_sent": volunteer_client.bytes_sent, "bytes_received": volunteer_client.bytes_received}
         outcome = {"job": job_id, "status": volunteer_client.status, "user": volunteer_client.user}

@@ -122,6 +122,8 @@ def coordinator_app(
         )
         header = hosted.info | {"round": step.round, "val_loss": job_state.state.metrics["val_loss"]}
         header |= {"sha256": step.sha256, "shapes": [part.shape for part in opened.layout.parts], "form": step.form}
+        if job_state.calibration and step.sha256 == job_state.sha256:
+            header["calibration"] = job_state.calibration
         return _streamed([memoryview(pack_header(header)), *step.parts])
 
     @app.get("/jobs/{job_id}/shards/{number}")
@@ -139,7 +141,9 @@ def coordinator_app(
         names = [name for name in hosted.run.manifest["copies"] if name.startswith("code/")]
         code = {name.removeprefix("code/"): (hosted.run.dir / name).read_bytes().decode("latin-1") for name in names}
         assets = {name: content.decode("latin-1") for name, content in opened.setup.assets.files.items()}
-        for_sites = {"assets": assets} if opened.rules.local_data else {}
+        records = {name: hosted.sites.records.get(name, {}) for name in opened.rules.sites or []}
+        keys = {name: record["key"] for name, record in records.items() if "key" in record}
+        for_sites = {"assets": assets, "keys": keys} if opened.rules.local_data else {}
         return reply(recipe_of(opened.setup) | {"id": opened.recipe_id, "code": code} | for_sites)
 
     @app.get("/jobs/{job_id}/initial")

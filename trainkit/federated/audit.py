@@ -9,6 +9,7 @@ import safetensors.torch
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
 from trainkit.federated.aggregators import combine, distance, shares, weighted
+from trainkit.federated.calibration import calibrated, uncalibrated
 from trainkit.federated.updates import applied
 from trainkit.federated.weights import Layout
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
@@ -32,14 +33,15 @@ def recompute(run: RunFolder, number: int) -> dict[str, Any]:
         Layout.from_json(run.manifest["layout"]),
         safetensors.torch.load_file(folder.path / START / WEIGHTS),
     )
-    base, rule = layout.flatten(tensors), record["rule"]
+    outer = read_arrays(folder.path / START / OPTIMIZER)
+    base, rule = uncalibrated(layout.flatten(tensors), outer), record["rule"]
     stored = [read_arrays(folder.path / update["file"]) for update in record["updates"]]
     distances = [distance(applied(one, base), base, layout.trained) for one in stored if "masked" not in one]
     factors = shares(rule["aggregator"], [update["examples"] for update in record["updates"]], distances)
-    outer = read_arrays(folder.path / START / OPTIMIZER)
     outcome = combine(rule, base, layout.trained, *weighted(stored, factors, base), outer)
+    weights = calibrated(outcome.weights, record.get("calibration"))
     with tempfile.TemporaryDirectory() as scratch:
-        write_tensors(Path(scratch, WEIGHTS), tensors | layout.views(outcome.weights))
+        write_tensors(Path(scratch, WEIGHTS), tensors | layout.views(weights))
         found = sha256_file(Path(scratch, WEIGHTS))
     if found != record["result"]["weights_sha256"]:
         raise TrainkitError(

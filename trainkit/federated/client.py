@@ -10,7 +10,7 @@ import httpx
 from trainkit.base.console import printable, say
 from trainkit.base.errors import TrainkitError
 from trainkit.federated.wire import Refusal
-from trainkit.web.address import checked_url
+from trainkit.web.address import checked_url, is_loopback
 
 MAX_RETRY_DELAY = 10.0  # seconds between tries
 
@@ -24,6 +24,12 @@ class Client:
         self.url, self.patience = parts._replace(query="", fragment="").geturl().rstrip("/"), patience
         self.invite, self.job = query.get("invite"), query.get("job")
         self._http = httpx.Client(timeout=httpx.Timeout(300, connect=10))
+
+    @property
+    def is_plain_http(self) -> bool:
+        """Whether its requests cross a network unencrypted."""
+        parts = urlsplit(self.url)
+        return parts.scheme == "http" and not is_loopback(parts.hostname or "")
 
     def __enter__(self) -> Self:
         return self

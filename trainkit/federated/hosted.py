@@ -117,14 +117,22 @@ class HostedJob:
             self._log(f"revoked the invites of {site!r}")
             self._mirror_now()
 
-    def register(self, site: str, key: str, examples: int) -> None:
-        """Record a site's public key and claim. If they have changed, the open round starts again."""
+    def register(self, site: str, claims: dict[str, Any]) -> None:
+        """Record a site's entry in the group. Every mask depends on it, so the open round starts again."""
         with self.lock:
             self._close_if_due()
-            is_known = "key" in self.sites.records.get(site, {})
-            self.sites.update(site, key=key, examples=examples)
+            known_key = self.sites.records.get(site, {}).get("key")
+            self.sites.update(site, **claims)
             self.job.regroup()
-            self._log(f"{site!r} has {'a new key or new data, so the round starts again' if is_known else 'joined'}")
+            how = {None: "has joined", claims["key"]: "is back"}.get(known_key, "is back, with a new key")
+            self._log(f"{site!r} {how}")
+
+    def record_budget(self, site: str, cost: list[float], is_spent: bool) -> None:
+        with self.lock:
+            self.sites.record_budget(site, cost, is_spent)
+            if is_spent:
+                self._log(f"{site!r} has spent its privacy budget")
+                self._close_if_due()
 
     def report(self, site: str, scores: Scores) -> None:
         with self.lock:
@@ -142,7 +150,7 @@ class HostedJob:
 
     def needs_attention(self) -> bool:
         job = self.running_job
-        is_due = job is not None and time.time() >= self._retry_at and self._reason_to_close(job) is not None
+        is_due = bool(job and time.time() >= self._retry_at and (self._reason_to_close(job) or job.is_out_of_budget))
         is_due = is_due or time.time() >= self._names_missing_at
         return is_due or (job is not None and (self.run.dir / STOP).exists()) or requests.are_waiting(self.run.dir)
 
@@ -225,6 +233,9 @@ class HostedJob:
     def _close_if_due(self) -> None:
         if (job := self.running_job) and (reason := self._reason_to_close(job)):
             self._close_round(reason)
+        if (job := self.running_job) and job.is_out_of_budget:
+            self._log(f"no privacy budget is left for round {job.job_state.round}, so the job ends here")
+            self._stop("completed")
 
     def _reason_to_close(self, job: Job) -> str | None:
         """The value for the record's `closed_by`, or None while the round stays open."""

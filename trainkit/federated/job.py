@@ -20,7 +20,8 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.federated import shards
 from trainkit.federated.aggregators import capped, combine, rule_of, shares, weighted
-from trainkit.federated.group import Group
+from trainkit.federated.calibration import Calibration, calibrated, replaced_values, uncalibrated
+from trainkit.federated.group import CLAIMS, Group
 from trainkit.federated.job_info import recipe_of
 from trainkit.federated.masks import MasksDiffer
 from trainkit.federated.tickets import TaskTicket
@@ -55,6 +56,7 @@ class JobState:
     sha256: str
     previous_sha256: str | None  # the weights to which `last_step` is to be added
     outer: Arrays
+    calibration: Calibration | None  # what turns `weights` into the checkpoint's
     entries: tuple[Entry, ...] = ()  # of the open round
 
     @property
@@ -109,8 +111,8 @@ class Job:
 
     @property
     def closes_at(self) -> float:
-        """The time of the open round's deadline. Under secure aggregation it has none."""
-        wait = math.inf if self.rules.secure_aggregation else self.rules.longest_wait
+        """The time of the open round's deadline."""
+        wait = math.inf if self.rules.waits_for_sites else self.rules.longest_wait
         return min((entry["ts"] + wait for entry in self.job_state.accepted), default=math.inf)
 
     @property
@@ -118,6 +120,18 @@ class Job:
         """Those of `federated.sites` that have no update in the open round."""
         present = {entry.get("site") for entry in self.job_state.accepted}
         return [name for name in self.rules.sites or [] if name not in present]
+
+    @property
+    def awaited_sites(self) -> list[str]:
+        return [name for name in self.missing_sites if self.rules.waits_for_sites and not self.sites.is_spent(name)]
+
+    @property
+    def is_out_of_budget(self) -> bool:
+        """Whether the open round can never close, because its sites have spent their privacy budgets."""
+        if self.rules.secure_aggregation:
+            return any(map(self.sites.is_spent, self.missing_sites))
+        names = self.rules.sites or [name for name, record in self.sites.records.items() if "cost" in record]
+        return bool(names) and all(map(self.sites.is_spent, names)) and not self.job_state.accepted
 
     @property
     def frozen(self) -> list[memoryview]:
@@ -128,13 +142,14 @@ class Job:
         """For a task with a reference model, whose `build_model` gives the pretrained weights at any time."""
         return Validator(self.setup).weights()
 
+    def weights_of(self, checkpoint: Checkpoint) -> Vector:
+        return self._validator.weights(checkpoint.path / WEIGHTS)
+
     def regroup(self) -> None:
         """Assemble the group from the sites' keys. Updates that were masked for another group are set aside."""
         names = self.rules.sites or [] if self.rules.secure_aggregation else []
         records = {name: self.sites.records.get(name, {}) for name in names}
-        members = {
-            name: {key: one[key] for key in ("key", "examples")} for name, one in records.items() if "key" in one
-        }
+        members = {name: {key: record[key] for key in CLAIMS} for name, record in records.items() if "nonce" in record}
         self.unjoined = [name for name in names if name not in members]
         self.group = Group(members, self.rules.max_examples, self.rollbacks) if names and not self.unjoined else None
         if any(entry.get("group") != (self.group and self.group.id) for entry in self.job_state.entries):
@@ -146,6 +161,9 @@ class Job:
 
     def spent(self, ticket: TaskTicket) -> Entry | None:
         return self._spent.get(repr(ticket.task_id))
+
+    def has_seen(self, task_id: str) -> bool:
+        return repr(task_id) in self._spent
 
     def check_fresh(self, ticket: TaskTicket, number: int, base: Any = None) -> None:
         """Refuse, without spending its ticket, an update that was not made from the open round's weights."""
@@ -183,8 +201,7 @@ class Job:
             if "masked" in (update := read()):  # nothing can be learnt of it, so nothing can be checked
                 entry |= dict.fromkeys(["distance", "val_loss", "val_acc"])
             else:
-                loss = current.state.metrics["val_loss"]
-                entry |= self._validator.check_update(applied(update, current.weights), current.weights, loss)
+                entry |= self._check(applied(update, current.weights))
         except InputError as refusal:
             entry["refusal"] = str(refusal)
         else:
@@ -269,12 +286,16 @@ class Job:
         try:
             vectors, factors = weighted(stored, factors, current.weights)
             if self.rules.secure_aggregation:
-                self._validator.check_update(vectors[0], current.weights, current.state.metrics["val_loss"])
+                self._check(vectors[0])
         except (MasksDiffer, InputError) as error:
             del stored
             self._restart_round()
             raise Diverged(f"Round {current.round}'s sum is refused. {error} `trainkit resume` tries again.") from None
         return vectors, factors
+
+    def _check(self, update: Vector) -> dict[str, Any]:
+        current = self.job_state
+        return self._validator.check_update(update, current.weights, current.state.metrics["val_loss"])
 
     def _restart_round(self) -> None:
         rounds.set_aside(self._open_folder)
@@ -326,7 +347,10 @@ class Job:
     ) -> None:
         """Evaluate the weights and save them as the current checkpoint. With no `record`, they are the initial ones."""
         run, config = self.run, self.setup.config
-        sums, metrics = self._validator.evaluate(weights)
+        calibration = self._validator.calibrate(weights) if record else None
+        if record and calibration:
+            record = record | {"calibration": calibration}
+        sums, metrics = self._validator.evaluate(calibrated(weights, calibration))
         if record and not (
             np.isfinite(weights).all() and metrics["val_loss"] <= min(self.setup.task.loss_ceiling, 1e300)
         ):
@@ -344,7 +368,7 @@ class Job:
 
         def write(folder: Path) -> None:
             self._validator.write(folder / WEIGHTS)
-            write_arrays(folder / OPTIMIZER, outer)
+            write_arrays(folder / OPTIMIZER, outer | replaced_values(weights, calibration))
             write_extra(folder)
 
         run.append([{"step": state.step, "t": round(run.seconds, 3), **row, **state.metrics}])
@@ -353,7 +377,8 @@ class Job:
         previous = record["start"]["weights_sha256"] if record else None
         if record:  # first, because the next round's turns are assigned as soon as job_state is replaced
             self.shard_use.update(update["shard"] for update in record["updates"])
-        self._make_current(JobState(checkpoint, state, weights, checkpoint.info()["weights_sha256"], previous, outer))
+        sha256 = checkpoint.info()["weights_sha256"]
+        self._make_current(JobState(checkpoint, state, weights, sha256, previous, outer, calibration))
         if record:
             self._folder(record["round"]).write_record(checkpoint)
         if self.mirror:
@@ -371,9 +396,12 @@ class Job:
             else:
                 entries.append(entry)
         previous = info["round"] and info["round"]["start"]["weights_sha256"]
-        weights, outer = self._validator.weights(checkpoint.path / WEIGHTS), read_arrays(checkpoint.path / OPTIMIZER)
+        calibration = (info["round"] or {}).get("calibration")
+        outer = read_arrays(checkpoint.path / OPTIMIZER)
+        weights = uncalibrated(self.weights_of(checkpoint), outer)
+        state = State.from_info(info)
         return JobState(
-            checkpoint, State.from_info(info), weights, info["weights_sha256"], previous, outer, tuple(entries)
+            checkpoint, state, weights, info["weights_sha256"], previous, outer, calibration, tuple(entries)
         )
 
     def _prune(self, bytes_per_round: int) -> None:

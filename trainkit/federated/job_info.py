@@ -1,7 +1,9 @@
 """A job as clients see it: the protocol's `job` object, and the recipe that a volunteer builds and trains from."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from trainkit.config.changes import flatten
 from trainkit.config.schema import Config
 from trainkit.federated.validator import JobSetup
 from trainkit.models.families import family_of
@@ -11,7 +13,9 @@ from trainkit.tasks import KINDS
 
 _ORIGIN = ("pretrained", "revision", "sha256")  # a volunteer gets those weights from the coordinator
 _SITE_DATA_KEYS = ("label", "val_fraction", "missing", "not_missing", "augment", "language")
-_SITE_TRAIN_KEYS = ("beta", "eval_examples", "checkpoint_activations")
+_TRAIN_KEYS = ("steps", "batch", "micro_batch", "class_weights")
+_SITE_TRAIN_KEYS = ("beta", "checkpoint_activations")
+_WHOLE_KEYS = ("seed", "task", "args", "objective", "model", "optim", "federated")
 _STATUSES = {"running": "running", "completed": "done", "cancelled": "cancelled"}  # all other states are "paused"
 
 
@@ -56,19 +60,22 @@ def job_info(run_id: str, manifest: Manifest, config: Config, number: int, val_l
     }
 
 
+def unlisted_keys(config: Mapping[str, Any]) -> list[str]:
+    """The keys of a recipe's config that `recipe_of` never sends, such as those that name a volunteer's own files."""
+    listed = [
+        *_WHOLE_KEYS,
+        *(f"train.{key}" for key in (*_TRAIN_KEYS, *_SITE_TRAIN_KEYS)),
+        *(f"data.{key}" for key in ("kind", "path", *_SITE_DATA_KEYS)),
+    ]
+    prefixes = tuple(f"{key}." for key in listed)
+    return [key for key in flatten(config) if not f"{key}.".startswith(prefixes) or key == "federated.site_paths"]
+
+
 def recipe_of(setup: JobSetup) -> dict[str, Any]:
     """The config for volunteers: without the coordinator's paths, device, mirror and notes."""
     config = setup.config.to_dict()
-    recipe: dict[str, Any] = {
-        key: config[key]
-        for key in ("seed", "task", "args", "objective", "model", "optim", "federated")
-        if key in config
-    }
-    recipe["train"] = {
-        key: config["train"][key]
-        for key in ("steps", "batch", "micro_batch", "class_weights")
-        if key in config["train"]
-    }
+    recipe: dict[str, Any] = {key: config[key] for key in _WHOLE_KEYS if key in config}
+    recipe["train"] = {key: config["train"][key] for key in _TRAIN_KEYS if key in config["train"]}
     if "data" in config:
         recipe["data"] = {"kind": config["data"]["kind"], "path": "/shard"} | (
             {"label": "-"} if "label" in config["data"] else {}

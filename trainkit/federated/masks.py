@@ -2,7 +2,7 @@
 
 A site scales its difference by its share of the mean, and rounds it to 32-bit fixed point. Each pair of sites derives
 a stream from their X25519 secret, which one adds and the other subtracts, modulo 2**32. The streams cancel only in
-the sum over the whole group. The primitives are those of the `cryptography` package, which only sites need.
+the sum over the whole group. The primitives are those of the `cryptography` package.
 """
 
 from collections.abc import Mapping, Sequence

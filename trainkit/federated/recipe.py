@@ -9,27 +9,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.base import files
-from trainkit.base.console import printable, say
+from trainkit.base import files, units
+from trainkit.base.console import join_names, printable, say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sha256_bytes
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
+from trainkit.data.sources import with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
-from trainkit.federated.sites.data import read_site
-from trainkit.federated.sites.dp_sgd import PrivateTrainer
+from trainkit.federated.job_info import unlisted_keys
+from trainkit.federated.sites.data import RecordTask, private_task, read_site
 from trainkit.federated.sites.site import Site
 from trainkit.federated.sites.state import SiteState
+from trainkit.federated.sites.terms import Conditions, Terms, terms_of
 from trainkit.federated.volunteer import LocalTrainer, Volunteer
 from trainkit.federated.weights import Layout, load_frozen
 from trainkit.tasks import task_kind
 from trainkit.tasks.custom import data_sample_sha256
 from trainkit.tasks.encoder_outputs import ExamplesTask
+from trainkit.tasks.kind import PreparedTask
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import fresh_model
+from trainkit.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -53,35 +57,54 @@ class Builder:
             load_frozen(model, self.download("frozen"))
         return Volunteer(LocalTrainer(task, model, config, runtime))
 
-    def site(self, recipe: dict[str, Any], name: str, state_for: Callable[[Config], SiteState]) -> Site:
+    def site(self, recipe: dict[str, Any], name: str, state: SiteState, conditions: Conditions) -> tuple[Site, Terms]:
         """Its data is checked before any weights are downloaded."""
         config, code = self._opened(recipe)
+        conditions.check(config)
         assets = {file: text.encode("latin-1") for file, text in recipe["assets"].items()}
         if pretrained := TransformersFiles.from_assets(assets):
             pretrained.register_code("The job's model", self.trust_code)
-        frozen_sha256 = []
+        base_sha256: dict[str, str] = {}
+
+        def download(route: str) -> bytes:
+            content = self.download(route)
+            if base_sha256.setdefault(route, sha256 := sha256_bytes(content)) != sha256:
+                raise TrainkitError("The coordinator's pretrained weights have changed between two downloads.")
+            return content
 
         def build() -> nn.Module:
             model = make_model(config.model, recipe["shapes"], code)
             if recipe["has_frozen"]:
-                load_frozen(model, frozen := self.download("frozen"))
-                frozen_sha256.append(sha256_bytes(frozen))
+                load_frozen(model, download("frozen"))
             if recipe.get("has_reference"):
-                Layout.of(model, is_mlp=False).load(model, np.frombuffer(self.download("initial"), "<f4"))
+                Layout.of(model, is_mlp=False).load(model, np.frombuffer(download("initial"), "<f4"))
             return model
 
+        config = config.model_copy(update={"data": with_split_folders(config.data)})
         prepared = read_site(config, assets, build)
-        say(f"data   {prepared.description}")
-        task, runtime = prepared.task, _runtime(config)
-        site = Site(name, task, model := fresh_model(task, config.seed), config, runtime, state_for(config))
-        if isinstance(task, ExamplesTask):
-            task.encode_once(model, runtime, [frozen_sha256, recipe["id"], prepared.revision, config.data.to_dict()])
+        if not prepared.assets.keys() <= assets.keys() or config.train.class_weights == "balanced":
+            raise TrainkitError("The job's recipe would have this site fit the model's inputs or loss to its own data.")
+        task = prepared.task
+        if config.job.privacy:
+            task = private_task(prepared, None if config.data.val_path else config.data.val_fraction)
+        say(_what_is_read(prepared, task, config))
+        config = config.resolved(task.train_size)
+        runtime = _runtime(config)
+        model = fresh_model(task, config.seed)
+        site = Site(name, task, model, config, runtime, state)
+        if isinstance(prepared.task, ExamplesTask):
+            identity = [base_sha256, recipe["id"], prepared.revision, config.data.to_dict()]
+            prepared.task.encode_once(model, runtime, identity)
             model.to(runtime.device)
-        say(printable(_protections(site, config)))
-        return site
+        return site, terms_of(recipe, list(base_sha256.values()))
 
     def _opened(self, recipe: dict[str, Any]) -> tuple[Config, Code | None]:
         """The job's code is loaded from a scratch folder. It looks for its data in the working directory."""
+        if unlisted := unlisted_keys(recipe["config"]):
+            raise TrainkitError(
+                f"The job's recipe sets {join_names(unlisted, 5)}, which is not a job's to set. Nothing was sent. "
+                "Does the coordinator run another version of trainkit?"
+            )
         config = load_config(recipe["config"], self.overrides)
         if not config.code:
             return config, None
@@ -104,16 +127,10 @@ def _runtime(config: Config) -> Runtime:
     return runtime
 
 
-def _protections(site: Site, config: Config) -> str:
-    sent = "masked updates" if config.job.secure_aggregation else "updates that the coordinator can read"
-    if not isinstance(trainer := site.trainer, PrivateTrainer):
-        return f"sends  {sent}, with no differential privacy"
-    privacy = trainer.privacy
-    too_weak = (
-        " Warning: that delta allows a whole record to leak." if privacy.delta * site.task.train_size >= 1 else ""
-    )
-    return (
-        f"sends  {sent}, trained with DP-SGD: epsilon {site.epsilon:.3f} of {privacy.epsilon:g} spent at delta "
-        f"{privacy.delta:g}, noise multiplier {trainer.noise_multiplier:.3f}, "
-        f"sampling rate {trainer.rate:.4g}.{too_weak}"
-    )
+def _what_is_read(prepared: PreparedTask, task: Task, config: Config) -> str:
+    description = prepared.description
+    if isinstance(task, RecordTask):
+        description = f"{units.plural(task.train_size, task.unit)} to train on. Epsilon protects each one by itself."
+    if columns := prepared.summary.get("preprocessing", {}).get("header"):
+        description += f"\n       It learns {printable(config.data.label)} from: {join_names(columns, 100)}"
+    return f"data   {description}"

@@ -12,6 +12,7 @@ from typing import Any
 from trainkit.base import units
 from trainkit.base.console import Progress, printable, say
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.federated.calibration import Calibration
 from trainkit.federated.client import Client
 from trainkit.federated.shards import Shard
 from trainkit.federated.updates import applied, decoded, encoded, vector_sha256
@@ -31,7 +32,9 @@ class RemoteVolunteer:
     ) -> None:
         self.status, self.bytes_sent, self.bytes_received = job["status"], 0, 0
         self._client, self._job, self.user, self._build = client, ("jobs", job["id"]), user, build
+        self.last_round = math.inf  # after which it takes no turn
         self._id = secrets.token_hex(8)
+        self._calibration: Calibration | None = None  # of the weights, in a private job
         self._build_volunteer()
         self._weights = self._volunteer.current_weights()  # if they are the job's initial ones, they need no download
         self._sha256 = vector_sha256(self._weights)
@@ -60,6 +63,9 @@ class RemoteVolunteer:
             with suppress(TrainkitError):
                 self._client.request("DELETE", *self._job, "turns", self._id, timeout=3)
 
+    def finish_round(self) -> None:
+        """Stay for as long as the round of its last update may need it."""
+
     def own_results(self) -> dict[str, Any]:
         """What only this volunteer knows of the job's model."""
         return {}
@@ -86,6 +92,8 @@ class RemoteVolunteer:
             except Refusal as refusal:
                 raise (InputError if refusal.status in (400, 401) else TrainkitError)(str(refusal)) from None
             self.status = turn["status"]
+            if turn["round"] > self.last_round:
+                return None
             if "ticket" in turn or self.status in ("done", "cancelled"):
                 return turn if "ticket" in turn else None
             if reported != (reported := (turn["round"], self.status, re.sub(r"\d+", "", turn["wait"]))):
@@ -113,6 +121,7 @@ class RemoteVolunteer:
         if self._recipe != turn["recipe"]:
             say("The job's config has changed. Starting again with the new one.")
             self._build_volunteer()
+            return None  # a site now has a new nonce, and needs a turn with that in its group
         if not self._catch_up(turn["round"], turn["weights"]) or (made := self._message(turn)) is None:
             return None
         message, outcome = made
@@ -158,6 +167,7 @@ class RemoteVolunteer:
                 update = decoded(self._volunteer.layout, header["form"], payload, ("float32", "int8", "sparse"))
                 self._weights = applied(update, self._weights)
             self._sha256 = header["sha256"]
+            self._calibration = header.get("calibration")
             if header["round"] >= number or header["form"] == "float32":
                 break
         return self._sha256 == sha256

@@ -62,6 +62,8 @@ class TurnScheduler:
             if job.unjoined:
                 return f"Secure aggregation needs every site. Waiting for {', '.join(job.unjoined)} to join."
             reserved = self._reserved(job, now)
+            if volunteer in reserved and job.has_seen(reserved[volunteer].task_id):  # its round has started again
+                del reserved[volunteer]
             if volunteer in reserved:
                 self._turns[volunteer] = replace(reserved[volunteer], heard_at=heard_at)
                 return self._turns[volunteer]
@@ -126,7 +128,8 @@ class TurnScheduler:
             # Holders of an outside issuer's tickets train without asking, so nobody knows whether any are training.
             had_outsiders = job.shard_use[None] and not job.rules.local_data
             has_outsiders = had_outsiders or any(entry["volunteer"] is None for entry in job_state.entries)
-            if job.rules.deadline or job.rules.secure_aggregation or has_outsiders or not job_state.accepted:
+            waits = job.rules.deadline or job.rules.secure_aggregation or job.awaited_sites
+            if waits or has_outsiders or not job_state.accepted:
                 return math.inf
             self._sync_round(job_state, now)
             ends = [*(entry["ts"] for entry in job_state.entries), *(turn.expires_at for turn in self._turns.values())]
@@ -136,11 +139,12 @@ class TurnScheduler:
         count = f"Your update is in. The round has {len(job_state.accepted)} of {job.rules.k}"
         if job.job_state is not job_state or job.is_full:
             return f"{count}, and is closing."
-        if job.rules.secure_aggregation:
-            return f"{count}, and waits for {', '.join(job.missing_sites)}."
+        if job.awaited_sites:
+            return f"{count}, and waits for {', '.join(job.awaited_sites)}."
         if training := sum(now < turn.expires_at for turn in self._turns.values()):
             others = units.plural(training, "other volunteer")
-            return f"{count}, and waits for {others}, for {max(0, job.closes_at - now):.0f} s at most."
+            limit = f", for {max(0, job.closes_at - now):.0f} s at most" if job.closes_at < math.inf else ""
+            return f"{count}, and waits for {others}{limit}."
         left = max(0, min(job.closes_at, self.idle_at(job, now)) - now)
         return f"{count}, and closes in {left:.0f} s unless others join."
 

@@ -66,7 +66,7 @@ class Simulation:
                 f"Round {job_state.round} diverged: every update failed the checks, so it was not saved. "
                 f"Resume with a lower optim.lr (it is {job.setup.config.optim.lr:g})."
             )
-        row = {"loss": statistics.fmean(losses)} if losses else {}
+        row = {"loss": statistics.fmean(losses)} if losses and not job.rules.protects_records else {}
         job.close("k" if job.is_full else "all have had their turn", row, self._save)
         job.run.set_status(**row)
 

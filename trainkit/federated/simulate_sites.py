@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainkit.base import files
-from trainkit.base.console import Progress, say
+from trainkit.base.console import Progress, show
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.config.federated import DEFAULT_LABEL_SKEW
+from trainkit.data.sources import with_split_folders
 from trainkit.experiment.build import Experiment
 from trainkit.federated.job import Job
 from trainkit.federated.scores import Scores, record_scores
 from trainkit.federated.simulate import Simulation
-from trainkit.federated.sites.data import read_site, split_into_sites
+from trainkit.federated.sites.data import private_task, read_site, split_into_private_sites, split_into_sites
 from trainkit.federated.sites.dp_sgd import refuse_batch_statistics
-from trainkit.federated.sites.site import Site, SiteTurn, terms_of
+from trainkit.federated.sites.site import Site, SiteTurn
 from trainkit.federated.sites.state import SiteState
 from trainkit.federated.tickets import TaskTicket
 from trainkit.federated.weights import Arrays
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.sites import pooled
 from trainkit.tasks.kind import PreparedTask
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
@@ -36,27 +39,27 @@ def read_sites(experiment: Experiment) -> SiteData:
     config, rules = experiment.config, experiment.config.job
     if rules.site_paths == []:
         raise InputError("This job's data is at its sites. To continue it, start `trainkit serve coordinator`.")
-    if terms_of(config):
-        require_extra("privacy", "A job with secure aggregation or differential privacy")
     if rules.privacy:
+        require_extra("privacy", "A job with differential privacy")
         refuse_batch_statistics(experiment.task.build_model())
-    paths = rules.site_paths or []
-    read = [_read(experiment, path) for path in paths]
+    read = [_read(experiment, path) for path in rules.site_paths or []]
+    whole = read[0] if read else experiment.prepared
+    skew = DEFAULT_LABEL_SKEW if rules.label_skew is None else rules.label_skew
+    held_back = config.data.val_fraction
     if len(read) > 1:
-        tasks, stems = [one.task for one in read], [Path(path).name.partition(".")[0][:60] for path in paths]
+        tasks = [private_task(site, held_back) if rules.privacy else site.task for site in read]
+    elif rules.privacy:
+        tasks = split_into_private_sites(whole, experiment.prepared, rules.volunteers, skew, held_back)
     else:
-        skew = DEFAULT_LABEL_SKEW if rules.label_skew is None else rules.label_skew
-        tasks, stems = split_into_sites(read[0] if read else experiment.prepared, rules.volunteers, skew), []
-    numbered = [f"site-{number + 1}" for number in range(len(tasks))]
-    names = rules.sites or (stems if len(set(stems) - {""}) == len(tasks) else numbered)
-    return SiteData(dict(zip(names, tasks, strict=True)), [one.revision for one in read])
+        tasks = split_into_sites(whole, rules.volunteers, skew)
+    return SiteData(dict(zip(rules.site_names, tasks, strict=True)), [site.revision for site in read])
 
 
 def _read(experiment: Experiment, path: str) -> PreparedTask:
     config = experiment.config
     own = dict.fromkeys(["sha256", "labels", "val_path", "val_labels", "val_size"]) | {"path": path}
-    data, rules = config.data.model_copy(update=own), config.job.model_copy(update={"site_paths": None})
-    config = config.model_copy(update={"data": data, "federated": rules})
+    data = with_split_folders(config.data.model_copy(update=own))
+    config = config.model_copy(update={"data": data, "federated": config.job.model_copy(update={"site_paths": None})})
     return read_site(config, experiment.prepared.assets, experiment.task.build_model)
 
 
@@ -74,9 +77,8 @@ class SiteSimulation(Simulation):
         ]
         super().__init__(job, [site.volunteer for site in self._sites])
         self._turns = min(job.rules.k, len(self._sites))
-        for site in self._sites:
-            if site.key:
-                job.sites.update(site.name, key=site.key, examples=site.task.train_size)
+        for site in self._sites if job.rules.secure_aggregation else ():
+            job.sites.update(site.name, **site.claims)
         job.regroup()
         self._report_scores()
 
@@ -85,22 +87,25 @@ class SiteSimulation(Simulation):
         self._report_scores()
 
     def describe(self) -> None:
-        """Print the sites' latest scores."""
-        for row in self._job.sites.table():
-            values = {name: value for name, value in row.items() if isinstance(value, float)}
-            shown = "".join(f"  {name} {value:.4f}" for name, value in values.items())
-            say(f"site   {row['site']}  {row['examples']:,} examples{shown}")
+        """Print what each site would see of the model that is used. It is not logged, as it would not leave them."""
+        weights = self._job.weights_of(RunFolder(self._job.run.dir).store.find("default"))
+        for site in self._sites:
+            values = {"epsilon": site.epsilon} | pooled([site.score(weights)[1]])
+            shown = "".join(f"  {name} {value:.4f}" for name, value in values.items() if value is not None)
+            show(f"site   {site.name}  {site.task.train_size:,} examples{shown}")
 
     def _report_scores(self) -> None:
         current = self._job.job_state
         for site in self._sites:
-            sums = site.score(current.weights)[1]
+            sums = {} if self._job.rules.protects_records else site.score(current.weights)[1]
             report = {"weights_sha256": current.sha256, "examples": site.task.train_size, "epsilon": site.epsilon}
             record_scores(self._job, site.name, Scores.model_validate(report | {"sums": sums}))
 
     def _train(self, number: int, shard: int, repeat: int, after_step: Callable[[], None]) -> tuple[Arrays, float]:
-        current = self._job.job_state
-        return self._sites[number].train(SiteTurn(current.round, current.weights, self._job.group), after_step)
+        current, site = self._job.job_state, self._sites[number]
+        turn = SiteTurn(current.round, current.weights, self._job.group, {})
+        update, loss = site.train(turn, after_step)
+        return site.masked(update, turn), loss
 
     def _ticket(self, slot: int, number: int, shard: int) -> TaskTicket:
         ticket, site, group = super()._ticket(slot, number, shard), self._sites[number], self._job.group

@@ -1,4 +1,4 @@
-"""The routes by which volunteers train: turns, heartbeats, updates and the sites' scores."""
+"""The routes by which volunteers train: turns, heartbeats, updates, and the sites' scores and budgets."""
 
 import asyncio
 import collections
@@ -17,6 +17,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.federated import scheduler, tickets
 from trainkit.federated.access import Access
+from trainkit.federated.group import CLAIMS
 from trainkit.federated.hosted import HostedJob
 from trainkit.federated.job import Job, JobState
 from trainkit.federated.scheduler import Turn
@@ -24,6 +25,7 @@ from trainkit.federated.scores import Scores
 from trainkit.federated.volunteer import seed_of
 from trainkit.federated.wire import MAX_HEADER, Refusal, signed
 from trainkit.models.families import family_of
+from trainkit.runs.sites import RDP_ORDERS
 from trainkit.training.schedules import lr_factor
 from trainkit.web.app import reply
 
@@ -40,6 +42,12 @@ class TurnRequest(BaseModel):
     rates: bool = False  # whether it needs each step's learning rate, which an MLP's turn always has
     examples: int | None = Field(None, ge=1, lt=10**12)  # that a site trains on
     key: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")  # a site's public key
+    nonce: str | None = Field(None, pattern=r"^[0-9a-f]{32}$")  # new each time that a site starts
+
+
+class BudgetReport(BaseModel):
+    cost: list[Annotated[float, Field(ge=0, le=1e300)]] = Field(min_length=len(RDP_ORDERS), max_length=len(RDP_ORDERS))
+    is_spent: bool
 
 
 class Heartbeat(BaseModel):
@@ -122,6 +130,21 @@ def add_turn_routes(app: FastAPI, access: Access) -> Callable[[str], None]:
         hosted.report(site.name if site else user, scores)
         return reply({"ok": True})
 
+    @app.get("/jobs/{job_id}/budget")
+    def budget(job_id: str, x_invite: Text = None) -> Response:
+        hosted, site = access.job(job_id, x_invite, to_train=True), tickets.site_in(x_invite)
+        return reply({"cost": hosted.sites.cost_of(site.name if site else None)})
+
+    @app.post("/jobs/{job_id}/budget")
+    def spend(
+        job_id: str, report: BudgetReport, user: Annotated[str, Query(**_USER)], x_invite: Text = None
+    ) -> Response:
+        hosted, site = access.job(job_id, x_invite, to_train=True), tickets.site_in(x_invite)
+        if not hosted.config.job.privacy:
+            raise Refusal(400, "This job has no differential privacy, so it records no budget.")
+        hosted.record_budget(site.name if site else user, report.cost, report.is_spent)
+        return reply({"ok": True})
+
     return wake
 
 
@@ -131,16 +154,16 @@ def _id_of(volunteer: str, invite: str | None) -> str:
 
 
 async def _register(hosted: HostedJob, job: Job, site: tickets.SiteInvite | None, asked: TurnRequest) -> bool:
-    """Under secure aggregation, record a site's key if it is new. Returns whether it was."""
+    """Under secure aggregation, record a site's key, nonce and size if one is new. Returns whether it was."""
     if job.rules.local_data and not asked.examples:
         raise Refusal(400, "In this job each site trains on its own files. Use: trainkit volunteer LINK --data PATH")
     if not job.rules.secure_aggregation:
         return False
-    if not (site and asked.key and asked.examples):
-        raise Refusal(400, "Under secure aggregation, a request for a turn needs the site's public key.")
-    known = hosted.sites.records.get(site.name, {})
-    if is_new := (known.get("key"), known.get("examples")) != (asked.key, asked.examples):
-        await run_in_threadpool(hosted.register, site.name, asked.key, asked.examples)
+    if not (site and asked.key and asked.nonce):
+        raise Refusal(400, "Under secure aggregation, a request for a turn needs a key and a nonce. Upgrade trainkit.")
+    claims = asked.model_dump(include=set(CLAIMS))
+    if is_new := not claims.items() <= hosted.sites.records.get(site.name, {}).items():
+        await run_in_threadpool(hosted.register, site.name, claims)
     return is_new
 
 

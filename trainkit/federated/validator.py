@@ -9,15 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.federated.aggregators import distance
+from trainkit.federated.calibration import Calibration, calibrated, fit_scale_and_bias, output_spans
 from trainkit.federated.weights import Layout, Vector, frozen_of, norm
 from trainkit.models.families import family_of
 from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks.supervised import SupervisedTask, outputs_on
 from trainkit.training.checkpointing import Assets
-from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate, store_predictions
+from trainkit.training.evaluate import (
+    Sums,
+    add_sums,
+    eval_remainder,
+    eval_subset,
+    evaluate,
+    evaluating,
+    store_predictions,
+)
 from trainkit.training.optim import hidden_matrices
 from trainkit.training.runtime import COMPUTE, Runtime
 from trainkit.training.step import fresh_model
@@ -47,6 +60,7 @@ class Validator:
     def __init__(self, setup: JobSetup) -> None:
         self._setup, self._predict_at = setup, 0.0
         self._base: Vector | None = None  # the weights for which `_max_distance` was computed
+        self._output_spans: list[list[int]] | None = None
         with self._computing():
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
         self.layout = Layout.of(self._model, bool(family_of(setup.config).mlp_widths))
@@ -79,10 +93,35 @@ class Validator:
             raise InputError(f"The update lies {length:.4g} from the current weights. The limit is {limit:.4g}.")
         if not self._setup.config.job.validation_gate:
             return {"distance": length, "val_loss": None, "val_acc": None}
+        update = calibrated(update, self.calibrate(update))  # as the weights behind `base_loss` were
         metrics, max_loss = self.evaluate(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
         if not -math.inf < metrics["val_loss"] <= max_loss:
             raise InputError(f"The update's validation loss is {metrics['val_loss']:.4g}. The limit is {max_loss:.4g}.")
         return {"distance": length, "val_loss": metrics["val_loss"], "val_acc": metrics.get("val_acc")}
+
+    def calibrate(self, weights: Vector) -> Calibration | None:
+        """None unless the job trains a classifier by DP-SGD."""
+        task, config = self._setup.task, self._setup.config
+        if not (config.job.privacy and isinstance(task, SupervisedTask) and task.objective.describe().is_class):
+            return None
+        examples = eval_subset(task, config.train)
+
+        def logits(vector: Vector, count: int = 8) -> Tensor:
+            with self._computing(), evaluating(self._model):
+                self.layout.load(self._model, vector)
+                return outputs_on(self._model, task.val, examples[:count], task.rows_at_once, self._model)
+
+        if not (found := logits(weights, len(examples))).isfinite().all():
+            return None
+        if self._output_spans is None:
+            self._output_spans = output_spans(self._model, self.layout, logits, weights)
+            if not self._output_spans:
+                say("note   The model does not end in a linear layer with a bias, so it cannot be calibrated.")
+        if not self._output_spans:
+            return None
+        targets = torch.from_numpy(task.val.targets(examples))
+        scale, bias = fit_scale_and_bias(found, targets, config.train.class_weights)
+        return {"scale": scale, "bias": bias, "spans": self._output_spans}
 
     def evaluate(self, weights: Vector) -> tuple[Sums, dict[str, float]]:
         """Evaluate on the fixed subset of the validation set. The model keeps these weights."""

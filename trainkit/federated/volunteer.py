@@ -94,6 +94,10 @@ class Volunteer:
         counts = torch.tensor([self._trainer.optimizer.updates, float(self._trainer.loss_scale)], dtype=torch.float64)
         return self._trainer.optimizer.state | {"residual": torch.from_numpy(self._residual), "counts": counts}
 
+    def state_if_accepted(self) -> dict[str, Tensor]:
+        """What `state` will be once the update that was just made has been accepted."""
+        return self.state() | {"residual": torch.from_numpy(self._unsent)}
+
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             if name in state and state[name].shape == tensor.shape:

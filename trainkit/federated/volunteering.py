@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,20 +12,21 @@ from trainkit.base import units
 from trainkit.base.console import printable, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.load import absolute
-from trainkit.config.schema import Config
 from trainkit.federated.client import Client
+from trainkit.federated.sites.state import folder_of, opened_state
+from trainkit.federated.sites.terms import Conditions
 from trainkit.federated.tickets import site_in
 from trainkit.federated.wire import Refusal
 
 if TYPE_CHECKING:
-    from trainkit.federated.recipe import Builder
     from trainkit.federated.remote_volunteer import RemoteVolunteer
 
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
 _PREFERRED = ("running", "paused", "done", "cancelled")
 _VOLUNTEER_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
 _FILE_KEYS = ("encoding", "decimal", "date_order", "columns", "missing", "labels")  # how a site's files were saved
-_SITE_KEYS = tuple(f"data.{key}" for key in (*_FILE_KEYS, "val_fraction", "val_size", "val_path", "val_labels"))
+_HELD_BACK_KEYS = ("val_fraction", "val_size", "val_path", "val_labels")
+_SITE_KEYS = (*(f"data.{key}" for key in (*_FILE_KEYS, *_HELD_BACK_KEYS)), "train.eval_examples")
 
 
 @contextmanager
@@ -36,9 +37,12 @@ def joined(
     overrides: list[str],
     trust_code: bool,
     data: str | None = None,
-    reports: bool = True,
+    conditions: Conditions | None = None,
 ) -> Iterator[tuple["RemoteVolunteer", str]]:
-    """Yields a remote volunteer, and the id of its job. With `data` it is a site, which `reports` its scores."""
+    """Yields a remote volunteer, and the id of its job. With `data` it is a site, with `conditions` of its own."""
+    conditions = conditions or Conditions()
+    if conditions != Conditions() and not data:
+        raise InputError("That option is for a site that trains on its own files. Name yours: --data PATH")
     allowed = (*_VOLUNTEER_KEYS, *(_SITE_KEYS if data else ()))
     for override in overrides:
         if "=" not in override:
@@ -56,42 +60,28 @@ def joined(
         import torch
 
         from trainkit.federated.recipe import Builder
+        from trainkit.federated.remote_site import RemoteSite
         from trainkit.federated.remote_volunteer import RemoteVolunteer
 
         def download(route: str) -> bytes:
             return client.request("GET", "jobs", job["id"], route).content
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        name = named.name if named else user or f"volunteer-{os.urandom(2).hex()}"
+        random_name = f"volunteer-{os.urandom(2).hex()}"
         if data:
             path = absolute(data, Path.cwd())
             builder = Builder([f"data.path={path}", *overrides], trust_code, Path(scratch), download)
-            yield _site(client, job, name, name if named else path, builder, reports, stack), job["id"]
+            state = stack.enter_context(opened_state(folder_of(job["id"], named.name if named else path)))
+            say(f"state  {state.folder}")
+            state.name = named.name if named else user or state.name or random_name
+            build = partial(builder.site, name=state.name, state=state, conditions=conditions)
+            yield RemoteSite(client, job, state.name, build, conditions), job["id"]
         else:
             builder = Builder(overrides, trust_code, Path(scratch), download)
-            yield RemoteVolunteer(client, job, name, builder.volunteer), job["id"]
-
-
-def _site(
-    client: Client, job: dict[str, Any], name: str, identity: str, builder: "Builder", reports: bool, stack: ExitStack
-) -> "RemoteVolunteer":
-    from trainkit.federated.remote_site import RemoteSite
-    from trainkit.federated.sites.site import terms_of
-    from trainkit.federated.sites.state import SiteState, folder_of, opened_state
-
-    folder = folder_of(job["id"], identity)
-
-    @cache
-    def stored() -> SiteState:
-        say(f"state  {folder}")
-        return stack.enter_context(opened_state(folder))
-
-    def state_for(config: Config) -> SiteState:
-        scores = "its exact scores on the held-back examples, unless you add --no-scores" if reports else "no scores"
-        say(f"sends  its name, its number of examples, and {scores}")
-        return stored() if terms_of(config) or folder.exists() else SiteState()
-
-    return RemoteSite(client, job, name, lambda recipe: builder.site(recipe, name, state_for), reports)
+            yield (
+                RemoteVolunteer(client, job, named.name if named else user or random_name, builder.volunteer),
+                job["id"],
+            )
 
 
 def _check_can_join(

@@ -1,4 +1,4 @@
-"""sites.json: what a job knows of its sites. Their revoked invites, their public keys, and their latest scores."""
+"""sites.json: what a job knows of its sites. Their revoked invites, public keys, budgets and latest scores."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from trainkit.base.hashing import sealed
 
 FILE, SCHEMA = "sites.json", 1
 MAX_SITES = 1000
+# A privacy cost has a value of Rényi differential privacy at each of these orders, which are Opacus's.
+RDP_ORDERS = [1 + tenths / 10 for tenths in range(1, 100)] + list(range(12, 64))
 
 Sums = dict[str, tuple[float, float]]  # for each metric, its sum and what that is to be divided by
 
@@ -34,6 +36,18 @@ class Sites:
 
     def is_revoked(self, name: str, invited_at: int) -> bool:
         return bool(invited_at <= self.records.get(name, {}).get("revoked_before", -1))
+
+    def cost_of(self, name: str | None) -> list[float]:
+        """The privacy cost that a site has reported, or [] if it has not. With no name it could be any of them."""
+        costs = [record["cost"] for site, record in self.records.items() if "cost" in record and name in (None, site)]
+        return [max(values) for values in zip(*costs, strict=True)]
+
+    def record_budget(self, name: str, cost: list[float], is_spent: bool) -> None:
+        """A cost never falls, whatever a site has forgotten."""
+        self.update(name, cost=list(map(max, cost, self.cost_of(name) or cost)), is_spent=is_spent)
+
+    def is_spent(self, name: str) -> bool:
+        return bool(self.records.get(name, {}).get("is_spent"))
 
     def scores_of(self, weights_sha256: str) -> list[Sums]:
         scores = (record.get("scores") for record in self.records.values())

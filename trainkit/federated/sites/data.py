@@ -1,4 +1,8 @@
-"""A site's task: from its own files, read as the job's sample was; or, in a simulation, from part of one file."""
+"""A site's task: from its own files, read as the job's sample was; or, in a simulation, from part of one file.
+
+Under differential privacy, where a record goes depends on its own hash alone. So data sets that differ in one record
+give training sets that differ in one record at most.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,17 +13,28 @@ from torch import Tensor, nn
 from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_all, read_dataset
+from trainkit.data.examples import Targets
 from trainkit.data.order import Indices, scramble
-from trainkit.data.sources import with_split_folders
+from trainkit.data.splits import Hashes, uniform
 from trainkit.tasks import task_kind
-from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks.kind import PreparedTask, Records
 from trainkit.training.task import Batch, Task
 
 
 def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], nn.Module]) -> PreparedTask:
-    """`assets` are the sample's labels, columns or tokenizer. Data that does not fit them is refused."""
-    config = config.model_copy(update={"data": with_split_folders(config.data)})
+    """`assets` are the sample's labels, columns or tokenizer. Data that does not fit them is refused.
+
+    Under differential privacy nothing is held out yet: `private_task` does that.
+    """
     sources = gather_all(config.data)
+    if config.job.privacy:
+        if config.data.val_size:
+            raise InputError(
+                "Under differential privacy, data.val_size would let one record push another out of the held-back "
+                "set. Use data.val_fraction or data.val_path."
+            )
+        sources.setdefault("val_path", [])
+        config = config.model_copy(update={"federated": config.job.model_copy(update={"privacy": None})})
     try:
         data = read_dataset(config, sources, assets, is_new=False)
         return task_kind(config.task_kind).prepare(config, data, None, lambda _: build())
@@ -31,13 +46,41 @@ def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], n
         ) from None
 
 
+def private_task(prepared: PreparedTask, held_back: float | None) -> "RecordTask":
+    """A site's records, less the fraction `held_back`. With None, the site has a validation set of its own."""
+    assert prepared.records
+    records = prepared.records()
+    return RecordTask(prepared.task, records, np.arange(len(records.hashes)), held_back)
+
+
 def split_into_sites(prepared: PreparedTask, count: int, skew: float) -> list[Task]:
     """Parts of equal size. The fraction `skew` of the examples is split in the order of the labels, or of the file."""
     task = prepared.task
     if task.train_size < count:
         raise InputError(f"There are {task.train_size:,} training examples for {count} sites. Use fewer sites.")
     targets = prepared.sharding.targets or (np.arange(task.train_size), np.arange(task.val_size))
-    return [_Part(task, *pair) for pair in zip(*(_parts(one, count, skew) for one in targets), strict=True)]
+    return [_Part(task, *pair) for pair in zip(*(_parts(split, count, skew) for split in targets), strict=True)]
+
+
+def split_into_private_sites(
+    prepared: PreparedTask, sample: PreparedTask, count: int, skew: float, held_back: float
+) -> list[Task]:
+    """Parts of about equal size. The fraction `skew` is split by where each label ranks among the `sample`'s."""
+    assert prepared.records
+    records = prepared.records()
+    places = uniform(records.hashes, "site")
+    if prepared.sharding.targets and sample.sharding.targets:
+        ranks = _ranks(prepared.sharding.targets[0], sample.sharding.targets[1], records.hashes)
+        places = np.where(uniform(records.hashes, "skew") < skew, ranks, places)
+    owners = np.minimum(places * count, count - 1).astype(int)
+    return [RecordTask(prepared.task, records, np.flatnonzero(owners == site), held_back) for site in range(count)]
+
+
+def _ranks(targets: Targets, public_targets: Targets, hashes: Hashes) -> Targets:
+    """From 0 to 1, with ties broken by the hashes."""
+    public = np.sort(public_targets)
+    below, up_to = (np.searchsorted(public, targets, side) for side in ("left", "right"))
+    return np.asarray((below + uniform(hashes, "rank") * (up_to - below)) / len(public))
 
 
 def _parts(targets: Any, count: int, skew: float) -> list[Indices]:
@@ -71,3 +114,25 @@ class _Part(Task):
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return self._whole.figures(sums)
+
+
+class RecordTask(_Part):
+    """An index stands for a record, which can be several rows of a batch. `epochs` hold the step."""
+
+    def __init__(self, whole: Task, records: Records, members: Indices, held_back: float | None) -> None:
+        is_held_back = uniform(records.hashes[members], "held back") < (held_back or 0)
+        if is_held_back.all():
+            raise InputError(
+                f"A site has no {records.unit} to train on. Add data, lower data.val_fraction, or use fewer sites."
+            )
+        val = members[is_held_back] if held_back else np.arange(whole.val_size)
+        super().__init__(whole, members[~is_held_back], val)
+        self.unit = records.unit
+        self._records = records
+        self._has_own_val = held_back is None
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        return self._records.batch(self._train[list(indices)], epochs[0])
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        return super().val_batch(indices) if self._has_own_val else self._records.batch(self._val[list(indices)], None)

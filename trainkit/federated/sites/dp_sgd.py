@@ -1,13 +1,14 @@
 """DP-SGD (Abadi et al., 2016): Poisson sampling, a clipped gradient for each record, and Gaussian noise on their sum.
 
-The sample and the noise come from the operating system's entropy. Opacus's RDP accountant gives the noise and epsilon.
+One record must move the sum by at most `clip`, so it may have no effect on another's gradient. Each gradient is
+therefore computed as if its record were alone: with no padding, and from the same buffers and the same random state.
+The records of a step thus share their dropout masks. The sample and the noise come from the operating system.
 """
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,41 +22,9 @@ from trainkit.federated.volunteer import LocalTrainer
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task, placed
 
-History = list[tuple[float, float, int]]  # as Opacus has it: the noise multiplier, the sampling rate, and steps
 VALUES_AT_ONCE = 1 << 23  # of the per-record gradients that are in memory together
 
-
-def epsilon_of(history: History, delta: float) -> float:
-    """What Opacus's `RDPAccountant.get_epsilon` gives. That computes each step's cost anew, which can take a second."""
-    from opacus.accountants import RDPAccountant
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
-    if not history:
-        return 0.0
-    total = sum(_rdp_of_one_step(noise_multiplier, rate) * steps for noise_multiplier, rate, steps in history)
-    with warnings.catch_warnings(action="ignore"):  # that a wider range of orders could give a lower epsilon
-        return float(get_privacy_spent(orders=RDPAccountant.DEFAULT_ALPHAS, rdp=total, delta=delta)[0])
-
-
-@cache
-def _rdp_of_one_step(noise_multiplier: float, rate: float) -> Any:
-    from opacus.accountants import RDPAccountant
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    return compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=RDPAccountant.DEFAULT_ALPHAS)
-
-
-@cache
-def _noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    from opacus.accountants.utils import get_noise_multiplier
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return float(
-                get_noise_multiplier(target_epsilon=epsilon, target_delta=delta, sample_rate=rate, steps=steps)
-            )
-    except ValueError:
-        raise InputError("No amount of noise gives that federated.privacy. Raise its epsilon or delta.") from None
+Gradients = tuple[list[Tensor], Tensor]  # of some records: each parameter's gradients (records, ...), and the losses
 
 
 def refuse_batch_statistics(model: nn.Module) -> None:
@@ -67,65 +36,85 @@ def refuse_batch_statistics(model: nn.Module) -> None:
             )
 
 
+def sampling_rate(config: Config, records: int) -> float:
+    return min(1.0, config.train.batch / records)
+
+
 class PrivateTrainer(LocalTrainer):
-    """Its noise spends the job's epsilon over all of the job's steps."""
+    noise_multiplier: float  # the site sets it for each round, from its budget
 
     def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
         refuse_batch_statistics(model)
         super().__init__(task, model, config, runtime)
         assert config.job.privacy
-        self.privacy, self.rate = config.job.privacy, min(1.0, config.train.batch / task.train_size)
-        self.noise_multiplier = _noise_multiplier(
-            self.privacy.epsilon, self.privacy.delta, self.rate, config.train.steps
-        )
+        self.clip = config.job.privacy.clip
+        self.rate = sampling_rate(config, task.train_size)
         self._loss = _RecordLoss(task, model)
-        self._named = {name: one for name, one in self._loss.named_parameters() if one.requires_grad}
+        self._named = {name: weight for name, weight in self._loss.named_parameters() if weight.requires_grad}
         self._is_vectorised = True
 
     def batch(self, step: int) -> Batch:
-        """Each record is drawn by itself. All are of epoch 0, so that a text's windows do not move."""
-        indices = (_uniform(self.task.train_size) < self.rate).nonzero()[:, 0].tolist()
-        return self.task.train_batch(indices, [0] * len(indices)) if indices else ()
+        """The indices of the records, each of which is drawn by itself."""
+        return ((_uniform(self.task.train_size) < self.rate).nonzero()[:, 0],)
 
     def loss_gradients(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
         """The count is the batch's expected size, since its real size is private."""
-        device, clip, expected = self.runtime.device, self.privacy.clip, self.rate * self.task.train_size
-        self.runtime.seed(derive_seed(self.config.seed, "dropout", step))
-        sums, loss = [torch.zeros_like(one) for one in self._named.values()], torch.zeros((), device=device)
-        for grads, losses in self._record_gradients(placed(self.task, batch, device)) if batch else ():
+        sums, loss = self.clipped_sum(batch[0].tolist(), step)
+        for parameter, total in zip(self._named.values(), sums, strict=True):
+            noise = torch.special.ndtri(_uniform(total.numel())).view(total.shape) * self.noise_multiplier * self.clip
+            parameter.grad = (total.cpu() + noise).float().to(total.device) * scale
+        return torch.stack([loss, loss.new_tensor(self.rate * self.task.train_size)])
+
+    def clipped_sum(self, records: list[int], step: int) -> tuple[list[Tensor], Tensor]:
+        """The sum of the records' clipped gradients, for each parameter; and the sum of their losses."""
+        sums = [torch.zeros_like(weight) for weight in self._named.values()]
+        loss = torch.zeros((), device=self.runtime.device)
+        for grads, losses in self._record_gradients(records, step):
             norms = torch.stack([grad.reshape(len(losses), -1).norm(dim=1) for grad in grads]).norm(dim=0)
             if not (is_finite := norms.isfinite()).all():  # one such record would show through any noise
                 grads, norms, losses = [grad[is_finite] for grad in grads], norms[is_finite], losses[is_finite]
             for total, grad in zip(sums, grads, strict=True):
-                total += torch.tensordot((clip / (norms + 1e-6)).clamp_max(1), grad, dims=1)
+                total += torch.tensordot((self.clip / (norms + 1e-6)).clamp_max(1), grad, dims=1)
             loss += losses.sum()
-        for parameter, total in zip(self._named.values(), sums, strict=True):
-            noise = torch.special.ndtri(_uniform(total.numel())).view(total.shape) * self.noise_multiplier * clip
-            parameter.grad = (total.cpu() + noise).float().to(device) * scale
-        return torch.stack([loss, loss.new_tensor(expected)])
+        return sums, loss
 
-    def _record_gradients(self, batch: Batch) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """For a few records at a time: each parameter's gradients (records, ...), and the losses."""
-        parameters = {name: one.detach() for name, one in self._named.items()}
-        rows = max(1, VALUES_AT_ONCE // sum(one.numel() for one in parameters.values()))
-        rows = min(rows, self.config.train.micro_batch or rows)
-        of_one = torch.func.grad_and_value(
+    def _record_gradients(self, records: list[int], step: int) -> Iterator[Gradients]:
+        at_once = max(1, VALUES_AT_ONCE // sum(weight.numel() for weight in self._named.values()))
+        at_once = min(at_once, self.config.train.micro_batch or at_once)
+        seed = derive_seed(self.config.seed, "dropout", step)
+        for start in range(0, len(records), at_once):
+            by_shape = defaultdict[object, list[Batch]](list)
+            for index in records[start : start + at_once]:
+                record = self.task.train_batch([index], [step])
+                by_shape[tuple(part.shape for part in record)].append(record)
+            for alike in by_shape.values():
+                if together := self._is_vectorised and self._together(alike, seed):
+                    yield together
+                else:
+                    yield from (self._alone(record, seed) for record in alike)
+
+    def _together(self, records: list[Batch], seed: int) -> Gradients | None:
+        """None if the model reads a tensor's values, changes a buffer, or has autograd functions of its own."""
+        weights = {name: weight.detach() for name, weight in self._named.items()}
+        stacked = placed(self.task, tuple(map(torch.stack, zip(*records, strict=True))), self.runtime.device)
+        of_record = torch.func.grad_and_value(
             lambda values, record: torch.func.functional_call(self._loss, values, record)
         )
-        for part in zip(*(tensor.split(rows) for tensor in batch), strict=True):
-            if self._is_vectorised:
-                try:
-                    with warnings.catch_warnings(action="ignore"):  # of operators that vmap has to loop over
-                        grads, losses = torch.vmap(of_one, (None, 0), randomness="different")(parameters, part)
-                except RuntimeError:  # the model reads a tensor's values, or has autograd functions of its own
-                    self._is_vectorised = False
-                else:
-                    yield list(grads.values()), losses
-                    continue
-            for record in zip(*part, strict=True):
-                loss = self._loss(*record)
-                found = torch.autograd.grad(loss, list(self._named.values()), materialize_grads=True)
-                yield [grad[None] for grad in found], loss.detach()[None]
+        self.runtime.seed_all(seed)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of operators that vmap has to loop over
+                grads, losses = torch.vmap(of_record, (None, 0), randomness="same")(weights, stacked)
+        except RuntimeError:
+            self._is_vectorised = False
+            return None
+        return list(grads.values()), losses
+
+    def _alone(self, record: Batch, seed: int) -> Gradients:
+        buffers = {name: buffer.clone() for name, buffer in self._loss.named_buffers()}
+        self.runtime.seed_all(seed)
+        loss = torch.func.functional_call(self._loss, buffers, placed(self.task, record, self.runtime.device))
+        grads = torch.autograd.grad(loss, list(self._named.values()), materialize_grads=True)
+        return [grad[None] for grad in grads], loss.detach()[None]
 
 
 class _RecordLoss(nn.Module):
@@ -136,7 +125,7 @@ class _RecordLoss(nn.Module):
         self.task, self.model = task, model
 
     def forward(self, *record: Tensor) -> Tensor:
-        total, count = self.task.loss(self.model, tuple(part[None] for part in record))
+        total, count = self.task.loss(self.model, record)
         return total / (count.clamp_min(1) if isinstance(count, Tensor) else max(1, count))
 
 

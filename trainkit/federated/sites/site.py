@@ -1,13 +1,16 @@
 """A site's turn: it scores the round's weights on the data that it holds back, trains, and protects its update."""
 
 import math
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import safetensors.torch
+import torch
+from torch import Tensor, nn
 
-from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.errors import TrainkitError
 from trainkit.base.extras import require_extra
 from trainkit.base.hashing import sha256_json
 from trainkit.base.seeding import derive_seed
@@ -15,7 +18,8 @@ from trainkit.config.federated import SMALLEST_GROUP
 from trainkit.config.schema import Config
 from trainkit.federated import masks
 from trainkit.federated.group import Group
-from trainkit.federated.sites.dp_sgd import History, PrivateTrainer, epsilon_of
+from trainkit.federated.sites.budget import Budget
+from trainkit.federated.sites.dp_sgd import PrivateTrainer
 from trainkit.federated.sites.state import SiteState
 from trainkit.federated.updates import vector_sha256
 from trainkit.federated.volunteer import LocalTrainer, Volunteer
@@ -36,51 +40,58 @@ class SiteTurn:
     number: int
     weights: Vector
     group: Group | None
+    terms: dict[str, Any]
 
     @property
-    def context(self) -> str:
-        """Masks depend on it. So a coordinator that gives two sites different weights gets a random sum."""
-        return sha256_json([self.number, vector_sha256(self.weights), self.group and self.group.id])[:32]
+    def id(self) -> str:
+        """Turns with one id get the same update. With other members they must not: the two sums could be subtracted."""
+        members = self.group and sorted(self.group.members)
+        return sha256_json([self.number, vector_sha256(self.weights), self.terms, members])[:32]
 
-
-def terms_of(config: Config) -> dict[str, Any]:
-    """The protections that a job promises its sites. Empty if it has none."""
-    return {
-        key: value for key, value in config.job.to_dict().items() if key in ("privacy", "secure_aggregation") and value
-    }
+    @property
+    def mask_context(self) -> str:
+        """Masks depend on it. So a coordinator that gives two sites different weights or terms gets a random sum."""
+        return sha256_json([self.id, self.group and self.group.id])[:32]
 
 
 class Site:
     def __init__(
         self, name: str, task: Task, model: nn.Module, config: Config, runtime: Runtime, state: SiteState
     ) -> None:
-        if terms := terms_of(config):
-            require_extra("privacy", "A job with secure aggregation or differential privacy")
-        if state.terms and state.terms != terms:
-            raise InputError(f"This site joined the job with {state.terms}, and it now has {terms}. Nothing was sent.")
-        self.name, self.task, self.state, self._config = name, task, state, config
-        self.trainer = (PrivateTrainer if config.job.privacy else LocalTrainer)(task, model, config, runtime)
+        if config.job.privacy:
+            require_extra("privacy", "A job with differential privacy")
+        self.name, self.task, self.state, self.config = name, task, state, config
+        self.budget = Budget(config, task.train_size, state) if config.job.privacy else None
+        self.trainer = (PrivateTrainer if self.budget else LocalTrainer)(task, model, config, runtime)
         self.volunteer = Volunteer(self.trainer)
-        state.terms = terms
+        self.volunteer.restore(self._stored("volunteer"))
         if config.job.secure_aggregation:
             state.private_key = state.private_key or masks.new_private_key()
-        state.save()
+        self.renew_nonce()
 
     @property
-    def key(self) -> str | None:
-        return masks.public_key(self.state.private_key) if self.state.private_key else None
+    def claims(self) -> dict[str, Any]:
+        """What the coordinator is told of this site. Under secure aggregation, it is the site's entry in the group."""
+        claims: dict[str, Any] = {"examples": self.task.train_size}
+        if self.config.job.secure_aggregation:
+            claims |= {"key": masks.public_key(self.state.private_key), "nonce": self._nonce}
+        return claims
 
     @property
     def epsilon(self) -> float | None:
         """What it has spent."""
-        privacy = self._config.job.privacy
-        return epsilon_of(self.state.history, privacy.delta) if privacy else None
+        return self.budget.spent if self.budget else None
+
+    def renew_nonce(self) -> None:
+        """All masks depend on it, and it is never stored. So no copy of the state can lead to a mask being reused."""
+        self._nonce = secrets.token_hex(16)
+        self._used_contexts: set[str] = set()
 
     def score(self, weights: Vector) -> tuple[dict[str, Any], Sums]:
-        """The metrics on its held-back examples, and the sums that may be reported. None is of a single example."""
+        """The metrics on its held-back examples, and the sums behind them."""
         if not self.task.val_size:
             return {}, {}
-        trainer, train = self.trainer, self._config.train
+        trainer, train = self.trainer, self.config.train
         self.volunteer.layout.load(trainer.model, weights)
         sums = evaluate(self.task, trainer.model, eval_subset(self.task, train), train, trainer.runtime, lambda _: None)
         metrics = self.task.figures(sums)
@@ -88,46 +99,73 @@ class Site:
         return metrics, {name: (metrics[name] * count, count) for name, count in counts.items() if count}
 
     def train(self, turn: SiteTurn, after_step: Callable[[], None]) -> tuple[Arrays, float]:
-        """The update as it may leave the site, and the training loss, which may not. The caller saves the state."""
-        history, earlier = self._history_after_turn(), self.state.contexts.get(str(turn.number), [])
-        group = self._checked(turn.group) if self._config.job.secure_aggregation else None
-        assert not (group and turn.context in earlier), "two updates under one mask would reveal their difference"
-        seed = derive_seed(self._config.seed, "site", self.name, len(earlier)) % 2**31
+        """The update, still without masks, and the training loss, which never leaves the site."""
+        if self.budget:
+            self._spend(self.budget, turn.number)
+        last = self.state.last
+        repeats = last["repeats"] + 1 if last.get("round") == turn.number else 0
+        seed = derive_seed(self.config.seed, "site", self.name, repeats) % 2**31
         update, loss = self.volunteer.train(turn.weights, turn.number, None, seed, after_step)
-        if self._config.job.privacy:  # buffers get no noise, so they are sent back as they came
+        if self.budget:  # buffers get no noise, so they are sent back as they came
             trained = self.volunteer.layout.trained
             (update["weights"][trained:] if "weights" in update else update["buffers"])[:] = turn.weights[trained:]
-        self.state.history, self.state.contexts[str(turn.number)] = history, [*earlier, turn.context]
-        if group:
-            difference, share = update["weights"] - turn.weights, group.share_of(self.name)
-            update = masks.masked(difference, share, self.name, self.state.private_key, group.keys, turn.context)
+        self._store(turn, update, repeats)
         return update, loss
 
-    def has_used_masks(self, turn: SiteTurn) -> bool:
-        return bool(turn.group) and turn.context in self.state.contexts.get(str(turn.number), [])
+    def stored_update(self, turn: SiteTurn) -> Arrays | None:
+        """Sending it again costs no privacy, and gives the job the weights that it would have had with no restart."""
+        if self.state.last.get("context") != turn.id:
+            return None
+        return {name: tensor.numpy() for name, tensor in self._stored("update").items()} or None
 
-    def change_key(self) -> None:
-        self.state.private_key = masks.new_private_key()
+    def forget_update(self) -> None:
+        self.state.last = self.state.last | {"context": None}
         self.state.save()
 
-    def _history_after_turn(self) -> History:
-        if not isinstance(trainer := self.trainer, PrivateTrainer):
-            return []
-        mechanism, steps, history = (trainer.noise_multiplier, trainer.rate), self.volunteer.steps, self.state.history
-        if history and tuple(history[-1][:2]) == mechanism:
-            history, steps = history[:-1], steps + history[-1][2]
-        if epsilon_of(history := [*history, (*mechanism, steps)], trainer.privacy.delta) > trainer.privacy.epsilon:
-            raise BudgetSpent(
-                f"{self.name} has spent epsilon {self.epsilon:.3f} of {trainer.privacy.epsilon:g}, and another round "
-                "would exceed that. It trains this job no further."
-            )
-        return history
+    def has_used_masks(self, turn: SiteTurn) -> bool:
+        """If so it may send only the stored update, since two under one mask would reveal their difference."""
+        return turn.mask_context in self._used_contexts
 
-    def _checked(self, group: Group | None) -> Group:
-        own = {"key": self.key, "examples": self.task.train_size}
-        if not group or len(set(group.keys.values())) < SMALLEST_GROUP or group.members.get(self.name) != own:
+    def check_group(self, group: Group | None) -> Group:
+        is_large = group and len(set(group.keys.values())) >= SMALLEST_GROUP
+        if not (group and is_large and group.members.get(self.name) == self.claims):
             raise TrainkitError(
                 f"The coordinator's group lacks this site's key, or has under {SMALLEST_GROUP} sites. "
                 "Nothing was sent. Does another machine use this site's invite?"
             )
+        if group.max_examples != self.config.job.max_examples:
+            raise TrainkitError("The group's federated.max_examples is not the recipe's. Nothing was sent.")
         return group
+
+    def masked(self, update: Arrays, turn: SiteTurn) -> Arrays:
+        """The update as it may leave the site."""
+        if not self.config.job.secure_aggregation:
+            return update
+        group = self.check_group(turn.group)
+        self._used_contexts.add(turn.mask_context)
+        difference = update["weights"] - turn.weights
+        share = group.share_of(self.name)
+        return masks.masked(difference, share, self.name, self.state.private_key, group.keys, turn.mask_context)
+
+    def _spend(self, budget: Budget, number: int) -> None:
+        if (noise := budget.noise_for(number)) is None:
+            raise BudgetSpent(
+                f"{self.name} has spent epsilon {budget.spent:.3f} of {budget.epsilon:g}, and another round would "
+                "exceed that. It trains this job no further."
+            )
+        assert isinstance(self.trainer, PrivateTrainer)
+        self.trainer.noise_multiplier = noise
+        budget.spend(noise)
+
+    def _store(self, turn: SiteTurn, update: Arrays, repeats: int) -> None:
+        """With the optimizer's state, from which the next round goes on after a restart."""
+        if self.state.folder:
+            tensors = {f"update.{name}": torch.from_numpy(array) for name, array in update.items()}
+            tensors |= {f"volunteer.{name}": tensor for name, tensor in self.volunteer.state_if_accepted().items()}
+            content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+            self.state.save_update(content, context=turn.id, round=turn.number, repeats=repeats)
+
+    def _stored(self, part: str) -> dict[str, Tensor]:
+        content = self.state.last_update() if "round" in self.state.last else None
+        tensors = safetensors.torch.load(content) if content else {}
+        return {name.removeprefix(f"{part}."): tensors[name] for name in tensors if name.startswith(f"{part}.")}

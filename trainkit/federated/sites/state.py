@@ -1,7 +1,7 @@
-"""What a site keeps between its restarts, for a job with secure aggregation or differential privacy.
+"""What a site keeps between its restarts.
 
-site.json            the terms that it joined on, its private key, the budget spent, and the updates that it has made
-<sha256>.update      the last update, which is sent again, and not made again, if the round still wants it
+site.json            the terms that it joined on, its private key and the other sites' public ones, and the budget spent
+<sha256>.update      its last update, and its optimizer's state after it
 """
 
 from collections.abc import Iterator
@@ -15,10 +15,12 @@ import filelock
 from trainkit.base import files
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sealed, sha256_bytes, sha256_json
-from trainkit.federated.sites.dp_sgd import History
+from trainkit.config.changes import flatten
 from trainkit.web.secrets import config_folder
 
-FILE, SCHEMA = "site.json", 1
+FILE, SCHEMA = "site.json", 2
+
+History = list[tuple[float, float, int]]  # as Opacus has it: the noise multiplier, the sampling rate, and steps
 
 
 @dataclass
@@ -26,32 +28,38 @@ class SiteState:
     """With no `folder` it stores nothing, as suits a simulated site."""
 
     folder: Path | None = None
-    terms: dict[str, Any] = field(default_factory=dict)  # the job's `privacy` and `secure_aggregation`
+    name: str = ""  # its batches depend on it, so a site that was given none keeps its random one
+    terms: dict[str, Any] = field(default_factory=dict)
     private_key: str = ""
+    peers: dict[str, str] = field(default_factory=dict)  # the public keys that it trusts, by name
     history: History = field(default_factory=list)
-    contexts: dict[str, list[str]] = field(default_factory=dict)  # by round: those in which it has made an update
-    last: dict[str, str] = field(default_factory=dict)  # the last update's `context` and `sha256`
+    inherited: list[float] = field(default_factory=list)  # the privacy cost of updates that `history` has lost
+    last: dict[str, Any] = field(default_factory=dict)  # the last update's `sha256`, `context`, `round` and `repeats`
 
-    def save(self, context: str | None = None, message: bytes = b"") -> None:
-        """All of it, with a new update if one is given, is on the disk when this returns. A kill leaves all or none."""
+    def save(self) -> None:
+        """It is on the disk when this returns."""
         if self.folder is None:
             return
-        if context:
-            self.last = {"context": context, "sha256": sha256_bytes(message)}
-            files.write_bytes(self._last_path(self.folder), message)
         record = {name: value for name, value in asdict(self).items() if name != "folder"}
         files.write_json(self.folder / FILE, sealed({"schema": SCHEMA, **record}))
-        for path in set(self.folder.glob("*.update")) - {self._last_path(self.folder)}:
+        for path in set(self.folder.glob("*.update")) - {self._last_path()}:
             path.unlink()
 
-    def stored_message(self, context: str) -> bytes | None:
-        if not (self.folder and self.last.get("context") == context and self._last_path(self.folder).exists()):
-            return None
-        message = self._last_path(self.folder).read_bytes()
-        return message if sha256_bytes(message) == self.last["sha256"] else None
+    def save_update(self, content: bytes, **facts: Any) -> None:
+        """A kill leaves the update with the rest of the state, or neither."""
+        self.last = {"sha256": sha256_bytes(content), **facts}
+        files.write_bytes(self._last_path(), content)
+        self.save()
 
-    def _last_path(self, folder: Path) -> Path:
-        return folder / f"{self.last.get('sha256')}.update"
+    def last_update(self) -> bytes | None:
+        if not (self.last and self._last_path().exists()):
+            return None
+        content = self._last_path().read_bytes()
+        return content if sha256_bytes(content) == self.last["sha256"] else None
+
+    def _last_path(self) -> Path:
+        assert self.folder
+        return self.folder / f"{self.last.get('sha256')}.update"
 
 
 def folder_of(job_id: str, identity: str) -> Path:
@@ -80,8 +88,11 @@ def _read(folder: Path) -> SiteState:
     record = files.read_json(folder / FILE)
     if record != sealed(record):
         raise TrainkitError(
-            f"{folder / FILE} is damaged, and it records the privacy budget that this site has spent. Restore it. "
-            "Deleting it would start a new budget, on top of what the job has already learnt."
+            f"{folder / FILE} is damaged. Delete it, and join again. The site then gets a new key, and takes the "
+            "privacy budget that it has spent from the coordinator's record."
         )
     files.check_schema(record, SCHEMA, folder / FILE)
-    return SiteState(folder, **{name: record[name] for name in ("terms", "private_key", "history", "contexts", "last")})
+    if record["schema"] == 1:
+        record["terms"] = flatten({"federated": record["terms"]})
+    stored = {name: value for name, value in record.items() if name in SiteState.__dataclass_fields__}
+    return SiteState(folder, **stored)
