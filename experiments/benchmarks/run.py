@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import audit
 import batching
 import federation
 import finetuning
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "traffic": federation.traffic,
     "harm": federation.harm,
     "sites": sites.accuracy,
+    "audit": audit.measure,
     "tabs": tabs.measure,
     "kernels": pages.kernels,
     "tables": tables.accuracy,
