@@ -17,6 +17,7 @@ from trainkit.federated.masks import MasksDiffer, new_private_key, public_key, u
 from trainkit.federated.sites.state import SiteState, opened_state
 from trainkit.federated.sites.terms import agree, agree_to_peers, fingerprint_of
 from trainkit.federated.updates import decoded
+from trainkit.federated.volunteering import joined
 from trainkit.federated.wire import unpack
 from trainkit.runs.sites import Sites
 
@@ -221,3 +222,14 @@ def test_a_round_waits_for_a_named_site_that_is_away(hub, plants):
     assert hosted.job.closes_at == hosted.scheduler.idle_at(hosted.job, 0) == float("inf")
     hosted.set_status("running", {"federated.deadline": 30})
     assert hosted.job.closes_at == hosted.job.job_state.accepted[0]["ts"] + 30
+
+
+def test_a_site_with_no_name_is_the_same_site_after_a_restart(hub, plants, cli):
+    hub.start(plants, ["federated.sites=null", "federated.k=2", "federated.deadline=600"])
+    name = cli("volunteer", hub.link, "--data", "north.csv", "--rounds", 1, "--json").json["user"]
+    with joined(hub.link, None, None, [], False, "north.csv") as (again, _):
+        asked = {"volunteer": again._id, "examples": 5}
+        assert (
+            again.user == name
+            and "update is in" in again._client.json("POST", *again._job, "turns", json=asked)["wait"]
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainkit.base import units
 from trainkit.base.console import Progress, join_names, printable, say
+from trainkit.base.hashing import sha256_json
 from trainkit.federated.calibration import calibrated
 from trainkit.federated.client import Client
 from trainkit.federated.group import Group
@@ -40,6 +41,7 @@ class RemoteSite(RemoteVolunteer):
         self._scored = ""  # the hash of the weights that `metrics` are of
         self._sent_in: int | None = None  # the round of its last update
         super().__init__(client, job, user, build_volunteer)
+        self._id = sha256_json([user, str(self.site.state.folder)])[:16]  # the same after a restart, so it counts once
 
     @property
     def sends_scores(self) -> bool:

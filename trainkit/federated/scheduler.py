@@ -99,7 +99,7 @@ class TurnScheduler:
     def leave(self, volunteer: str, now: float, may_return: bool = False) -> None:
         """Free the volunteer's turn. Its id is remembered, since its last request for a turn may be in flight.
 
-        A named site has only one id, with which it may return.
+        A site has only one id, with which it may return.
         """
         with self._lock:
             if self._turns.pop(volunteer, None):  # a waiting volunteer may take it

@@ -100,7 +100,8 @@ def add_turn_routes(app: FastAPI, access: Access) -> Callable[[str], None]:
 
     @app.delete("/jobs/{job_id}/turns/{volunteer}")
     async def leave(job_id: str, volunteer: str, x_invite: Text = None) -> Response:
-        hosted, is_site = access.job(job_id, x_invite, to_train=True), bool(tickets.site_in(x_invite))
+        hosted = access.job(job_id, x_invite, to_train=True)
+        is_site = bool(tickets.site_in(x_invite) or hosted.info["local_data"])
         hosted.scheduler.leave(_id_of(volunteer, x_invite), time.time(), may_return=is_site)
         wake(job_id)
         return reply({"ok": True})

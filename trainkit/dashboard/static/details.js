@@ -13,7 +13,7 @@ export function show(runs) {
 }
 
 const cards = ({ generations: checkpoints, config, folder, manifest, sites }) => [
-  sites.length > 0 && el("div.card.sites", el("h2", "Sites"), el("p.muted.small", "The joint model on the data that each site holds back, as the site reports it. Examples are those that it trains on."), siteTable(sites)),
+  sites.length > 0 && el("div.card.sites", el("h2", "Sites"), el("p.muted.small", "Each site’s training examples and, if it sends them, the joint model’s scores on the data that it holds back."), siteTable(sites)),
   el("div.card", el("h2", "Checkpoints"), checkpoints.length ? checkpointTable(checkpoints.toReversed()) : el("p.muted", "None is stored.")),
   el("div.grid", record("Config", config), record("Manifest", { folder, ...manifest })),
 ];
