@@ -70,10 +70,9 @@ def dashboard(
     token = token_for(address)
     if not root.is_dir() or not any(root.iterdir()):
         typer.echo(f"There are no runs in {root} yet. They will show here as they start.", err=True)
+    suffix = with_token(token) if address.is_exposed else ""
     with Machine() as machine:
-        signal = serve(
-            dashboard(root, machine, address, token), address, "Dashboard", with_token(token), not no_browser
-        )
+        signal = serve(dashboard(root, machine, address, token), address, "Dashboard", suffix, not no_browser)
     raise typer.Exit(128 + signal)
 
 
@@ -175,12 +174,11 @@ def review(
     from trainkit.web.server import serve, token_for, with_token
 
     with address.listener:
-        options, token = (
-            LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels),
-            token_for(address),
-        )
+        options = LearnOptions(epochs, tolerance, lr, threads, trainable, checkpoint, runs, trust_labels)
+        token = token_for(address)
+        suffix = with_token(token) if address.is_exposed else ""
         with Review(source, inbox.expanduser().absolute(), options, overrides or []) as opened:
-            signal = serve(review_app(opened, address, token), address, "Review", with_token(token), not no_browser)
+            signal = serve(review_app(opened, address, token), address, "Review", suffix, not no_browser)
     raise typer.Exit(128 + signal)
 
 

@@ -103,7 +103,7 @@ def _node_app(title: str, address: Address, token: str) -> FastAPI:
         max_body=lambda path: (
             MAX_PROMPT if path.startswith("/v1/") and path != transcriptions.ROUTE else testmodel.MAX_BODY
         ),
-        is_private=lambda path: address.is_exposed or path.startswith("/api/"),
+        is_open_to_own_user=lambda path: not path.startswith("/api/"),
         error_body=error_body,
     )
     app = new_app(title, address, rules, STATIC)

@@ -14,17 +14,25 @@ from urllib.parse import urlencode
 import uvicorn
 from starlette.types import ASGIApp
 
-from trainkit.base.errors import TrainkitError
+from trainkit.base.console import say
+from trainkit.base.errors import TrainkitError, explain
 from trainkit.base.signals import StopSignals
 from trainkit.web.address import Address
 from trainkit.web.guard import TOKEN
-from trainkit.web.secrets import secret
+from trainkit.web.secrets import new_secret, secret
 
 MAX_MESSAGE = 64 << 20  # bytes, on a WebSocket
 
 
-def token_for(address: Address) -> str | None:
-    return secret(TOKEN) if address.is_exposed else None
+def token_for(address: Address) -> str:
+    """On loopback only other accounts need the token, so a config folder that cannot be written stops nothing."""
+    try:
+        return secret(TOKEN)
+    except OSError as error:
+        if address.is_exposed:
+            raise
+        say(f"note   No token can be kept. To let other accounts in, set {TOKEN}. {explain(error)}")
+        return new_secret()
 
 
 @contextmanager
@@ -58,8 +66,19 @@ def running(app: ASGIApp, address: Address) -> Iterator[None]:
             thread.join()
 
 
-def serve(app: ASGIApp, address: Address, what: str, suffix: str, browser: bool, notes: Sequence[str] = ()) -> int:
-    """Serve until a signal arrives, and return its number. `suffix` is appended to the printed URLs."""
+def serve(
+    app: ASGIApp,
+    address: Address,
+    what: str,
+    suffix: str,
+    browser: bool,
+    notes: Sequence[str] = (),
+    browser_suffix: str | None = None,
+) -> int:
+    """Serve until a signal arrives, and return its number.
+
+    `suffix` is appended to the printed URLs, and to the one that the browser opens unless `browser_suffix` is given.
+    """
     sys.setswitchinterval(0.001)  # a request waits for the GIL many times, by default 5 ms each time
     with StopSignals(saves=False) as signals, running(app, address):
         first, *others = (f"{url}/{suffix}" for url in address.urls)
@@ -68,7 +87,8 @@ def serve(app: ASGIApp, address: Address, what: str, suffix: str, browser: bool,
             print(_qr_code(first), file=sys.stderr)
         print("Press Ctrl-C to stop.", file=sys.stderr, flush=True)
         if browser and _has_screen():
-            threading.Thread(target=webbrowser.open, args=(f"{address.local_url}/{suffix}",), daemon=True).start()
+            opened = f"{address.local_url}/{suffix if browser_suffix is None else browser_suffix}"
+            threading.Thread(target=webbrowser.open, args=(opened,), daemon=True).start()
         while not signals.received:
             time.sleep(0.25)
     return signals.received
