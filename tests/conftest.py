@@ -49,6 +49,7 @@ def workspace(tmp_path, monkeypatch):
         "RANK",
         "WORLD_SIZE",
         "TRAINKIT_TOKEN",
+        "TRAINKIT_API_KEYS",
         "DATA_DIR",
         "NODE_ROLE",
         "PORT",

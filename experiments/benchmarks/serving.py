@@ -1,6 +1,8 @@
 """Serving: tokens a second beside transformers, over workers, over slow links; and a worker's memory."""
 
 import asyncio
+import os
+import secrets
 import subprocess
 import sys
 import threading
@@ -25,12 +27,13 @@ DELAY = 0.05  # seconds, each way
 def _cluster(model: str, workers: int = 0, delay: float = 0) -> Iterator[tuple[httpx.Client, list[int]]]:
     """A client of the head, and the workers' process ids."""
     command = [*TRAINKIT, "serve", "model", model, "--port", "0", "--no-browser", "--workers", str(workers)]
-    with served([*command, "--context", "256", "--cache-tokens", "1024"]) as (_, link), ExitStack() as stack:
-        url, token = link.split("/?token=")
+    command += ["--context", "256", "--cache-tokens", "1024"]
+    token = secrets.token_urlsafe()
+    with served(command, env=os.environ | {"SECRET_TOKEN": token}) as (_, link), ExitStack() as stack:
+        url = link.partition("/?")[0]
         client = httpx.Client(base_url=url, headers={"authorization": f"Bearer {token}"}, timeout=600)
-        head = (
-            f"http://127.0.0.1:{_delaying_proxy(int(url.rpartition(':')[2]), delay)}/?token={token}" if delay else link
-        )
+        port = int(url.rpartition(":")[2])
+        head = f"http://127.0.0.1:{_delaying_proxy(port, delay) if delay else port}/?token={token}"
         pids = []
         for _number in range(workers):
             process = subprocess.Popen(

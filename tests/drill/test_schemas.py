@@ -29,7 +29,8 @@ def test_no_request_gets_a_500(name, spawn, monkeypatch):
     for variable in ("SECRET_TOKEN", "TRAINKIT_SECRET"):
         monkeypatch.setenv(variable, "secret")
     if name == "worker":
-        monkeypatch.setenv("HEAD_URL", announced(spawn("serve", "model", "text", "--port", 0, "--no-browser")))
+        head = announced(spawn("serve", "model", "text", "--port", 0, "--no-browser"))
+        monkeypatch.setenv("HEAD_URL", head.partition("/?")[0])
     with Path("server.log").open("w") as log:
         process = spawn("serve", *SERVERS[name].split(), "--port", 0, "--no-browser", stderr=log)
     url, job = httpx.URL(announced(process)).copy_with(query=None), next(Path("experiments/runs").glob("job_*")).name

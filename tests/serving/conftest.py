@@ -14,6 +14,7 @@ from trainkit.serving.served import Options, opened
 from trainkit.serving.worker import Worker
 
 TOKEN = "a token for the tests"
+KEYS = ["key-of-ann", "key-of-bo"]
 
 
 class Head:
@@ -54,7 +55,8 @@ def head(host):
         def start(model, public_url=None, **options):
             options = Options(**{"memory": 10**9, "device": "cpu"} | options)
             served = stack.enter_context(opened(str(model), options)) if model else None
-            return Head(host(lambda address: head_app(served, options, address, TOKEN, "the head"), public_url))
+            keys = KEYS.copy if model else None
+            return Head(host(lambda address: head_app(served, options, address, TOKEN, "the head", keys), public_url))
 
         yield start
 

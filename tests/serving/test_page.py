@@ -22,7 +22,7 @@ import trainkit
 from tests.browser import Person, cut_off, until
 from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
-from tests.serving.conftest import TOKEN
+from tests.serving.conftest import KEYS, TOKEN
 from trainkit.serving import app
 from trainkit.serving.runners import LayeredRunner
 from trainkit.serving.served import Options, opened
@@ -92,8 +92,8 @@ def pace(monkeypatch):
     paced.tokens = math.inf
 
 
-def link(served):
-    return httpx.URL(served.url, params={"token": TOKEN})
+def link(served, secret=KEYS[0]):
+    return httpx.URL(served.url, params={"token": secret})
 
 
 def button(page, name):
@@ -124,9 +124,9 @@ def finished_reply(page, number=0):
 
 
 def next_refresh(page):
-    """The page asks for the status again only once it has drawn the last answer."""
-    for route in ("cluster", "status"):
-        with page.expect_request(f"**/api/{route}"):
+    """The page asks for the summary again only once it has drawn the last answer."""
+    for _ in range(2):
+        with page.expect_request("**/summary"):
             pass
 
 
@@ -325,7 +325,7 @@ def test_nodes_keep_their_colours_and_the_readers_place_as_workers_come_and_go(c
     first = join(served, "a")
     served.wait_for("a")
     join(served, name)
-    page = person.open(link(served))
+    page = person.open(link(served, TOKEN))
     colours = """nodes => Object.fromEntries(nodes.map((node) =>
         [node.textContent, (node.querySelector(".swatch") ?? node).style.background]))"""
 
@@ -356,12 +356,12 @@ def test_a_worker_is_registered_once_and_its_death_and_the_replay_are_mentioned(
     served, name = head(chat_model), "<b>attic</b>"
     space = {"NODE_ROLE": "worker", "NODE_ID": name, "HEAD_URL": served.url, "SECRET_TOKEN": TOKEN, "PORT": "0"}
     own_page = announced(worker := spawn("serve", "--host", "127.0.0.1", env=os.environ | space))
-    with typist.open(own_page) as page:
+    with typist.open(f"{own_page}?token={TOKEN}") as page:
         expect(page.locator("#summary")).to_contain_text(re.compile(f"{name}connected.*0 to 3"))
 
-    page = typist.open(link(served))
+    page = typist.open(link(served, TOKEN))
     unfold(typist, page, "Test model")
-    typist.type(page.get_by_label("A worker's address"), own_page.partition("/?")[0])
+    typist.type(page.get_by_label("A worker's address"), own_page)
     page.keyboard.press("Enter")
     expect(page.locator("#test-result")).to_have_text(f"Worker {name} is registered.")
     typist.press(button(page, "Load"))
@@ -383,8 +383,50 @@ def test_a_worker_is_registered_once_and_its_death_and_the_replay_are_mentioned(
         expect(page.locator(place)).to_contain_text("replayed")
 
 
+def shown_parts(page):
+    return page.locator("main > :not([hidden], #summary)").evaluate_all("parts => parts.map((part) => part.id)")
+
+
+def test_a_key_holder_chats_and_sees_nothing_of_the_cluster(chat_model, head, join, person):
+    served = head(chat_model, public_url="http://models.example")
+    join(served, "attic")
+    served.wait_for("attic")
+    page = person.open(link(served, TOKEN))
+    expect(page.locator("#nodes")).to_contain_text("attic")
+    expect(page.locator("#curl")).to_contain_text("Bearer $SECRET_TOKEN")
+    assert shown_parts(page) == ["chat", "cluster", "api", "test-model"]
+
+    page.goto(str(link(served)))  # the key replaces the token in the cookie
+    refused = []
+    page.on("response", lambda response: response.ok or response.status == 304 or refused.append(response.url))
+    page.reload()
+    make_greedy(person, page, 8)
+    send(person, page, "the cat")
+    assert finished_reply(page) == greedy(*oracle(chat_model), [user("the cat")], 8)
+    unfold(person, page, "Try the API")
+    routes = ["POST /v1/chat/completions", "POST /v1/completions", "GET /v1/models"]
+    expect(page.locator("#route option")).to_have_text(routes)
+    expect(page.locator("#curl")).to_contain_text("Bearer $TRAINKIT_API_KEY")
+    person.press(button(page, "Call"))
+    expect(page.locator("#answer")).to_contain_text('"chat.completion"')
+    assert shown_parts(page) == ["chat", "api"]
+    assert "attic" not in page.content()
+    assert refused == []
+
+
+def test_on_loopback_the_servers_own_user_needs_no_key_for_the_page(chat_model, head, typist):
+    served = head(chat_model)
+    page = typist.open(served.url)
+    expect(page.locator("#curl")).to_contain_text(f"curl {served.url}/v1/chat/completions --json")
+    assert shown_parts(page) == ["chat", "api"]
+
+    page = typist.open(head(None).url)
+    expect(page.locator("#summary")).to_contain_text("add ?token= and the cluster's token")
+    assert shown_parts(page) == []
+
+
 def test_copy_calls_nothing_and_an_answer_goes_with_its_request(head, typist):
-    page = typist.open(link(served := head(None)))
+    page = typist.open(link(served := head(None), TOKEN))
     unfold(typist, page, "Try the API")
     typist.reach(page.get_by_label("Route"))
     page.keyboard.press("ArrowDown")
@@ -400,8 +442,7 @@ def test_copy_calls_nothing_and_an_answer_goes_with_its_request(head, typist):
     expect(page.locator("#answer")).to_be_hidden()
 
 
-def test_a_frozen_server_is_not_ready_and_a_killed_one_leaves_the_reply_so_far(tiny, spawn, typist, monkeypatch):
-    monkeypatch.setenv("SECRET_TOKEN", TOKEN)
+def test_a_frozen_server_is_not_ready_and_a_killed_one_leaves_the_reply_so_far(tiny, spawn, typist):
     server = spawn("serve", "model", trainkit.train(tiny).run_dir, "--port", 0, "--no-browser")
     page = typist.open(announced(server))
     expect(page.locator("#state")).to_have_text("ready")

@@ -40,6 +40,7 @@ def stranger():
     [
         ("dashboard", "api/runs", "token", "TRAINKIT_TOKEN"),
         ("review table --inbox inbox.csv", "api/state", "token", "TRAINKIT_TOKEN"),
+        ("model text", "v1/models", "api_keys", "TRAINKIT_API_KEYS"),
     ],
 )
 def test_another_user_needs_the_secret_and_is_told_where_it_is(spawn, stranger, arguments, route, file, variable):

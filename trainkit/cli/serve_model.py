@@ -94,7 +94,9 @@ def model(
 
 
 def worker(
-    head: Annotated[str, typer.Option(metavar="URL", envvar="HEAD_URL", help="The address that the head printed.")],
+    head: Annotated[
+        str, typer.Option(metavar="URL", envvar="HEAD_URL", help="The address in the head's command for workers.")
+    ],
     memory: Memory = None,
     name: Name = None,
     cache: Annotated[

@@ -14,7 +14,9 @@ from trainkit.data.columns import example_value, kind_of
 from trainkit.data.labelled import Processor
 from trainkit.data.numbers import unambiguous
 from trainkit.data.table import column_key
-from trainkit.serving import messages, testmodel, transcriptions
+from trainkit.serving import messages, transcriptions
+from trainkit.serving.access import node_rules
+from trainkit.serving.api_keys import ApiKeys
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.completions import CompletionService, add_completions
 from trainkit.serving.connection import Handshake, WorkerConnection
@@ -29,21 +31,21 @@ from trainkit.tasks.supervised import Predictor
 from trainkit.tasks.transcribe import Transcriber
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
-from trainkit.web.guard import Rules
+from trainkit.web.guard import Rules, caller_of
 
 STATIC = Path(__file__).parent / "static"
-MAX_PROMPT = 4 << 20  # bytes of a request under /v1
 MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
-def head_app(model: Served | None, options: Options, address: Address, token: str, name: str) -> FastAPI:
+def head_app(
+    model: Served | None, options: Options, address: Address, token: str, name: str, api_keys: ApiKeys | None = None
+) -> FastAPI:
     """With no model, the head serves only the JSON routes and the test model."""
     layered = model.network if isinstance(model, TextGenerator) and isinstance(model.network, LayeredModel) else None
-    cluster, app = Cluster(layered, options.memory, options.workers), _node_app("trainkit head", address, token)
-    registry, service = (
-        WorkerRegistry(cluster, token),
-        CompletionService(model, cluster, options.max_requests) if isinstance(model, TextGenerator) else None,
-    )
+    cluster = Cluster(layered, options.memory, options.workers)
+    app = _node_app("trainkit head", address, node_rules(token, api_keys))
+    registry = WorkerRegistry(cluster, token)
+    service = CompletionService(model, cluster, options.max_requests) if isinstance(model, TextGenerator) else None
     add_registry_routes(app, registry)
     add_node_routes(app, Shards(), lambda: {"node_id": name, "role": "head", "workers": len(registry.workers())})
     if service:
@@ -57,6 +59,12 @@ def head_app(model: Served | None, options: Options, address: Address, token: st
     async def refuse(_: Request, error: RequestError) -> Response:
         body = error_body(error.status, str(error).encode(errors="replace").decode(), error.param, error.code)
         return JSONResponse(body, error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
+
+    @app.get("/summary", include_in_schema=False)
+    async def summary(request: Request) -> Response:
+        """What the page needs for its chat or form. An API key opens this, so it says nothing of the nodes."""
+        readiness = {"state": cluster.state, "problem": cluster.problem or None}
+        return reply({"role": "head", "holds": caller_of(request).holds, "model": _facts(model), **readiness})
 
     @app.get("/api/cluster", include_in_schema=False)
     async def cluster_status() -> Response:
@@ -92,20 +100,17 @@ def head_app(model: Served | None, options: Options, address: Address, token: st
 
 
 def worker_app(worker: Worker, address: Address, token: str) -> FastAPI:
-    app = _node_app("trainkit worker", address, token)
+    app = _node_app("trainkit worker", address, node_rules(token, None))
     add_node_routes(app, Shards(), lambda: {"node_id": worker.name, "role": "worker", "workers": 0, **worker.status()})
+
+    @app.get("/summary", include_in_schema=False)
+    async def summary(request: Request) -> Response:
+        return reply({"role": "worker", "holds": caller_of(request).holds, "model": None})
+
     return app
 
 
-def _node_app(title: str, address: Address, token: str) -> FastAPI:
-    rules = Rules(
-        token,
-        max_body=lambda path: (
-            MAX_PROMPT if path.startswith("/v1/") and path != transcriptions.ROUTE else testmodel.MAX_BODY
-        ),
-        is_open_to_own_user=lambda path: not path.startswith("/api/"),
-        error_body=error_body,
-    )
+def _node_app(title: str, address: Address, rules: Rules) -> FastAPI:
     app = new_app(title, address, rules, STATIC)
 
     @app.get("/", include_in_schema=False)

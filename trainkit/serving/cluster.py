@@ -46,7 +46,7 @@ class Route:
 class Cluster:
     def __init__(self, model: LayeredModel | None, memory: int, min_workers: int = 0) -> None:
         self.model, self.memory, self.connections = model, memory, dict[str, WorkerConnection]()
-        self.problem = ""  # why there is no route
+        self.problem = ""  # why there is no route. Clients read it, so it names no node and no file.
         self.running = 0  # sequences
         self._events = deque[dict[str, Any]](maxlen=MAX_EVENTS)
         self._route: Route | None = None
@@ -62,6 +62,10 @@ class Cluster:
                 self._thread.submit(self._load_head_layers, spans[HEAD]).result()
                 self._route = Route(((None, spans[HEAD]),))
         self._settled.set()
+
+    @property
+    def state(self) -> str:
+        return "loading" if not self._settled.is_set() else "waiting" if self.problem else "ready"
 
     async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
@@ -143,9 +147,8 @@ class Cluster:
             | {"latency": worker.latency, "loaded": worker.loaded, **worker.report, **placement_of(name)}
             for name, worker in self.connections.items()
         ]
-        state = "loading" if not self._settled.is_set() else "waiting" if self.problem else "ready"
-        events = list(self._events)
-        return {"state": state, "problem": self.problem or None, "head": head, "workers": workers, "events": events}
+        readiness = {"state": self.state, "problem": self.problem or None}
+        return {**readiness, "head": head, "workers": workers, "events": list(self._events)}
 
     def _request_rebalance(self) -> None:
         if self.model:
@@ -168,8 +171,8 @@ class Cluster:
             except WorkerLost:
                 self._changed.set()
             except Exception as error:  # out of memory, or model files deleted: requests must not hang
-                self.problem = f"The layers could not be loaded. {explain(error)}"
-                say(f"error: {self.problem}")
+                self.problem = "The layers could not be loaded. The server's own output says why."
+                self.announce(f"The layers could not be loaded. {explain(error)}", is_warning=True)
                 asyncio.get_running_loop().call_later(RETRY, self._request_rebalance)
             if self._route or not self._changed.is_set():
                 self._settled.set()

@@ -1,6 +1,7 @@
 """Starting a head or a worker, until a signal stops it."""
 
 import re
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -13,9 +14,10 @@ from trainkit.base.console import command_line, say
 from trainkit.base.devices import free_memory_bytes, pick_device
 from trainkit.base.signals import StopSignals
 from trainkit.data.cache import data_root
+from trainkit.serving.api_keys import open_api_keys
 from trainkit.serving.app import head_app, worker_app
 from trainkit.serving.messages import TOKEN
-from trainkit.serving.served import LayeredModel, Options, opened
+from trainkit.serving.served import LayeredModel, Options, Served, opened
 from trainkit.serving.worker import Worker
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.address import Address, checked_url
@@ -30,16 +32,48 @@ def memory_of(declared: int | None, device: str) -> int:
 
 
 def run_head(model: str | None, has_model: bool, options: Options, address: Address, name: str, browser: bool) -> int:
-    token, url = secret(TOKEN), address.urls[0]
-    with address.listener, opened(model, options) if has_model else nullcontext() as served:
-        app = head_app(served, options, address, token, name)
-        route = "predict" if isinstance(served, Predictor) else "v1"
-        notes = [f"API:     {url}/{route}"] if has_model else []
-        if served is None or isinstance(getattr(served, "network", None), LayeredModel):
-            notes.append(f"Workers: trainkit serve worker --head {command_line(f'{url}/{with_token(token)}')}")
-            if not address.is_exposed:
-                notes.append("         For workers on other machines, start this with --host 0.0.0.0.")
-        return serve(app, address, served.name if served else "Head", with_token(token), browser, notes)
+    """Without a model there is nothing for an API key to open, so there is none."""
+    with address.listener:
+        token = secret(TOKEN)
+        api_keys, keys_file = open_api_keys(token) if has_model else (None, None)
+        suffix = with_token(api_keys()[0]) if api_keys else ""
+        # Every account can read a browser's command line, and on loopback the server's own user needs no key.
+        browser_suffix = suffix if address.is_exposed else ""
+        with opened(model, options) if has_model else nullcontext() as served:
+            app = head_app(served, options, address, token, name, api_keys)
+            notes = _api_notes(served, address, keys_file) + _worker_notes(served, address, token)
+            return serve(app, address, served.name if served else "Head", suffix, browser, notes, browser_suffix)
+
+
+def _api_notes(served: Served | None, address: Address, keys_file: Path | None) -> list[str]:
+    if served is None:
+        return []
+    route = "predict" if isinstance(served, Predictor) else "v1"
+    notes = [f"API:     {address.urls[0]}/{route}", "         The API key is the part after ?token= above."]
+    if keys_file:
+        notes.append(f"         To add or withdraw a key, edit {keys_file}")
+    return notes
+
+
+def _worker_notes(served: Served | None, address: Address, token: str) -> list[str]:
+    """The only place where the cluster's token is printed."""
+    if served is not None and not isinstance(getattr(served, "network", None), LayeredModel):
+        return []
+    notes = [
+        f"Workers: {_worker_command(address.urls[0], token)}",
+        "         Keep that token private: a worker sees the weights and the prompts.",
+        "         To see the nodes, open the page with that token after ?token=",
+    ]
+    if not address.is_exposed:
+        notes.append("         For workers on other machines, start this with --host 0.0.0.0.")
+    return notes
+
+
+def _worker_command(url: str, token: str) -> str:
+    """The token is not an argument, which `ps` shows to every account. Windows does not show other users' arguments."""
+    if sys.platform == "win32":
+        return f"trainkit serve worker --head {command_line(f'{url}/{with_token(token)}')}"
+    return f"{TOKEN}={command_line(token)} trainkit serve worker --head {command_line(url)}"
 
 
 def run_worker(
@@ -53,7 +87,8 @@ def run_worker(
     with StopSignals(saves=False) as signals, ExitStack() as stack:
         if address:
             stack.enter_context(running(worker_app(worker, address, token), address))
-            print(f"Worker: {url}/{with_token(token)}", flush=True)
+            print(f"Worker: {url}/", flush=True)
+            say("To open that page, add ?token= and the cluster's token to its address.")
         say(f"Offering {units.size(worker.memory)} to {head}. Press Ctrl-C to stop.")
         ended = Future[None]()
 

@@ -81,7 +81,9 @@ class LayeredRunner:
         count, replays = self._replays.get(reply, (0, 0))
         reply.fed, self._replays[reply] = 0, (reply.count, replays := replays + 1 if count == reply.count else 1)
         if replays >= MAX_REPLAYS:
-            reply.fail(TrainkitError(f"The reply was replayed {MAX_REPLAYS} times without producing a token. {cause}"))
+            text = f"A reply was replayed {MAX_REPLAYS} times without producing a token."
+            self._cluster.announce(f"{text} {cause}", is_warning=True)
+            reply.fail(TrainkitError(f"{text} The server's own output says why."))  # the cause names a worker
 
     async def _forward(self, batch: Batch) -> None:
         cluster, stage, route, feeds = self._cluster, self._cluster.stage, self._route, [feed for _, feed in batch]

@@ -96,8 +96,8 @@ class Worker:
     def _cause(self, error: Exception) -> str:
         if isinstance(error, InvalidStatus) and error.response.status_code == 401:
             raise InputError(
-                f"The head at {self.head} refuses this token. Give the whole address that it printed, with its "
-                f"?token= part, or set {messages.TOKEN}."
+                f"The head at {self.head} refuses this token. A worker needs the cluster's token, not an API key. "
+                f"Use the whole command that the head printed after 'Workers:', or set {messages.TOKEN}."
             )
         if isinstance(error, ConnectionClosed) and error.rcvd and error.rcvd.code == messages.REFUSED:
             raise TrainkitError(f"The head refuses this worker: {printable(error.rcvd.reason)}")

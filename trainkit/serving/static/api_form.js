@@ -3,17 +3,20 @@
 import { $, create, el, render } from "./dom.js";
 import { command } from "./widgets.js";
 
-let served; // the role and the model, as JSON
+const VARIABLES = { token: "SECRET_TOKEN", key: "TRAINKIT_API_KEY" }; // by what the page's user holds
+let served; // the role, the model and what the user holds, as JSON
+let variable; // for the secret in the curl command, if it needs one
 let examples = {}; // a request body by route, or null for a GET
 let isEdited = false, pending = null;
 
-function examplesFor(role, model, takesWorkers) {
+function examplesFor({ role, model, holds }, takesWorkers) {
   const input = model?.image ? create(el("canvas", { width: 1, height: 1 })).toDataURL() : model?.row;
   return {
     ...(model?.has_chat && { "POST /v1/chat/completions": { messages: [{ role: "user", content: "Hello" }], max_tokens: 32 } }),
     ...(model?.context && { "POST /v1/completions": { prompt: "the", max_tokens: 32 }, "GET /v1/models": null }),
     ...(input && { "POST /predict": { inputs: [input] } }),
-    "POST /api/status": {},
+    ...(model?.audio && { "GET /v1/models": null }),
+    ...(holds === "token" && { "POST /api/status": {} }),
     ...(takesWorkers && { "POST /api/get_workers": {} }),
     ...((takesWorkers || role === "worker") && {
       "POST /api/store_shard": { name: "layer_0_weight", data: [[1, 0], [0, -1]], shape: [2, 2], dtype: "float32" },
@@ -23,12 +26,15 @@ function examplesFor(role, model, takesWorkers) {
 }
 
 /** When the server changes, so do the routes. A body that the person has edited stays, if its route does. */
-export function showApiForm(role, model, takesWorkers) {
-  const latest = JSON.stringify([role, model]), route = $("route").value;
+export function showApiForm(server, takesWorkers) {
+  const latest = JSON.stringify([server.role, server.model, server.holds]), route = $("route").value;
   if (latest === served) return;
-  [served, examples] = [latest, examplesFor(role, model, takesWorkers)];
+  served = latest;
+  examples = examplesFor(server, takesWorkers);
+  variable = VARIABLES[server.holds];
   const keepsBody = isEdited && route in examples;
-  $("api").hidden = false;
+  $("api").hidden = !Object.keys(examples).length;
+  if ($("api").hidden) return;
   render($("route"), Object.keys(examples).map((one) => el("option", { key: one }, one)));
   $("route").value = keepsBody ? route : Object.keys(examples)[0];
   if (keepsBody) onRequestChanged();
@@ -48,7 +54,10 @@ function showExample() {
 
 function onRequestChanged() {
   const { url, body } = currentRequest(), json = body === undefined ? "" : ` --json '${body.replaceAll("'", "'\\''")}'`;
-  render($("curl"), command(`curl ${url} -H "Authorization: Bearer $SECRET_TOKEN"${json}`));
+  const header = variable ? ` -H "Authorization: Bearer $${variable}"` : "";
+  render($("curl"),
+    command(`curl ${url}${header}${json}`),
+    variable === VARIABLES.key && el("p.muted.small", `Set ${variable} to your key, which follows “token=” in the address that you were given.`));
   pending = null;
   render($("answer"));
 }

@@ -12,14 +12,19 @@ const touchScreen = matchMedia("(pointer: coarse)"); // its keyboard has no Shif
 // temperature 0, and repeats itself in a completion at that temperature.
 const chat = { name: "Chat", turns: [], temperature: "0" };
 const completion = { name: "Completion", turns: [], temperature: "0.8" };
-let mode, chosenMode = chat, cluster, isStale, running = null, error = "";
+let mode, chosenMode = chat, server, cluster, isStale, running = null, error = "";
 
-/** `latest` is null unless a language model is served. What was typed and said outlasts a change of model. */
-export function showChat(latest, stale) {
+/** `latest` is null unless a language model is served, and `latestCluster` unless the page has the cluster's token.
+ *
+ * What was typed and said outlasts a change of model.
+ */
+export function showChat(latest, latestCluster, stale) {
   $("chat").hidden = !latest;
   if (!latest) return;
-  [cluster, isStale] = [latest, stale];
-  setMode(cluster.model.has_chat ? chosenMode : completion);
+  server = latest;
+  cluster = latestCluster;
+  isStale = stale;
+  setMode(server.model.has_chat ? chosenMode : completion);
 }
 
 function setMode(next) {
@@ -45,7 +50,7 @@ function requestFor(earlier, prompt) {
 /** Add a turn after `earlier`. If it fails or is stopped before any text, the transcript is put back and this returns false. */
 async function ask(earlier, prompt) {
   const asked = mode, before = asked.turns, reply = new Reply(), timer = setInterval(draw, 1000);
-  const turns = [...earlier, { prompt, model: cluster.model.name, reply }];
+  const turns = [...earlier, { prompt, model: server.model.name, reply }];
   [asked.turns, running, error] = [turns, reply, ""];
   draw();
   scrollToEnd();
@@ -96,20 +101,20 @@ function turnView({ prompt, model, reply }) {
     mode === chat
       ? [el("p.text.user", prompt), el("p.text.reply", reply.text)]
       : el("p.text.reply.continued", el("span.muted", prompt), reply.text),
-    el("p.muted.small", [model !== cluster.model.name && `by ${model}`, ...reply.summary].filter(Boolean).join(" · ")));
+    el("p.muted.small", [model !== server.model.name && `by ${model}`, ...reply.summary].filter(Boolean).join(" · ")));
 }
 
 function causeOfSilence() {
   if (isStale) return "The server does not answer. Wait for it, or press Stop.";
-  if (cluster.state === "loading") return "The nodes are loading layers.";
-  return cluster.open > 1 ? "The server has other requests too." : "";
+  if (server.state === "loading") return "The nodes are loading layers.";
+  return cluster?.open > 1 ? "The server has other requests too." : "";
 }
 
 /** What has happened since the last reply began. */
 function notes() {
   const last = mode.turns.at(-1), since = last?.reply.created ?? Infinity, silent = running?.secondsSilent;
   return [
-    cluster.events.filter(({ is_warning, time }) => is_warning && time >= since).map(({ text }) => el("p.note.event", text)),
+    (cluster?.events ?? []).filter(({ is_warning, time }) => is_warning && time >= since).map(({ text }) => el("p.note.event", text)),
     silent >= SILENCE && el("p.note", { id: "silence" }, `No token for ${duration(silent)}. ${causeOfSilence()}`),
     last?.isRepeat && el("p.note", "At temperature 0 the reply is always the same. For another, raise it in the settings."),
     error && el("p.note.bad", { role: "alert" }, error),
@@ -122,7 +127,7 @@ function draw() {
     role: "tab", "aria-selected": one === mode, "aria-disabled": isBusy && one !== mode, onclick: () => setMode((chosenMode = one)),
   }, one.name);
   render($("chat-top"),
-    cluster.model.has_chat ? el("div.tabs", { role: "tablist" }, [chat, completion].map(tab)) : el("h2", completion.name),
+    server.model.has_chat ? el("div.tabs", { role: "tablist" }, [chat, completion].map(tab)) : el("h2", completion.name),
     isChat && el("button", { onclick: newChat, "aria-disabled": !chat.turns.length && !error }, "New chat"));
   renderFollowing($("transcript"),
     mode.turns.map(turnView),

@@ -11,7 +11,8 @@ import { showTestModel } from "./test_model.js";
 import { stats, state } from "./widgets.js";
 
 const STATE_STYLES = { ready: "ready", connected: "ready", loading: "running", waiting: "paused" };
-let status, cluster; // as last known. A worker has no cluster.
+const NO_MODEL = "This head serves no model. To see its nodes, add ?token= and the cluster's token to this page's address.";
+let server, cluster, worker; // as last known. Only the cluster's token opens the last two.
 let isStale = false;
 
 function summary(name, condition, facts, problem) {
@@ -24,14 +25,14 @@ function summary(name, condition, facts, problem) {
   ];
 }
 
-function headSummary({ model, state, problem, workers }) {
+function headSummary({ model, state, problem }) {
   return summary(model?.name ?? "No model", state, {
     layers: model?.layers, precision: model?.dtype, context: model?.context && number(model.context),
     predicts: model?.target, classes: model?.labels && number(model.labels.length), columns: model?.columns?.length,
     language: model?.audio?.language, "longest clip": model?.audio && `${model.audio.longest} s`,
     "image size": model?.image && `${model.image[2]} × ${model.image[1]}`, step: model?.step && number(model.step),
-    workers: workers.length || null,
-  }, problem);
+    workers: cluster?.workers.length || null,
+  }, model || cluster ? problem : NO_MODEL);
 }
 
 function workerSummary({ node_id, connected, head, span, memory, resident, cached_tokens, device, shards }) {
@@ -42,21 +43,23 @@ function workerSummary({ node_id, connected, head, span, memory, resident, cache
 }
 
 function draw() {
-  if (!status) return;
-  const model = cluster?.model, takesWorkers = Boolean(cluster && (!model || model.layers));
-  render($("role"), !cluster ? "Worker" : takesWorkers ? "Head" : "Model server");
-  render($("summary"), cluster ? headSummary(cluster) : workerSummary(status));
-  showChat(model?.context ? cluster : null, isStale);
+  if (!server) return;
+  const model = server.model, takesWorkers = Boolean(cluster && (!model || model.layers));
+  render($("role"), worker ? "Worker" : takesWorkers || !model ? "Head" : "Model server");
+  render($("summary"), worker ? workerSummary(worker) : headSummary(server));
+  showChat(model?.context ? server : null, cluster, isStale);
   showPredict(model?.columns || model?.image || model?.audio ? model : null);
   showNodes(takesWorkers ? cluster : null);
-  showApiForm(status.role, model, takesWorkers);
+  showApiForm(server, takesWorkers);
   showTestModel(takesWorkers ? cluster : null, refresh);
 }
 
 const refresh = poll(async () => {
-  const latest = await api("api/status"); // each time, because the server may have restarted in another role
-  cluster = latest.role === "head" ? await api("api/cluster") : null;
-  status = latest;
+  const latest = await api("summary"); // each time, because the server may have restarted in another role
+  const details = latest.role === "worker" ? await api("api/status") : latest.holds === "token" ? await api("api/cluster") : null;
+  server = latest;
+  worker = server.role === "worker" ? details : null;
+  cluster = server.role === "head" ? details : null;
   draw();
 }, 1000, "trainkit serve", (hasFailed) => {
   isStale = hasFailed;

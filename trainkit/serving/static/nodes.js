@@ -44,7 +44,7 @@ function eventList(events) {
   ];
 }
 
-/** `cluster` is null unless the server takes workers. */
+/** `cluster` is null unless the server takes workers and the page has the cluster's token. */
 export function showNodes(cluster) {
   $("cluster").hidden = !cluster;
   if (!cluster) return;
@@ -55,7 +55,7 @@ export function showNodes(cluster) {
     layerBar(nodes),
     table(HEADING, nodes.map(nodeRow), { keys, stacked: true }),
     cluster.model && el("p", `Requests: ${cluster.running} running, ${Math.max(0, cluster.open - cluster.running)} waiting.`),
-    el("p.muted.small", "To add a worker, run this where SECRET_TOKEN is the token that the head printed:"),
+    el("p.muted.small", "To add a worker, run this where SECRET_TOKEN is the cluster's token:"),
     command(`trainkit serve worker --head ${cluster.url}`),
     eventList(cluster.events));
 }

@@ -14,7 +14,7 @@ function workerRow({ worker_id, url, refusal, test_span, last_seen }, now) {
   return [worker_id, url, condition, `${duration(Math.max(0, now - last_seen))} ago`, layerRange(test_span)];
 }
 
-/** `cluster` is null unless the server takes workers. `refreshNow` fetches it again. */
+/** `cluster` is null unless the server takes workers and the page has the cluster's token. `refreshNow` fetches it again. */
 export function showTestModel(cluster, refreshNow) {
   const loaded = cluster?.test_model;
   if (wasLoaded && !loaded) clearResult(); // the server has restarted
