@@ -1,5 +1,6 @@
 """A reply's bits depend neither on the load, nor on the prefix cache, nor on a worker's death."""
 
+import asyncio
 import random
 import signal
 import socket
@@ -12,8 +13,9 @@ import pytest
 import torch
 
 from tests.helpers import wait_for
-from tests.serving.conftest import TOKEN
+from tests.serving.conftest import KEYS, TOKEN
 from trainkit.models import inference
+from trainkit.serving.runners import LayeredRunner
 from trainkit.serving.stage import Stage
 
 _draws = random.Random(0)
@@ -92,6 +94,38 @@ def test_cached_prompts_stay_within_the_cache_and_the_oldest_goes_first(pretrain
 
     assert [cached(first) for first in (5, 6, 5, 7, 8, 7, 6)] == [0, 0, 64, 0, 0, 64, 0]
     wait_for(lambda: served.cluster()["head"]["cached_tokens"] == 192)
+
+
+def cached_tokens(served, secret):
+    request = {"prompt": SHARED, "max_tokens": 1}
+    headers = {"authorization": f"Bearer {secret}".strip()}
+    usage = served.http.post("/v1/completions", json=request, headers=headers).json()["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_each_key_the_token_and_callers_without_a_key_have_their_own_prefix_cache(pretrained, head):
+    served = head(pretrained("llama"))
+    callers = [*KEYS, TOKEN, ""]
+    assert [cached_tokens(served, secret) for secret in callers] == [0, 0, 0, 0]
+    assert [cached_tokens(served, secret) for secret in callers] == [64, 64, 64, 64]
+
+
+def test_a_running_reply_shares_its_prompt_only_with_its_own_key(pretrained, head, monkeypatch):
+    served = head(pretrained("llama"))
+    step = LayeredRunner.step
+
+    async def stalled(runner):
+        """The first reply stays running, until others have joined it."""
+        if len(runner._turns) == 1 and runner._turns[0].count:
+            return await asyncio.sleep(0.01)
+        return await step(runner)
+
+    monkeypatch.setattr(LayeredRunner, "step", stalled)
+    request = {"prompt": SHARED, "max_tokens": 40, "ignore_eos": True, "stream": True}
+    with served.http.stream("POST", "/v1/completions", json=request, headers={"authorization": f"Bearer {KEYS[0]}"}):
+        wait_for(lambda: served.metrics()["trainkit_generated_tokens_total",])
+        assert [cached_tokens(served, secret) for secret in (KEYS[1], TOKEN, "", KEYS[0])] == [0, 0, 0, 64]
+        assert served.cluster()["running"] >= 1
 
 
 @pytest.mark.parametrize(("kind", "most", "error"), [("int8", 0.6, 0.1), ("int4", 0.5, 1.0)])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import prometheus_client
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from starlette.responses import Response
 
 from trainkit.base.errors import TrainkitError
@@ -21,6 +21,7 @@ from trainkit.serving.schemas import CompletionRequest, GenerationRequest, Reque
 from trainkit.serving.served import TextGenerator
 from trainkit.serving.tool_calls import CallFormat
 from trainkit.web.app import reply
+from trainkit.web.guard import Caller, caller_of
 
 _RUN_ID = re.compile(r"(.+)_seed\d+_\d{14}.*")
 
@@ -44,7 +45,7 @@ class CompletionService:
                 f"This server serves {own}, and has no model {name!r:.200}.", "model", "model_not_found", 404
             )
 
-    async def answer(self, request: GenerationRequest, read: Callable[[], list[Reply]]) -> Response:
+    async def answer(self, request: GenerationRequest, caller: Caller, read: Callable[[], list[Reply]]) -> Response:
         try:
             self.check_name(request.model)
             self._check_load()
@@ -53,6 +54,8 @@ class CompletionService:
         except TrainkitError:
             self.scheduler.metrics.requests.labels("refused").inc()
             raise
+        for generated in replies:
+            generated.client = caller
         self.open += 1
         self.scheduler.submit(replies)
         return CompletionResponse(self.generator, request, replies, self.call_format, self._close)
@@ -83,12 +86,14 @@ def add_completions(app: FastAPI, service: CompletionService) -> None:
         return reply(model_object)
 
     @app.post("/v1/completions")
-    async def complete(request: CompletionRequest) -> Response:
-        return await service.answer(request, lambda: request.read(generator))
+    async def complete(request: CompletionRequest, http: Request) -> Response:
+        return await service.answer(request, caller_of(http), lambda: request.read(generator))
 
     @app.post("/v1/chat/completions")
-    async def chat(request: ChatRequest) -> Response:
-        return await service.answer(request, lambda: request.read(generator, service.prompter, service.call_format))
+    async def chat(request: ChatRequest, http: Request) -> Response:
+        return await service.answer(
+            request, caller_of(http), lambda: request.read(generator, service.prompter, service.call_format)
+        )
 
     @app.post("/v1/responses", include_in_schema=False)
     async def responses() -> Response:

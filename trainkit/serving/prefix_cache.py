@@ -1,7 +1,10 @@
-"""Which prompts' KV caches the nodes keep, and which of them a new prompt can start from. It holds no tensors."""
+"""Which prompts' KV caches the nodes keep, and which of them a new prompt can start from. It holds no tensors.
+
+A prompt starts only from its own client's, since a hit would tell a client what another has sent.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainkit.serving.reply import Reply
 
@@ -10,23 +13,30 @@ from trainkit.serving.reply import Reply
 BLOCK = 64
 
 
+class _Prompt(NamedTuple):
+    client: object
+    tokens: list[int]
+
+
 class PrefixCache:
     def __init__(self, tokens: int, tell: Callable[..., Any]) -> None:
         """`tell` calls a method of every node's `Stage`."""
         self._tokens, self._tell = tokens, tell
-        self._kept: dict[str, list[int]] = {}  # the prompts of finished replies, the least recently used first
+        self._kept: dict[str, _Prompt] = {}  # the prompts of finished replies, the least recently used first
 
     @property
     def kept_tokens(self) -> int:
-        return sum(map(len, self._kept.values()))
+        return sum(len(prompt.tokens) for prompt in self._kept.values())
 
     def start(self, reply: Reply, running: Sequence[Reply]) -> None:
         """Make room for `reply` beside those that are running, and give it the longest prefix that is cached."""
         wanted = [] if reply.settings.scores_prompt else reply.window[:-1]  # the last token gives the first logits
-        sources = self._kept | {one.id: _reusable(one) for one in running}
+        sources = self._kept_for(reply.client) | {
+            other.id: _reusable(other) for other in running if other.client == reply.client
+        }
         length, source = max(((_shared(wanted, tokens), name) for name, tokens in sources.items()), default=(0, ""))
-        used = self._kept.pop(source, []) if length else []
-        room = self._tokens - reply.capacity - sum(one.capacity for one in running)
+        used = self._kept.pop(source).tokens if length and source in self._kept else []
+        room = self._tokens - reply.capacity - sum(other.capacity for other in running)
         move = bool(used) and (length == len(used) or len(used) > room)
         while self.kept_tokens > room - (0 if move else len(used)):
             self._tell("drop", oldest := next(iter(self._kept)))
@@ -34,14 +44,14 @@ class PrefixCache:
         if length:
             self._tell("copy", source, reply.id, length, reply.capacity, move)
         if used and not move:
-            self._kept[source] = used
+            self._kept[source] = _Prompt(reply.client, used)
         reply.fed = reply.cached = length
 
     def finish(self, reply: Reply) -> None:
         tokens = _reusable(reply)
-        if tokens and not any(_shared(tokens, kept) == len(tokens) for kept in self._kept.values()):
+        if tokens and not any(_shared(tokens, kept) == len(tokens) for kept in self._kept_for(reply.client).values()):
             self._tell("copy", reply.id, reply.id, len(tokens), len(tokens), True)
-            self._kept[reply.id] = tokens
+            self._kept[reply.id] = _Prompt(reply.client, tokens)
         else:
             self._tell("drop", reply.id)
 
@@ -49,6 +59,9 @@ class PrefixCache:
         for name in self._kept:
             self._tell("drop", name)
         self._kept = {}
+
+    def _kept_for(self, client: object) -> dict[str, list[int]]:
+        return {name: prompt.tokens for name, prompt in self._kept.items() if prompt.client == client}
 
 
 def _reusable(reply: Reply) -> list[int]:

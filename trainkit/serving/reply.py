@@ -68,6 +68,7 @@ class Reply:
 
     def __init__(self, generator: TextGenerator, prompt: list[int], settings: Settings, request: object) -> None:
         self.id, self.prompt, self.settings, self.request = secrets.token_hex(8), prompt, settings, request
+        self.client = request  # it shares cached prompts only with replies whose client is equal
         self.capacity = min(generator.context, len(prompt) + settings.max_tokens)  # of its KV cache
         self.window = list(prompt)  # the tokens that the next one is conditioned on
         self.prefill = len(prompt)  # how many of them came at once, and not one by one
