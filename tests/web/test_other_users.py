@@ -98,11 +98,13 @@ def test_a_listener_on_the_port_of_a_vanished_client_is_not_its_owner():
         assert peer.user_of(listener.getsockname(), server.getsockname()) is None
 
 
-def test_where_the_kernel_does_not_tell_everyone_is_let_in_with_a_note(host, monkeypatch, capsys):
+def test_where_the_kernel_does_not_tell_everyone_is_let_in_with_a_note(host, monkeypatch, capsys, request):
     monkeypatch.setattr(peer, "user_of", lambda *_: None)
-    monkeypatch.setattr(peer, "_kernel_tells", peer._kernel_tells.__wrapped__)
-    assert host(echo("sesame")).get("/static/dom.js").status_code == 200
+    request.addfinalizer(peer.kernel_tells.cache_clear)
+    peer.kernel_tells.cache_clear()
+    client = host(echo("sesame"))
     assert "every account on it may use this server" in capsys.readouterr().err
+    assert client.get("/static/dom.js").status_code == 200
 
 
 def test_on_loopback_a_server_starts_without_a_config_folder(capsys):

@@ -14,6 +14,7 @@ import trainkit
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.web.address import Address
 from trainkit.web.guard import Guard, Rules
+from trainkit.web.peer import kernel_tells
 
 _SHARED = Path(__file__).parent / "static"
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}  # Windows' own table can be wrong
@@ -21,6 +22,8 @@ _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 def new_app(title: str, address: Address, rules: Rules, static: Path) -> FastAPI:
     """`static` holds this server's own scripts and styles. They are served beside the shared ones."""
+    if rules.token and not address.is_exposed:
+        kernel_tells()  # now, since a flood of connections could later make the trial fail, which would let everyone in
     app = FastAPI(title=title, version=trainkit.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.add_middleware(Guard, address=address, rules=rules)
 

@@ -29,7 +29,7 @@ _ANSWER = struct.Struct("=xB62xII")  # inet_diag_msg: state, uid, inode
 
 def is_own_user(client: Endpoint, server: Endpoint) -> bool:
     """Whether the client is a process of this user, or of root. On a system that cannot tell, every client is."""
-    if sys.platform != "linux" or not _kernel_tells():
+    if sys.platform != "linux" or not kernel_tells():
         return True
     return user_of(client, server) in (os.geteuid(), _ROOT)
 
@@ -61,8 +61,8 @@ def _request(client: Endpoint, server: Endpoint) -> bytes:
 
 
 @functools.cache
-def _kernel_tells() -> bool:
-    """Tried on a connection of our own, since sandboxes that imitate Linux may lack the interface."""
+def kernel_tells() -> bool:
+    """Tried once, on a connection of our own, since sandboxes that imitate Linux may lack the interface."""
     if sys.platform != "linux":
         return False
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as client:
