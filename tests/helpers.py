@@ -80,6 +80,12 @@ def losses(run_dir):
     return [row["loss"] for row in RunFolder(Path(run_dir)).metrics() if "loss" in row]
 
 
+def files_holding(text, *folders):
+    """The names of the files under the folders whose bytes hold the text."""
+    paths = (path for folder in folders for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(path.name for path in paths if text.encode() in path.read_bytes())
+
+
 def flip_byte(path, position=None):
     content = bytearray(path.read_bytes())
     content[len(content) // 2 if position is None else position] ^= 1

@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import trainkit
@@ -37,29 +38,35 @@ def test_changed_data_is_named_with_the_first_step_that_differs(tiny, cli, monke
     assert cli("reproduce", "--json", status=1).json["run_id"] == report["run_id"]  # and not the replay, which is newer
 
 
-def test_changed_code_packages_and_threads_are_named_and_the_diff_is_kept(tiny, cli):
+def test_changed_code_packages_and_threads_are_named_and_the_diff_is_kept(tiny, cli, monkeypatch):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
     Path("m.py").write_text("""
-import torch
+import torch, gain
 class Model(torch.nn.Embedding):
     passes = 0
     def __init__(self, vocab_size): super().__init__(vocab_size, vocab_size)
     def forward(self, tokens):
         self.passes += self.training
-        return super().forward(tokens) * (float(open("gain.txt").read()) if self.passes >= 7 else 1)
+        return super().forward(tokens) * (gain.GAIN if self.passes >= 7 else 1)
 """)
-    Path("gain.txt").write_text("1\n")
-    for command in (["init", "-q"], ["add", "gain.txt"], ["commit", "-qm", "first"]):
+    Path("library").mkdir()
+    monkeypatch.syspath_prepend("library")  # a run keeps no copy of a module that is not beside its model
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("library/gain.py").write_text("GAIN = 1\n")
+    for command in (["init", "-q"], ["add", "library"], ["commit", "-qm", "first"]):
         subprocess.run([*git, *command], check=True)
-    Path("gain.txt").write_text("2\n")
+    Path("library/gain.py").write_text("GAIN = 2\n")
     run = RunFolder(trainkit.train(tiny, ["model.kind=m.py:Model"]).run_dir)
     assert run.manifest["code_dirty"]
-    subprocess.run([*git, "checkout", "-q", "gain.txt"], check=True)
+    subprocess.run([*git, "checkout", "-q", "library"], check=True)
+    del sys.modules["gain"]
     run.manifest["packages"]["numpy"] = "0.1"
     (run.path / "manifest.json").write_text(json.dumps(run.manifest))
 
     printed = cli("reproduce", run.id, "train.threads=2", status=1).out
-    for words in ("first step that differs is 7", "uncommitted changes differ", "numpy 0.1 -> 2.", "threads 1 -> 2"):
+    for words in ("first step that differs is 7", "differ in library/gain.py", "numpy 0.1 -> 2.", "threads 1 -> 2"):
         assert words in printed
     subprocess.run([*git, "apply", run.path / "code.diff"], check=True)
+    del sys.modules["gain"]
     cli("reproduce", run.id)
+    del sys.modules["gain"]

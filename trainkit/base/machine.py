@@ -25,11 +25,6 @@ def git_sha(folder: str | Path | None = None) -> str:
     return (git("rev-parse", "HEAD", folder=folder) or b"unknown").decode().strip()
 
 
-def git_diff() -> bytes:
-    """The working folder's uncommitted changes to tracked files, as a patch that `git apply` takes."""
-    return git("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/", "HEAD", "--") or b""
-
-
 def packages() -> dict[str, str]:
     """Every installed distribution's version, from the names of their folders: reading each one's metadata is slow."""
     found = (info.stem.rpartition("-") for folder in reversed(sys.path) for info in Path(folder).glob("*.dist-info"))

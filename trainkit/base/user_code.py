@@ -12,6 +12,7 @@ from typing import Any
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_bytes, sha256_file, sha256_json
 
+MODULE_PREFIX = "trainkit_user_"  # of the name under which a user's file is run
 # The modules and paths that the last loaded file added. The next load removes them, so nothing stale is reused.
 _added_modules: list[str] = []
 _added_paths: list[str] = []
@@ -84,7 +85,7 @@ def _run_file(original: Path, copy: Path | None) -> tuple[types.ModuleType, dict
     importlib.invalidate_caches()
 
     source, before = (folder / original.name).read_bytes(), set(sys.modules)
-    module = sys.modules[f"trainkit_user_{original.stem}"] = types.ModuleType(f"trainkit_user_{original.stem}")
+    module = sys.modules[MODULE_PREFIX + original.stem] = types.ModuleType(MODULE_PREFIX + original.stem)
     module.__file__ = str(original)  # also for the copy, so that it finds the data that is beside the original
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:

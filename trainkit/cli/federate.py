@@ -150,13 +150,13 @@ def create(
     if not Path(source).suffix and not Path(source).exists():
         raise InputError(f"{source} is neither a config file nor a template: {', '.join(DEFAULTS)}.")
 
-    from trainkit.config.load import load_config
+    from trainkit.config.load import config_files, load_config
 
     config = load_config(source, settings or [])
 
     from trainkit.federated.setup import create_job
 
-    path = create_job(config, runs_root(runs or os.environ.get("DATA_DIR")), {})
+    path = create_job(config, runs_root(runs or os.environ.get("DATA_DIR")), {}, config_files(source))
     if as_json:
         return output.print_json({"id": path.name, "run_dir": path})
     return print(

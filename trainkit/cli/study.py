@@ -75,6 +75,7 @@ def sweep(
 ) -> None:
     """Search ranges of values, or run every combination of lists. Repeat the command to continue."""
     from trainkit.base.extras import require_extra
+    from trainkit.config.load import config_files
     from trainkit.studies import grid, sweep
     from trainkit.studies.compare import compare
     from trainkit.studies.ranges import ranges_in
@@ -90,7 +91,7 @@ def sweep(
         search = Search(config, axes, ranges, root, metric, folds)
         signal, trials = search.run(count or DEFAULT_TRIALS, jobs), search.trials
     else:
-        trials = sweep.plan(sweep.configs_of(config, axes), root, folds)
+        trials = sweep.plan(sweep.configs_of(config, axes), root, folds, config_files(config))
         signal = sweep.run_all(trials, root, jobs, metric)
     comparison = compare([trial.run for trial in trials if trial.run], metric)
     given = {"--folds": folds, "--metric": None if metric == "val_loss" else metric, "--runs": runs}

@@ -50,6 +50,7 @@ class _Layer:
     folder: Path  # what its paths are relative to
     values: dict[KeyPath, Any] = field(default_factory=dict)
     places: dict[KeyPath, str] = field(default_factory=dict)
+    file: Path | None = None
 
     def set(self, path: KeyPath, value: Any, place: str) -> None:
         self.values[path], self.places[path] = value, place
@@ -69,6 +70,12 @@ def load_config(source: ConfigSource, overrides: Overrides = (), folder: Path | 
         return Config.model_validate(_nest(merged.values))
     except ValidationError as error:
         raise InputError(describe(error, merged.values, merged.places)) from None
+
+
+def config_files(source: ConfigSource) -> list[Path]:
+    """A config's file, and those that it extends."""
+    layers = [] if isinstance(source, Mapping) else _file_layers(Path(source).expanduser(), [])
+    return [layer.file for layer in layers if layer.file]
 
 
 def is_url(location: str) -> bool:
@@ -97,6 +104,7 @@ def _file_layers(path: Path, children: list[Path]) -> list[_Layer]:
     document = read_document(path)
     parent = document.value.pop("extends", None)
     layer = _layer_from(document.value, path.resolve().parent, str(path), document.lines)
+    layer.file = path.resolve()
     if parent is None:
         return [layer]
     if not isinstance(parent, str):

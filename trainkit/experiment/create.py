@@ -1,5 +1,6 @@
 """Making an experiment's run folder."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
@@ -8,14 +9,14 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.experiment import run_data
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.reopen import names_run
-from trainkit.experiment.run_code import FOLDER
+from trainkit.experiment.run_code import FOLDER, originals
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import BASE
 from trainkit.runs.manifest import DataRecord, Manifest
 from trainkit.runs.mirror import check_place
 
 
-def create_run_folder(experiment: Experiment, root: Path, facts: Manifest) -> Path:
+def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, config_files: Sequence[Path] = ()) -> Path:
     """Make the run's folder, with its data and its code. `facts` go into the manifest."""
     config = experiment.config
     if config.mirror:
@@ -36,4 +37,7 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest) -> Pa
         "copies": copies,
         "attempts": [],
     }
-    return create_run(root, config.name, config.seed, config.to_dict(), manifest | facts, contents)
+    used_files = [*config_files, *originals(config.code, copies)]
+    if config.data.chat_template:
+        used_files.append(Path(config.data.chat_template))
+    return create_run(root, config.name, config.seed, config.to_dict(), manifest | facts, contents, used_files)

@@ -28,13 +28,25 @@ def code_of(run: RunFolder, spec: str | None) -> Code | None:
             raise TrainkitError(
                 f"{run.path / name} is not the code that the run started with. Restore it, or start a new run."
             )
-        original = Path(spec.rpartition(":")[0]).parent / name.removeprefix(f"{FOLDER}/")
+        original = _original(spec, name)
         if original.is_file() and sha256_file(original) != sha256:
             say(f"{original} has changed since the run started. Using the run's own copy.")
     code = load_code(spec, run.path / FOLDER)
     if code.sha256 != run.manifest["code_sha256"]:
         say(f"{spec} has changed since the run started, and a run keeps no copy of an installed module.")
     return code
+
+
+def originals(spec: str | None, copies: Mapping[str, str]) -> list[Path]:
+    """The user's files of which a run has a copy, unless they were edited since. `copies` are the manifest's."""
+    if spec is None:
+        return []
+    hashes = {_original(spec, name): sha256 for name, sha256 in copies.items() if name.startswith(f"{FOLDER}/")}
+    return [path for path, sha256 in hashes.items() if path.is_file() and sha256_file(path) == sha256]
+
+
+def _original(spec: str, copy_name: str) -> Path:
+    return Path(spec.rpartition(":")[0]).parent / copy_name.removeprefix(f"{FOLDER}/")
 
 
 def register_code_of(run: RunFolder, assets: Mapping[str, bytes]) -> None:

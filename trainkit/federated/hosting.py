@@ -6,7 +6,7 @@ from pathlib import Path
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.config.federated import DEFAULT_DEADLINE
-from trainkit.config.load import absolute, load_config
+from trainkit.config.load import absolute, config_files, load_config
 from trainkit.config.schema import Config
 from trainkit.experiment.run_code import trust
 from trainkit.federated.coordinator import Coordinator
@@ -45,7 +45,7 @@ def open_coordinator(
         run = next((one for one in reversed(same) if one.state != "cancelled"), None)
         if run and run.state == "completed":
             say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
-        run = run or RunFolder(create_job(config, root, {}))
+        run = run or RunFolder(create_job(config, root, {}, config_files(str(job))))
     elif job is not None:
         run = _mark_as_hosted(find_run(job, root), root)
     for hosted in _hosted(root) if trust_code else ():

@@ -1,6 +1,7 @@
 """Builds a job's data, model and runtime from a config or a run folder."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
 
 
-def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
+def create_job(config: Config, root: Path, facts: dict[str, Any], config_files: Sequence[Path] = ()) -> Path:
     """Make the folder of a job that a coordinator on `root` will find and start."""
     if config.federated is None:
         raise InputError(
@@ -42,7 +43,8 @@ def create_job(config: Config, root: Path, facts: dict[str, Any]) -> Path:
     runtime = Runtime.choose(experiment.config, Ranks())
     refuse_what_cannot_fit(experiment, runtime, copies=1)
     manifest = job_manifest(job_setup(experiment, runtime), facts)
-    return create_run_folder(experiment, root, manifest | {"state": "paused", "hosted": True, "goes_on": True})
+    manifest |= {"state": "paused", "hosted": True, "goes_on": True}
+    return create_run_folder(experiment, root, manifest, config_files)
 
 
 def set_up(run: RunFolder, overrides: Overrides) -> JobSetup:

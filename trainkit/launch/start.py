@@ -3,13 +3,14 @@
 Imports are inside functions here so that a bad config, and then bad data, is refused before torch is imported.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainkit.base import console
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
-from trainkit.config.load import ConfigSource, Overrides, load_config
+from trainkit.config.load import ConfigSource, Overrides, config_files, load_config
 from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.restarts import restarted_run, torchrun_launch
 from trainkit.launch.result import Result
@@ -39,6 +40,7 @@ def train(
     leave_if_follower()
     with Rendezvous(nproc) as rendezvous, console.transcript() as transcript:
         checked = load_config(config, overrides)
+        read_from = config_files(config)
         launch = torchrun_launch(checked.sha256)
         if earlier := launch and restarted_run(launch, runs):
             from trainkit.launch.resume import continue_run
@@ -49,7 +51,7 @@ def train(
 
         inputs = new_inputs(checked, runs, trust_code=trust_code)
         facts: Manifest = {"torchrun_launch": launch} if launch else {}
-        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, facts)
+        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, facts, read_from)
 
 
 def start(
@@ -60,15 +62,16 @@ def start(
     stop_at: int | None,
     overrides: Overrides = (),
     facts: Manifest | None = None,
+    read_from: Sequence[Path] = (),
 ) -> Result:
-    """`facts` go into the manifest."""
+    """`facts` go into the manifest. `read_from` are the config's files."""
     from trainkit.experiment.build import build_experiment
     from trainkit.experiment.create import create_run_folder
 
     experiment = build_experiment(inputs)
     attempt = new_attempt(experiment, rendezvous.ranks, None, stop_at)
     with StopSignals() as signals:
-        path = create_run_folder(experiment, root, attempt.facts() | (facts or {}))
+        path = create_run_folder(experiment, root, attempt.facts() | (facts or {}), read_from)
         transcript.attach(path / LOG)
         console.say(f"run    {path.name}")
         with RunWriter(path) as run:

@@ -8,7 +8,7 @@ from typing import Any
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
-from trainkit.experiment.run_code import code_of
+from trainkit.experiment.run_code import code_of, originals
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import UNTRUSTED, RunFolder
@@ -73,7 +73,8 @@ class LearnerFolder:
         }
         learners = [(run, run.manifest.get("learner", {}).get("source", {})) for run in list_runs(self.root)]
         earlier = [run for run, origin in learners if origin.get("run_id") == source.id]
-        path = create_run(self.root, config["name"], config["seed"], config, manifest, contents)
+        used_files = originals(load_config(config).code, source.manifest["copies"])
+        path = create_run(self.root, config["name"], config["seed"], config, manifest, contents, used_files)
         say(f"{source.id} stays as it is. It learns in a run of its own: {path.name}")
         if earlier:
             say(

@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from typing import Any
 import trainkit
 from trainkit.base import files, machine
 from trainkit.base.console import command_line
-from trainkit.base.hashing import sha256_bytes, sha256_json
+from trainkit.base.credentials import masked_arguments
+from trainkit.base.hashing import sha256_json
 from trainkit.config.yaml_text import dump_yaml
+from trainkit.runs.code_changes import MAX_DIFF, code_changes
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, SCHEMA, STATUS
 from trainkit.runs.heartbeat import stamped
 from trainkit.runs.manifest import Manifest
-
-MAX_DIFF = 10_000_000  # bytes kept of the uncommitted changes
 
 
 def create_run(
@@ -30,15 +30,20 @@ def create_run(
     config: dict[str, Any],
     manifest: Manifest,
     contents: Mapping[str, Path | bytes],
+    used_files: Iterable[Path] = (),
 ) -> Path:
-    """Make the folder, with `manifest` added to the usual entries and `contents` (files or bytes) copied in."""
+    """Make the folder, with `manifest` added to the usual entries and `contents` (files or bytes) copied in.
+
+    It keeps the uncommitted changes to `used_files` and to the imported modules.
+    """
     files.make_folder(root)
     files.remove_abandoned(root)
     safe_name = re.sub(r"[^\w.+-]+", "-", name).strip(".-").encode()[:120].decode(errors="ignore") or "run"
     stem = f"{safe_name}_seed{seed:02}_{datetime.now():%Y%m%d%H%M%S}"
-    diff = machine.git_diff()
-    entries = _first_manifest(name, seed, config, diff) | manifest
-    contents = {**contents, **({DIFF: diff[:MAX_DIFF]} if diff else {})}
+    entries = _first_manifest(name, seed, config)
+    changes = code_changes(entries["code_commit"], used_files)
+    entries |= changes.manifest_entries() | manifest
+    contents = {**contents, **({DIFF: changes.diff[:MAX_DIFF]} if changes.diff else {})}
     for number in itertools.count(1):
         path = root / (stem if number == 1 else f"{stem}-{number}")
         if path.exists():
@@ -70,7 +75,7 @@ def _write_files(folder: Path, contents: Mapping[str, Path | bytes]) -> None:
             (folder / name).write_bytes(content)
 
 
-def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -> Manifest:
+def _first_manifest(name: str, seed: int, config: dict[str, Any]) -> Manifest:
     packages = machine.packages()
     return {
         "schema": SCHEMA,
@@ -84,10 +89,8 @@ def _first_manifest(name: str, seed: int, config: dict[str, Any], diff: bytes) -
         "wall_seconds": 0.0,
         "peak_memory_bytes": 0,
         "code_commit": machine.git_sha(),
-        "code_dirty": bool(diff),
-        "code_diff_sha256": sha256_bytes(diff) if diff else None,
         "config_sha256": sha256_json(config),
-        "command": command_line(_program(), *sys.argv[1:]),
+        "command": command_line(_program(), *masked_arguments(sys.argv[1:])),
         "host": socket.gethostname(),
         "python": platform.python_version(),
         "torch": packages.get("torch"),

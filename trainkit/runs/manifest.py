@@ -65,8 +65,9 @@ class Manifest(TypedDict, total=False):
     wall_seconds: float
     peak_memory_bytes: int
     code_commit: str
-    code_dirty: bool
+    code_dirty: bool  # whether the code or the configs that the run uses had uncommitted changes
     code_diff_sha256: str | None
+    code_modules: dict[str, str | None]  # for each imported module of the repository, the hash of its changes
     config_sha256: str
     command: str
     host: str

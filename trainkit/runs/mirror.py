@@ -16,7 +16,8 @@ from trainkit.base import files
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.runs.checkpoint import RECEIPT, Checkpoint
-from trainkit.runs.folder import CONFIG, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
+from trainkit.runs.code_changes import is_whole_repository
+from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
 from trainkit.runs.manage import verify
 from trainkit.runs.remote import Remote
 from trainkit.runs.rounds import FOLDER as ROUNDS
@@ -181,11 +182,10 @@ class Mirror:
 
     def _other_files(self) -> dict[str, tuple[int, int]]:
         """The data, code and predictions. TensorBoard's events are left out: they repeat the metrics."""
-        tops = [
-            path
-            for path in self._dir.iterdir()
-            if path.name not in (*_REWRITTEN, "checkpoints", "tensorboard", STOP, UNTRUSTED)
-        ]
+        left_out = {*_REWRITTEN, "checkpoints", "tensorboard", STOP, UNTRUSTED}
+        if is_whole_repository(RunFolder(self._dir).manifest):
+            left_out.add(DIFF)  # it may hold a key from any tracked file
+        tops = [path for path in self._dir.iterdir() if path.name not in left_out]
         paths = [
             path
             for top in tops

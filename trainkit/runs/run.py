@@ -15,8 +15,9 @@ from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import changes
 from trainkit.config.yaml_text import dump_yaml
+from trainkit.runs.code_changes import MAX_DIFF, CodeChanges, code_changes
 from trainkit.runs.create import create_run
-from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
+from trainkit.runs.folder import CONFIG, DIFF, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
@@ -183,6 +184,7 @@ class Run(RunWriter):
             path = earlier.path
         super().__init__(path)
         self._signals: StopSignals | None = None
+        self._is_new = resume_id is None
         self._stop_seen = False
         self._logged = bool(self.metrics.path.stat().st_size)
         self._last_step = math.inf  # unknown until this attempt logs: after a kill, status.json is behind
@@ -202,6 +204,8 @@ class Run(RunWriter):
         step = values.pop("step", None)
         step = self._status["step"] + self._logged if step is None else int(step)
         values = {name: plain(value) for name, value in values.items() if value is not None}
+        if self._is_new and not self._logged:
+            self._record_later_imports()
         if step < self._last_step:
             set_aside_after(self.dir, step)
         self.metrics.append([{"step": step, "t": round(self.seconds, 3), **values}])
@@ -232,6 +236,18 @@ class Run(RunWriter):
             self._signals = self.hold(StopSignals())
         self._stop_seen |= bool(self._signals and self._signals.received) or self.take_pause()
         return self._stop_seen
+
+    def _record_later_imports(self) -> None:
+        """A script may import its model after it has opened the run."""
+        known = self.manifest["code_modules"]
+        later = code_changes(self.manifest["code_commit"], known_modules=known)
+        if not later.modules:
+            return
+        path = self.dir / DIFF
+        diff = (path.read_bytes() if path.exists() else b"") + later.diff
+        if later.diff:
+            files.write_bytes(path, diff[:MAX_DIFF])
+        self.update_manifest(CodeChanges(diff, known | later.modules).manifest_entries())
 
     def _changed_config(self, config: dict[str, Any]) -> Manifest:
         """If the run is reopened with another config, the manifest's entry that keeps them all."""

@@ -5,11 +5,13 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
+from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
@@ -73,19 +75,20 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
             f"None of these runs has {metric}.{suggestion(metric, known)} "
             f"Choose with --metric: {', '.join(sorted(known))}."
         )
-    origins = [_origin(run) for run in runs]
-    varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins}) > 1]
+    code = _code_hashes(runs)
+    origins = {run.path: _origin(run) | {"code": code[run.path]} for run in runs}
+    varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins.values()}) > 1]
     configs = [settings_of(run, with_data_paths="data" in varying) for run in runs]
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
     members: dict[str, Group] = {}
-    for run, config, origin in zip(runs, configs, origins, strict=True):
+    for run, config in zip(runs, configs, strict=True):
         settings = {key: config.get(key) for key in keys}
-        members.setdefault(json.dumps([settings, origin]), Group(settings, [], metric)).runs.append(run)
+        members.setdefault(json.dumps([settings, origins[run.path]]), Group(settings, [], metric)).runs.append(run)
     groups = list(members.values())
     if len({json.dumps(group.settings) for group in groups}) < len(groups):  # one config, on other data or code
         keys += varying
         for group in groups:
-            group.settings |= {name: _origin(group.runs[0])[name][:8] for name in varying}
+            group.settings |= {name: origins[group.runs[0].path][name][:8] for name in varying}
     sign = -1 if higher_is_better(metric) else 1
     groups.sort(key=lambda group: _rank(group, sign))
     derived = _derived_keys(groups, keys)
@@ -138,17 +141,31 @@ def _varies(configs: list[dict[str, Any]], key: str) -> bool:
 
 
 def _origin(run: RunFolder) -> dict[str, str]:
-    """Hashes of what a metric depends on besides the config: data, tokenizer and code."""
+    """Hashes of what a metric depends on besides the config and the code: the data and the tokenizer."""
     manifest, folds = run.manifest, folds_of(run)
     record = manifest.get("data", {})
     sources = [source["sha256"] for source in record.get("sources", {}).values()]
     split = [folds] if folds else data_key(run, "val_size") or data_key(run, "val_fraction")
-    code = [manifest.get(key) for key in ("code_sha256", "code_diff_sha256", "code_commit", "trainkit")]
     return {
         "data": sha256_json([sources or record.get("revision"), split]),
         "tokenizer": "" if folds else manifest.get("binding", {}).get("label_schema_sha256", ""),
-        "code": sha256_json(code),
     }
+
+
+def _code_hashes(runs: list[RunFolder]) -> dict[Path, str]:
+    """For each run's folder, a hash of its code. An edited config is no difference in code: its keys are compared."""
+    modules = differing_modules(run.manifest for run in runs)
+    lists_modules = not any(is_whole_repository(run.manifest) for run in runs)
+    hashes = {}
+    for run in runs:
+        manifest = run.manifest
+        versions = [manifest.get(key) for key in ("code_sha256", "code_commit", "trainkit")]
+        if lists_modules:
+            edits = [manifest["code_modules"].get(name) for name in modules]
+        else:
+            edits = [manifest.get("code_diff_sha256")]
+        hashes[run.path] = sha256_json([versions, edits])
+    return hashes
 
 
 def _verdict(group: Group, best: Group) -> tuple[str, float | None]:

@@ -20,6 +20,7 @@ from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result, RunFailed
 from trainkit.launch.resume import continue_run
 from trainkit.launch.start import start
+from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import DIFF, RunFolder
 from trainkit.runs.manage import delete
 from trainkit.runs.manifest import AttemptRecord
@@ -160,6 +161,9 @@ def _what_changed(run: RunFolder, attempts: list[AttemptRecord], replay: RunFold
     }
     if last["device"] == "mps":
         found["device"].append("an Apple GPU sums in a nondeterministic order; a run with device=cpu repeats exactly")
-    if old["code_diff_sha256"] != new["code_diff_sha256"]:
-        found["code"].append(f"the uncommitted changes differ; each run's are in its {DIFF}")
+    if modules := differing_modules([old, new]):
+        names = console.join_names(modules, 5)
+        found["code"].append(f"the uncommitted changes differ in {names}; each run's are in its {DIFF}")
+    elif is_whole_repository(old) and old["code_diff_sha256"] != new["code_diff_sha256"]:
+        found["code"].append(f"the uncommitted changes may differ; each run's are in its {DIFF}")
     return {kind: lines for kind, lines in found.items() if lines}

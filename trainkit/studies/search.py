@@ -21,7 +21,7 @@ from optuna.trial import TrialState
 from trainkit.base import console
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import value_at
-from trainkit.config.load import load_config
+from trainkit.config.load import config_files, load_config
 from trainkit.config.schema import Config
 from trainkit.runs.metrics import higher_is_better
 from trainkit.studies import sweep
@@ -158,7 +158,7 @@ class Search:
 
     def _plan(self, configs: list[tuple[str, Config]]) -> list[Trial]:
         """Evaluating more often changes no weight, except through `patience`."""
-        trials = sweep.plan(configs, self._root, self._folds, self._printed)
+        trials = sweep.plan(configs, self._root, self._folds, config_files(self._config), self._printed)
         for trial in trials:
             train, often = trial.config["train"], max(1, trial.config["train"]["steps"] // 4)
             if not (train.get("patience") or "train.eval_every" in self._axes or "federated" in trial.config):

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -38,6 +38,7 @@ class Trial:
     data_revision: str
     code_sha256: str | None
     on_gpu: bool
+    config_files: Sequence[Path] = ()  # that the config was read from
     stop_at: int | None = None  # a step with an evaluation, at which it is to pause
     run: RunFolder | None = None
     error: str | None = None  # why it failed in this sweep
@@ -113,7 +114,11 @@ def configs_of_runs(runs: list[RunFolder]) -> list[tuple[str, Config]]:
 
 
 def plan(
-    configs: list[tuple[str, Config]], root: Path, folds: int | None = None, printed: set[str] | None = None
+    configs: list[tuple[str, Config]],
+    root: Path,
+    folds: int | None = None,
+    config_files: Sequence[Path] = (),
+    printed: set[str] | None = None,
 ) -> list[Trial]:
     """Check every trial as `run` would, data and model included, before any of them starts."""
     if len(configs) * (folds or 1) > grid.MAX_TRIALS:
@@ -126,6 +131,7 @@ def plan(
             except InputError as error:
                 raise InputError(f"{label}: {error}") from None
             for trial in checked:
+                trial.config_files = config_files
                 trials.setdefault(trial.identity, trial)
             progress.advance(1)
     return list(trials.values())
@@ -220,7 +226,7 @@ def _launch(trial: Trial, slot: int, jobs: int, root: Path) -> _Job:
     # A run that was paused during the evaluation at `stop_at` repeats it, and can pause again only after another step.
     stop_at = trial.stop_at and max(trial.stop_at, _saved_step(trial.run) + 1 if trial.run else 0)
     work: dict[str, Any] = {"run": trial.run and str(trial.run.path), "config": trial.config, "root": str(root)}
-    work |= {"stop_at": stop_at, "argv": sys.argv}
+    work |= {"stop_at": stop_at, "argv": sys.argv, "config_files": list(map(str, trial.config_files))}
     output = TemporaryFile()  # noqa: SIM115 (closed by _collect)
     program = [sys.executable, "-m", "trainkit.studies.trial", json.dumps(work)]
     pipes: dict[str, Any] = {"stdin": PIPE, "stdout": output, "stderr": output}
