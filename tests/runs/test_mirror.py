@@ -126,6 +126,7 @@ def test_code_from_a_mirror_runs_only_when_trusted(cli):
     [
         ("s4://a/b", "not an address"),
         ("ftp://me:secret@127.0.0.1/a", "cannot hold a password"),
+        ("http://127.0.0.1/a?sig=secret", "cannot hold a password or a token"),
         ("hf://user", "hf://USER/REPO"),
     ],
 )

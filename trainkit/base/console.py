@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from trainkit.base import units
+from trainkit.base.credentials import masked_urls
 
 if TYPE_CHECKING:
     import rich.progress
@@ -34,7 +35,7 @@ class Transcript:
         self._flush()
 
     def add(self, line: str) -> None:
-        self._waiting.append(line + "\n")
+        self._waiting.append(masked_urls(line) + "\n")
         self._flush()
 
     def _flush(self) -> None:

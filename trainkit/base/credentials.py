@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 MASK = "***"
-_URL = re.compile(r"(?<![\w+.-])([A-Za-z][\w+.-]*)://([^\s/?#]*@)?([^\s\"'<>]*)")
+_URL = re.compile(r"([A-Za-z][\w+.-]{0,30})://([^\s/?#]*@)?((?:(?!,\w+://)[^\s\"'<>])*)")  # scheme, login, the rest
 _PARAMETER = re.compile(r"([?&][\w.-]+)=[^&#]+")
 _SURELY_SECRET = re.compile(
     r"(^|_)(password|passwd|passphrase|secret|credentials?|apikey|authorization"
@@ -40,17 +40,15 @@ def masked_value(name: str, value: Any) -> Any:
         return {key: masked_value(str(key), inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [masked_value(name, inner) for inner in value]
-    if is_secret(name, value):
-        return MASK
-    return masked_urls(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return MASK if _is_secret(name, value) else masked_urls(value)
 
 
-def is_secret(name: str, value: Any) -> bool:
+def _is_secret(name: str, value: str) -> bool:
     """Whether a config key holds a secret. If its name leaves that open, the value has to look random."""
-    if _SURELY_SECRET.search(_snake_case(name)):
-        return isinstance(value, str | int) and not isinstance(value, bool)
-    looks_random = isinstance(value, str) and re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
-    return bool(looks_random) and _may_name_secret(name)
+    looks_random = re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
+    return _may_name_secret(name) if looks_random else bool(_SURELY_SECRET.search(_snake_case(name)))
 
 
 def _masked_url(url: re.Match[str]) -> str:

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from trainkit.base import units
 from trainkit.base.console import Progress, say
+from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.data.cache import cached
 
@@ -74,7 +75,7 @@ def _fetch(url: str, target: Path) -> None:
         response.raise_for_status()
         length = response.headers.get("Content-Length", "")
         total = int(length) if length.isdecimal() else None
-        say(f"Downloading {url}" + (f" ({units.size(total)})" if total else ""))
+        say(f"Downloading {masked_urls(url)}" + (f" ({units.size(total)})" if total else ""))
         with target.open("wb") as file, Progress("download", total, unit=units.size) as progress:
             for chunk in response.iter_raw():
                 progress.advance(file.write(chunk))

@@ -18,7 +18,7 @@ from trainkit.data.sources import Sources, with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import code_of, register_code_of
-from trainkit.experiment.run_data import sources_of
+from trainkit.experiment.run_data import sources_of, without_credentials
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
@@ -55,6 +55,7 @@ def new_inputs(
     if config.splits_off_sample:
         config = config.model_copy(update={"data": _with_private_split(config.data)})
     sources = {} if config.task else gather_all(config.data)
+    config = without_credentials(config)
     assets, base = dict[str, bytes](), None
     if config.model.pretrained:
         from trainkit.experiment.pretrained import starting_from
@@ -99,6 +100,7 @@ def inputs_of(
     `from_start` is for training it again from step 0. `overridden_keys` and `refuse_edits` are for `sources_of`.
     """
     sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
+    config = without_credentials(config)
     keeps_base = config.model.is_partial or KINDS[config.task_kind].has_reference_model
     if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of

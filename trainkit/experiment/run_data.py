@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.base.console import say
+from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.files import json_bytes
 from trainkit.base.hashing import sha256_file
 from trainkit.config.data import DataConfig
-from trainkit.config.load import is_url
+from trainkit.config.load import DATA_PLACES, is_url
+from trainkit.config.schema import Config
 from trainkit.data.bins import sidecar
 from trainkit.data.datasets import gather_for
 from trainkit.data.sources import SourceFile, Sources, fingerprint, is_present, locations
@@ -29,11 +31,22 @@ def summary(sources: Sources) -> dict[str, Any]:
     }
 
 
+def without_credentials(config: Config) -> Config:
+    """The config to store, once its data is downloaded. A download is found again by its hash, and not by its URL."""
+    places = {key: getattr(config.data, key) for key in DATA_PLACES}
+    masked = {key: masked_urls(place) for key, place in places.items() if place and is_url(place)}
+    return config.model_copy(update={"data": config.data.model_copy(update=masked)})
+
+
+def is_copied(sources: Sources) -> bool:
+    return sum(file.size for files in sources.values() for file in files) < COPY_BELOW
+
+
 def source_copies(sources: Sources) -> dict[str, Path | bytes]:
     """The files to put into a new run folder."""
     listing = {key: [[file.name, file.sha256, file.size] for file in files] for key, files in sources.items()}
     kept: dict[str, Path | bytes] = {LISTING: json_bytes({"schema": 1, "sources": listing})}
-    if sum(file.size for files in sources.values() for file in files) < COPY_BELOW:
+    if is_copied(sources):
         for key, files in sources.items():
             for file in files:
                 kept[f"data/{key}/{file.name}"] = file.path

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainkit.base import units
 from trainkit.base.console import escape_controls
+from trainkit.base.credentials import masked_value
 from trainkit.config.load import load_config
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.exporters.source import ExportFormat
@@ -16,7 +17,7 @@ from trainkit.runs.manifest import Manifest
 
 
 def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
-    """It is made to be published, so it holds names and hashes, and no path, host or note."""
+    """It is made to be published, so it holds names and hashes, and no path, host, note or password."""
     info, receipt = checkpoint.info(), checkpoint.receipt()
     config, metrics = info["config"], info["figures"]
     model = config.get("model", {})
@@ -43,7 +44,7 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
         **{name: f"{value:.6g}" for name, value in metrics.items() if value is not None},
     }
     rows = "".join(f"| {_as_text(name)} | {as_code(value)} |\n" for name, value in facts.items() if value is not None)
-    shown = dump_yaml(_without_paths({key: config[key] for key in config if key not in ("mirror", "notes", "device")}))
+    shown = dump_yaml(_published(config))
     made = f"fine-tuned from {_as_text(_without_paths(base))}" if base else "trained from scratch"
     if source:
         made += " and then updated from reviewed samples"
@@ -54,6 +55,11 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
         f"With this folder's path as `folder`:\n\n{ticks}python\n{usage}\n{ticks}\n\n{notes}"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
     )
+
+
+def _published(config: dict[str, Any]) -> Any:
+    kept = {key: masked_value(key, value) for key, value in config.items() if key not in ("mirror", "notes", "device")}
+    return _without_paths(kept)
 
 
 def _as_text(text: str) -> str:
@@ -81,5 +87,6 @@ def _without_paths(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_paths, value))
     if isinstance(value, str) and re.match(r"[/\\]|~\w*[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://", value):
-        return PureWindowsPath(value.partition("?")[0].rpartition("@")[2]).name  # it knows both kinds of slash
+        place = re.split(r"\?|#(?=sha256=|md5=)", value, flags=re.IGNORECASE)[0].rpartition("@")[2]
+        return PureWindowsPath(place).name  # it knows both kinds of slash
     return value

@@ -19,6 +19,7 @@ from trainkit.runs.checkpoint import RECEIPT, Checkpoint
 from trainkit.runs.code_changes import is_whole_repository
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
 from trainkit.runs.manage import verify
+from trainkit.runs.mirror_notice import mirror_notice_of
 from trainkit.runs.remote import Remote
 from trainkit.runs.rounds import FOLDER as ROUNDS
 
@@ -42,6 +43,7 @@ class Mirror:
         self, run_dir: Path, url: str, set_status: Callable[..., None] = lambda **_: None, in_rounds: bool = False
     ) -> None:
         self._dir, self._set_status, self._in_rounds = run_dir, set_status, in_rounds
+        self._url = url
         self._is_due = self._is_used = False
         self._remote = Remote.at(f"{url.rstrip('/')}/{run_dir.name}")
         self._remote_files: set[str] | None = None  # the remote's files, once it has been reached
@@ -52,6 +54,7 @@ class Mirror:
         self._thread = threading.Thread(target=self._upload_loop, name="trainkit-mirror", daemon=True)
 
     def __enter__(self) -> Self:
+        say(mirror_notice_of(RunFolder(self._dir), self._url))
         self._set_status(mirror=self.status)
         self._thread.start()
         return self

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from trainkit.base import files
+from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, TrainkitError
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
@@ -24,9 +25,9 @@ class Remote:
 
         self.url = url.rstrip("/")
         try:
-            if urlsplit(url).password:
+            if urlsplit(url).password or masked_urls(url) != url:
                 raise InputError(
-                    "A mirror's address is stored in the run, so it cannot hold a password. Use the environment."
+                    "A mirror's address is stored, so it cannot hold a password or a token. Use the environment."
                 )
             self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         except ImportError:

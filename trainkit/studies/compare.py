@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
@@ -101,9 +102,8 @@ def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     hidden = _HIDDEN_KEYS if with_data_paths else _HIDDEN_KEYS | _DATA_PATH_KEYS
     own = {"learner": run.id} if run.kind == "learner" else {}  # each has learnt from samples of its own
     hidden = hidden - {"data.fold"} if run.kind == "script" else hidden
-    return own | {
-        key: value for key, value in (flatten(run.config) | _changed_by_resume(run)).items() if key not in hidden
-    }
+    settings = flatten(run.config) | _changed_by_resume(run)
+    return own | {key: masked_value(key, value) for key, value in settings.items() if key not in hidden}
 
 
 def _derived_keys(groups: list[Group], keys: list[str]) -> list[str]:

@@ -8,6 +8,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainkit.base import units
+from trainkit.base.credentials import masked_arguments
+from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import higher_is_better
 from trainkit.studies import charts, table
@@ -44,11 +46,11 @@ summary { cursor: pointer; margin: 1rem 0; }
 
 def page(comparison: Comparison) -> str:
     runs, metric = comparison.runs, comparison.metric
-    names = {PurePath(str(path)).name for run in runs if (path := data_key(run, "path"))}
+    names = {_file_name(str(path)) for run in runs if (path := data_key(run, "path"))}
     title = f"{units.plural(len(runs), 'run')} by {metric}" + (f", on {names.pop()}" if len(names) == 1 else "")
     has_points = any(group.values or group.paused_at for group in comparison.groups)
     by_key = [charts.key_against_metric(comparison, key) for key in comparison.chosen_keys[:MAX_LISTED] if has_points]
-    commands = _first(str(run.manifest.get("command")) for run in runs)
+    commands = _first(map(_command, runs))
     parts = [
         _tag("title", title),
         _tag("h1", title),
@@ -143,7 +145,7 @@ def _data(run: RunFolder) -> str:
         return "A script of your own read the data, and did not record it."
     config = run.config.get("data", {})
     sources = [
-        f"{PurePath(config.get(key) or 'The built-in corpus').name} ({source['bytes']:,} bytes, "
+        f"{_file_name(config.get(key) or 'The built-in corpus')} ({source['bytes']:,} bytes, "
         f"SHA-256 {source['sha256'][:16]})"
         for key, source in record.get("sources", {}).items()
     ]
@@ -158,6 +160,14 @@ def _data(run: RunFolder) -> str:
         f" That is the first of {folds} folds, each of which is held out in turn." if (folds := folds_of(run)) else ""
     )
     return f"{' and '.join(sources) or 'The data of a task of your own'}: {', '.join(sizes)}{label}.{split}"
+
+
+def _file_name(location: str) -> str:
+    return PurePath(location.partition("?")[0] if is_url(location) else location).name
+
+
+def _command(run: RunFolder) -> str:
+    return " ".join(masked_arguments(str(run.manifest.get("command")).split(" ")))
 
 
 def _environment(run: RunFolder) -> str:

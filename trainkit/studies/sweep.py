@@ -15,6 +15,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from trainkit.base import console, units
+from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
@@ -24,6 +25,7 @@ from trainkit.config.load import load_config
 from trainkit.config.schema import Config
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
+from trainkit.runs.mirror_notice import mirror_notice
 from trainkit.studies import grid
 from trainkit.studies.group import curve_of, final_metric
 
@@ -89,7 +91,7 @@ def configs_of(config: Path, axes: grid.Axes, named: Collection[str] = ()) -> li
     found = []
     for values in grid.trials(axes):
         one = load_config(config, [f"{key}={value}" for key, value in values.items()])
-        varied = {key: value for key, value in values.items() if len(axes[key]) > 1 or key in named}
+        varied = {key: masked_value(key, value) for key, value in values.items() if len(axes[key]) > 1 or key in named}
         label = " ".join(f"{key}={value}" for key, value in varied.items()) or one.name
         suffix = [
             f"{key.rpartition('.')[2]}-{Path(value).name}"
@@ -170,12 +172,17 @@ def device_share(slot: int, jobs: int, gpus: list[str], cores: int) -> dict[str,
 
 
 def _checked(label: str, config: Config, root: Path) -> Trial:
+    from trainkit.experiment import run_data
     from trainkit.experiment.build import new_experiment
     from trainkit.launch.attempt import Attempt
     from trainkit.training.ranks import Ranks
 
     experiment = new_experiment(config, root)
     device, code = Attempt(experiment, Ranks(), None, None).runtime.device, experiment.inputs.code
+    if config.mirror:  # a trial's own output is not shown
+        sources = experiment.inputs.sources
+        is_copied = run_data.is_copied(sources)
+        console.say(mirror_notice(config.mirror, run_data.summary(sources), is_copied, experiment.prepared.assets))
     on_any_gpu = device.type == "cuda" and device.index is None
     return Trial(
         label,
