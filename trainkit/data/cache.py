@@ -1,13 +1,14 @@
 """The cache of prepared data, keyed by a hash of its inputs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from trainkit.base import files
 from trainkit.base.console import say
 from trainkit.base.hashing import sha256_file, sha256_json
+from trainkit.base.permissions import EVERYONE, OWNER, restrict_like
 
 SCHEMA = 1  # part of every key: raise it when a builder's output changes
 INDEX = "prepared.json"
@@ -17,13 +18,23 @@ def data_root() -> Path:
     return Path(os.environ.get("TRAINKIT_DATA") or "experiments/data").expanduser().absolute()
 
 
-def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+def cached(
+    kind: str,
+    inputs: Any,
+    build: Callable[[Path], dict[str, Any]],
+    sources: Collection[Path] = (),
+    is_private: bool = False,
+) -> tuple[Path, dict[str, Any]]:
     """The folder that `build` fills for these inputs, and the facts that it returned, with `files` (name to hash).
 
-    Of several processes that want the same entry, one builds it and the others wait.
+    Of several processes that want the same entry, one builds it and the others wait. Only those who may read
+    the `sources` that it is made from may open it, and only its owner if `is_private`.
     """
     folder = data_root() / kind / sha256_json([SCHEMA, inputs])[:24]
+    if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):  # another account's private entry
+        folder = folder.with_name(f"{folder.name}-{os.getuid()}")
     if facts := _valid_entry(folder):
+        restrict_like(folder, sources)  # they may have been made private since
         return folder, facts
     import filelock
 
@@ -36,7 +47,8 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], dict[str, Any]]) -> t
         for stale in [folder, *folder.parent.glob(f"{files.UNFINISHED}*-{folder.name}")]:
             files.remove(stale)
         with files.replacing(folder) as scratch:
-            scratch.mkdir()
+            scratch.mkdir(OWNER if is_private else EVERYONE)
+            restrict_like(scratch, sources)
             facts = {"schema": SCHEMA, **build(scratch)}
             facts["files"] = {path.name: sha256_file(path) for path in sorted(scratch.iterdir())}
             (scratch / INDEX).write_bytes(files.json_bytes(facts))

@@ -103,7 +103,7 @@ def read_chats(
         return {"notes": reader.notes(), "firsts": firsts}
 
     identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, asdict(prompting), context, are_pairs]
-    folder, facts = cached("conversations", identity, build)
+    folder, facts = cached("conversations", identity, build, [file.path for file in files])
     for note in facts["notes"]:
         say(f"note   {note}")
     rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)

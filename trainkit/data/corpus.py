@@ -87,6 +87,10 @@ class _Text:
         return str(first.path) if len(self.files) == 1 else str(first.path).removesuffix(first.name)
 
     @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
     def content(self) -> list[Any]:
         return [fingerprint(self.files), Path(self.files[0].name).suffixes, self.encoding]
 
@@ -96,7 +100,7 @@ class _Text:
 
     def read(self, label: str, length: int | None) -> Iterator[str]:
         with Progress(label, length, unit=units.count) as progress:
-            for piece in between(read_text((file.path for file in self.files), self.encoding), self.start, self.stop):
+            for piece in between(read_text(self.paths, self.encoding), self.start, self.stop):
                 yield piece
                 progress.advance(len(piece))
 
@@ -112,7 +116,7 @@ class _Text:
                 raise InputError(f"{self} holds no text.")
             return {"characters": count, "alphabet": "".join(map(chr, np.flatnonzero(seen))).replace(BREAK, "")}
 
-        return cached("surveys", self.content, build)[1]
+        return cached("surveys", self.content, build, self.paths)[1]
 
     def split(self, tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
         def build(folder: Path) -> dict[str, Any]:
@@ -129,7 +133,9 @@ class _Text:
             (folder / definitions.FILE).write_bytes(tokenizer.definition.encode())
             return facts
 
-        folder, facts = cached("bins", [self.content, self.start, self.stop, tokenizer.sha256, *prefix], build)
+        folder, facts = cached(
+            "bins", [self.content, self.start, self.stop, tokenizer.sha256, *prefix], build, self.paths
+        )
         return Split(
             Tokens(folder / "tokens.bin"), facts["files"]["tokens.bin"], facts["text_bytes"], facts["has_breaks"]
         )
@@ -157,7 +163,8 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         return {}
 
     tokenizer = Tokenizer.from_file(
-        cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build)[0] / definitions.FILE
+        cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)[0]
+        / definitions.FILE
     )
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")

@@ -39,7 +39,7 @@ def download(location: str, key: str, sha256: str | None) -> Path:
             )
         return {"name": name}
 
-    folder, facts = cached("downloads", pin[0], build)
+    folder, facts = cached("downloads", pin[0], build, is_private=masked_urls(url) != url)
     return folder / str(facts["name"])
 
 

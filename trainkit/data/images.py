@@ -110,7 +110,8 @@ def _from_arrays(
         white = 255 if pixels.dtype == np.uint8 or pixels.max() > 64 else 1
         return {"shape": pixels.shape, "dtype": pixels.dtype.name, "white": white, "labels": labels}
 
-    folder, facts = cached("images", [file.sha256, label_files and fingerprint(label_files), split], build)
+    paths = [source.path for source in (file, *(label_files or []))]
+    folder, facts = cached("images", [file.sha256, label_files and fingerprint(label_files), split], build, paths)
     pixels = np.memmap(folder / "pixels.bin", facts["dtype"], "r", shape=tuple(facts["shape"]))
     wanted = list(shape) if shape else [pixels.shape[1], size[0], size[-1]] if size else None
     if wanted and list(pixels.shape[1:]) != wanted:
@@ -144,7 +145,7 @@ def _resized(
                 out.write(image_files.read_image(file.path, chosen, ranges).tobytes())
         return {"shape": [len(files), *chosen]}
 
-    folder, facts = cached("images", [fingerprint(files), shape, size, ranges], build)
+    folder, facts = cached("images", [fingerprint(files), shape, size, ranges], build, [file.path for file in files])
     return np.memmap(folder / "pixels.bin", np.uint8, "r", shape=tuple(facts["shape"]))
 
 

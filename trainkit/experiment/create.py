@@ -26,8 +26,10 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, confi
     contents |= {f"data/{name}": content for name, content in experiment.prepared.assets.items()}
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
+    data_paths = [file.path for files in sources.values() for file in files]
     if (base := experiment.inputs.base) and names_run(config.model.pretrained, None):
         contents[BASE], copies[BASE] = base.files[0], base.sha256
+        data_paths.append(base.files[0].parent)
     data = {"revision": experiment.prepared.revision, **experiment.prepared.facts, "sources": run_data.summary(sources)}
     manifest: Manifest = {
         "parameters": experiment.size.parameters,
@@ -40,4 +42,6 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, confi
     used_files = [*config_files, *originals(config.code, copies)]
     if config.data.chat_template:
         used_files.append(Path(config.data.chat_template))
-    return create_run(root, config.name, config.seed, config.to_dict(), manifest | facts, contents, used_files)
+    return create_run(
+        root, config.name, config.seed, config.to_dict(), manifest | facts, contents, used_files, data_paths
+    )

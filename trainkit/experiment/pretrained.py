@@ -68,7 +68,7 @@ def _saved_by_transformers(run: RunFolder, checkpoint: Checkpoint) -> Path:
         save_as_transformers(run, checkpoint, folder, "float32", one_file=True)
         return {}
 
-    return cached("merged", checkpoint.receipt(), build)[0]
+    return cached("merged", checkpoint.receipt(), build, [run.path])[0]
 
 
 def save_as_transformers(
@@ -166,4 +166,5 @@ def _merged(model: StoredModel) -> Weights:
         write_tensors(folder / WEIGHTS, model.weights)
         return {}
 
-    return Weights.in_files(cached("merged", [model.weights.sha256, model.config.architecture()], build)[0] / WEIGHTS)
+    folder, _ = cached("merged", [model.weights.sha256, model.config.architecture()], build, [Path(model.name)])
+    return Weights.in_files(folder / WEIGHTS)

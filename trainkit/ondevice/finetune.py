@@ -12,6 +12,7 @@ import torch
 from trainkit.base import units
 from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
+from trainkit.base.permissions import restrict_like
 from trainkit.base.seeding import derive_seed
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import order
@@ -21,7 +22,7 @@ from trainkit.ondevice import checks, replay
 from trainkit.ondevice.learner import Learner
 from trainkit.ondevice.outcome import DATA_NAMES, declined_classes
 from trainkit.ondevice.replay import Split
-from trainkit.ondevice.samples import Samples, read_samples
+from trainkit.ondevice.samples import Samples, read_samples, sample_files
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks.supervised import MainMetric, Predictor
@@ -71,6 +72,7 @@ def learn(run: RunFolder, path: Path, options: LearnOptions, overrides: Sequence
     encoding = config_for_other_data(run.config, overrides).data.encoding
     given, unreviewed = read_samples(path, load(run.path, options.checkpoint, device="cpu"), encoding)
     with options.open(run) as learner:
+        restrict_like(learner.run_dir, sample_files(path, encoding))
         return learner.learn(given, unreviewed, options, overrides)
 
 

@@ -74,7 +74,9 @@ class LearnerFolder:
         learners = [(run, run.manifest.get("learner", {}).get("source", {})) for run in list_runs(self.root)]
         earlier = [run for run, origin in learners if origin.get("run_id") == source.id]
         used_files = originals(load_config(config).code, source.manifest["copies"])
-        path = create_run(self.root, config["name"], config["seed"], config, manifest, contents, used_files)
+        path = create_run(
+            self.root, config["name"], config["seed"], config, manifest, contents, used_files, [source.path]
+        )
         say(f"{source.id} stays as it is. It learns in a run of its own: {path.name}")
         if earlier:
             say(

@@ -22,6 +22,7 @@ import torch
 from trainkit.base import files, machine
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
+from trainkit.base.permissions import restrict_like
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data import image_files
 from trainkit.experiment.load import load
@@ -55,6 +56,7 @@ class Review:
         self._inbox = Inbox(inbox, predictor, data_config)
         self._ranges = predictor.processor.preprocessing.get("ranges", {})
         with options.open(source) as learner:
+            restrict_like(learner.run_dir, [inbox, *filter(Path.exists, inbox.rglob("[!.]*"))])
             learner.original_data(overrides)  # so that missing data shows now, and not after an hour of reviewing
         self.run_dir, self._options = learner.run_dir, options.for_learner_run()
         self._folder, self._lock, self._learning = self.run_dir / FOLDER, threading.RLock(), threading.Lock()
@@ -273,6 +275,7 @@ class Review:
         if (content := item.image_bytes()) is None:
             raise InputError(_GONE)
         name = f"pictures/{sha256_bytes(content)[:24]}{item.source.suffix.lower()}"
+        restrict_like(self.run_dir, [item.source])  # it may have come after the page was opened
         files.copy(content, self._folder / name)
         return name
 

@@ -79,6 +79,13 @@ def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) 
     return Samples(encoded(predictor, inputs, places, path.parent), targets), len(lines) - len(reviewed)
 
 
+def sample_files(path: Path, encoding: str | None) -> list[Path]:
+    """A file of samples, and the images that it names."""
+    inputs = (record.get("input") for _, record in json_lines(path, encoding, EXAMPLE))
+    images = (path.parent / given for given in inputs if isinstance(given, str))
+    return [path, *filter(os.path.isfile, images)]
+
+
 def encoded(predictor: Predictor, inputs: Sequence[Any], places: list[str], folder: Path) -> Inputs:
     """Image paths, relative to `folder`, or a table's rows, as the model takes them."""
     if isinstance(inputs, str | Mapping) or not inputs:

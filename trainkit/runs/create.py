@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from trainkit.base import files, machine
 from trainkit.base.console import command_line
 from trainkit.base.credentials import masked_arguments
 from trainkit.base.hashing import sha256_json
+from trainkit.base.permissions import restrict_like
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.runs.code_changes import MAX_DIFF, code_changes
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, SCHEMA, STATUS
@@ -31,10 +32,12 @@ def create_run(
     manifest: Manifest,
     contents: Mapping[str, Path | bytes],
     used_files: Iterable[Path] = (),
+    data_paths: Collection[Path] = (),
 ) -> Path:
     """Make the folder, with `manifest` added to the usual entries and `contents` (files or bytes) copied in.
 
-    It keeps the uncommitted changes to `used_files` and to the imported modules.
+    It keeps the uncommitted changes to `used_files` and to the imported modules. Only those who may read
+    `data_paths` may open it.
     """
     files.make_folder(root)
     files.remove_abandoned(root)
@@ -51,6 +54,7 @@ def create_run(
         try:
             with files.replacing(path) as folder:
                 folder.mkdir()
+                restrict_like(folder, data_paths)
                 written = {
                     MANIFEST: files.json_bytes(entries | {"run_id": path.name}),
                     STATUS: files.json_bytes(stamped({"phase": "starting", "step": 0}, folder)),

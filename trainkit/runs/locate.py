@@ -27,7 +27,8 @@ def list_runs(root: PathLike | None = None) -> list[RunFolder]:
 
 def run_paths(root: Path) -> list[Path]:
     folders = root.iterdir() if root.is_dir() else []
-    return [path for path in folders if not path.name.startswith(UNFINISHED) and (path / MANIFEST).is_file()]
+    finished = (path for path in folders if not path.name.startswith(UNFINISHED))
+    return [path for path in finished if os.path.isfile(path / MANIFEST)]  # noqa: PTH113 (Path raises on a private run)
 
 
 def find_run(name: PathLike, root: PathLike | None = None) -> RunFolder:

@@ -169,6 +169,8 @@ class Mirror:
             stale = [name for name in stale if int(name.split("/")[1].partition("-step")[2] or 0) % EVERY_ROUNDS]
             stale += [name for name in self._remote_files if name.startswith(f"{ROUNDS}/") and name not in others]
         stale.sort(key=lambda name: not name.endswith(RECEIPT))  # so a checkpoint with a receipt is complete
+        if not self._remote_files:
+            self._remote.restrict_like(self._dir)
         self._remote.send(upload, stale, f"{self._dir.name} at step {current.step if current else 0}")
         self._remote_files = (self._remote_files | upload.keys()) - set(stale)
         self._sent, self._mirrored = others, current
@@ -244,6 +246,8 @@ def restore(url: str, root: Path) -> RunFolder:
             return RunFolder(target)
         files.make_folder(root)
         with files.replacing(target) as folder:
+            folder.mkdir()
+            remote.restrict_download(folder)
             _download(remote, names, folder)
             _check(RunFolder(folder), remote.url)
     except TrainkitError:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from trainkit.base import files
 from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.permissions import OWNER, restrict, restrict_like
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
 
@@ -48,6 +49,19 @@ class Remote:
 
     def prepare(self) -> None:
         """Make the place ready for a first upload."""
+
+    def restrict_like(self, run_dir: Path) -> None:
+        """If this is a local folder, make it, and close it to those who may not open the run."""
+        if self._is_local:
+            files.make_folder(Path(self._root))
+            restrict_like(Path(self._root), [run_dir])
+
+    def restrict_download(self, folder: Path) -> None:
+        """Close `folder` to those who may not read this one. An address takes credentials, so that is everyone else."""
+        if self._is_local:
+            restrict_like(folder, [Path(self._root)])
+        else:
+            restrict(folder, OWNER)
 
     def names(self) -> list[str]:
         """Every file under the folder."""

@@ -70,7 +70,7 @@ def _encoded(model: TransformersModel, examples: Examples, key: Any, split: str)
                 progress.advance(len(indices))
         return {"lengths": lengths, "shape": output.shape[1:]}
 
-    folder, facts = cached("encoder-outputs", [key, split], build)
+    folder, facts = cached("encoder-outputs", [key, split], build, is_private=True)
     values = np.memmap(folder / "outputs.bin", np.float32, "r").reshape(-1, *facts["shape"])
     ends = np.cumsum(facts["lengths"]).tolist()
     spans = dict(zip(examples.rows.tolist(), map(slice, [0, *ends], ends), strict=True))
