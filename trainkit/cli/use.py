@@ -224,5 +224,6 @@ def export(
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
     if "check" in report:
         print(report["check"])
+    print(report["holds"])
     code = f"folder = {folder!r}\n{report['usage']}"
     return print("Load it in Python:", *(f"  {escape_controls(line)}" for line in code.splitlines() if line), sep="\n")

@@ -12,6 +12,7 @@ One-hot vectors and padding are made batch by batch, so memory grows with the fi
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
@@ -34,6 +35,8 @@ from trainkit.data.table import Table, TypedNumber
 MAX_CATEGORIES = 100_000  # in one column
 MAX_BINS, ROWS_A_BIN, BINS_IN_ALL = 128, 100, 4096  # for one number; training rows for each bin; over all numbers
 MAX_NGRAMS = 2048  # of one cell
+COMMON_ROWS = 5  # a category with fewer rows may name a person, so it is not quoted to others
+COMMON_SHARE = 0.02  # nor is one with a smaller share of the rows
 BUCKETS = {"dense": 2**12, "indexed": 2**16}  # the most into which n-grams are hashed
 
 Column = dict[str, Any]  # as docs/formats.md describes it
@@ -52,14 +55,33 @@ def notation_of(preprocessing: Preprocessing) -> numbers.Notation | None:
     return numbers.Notation(**preprocessing["notation"]) if "notation" in preprocessing else None
 
 
-def example_value(column: Column) -> str | float:
-    """A value that the column accepts, to show how it is written."""
+def common_shares(column: Column) -> dict[str, float]:
+    """The categories that may be quoted to others, each with its share of the training rows."""
+    return dict(column.get("common", {}))
+
+
+def suggesting_only_common(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The preprocessing for other people's inputs: its warnings quote no rare category."""
+    columns = [column | {"suggested": list(common_shares(column))} for column in preprocessing["columns"]]
+    return {**preprocessing, "columns": columns}
+
+
+def example_value(column: Column, least_share: float = COMMON_SHARE) -> str | float:
+    """A value that shows how the column is written. A category needs `least_share` of the rows, or it is missing."""
     if (kind := kind_of(column)) == "number":
-        mean = float(f"{column['mean']:.4g}")
+        mean = float(f"{example_number(column):.4g}")
         return numbers.as_cell(mean, column["unit"]) if column.get("unit") in numbers.REQUIRED_UNITS else mean
     if kind == "date":
-        return (dates.EPOCH + timedelta(days=column["parts"]["days"]["mean"])).date().isoformat()
-    return "some text" if kind == "text" else str(next(filter(None, column["categories"]), ""))
+        return (dates.EPOCH + timedelta(days=example_number(column["parts"]["days"]))).date().isoformat()
+    if kind == "text":
+        return "some text"
+    return next((name for name, share in common_shares(column).items() if share >= least_share), "")
+
+
+def example_number(learnt: Mapping[str, Any]) -> float:
+    """The mean, unless that may be the value of the only row that has one."""
+    low, high = learnt.get("range", (0, 1))
+    return 0.0 if learnt["flags_missing"] and low == high else float(learnt["mean"])
 
 
 def fit_columns(
@@ -138,7 +160,11 @@ def _fit_category(cells: list[str], name: str) -> dict[str, Any]:
     if len(categories := sorted(set(usual.values()))) > MAX_CATEGORIES:
         raise InputError(f"{name} has more than {MAX_CATEGORIES:,} categories. Add it to data.text or data.ignore.")
     note_spellings(usual, f"The column {name}")
-    return {"categories": categories}
+    counts = Counter(usual[category_of(cell)] for cell in cells)
+    fewest = max(COMMON_ROWS, COMMON_SHARE * len(cells))
+    common = [category for category in categories if category and counts[category] >= fewest]
+    shares = {category: (100 * counts[category] // len(cells)) / 100 for category in common}
+    return {"categories": categories, "common": shares}
 
 
 def layout_of(preprocessing: Preprocessing) -> dict[str, Any]:
@@ -288,11 +314,13 @@ def _category_indices(table: Table, column: Column, is_exact: bool, warn: Callab
         which = f", such as {join_names(rest, 5)}" if rest else ""
         others = f" (nor its values in {units.plural(unseen.size - 1, 'more row')}{which})" if unseen.size > 1 else ""
         is_whole_column = 1 < unseen.size == len(indices)
-        known = f" No row has one of them: {join_names(categories, 8)}." if is_whole_column else ""
+        suggested = column.get("suggested", categories)
+        listed = join_names([*suggested, "..."] if len(suggested) < len(categories) else suggested, 8)
+        known = f" No row has one of them: {listed}." if is_whole_column and suggested else ""
         shown = repr(cell[:100]) if cell else "missing"
         warn(
             f"{table.place_of(key, cell)} is {shown}, which training never saw{others}. "
-            f"It counts as none of the categories.{suggestion(cell, categories[:10_000]) or known}"
+            f"It counts as none of the categories.{suggestion(cell, suggested[:10_000]) or known}"
         )
     return indices
 

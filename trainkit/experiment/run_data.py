@@ -10,7 +10,7 @@ from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.files import json_bytes
 from trainkit.base.hashing import sha256_file
 from trainkit.config.data import DataConfig
-from trainkit.config.load import DATA_PLACES, is_url
+from trainkit.config.load import DATA_PLACES, is_url, load_config
 from trainkit.config.schema import Config
 from trainkit.data.bins import sidecar
 from trainkit.data.datasets import gather_for
@@ -36,6 +36,17 @@ def without_credentials(config: Config) -> Config:
     places = {key: getattr(config.data, key) for key in DATA_PLACES}
     masked = {key: masked_urls(place) for key, place in places.items() if place and is_url(place)}
     return config.model_copy(update={"data": config.data.model_copy(update=masked)})
+
+
+def has_protected_data(run: RunFolder) -> bool:
+    """Whether its data is the records that `federated.privacy` protects, as when sites are simulated from it.
+
+    A hash of those would let anyone test whether a record is among them.
+    """
+    if run.kind == "learner":
+        return run.manifest["learner"].get("has_protected_data", False)
+    job = load_config(run.config).federated
+    return bool(job and job.privacy and not job.validates_on_whole_sample)
 
 
 def is_copied(sources: Sources) -> bool:

@@ -9,6 +9,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.reopen import open_trained
 from trainkit.exporters import gguf, litert, onnx, peft, pipeline, plain, transformers
+from trainkit.exporters.holds import data_held
 from trainkit.exporters.model_card import model_card
 from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
@@ -60,19 +61,22 @@ def export(
     patterns = [trainable] if isinstance(trainable, str) else list(trainable or []) or None
 
     def write(found: Checkpoint) -> dict[str, Any]:
+        source = Source(folder, found, config, dtype, target, patterns)
+        holds = data_held(source, chosen)
         files.make_folder(target.parent)
         files.remove_abandoned(target.parent)
         with files.replacing(target) as scratch:
             scratch.mkdir()
-            written = chosen.write(Source(folder, found, config, dtype, target, patterns), scratch)
+            written = chosen.write(source, scratch)
             usage, notes = (
                 (written.usage, f"{written.notes}\n\n{written.check}\n\n") if written else (chosen.usage(config), "")
             )
-            (scratch / "README.md").write_bytes(model_card(folder.manifest, found, chosen, usage, notes).encode())
+            card = model_card(folder, found, chosen, usage, f"{notes}{holds}\n\n")
+            (scratch / "README.md").write_bytes(card.encode())
             if target.exists():
                 target.rmdir()  # Windows cannot rename a folder onto an existing one
         check = {"check": written.check, "difference": written.difference} if written else {}
-        return found.result() | {"usage": usage} | check
+        return found.result() | {"usage": usage, "holds": holds} | check
 
     result = folder.store.read(checkpoint, write)
     written = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())

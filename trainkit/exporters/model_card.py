@@ -11,13 +11,15 @@ from trainkit.base.console import escape_controls
 from trainkit.base.credentials import masked_value
 from trainkit.config.load import load_config
 from trainkit.config.yaml_text import dump_yaml
+from trainkit.experiment.run_data import has_protected_data
 from trainkit.exporters.source import ExportFormat
 from trainkit.runs.checkpoint import Checkpoint
-from trainkit.runs.manifest import Manifest
+from trainkit.runs.folder import RunFolder
 
 
-def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
+def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
     """It is made to be published, so it holds names and hashes, and no path, host, note or password."""
+    manifest = run.manifest
     info, receipt = checkpoint.info(), checkpoint.receipt()
     config, metrics = info["config"], info["figures"]
     model = config.get("model", {})
@@ -26,6 +28,11 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
     if base and _without_paths(base) == base:
         head["base_model"] = base
     source: Mapping[str, Any] = manifest["learner"]["source"] if "learner" in manifest else {}
+    data_hashes = {f"SHA-256 of data.{key}": files["sha256"] for key, files in manifest["data"]["sources"].items()}
+    data_hashes["Dataset revision"] = receipt["datasetRevision"]
+    if has_protected_data(run):
+        data_hashes.clear()
+        config.get("data", {}).pop("sha256", None)
     facts = {
         "Run": f"{manifest['run_id']} ({manifest['kind']})",
         "Round" if manifest["kind"] == "federated" else "Step": info["step"],
@@ -36,8 +43,7 @@ def model_card(manifest: Manifest, checkpoint: Checkpoint, export_format: Export
         "Base model": _without_paths(base),
         "Base revision": model.get("revision"),
         "SHA-256 of the base": model.get("sha256"),
-        **{f"SHA-256 of data.{key}": source["sha256"] for key, source in manifest["data"]["sources"].items()},
-        "Dataset revision": receipt["datasetRevision"],
+        **data_hashes,
         "Reviewed samples seen": receipt["reviewedSamplesSeen"] or None,
         "Code commit": manifest["code_commit"] + (" with changes" if manifest["code_dirty"] else ""),
         "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",

@@ -59,6 +59,7 @@ class ExportFormat:
     usage: Callable[[Config], str] = lambda _: ""  # Python that loads the export from `folder`, if `write` gives none
     dtypes: tuple[str, ...] = ("float32",)  # the first is the default
     learns: bool = False  # whether it takes `trainable`
+    has_labels_file: bool = True  # whether a classifier's or a regressor's labels.json is written whole
     card_header: Callable[[Config], dict[str, str]] = lambda _: {}  # for the Hub
 
 

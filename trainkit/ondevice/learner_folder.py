@@ -9,6 +9,7 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.run_code import code_of, originals
+from trainkit.experiment.run_data import has_protected_data
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import UNTRUSTED, RunFolder
@@ -71,6 +72,8 @@ class LearnerFolder:
             "binding": source.manifest["binding"],
             "copies": source.manifest["copies"],
         }
+        if has_protected_data(source):
+            manifest["learner"]["has_protected_data"] = True
         learners = [(run, run.manifest.get("learner", {}).get("source", {})) for run in list_runs(self.root)]
         earlier = [run for run, origin in learners if origin.get("run_id") == source.id]
         used_files = originals(load_config(config).code, source.manifest["copies"])

@@ -46,6 +46,7 @@ class LearnerSource(TypedDict):
 class LearnerRecord(TypedDict):
     source: LearnerSource
     trainable: list[str] | None
+    has_protected_data: NotRequired[bool]  # that of the source, under differential privacy
 
 
 class Manifest(TypedDict, total=False):

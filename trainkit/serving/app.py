@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
-from trainkit.data.columns import example_value, kind_of
+from trainkit.data.columns import common_shares, example_value, kind_of
 from trainkit.data.labelled import Processor
 from trainkit.data.numbers import unambiguous
 from trainkit.data.table import column_key
@@ -34,7 +34,6 @@ from trainkit.web.app import new_app, page, reply
 from trainkit.web.guard import Rules, caller_of
 
 STATIC = Path(__file__).parent / "static"
-MAX_SUGGESTIONS = 1000  # categories of one column that the page offers
 
 
 def head_app(
@@ -151,5 +150,5 @@ def _fields(processor: Processor) -> list[dict[str, Any]]:
         column = by_key[column_key(name)]
         example = value if isinstance(value := example_value(column), str) else unambiguous(value)
         about = {"kind": kind_of(column), "unit": column.get("unit"), "example": example}
-        fields.append({"name": name, **about, "categories": column.get("categories", [])[:MAX_SUGGESTIONS]})
+        fields.append({"name": name, **about, "categories": list(common_shares(column))})
     return fields

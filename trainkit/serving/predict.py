@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from starlette.responses import Response
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
+from trainkit.data.columns import suggesting_only_common
 from trainkit.data.single_inputs import encoded
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.app import reply
@@ -22,13 +24,16 @@ MAX_WARNINGS = 20
 
 
 def add_predict(app: FastAPI, predictor: Predictor) -> None:
-    one_at_a_time, is_table = threading.Lock(), bool(predictor.processor.columns)
+    one_at_a_time = threading.Lock()
+    processor = predictor.processor
+    if is_table := bool(processor.columns):
+        processor = replace(processor, preprocessing=suggesting_only_common(processor.preprocessing))
 
     def predicted(body: bytes) -> dict[str, Any]:
         inputs = request_inputs(body, None if is_table else "image")
         places, warnings = [f"input {n}" for n in range(len(inputs))], list[str]()
         with one_at_a_time, torch.no_grad():
-            batch = torch.from_numpy(encoded(inputs, places, predictor.processor, warnings.append))
+            batch = torch.from_numpy(encoded(inputs, places, processor, warnings.append))
             parts = batch.to(predictor.device).split(predictor.config.train.rows_at_once)
             outputs = torch.cat([predictor.model(part) for part in parts]).cpu()
         if not outputs.isfinite().all():

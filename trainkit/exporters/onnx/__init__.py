@@ -26,4 +26,4 @@ def _refusal(config: Config) -> str | None:
     )
 
 
-FORMAT = ExportFormat(_write, _refusal)
+FORMAT = ExportFormat(_write, _refusal, has_labels_file=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainkit.data import dates, ngrams, single_inputs
-from trainkit.data.columns import Column, category_of, kind_of, notation_of
+from trainkit.data.columns import Column, category_of, example_number, example_value, kind_of, notation_of
 from trainkit.data.labelled import Processor
 from trainkit.data.spellings import NO_NAME, matcher
 from trainkit.data.table import column_key, tidy
@@ -17,6 +17,7 @@ from trainkit.exporters.model_card import as_code
 from trainkit.exporters.onnx.graph import OUTPUTS, Arrays, Front, Graph, text
 
 SAMPLES = 32
+CARD_SHARE = 0.1  # of the rows, that a category needs to be the example in a card, which may be published
 YEARS = range(1600, 2400)
 Blocks = list[tuple[int, str]]  # each (batch, width), with its place in the indexed layout
 
@@ -48,7 +49,8 @@ def table_front(graph: Graph, processor: Processor) -> Front:
         cells[column["name"]] = made_up = _made_up(column, draws)
         if kind == "number":
             blocks += _number(graph, graph.cast(graph.input(name, np.float32), np.float64), column)
-            samples[name], example = np.array(made_up, np.float32), f"np.array([{column['mean']:.4g}], np.float32)"
+            samples[name] = np.array(made_up, np.float32)
+            example = f"np.array([{example_number(column):.4g}], np.float32)"
         elif kind == "text":
             blocks.append((3, _text(graph, name, column, how)))
             found = [ngrams.ngram_ids(one, column["buckets"], column["ngrams"]) for one in made_up]
@@ -57,7 +59,8 @@ def table_front(graph: Graph, processor: Processor) -> Front:
         else:
             given = graph.input(name, object)
             blocks += _date(graph, given, column) if kind == "date" else [(2, _category(graph, given, column, how))]
-            samples[name], example = text(made_up), f"np.array([{made_up[1]!r}], object)"
+            samples[name] = text(made_up)
+            example = f"np.array([{example_value(column, CARD_SHARE)!r}], object)"
         lines.append(f"    {name!r}: {example},\n")
         rows.append(f"| {as_code(name)} | {_HOW[kind].format(**column)}{_unit(column)} |\n")
     if how.get("encoding") == "indexed":
