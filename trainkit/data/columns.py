@@ -304,7 +304,8 @@ def category_of(cell: str) -> str:
 
 def _category_indices(table: Table, column: Column, is_exact: bool, warn: Callable[[str], None]) -> Indices:
     """From 1, and 0 for a value that training never saw."""
-    key, categories = column["name"], column["categories"]
+    key = column["name"]
+    categories: list[str] = column["categories"]
     find = {value: number for number, value in enumerate(categories)}.get if is_exact else matcher(categories)
     found = {cell: find(category_of(cell)) for cell in set(table.cells[key])}
     indices = np.array([0 if (index := found[cell]) is None else index + 1 for cell in table.cells[key]])

@@ -66,7 +66,8 @@ def _imported_files() -> set[Path]:
     """trainkit counts as one folder, since it imports lazily. The file of a user's model or task is hashed apart."""
     modules = (module for name, module in sys.modules.copy().items() if not name.startswith(MODULE_PREFIX))
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    paths = (Path(file).resolve() for file in files if isinstance(file, str))
+    own = (file for file in files if isinstance(file, str) and "site-packages" not in file)  # resolving is slow
+    paths = (Path(file).resolve() for file in own)
     return {_PACKAGE if path.is_relative_to(_PACKAGE) else path for path in paths}
 
 
