@@ -9,9 +9,10 @@ from unittest import mock
 import httpx
 import huggingface_hub
 import pytest
+from PIL import Image
 
 import trainkit
-from tests.helpers import REPOSITORY, flip_byte, newest_run, wait_for, wait_for_checkpoint
+from tests.helpers import REPOSITORY, files_holding, flip_byte, newest_run, wait_for, wait_for_checkpoint
 from trainkit.base import files
 from trainkit.runs import mirror, remote
 from trainkit.runs.folder import RunFolder
@@ -158,6 +159,30 @@ def test_the_hub_gets_a_private_repository_and_few_whole_commits(tiny, hub):
         current = added["checkpoints/CURRENT"].path_or_fileobj.decode().strip()
         assert {"manifest.json", f"checkpoints/{current}/receipt.json"} <= added.keys()
     assert current.endswith("step100")
+
+
+def test_a_repository_that_is_made_public_gets_no_further_upload(hub):
+    place = remote.Remote.at("hf://datasets/user/runs/one")
+    place.prepare()
+    hub.repo_info.return_value.private = False
+    with pytest.raises(trainkit.TrainkitError, match="is public"):
+        place.send({"log.txt": b"text"}, [], "a message")
+    hub.create_commit.assert_not_called()
+
+
+def test_other_files_in_a_folder_of_images_are_not_mirrored(cli):
+    for number in range(20):
+        Path("photos", f"{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 10 * number).save(f"photos/{number % 2}/{number}.png")
+    Path("photos/patients.csv").write_text("planted")
+    Path("photos.yaml").write_text("data: {kind: images, path: photos}\ntrain: {steps: 3}\n")
+    assert "Skipping 1 file" in cli("run", "photos.yaml", "mirror=backup", "--stop-at", 1).err
+    assert files_holding("planted", "experiments", "backup") == []
+    assert len(list(Path("backup").glob("*/data/path/*/*.png"))) == 20
+    Path("photos/patients.csv").write_text("edited")
+    cli("resume", "--stop-at", 2)
+    shutil.rmtree("photos")
+    assert cli("resume", "backup", "--runs", "elsewhere", "--json").json["state"] == "completed"
 
 
 def test_a_public_repository_is_never_written_to(tiny, hub, cli):

@@ -18,7 +18,7 @@ from trainkit.data.sources import Sources, with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import code_of, register_code_of
-from trainkit.experiment.run_data import sources_of, without_credentials
+from trainkit.experiment.run_data import sources_of, without_credentials, without_skipped_files
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
@@ -54,7 +54,8 @@ def new_inputs(
     config = config.model_copy(update={"data": with_split_folders(config.data)})
     if config.splits_off_sample:
         config = config.model_copy(update={"data": _with_private_split(config.data)})
-    sources = {} if config.task else gather_all(config.data)
+    found = {} if config.task else gather_all(config.data)
+    sources = {key: without_skipped_files(config.data, files) for key, files in found.items()}
     config = without_credentials(config)
     assets, base = dict[str, bytes](), None
     if config.model.pretrained:

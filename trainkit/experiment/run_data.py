@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from trainkit.base import units
 from trainkit.base.console import say
 from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, TrainkitError
@@ -14,6 +15,7 @@ from trainkit.config.load import DATA_PLACES, is_url, load_config
 from trainkit.config.schema import Config
 from trainkit.data.bins import sidecar
 from trainkit.data.datasets import gather_for
+from trainkit.data.image_files import is_image_file
 from trainkit.data.sources import SourceFile, Sources, fingerprint, is_present, locations
 from trainkit.runs.folder import LISTING, RunFolder
 
@@ -47,6 +49,18 @@ def has_protected_data(run: RunFolder) -> bool:
         return run.manifest["learner"].get("has_protected_data", False)
     job = load_config(run.config).federated
     return bool(job and job.privacy and not job.validates_on_whole_sample)
+
+
+def without_skipped_files(data: DataConfig, files: list[SourceFile], kept: Collection[str] = ()) -> list[SourceFile]:
+    """The other files in a folder of images are no part of the data, so a run neither copies nor lists them.
+
+    `kept` are the names that a run has listed already.
+    """
+    if data.kind != "images" or not any(is_image_file(file.name) for file in files):
+        return files
+    if skipped := [file.name for file in files if not is_image_file(file.name) and file.name not in kept]:
+        say(f"Skipping {units.plural(len(skipped), 'file')} without an image extension, such as {skipped[0]}.")
+    return [file for file in files if is_image_file(file.name) or file.name in kept]
 
 
 def is_copied(sources: Sources) -> bool:
@@ -87,7 +101,8 @@ def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str
         if location and is_local and not is_present(location) and f"data.{key}" not in overridden_keys:
             problem = f"{location} is gone"
         elif is_local or not may_use_copy:
-            sources[key] = gather_for(data, location, key, data.sha256 if key == "path" and not is_local else None)
+            found = gather_for(data, location, key, data.sha256 if key == "path" and not is_local else None)
+            sources[key] = without_skipped_files(data, found, {file.name for file in copy})
             if fingerprint(sources[key]) == fingerprint(copy):
                 continue
             problem = _difference(copy, sources[key], location)

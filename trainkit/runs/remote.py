@@ -113,7 +113,11 @@ class HubRemote(Remote):
 
     def prepare(self) -> None:
         self._api.create_repo(self._repo, repo_type=self._type, private=True, exist_ok=True)
-        if not self._api.repo_info(self._repo, repo_type=self._type).private:  # `private` is ignored if it existed
+        self._require_private()
+
+    def _require_private(self) -> None:
+        """It may have existed as a public repository, or have been made public since the last upload."""
+        if not self._api.repo_info(self._repo, repo_type=self._type).private:
             raise TrainkitError(
                 f"{self._repo} is public, and a run holds a copy of its data. Make it private on the Hub."
             )
@@ -121,6 +125,7 @@ class HubRemote(Remote):
     def send(self, upload: Upload, delete: Sequence[str], message: str) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
+        self._require_private()
         added = [CommitOperationAdd(f"{self._folder}/{name}", content) for name, content in upload.items()]
         deleted = [CommitOperationDelete(f"{self._folder}/{name}") for name in delete]
         self._api.create_commit(self._repo, [*added, *deleted], commit_message=message, repo_type=self._type)
