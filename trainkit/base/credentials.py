@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 MASK = "***"
-_URL = re.compile(r"([A-Za-z][\w+.-]{0,30})://([^\s/?#]*@)?((?:(?!,\w+://)[^\s\"'<>])*)")  # scheme, login, the rest
-_PARAMETER = re.compile(r"([?&][\w.-]+)=[^&#]+")
-_SURELY_SECRET = re.compile(
+# The patterns are compiled on first use, because every command imports this module.
+_URL = r"([A-Za-z][\w+.-]{0,30})://([^\s/?#]*@)?((?:(?!,\w+://)[^\s\"'<>])*)"  # scheme, login, the rest
+_PARAMETER = r"([?&][\w.-]+)=[^&#]+"
+_SURELY_SECRET = (
     r"(^|_)(password|passwd|passphrase|secret|credentials?|apikey|authorization"
     r"|(api|access|secret|private|auth|bearer|admin|hf|hub|wandb|github)_(key|token))$"
 )
-_MAYBE_SECRET = re.compile(r"(^|_)(key|token|auth|sig|signature|pwd)$")  # but also pad_token and sort_key
+_MAYBE_SECRET = r"(^|_)(key|token|auth|sig|signature|pwd)$"  # but also pad_token and sort_key
 
 
 def masked_urls(text: str) -> str:
     """Each URL in the text loses its login, and has parameters such as `token` and `X-Amz-Signature` masked."""
-    return _URL.sub(_masked_url, text)
+    return re.sub(_URL, _masked_url, text)
 
 
 def masked_arguments(arguments: Sequence[str]) -> list[str]:
@@ -48,20 +49,20 @@ def masked_value(name: str, value: Any) -> Any:
 def _is_secret(name: str, value: str) -> bool:
     """Whether a config key holds a secret. If its name leaves that open, the value has to look random."""
     looks_random = re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
-    return _may_name_secret(name) if looks_random else bool(_SURELY_SECRET.search(_snake_case(name)))
+    return _may_name_secret(name) if looks_random else bool(re.search(_SURELY_SECRET, _snake_case(name)))
 
 
 def _masked_url(url: re.Match[str]) -> str:
     scheme, login, rest = url.groups("")
     if ":" in login or scheme.lower() in ("http", "https"):  # over HTTP, a user name alone is often a token
         login = ""
-    rest = _PARAMETER.sub(lambda found: f"{found[1]}={MASK}" if _may_name_secret(found[1]) else found[0], rest)
+    rest = re.sub(_PARAMETER, lambda found: f"{found[1]}={MASK}" if _may_name_secret(found[1]) else found[0], rest)
     return f"{scheme}://{login}{rest}"
 
 
 def _may_name_secret(name: str) -> bool:
     words = _snake_case(name)
-    return bool(_SURELY_SECRET.search(words) or _MAYBE_SECRET.search(words))
+    return bool(re.search(_SURELY_SECRET, words) or re.search(_MAYBE_SECRET, words))
 
 
 def _snake_case(name: str) -> str:
