@@ -1,6 +1,7 @@
 """Adult over four sites with skewed labels: beside pooled training, each site alone, Flower, and under DP-SGD."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -39,8 +40,12 @@ def accuracy(setting: Setting) -> dict[str, Any]:
         assert isinstance(model, Predictor)
         return model
 
-    def score(model: Predictor) -> float:
-        return fmean(one["label"] == row["income"] for one, row in zip(model.predict(paths["held"]), held, strict=True))
+    def score(*models: Predictor) -> dict[str, float]:
+        pairs = [pair for model in models for pair in zip(model.predict(paths["held"]), held, strict=True)]
+        return {
+            "accuracy": fmean(predicted["label"] == row["income"] for predicted, row in pairs),
+            "log loss": fmean(-math.log(predicted["probabilities"][row["income"]]) for predicted, row in pairs),
+        }
 
     found: dict[str, list[float]] = {}
     for seed in range(setting.seeds):
@@ -49,17 +54,16 @@ def accuracy(setting: Setting) -> dict[str, Any]:
         job.append(f"federated.site_paths={','.join(map(str, sites))}")
         scores = {
             "pooled": score(trained(table, *usual, f"data.path={paths['all']}")),
-            "a site alone": fmean(score(trained(table, *usual, f"data.path={path}")) for path in sites),
+            "a site alone": score(*(trained(table, *usual, f"data.path={path}") for path in sites)),
             "federated": score(model := trained(*job)),
-            "epsilon 3, secure aggregation": score(
-                trained(*job, "federated.privacy.epsilon=3", "federated.secure_aggregation=true")
-            ),
+            "epsilon 3": score(trained(*job, "federated.privacy.epsilon=3")),
         }
         if setting.peers:
             vector_to_parameters(torch.tensor(_flower(setting.peers, job)), model.model.parameters())
             scores["Flower's FedAvg"] = score(model)
-        for name, value in scores.items():
-            found.setdefault(name, []).append(value)
+        for name, values in scores.items():
+            for metric, value in values.items():
+                found.setdefault(f"{name}, {metric}", []).append(value)
     return found
 
 

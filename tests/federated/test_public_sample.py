@@ -19,7 +19,7 @@ from trainkit.experiment.build import new_experiment
 from trainkit.federated.calibration import fit_scale_and_bias, output_spans
 from trainkit.federated.weights import Layout
 from trainkit.runs.folder import RunFolder
-from trainkit.training.tensors import named_tensors
+from trainkit.training.tensors import named_tensors, read_arrays
 
 PRIVATE = REPOSITORY / "configs/private.yaml"
 NOISY = ["federated.local_data=true", "federated.privacy.epsilon=3"]
@@ -94,6 +94,17 @@ def test_a_protected_simulation_records_no_score_or_loss_of_its_sites(cli):
     run = newest_run()
     assert shown.count("examples  val_loss") == 4 and "examples  val_loss" not in (run.path / "log.txt").read_text()
     assert not {"loss", "sites_loss"} & {name for row in run.metrics() for name in row}
+
+
+def test_a_learner_replays_only_the_public_sample(cli):
+    keys = [f"data.path={write('all.csv', patients(200, 0))}", "data.label=outcome", "federated.rounds=1"]
+    result = trainkit.train(PRIVATE, [*keys, *NOISY])
+    sample = {"input": {"x": 1, "ward": "north"}, "label": "died", "reviewed": True}
+    Path("new.jsonl").write_text(json.dumps(sample))
+    cli("learn", result.run_dir, "new.jsonl", "--epochs", 1)
+    kept = read_arrays(newest_run().path / "data/original.safetensors")
+    assert np.array_equal(kept["trained.inputs"], kept["held.inputs"])
+    assert len(kept["held.inputs"]) == result.figures["val_examples"] < 40
 
 
 def test_the_scale_and_bias_are_those_of_logistic_regression():

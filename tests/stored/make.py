@@ -1,6 +1,6 @@
-"""Makes one tiny run of each kind in the folder given: python tests/stored/make.py tests/stored/N
+"""Makes one tiny run of each kind in the folder given: python tests/stored/make.py tests/stored/N [NAME]...
 
-Run it once for each new version of a stored format. What an earlier release made is never made again.
+Run it once for each new version of a stored format, with the names of the runs that it affects. What an earlier release made is never made again.
 """
 
 import json
@@ -17,6 +17,7 @@ import trainkit
 from trainkit.base import machine
 from trainkit.cli.main import execute
 from trainkit.federated.sites.state import SiteState
+from trainkit.runs.sites import RDP_ORDERS
 
 TASK = """import torch
 
@@ -93,7 +94,11 @@ def make():
     trainkit.train(short | tabular | {"name": "tabular"}, ["data.folds=3", "data.fold=1"], stop_at=4)
     trainkit.train(short | table | {"name": "regressor"}, ["data.label=size", "objective=regression"], stop_at=4)
     sites = job | {"volunteers": 3, "compress": "none", "local_data": True, "secure_aggregation": True}
-    trainkit.train(short | table | {"name": "private", "federated": sites}, ["federated.privacy.epsilon=8"], stop_at=2)
+    trainkit.train(
+        short | table | {"name": "private", "federated": sites},
+        ["federated.privacy.epsilon=8", "data.val_fraction=0.3"],
+        stop_at=2,
+    )
     trainkit.train(text | {"name": "sparse", "federated": job | {"compress": "sparse"}}, stop_at=2)
     pairs = [{"prompt": f"{n}", "chosen": "the cat", "rejected": "mat"} for n in range(6)]
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
@@ -110,17 +115,24 @@ def make():
 def site_state(folder):
     """What a site keeps on its own disk. It is kept beside the runs, as `.site`."""
     folder.mkdir()
-    terms = {"privacy": {"epsilon": 8.0, "delta": 1e-5, "clip": 1.0}, "secure_aggregation": True}
-    SiteState(folder, terms, "01" * 32, [(1.5, 0.25, 4)], {"1": ["context"]}).save("context", b"an update")
+    terms = {"seed": 0, "federated.privacy.epsilon": 8.0, "federated.secure_aggregation": True}
+    state = SiteState(
+        folder, "north", terms, "01" * 32, {"south": "02" * 32}, [(1.5, 0.25, 4)], [0.0] * len(RDP_ORDERS)
+    )
+    state.save_update(b"an update", context="context", round=1, repeats=0)
 
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
     socket.gethostname = lambda: "example"
     machine.packages = lambda: {"torch": torch.__version__}
+    names = sys.argv[2:]
     sys.argv = ["make.py"]
     with tempfile.TemporaryDirectory(prefix="example-") as scratch:
         os.chdir(scratch)
         make()
         site_state(Path("experiments/runs/.site"))
+        for path in Path("experiments/runs").iterdir():
+            if names and path.name.partition("_")[0] not in names:
+                shutil.rmtree(path)
         shutil.copytree("experiments/runs", target, ignore=shutil.ignore_patterns(".lock"))

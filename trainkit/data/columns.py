@@ -85,9 +85,12 @@ def example_number(learnt: Mapping[str, Any]) -> float:
 
 
 def fit_columns(
-    table: Table, train_rows: Indices, data: DataConfig, encoding: str, is_sample: bool = False
+    table: Table, train_rows: Indices, data: DataConfig, encoding: str, is_sample: bool = False, fewest: int = 1
 ) -> dict[str, Any]:
-    """A table's preprocessing. A column's kind shows in all its cells. A sample stands for many more rows."""
+    """A table's preprocessing. A column's kind shows in all its cells. A sample stands for many more rows.
+
+    No category is stored that has under `fewest` rows, and no number so extreme that under `fewest` rows reach it.
+    """
     table = with_missing(table, data.missing or [])
     decisions = decide_columns(table, data)
     say(decisions_table(table, decisions))
@@ -104,13 +107,13 @@ def fit_columns(
     for key in inputs:
         kind, unit = decisions[key].kind, decisions[key].unit
         if kind == "number":
-            learnt = _fit_number(values[key][train_rows], bins) | ({"unit": unit} if unit else {})
+            learnt = _fit_number(values[key][train_rows], bins, fewest) | ({"unit": unit} if unit else {})
         elif kind == "date":
-            learnt = _fit_date(table, key, train_rows, data.date_order, bins)
+            learnt = _fit_date(table, key, train_rows, data.date_order, bins, fewest)
         elif kind == "text":
             learnt = _fit_text([table.cells[key][row] for row in train_rows], BUCKETS[encoding])
         else:
-            learnt = _fit_category([table.cells[key][row] for row in train_rows], table.names[key])
+            learnt = _fit_category([table.cells[key][row] for row in train_rows], table.names[key], fewest)
         columns.append({"name": key, "kind": kind, **learnt})
     return {
         "columns": columns,
@@ -122,9 +125,9 @@ def fit_columns(
     }
 
 
-def _fit_number(values: NDArray[np.float64], bins: int) -> dict[str, Any]:
-    known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-    known = known.clip(-1e150, 1e150)  # beyond which a square overflows
+def _fit_number(values: NDArray[np.float64], bins: int, fewest: int) -> dict[str, Any]:
+    known = values[~np.isnan(values)].clip(-1e150, 1e150)  # beyond which a square overflows
+    known = known.clip(*np.sort(known)[[fewest - 1, -fewest]]) if len(known) >= 2 * fewest - 1 else np.zeros(1)
     learnt = {
         "mean": float(known.mean()),
         "std": float(known.std()) if np.ptp(known) else 1.0,
@@ -139,13 +142,15 @@ def _fit_number(values: NDArray[np.float64], bins: int) -> dict[str, Any]:
     return learnt | {"edges": np.unique(np.quantile(known, np.linspace(0, 1, bins + 1))).tolist()}
 
 
-def _fit_date(table: Table, key: str, train_rows: Indices, declared: str | None, bins: int) -> dict[str, Any]:
+def _fit_date(
+    table: Table, key: str, train_rows: Indices, declared: str | None, bins: int, fewest: int
+) -> dict[str, Any]:
     found, order = dates.read_dates(table, key, declared, None)
     parts = {name: _date_part(table, key, found, name)[train_rows] for name in dates.PARTS}
     varying = [
         name for name, values in parts.items() if name == "days" or len(np.unique(values[~np.isnan(values)])) > 1
     ]
-    return {"order": order, "parts": {name: _fit_number(parts[name], bins) for name in varying}}
+    return {"order": order, "parts": {name: _fit_number(parts[name], bins, fewest) for name in varying}}
 
 
 def _fit_text(cells: list[str], buckets: int) -> dict[str, Any]:
@@ -155,14 +160,14 @@ def _fit_text(cells: list[str], buckets: int) -> dict[str, Any]:
     return {"buckets": buckets, "ngrams": min(MAX_NGRAMS, 16 + int(np.quantile(lengths, 0.99)))}
 
 
-def _fit_category(cells: list[str], name: str) -> dict[str, Any]:
+def _fit_category(cells: list[str], name: str, fewest: int) -> dict[str, Any]:
     usual = usual_spellings(map(category_of, cells))
-    if len(categories := sorted(set(usual.values()))) > MAX_CATEGORIES:
+    counts = Counter(usual[category_of(cell)] for cell in cells)
+    if len(categories := sorted(category for category in counts if counts[category] >= fewest)) > MAX_CATEGORIES:
         raise InputError(f"{name} has more than {MAX_CATEGORIES:,} categories. Add it to data.text or data.ignore.")
     note_spellings(usual, f"The column {name}")
-    counts = Counter(usual[category_of(cell)] for cell in cells)
-    fewest = max(COMMON_ROWS, COMMON_SHARE * len(cells))
-    common = [category for category in categories if category and counts[category] >= fewest]
+    common_rows = max(COMMON_ROWS, COMMON_SHARE * len(cells))
+    common = [category for category in categories if category and counts[category] >= common_rows]
     shares = {category: (100 * counts[category] // len(cells)) / 100 for category in common}
     return {"categories": categories, "common": shares}
 

@@ -82,6 +82,7 @@ class LabelledData:
     raw: RawExamples  # of data.path
     processor: Processor | None  # the one that the model already has
     pretrained: TransformersFiles | None = None
+    fewest_rows: int = 1  # that must share a table's value for the preprocessing to store it
 
     @property
     def revision(self) -> str:
@@ -106,7 +107,10 @@ class LabelledData:
         return content_hashes(map(str.__add__, contents, self.raw.labels))
 
     def validation_part(self) -> "LabelledData":
-        """The validation examples, read as if there were no others. The split must be by hash, or a given one."""
+        """The validation examples, read as if there were no others. The split must be by hash, or a given one.
+
+        They were not chosen to be public, so what is fitted on them leaves out the rarest categories and the most extreme numbers.
+        """
         is_pretrained = bool(self.pretrained)
         if val_files := self.sources.get("val_path"):
             inputs = _read(self.config, val_files, self.sources.get("val_labels"), "val", None, is_pretrained)
@@ -117,7 +121,7 @@ class LabelledData:
             else:
                 assert not isinstance(self.raw.inputs, ImageFiles)
                 inputs = self.raw.inputs.select(rows)
-        return replace(self, raw=RawExamples(inputs, _labels(inputs, self.config, None)))
+        return replace(self, raw=RawExamples(inputs, _labels(inputs, self.config, None)), fewest_rows=3)
 
     def read_with(self, processor: Processor) -> "LabelledData":
         raw = read_labelled(self.config, self.sources["path"], self.sources.get("labels"), "train", processor)
@@ -133,7 +137,7 @@ class LabelledData:
         if isinstance(inputs := self.raw.inputs, Table):
             if table_encoding == "tokens":
                 return text_inputs.fit_text(inputs, self.config, context)
-            return columns.fit_columns(inputs, train_rows, self.config, table_encoding, is_sample)
+            return columns.fit_columns(inputs, train_rows, self.config, table_encoding, is_sample, self.fewest_rows)
         if self.pretrained:
             is_deep = isinstance(inputs, Images) and inputs.pixels.dtype != np.uint8
             arrays = zip(inputs.names, inputs.pixels, strict=True) if isinstance(inputs, Images) and is_deep else ()

@@ -13,6 +13,7 @@ from trainkit.data.examples import Examples
 from trainkit.data.order import scramble
 from trainkit.experiment.evaluate import task_on_own_data
 from trainkit.experiment.reopen import config_for
+from trainkit.experiment.run_data import has_protected_data
 from trainkit.ondevice.samples import Samples
 from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.folder import RunFolder
@@ -61,7 +62,8 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Spli
         return Split.read(path)
     task = task_on_own_data(run, loaded, config_for(run, overrides), overrides)
     assert isinstance(task, SupervisedTask)
-    kept = Split(_subset(task.train), _subset(task.val))
+    # Records that were trained on under differential privacy must not be replayed without it.
+    kept = Split(_subset(task.val if has_protected_data(run) else task.train), _subset(task.val))
     with files.replacing(path) as scratch:
         kept.write(scratch)
     writer.update_manifest({"copies": run.manifest["copies"] | {ORIGINAL: sha256_file(path)}})
