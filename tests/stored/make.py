@@ -1,6 +1,7 @@
 """Makes one tiny run of each kind in the folder given: python tests/stored/make.py tests/stored/N [NAME]...
 
-Run it once for each new version of a stored format, with the names of the runs that it affects. What an earlier release made is never made again.
+Run it once for each new version of a stored format, with the names of the runs that it affects. What an earlier
+release made is never made again.
 """
 
 import json
@@ -96,7 +97,7 @@ def make():
     sites = job | {"volunteers": 3, "compress": "none", "local_data": True, "secure_aggregation": True}
     trainkit.train(
         short | table | {"name": "private", "federated": sites},
-        ["federated.privacy.epsilon=8", "data.val_fraction=0.3"],
+        ["federated.privacy.epsilon=8", "data.val_fraction=0.5"],
         stop_at=2,
     )
     trainkit.train(text | {"name": "sparse", "federated": job | {"compress": "sparse"}}, stop_at=2)

@@ -109,7 +109,7 @@ class LabelledData:
     def validation_part(self) -> "LabelledData":
         """The validation examples, read as if there were no others. The split must be by hash, or a given one.
 
-        They were not chosen to be public, so what is fitted on them leaves out the rarest categories and the most extreme numbers.
+        They were not chosen to be public, so what is fitted on them leaves out the rarest and most extreme values.
         """
         is_pretrained = bool(self.pretrained)
         if val_files := self.sources.get("val_path"):

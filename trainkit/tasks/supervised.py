@@ -5,7 +5,8 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -295,22 +296,16 @@ class SupervisedKind(TaskKind[LabelledData]):
         if config.splits_off_sample and not data.processor:
             fitted = data.validation_part()
             fitted_rows = np.arange(len(fitted.raw.labels))
-        processor = data.processor or self._fit(config, fitted, fitted_rows, is_sample or fitted is not data)
+        with _explaining_sample(fitted is not data):
+            processor = data.processor or self._fit(config, fitted, fitted_rows, is_sample or fitted is not data)
         train_keys = self._objective.resolve_keys(config, processor, [fitted.raw.labels[row] for row in fitted_rows])
         if fitted is not data:
             data = data.read_with(processor)
         config = config.model_copy(update={"train": config.train.model_copy(update=train_keys)})
         objective, val_raw = self._objective(processor, config), data.raw
         target = objective.describe()
-        try:
+        with _explaining_sample(fitted is not data):
             examples = _encoded(data.raw, objective, data.config)
-        except InputError as error:
-            if fitted is data:
-                raise
-            raise InputError(
-                f"{error}\nUnder federated.privacy the labels and the columns come from the validation set, which "
-                "stands for the public sample. Raise data.val_fraction, or give a sample as data.val_path."
-            ) from None
         train, val = replace(examples, rows=train_rows), replace(examples, rows=val_rows)
         if val_files := data.sources.get("val_path"):
             val_raw = read_labelled(data.config, val_files, data.sources.get("val_labels"), "val", processor)
@@ -359,6 +354,19 @@ class SupervisedKind(TaskKind[LabelledData]):
 
     def report(self, task: SupervisedTask, sums: Mapping[str, Any]) -> dict[str, Any]:
         return task.objective.report(dict(sums))
+
+
+@contextmanager
+def _explaining_sample(is_fitted_on_sample: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not is_fitted_on_sample:
+            raise
+        raise InputError(
+            f"{error}\nUnder federated.privacy the labels and the columns come from the validation set, which "
+            "stands for the public sample. Raise data.val_fraction, or give a sample as data.val_path."
+        ) from None
 
 
 @torch.no_grad()
