@@ -23,9 +23,9 @@ from tests.helpers import REPOSITORY, prose, table_rows, table_text
 from tests.pretrained import write_chats
 from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
-from trainkit.data.audio import read_audio, resampled
-from trainkit.data.clips import gather_clips, read_clips
-from trainkit.data.image_files import read_image
+from trainkit.data.audio.audio_files import read_audio, resampled
+from trainkit.data.audio.clips import gather_clips, read_clips
+from trainkit.data.image.image_files import read_image
 from trainkit.experiment.prepare import prepare
 from trainkit.federated import wire
 from trainkit.federated.updates import applied, compressed, decoded, encoded

@@ -39,7 +39,7 @@ _NAMES_BY_MODULE = {
     "base.machine": ["git_sha"],
     "base.seeding": ["seed_all"],
     "config.yaml_text": ["load_yaml"],
-    "data.bins": ["TokenBin"],
+    "data.text.bins": ["TokenBin"],
     "exporters.export": ["export"],
     "launch.resume": ["resume"],
     "launch.start": ["train"],
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from trainkit.base.machine import git_sha
     from trainkit.base.seeding import seed_all
     from trainkit.config.yaml_text import load_yaml
-    from trainkit.data.bins import TokenBin
+    from trainkit.data.text.bins import TokenBin
     from trainkit.experiment.load import load
     from trainkit.exporters.export import export
     from trainkit.launch.resume import resume

@@ -11,8 +11,8 @@ from PIL import Image
 
 import trainkit
 from trainkit.config.load import load_config
-from trainkit.data.arrays import read_arrays
 from trainkit.data.datasets import gather_all
+from trainkit.data.image.arrays import read_arrays
 
 UNSEEN, REVIEWED = 2000, 500
 

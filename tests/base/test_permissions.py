@@ -12,7 +12,7 @@ from PIL import Image
 import trainkit
 from tests.helpers import prose, table_text
 from trainkit.base.permissions import restrict_like
-from trainkit.data.cache import cached
+from trainkit.data.io.cache import cached
 from trainkit.ondevice.finetune import LearnOptions
 from trainkit.ondevice.review import Review
 from trainkit.runs.folder import RunFolder
@@ -123,7 +123,7 @@ def test_a_source_of_another_group_gives_the_copy_s_group_nothing():
 
 OTHER_ACCOUNT = f"""
 import os, pathlib, filelock
-from trainkit.data.cache import cached
+from trainkit.data.io.cache import cached
 from trainkit.runs.locate import list_runs
 
 os.setgroups([]), os.setgid({NOBODY}), os.setuid({NOBODY})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from trainkit import InputError, TokenBin
 from trainkit.data import order
-from trainkit.data.bins import write_bin
+from trainkit.data.text.bins import write_bin
 
 
 @pytest.mark.parametrize(("ids", "width"), [([0, 65535, 1], 2), ([65535, 65536, 69999], 4)])

@@ -12,9 +12,9 @@ from tests.helpers import labelled_task, table_text
 from trainkit import InputError
 from trainkit.config.data import DataConfig
 from trainkit.data.labelled import encode_inputs
-from trainkit.data.ngrams import ngram_ids
 from trainkit.data.single_inputs import encoded
-from trainkit.data.table_files import read_table
+from trainkit.data.table.ngrams import ngram_ids
+from trainkit.data.table.table_files import read_table
 
 ROWS = 120
 SHUFFLED = random.Random(0).sample(range(ROWS), ROWS)

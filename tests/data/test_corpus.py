@@ -9,8 +9,8 @@ import pytest
 from tests.helpers import flip_byte, prose, run_process, strict_json
 from trainkit import InputError
 from trainkit.config.load import load_config
-from trainkit.data.corpus import prepare_corpus
 from trainkit.data.datasets import gather_all
+from trainkit.data.text.corpus import prepare_corpus
 
 
 def corpus(**keys):

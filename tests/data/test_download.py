@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from trainkit import InputError, TrainkitError
-from trainkit.data import download as module
-from trainkit.data.download import download
+from trainkit.data.io import download as module
+from trainkit.data.io.download import download
 
 BODY = b"some text\n" * 1000
 SHA256 = hashlib.sha256(BODY).hexdigest()

@@ -9,8 +9,8 @@ from PIL import Image
 import trainkit
 from tests.helpers import labelled_task
 from trainkit import InputError
-from trainkit.data.augment import Augmentation
-from trainkit.data.image_files import read_image
+from trainkit.data.image.augment import Augmentation
+from trainkit.data.image.image_files import read_image
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 5), dtype=np.uint8)
 LABELS = np.array([2, 10] * 10, dtype=np.uint8)

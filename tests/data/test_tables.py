@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import labelled_task, table_rows, table_text
 from trainkit import InputError
-from trainkit.data.numbers import parse
 from trainkit.data.splits import stratified
+from trainkit.data.table.numbers import parse
 
 CLEAN = table_text()
 HEADER, *ROWS = table_rows()

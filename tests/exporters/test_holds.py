@@ -11,7 +11,7 @@ from PIL import Image
 import trainkit
 from tests.exporters.readme import example
 from tests.helpers import files_holding, newest_run, table_text
-from trainkit.data.columns import example_value
+from trainkit.data.table.columns import example_value
 from trainkit.serving.app import head_app
 from trainkit.serving.served import Options, opened
 

@@ -56,7 +56,7 @@ def test_a_character_job_is_laid_out_as_the_protocol_says(hub, cli):
 
 
 def test_a_digits_job_serves_the_bytes_themselves_and_holds_out_2000(hub, digits):
-    from trainkit.data.arrays import read_arrays
+    from trainkit.data.image.arrays import read_arrays
 
     outsider = hub.start(data=[f"mnist_mlp={digits}"])
     assert outsider.create(template="mnist_mlp", shards=2).status_code == 200

@@ -8,7 +8,7 @@ import trainkit
 from tests.helpers import losses
 from tests.pretrained import write_chats
 from tests.tasks.test_chat import chatting
-from trainkit.models import kernels
+from trainkit.models.lm import kernels
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")

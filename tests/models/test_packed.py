@@ -9,8 +9,8 @@ from tests.pretrained import FAMILIES, oracle, write_chats
 from tests.tasks.test_chat import chatting
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
-from trainkit.models import head_loss
-from trainkit.models.packed import Packed
+from trainkit.models.lm import head_loss
+from trainkit.models.lm.packed import Packed
 from trainkit.training.activations import checkpoint_blocks
 
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from tests.helpers import REPOSITORY, prose
 from tests.pretrained import TEMPLATE, greedy, on_hub, oracle
 from tests.serving.test_api import ASKED
-from trainkit.data.chat_tokens import ChatPrompter
-from trainkit.data.prompting import Prompting
-from trainkit.data.tokenizer import Tokenizer, byte_definition
+from trainkit.data.chat.chat_tokens import ChatPrompter
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer, byte_definition
 from trainkit.models.sampling import Sampler
 from trainkit.serving.tool_calls import CallFormat, CallParser
 

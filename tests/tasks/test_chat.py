@@ -7,7 +7,7 @@ import torch
 import trainkit
 from tests.pretrained import TEMPLATE, greedy, oracle, write_chats
 from trainkit.config.load import load_config
-from trainkit.data.template import ChatTemplate
+from trainkit.data.chat.template import ChatTemplate
 from trainkit.experiment.build import new_experiment
 
 TWO_TURNS = [

@@ -13,7 +13,7 @@ import trainkit
 from tests.encoders import PHOTOS, SPEECH, TEXTS, write_photos
 from tests.helpers import wait_for_checkpoint
 from trainkit import InputError
-from trainkit.models.transformers.classifiers import ImageClassifier
+from trainkit.models.hf.classifiers import ImageClassifier
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks import encoder_outputs
 

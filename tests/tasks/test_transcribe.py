@@ -14,7 +14,7 @@ import torch
 import trainkit
 from tests.encoders import WORDS, tone, write_clips
 from trainkit import InputError
-from trainkit.data.audio import read_audio, resampled
+from trainkit.data.audio.audio_files import read_audio, resampled
 from trainkit.tasks.error_rates import error_sums, normalised
 
 ARABIC = ["صِفْر", "नमस्ते", "việt"]

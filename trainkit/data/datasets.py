@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
-from trainkit.data.clips import SpeechData, gather_clips, read_speech_data
+from trainkit.data.audio.clips import SpeechData, gather_clips, read_speech_data
+from trainkit.data.chat.dataset import ChatData, read_chat_data
+from trainkit.data.io.sources import SourceFile, Sources, gather, locations
 from trainkit.data.labelled import LabelledData, read_labelled_data
-from trainkit.data.language import ChatData, TextData, read_chat_data, read_text_data
-from trainkit.data.sources import SourceFile, Sources, gather, locations
+from trainkit.data.text.dataset import TextData, read_text_data
 
 Dataset = TextData | ChatData | LabelledData | SpeechData
 

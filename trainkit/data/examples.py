@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainkit.data.augment import Augmentation
 from trainkit.data.order import Indices
 
 InputArray = NDArray[np.float32]
 Targets = NDArray[Any]
+Augmentation = Callable[[InputArray], InputArray]
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,20 @@ from trainkit.base.files import check_schema, json_bytes
 from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
-from trainkit.data import columns, image_inputs, text_inputs
-from trainkit.data.columns import Column, notation_of
 from trainkit.data.examples import Examples
-from trainkit.data.image_files import is_image_file
-from trainkit.data.images import ImageFiles, Images, channel_statistics, read_images
+from trainkit.data.image import preprocessor as image_inputs
+from trainkit.data.image.image_files import is_image_file
+from trainkit.data.image.images import ImageFiles, Images, channel_statistics, read_images
+from trainkit.data.image.pixel_ranges import fit_ranges
+from trainkit.data.io.sources import SPLIT_NAMES, SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
-from trainkit.data.pixel_ranges import fit_ranges
-from trainkit.data.sources import SPLIT_NAMES, SourceFile, Sources, fingerprint
-from trainkit.data.spellings import NO_NAME, note_spellings, usual_spellings
 from trainkit.data.splits import Hashes, content_hashes, split_by_hash, split_rows
-from trainkit.data.table import Table
-from trainkit.data.table_files import read_table
+from trainkit.data.table import columns
+from trainkit.data.table.columns import Column, notation_of
+from trainkit.data.table.spellings import NO_NAME, note_spellings, usual_spellings
+from trainkit.data.table.table import Table
+from trainkit.data.table.table_files import read_table
+from trainkit.data.text import preprocessor as text_inputs
 from trainkit.data.transformers_files import TransformersFiles
 
 FILE = "labels.json"

@@ -11,10 +11,10 @@ from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import flatten
 from trainkit.config.data import DataConfig
-from trainkit.data import image_files
-from trainkit.data.images import ImageFiles, Images
+from trainkit.data.image import image_files
+from trainkit.data.image.images import ImageFiles, Images
 from trainkit.data.labelled import Processor, RawInputs, encode_inputs
-from trainkit.data.table import Table, cell_of, column_key
+from trainkit.data.table.table import Table, cell_of, column_key
 
 
 def encoded(

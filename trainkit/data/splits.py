@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.data import DataConfig
+from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices, scramble
-from trainkit.data.sources import Sources
 
 Hashes = NDArray[np.uint64]  # one for each example, of its content alone
 

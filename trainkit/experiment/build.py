@@ -13,9 +13,9 @@ from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
 from trainkit.experiment.model_check import check_model, trainable_count
 from trainkit.models.families import family_of, meta_model
+from trainkit.models.lm.sizes import ModelSize
 from trainkit.models.lora import with_adapters
 from trainkit.models.shapes import Shapes
-from trainkit.models.sizes import ModelSize
 from trainkit.runs.checkpoint import Binding
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike

@@ -13,7 +13,7 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute, is_url, load_config
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
-from trainkit.data.sources import Sources, list_files
+from trainkit.data.io.sources import Sources, list_files
 from trainkit.experiment.load import config_of, load, load_stored, revision_of
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model

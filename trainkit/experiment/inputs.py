@@ -14,7 +14,7 @@ from trainkit.base.user_code import Code, load_code
 from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
-from trainkit.data.sources import Sources, with_split_folders
+from trainkit.data.io.sources import Sources, with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import code_of, register_code_of

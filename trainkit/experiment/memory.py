@@ -8,7 +8,7 @@ from trainkit.base.errors import InputError
 from trainkit.data.order import batch_indices
 from trainkit.experiment.build import Experiment
 from trainkit.models.families import family_of
-from trainkit.models.head_loss import CPU_CHUNK, GPU_CHUNK
+from trainkit.models.lm.head_loss import CPU_CHUNK, GPU_CHUNK
 from trainkit.tasks import KINDS
 from trainkit.tasks.token_loss import TokenTask
 from trainkit.training.runtime import Runtime

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import seed_all
-from trainkit.models.sizes import ModelSize
+from trainkit.models.lm.sizes import ModelSize
 from trainkit.training.task import Task
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from trainkit.base.errors import InputError
 from trainkit.config.load import ConfigSource, Overrides, load_config
-from trainkit.data.language import ChatData, TextData
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.chat.dataset import ChatData
+from trainkit.data.text.dataset import TextData
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.experiment.inputs import new_inputs
 
 

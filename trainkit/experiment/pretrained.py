@@ -10,7 +10,7 @@ from trainkit.config.load import load_config
 from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
 from trainkit.config.schema import Config, objectives_for
 from trainkit.data import labelled
-from trainkit.data.cache import cached
+from trainkit.data.io.cache import cached
 from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.reopen import open_if_run
@@ -19,7 +19,7 @@ from trainkit.hub.save import save_pretrained
 from trainkit.hub.stored import StoredModel, read_folder
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
-from trainkit.models.transformers.base import TransformersModel
+from trainkit.models.hf.base import TransformersModel
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike

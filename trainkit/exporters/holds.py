@@ -2,8 +2,8 @@
 
 from trainkit.base import units
 from trainkit.data import labelled
-from trainkit.data.columns import Column, common_shares
 from trainkit.data.labelled import Processor
+from trainkit.data.table.columns import Column, common_shares
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.exporters.source import ExportFormat, Source
 from trainkit.runs.folder import BASE, RunFolder

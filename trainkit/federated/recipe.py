@@ -16,7 +16,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
-from trainkit.data.sources import with_split_folders
+from trainkit.data.io.sources import with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.federated.job_info import unlisted_keys

@@ -9,7 +9,7 @@ from trainkit.base.console import Progress, show
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.config.federated import DEFAULT_LABEL_SKEW
-from trainkit.data.sources import with_split_folders
+from trainkit.data.io.sources import with_split_folders
 from trainkit.experiment.build import Experiment
 from trainkit.federated.job import Job
 from trainkit.federated.scores import Scores, record_scores

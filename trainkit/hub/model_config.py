@@ -4,7 +4,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.config.model import ModelConfig
 from trainkit.models.families import FAMILIES, family_of
-from trainkit.models.hf_config import HuggingFaceFormat, Json, refuse_others
+from trainkit.models.lm.hf_config import HuggingFaceFormat, Json, refuse_others
 
 
 def from_hugging_face(given: Json, name: str) -> ModelConfig | None:

@@ -10,17 +10,18 @@ import torch
 from trainkit.base.extras import quiet_transformers
 from trainkit.base.files import json_bytes, read_json
 from trainkit.config.schema import Config
-from trainkit.data import labelled, tokenizer
-from trainkit.data import prompting as promptings
+from trainkit.data import labelled
+from trainkit.data.audio.preprocessor import SpeechProcessor
 from trainkit.data.labelled import Processor
-from trainkit.data.prompting import Prompting
-from trainkit.data.speech_inputs import SpeechProcessor
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.text import prompting as promptings
+from trainkit.data.text import tokenizer
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.hub import stored
+from trainkit.models.hf.base import TransformersModel
+from trainkit.models.hf.classifiers import Classifier
 from trainkit.models.lora import merge_adapters
-from trainkit.models.transformers.base import TransformersModel
-from trainkit.models.transformers.classifiers import Classifier
 
 
 def write_tokenizer(folder: Path, assets: Mapping[str, bytes], longest: int) -> None:

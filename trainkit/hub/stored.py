@@ -11,10 +11,11 @@ import torch
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
-from trainkit.data import labelled, prompting, tokenizer, transformers_files
-from trainkit.data.prompting import Prompting
-from trainkit.data.text import checked_text, small_text
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data import labelled, transformers_files
+from trainkit.data.io.text_files import checked_text, small_text
+from trainkit.data.text import prompting, tokenizer
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.hub import transformers_folder
 from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights

@@ -9,10 +9,10 @@ from trainkit.base.extras import quiet_transformers, require_extra
 from trainkit.config.load import load_config
 from trainkit.config.model import ModelConfig
 from trainkit.data import labelled
-from trainkit.data.image_inputs import backbone_preprocessing
+from trainkit.data.image.preprocessor import backbone_preprocessing
+from trainkit.data.io.text_files import small_text
 from trainkit.data.labelled import Processor
-from trainkit.data.text import small_text
-from trainkit.data.text_inputs import text_preprocessing
+from trainkit.data.text.preprocessor import text_preprocessing
 from trainkit.data.transformers_files import CONFIG, GENERATION, TransformersFiles
 
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]

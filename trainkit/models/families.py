@@ -12,14 +12,14 @@ from trainkit.config.model import ModelConfig
 from trainkit.config.schema import Config
 from trainkit.config.section import OWN
 from trainkit.models.cnn import build_cnn
-from trainkit.models.decoder import Decoder
-from trainkit.models.gpt2 import GPT2
-from trainkit.models.hf_config import DECODER_FORMAT, GPT2_FORMAT, HuggingFaceFormat
+from trainkit.models.hf.build import build_transformers
+from trainkit.models.lm.decoder import Decoder
+from trainkit.models.lm.gpt2 import GPT2
+from trainkit.models.lm.hf_config import DECODER_FORMAT, GPT2_FORMAT, HuggingFaceFormat
+from trainkit.models.lm.sizes import ModelSize, decoder_size, gpt2_size
 from trainkit.models.mlp import build_mlp, mlp_widths
 from trainkit.models.shapes import Shapes
-from trainkit.models.sizes import ModelSize, decoder_size, gpt2_size
 from trainkit.models.tabular import TabularModel
-from trainkit.models.transformers.build import build_transformers
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Family:
     splits_into_layers: bool = False  # a `Transformer`: it generates with a KV cache, on one machine or several
     predicts_last_token_only: bool = False  # on text, a window has one target and not one at each position
     mlp_widths: Callable[[ModelConfig, Shapes], list[int]] | None = None  # of a plain MLP, which a browser can train
-    table_encoding: str = "dense"  # how it takes a table's columns; see data/columns.py
+    table_encoding: str = "dense"  # how it takes a table's columns; see data/table/columns.py
     # Builds it with pretrained weights, whose names may differ from the model's. None: they load by name.
     from_pretrained: Callable[[ModelConfig, Shapes, Mapping[str, Tensor] | None], nn.Module] | None = None
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainkit.models.kv_cache import Chunk, Chunks, KVCache
+from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
+from trainkit.models.lm.transformer import Transformer
 from trainkit.models.sampling import Sampler, Sampling
-from trainkit.models.transformer import Transformer
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from torch import nn
 
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.model import ModelConfig
-from trainkit.models.linear import Linear, LoRALinear, Projection
-from trainkit.models.transformers.base import TransformersModel
+from trainkit.models.hf.base import TransformersModel
+from trainkit.models.lm.linear import Linear, LoRALinear, Projection
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
 

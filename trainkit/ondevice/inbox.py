@@ -10,8 +10,8 @@ import numpy as np
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.files import Stamp, stamp_of
 from trainkit.config.data import DataConfig
-from trainkit.data import image_files
-from trainkit.data.sources import files_at
+from trainkit.data.image import image_files
+from trainkit.data.io.sources import files_at
 from trainkit.ondevice.inbox_rows import read_rows
 from trainkit.ondevice.samples import Inputs, encoded, key_of
 from trainkit.tasks.supervised import Predictor

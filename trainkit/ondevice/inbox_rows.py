@@ -6,11 +6,11 @@ from pathlib import Path
 
 from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
-from trainkit.data import dates
-from trainkit.data.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
-from trainkit.data.csv_text import read_good_rows
-from trainkit.data.numbers import MARKS, as_cell, is_missing, parse, read_numbers
-from trainkit.data.table import Table
+from trainkit.data.table import dates
+from trainkit.data.table.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
+from trainkit.data.table.csv_table import read_good_rows
+from trainkit.data.table.numbers import MARKS, as_cell, is_missing, parse, read_numbers
+from trainkit.data.table.table import Table
 
 
 def read_rows(

@@ -24,7 +24,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
 from trainkit.base.permissions import restrict_like
 from trainkit.config.fixed_keys import config_for_other_data
-from trainkit.data import image_files
+from trainkit.data.image import image_files
 from trainkit.experiment.load import load
 from trainkit.ondevice import outcome, replay
 from trainkit.ondevice.finetune import EVAL_BATCH, LearnOptions, learn

@@ -15,7 +15,7 @@ from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
 from trainkit.data import single_inputs
 from trainkit.data.examples import Targets
-from trainkit.data.text import field_of, json_lines
+from trainkit.data.io.text_files import field_of, json_lines
 from trainkit.tasks.supervised import Predictor
 
 EXAMPLE = '{"input": "photos/17.png", "label": "cat", "reviewed": true}'

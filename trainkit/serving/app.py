@@ -10,10 +10,10 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
-from trainkit.data.columns import common_shares, example_value, kind_of
 from trainkit.data.labelled import Processor
-from trainkit.data.numbers import unambiguous
-from trainkit.data.table import column_key
+from trainkit.data.table.columns import common_shares, example_value, kind_of
+from trainkit.data.table.numbers import unambiguous
+from trainkit.data.table.table import column_key
 from trainkit.serving import messages, transcriptions
 from trainkit.serving.access import node_rules
 from trainkit.serving.api_keys import ApiKeys

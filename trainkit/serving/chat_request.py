@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict
 
 from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
-from trainkit.data.chat_tokens import ChatPrompter
-from trainkit.data.conversations import read_messages
+from trainkit.data.chat.chat_tokens import ChatPrompter
+from trainkit.data.chat.conversations import read_messages
 from trainkit.serving.reply import Reply
 from trainkit.serving.schemas import Count, GenerationRequest, RequestError, TopCount, check_size
 from trainkit.serving.served import TextGenerator

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request
 from starlette.responses import Response
 
 from trainkit.base.errors import TrainkitError
-from trainkit.data.chat_tokens import ChatPrompter
+from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.serving.chat_request import ChatRequest
 from trainkit.serving.cluster import Cluster
 from trainkit.serving.reply import Reply

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainkit.base.errors import InputError, TrainkitError, first_line
 from trainkit.base.extras import import_extra
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can write nothing else until its tokens run out.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -13,7 +13,7 @@ from trainkit.base import units
 from trainkit.base.console import command_line, say
 from trainkit.base.devices import free_memory_bytes, pick_device
 from trainkit.base.signals import StopSignals
-from trainkit.data.cache import data_root
+from trainkit.data.io.cache import data_root
 from trainkit.serving.api_keys import open_api_keys
 from trainkit.serving.app import head_app, worker_app
 from trainkit.serving.messages import TOKEN

@@ -14,8 +14,8 @@ from starlette.responses import Response
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
-from trainkit.data.columns import suggesting_only_common
 from trainkit.data.single_inputs import encoded
+from trainkit.data.table.columns import suggesting_only_common
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.app import reply
 

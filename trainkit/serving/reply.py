@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.data.tokenizer import Detokenizer
+from trainkit.data.text.tokenizer import Detokenizer
 from trainkit.models.sampling import Sampler, Sampling
 from trainkit.serving.grammar import Grammar
 from trainkit.serving.served import TextGenerator

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base.errors import InputError, TrainkitError
-from trainkit.models.kv_cache import KVCache
-from trainkit.models.transformers.causal import CausalModel
+from trainkit.models.hf.causal import CausalModel
+from trainkit.models.lm.kv_cache import KVCache
 from trainkit.serving import messages
 from trainkit.serving.cluster import Cluster, Route
 from trainkit.serving.connection import WorkerConnection, WorkerLost

@@ -17,8 +17,8 @@ from trainkit.base.devices import DTYPES, pick_device
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.config.model import ModelConfig
-from trainkit.data.prompting import Prompting
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.experiment.load import load, revision_of
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import network_of, open_model, stored_in

@@ -18,10 +18,10 @@ from trainkit.config.load import load_config
 from trainkit.hub.weights import load_parameters
 from trainkit.models.families import meta_model
 from trainkit.models.inference import fast_linear, is_batch_invariant, optimize_for_inference, padding_rows
-from trainkit.models.kv_cache import Chunk, Chunks, KVCache
-from trainkit.models.linear import Projection
+from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
+from trainkit.models.lm.linear import Projection
+from trainkit.models.lm.transformer import Transformer
 from trainkit.models.quantize import QuantizedEmbedding, QuantizedLinear, quantize
-from trainkit.models.transformer import Transformer
 from trainkit.serving.placement import describe_span
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainkit.base.errors import InputError
-from trainkit.data.chat_tokens import ChatPrompter
+from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.serving.reply import StopStrings
 
 Json = dict[str, Any]

@@ -12,17 +12,16 @@ from torch import nn
 from trainkit.base.files import read_json
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
-from trainkit.data.chat import Chats, first_record, read_chats
-from trainkit.data.chat_tokens import with_template
-from trainkit.data.conversations import is_conversation
-from trainkit.data.language import ChatData
+from trainkit.data.chat.chat_tokens import with_template
+from trainkit.data.chat.conversations import is_conversation
+from trainkit.data.chat.dataset import ChatData, Chats, first_record, read_chats
+from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
-from trainkit.data.prompting import SCHEMA
-from trainkit.data.sources import Sources
+from trainkit.data.text.prompting import SCHEMA
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate, greedy_replies
+from trainkit.models.lm.transformer import Transformer
 from trainkit.models.sampling import Sampling
-from trainkit.models.transformer import Transformer
 from trainkit.runs import predictions
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding, TaskKind
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics

@@ -19,10 +19,10 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config
 from trainkit.data.examples import Targets
 from trainkit.data.labelled import LabelledData, Processor
-from trainkit.data.numbers import is_number
 from trainkit.data.order import Indices
-from trainkit.data.spellings import matcher
-from trainkit.data.table import cell_of
+from trainkit.data.table.numbers import is_number
+from trainkit.data.table.spellings import matcher
+from trainkit.data.table.table import cell_of
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.supervised import Loss, MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
 from trainkit.tasks.tensor_spec import TensorSpec

@@ -16,7 +16,7 @@ from trainkit.base.user_code import Code, load_code
 from trainkit.config.changes import overridden
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
-from trainkit.data.sources import Sources
+from trainkit.data.io.sources import Sources
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import plain
 from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind

@@ -13,10 +13,10 @@ from torch import nn
 from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.config.schema import Config
-from trainkit.data.cache import cached
 from trainkit.data.examples import Examples, InputArray, padded
+from trainkit.data.io.cache import cached
 from trainkit.data.order import Indices
-from trainkit.models.transformers.base import TransformersModel
+from trainkit.models.hf.base import TransformersModel
 from trainkit.training.evaluate import evaluating
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
-from trainkit.data.bins import Tokens
 from trainkit.data.examples import Targets
+from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
-from trainkit.data.sources import Sources
 from trainkit.data.splits import Hashes
+from trainkit.data.text.bins import Tokens
 from trainkit.models.shapes import Shapes
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Batch, Task

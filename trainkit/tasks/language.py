@@ -11,12 +11,13 @@ import torch
 
 from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
-from trainkit.data import prompting as promptings
-from trainkit.data import tokenizer as tokenizers
-from trainkit.data.chat_tokens import ChatPrompter
-from trainkit.data.language import ChatData, TextData
-from trainkit.data.prompting import Prompting
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.chat.chat_tokens import ChatPrompter
+from trainkit.data.chat.dataset import ChatData
+from trainkit.data.text import prompting as promptings
+from trainkit.data.text import tokenizer as tokenizers
+from trainkit.data.text.dataset import TextData
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate
 from trainkit.models.inference import optimize_for_inference

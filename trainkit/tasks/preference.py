@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
-from trainkit.data.chat import Chats, first_record
-from trainkit.data.conversations import is_pair
-from trainkit.data.language import ChatData
-from trainkit.data.sources import Sources
+from trainkit.data.chat.conversations import is_pair
+from trainkit.data.chat.dataset import ChatData, Chats, first_record
+from trainkit.data.io.sources import Sources
 from trainkit.models.lora import adapters_disabled
 from trainkit.tasks.chat import ChatKind, ChatTask, other_chats
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding

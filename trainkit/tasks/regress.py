@@ -19,13 +19,13 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
-from trainkit.data import numbers
-from trainkit.data.column_kinds import column_unit
-from trainkit.data.columns import read_numeric_columns, with_missing
 from trainkit.data.examples import Targets
 from trainkit.data.labelled import LabelledData, Processor, RawExamples
 from trainkit.data.order import Indices
-from trainkit.data.table import Table, cell_of, column_key
+from trainkit.data.table import numbers
+from trainkit.data.table.column_kinds import column_unit
+from trainkit.data.table.columns import read_numeric_columns, with_missing
+from trainkit.data.table.table import Table, cell_of, column_key
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.supervised import Loss, MainMetric, Objective, Predictor, SupervisedKind, TargetDescription
 from trainkit.tasks.tensor_spec import TensorSpec

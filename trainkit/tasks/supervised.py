@@ -26,9 +26,9 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config
 from trainkit.data import labelled
-from trainkit.data.augment import Augmentation
-from trainkit.data.columns import kind_of, layout_of
 from trainkit.data.examples import Examples, Targets
+from trainkit.data.image.augment import Augmentation
+from trainkit.data.io.sources import Sources, gather
 from trainkit.data.labelled import (
     LabelledData,
     Processor,
@@ -37,11 +37,11 @@ from trainkit.data.labelled import (
     read_labelled,
     read_unlabelled,
 )
-from trainkit.data.leaks import leak_warnings
 from trainkit.data.order import Indices
-from trainkit.data.sources import Sources, gather
 from trainkit.data.splits import Hashes
-from trainkit.data.table import Table, column_key
+from trainkit.data.table.columns import kind_of, layout_of
+from trainkit.data.table.leaks import leak_warnings
+from trainkit.data.table.table import Table, column_key
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.runs.locate import PathLike, short_path

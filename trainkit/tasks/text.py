@@ -13,11 +13,11 @@ from trainkit.base.errors import InputError
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data import order
-from trainkit.data.corpus import Corpus, Split, prepare_other
-from trainkit.data.language import TextData
-from trainkit.data.sources import Sources
+from trainkit.data.io.sources import Sources
 from trainkit.data.splits import content_hashes
-from trainkit.data.windows import PADDING, Windows
+from trainkit.data.text.corpus import Corpus, Split, prepare_other
+from trainkit.data.text.dataset import TextData
+from trainkit.data.text.windows import PADDING, Windows
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate
 from trainkit.models.sampling import Sampling

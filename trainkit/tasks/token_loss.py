@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainkit.base.devices import to_device
 from trainkit.config.schema import Config
 from trainkit.models.families import family_of
-from trainkit.models.packed import Packed
+from trainkit.models.lm.packed import Packed
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
 

@@ -20,15 +20,15 @@ from trainkit.base.user_code import Code
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config
-from trainkit.data import audio
-from trainkit.data.clips import Clip, SpeechData, clip_hashes, durations, read_clips
+from trainkit.data.audio import audio_files
+from trainkit.data.audio.clips import Clip, SpeechData, clip_hashes, durations, read_clips
+from trainkit.data.audio.preprocessor import SpeechProcessor
 from trainkit.data.examples import Examples, InputArray, padded
+from trainkit.data.io.sources import Sources, list_files
 from trainkit.data.order import Indices
-from trainkit.data.sources import Sources, list_files
-from trainkit.data.speech_inputs import SpeechProcessor
 from trainkit.data.splits import split_rows
 from trainkit.data.transformers_files import TransformersFiles
-from trainkit.models.transformers.speech import PADDING, SpeechModel
+from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
@@ -130,7 +130,7 @@ class SpeechTask(ExamplesTask):
         }
         return item | {"duration": round(clip.seconds, 2)} | ({"group": clip.group} if clip.group else {})
 
-    def _samples(self, row: int) -> audio.Samples:
+    def _samples(self, row: int) -> audio_files.Samples:
         return self.processor.samples(self.clips[row].path, str(self.clips[row].path))
 
 
@@ -160,7 +160,7 @@ class Transcriber(LoadedModel):
         return [{"input": str(path), "text": text} for path, text in zip(paths, texts, strict=True)]
 
     @torch.no_grad()
-    def transcribe(self, clips: list[audio.Samples], processor: SpeechProcessor) -> list[str]:
+    def transcribe(self, clips: list[audio_files.Samples], processor: SpeechProcessor) -> list[str]:
         inputs = torch.from_numpy(padded(list(map(processor.features, clips)))).to(self.device)
         return transcripts(self.model, cast(SpeechModel, self.model).encode(inputs), processor)
 
@@ -173,8 +173,8 @@ class Transcriber(LoadedModel):
 
 def _audio_files(source: str) -> list[Path]:
     paths, root = list_files(Path(absolute(source, Path.cwd())), "path")
-    clips = sorted(path for path in paths if root is None or path.suffix.lower() in audio.SUFFIXES)
-    if others := [path.name for path in paths if root and path.suffix.lower() in audio.OTHER_SUFFIXES]:
+    clips = sorted(path for path in paths if root is None or path.suffix.lower() in audio_files.SUFFIXES)
+    if others := [path.name for path in paths if root and path.suffix.lower() in audio_files.OTHER_SUFFIXES]:
         say(f"Skipping {units.plural(len(others), 'file')} such as {others[0]}. Convert them to wav, flac, mp3 or ogg.")
     if not clips:
         raise InputError(f"{source} holds no wav, flac, mp3 or ogg files.")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.config.optim import OptimConfig
-from trainkit.models.linear import Projection
+from trainkit.models.lm.linear import Projection
 from trainkit.training.muon import Muon
 from trainkit.training.sharding import local
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from trainkit.base.errors import InputError, TrainkitError
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.exporters.gguf.file import is_transposed, tensors, type_of
 from trainkit.exporters.source import check_agreement
 from trainkit.hub.stored import StoredModel

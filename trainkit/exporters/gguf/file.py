@@ -13,7 +13,7 @@ from trainkit.config.model import ModelConfig
 from trainkit.exporters.gguf.vocabulary import add_vocabulary
 from trainkit.hub.model_config import format_of, to_hugging_face
 from trainkit.hub.stored import StoredModel
-from trainkit.models.rotary import Rotary
+from trainkit.models.lm.rotary import Rotary
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 

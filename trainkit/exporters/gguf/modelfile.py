@@ -4,7 +4,7 @@ import json
 import re
 
 from trainkit.base.errors import InputError
-from trainkit.data.chat_tokens import ChatPrompter
+from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.hub.stored import StoredModel
 
 _MARK = "\0"

@@ -8,7 +8,7 @@ import gguf
 from gguf import TokenType
 
 from trainkit.base.errors import InputError
-from trainkit.data.tokenizer import Tokenizer
+from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.hub.stored import StoredModel
 
 Json = dict[str, Any]

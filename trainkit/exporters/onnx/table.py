@@ -1,4 +1,4 @@
-"""A table's columns as a graph's inputs. It computes what `data/columns.py` does."""
+"""A table's columns as a graph's inputs. It computes what `data/table/columns.py` does."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.data import dates, ngrams, single_inputs
-from trainkit.data.columns import Column, category_of, example_number, example_value, kind_of, notation_of
+from trainkit.data import single_inputs
 from trainkit.data.labelled import Processor
-from trainkit.data.spellings import NO_NAME, matcher
-from trainkit.data.table import column_key, tidy
-from trainkit.data.tokenizer import code_points
+from trainkit.data.table import dates, ngrams
+from trainkit.data.table.columns import Column, category_of, example_number, example_value, kind_of, notation_of
+from trainkit.data.table.spellings import NO_NAME, matcher
+from trainkit.data.table.table import column_key, tidy
 from trainkit.exporters.model_card import as_code
 from trainkit.exporters.onnx.graph import OUTPUTS, Arrays, Front, Graph, text
 
@@ -78,7 +78,7 @@ def table_front(graph: Graph, processor: Processor) -> Front:
     )
     if any(kind_of(column) == "category" for column in processor.columns):
         notes += " A category may be in lower, upper or title case, with a space around it. Any other is unknown."
-    files = {"ngrams.py": _ngrams_source().encode()} if has_text else {}
+    files = {"ngrams.py": (inspect.getsource(ngrams) + _ENCODE).encode()} if has_text else {}
     return Front([features], samples, expected, f"{usage}inputs = {{\n{''.join(lines)}}}", notes, files)
 
 
@@ -167,9 +167,3 @@ def _text(graph: Graph, name: str, column: Column, how: Mapping[str, Any]) -> st
     zeros = op("Expand", np.float32(0), op("Concat", op("Shape", ids, end=1), [column["buckets"] + 1], axis=0))
     marked = op("ScatterElements", zeros, ids, op("Expand", np.float32(1), op("Shape", ids)), axis=1)
     return op("Slice", marked, [1], [column["buckets"] + 1], [1])
-
-
-def _ngrams_source() -> str:
-    """`data/ngrams.py`, made to need only numpy."""
-    own_import = f"from {code_points.__module__} import code_points\n"
-    return inspect.getsource(ngrams).replace(own_import, f"\n{inspect.getsource(code_points)}\n") + _ENCODE

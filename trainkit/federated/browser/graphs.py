@@ -15,7 +15,7 @@ from trainkit.base import files, units
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.extras import require_extra
-from trainkit.data.cache import cached
+from trainkit.data.io.cache import cached
 from trainkit.federated.browser import runtime
 from trainkit.federated.job import Job
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.base.errors import InputError, TrainkitError, first_line
-from trainkit.data.cache import cached
-from trainkit.data.download import download
+from trainkit.data.io.cache import cached
+from trainkit.data.io.download import download
 
 VERSION = "1.31.1"
 SHA256 = "bdccdb9fbb9ab537247c0c734e9b1d2b1b338b4f2a09faa58f0dc1cfa27c312c"  # of the package's archive

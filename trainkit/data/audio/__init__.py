@@ -1,0 +1,1 @@
+"""Speech: clips with their transcripts, and encoding them."""

@@ -1,0 +1,170 @@
+"""Speech data: a table that names audio files and gives their transcripts."""
+
+import os
+import posixpath
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from trainkit.base import units
+from trainkit.base.console import Progress, join_names
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_bytes, sha256_json
+from trainkit.config.data import DataConfig
+from trainkit.config.load import is_url
+from trainkit.config.schema import Config
+from trainkit.data.audio import audio_files
+from trainkit.data.io.cache import cached
+from trainkit.data.io.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files
+from trainkit.data.splits import Hashes, content_hashes
+from trainkit.data.table import table_files
+from trainkit.data.table.table import Table, column_key
+from trainkit.data.transformers_files import TransformersFiles
+
+FILE_COLUMNS = ("file_name", "path", "audio_filepath", "audio", "audio.path", "file", "filename", "file_path", "wav")
+TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence")
+MAX_LISTED = 10  # bad clips in one message
+
+
+@dataclass(frozen=True)
+class Clip:
+    path: Path
+    name: str  # as the table writes it
+    text: str
+    group: str
+    place: str  # its line in the table
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class SpeechData:
+    config: DataConfig
+    sources: Sources
+    pretrained: TransformersFiles
+
+    @property
+    def revision(self) -> str:
+        hashes = {key: fingerprint(files) for key, files in self.sources.items()}
+        return sha256_json([hashes, self.config.held_out])
+
+
+def read_speech_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> SpeechData:
+    pretrained = TransformersFiles.from_assets(assets)
+    assert pretrained, "audio needs a pretrained model"
+    return SpeechData(config.data, sources, pretrained)
+
+
+def gather_clips(data: DataConfig, location: str, key: str, sha256: str | None) -> list[SourceFile]:
+    """The table at a location, and each clip that it names."""
+    if is_url(location):
+        raise InputError(f"data.{key}: audio cannot come from a URL. Download the clips with their table.")
+    path = _table_at(location, key)
+    table = _read(path, data)
+    cells = table.cells[_column(table, None, FILE_COLUMNS, "names the audio files")]
+    found = {_source_name(cell): _find(cell, path.parent) for cell in cells}
+    refuse_clips(
+        [
+            f"{place}: there is no file at {found[_source_name(cell)]}." if cell else f"{place} names no file."
+            for cell, place in zip(cells, table.places, strict=True)
+            if not (cell and os.path.isfile(found[_source_name(cell)]))  # noqa: PTH113 (never raises)
+        ]
+    )
+    return checked(hashed(found | {path.name: path}), location, sha256)
+
+
+def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> list[Clip]:
+    """Every clip is decoded once, so that all the bad ones are named before a run starts."""
+    by_name = {file.name: file.path for file in files}
+    table = _read(_metadata([file.path for file in files if "/" not in file.name])[0], data)
+    names = table.cells[_column(table, None, FILE_COLUMNS, "names the audio files")]
+    texts = table.cells[_column(table, data.label, TEXT_COLUMNS, "holds the transcripts; data.label names another")]
+    group = table.key_of(data.group, "data.group") if data.group else "speaker"
+    groups = table.cells.get(group, [""] * len(names))
+    refuse_clips(
+        [
+            f"{place} has no transcript. Fill it in, or remove the row."
+            for text, place in zip(texts, table.places, strict=True)
+            if not text
+        ]
+    )
+    paths = [by_name[_source_name(name)] for name in names]
+
+    def build(_: Path) -> dict[str, Any]:
+        return {"seconds": durations(paths, longest)}
+
+    seconds = cached("clips", [fingerprint(files), names, longest], build)[1]["seconds"]
+    return [Clip(*fields) for fields in zip(paths, names, texts, groups, table.places, seconds, strict=True)]
+
+
+def clip_hashes(clips: list[Clip], files: list[SourceFile]) -> Hashes:
+    by_path = {file.path: file.sha256 for file in files}
+    return content_hashes(by_path[clip.path] + clip.text for clip in clips)
+
+
+def durations(paths: Sequence[Path], longest: float) -> list[float]:
+    seconds, problems = [], []
+    with Progress("checking clips", len(paths)) as progress:
+        for path in progress.over(paths):
+            try:
+                samples, rate = audio_files.read_audio(path, str(path), longest)
+                seconds.append(len(samples) / rate)
+            except InputError as problem:
+                problems.append(str(problem))
+    refuse_clips(problems)
+    return seconds
+
+
+def refuse_clips(problems: list[str]) -> None:
+    if len(problems) > 1:
+        lines = [*problems[:MAX_LISTED], *(["..."] if len(problems) > MAX_LISTED else [])]
+        raise InputError(f"{units.plural(len(problems), 'clip')} cannot be used:\n  " + "\n  ".join(lines))
+    if problems:
+        raise InputError(problems[0])
+
+
+def _table_at(location: str, key: str) -> Path:
+    paths, root = list_files(Path(location), key)
+    if len(tables := _metadata([path for path in paths if root in (None, path.parent)])) != 1:
+        has = f"several tables: {join_names([path.name for path in tables], 5)}" if tables else "no metadata.csv"
+        raise InputError(
+            f"data.{key}: {location} has {has}. Give a folder with a metadata.csv, or the table itself. "
+            "It needs the columns file_name and text."
+        )
+    return tables[0]
+
+
+def _metadata(paths: list[Path]) -> list[Path]:
+    """The file called metadata, or else all that may be tables."""
+    tables = [path for path in paths if path.name.lower().endswith(table_files.SUFFIXES)]
+    return [path for path in tables if path.name.lower().startswith("metadata.")] or tables
+
+
+def _read(path: Path, data: DataConfig) -> Table:
+    return table_files.read_table([path], data, FILE_COLUMNS)
+
+
+def _column(table: Table, named: str | None, usual: Sequence[str], role: str) -> str:
+    if named:
+        return table.key_of(named, "data.label")
+    if key := next((column_key(name) for name in usual if column_key(name) in table.cells), None):
+        return key
+    raise InputError(
+        f"{table.origin} has no column {usual[0]}, which {role}. It has: {join_names(list(table.names.values()), 20)}."
+    )
+
+
+def _source_name(cell: str) -> str:
+    """A clip's name among a run's data. It depends only on the table, and never leaves the table's folder."""
+    name = posixpath.normpath(cell.replace("\\", "/"))
+    if PureWindowsPath(name).anchor or name.split("/")[0] == "..":
+        return f"elsewhere/{sha256_bytes(name.encode())[:16]}-{PurePosixPath(name).name}"
+    return name
+
+
+def _find(cell: str, folder: Path) -> Path:
+    """It may have been written on Windows, or saved on a Mac, which stores accents decomposed."""
+    written = cell.replace("\\", "/").replace("\0", "")
+    places = [folder / _source_name(cell), folder / written, folder / unicodedata.normalize("NFD", written)]
+    return next((path for path in places if os.path.isfile(path)), folder / written)  # noqa: PTH113 (never raises)

@@ -1,0 +1,127 @@
+"""From clips and transcripts to a speech model's inputs and targets, through its own preprocessor and tokenizer."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from trainkit.base.console import join_names
+from trainkit.base.errors import InputError, suggestion
+from trainkit.data.audio import audio_files
+from trainkit.data.audio.clips import Clip, refuse_clips
+from trainkit.data.examples import InputArray
+from trainkit.data.transformers_files import TransformersFiles
+
+LONGEST_CTC_CLIP = 60  # seconds; attention's memory grows with the square of the length
+CTC_FRAMES_A_SECOND = 50
+SHORTEST_CLIP = 0.1  # seconds. A shorter one is padded with silence, since the convolutions need some length.
+
+
+@dataclass(frozen=True)
+class SpeechProcessor:
+    files: TransformersFiles
+    given_language: str | None
+
+    @property
+    def is_whisper(self) -> bool:
+        return self.files.task == "whisper"
+
+    @property
+    def rate(self) -> int:
+        return int(self.files.feature_extractor.sampling_rate)
+
+    @property
+    def longest(self) -> float:
+        """In seconds."""
+        return float(self.files.feature_extractor.chunk_length if self.is_whisper else LONGEST_CTC_CLIP)
+
+    @cached_property
+    def language(self) -> str | None:
+        """Whisper's code for it. None: the model has no choice of language, or is to detect it."""
+        generation = self.files.generation
+        if not self.is_whisper or not (given := self.given_language or generation.get("language")):
+            return None
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        given = given.lower().strip("<|>")
+        code = TO_LANGUAGE_CODE.get(given, given.replace("_", "-").partition("-")[0])
+        if not generation.get("is_multilingual"):
+            if code != "en":
+                raise InputError(f"The language is {given}, and this model knows only English. Use a multilingual one.")
+            return None
+        if f"<|{code}|>" not in generation["lang_to_id"]:
+            near = suggestion(given, TO_LANGUAGE_CODE)
+            raise InputError(f"Whisper does not know the language {given!r}.{near} Give a code or a name: ar, arabic.")
+        return str(code)
+
+    def samples(self, file: Path | IO[bytes], name: str) -> audio_files.Samples:
+        return audio_files.resampled(*audio_files.read_audio(file, name, self.longest), self.rate)
+
+    def features(self, samples: audio_files.Samples) -> InputArray:
+        extractor = self.files.feature_extractor
+        samples = np.pad(samples, (0, max(0, int(SHORTEST_CLIP * self.rate) - len(samples))))
+        found = extractor(samples, sampling_rate=self.rate, return_tensors="np")
+        return np.asarray(found[extractor.model_input_names[0]][0], np.float32)
+
+    def targets(self, clips: Sequence[Clip]) -> list[list[int]]:
+        """Every transcript that the model cannot learn is named."""
+        found, problems, prompt = [], [], self._prompt() if self.is_whisper else []
+        for clip in clips:
+            try:
+                found.append(self._whisper_ids(clip, prompt) if self.is_whisper else self._ctc_ids(clip))
+            except InputError as problem:
+                problems.append(str(problem))
+        refuse_clips(problems)
+        return found
+
+    def text(self, ids: Sequence[int]) -> str:
+        options = (
+            {"skip_special_tokens": True} if self.is_whisper else {}
+        )  # CTC needs its blanks, to keep a double letter
+        return " ".join(self.files.tokenizer.decode(ids, **options).split())
+
+    def _prompt(self) -> list[int]:
+        generation, middle = self.files.generation, []
+        if "no_timestamps_token_id" not in generation:
+            raise InputError("This Whisper model has no generation_config.json. Copy that of its base model into it.")
+        if generation.get("is_multilingual"):
+            if not self.language:
+                raise InputError("This model is multilingual. Say which language the clips are in: data.language=en")
+            middle = [generation["lang_to_id"][f"<|{self.language}|>"], generation["task_to_id"]["transcribe"]]
+        return [generation["decoder_start_token_id"], *middle, generation["no_timestamps_token_id"]]
+
+    def _whisper_ids(self, clip: Clip, prompt: list[int]) -> list[int]:
+        tokenizer, most = self.files.tokenizer, self.files.config.get("max_target_positions", 448)
+        text = " " + " ".join(clip.text.split())  # Whisper starts a transcript with a space
+        ids = [*prompt, *tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)]
+        if len(ids) >= most:
+            raise InputError(
+                f"{clip.place}: the transcript has {len(ids):,} tokens, over the {most} that fit. Split it."
+            )
+        return [*ids, tokenizer.eos_token_id]
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        tokenizer = self.files.tokenizer
+        return dict(tokenizer.get_vocab()) | {" ": tokenizer.word_delimiter_token_id}
+
+    def _ctc_ids(self, clip: Clip) -> list[int]:
+        """In the vocabulary's case, and without the punctuation that it lacks."""
+        known = self._vocabulary
+        spelt = (
+            next((form for form in (one, one.upper(), one.lower()) if set(form) <= known.keys()), one)
+            for one in " ".join(clip.text.replace("\u2019", "'").split())
+        )
+        kept = "".join(one for one in "".join(spelt) if one in known or not unicodedata.category(one).startswith("P"))
+        if unknown := sorted(set(kept) - known.keys()):
+            raise InputError(
+                f"{clip.place}: this model's vocabulary lacks {join_names(list(map(repr, unknown)), 8)}. "
+                "Spell numbers out, or use a model for this alphabet, or Whisper."
+            )
+        if len(kept := " ".join(kept.split())) > CTC_FRAMES_A_SECOND * max(clip.seconds, SHORTEST_CLIP):
+            raise InputError(f"{clip.place}: {len(kept):,} characters cannot fit into {clip.seconds:.2f} s of speech.")
+        return [known[one] for one in kept]

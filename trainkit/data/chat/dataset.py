@@ -1,0 +1,223 @@
+"""Files of conversations or preference pairs as tokenized examples, through the cache."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.base import units
+from trainkit.base.console import Progress, join_names, say
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_json
+from trainkit.config.schema import Config
+from trainkit.data.chat.chat_tokens import IS_TARGET, ChatEncoder, with_template
+from trainkit.data.chat.conversations import (
+    EXAMPLE,
+    Conversation,
+    RecordReader,
+    Skipped,
+    checked_messages,
+    has_known_layout,
+)
+from trainkit.data.io.cache import cached
+from trainkit.data.io.parquet import is_parquet
+from trainkit.data.io.records import Record, read_records
+from trainkit.data.io.sources import SourceFile, Sources, fingerprint
+from trainkit.data.order import Indices, scramble
+from trainkit.data.splits import Hashes, split_by_hash
+from trainkit.data.text import tokenizer as tokenizers
+from trainkit.data.text.dataset import Example, stored_tokenizer
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
+
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
+
+
+@dataclass(frozen=True)
+class Chats:
+    """Examples of any length, concatenated in one array. Of preference pairs, each chosen one precedes its rejected."""
+
+    stored: NDArray[np.uint32]
+    rows: Indices  # (examples, 4): where each starts and ends, a hash of its conversation, and its record's number
+    revision: str
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def example(self, index: int) -> tuple[Indices, NDArray[np.bool_]]:
+        """Its tokens, and which of them are the assistant's."""
+        stored = self.stored[self.rows[index, 0] : self.rows[index, 1]]
+        return (stored % IS_TARGET).astype(np.int64), stored >= IS_TARGET
+
+    def records(self) -> tuple[list[Indices], Hashes]:
+        """Each record's examples, of which a template can make several, and its conversation's hash."""
+        firsts = np.flatnonzero(np.diff(self.rows[:, 3], prepend=-1))
+        return np.split(np.arange(len(self)), firsts[1:]), self.rows[firsts, 2].astype(np.uint64)
+
+
+@dataclass(frozen=True)
+class ChatData:
+    tokenizer: Tokenizer
+    prompting: Prompting
+    train: Chats
+    val: Chats
+    are_pairs: bool
+
+    @property
+    def revision(self) -> str:
+        return sha256_json([self.train.revision, self.val.revision])
+
+    def facts(self) -> dict[str, Any]:
+        train, val = (len(split) // (2 if self.are_pairs else 1) for split in (self.train, self.val))
+        return {"train_examples": train, "val_examples": val, "vocab_size": self.tokenizer.vocab_size}
+
+    def describe(self) -> str:
+        train, val, _ = self.facts().values()
+        return f"{train:,} training and {val:,} validation {'pairs' if self.are_pairs else 'conversations'}"
+
+    def examples(self, count: int, context: int) -> list[Example]:
+        """The first of the training split. A pair is two."""
+        found = map(self.train.example, range(min(len(self.train), count * (2 if self.are_pairs else 1))))
+        return [(ids.tolist(), is_target.tolist()) for ids, is_target in found]
+
+    def summary(self) -> dict[str, Any]:
+        return self.facts()
+
+
+def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
+    tokenizer, prompting = stored_tokenizer(assets, is_new)
+    tokenizer = tokenizer or Tokenizer(tokenizers.named_definition(config.data.tokenizer))
+    prompting = prompting or Prompting(tokenizer.end_of_text or 0)
+    if is_new:
+        prompting = with_template(prompting, tokenizer, config.data.chat_template)
+    splits = prepare_chats(config, sources, tokenizer, prompting)
+    return ChatData(tokenizer, prompting, *splits, are_pairs=config.objective == "preference")
+
+
+def prepare_chats(config: Config, sources: Sources, tokenizer: Tokenizer, prompting: Prompting) -> tuple[Chats, Chats]:
+    """The training and the validation examples. A conversation, and any copy of it, is in only one of the splits."""
+    data, are_pairs = config.data, config.objective == "preference"
+    chats = read_chats(sources["path"], config, tokenizer, prompting, are_pairs)
+    if "val_path" in sources:
+        files = sources["val_path"]
+        return chats, read_chats(files, config, tokenizer, prompting, are_pairs) if files else chats
+    if data.split == "hash":
+        sides = split_by_hash(chats.rows[:, 2].astype(np.uint64), data.val_fraction)
+        train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{data.held_out}") for side in sides)
+        return train, val
+    distinct = np.unique(chats.rows[:, 2])
+    if len(distinct) < 2:
+        raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
+    kept = min(max(1, data.training_part(len(distinct), "conversations")), len(distinct) - 1)
+    is_train = np.isin(chats.rows[:, 2], distinct[np.argsort(scramble(distinct.astype(np.uint64), 0))[:kept]])
+    train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{kept}") for side in (is_train, ~is_train))
+    return train, val
+
+
+def first_record(file: SourceFile, encoding: str | None) -> Record:
+    """Empty for a file of plain text."""
+    if not (_SUFFIXES & set(Path(file.name.lower()).suffixes) or is_parquet(file.path)):
+        return {}
+    try:
+        return next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", {}))[1]
+    except InputError:
+        return {}
+
+
+def read_chats(
+    files: list[SourceFile], config: Config, tokenizer: Tokenizer, prompting: Prompting, are_pairs: bool
+) -> Chats:
+    encoding, context = config.data.encoding, config.model.context
+
+    def build(folder: Path) -> dict[str, Any]:
+        reader = _Reader(tokenizer, prompting, context, are_pairs)
+        rows: list[list[int]] = []
+        end = 0
+        firsts = []  # of each record's examples
+        with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
+            for place, record in progress.over(
+                one for file in files for one in read_records(file.path, encoding, EXAMPLE, has_known_layout)
+            ):
+                firsts.append(len(rows))
+                for example, conversation_hash in reader.examples(record, place):
+                    out.write(example.astype("<u4").tobytes())
+                    rows.append([end, end := end + len(example), conversation_hash])
+        if not rows:
+            raise InputError(" ".join([f"{files[0].path} holds no conversation to train on.", *reader.notes()]))
+        np.array(rows, "<i8").tofile(folder / "rows.bin")
+        return {"notes": reader.notes(), "firsts": firsts}
+
+    identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, asdict(prompting), context, are_pairs]
+    folder, facts = cached("conversations", identity, build, [file.path for file in files])
+    for note in facts["notes"]:
+        say(f"note   {note}")
+    rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
+    rows = np.column_stack([rows, np.searchsorted(facts["firsts"], np.arange(len(rows)), "right")])
+    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(facts["files"]))
+
+
+class _Reader:
+    """Records to examples. It keeps count of all that it leaves out."""
+
+    def __init__(self, tokenizer: Tokenizer, prompting: Prompting, context: int, are_pairs: bool) -> None:
+        self._encoder, self._prompting = ChatEncoder(tokenizer, prompting), prompting
+        self._context, self._are_pairs = context, are_pairs
+        self._skipped: dict[str, list[str]] = {}  # their places, by the reason
+        self._unused: dict[str, None] = {}
+        self._cut: list[int] = []  # the lengths that they had
+
+    def examples(self, record: Record, place: str) -> Iterator[tuple[Indices, int]]:
+        """Each with the hash that decides its split."""
+        try:
+            conversations = self._conversations(record, place)
+            examples = self._encoded(conversations, place)
+        except Skipped as reason:
+            self._skipped.setdefault(str(reason), []).append(Path(place).name)
+            return
+        messages = conversations[0].messages[: len(conversations[0].untrained) if self._are_pairs else None]
+        conversation_hash = int(sha256_json([[one["role"], one.get("content")] for one in messages])[:15], 16)
+        self._cut += [len(example) - 1 for example in examples if len(example) - 1 > self._context]
+        yield from ((example[: self._context + 1], conversation_hash) for example in examples)
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Skipping {units.plural(len(places), 'record')} {reason} ({join_names(places, 3)})."
+            for reason, places in self._skipped.items()
+        ]
+        if self._cut:
+            notes.append(
+                f"Cutting {units.plural(len(self._cut), 'conversation')} short at model.context, "
+                f"{self._context:,} tokens. The longest has {max(self._cut):,}."
+            )
+        if self._unused:
+            notes.append(f"These fields of the records are not used: {join_names(list(self._unused), 12)}.")
+        if self._encoder.unrendered:
+            notes.append(f"The chat template leaves out these fields: {join_names(self._encoder.unrendered, 12)}.")
+        return notes
+
+    def _conversations(self, record: Record, place: str) -> tuple[Conversation, ...]:
+        if self._prompting.is_first_release and "messages" in record and not self._are_pairs:
+            return (Conversation(checked_messages(record["messages"], place), record.get("tools")),)
+        reader = RecordReader(record, place)
+        conversations = reader.pair() if self._are_pairs else (reader.conversation(),)
+        self._unused |= dict.fromkeys(reader.unused)
+        return conversations
+
+    def _encoded(self, conversations: tuple[Conversation, ...], place: str) -> list[Indices]:
+        try:
+            examples = [example for one in conversations for example in self._encoder.examples(one)]
+        except Skipped:
+            raise
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if self._are_pairs and len(examples) != 2:
+            raise InputError(f"{place}: this chat template rewrites earlier turns, so give one reply as chosen.")
+        fitting = [example for example in examples if np.argmax(example >= IS_TARGET) <= self._context]
+        if not fitting or (self._are_pairs and len(fitting) < 2):
+            raise Skipped(f"with a prompt longer than model.context, {self._context:,} tokens")
+        if len(fitting) < len(examples):  # its later replies are lost, as when one example is cut
+            self._cut.append(len(examples[-1]) - 1)
+        return fitting

@@ -1,0 +1,1 @@
+"""Images: reading them at one size, augmenting them, and encoding them."""

@@ -1,0 +1,179 @@
+"""The files behind a config's data keys, each identified by its hash."""
+
+import glob
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError, explain, suggestion
+from trainkit.base.hashing import sha256_file, sha256_json
+from trainkit.config.data import DataConfig
+from trainkit.config.load import is_url
+from trainkit.data.io.cache import cached
+from trainkit.data.io.download import download
+from trainkit.data.io.hub_files import from_hub
+
+MAX_FILES = 2_000_000
+# The folders of a data set that is already split, and the key under `data` that each stands for.
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "path"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val_path"),
+    **dict.fromkeys(["test", "testing"], "test_path"),
+}
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    name: str  # relative to the folder that was named; it sets the order, and stays the same when the data moves
+    sha256: str
+    size: int
+
+
+# By config key: "path", and perhaps "val_path" and the label files. With an empty "val_path", nothing is held out.
+Sources = dict[str, list[SourceFile]]
+
+
+def fingerprint(files: list[SourceFile]) -> str:
+    """One hash for a list of files. For a single file it is that file's own."""
+    return files[0].sha256 if len(files) == 1 else sha256_json([[file.name, file.sha256] for file in files])
+
+
+def locations(data: DataConfig) -> dict[str, str | None]:
+    """Where each key's files are. None is the built-in corpus."""
+    others = {key: location for key in ("labels", "val_path", "val_labels") if (location := getattr(data, key))}
+    found = {"path": data.path} | others
+    if data.kind == "tokens" and data.path and (folder := Path(data.path)).is_dir():  # as nanoGPT lays it out
+        found["path"] = str(folder / "train.bin")
+        if (folder / "val.bin").exists():
+            found.setdefault("val_path", str(folder / "val.bin"))
+    return found
+
+
+def with_split_folders(data: DataConfig) -> DataConfig:
+    """If data.path holds only folders such as train/ and val/, the config that names each of them."""
+    if data.kind not in ("images", "audio") or not (root := Path(data.path or "")).is_dir():
+        return data
+    folders = sorted(path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
+    found = {SPLIT_NAMES.get(path.name.lower(), ""): path for path in folders}
+    if "" in found or "path" not in found or len(found) < len(folders) or any(root.glob("metadata.*")):
+        return data
+    keys = {key: str(path) for key, path in found.items() if key == "path" or getattr(data, key) is None}
+    say(
+        "note   "
+        + ", ".join(f"data.{key} is {Path(path).name}/" for key, path in sorted(keys.items()))
+        + f" in {root}."
+    )
+    return data.model_copy(update=keys)
+
+
+def gather(location: str | None, key: str, sha256: str | None = None) -> list[SourceFile]:
+    """List and hash the files at one location, downloading it if it is a URL."""
+    if location is None:
+        return _hashed([_built_in_corpus()], None)
+    if location.startswith("hf://"):
+        return checked(hashed(from_hub(location, key)), location, sha256)
+    if is_url(location):
+        return _hashed([download(location, key, sha256)], None)
+    return checked(_hashed(*list_files(Path(location), key)), location, sha256)
+
+
+def checked(files: list[SourceFile], location: str, sha256: str | None) -> list[SourceFile]:
+    if sha256 and fingerprint(files) != sha256:
+        raise InputError(
+            f"{location} has the SHA-256 {fingerprint(files)}, but data.sha256 is {sha256}. Correct one of them."
+        )
+    return files
+
+
+def is_present(location: str) -> bool:
+    """Whether anything is at a local location."""
+    return Path(location).exists() or any(_matches(Path(location))[0])
+
+
+def files_at(location: Path) -> Iterator[Path]:
+    """A file, or every file in a folder except hidden files and editor or system clutter."""
+    return _walk(location) if location.is_dir() else iter([location])
+
+
+def list_files(location: Path, key: str) -> tuple[list[Path], Path | None]:
+    if location.is_file():
+        return [location], None
+    if location.exists() and not location.is_dir():
+        raise InputError(f"{location} is a pipe or a device, and data is read more than once. Save it to a file.")
+    found, root = (_walk(location), location) if location.is_dir() else _matches(location)
+    paths = list(itertools.islice(found, MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise InputError(f"{location} holds more than {MAX_FILES:,} files. Name a smaller folder, or join the files.")
+    if paths:
+        return paths, root
+    if location.is_dir():
+        raise InputError(f"data.{key}: the folder {location} holds no files (hidden ones are skipped).")
+    siblings = [str(path.name) for path in location.parent.iterdir()] if location.parent.is_dir() else []
+    raise InputError(f"data.{key}: there is no file at {location}.{suggestion(location.name, siblings)}")
+
+
+def _matches(pattern: Path) -> tuple[Iterator[Path], Path]:
+    """A glob's files. The folders that exist are taken literally, so a `[` in their names does no harm."""
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    names = glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
+    return (
+        root / name for name in names if (root / name).is_file() and not any(map(_is_clutter, Path(name).parts))
+    ), root
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {explain(error)}")
+
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:  # a symlink cycle
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not _is_clutter(name))
+        yield from (Path(parent, name) for name in names if not _is_clutter(name))
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
+
+
+def _hashed(paths: list[Path], root: Path | None) -> list[SourceFile]:
+    return hashed({path.relative_to(root).as_posix() if root else path.name: path for path in paths})
+
+
+def hashed(paths: Mapping[str, Path]) -> list[SourceFile]:
+    """`paths` are by name."""
+    files = []
+    try:
+        sizes = [path.stat().st_size for path in paths.values()]
+        with Progress("hashing", sum(sizes), unit=units.size) as progress:
+            for (name, path), size in zip(paths.items(), sizes, strict=True):
+                files.append(SourceFile(path, name, sha256_file(path), size))
+                progress.advance(size)
+    except OSError as error:
+        raise InputError(f"Cannot read {explain(error)}") from None
+    return sorted(files, key=lambda file: file.name)
+
+
+def _built_in_corpus() -> Path:
+    """Python's language reference, as `help()` shows it. It differs between Python versions."""
+    from pydoc_data.topics import topics
+
+    # Topics repeat whole sections of one another. Left in, the copies would put training text into the validation tail.
+    paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].strip().split("\n\n"))
+    text = "\n\n".join(paragraphs) + "\n"
+
+    def build(folder: Path) -> dict[str, Any]:
+        (folder / "python-reference.txt").write_bytes(text.encode())
+        return {}
+
+    return cached("built-in", text, build)[0] / "python-reference.txt"

@@ -1,0 +1,222 @@
+"""Deciding what each column of a table is: a number, a category, a boolean, a date, free text or an identifier."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from trainkit.base import units
+from trainkit.base.console import join_names
+from trainkit.base.errors import InputError
+from trainkit.config.data import DataConfig
+from trainkit.data.table import numbers
+from trainkit.data.table.dates import is_date, read_dates
+from trainkit.data.table.spellings import is_boolean, usual_spellings
+from trainkit.data.table.table import Table, column_key
+
+FEW_VALUES = 20  # a column with no more distinct values than this can always be categories
+INPUT_KINDS = ("number", "category", "boolean", "date", "text")
+_KEYS = {"numeric": "number", "categorical": "category", "text": "text", "id": "id", "ignore": "ignored"}
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|unnamed:.0|(row|serial).?(no|num|number)\.?|no\.|#)|.*[a-z]I[Dd]"
+)
+_CHANGE_WITH = {
+    "number": "data.categorical",
+    "category": "data.text",
+    "boolean": "data.ignore",
+    "date": "data.categorical",
+    "text": "data.categorical",
+    "id": "data.numeric or data.text",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    kind: str  # one of INPUT_KINDS, "id", "ignored" or "empty"
+    reason: str = ""
+    unit: str = ""
+    key: str | None = None  # the config key that decided it, if one did
+
+
+def decide_columns(table: Table, data: DataConfig) -> dict[str, Decision]:
+    """For each column but the label, by key. All that are ambiguous are refused together."""
+    decisions, problems = _named_in(data, table), []
+    for key in (key for key in table.cells if key not in decisions and key != column_key(data.label)):
+        try:
+            decisions[key] = _decide(table, key, data)
+        except InputError as problem:
+            problems.append(str(problem))
+    plain = without_units(table, [key for key, one in decisions.items() if one.kind == "number"])
+    problems += _number_problems(plain, [key for key, one in decisions.items() if one.kind == "number"], data.decimal)
+    if len(problems) > 1:
+        raise InputError(f"{len(problems)} columns need a decision:" + "".join(f"\n  {one}" for one in problems))
+    if problems:
+        raise InputError(problems[0])
+    if not any(one.kind in INPUT_KINDS for one in decisions.values()):  # such as names, to be told apart by spelling
+        words = [
+            key
+            for key, one in decisions.items()
+            if one.kind == "id" and not one.key and not _ID_NAME.fullmatch(table.names[key])
+        ]
+        decisions |= {
+            key: Decision("text", "the only input") for key in words if not numbers.is_number(table.cells[key][0])
+        }
+    return {key: decisions[key] for key in table.cells if key in decisions}
+
+
+def text_and_id_columns(table: Table, data: DataConfig) -> tuple[list[str], list[str]]:
+    """Their keys, for a model that reads only text. What the other columns are does not matter."""
+    decisions = _named_in(data, table)
+    for key in (key for key in table.cells if key not in decisions and key != column_key(data.label)):
+        with suppress(InputError):
+            decisions[key] = _decide(table, key, data)
+    texts = [key for key, one in decisions.items() if one.kind == "text" and (one.key or not data.text)]
+    words = [  # such as names or search queries
+        key
+        for key, one in decisions.items()
+        if one.kind in ("id", "category") and not one.key and not _ID_NAME.fullmatch(table.names[key])
+    ]
+    if not (texts := texts or (words if len(words) == 1 else [])):
+        raise InputError(
+            f"This model reads text, and no column of {table.origin} looks like free text. Name one in data.text. "
+            f"The columns are: {join_names(list(table.names.values()), 30)}."
+        )
+    return texts, [key for key, one in decisions.items() if one.kind == "id" and key not in texts]
+
+
+def without_units(table: Table, keys: Iterable[str]) -> Table:
+    """With these columns' cells as plain numbers."""
+    cells = dict(table.cells)
+    for key in keys:
+        plain = {cell: numbers.split_unit(cell)[0] for cell in set(cells[key])}
+        cells[key] = [plain[cell] for cell in cells[key]]
+    return replace(table, cells=cells)
+
+
+def decisions_table(table: Table, decisions: Mapping[str, Decision]) -> str:
+    """A line for each column. In a wide table, the columns that were read alike share one."""
+    groups: dict[object, list[str]] = {}
+    for key, one in decisions.items():
+        groups.setdefault(key if len(decisions) <= 40 else (one.kind, one.key), []).append(key)
+    rows = [["COLUMN", "READ AS", "", "TO CHANGE THAT"]]
+    for keys in groups.values():
+        one, names = decisions[keys[0]], [table.names[key] for key in keys]
+        kind = {"id": "id, left out", "ignored": "left out", "empty": "empty, left out"}.get(one.kind, one.kind)
+        reason = one.reason if len(keys) == 1 else f"{len(keys):,} columns"
+        change = (
+            f"remove it from data.{one.key}"
+            if one.key
+            else (other := _CHANGE_WITH.get(one.kind, "")) and f"add it to {other}"
+        )
+        rows.append([join_names(names, 3), kind, reason, change])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("       " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _named_in(data: DataConfig, table: Table) -> dict[str, Decision]:
+    decisions: dict[str, Decision] = {}
+    for config_key, kind in _KEYS.items():
+        for name in getattr(data, config_key) or []:
+            key = table.key_of(name, f"data.{config_key}")
+            if key in decisions and config_key != "ignore":
+                raise InputError(f"{name} is in both data.{decisions[key].key} and data.{config_key}. Keep one.")
+            if key != column_key(data.label):
+                decisions[key] = Decision(
+                    kind, unit=column_unit(table, key) if kind == "number" else "", key=config_key
+                )
+    return decisions
+
+
+def _decide(table: Table, key: str, data: DataConfig) -> Decision:
+    counts = Counter(table.cells[key])
+    counts = Counter({cell: count for cell, count in counts.items() if not numbers.is_missing(cell)})
+    if not (total := counts.total()):
+        return Decision("empty")
+    is_unique = len(counts) >= max(FEW_VALUES, 0.95 * total) and total >= 0.9 * len(table.places)
+    category = Decision(
+        "category", units.plural(len(set(usual_spellings(counts).values())), "value") if not is_unique else ""
+    )
+    others = [cell for cell in counts if not numbers.is_number(numbers.split_unit(cell)[0])]
+    if _ID_NAME.fullmatch(table.names[key]) and not any(re.fullmatch(r"-?\d+[.,]\d*[1-9]", cell) for cell in counts):
+        return category if total >= 10 * len(counts) else Decision("id", "by its name")
+    if is_boolean(counts) and others:
+        return Decision("boolean")
+    if 2 * sum(counts[cell] for cell in others) <= total:
+        if any(re.fullmatch(r"0\d+", cell) for cell in counts):
+            return (
+                Decision("id", "codes, all different")
+                if is_unique
+                else replace(category, reason="codes with leading zeros")
+            )
+        if not others and is_unique and _counts_rows(counts) and "year" not in key:
+            return Decision("id", "it numbers the rows")
+        if len(counts) <= FEW_VALUES and (others or len(_units_in(counts)) > 1):  # such as 0, 1, 2 and 3+
+            return category
+        if len(others) <= max(10, len(counts) // 10):  # the exceptions are refused later, with their lines
+            return Decision("number", f"in {unit}" if (unit := column_unit(table, key)) else "", unit)
+    if 2 * sum(map(is_date, sample := list(counts)[:200])) > len(sample):
+        order = read_dates(table, key, data.date_order, None)[1]
+        return Decision("date", order.replace("_", " ") if order else "")
+    return _decide_words(counts, is_unique) or category
+
+
+def _decide_words(counts: Counter[str], is_unique: bool) -> Decision | None:
+    words = statistics.fmean(
+        len(cell.split()) if cell.isascii() else max(len(cell.split()), len(cell) / 5) for cell in counts
+    )
+    if len(counts) <= FEW_VALUES and words < 6:
+        return None
+    if words >= 2.5 and len(counts) > counts.total() / 10:
+        return Decision("text", f"{words:.0f} words on average")
+    if is_unique:
+        return Decision("id", "all different")
+    return (
+        Decision("text", f"{len(counts):,} values, too many for categories")
+        if len(counts) > counts.total() / 2
+        else None
+    )
+
+
+def _counts_rows(cells: Collection[str]) -> bool:
+    """Whole numbers with hardly a gap, in any order."""
+    values = [int(cell) for cell in cells if re.fullmatch(r"\d{1,18}", cell)]
+    return len(values) == len(cells) and max(values) - min(values) < 1.25 * len(values)
+
+
+def _units_in(cells: Iterable[str]) -> dict[str, str]:
+    """Each unit, with the first cell that has it. A bare number counts as a unit beside percentages only."""
+    found: dict[str, str] = {}
+    for cell in cells:
+        plain, unit = numbers.split_unit(cell)
+        if unit or numbers.parse(plain, "point") or numbers.parse(plain, "comma"):
+            found.setdefault(unit, cell)
+    return found if "%" in found else {unit: cell for unit, cell in found.items() if unit}
+
+
+def column_unit(table: Table, key: str) -> str:
+    if len(found := _units_in(dict.fromkeys(table.cells[key]))) > 1:
+        first, second, *_ = found.values()
+        raise InputError(
+            f"{table.place_of(key, second)} is {second!r}, and another row has {first!r}. Write them in one unit, or "
+            "name the column in data.categorical or data.ignore."
+        )
+    return next(iter(found), "")
+
+
+def _number_problems(table: Table, keys: list[str], decimal: str | None) -> list[str]:
+    problems, readable = [], []
+    for key in keys:
+        try:
+            numbers.shown_mark(table, [key], decimal)
+            readable.append(key)
+        except InputError as problem:
+            problems.append(str(problem))
+    mark = numbers.shown_mark(table, readable, decimal)
+    for key in readable if mark is None else ():
+        try:
+            numbers.read_numbers(table, [key], decimal, numbers.Notation(None, table.delimiter))
+        except InputError as problem:
+            problems.append(str(problem))
+    return problems

@@ -1,0 +1,118 @@
+"""Signs that a table's validation metrics will flatter the model, because something gives the label away."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.data.table import dates, numbers
+from trainkit.data.table.columns import Column, kind_of
+from trainkit.data.table.table import Table
+
+MIN_ROWS = 50  # with fewer, any of these may be chance
+MAX_ROWS = 20_000  # that are looked at for one column
+
+
+def leak_warnings(train: Table, val: Table, label: str, preprocessing: Mapping[str, Any]) -> list[str]:
+    """`label` is the key of the label's column."""
+    if len(train.places) < MIN_ROWS:
+        return []
+    columns = preprocessing["columns"]
+    found = [_repeated_rows(train, val, [column["name"] for column in columns])]
+    found += [_shared_ids(train, val, key, label) for key in preprocessing.get("ids", []) if key in val.cells]
+    sample = train.select(range(0, len(train.places), 1 + len(train.places) // MAX_ROWS))
+    found += [_telling_column(sample, column, label) for column in columns[:200]]
+    return [warning for warning in found if warning]
+
+
+def _repeated_rows(train: Table, val: Table, keys: list[str]) -> str | None:
+    """Not if the columns have so few values that rows repeat by chance."""
+    seen = {row: number for number, row in enumerate(_row_hashes(train, keys))}
+    repeated = sum(row in seen for row in _row_hashes(val, keys))
+    size = len(train.places)
+    # The chance that two rows agree in a column, counting only pairs that are not wholly the same row.
+    distinct = train.select(list(seen.values()))
+    agreeing = math.prod(_agreement(distinct.cells[key]) for key in keys)
+    is_chance = (
+        size * agreeing > 0.01
+        or len(seen) < size / 20
+        or (len(keys) == 1 and max(map(len, distinct.cells[keys[0]])) < 30)
+    )
+    if repeated < max(3, 0.05 * len(val.places)) or is_chance:
+        return None
+    return (
+        f"{repeated:,} of the {len(val.places):,} validation rows have the same inputs as a training row, so the model "
+        "may only remember them. If new data will not repeat old rows, remove the duplicates."
+    )
+
+
+def _row_hashes(table: Table, keys: list[str]) -> Iterator[int]:
+    return map(hash, zip(*(table.cells[key] for key in keys), strict=True))
+
+
+def _agreement(cells: list[str]) -> float:
+    return sum(count * (count - 1) for count in Counter(cells).values()) / max(1, len(cells) * (len(cells) - 1))
+
+
+def _shared_ids(train: Table, val: Table, key: str, label: str) -> str | None:
+    labels = dict(zip(train.cells[key], train.cells[label], strict=True))
+    pairs = [
+        (labels[one], own) for one, own in zip(val.cells[key], val.cells[label], strict=True) if one and one in labels
+    ]
+    agreeing = sum(first == second for first, second in pairs)
+    if len(pairs) < max(3, 0.2 * len(val.places)) or agreeing < 0.95 * len(pairs):
+        return None
+    return (
+        f"{len(pairs):,} of the {len(val.places):,} validation rows share their {train.names[key]} and their label "
+        "with a training row, so the model may only recognise them. Hold out whole groups with data.val_path."
+    )
+
+
+def _telling_column(table: Table, column: Column, label: str) -> str | None:
+    key, labels = column["name"], table.cells[label]
+    cells, name = table.cells[key], table.names[key]
+    advice = f"If it is not known when predicting, leave it out with data.ignore=[{name}]."
+    if _determines([numbers.is_missing(cell) for cell in cells], labels):
+        return f"Whether {name} is missing gives the label away. {advice}"
+    if _determines(cells, labels):
+        return f"{name} alone gives the label away. {advice}"
+    if kind_of(column) not in ("number", "date") or (values := _sort_keys(cells, column)) is None:
+        return None
+    steps, changes = np.diff(values), sum(one != other for one, other in itertools.pairwise(labels))
+    if ((steps >= 0).all() or (steps <= 0).all()) and steps.any() and changes < min(len(set(labels)), len(labels) / 10):
+        return f"The file is sorted by the label, and {name} follows the order of its rows. {advice}"
+    targets = _sort_keys(labels, {"kind": "number"}) if len(set(labels)) > 20 else None
+    if targets is not None and np.ptp(values) and abs(np.corrcoef(values, targets)[0, 1]) > 0.999:
+        return f"{name} is almost exactly proportional to the label. {advice}"
+    return None
+
+
+def _determines(values: Sequence[object], labels: list[str]) -> bool:
+    """Whether each value's commonest label is right nearly always, where the commonest of all is not."""
+    groups = Counter(values)
+    if len(groups) < 2 or len(groups) > len(values) / 10:
+        return False
+    right: dict[object, int] = {}
+    for (value, _), count in Counter(zip(values, labels, strict=True)).most_common():
+        right.setdefault(value, count)
+    errors, baseline_errors = len(labels) - sum(right.values()), len(labels) - max(Counter(labels).values())
+    return baseline_errors >= 10 and errors <= 0.02 * baseline_errors
+
+
+def _sort_keys(cells: list[str], column: Mapping[str, Any]) -> NDArray[np.float64] | None:
+    """The column as numbers, if every cell is one."""
+    for mark in numbers.MARKS:
+        if column.get("kind") == "date":
+            found = {
+                cell: (when := dates.parse_date(cell, column["order"] or "")) and dates.PARTS["days"](when)
+                for cell in set(cells)
+            }
+        else:
+            found = {cell: numbers.parse(numbers.split_unit(cell)[0], mark) for cell in set(cells)}
+        if None not in found.values():
+            return np.array([found[cell] for cell in cells], np.float64).clip(-1e100, 1e100)
+    return None

@@ -1,0 +1,156 @@
+"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $5 or 12%. A doubtful one is never guessed."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.base.errors import InputError
+from trainkit.data.table.table import Table, TypedNumber
+
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—"}  # noqa: RUF001 (dashes)
+MISSING |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # a spreadsheet's formula that failed
+_GROUPING = "'’ \u00a0\u202f\u2009"  # noqa: RUF001 (a Swiss apostrophe)
+
+REQUIRED_UNITS = ("%", "h:mm", "h:mm:ss")  # a bare number is not in these
+MARKS = ("point", "comma")
+_FORMS = {
+    name: re.compile(
+        rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+|{indian})([{mark}]\d*)?([eE][-+]?\d+)?"
+    )
+    for name, mark, other, indian in [("point", ".", ",", r"[1-9]\d?(,\d\d)+,\d{3}"), ("comma", ",", ".", "")]
+}
+_PLAIN = {
+    "point": str.maketrans("", "", "," + _GROUPING),
+    "comma": str.maketrans(",", ".", "." + _GROUPING),
+}
+
+_CODES = "USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|AED|SAR|SGD|HKD|KRW|TRY|RUB"
+_CURRENCY = rf"(?:[A-Z]{{0,2}}\$|[€£¥₹₩₽₺₪₦₱₫฿₴]|(?:{_CODES}|Rs\.?|Rp|kr\.?)(?=\s))"
+_PERIOD = r"(?:second|minute|hour|day|week|month|year)"
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([AaPp])[Mm])?")
+_MULTIPLIERS = {"k": 1e3, "K": 1e3, "M": 1e6}
+_DIGITS = rf"[.,]?\d(?:[\d.,{_GROUPING}]*\d)?"
+_WITH_UNIT = re.compile(
+    rf"(?P<open>\()?(?P<sign>[-+\u2212]?)(?P<before>{_CURRENCY}?)\s?(?P<inner>[-\u2212]|(?P<late>\())?"
+    rf"(?P<digits>{_DIGITS})(?P<times>[kKM]?)(?(late)\))"
+    rf"(?:\s?(?P<symbol>%|°[CF]?|{_CURRENCY})|\s(?P<period>{_PERIOD})s?|\s(?P<word>[^\W\d]{{1,4}}))?(?(open)\))"
+)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """What a model's training data showed of how numbers are written."""
+
+    decimal: str | None
+    delimiter: str
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in MISSING
+
+
+def parse(cell: str, decimal: str) -> float | None:
+    """The cell's value if it is a finite number with that decimal mark."""
+    if isinstance(cell, TypedNumber):
+        return number if math.isfinite(number := float(cell)) else None
+    cell = cell.replace("\u2212", "-")
+    value = float(cell.translate(_PLAIN[decimal])) if _FORMS[decimal].fullmatch(cell) else math.nan
+    return value if math.isfinite(value) else None
+
+
+def is_number(cell: str) -> bool:
+    return parse(cell, "point") is not None or parse(cell, "comma") is not None
+
+
+def split_unit(cell: str) -> tuple[str, str]:
+    """A number's text, and its unit or "". Brackets mean minus, as in accounts. Any other cell is returned as it is."""
+    if clock := _CLOCK.fullmatch(cell):
+        hours = int(clock[1]) % 12 + 12 * (clock[4] in "Pp") if clock[4] else int(clock[1])
+        # Two units, since 59:10 beside 1:02:03 is minutes and seconds.
+        return TypedNumber(60 * hours + int(clock[2]) + float(clock[3] or 0) / 60), "h:mm:ss" if clock[3] else "h:mm"
+    if isinstance(cell, TypedNumber) or not (found := _WITH_UNIT.fullmatch(cell)):
+        return cell, ""
+    plain = ("-" if found["open"] or found["late"] else found["sign"] or found["inner"] or "") + found["digits"]
+    if found["times"]:
+        if len(values := {parse(plain, mark) for mark in MARKS} - {None}) != 1:
+            return cell, ""
+        plain = TypedNumber((values.pop() or 0) * _MULTIPLIERS[found["times"]])
+    return plain, found["before"] + (found["symbol"] or found["period"] or found["word"] or "")
+
+
+def unambiguous(value: float) -> str:
+    """A cell that reads as this value with no other cell to show the decimal mark."""
+    text = repr(value).removesuffix(".0")
+    return text if parse(text, "comma") in (None, value) else f"{text}0"
+
+
+def as_cell(value: float, unit: str) -> str:
+    """With its unit, if that is one that a cell may not leave out."""
+    if unit.startswith("h:mm"):
+        minutes, seconds = divmod(round(60 * value), 60)
+        return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if unit == "h:mm:ss" else "")
+    return unambiguous(value) + ("%" if unit == "%" else "")
+
+
+def shown_mark(table: Table, keys: Iterable[str], declared: str | None) -> str | None:
+    """The decimal mark, if the columns show it and agree on it."""
+    shown = {next(iter(found)) for key in keys if len(found := _readings(table, key, declared)) == 1}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def read_numbers(
+    table: Table, keys: Iterable[str], declared: str | None, learnt: Notation | None = None
+) -> dict[str, NDArray[np.float64]]:
+    """Columns as numbers, NaN where missing.
+
+    A column that does not show its decimal mark takes that of the others, or else that of the training data.
+    """
+    readings = {key: _readings(table, key, declared) for key in keys}
+    shown = {next(iter(found)) for found in readings.values() if len(found) == 1}
+    columns = {}
+    for key, found in readings.items():
+        values = next(iter(found.values()))
+        if len(found) == 2 and (doubt := next((cell for cell in values if values[cell] != found["comma"][cell]), None)):
+            if not (mark := min(shown) if len(shown) == 1 else _usual_mark(table, values, learnt)):
+                raise InputError(
+                    f"{table.place_of(key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
+                    f"{found['comma'][doubt]:g}. Name the decimal mark: data.decimal=point or data.decimal=comma."
+                )
+            values = found[mark]
+        columns[key] = np.array([values.get(cell, math.nan) for cell in table.cells[key]])
+    return columns
+
+
+def _usual_mark(table: Table, cells: Collection[str], learnt: Notation | None) -> str | None:
+    """For a table that does not show it. `learnt` is None for a run of format 1, which recorded no notation."""
+    uses_points_only = not any("," in cell for cell in cells)
+    if learnt is None:
+        return "point" if uses_points_only and table.delimiter != ";" else None
+    if learnt.decimal and table.delimiter in ("", learnt.delimiter):
+        return learnt.decimal
+    if learnt.decimal == "comma" or not uses_points_only or table.delimiter == ";":
+        return None
+    # A spreadsheet that writes decimal commas does not part its cells with commas. With tabs it may be either.
+    has_hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells)
+    return "point" if table.delimiter in ("", ",") or learnt.decimal or (len(cells) > 10 and not has_hundreds) else None
+
+
+def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[str, float]]:
+    """For each decimal mark under which the whole column is numbers, the value of each distinct cell."""
+    cells = [cell for cell in dict.fromkeys(table.cells[key]) if not is_missing(cell)]
+    tried = {
+        decimal: {cell: value for cell in cells if (value := parse(cell, decimal)) is not None}
+        for decimal in ([declared] if declared else _FORMS)
+    }
+    if whole := {decimal: values for decimal, values in tried.items() if len(values) == len(cells)}:
+        return whole
+    likeliest = max(tried.values(), key=len)
+    odd = next(cell for cell in cells if cell not in likeliest)
+    raise InputError(
+        f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of numbers. Correct it, leave it "
+        "empty, or add it to data.missing. In a new run, the column can also go in data.categorical or data.ignore."
+    )

@@ -1,0 +1,66 @@
+"""Rows of totals at the end of a table. They are told by their values, since a word like `average` may be a label."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkit.base import units
+from trainkit.base.console import say
+from trainkit.data.table import numbers
+from trainkit.data.table.table import Table
+
+MAX_SUMMARIES = 6  # rows
+MIN_ROWS = 5  # above them
+
+
+def without_summary_rows(table: Table) -> Table:
+    size, columns = len(table.places), [_values(cells) for cells in table.cells.values()]
+    for count in range(min(MAX_SUMMARIES, size - MIN_ROWS), 0, -1):
+        end, evidence = size - count, list[bool | None]()
+        while len(evidence) < count and None not in evidence:
+            evidence.append(_summarises(table, columns, end + len(evidence), end))
+        if None not in evidence and any(evidence):
+            rows = units.plural(count, "row")
+            say(f"{table.places[end]}: skipping {rows} of totals, means or counts of the rows above.")
+            return table.select(range(end))
+    return table
+
+
+def _values(cells: list[str]) -> NDArray[np.float64] | None:
+    """NaN for what is no number. None if the column does not end in numbers."""
+    last = cells[-MAX_SUMMARIES - 50 :]
+    mark = max(numbers.MARKS, key=lambda mark: sum(_value(cell, mark) is not None for cell in last))
+    if 2 * sum(_value(cell, mark) is not None for cell in last) < sum(map(bool, last)) or not any(last):
+        return None
+    by_cell = {cell: _value(cell, mark) for cell in set(cells)}
+    return np.array([by_cell[cell] for cell in cells], np.float64)
+
+
+def _value(cell: str, mark: str) -> float | None:
+    return numbers.parse(numbers.split_unit(cell)[0], mark)
+
+
+def _summarises(table: Table, columns: list[NDArray[np.float64] | None], row: int, end: int) -> bool | None:
+    """None unless each of its numbers is a statistic of the rows before `end`. True if that cannot be chance."""
+    matches, is_unusual = [], False
+    for cells, values in zip(table.cells.values(), columns, strict=True):
+        if values is None or np.isnan(values[row]) or not len(above := values[:end][~np.isnan(values[:end])]):
+            is_unusual |= cells.index(cells[row]) >= end  # such as the word Total, or a first empty cell
+        elif not (found := _statistics_equal_to(values[row], above)):
+            return None
+        else:
+            matches.append((found, not above.min() <= values[row] <= above.max(), values[row] % 1 != 0))
+    if any("sum" in found and is_outside for found, is_outside, _ in matches):
+        return True if is_unusual or len(matches) > 1 else None
+    if not matches or not is_unusual:
+        return None
+    is_mean = all("mean" in found for found, *_ in matches) and (len(matches) > 1 or matches[0][2])
+    return is_mean or all("count" in found and is_outside for found, is_outside, _ in matches)
+
+
+def _statistics_equal_to(value: float, above: NDArray[np.float64]) -> set[str]:
+    """To the digits that the value shows."""
+    decimals = len(f"{value:.6f}".rstrip("0").partition(".")[2])
+    with np.errstate(all="ignore"):
+        statistics = {"sum": above.sum(), "mean": above.mean(), "count": len(above), "median": np.median(above)}
+        statistics |= {"min": above.min(), "max": above.max(), "std": above.std(ddof=min(1, len(above) - 1))}
+        return {name for name, one in statistics.items() if abs(one - value) <= 0.51 * 10**-decimals}

@@ -1,0 +1,223 @@
+"""From source files to a tokenizer and token bins, through the cache."""
+
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainkit.base import units
+from trainkit.base.console import Progress, say
+from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_json
+from trainkit.config.data import DataConfig
+from trainkit.data.io.cache import cached
+from trainkit.data.io.sources import SourceFile, Sources, fingerprint
+from trainkit.data.io.text_files import BREAK, between, read_text
+from trainkit.data.text import tokenizer as definitions
+from trainkit.data.text.bins import Tokens, write_bin
+from trainkit.data.text.token_stream import bpe_sample, tokenize
+from trainkit.data.text.tokenizer import Tokenizer, code_points
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: Tokens
+    revision: str  # a hash of the tokens
+    text_bytes: (
+        int | None
+    )  # the text's size in UTF-8, with one byte for each document break; None when there is no text
+    has_breaks: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    train: Split
+    val: Split
+
+    @property
+    def revision(self) -> str:
+        return sha256_json([self.train.revision, self.val.revision])
+
+
+def prepare_corpus(
+    data: DataConfig,
+    sources: Sources,
+    tokenizer: Tokenizer | None = None,
+    prefix: Sequence[int] = (),
+    is_private: bool = False,
+) -> Corpus:
+    """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document.
+
+    If the training text `is_private`, the tokenizer is made from the validation text alone.
+    """
+    if data.kind == "tokens":
+        return _from_bins(data, sources, tokenizer)
+    train = _Text(sources["path"], data.encoding)
+    if "val_path" in sources:
+        val = _Text(sources["val_path"] or sources["path"], data.encoding)
+    else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
+        cut = data.training_part(train.survey()["characters"], "characters")
+        train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
+    tokenizer = tokenizer or (_public_tokenizer(data, val) if is_private else _make_tokenizer(data, train, val))
+    return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix))
+
+
+def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
+    """Other data, whole, for a model that is already trained. A .bin is taken as tokens, and all else as text."""
+    if files[0].name.endswith(".bin"):
+        return _bin_split(files, tokenizer, has_text=data.tokenizer is not None)
+    return _Text(files, data.encoding).split(tokenizer, prefix)
+
+
+@dataclass(frozen=True)
+class _Text:
+    """The characters of some files from `start` up to `stop`."""
+
+    files: list[SourceFile]
+    encoding: str | None
+    start: int = 0
+    stop: int | None = None
+
+    def __str__(self) -> str:
+        first = self.files[0]
+        return str(first.path) if len(self.files) == 1 else str(first.path).removesuffix(first.name)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
+    def content(self) -> list[Any]:
+        return [fingerprint(self.files), Path(self.files[0].name).suffixes, self.encoding]
+
+    @property
+    def length(self) -> int:
+        return int(self.survey()["characters"] if self.stop is None else self.stop) - self.start
+
+    def read(self, label: str, length: int | None) -> Iterator[str]:
+        with Progress(label, length, unit=units.count) as progress:
+            for piece in between(read_text(self.paths, self.encoding), self.start, self.stop):
+                yield piece
+                progress.advance(len(piece))
+
+    def survey(self) -> dict[str, Any]:
+        """The character count and the alphabet of the whole files, ignoring `start` and `stop`."""
+
+        def build(_: Path) -> dict[str, Any]:
+            seen, count = np.zeros(0x110000, dtype=bool), 0
+            for piece in _Text(self.files, self.encoding).read("reading", None):
+                seen[code_points(piece)] = True
+                count += len(piece)
+            if not count:
+                raise InputError(f"{self} holds no text.")
+            return {"characters": count, "alphabet": "".join(map(chr, np.flatnonzero(seen))).replace(BREAK, "")}
+
+        return cached("surveys", self.content, build, self.paths)[1]
+
+    def split(self, tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
+        def build(folder: Path) -> dict[str, Any]:
+            facts = {"text_bytes": 0, "has_breaks": False}
+
+            def measured(pieces: Iterable[str]) -> Iterator[str]:
+                for piece in pieces:
+                    facts["text_bytes"] += len(piece.encode(errors="replace"))  # a break becomes one byte
+                    facts["has_breaks"] |= BREAK in piece
+                    yield piece
+
+            ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self), prefix)
+            write_bin(folder / "tokens.bin", ids, tokenizer.vocab_size)
+            (folder / definitions.FILE).write_bytes(tokenizer.definition.encode())
+            return facts
+
+        folder, facts = cached(
+            "bins", [self.content, self.start, self.stop, tokenizer.sha256, *prefix], build, self.paths
+        )
+        return Split(
+            Tokens(folder / "tokens.bin"), facts["files"]["tokens.bin"], facts["text_bytes"], facts["has_breaks"]
+        )
+
+
+def _public_tokenizer(data: DataConfig, sample: _Text) -> Tokenizer:
+    """A `char` vocabulary also gets all of ASCII, since a sample seldom has every character."""
+    if data.tokenizer != "char":
+        return _make_tokenizer(data, sample, sample)
+    alphabet = set(string.printable).union(*sample.read("reading", sample.length))
+    return Tokenizer(definitions.char_definition(alphabet - {BREAK}))
+
+
+def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
+    if data.tokenizer == "char":
+        return Tokenizer(definitions.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
+    if data.tokenizer != "bpe":
+        return Tokenizer(definitions.named_definition(data.tokenizer))
+    vocab_size = data.vocab_size
+
+    def build(folder: Path) -> dict[str, Any]:
+        sample = bpe_sample(train.read("sampling", train.length), train.length)
+        say(f"Learning BPE merges from {units.count(sum(map(len, sample)))} characters of the training split.")
+        (folder / definitions.FILE).write_bytes(definitions.bpe_definition(sample, vocab_size).encode())
+        return {}
+
+    tokenizer = Tokenizer.from_file(
+        cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)[0]
+        / definitions.FILE
+    )
+    if tokenizer.vocab_size < vocab_size:
+        say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
+    return tokenizer
+
+
+def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) -> Corpus:
+    if tokenizer is None and data.tokenizer:
+        tokenizer = Tokenizer(definitions.named_definition(data.tokenizer))
+    if tokenizer is None:
+        vocab_size = data.vocab_size or 1 + max(
+            int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
+        )
+        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
+        tokenizer = Tokenizer(definitions.numbers_definition(vocab_size))
+    has_text = data.tokenizer is not None
+    if "val_path" in sources:
+        train = _bin_split(sources["path"], tokenizer, has_text=False)
+        return Corpus(tokenizer, train, _bin_split(sources["val_path"] or sources["path"], tokenizer, has_text))
+    cut = data.training_part(len(_one_bin(sources["path"])), "tokens")
+    train = _bin_split(sources["path"], tokenizer, has_text=False, stop=cut)
+    return Corpus(tokenizer, train, _bin_split(sources["path"], tokenizer, has_text, start=cut))
+
+
+def _one_bin(files: list[SourceFile]) -> Tokens:
+    if len(files) > 1:
+        raise InputError(f"data.kind tokens takes one bin, not {len(files)} files. Join them with cat.")
+    tokens = Tokens(files[0].path)
+    if not len(tokens):
+        raise InputError(f"{tokens.path} is empty.")
+    return tokens
+
+
+def _bin_split(
+    files: list[SourceFile], tokenizer: Tokenizer, has_text: bool, start: int = 0, stop: int | None = None
+) -> Split:
+    tokens = Tokens(_one_bin(files).path, start, stop)
+
+    def check(_: Path) -> dict[str, Any]:
+        position, text_bytes, breaks = start, 0, 0
+        for ids in tokens.pieces():
+            if ids.max() >= tokenizer.vocab_size:
+                first = int(np.argmax(ids >= tokenizer.vocab_size))
+                raise InputError(
+                    f"{tokens.path}: token {position + first:,} has the id {ids[first]}, outside the vocabulary of "
+                    f"{tokenizer.vocab_size:,}. Set data.tokenizer or data.vocab_size to what made the bin, "
+                    "and check that it is headerless uint16."
+                )
+            is_break = ids == tokenizer.end_of_text
+            position, breaks = position + len(ids), breaks + int(is_break.sum())
+            text_bytes += len(tokenizer.decode(ids[~is_break].tolist()).encode()) if has_text else 0
+        return {"text_bytes": text_bytes + breaks if has_text else None, "has_breaks": breaks > 0}
+
+    revision = sha256_json([fingerprint(files), start, len(tokens)])
+    facts = cached("checks", [revision, tokenizer.sha256, has_text], check)[1]
+    return Split(tokens, revision, facts["text_bytes"], facts["has_breaks"])

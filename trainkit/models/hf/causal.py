@@ -1,0 +1,23 @@
+"""Causal language models outside the built-in families."""
+
+from torch import Tensor
+
+from trainkit.models.hf.base import TransformersModel
+from trainkit.models.lm.kv_cache import KVCache
+
+
+class CausalModel(TransformersModel):
+    auto_class = "AutoModelForCausalLM"
+    takes_cache = True
+
+    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+        """Logits (batch, time, vocabulary). With a cache, only those of the last position."""
+        if cache is None:
+            return self.network(input_ids=ids, use_cache=False).logits
+        output = self.network(
+            input_ids=ids, use_cache=True, cache=cache.state if cache.length else None, logits_to_keep=1
+        )
+        cache.state = output.get("cache")
+        if cache.state is not None:  # a network that returns none is given the whole text again
+            cache.length += ids.shape[1]
+        return output.logits[:, -1:]

@@ -1,0 +1,1 @@
+"""The built-in language models, and the layers and kernels that they are made of."""

@@ -1,0 +1,70 @@
+"""What the language models share: a forward pass in three parts, which can also run on different machines."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainkit.models.lm.head_loss import head_losses
+from trainkit.models.lm.kv_cache import Chunks, KVCache
+from trainkit.models.lm.packed import Context, Packed
+
+# cuDNN's attention makes a new plan for every length of the keys, and so for every generated token.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Transformer(nn.Module):
+    """B is the batch, T the time and W the width."""
+
+    takes_cache = True
+    BLOCKS: str  # the name of the list of blocks
+    EMBEDDING: str  # and of the token embedding
+    lm_head: nn.Linear
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.get_submodule(self.BLOCKS)  # type: ignore[return-value]
+
+    def forward(
+        self, tokens: Tensor, cache: Context = None, at: Tensor | None = None, targets: Tensor | None = None
+    ) -> Tensor:
+        """Logits (B, T, vocabulary) for tokens (B, T). With a KV cache, only the last position's.
+
+        For packed tokens or chunks (1, T), the logits at the indices `at`; or, given their `targets`, the loss at each.
+        """
+        layers = range(len(self.blocks))
+        if isinstance(cache, Packed | Chunks):
+            x = self.run_blocks(self.embed(tokens, cache.positions), layers, cache.positions, cache)[0, at]
+            return self.logits(x) if targets is None else head_losses(self.final_norm(x), self.lm_head.weight, targets)
+        start = cache.length if cache else 0
+        positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
+        x = self.run_blocks(self.embed(tokens, positions), layers, positions, cache)
+        if cache:
+            cache.length += tokens.shape[1]
+        return self.logits(x[:, -1:] if cache else x)
+
+    def run_blocks(self, x: Tensor, span: range, positions: Tensor, context: Context) -> Tensor:
+        """Pass (B, T, W) through some of the blocks."""
+        shared, blocks = [part.to(x.dtype) for part in self.position_inputs(positions)], list(self.blocks)
+        is_decoding = x.is_cuda and isinstance(context, KVCache | Chunks)
+        with sdpa_kernel(_WITHOUT_CUDNN) if is_decoding else nullcontext():
+            for layer in span:
+                x = blocks[layer](x, *shared, context)
+        if isinstance(context, Chunks):
+            context.advance()
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.lm_head(self.final_norm(x))
+
+    def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:
+        """The positional arguments that every block takes, such as RoPE's cos and sin."""
+        return ()
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """In the dtype of the norms, since a frozen embedding may be kept in 16 bits."""
+        raise NotImplementedError
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
