@@ -27,7 +27,6 @@ from trainkit.data.audio.audio_files import read_audio, resampled
 from trainkit.data.audio.clips import gather_clips, read_clips
 from trainkit.data.image.image_files import read_image
 from trainkit.experiment.prepare import prepare
-from trainkit.federated import wire
 from trainkit.federated.updates import applied, compressed, decoded, encoded
 from trainkit.federated.weights import Layout
 from trainkit.hub.stored import read_folder
@@ -35,6 +34,7 @@ from trainkit.ondevice.samples import read_samples
 from trainkit.serving import messages
 from trainkit.studies import grid
 from trainkit.studies.ranges import ranges_in
+from trainkit.web import framing
 
 SCRAPS = [b"", b"\0", b"\n", b"\r", b'"', b",", b";", b"{", b"}", b"[", b"]", b":", b"- ", b"&a ", b"*a", b"!!binary "]
 SCRAPS += [
@@ -121,11 +121,11 @@ def clips_reader(path):
 def sparse_update():
     update = compressed(np.linspace(-1, 1, LAYOUT.size, dtype=np.float32), np.empty(0, np.float32), 0.2)[0]
     form, parts = encoded(update, "sparse")
-    return wire.pack({"form": form}, *parts)
+    return framing.pack({"form": form}, *parts)
 
 
 def update_reader(path):
-    header, payload = wire.unpack(path.read_bytes())
+    header, payload = framing.unpack(path.read_bytes())
     applied(decoded(LAYOUT, header.get("form"), payload, ("sparse", "int8")), np.zeros(LAYOUT.size, np.float32))
 
 

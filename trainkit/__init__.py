@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "experiment.load": ["load"],
     "ondevice.learner": ["Learner"],
     "runs.run": ["Run"],
-    "training.checkpoint": ["load_checkpoint", "save_checkpoint"],
+    "training.script_checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
     "training.schedules": ["cosine_lr"],
     "training.task": ["Task"],
@@ -66,9 +66,9 @@ if TYPE_CHECKING:
     from trainkit.launch.start import train
     from trainkit.ondevice.learner import Learner
     from trainkit.runs.run import Run
-    from trainkit.training.checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.optim import make_adamw
     from trainkit.training.schedules import cosine_lr
+    from trainkit.training.script_checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.task import Task
 else:
 

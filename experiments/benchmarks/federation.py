@@ -26,8 +26,8 @@ from trainkit.config.load import load_config
 from trainkit.federated.client import Client
 from trainkit.federated.job import Job
 from trainkit.federated.weights import Layout, Vector
-from trainkit.federated.wire import pack, unpack
 from trainkit.runs.rounds import all_rounds
+from trainkit.web.framing import pack, unpack
 
 HERE = Path(__file__).parent
 HIDDEN, ROUNDS = [1024, 1024, 1024], 14  # with 8 characters of 65 in, 2.7M parameters

@@ -5,7 +5,7 @@ import os
 import sys
 
 from trainkit.federated.client import Client
-from trainkit.federated.wire import pack, unpack
+from trainkit.web.framing import pack, unpack
 
 with Client(sys.argv[1]) as client:
     job, asking = ("jobs", client.job), {"volunteer": str(os.getpid()), "patience": 10}

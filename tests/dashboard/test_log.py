@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from trainkit.dashboard.curves import View, curve, listed, means
 from trainkit.dashboard.log import Log
-from trainkit.runs.metrics import read_metrics
+from trainkit.runs.metrics_log import read_metrics
 
 
 def table_of(log):

@@ -12,7 +12,8 @@ from trainkit.federated.aggregators import combine, shares
 from trainkit.federated.outer_muon import orthogonalised
 from trainkit.federated.updates import applied, compressed, decoded, encoded
 from trainkit.federated.weights import Layout
-from trainkit.federated.wire import pack, sign, unpack
+from trainkit.federated.wire import sign
+from trainkit.web.framing import pack, unpack
 
 PLAIN = {"aggregator": "mean", "trim": 0.25, "outer_lr": 1, "outer_momentum": 0, "compress": "none"}
 JSON = st.recursive(

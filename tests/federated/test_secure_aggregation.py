@@ -11,10 +11,10 @@ from tests.federated.conftest import SITES, join, state_of, train_sites
 from tests.helpers import flip_byte, newest_run, wait_for
 from trainkit.federated import masks
 from trainkit.federated.group import Group
-from trainkit.federated.wire import unpack
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RoundFolder
 from trainkit.training.tensors import read_arrays
+from trainkit.web.framing import unpack
 
 SECURE = ["federated.secure_aggregation=true"]
 FILES = "federated.site_paths=north.csv,south.csv,east.csv"

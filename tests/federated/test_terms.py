@@ -18,8 +18,8 @@ from trainkit.federated.sites.state import SiteState, opened_state
 from trainkit.federated.sites.terms import agree, agree_to_peers, fingerprint_of
 from trainkit.federated.updates import decoded
 from trainkit.federated.volunteering import joined
-from trainkit.federated.wire import unpack
 from trainkit.runs.sites import Sites
+from trainkit.web.framing import unpack
 
 SECURE = "federated.secure_aggregation=true"
 NOISY = "federated.privacy.epsilon=3"

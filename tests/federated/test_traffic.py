@@ -17,8 +17,8 @@ from tests.federated.conftest import SITES, state_of
 from tests.federated.test_secure_aggregation import looks_random
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
 from trainkit.federated.admin import invite_link
-from trainkit.federated.wire import unpack
 from trainkit.runs.rounds import RoundFolder
+from trainkit.web.framing import unpack
 
 ROUNDS = 24
 # For each route, all the fields that docs/sites.md lets a site send to it.

@@ -31,7 +31,7 @@ _NOT_METRICS = ("val_loss", "val_step", "val_tokens", "val_examples")
 
 
 def print_json(value: Mapping[str, Any]) -> None:
-    from trainkit.runs.metrics import plain
+    from trainkit.runs.metrics_log import plain
 
     print(json.dumps(plain(value), allow_nan=False))
 

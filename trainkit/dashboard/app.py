@@ -25,7 +25,7 @@ from trainkit.dashboard.watch import RunsWatcher, WatchedRun
 from trainkit.runs.folder import STOP, RunFolder
 from trainkit.runs.locate import command, runs_root
 from trainkit.runs.manage import checkpoints
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 from trainkit.runs.predictions import MEDIA_TYPES
 from trainkit.runs.sites import Sites
 from trainkit.web.address import Address

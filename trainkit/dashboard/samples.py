@@ -13,7 +13,7 @@ from trainkit.dashboard.log import Log
 from trainkit.dashboard.tail import is_number
 from trainkit.dashboard.watch import WatchedRun
 from trainkit.runs import predictions
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 
 SHOWN = 12
 _GROUPED_BY = ("group", "reciter", "riwaya")

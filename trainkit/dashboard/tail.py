@@ -14,7 +14,7 @@ from typing import Any
 import pydantic_core
 
 from trainkit.base.encodings import encoding_of
-from trainkit.runs.metrics import flat
+from trainkit.runs.metrics_log import flat
 
 CHUNK = 1 << 20  # bytes read at once
 MAX_LINE = 16 << 20  # characters; a longer one is skipped

@@ -22,10 +22,11 @@ from trainkit.federated.job import Job
 from trainkit.federated.job_info import recipe_of
 from trainkit.federated.turn_routes import Text, add_turn_routes, max_update_bytes
 from trainkit.federated.updates import Step, encoded
-from trainkit.federated.wire import Refusal, pack_header, signed
+from trainkit.federated.wire import Refusal, signed
 from trainkit.tasks import KINDS
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
+from trainkit.web.framing import pack_header
 from trainkit.web.guard import Rules
 from trainkit.web.secrets import matches
 

@@ -18,7 +18,7 @@ from trainkit.federated.scheduler import TurnScheduler
 from trainkit.federated.scores import Scores, record_scores
 from trainkit.federated.tickets import SiteInvite, TaskTicket
 from trainkit.federated.validator import JobSetup
-from trainkit.federated.wire import Refusal, unpack
+from trainkit.federated.wire import Refusal
 from trainkit.runs import requests
 from trainkit.runs.folder import LOG, STOP, RunFolder
 from trainkit.runs.mirror import Mirror
@@ -27,6 +27,7 @@ from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites
 from trainkit.training import checkpointing
 from trainkit.training.logger import Diverged
+from trainkit.web.framing import unpack
 
 SetUp = Callable[[RunFolder, Overrides], JobSetup]  # opens a run's data and code
 RETRY = 5.0  # seconds between tries to close a round, on a full disk

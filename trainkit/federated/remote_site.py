@@ -14,7 +14,7 @@ from trainkit.federated.sites.site import BudgetSpent, Site, SiteTurn
 from trainkit.federated.sites.terms import Conditions, Terms, agree, agree_to_peers, fingerprint_of
 from trainkit.federated.volunteer import Volunteer
 from trainkit.federated.wire import Refusal
-from trainkit.runs.metrics import DENOMINATORS
+from trainkit.runs.metrics_log import DENOMINATORS
 
 FEWEST_SCORED = 5  # held-back examples. Sums over fewer say too much of each.
 

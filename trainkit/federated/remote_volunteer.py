@@ -18,7 +18,8 @@ from trainkit.federated.shards import Shard
 from trainkit.federated.updates import applied, decoded, encoded, vector_sha256
 from trainkit.federated.volunteer import Volunteer
 from trainkit.federated.weights import Arrays
-from trainkit.federated.wire import Refusal, pack, unpack
+from trainkit.federated.wire import Refusal
+from trainkit.web.framing import pack, unpack
 
 MAX_REFUSALS = 5  # in a row
 PATIENCE = 10.0  # seconds that the coordinator may hold a request for a turn

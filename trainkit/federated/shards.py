@@ -22,9 +22,9 @@ from trainkit.base import units
 from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.data.order import window_starts
-from trainkit.federated.wire import pack, unpack
 from trainkit.tasks.kind import PreparedTask
 from trainkit.training.task import Batch, Task
+from trainkit.web.framing import pack, unpack
 
 MAX_BYTES = 512_000_000  # of one shard
 

@@ -23,11 +23,12 @@ from trainkit.federated.job import Job, JobState
 from trainkit.federated.scheduler import Turn
 from trainkit.federated.scores import Scores
 from trainkit.federated.volunteer import seed_of
-from trainkit.federated.wire import MAX_HEADER, Refusal, signed
+from trainkit.federated.wire import Refusal, signed
 from trainkit.models.families import family_of
 from trainkit.runs.sites import RDP_ORDERS
 from trainkit.training.schedules import lr_factor
 from trainkit.web.app import reply
+from trainkit.web.framing import MAX_HEADER
 
 Text = Annotated[str | None, Header()]
 _USER: dict[str, Any] = {"min_length": 1, "max_length": 60, "pattern": r"^[^\x00-\x1f\x7f-\x9f]+$"}

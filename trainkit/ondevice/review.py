@@ -31,7 +31,7 @@ from trainkit.ondevice.finetune import EVAL_BATCH, LearnOptions, learn
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.samples import Samples
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics import MetricsWriter
+from trainkit.runs.metrics_log import MetricsWriter
 from trainkit.runs.rollback import rollback
 from trainkit.tasks.classify import Classifier
 

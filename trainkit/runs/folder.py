@@ -10,7 +10,7 @@ from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
 from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
 from trainkit.runs.manifest import AttemptRecord, Manifest
-from trainkit.runs.metrics import Row, read_metrics
+from trainkit.runs.metrics_log import Row, read_metrics
 from trainkit.runs.store import Store
 
 SCHEMA = 1  # of the whole folder

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from trainkit.base.files import write_json
 from trainkit.runs.folder import STATUS
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 
 EVERY = 1.0  # seconds
 

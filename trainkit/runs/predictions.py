@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from trainkit.base import files
 from trainkit.base.errors import InputError, explain
 from trainkit.base.hashing import sha256_bytes
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

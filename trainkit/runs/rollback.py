@@ -7,7 +7,7 @@ from trainkit.base.errors import InputError
 from trainkit.runs import requests, rounds
 from trainkit.runs.folder import MANIFEST, METRICS, STATUS, RunFolder
 from trainkit.runs.lock import locked
-from trainkit.runs.metrics import MetricsWriter, read_metrics
+from trainkit.runs.metrics_log import MetricsWriter, read_metrics
 from trainkit.runs.mirror import catch_up
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from trainkit.base import files
 from trainkit.base.hashing import sealed
 from trainkit.runs.checkpoint import Checkpoint, file_problem
-from trainkit.runs.metrics import MetricsWriter
+from trainkit.runs.metrics_log import MetricsWriter
 
 SCHEMA = 1
 FOLDER, SET_ASIDE = "rounds", "set-aside"

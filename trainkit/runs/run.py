@@ -22,7 +22,7 @@ from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
 from trainkit.runs.manifest import Manifest
-from trainkit.runs.metrics import MetricsWriter, Row, flat, plain
+from trainkit.runs.metrics_log import MetricsWriter, Row, flat, plain
 from trainkit.runs.predictions import check_same_items, set_aside_after, write_predictions
 from trainkit.runs.tensorboard import Events
 

@@ -19,7 +19,7 @@ from trainkit.base import files, machine
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.runs.checkpoint import Binding, Checkpoint, seal
-from trainkit.runs.metrics import higher_is_better
+from trainkit.runs.metrics_log import higher_is_better
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from trainkit.base.errors import InputError
-from trainkit.runs.metrics import Row
+from trainkit.runs.metrics_log import Row
 
 
 def require_tensorboard() -> None:

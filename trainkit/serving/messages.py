@@ -1,17 +1,17 @@
 """The messages between a head and its workers. The format is internal: both ends need the same version.
 
-A message is the length of a JSON header, that header, and a payload: a tensor as safetensors bytes, or part of a file.
+The payload of a message is a tensor as safetensors bytes, or part of a file.
 """
 
 import functools
-import json
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from trainkit.base.errors import TrainkitError
+from trainkit.base.errors import InputError, TrainkitError
+from trainkit.web import framing
 
 VERSION = 3
 PATH = "/api/join"
@@ -26,22 +26,18 @@ class BadMessage(TrainkitError):
 
 
 def pack(header: Header, payload: bytes = b"") -> bytes:
-    text = json.dumps({"version": VERSION, **header}).encode()
-    return len(text).to_bytes(4, "little") + text + payload
+    return framing.pack({"version": VERSION, **header}, payload)
 
 
 def unpack(message: bytes | str | None) -> tuple[Header, bytes]:
     try:
-        if not isinstance(message, bytes):
-            raise ValueError
-        end = 4 + int.from_bytes(message[:4], "little")
-        header = json.loads(message[4:end])
+        header, payload = framing.unpack(message if isinstance(message, bytes) else b"")
         version = header["version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (InputError, KeyError):
         raise BadMessage("The other end does not speak trainkit's protocol.") from None
     if version != VERSION:
         raise BadMessage("The head and the worker have different versions of trainkit. Install the same on both.")
-    return header, message[end:]
+    return header, bytes(payload)
 
 
 def to_bytes(tensor: Tensor) -> bytes:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, JsonValue
 from starlette.responses import Response
 
 from trainkit.base.errors import InputError, TrainkitError
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 from trainkit.serving import testmodel
 from trainkit.serving.cluster import MAX_WORKERS, Cluster
 from trainkit.serving.testmodel import Array, Numbers, Shards

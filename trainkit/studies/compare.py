@@ -14,7 +14,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics import higher_is_better
+from trainkit.runs.metrics_log import higher_is_better
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
 from trainkit.studies.significance import SIGNIFICANCE, folds_p_value, welch_p_value
 

@@ -11,7 +11,7 @@ from trainkit.base import units
 from trainkit.base.credentials import masked_arguments
 from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics import higher_is_better
+from trainkit.runs.metrics_log import higher_is_better
 from trainkit.studies import charts, table
 from trainkit.studies.compare import Comparison, settings_of
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown

@@ -23,7 +23,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import value_at
 from trainkit.config.load import config_files, load_config
 from trainkit.config.schema import Config
-from trainkit.runs.metrics import higher_is_better
+from trainkit.runs.metrics_log import higher_is_better
 from trainkit.studies import sweep
 from trainkit.studies.best_config import write_best_config
 from trainkit.studies.compare import Comparison

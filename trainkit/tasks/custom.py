@@ -18,7 +18,7 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
 from trainkit.data.io.sources import Sources
 from trainkit.runs.locate import PathLike, short_path
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainkit.config.optim import OptimConfig
 from trainkit.models.lm.linear import Projection
+from trainkit.training.fsdp import local
 from trainkit.training.muon import Muon
-from trainkit.training.sharding import local
 
 Named = dict[str, nn.Parameter]
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainkit.base.errors import TrainkitError
-from trainkit.training.sharding import is_sharded
+from trainkit.training.fsdp import is_sharded
 
 T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)  # for a collective. It is long because rank 0 may be saving a large model.

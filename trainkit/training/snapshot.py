@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
-from trainkit.training.sharding import full_tensor
+from trainkit.training.fsdp import full_tensor
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
 from trainkit.training.tensors import all_finite, read_into, stored_tensors, write_tensors

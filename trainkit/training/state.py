@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from trainkit.config.train import TrainConfig
-from trainkit.runs.metrics import higher_is_better
+from trainkit.runs.metrics_log import higher_is_better
 from trainkit.training.evaluate import Sums
 from trainkit.training.task import Task
 

@@ -13,11 +13,11 @@ from trainkit.base.seeding import derive_seed, seed_all
 from trainkit.config.schema import Config
 from trainkit.data import order
 from trainkit.training.activations import checkpoint_blocks
+from trainkit.training.fsdp import local
 from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import no_gradient_sync
 from trainkit.training.runtime import Runtime
 from trainkit.training.schedules import lr_factor
-from trainkit.training.sharding import local
 from trainkit.training.task import Batch, Task, placed
 
 SCALE_GROWS_EVERY = 500  # updates

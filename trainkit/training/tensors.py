@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainkit.base.errors import TrainkitError
-from trainkit.training.sharding import assign
+from trainkit.training.fsdp import assign
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from trainkit.federated.sites.state import SiteState
 from trainkit.federated.updates import vector_sha256
 from trainkit.federated.volunteer import LocalTrainer, Volunteer
 from trainkit.federated.weights import Arrays, Vector
-from trainkit.runs.metrics import DENOMINATORS
+from trainkit.runs.metrics_log import DENOMINATORS
 from trainkit.runs.sites import Sums
 from trainkit.training.evaluate import eval_subset, evaluate
 from trainkit.training.runtime import Runtime

@@ -16,7 +16,7 @@ from trainkit.base.hashing import sha256_file
 from trainkit.runs.checkpoint import INFO, RECEIPT, SCHEMA, WEIGHTS, Checkpoint
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import PathLike
-from trainkit.runs.metrics import plain
+from trainkit.runs.metrics_log import plain
 from trainkit.training.tensors import all_finite, named_tensors, read_into, untied, write_tensors
 
 NEXT_INFO = INFO + ".next"

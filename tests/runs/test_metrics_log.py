@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from tests.helpers import strict_json
-from trainkit.runs.metrics import MetricsWriter, read_metrics
+from trainkit.runs.metrics_log import MetricsWriter, read_metrics
 
 FILE = Path("metrics.jsonl")
 
