@@ -163,7 +163,11 @@ def test_the_page_says_why_a_module_does_not_export(hub, visit, onnxruntime_web)
 def test_a_graph_with_wrong_gradients_is_refused(monkeypatch):
     model = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(12, 3))
     batches = tuple((torch.randn(4, 1, 8, 11), torch.randint(3, (4,))) for _ in range(2))
-    task, layout, right = LossOnly(None, cross_entropy), Layout.of(model, False), decompositions._max_pool_backward
+    task, layout, right = (
+        LossOnly(None, None, lambda model, batch: cross_entropy(model(batch[0]), batch[1])),
+        Layout.of(model, False),
+        decompositions._max_pool_backward,
+    )
     assert gradient_graph(task, model, layout, batches).error < 1e-5
     model.zero_grad()
     monkeypatch.setattr(decompositions, "_max_pool_backward", lambda *given: 1.01 * right(*given))

@@ -150,8 +150,9 @@ def _report(result: "Result", as_json: bool) -> None:
 
 def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     from trainkit.config.load import load_config
+    from trainkit.config.objectives import OBJECTIVES
     from trainkit.runs.folder import RunFolder
-    from trainkit.tasks import KINDS, task_kind
+    from trainkit.tasks import task_kind
 
     run = RunFolder(result.run_dir)
     config, last = load_config(run.config), run.manifest["attempts"][-1]
@@ -166,7 +167,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.metrics(result.to_dict())}"
     if result.before and result.after:
         yield output.before_and_after(result.before, result.after)
-    verb, *arguments = task_kind(config.task_kind).next_command
+    verb, *arguments = task_kind(config.task_kind).MODEL.next_command
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()
     if best and current and best.step != result.step:
@@ -182,12 +183,17 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
             )
             commands = [command(verb, run.path, *arguments, "--checkpoint", "best")]
     fits_one_device = last["ranks"] == 1 or config.train.parallel == "ddp"
-    if with_sample and "sample" in KINDS[config.task_kind].commands and config.train.sample_tokens and fits_one_device:
+    if (
+        with_sample
+        and "sample" in OBJECTIVES[config.task_kind].commands
+        and config.train.sample_tokens
+        and fits_one_device
+    ):
         from trainkit.experiment.load import load
 
         lines = load(run.path, device=config.device).example_text().strip("\n").splitlines()
         yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in lines)
-    if "serve model" in KINDS[config.task_kind].commands:
+    if "serve model" in OBJECTIVES[config.task_kind].commands:
         commands.append(command("serve model", run.path))
     last_round = ["--round", str(result.step - 1)]
     commands.append(command("aggregate", run.path, *last_round) if config.federated else command("show", run.path))

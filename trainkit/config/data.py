@@ -6,12 +6,14 @@ from pydantic import Field, field_validator, model_validator
 
 from trainkit.base.errors import InputError
 from trainkit.config.section import (
+    MAY_CHANGE,
     Conflict,
     Count,
     Kinds,
     Location,
     Names,
     Section,
+    Sent,
     Sha256,
     Widths,
     as_list,
@@ -27,16 +29,21 @@ PRETRAINED = "pretrained"  # as data.tokenizer
 
 
 class DataConfig(Section):
+    # Files are identified by their hashes, so the keys that say where they are may change.
     kind: Literal["text", "tokens", "chat", "table", "images", "audio"] = key(
         "text", "`tokens` reads token bins that were tokenized elsewhere."
     )
-    path: Location | None = key(
+    path: Annotated[Location | None, MAY_CHANGE] = key(
         None, "A file, folder, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus."
     )
-    sha256: Sha256 | None = key(None, "The hash that the file at `path` must have. A URL needs one.")
-    val_path: Location | None = key(None, "Separate validation data, in place of `val_fraction`.")
-    test_path: Location | None = key(None, "Test data. It is read only by `eval --split test`.")
-    val_fraction: float = key(
+    sha256: Annotated[Sha256 | None, MAY_CHANGE] = key(
+        None, "The hash that the file at `path` must have. A URL needs one."
+    )
+    val_path: Annotated[Location | None, MAY_CHANGE] = key(
+        None, "Separate validation data, in place of `val_fraction`."
+    )
+    test_path: Annotated[Location | None, MAY_CHANGE] = key(None, "Test data. It is read only by `eval --split test`.")
+    val_fraction: Annotated[float, Sent.TO_SITES] = key(
         0.1, "The fraction held out for validation: the end of a text, or that fraction of each class.", gt=0, lt=1
     )
     val_size: Count | None = key(
@@ -66,13 +73,17 @@ class DataConfig(Section):
         "The vocabulary size for `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20
     )
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
-    label: Location = derived("The column to predict. For audio, the default is `text`.")
+    label: Annotated[Location, Sent.TO_SITES] = derived("The column to predict. For audio, the default is `text`.")
     columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
     id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
     numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
     text: Names | None = key(None, "Columns that are free text, whatever they look like.")
-    missing: Names | None = key(None, "Further cells that mean a missing value, such as `unknown` or `-999`.")
-    not_missing: Names | None = key(None, "Labels such as `NA` that are classes, and not missing.")
+    missing: Annotated[Names | None, Sent.TO_SITES] = key(
+        None, "Further cells that mean a missing value, such as `unknown` or `-999`."
+    )
+    not_missing: Annotated[Names | None, Sent.TO_SITES] = key(
+        None, "Labels such as `NA` that are classes, and not missing."
+    )
     date_order: Literal["day_first", "month_first"] | None = key(
         None, "`day_first` or `month_first`, for a file whose dates do not show it."
     )
@@ -81,9 +92,9 @@ class DataConfig(Section):
     decimal: Literal["point", "comma"] | None = key(
         None, "The decimal mark, `point` or `comma`, for a file in which it is ambiguous."
     )
-    labels: Location | None = key(None, "The IDX label file of `path`.")
-    val_labels: Location | None = key(None, "The IDX label file of `val_path`.")
-    test_labels: Location | None = key(None, "The IDX label file of `test_path`.")
+    labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `path`.")
+    val_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `val_path`.")
+    test_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `test_path`.")
     image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
         None,
         "The size to resize image files to: one number, or [height, width]. Default: their most common size, at most "
@@ -93,10 +104,12 @@ class DataConfig(Section):
         None,
         "Default: scale each channel to mean 0 and standard deviation 1. `false` scales pixels to the range 0 to 1.",
     )
-    augment: Names | None = key(
+    augment: Annotated[Names | None, Sent.TO_SITES] = key(
         None, "Random changes to the training images: any of `crop`, `flip` and `color`, or `true` for all three."
     )
-    language: str | None = key(None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`.")
+    language: Annotated[str | None, Sent.TO_SITES] = key(
+        None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`."
+    )
     group: str | None = key(
         None, "The column by which the dashboard groups audio clips. Default: `speaker`, if there is one."
     )
@@ -154,9 +167,9 @@ class DataConfig(Section):
         if str(value).lower() in ("true", "false", "none", "[]"):
             return list(AUGMENTATIONS) if str(value).lower() == "true" else None
         names = as_list(value)
-        if not isinstance(names, list) or not all(name in (*AUGMENTATIONS, "colour") for name in names):
+        if not isinstance(names, list) or not all(name in AUGMENTATIONS for name in names):
             raise ValueError(f"should be true, false, or a list of {', '.join(AUGMENTATIONS)}")
-        return [name for name in AUGMENTATIONS if name in names or (name == "color" and "colour" in names)]
+        return [name for name in AUGMENTATIONS if name in names]
 
     @field_validator("encoding")
     @classmethod

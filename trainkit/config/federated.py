@@ -1,7 +1,7 @@
 """The keys of the `federated` block, which makes a config a job."""
 
 from pathlib import PureWindowsPath
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -9,6 +9,7 @@ from trainkit.config.section import (
     BelowOne,
     Conflict,
     Count,
+    Fixed,
     Names,
     NotNegative,
     Positive,
@@ -42,7 +43,9 @@ class FederatedConfig(Section):
         "The number of rounds. Default: `train.steps` / `local_steps` rounded up, or else 20.", le=99_999
     )
     local_steps: Count = key(20, "Optimizer steps per volunteer per round, each of `train.batch` examples.", le=10**6)
-    shards: Count = derived("The number of shards that the training data is split into. Default: `k`.", le=10**5)
+    shards: Annotated[Count, Fixed("the recorded rounds used those shards")] = derived(
+        "The number of shards that the training data is split into. Default: `k`.", le=10**5
+    )
     deadline: Positive | None = key(
         None,
         "Seconds from a round's first update until it closes with the updates received so far. Default: 180, or 5 "
@@ -88,14 +91,14 @@ class FederatedConfig(Section):
     sites: Names | None = key(
         None, "The names of the only sites that may train. Each needs its own invite: `job invite --name SITE`."
     )
-    local_data: bool | None = key(
+    local_data: Annotated[bool | None, Fixed("a run has one data set")] = key(
         None, "Each site trains on its own files. `data.path` is then a sample that may be shared."
     )
     site_paths: Names | None = key(
         None,
         "The files from which `run` simulates sites: one for each, or one to be split. Default: `data.path` is split.",
     )
-    label_skew: float | None = key(
+    label_skew: Annotated[float | None, Fixed("a run has one data set")] = key(
         None,
         "When one file is split into sites: the fraction of its examples that are split by label and not at random. "
         f"Default: {DEFAULT_LABEL_SKEW}.",
@@ -105,10 +108,12 @@ class FederatedConfig(Section):
     max_examples: Count | None = key(
         None, "The most examples that a site counts for in the mean. Default: four times the round's median."
     )
-    secure_aggregation: bool | None = key(
+    secure_aggregation: Annotated[bool | None, Fixed("the sites joined on those terms")] = key(
         None, "Sites mask their updates, so that the coordinator learns only their sum."
     )
-    privacy: Privacy | None = key(None, "DP-SGD at each site; see below. It needs the extra `privacy`.")
+    privacy: Annotated[Privacy | None, Fixed("the sites joined on those terms")] = key(
+        None, "DP-SGD at each site; see below. It needs the extra `privacy`."
+    )
 
     @property
     def longest_wait(self) -> float:

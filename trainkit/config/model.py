@@ -1,11 +1,12 @@
 """The keys of the `model` block."""
 
 import math
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from trainkit.config.section import (
+    MAY_CHANGE,
     OWN,
     Arguments,
     BelowOne,
@@ -90,11 +91,11 @@ class ModelConfig(Section):
         "for any data, and the default for tables and images; or your own, as `file.py:name`. "
         "A pretrained model outside these has the kind `transformers`.",
     )
-    pretrained: Location | None = key(
+    pretrained: Annotated[Location | None, MAY_CHANGE] = key(
         None,
         "Start from a run, a Hub name or a Hugging Face folder, which then sets the architecture and the tokenizer.",
     )
-    revision: Location | None = key(
+    revision: Annotated[Location | None, MAY_CHANGE] = key(
         None, "The version of `pretrained`: a Hub branch, tag or commit; or, for a run, `best` or a step."
     )
     sha256: Sha256 | None = key(None, "The SHA-256 that the pretrained weights must have. A run records it.")
@@ -113,7 +114,7 @@ class ModelConfig(Section):
         "The context length in tokens. The default is 8 for an MLP on text, and 512 for a pretrained model.",
         le=2**20,
     )
-    dropout: BelowOne = key(0.0, "The dropout probability.")
+    dropout: Annotated[BelowOne, MAY_CHANGE] = key(0.0, "The dropout probability.")
     mlp_width: Count = derived(
         "The MLP's inner size. Default: 8/3 of `width`, rounded up to a multiple of 32 (gpt2: 4 times `width`)."
     )

@@ -8,6 +8,7 @@ from trainkit.config.section import (
     BelowOne,
     Count,
     CountOrZero,
+    Fixed,
     Kinds,
     NotNegative,
     Positive,
@@ -19,7 +20,7 @@ from trainkit.config.section import (
 
 
 class OptimConfig(Section):
-    kind: Literal["adamw", "muon", "sgd"] = key(
+    kind: Annotated[Literal["adamw", "muon", "sgd"], Fixed("the saved state belongs to that optimizer")] = key(
         "adamw", "`muon` trains the blocks' weight matrices with Muon, and the rest with AdamW."
     )
     lr: Positive = derived("The peak learning rate.")

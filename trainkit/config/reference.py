@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from trainkit.config.federated import Privacy
 from trainkit.config.model import Lora
+from trainkit.config.objectives import objective_of_key
 from trainkit.config.schema import SECTIONS, Config
 from trainkit.config.section import Section
 
@@ -26,7 +27,7 @@ def json_schema() -> str:
 
 def _table(title: str, section: type[Section]) -> str:
     lines = [f"### {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in section.model_fields.items():
+    for name, field in sorted(section.model_fields.items(), key=lambda item: bool(objective_of_key(item[0]))):
         if name in SECTIONS:
             continue
         owners = {kind: keys[name] for kind, keys in section.KINDS.items() if name in keys}
@@ -36,6 +37,7 @@ def _table(title: str, section: type[Section]) -> str:
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         notes = [f"{', '.join(map(_shown, choices))}."] if choices else []
         notes += [f"({', '.join(owners)})"] if 0 < len(owners) < len(section.KINDS) else []
+        notes += [f"({objective})"] if (objective := objective_of_key(name)) else []
         lines.append(f"| `{name}` | {default} | {' '.join([*notes, field.description or ''])} |")
     return "\n".join([*lines, ""])
 

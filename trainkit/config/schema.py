@@ -6,7 +6,7 @@ A run stores its config with every derived key set, so it does not depend on a l
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,31 +14,25 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.data import LABELLED_KINDS, PRETRAINED, TOKEN_KINDS, DataConfig
 from trainkit.config.federated import FederatedConfig
 from trainkit.config.model import ModelConfig
+from trainkit.config.objectives import BUILT_IN, CUSTOM, OBJECTIVES, misplaced_key, objective_of_key, objectives_for
 from trainkit.config.optim import OptimConfig
 from trainkit.config.section import (
     OWN,
     Arguments,
     Conflict,
     CountOrZero,
+    Fixed,
     Location,
     Names,
     Section,
+    Sent,
     key,
     names_code,
 )
 from trainkit.config.train import TrainConfig
 
-CUSTOM = "custom"  # the task kind of a config with `task:`
+Mark = TypeVar("Mark", Fixed, Sent)
 
-# The kinds of data that each objective learns from. The first that fits the data is the default.
-OBJECTIVES = {
-    "next_token": ("text", "tokens"),
-    "chat": ("chat",),
-    "preference": ("chat",),
-    "classification": ("table", "images"),
-    "regression": ("table",),
-    "transcription": ("audio",),
-}
 # The built-in models that take each kind of data. A pretrained one of the kind `transformers` may take any.
 MODELS = {
     "text": ("decoder", "gpt2", "mlp"),
@@ -51,26 +45,32 @@ MODELS = {
 
 
 class Config(Section):
-    name: str = key(
+    name: Annotated[str, Fixed("it names the run")] = key(
         "run", "The first part of the run folder's name. Default: the config file's name.", min_length=1, max_length=200
     )
-    seed: CountOrZero = key(0, "All randomness is derived from it.")
+    seed: Annotated[CountOrZero, Fixed("it names the run"), Sent.TO_ALL] = key(0, "All randomness is derived from it.")
     device: str = key("auto", "`auto` (cuda, then mps, then cpu), `cpu`, `mps`, `cuda` or `cuda:N`.")
     tags: Names = key([], "Your own labels for the run.")
     notes: str | None = key(None, "Free-text notes about the run.")
     mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it trains.")
-    task: str | None = key(None, "Your own task, as `file.py:Name`, in place of `data` and `model`.")
-    args: Arguments | None = key(None, "Keyword arguments for your task.")
-    objective: str | None = key(
+    task: Annotated[str | None, Fixed("the saved weights belong to that task"), Sent.TO_ALL] = key(
+        None, "Your own task, as `file.py:Name`, in place of `data` and `model`."
+    )
+    args: Annotated[Arguments | None, Fixed("the saved weights belong to that task"), Sent.TO_ALL] = key(
+        None, "Keyword arguments for your task."
+    )
+    objective: Annotated[str | None, Fixed("the saved weights belong to that objective"), Sent.TO_ALL] = key(
         None,
-        f"What the model learns: {', '.join(f'`{name}`' for name in OBJECTIVES)}. Default: it follows from the data. "
+        f"What the model learns: {', '.join(f'`{name}`' for name in BUILT_IN)}. Default: it follows from the data. "
         "A table gets `regression` if its label is a number with too many values to be classes.",
     )
-    data: DataConfig = Field(default_factory=DataConfig)
-    model: ModelConfig = Field(default_factory=ModelConfig)
-    optim: OptimConfig = Field(default_factory=OptimConfig)
+    data: Annotated[DataConfig, Fixed("a run has one data set")] = Field(default_factory=DataConfig)
+    model: Annotated[ModelConfig, Fixed("the saved weights belong to that architecture"), Sent.TO_ALL] = Field(
+        default_factory=ModelConfig
+    )
+    optim: Annotated[OptimConfig, Sent.TO_ALL] = Field(default_factory=OptimConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
-    federated: FederatedConfig | None = None
+    federated: Annotated[FederatedConfig | None, Sent.TO_ALL] = None
 
     @field_validator("device")
     @classmethod
@@ -89,8 +89,8 @@ class Config(Section):
     @field_validator("objective")
     @classmethod
     def _is_an_objective(cls, value: str | None) -> str | None:
-        if value is not None and value not in OBJECTIVES:
-            raise ValueError(f"should be one of {', '.join(OBJECTIVES)}")
+        if value is not None and value not in BUILT_IN:
+            raise ValueError(f"should be one of {', '.join(BUILT_IN)}")
         return value
 
     @model_validator(mode="before")
@@ -119,17 +119,18 @@ class Config(Section):
             raise Conflict(
                 "objective", f"is {self.objective}, but data.kind {self.data.kind} needs {' or '.join(possible)}."
             )
-        if self.train.class_weights and self.task_kind != "classification":
-            raise Conflict("train.class_weights", "is for classification. Remove it.")
-        if self.train.beta and self.objective != "preference":
-            raise Conflict("train.beta", "is for objective: preference. Remove it.")
-        if self.objective == "preference" and not self.model.pretrained:
-            raise Conflict("objective", "is preference, which needs a model.pretrained as its reference.")
+        if name := misplaced_key(self.train, self.task_kind):
+            raise Conflict(f"train.{name}", f"is for objective: {objective_of_key(name)}. Remove it.")
+        has_reference_model = OBJECTIVES[self.task_kind].has_reference_model
+        if has_reference_model and not self.model.pretrained:
+            raise Conflict("objective", f"is {self.objective}, which needs a model.pretrained as its reference.")
         if self.federated and self.data.folds:
             raise Conflict("data.folds", "cannot go with `federated`. Add federated=false to cross-validate the model.")
         has_shards = self.federated and not self.federated.local_data
-        if self.objective == "preference" and has_shards:
-            raise Conflict("objective", "is preference, which in a federated job needs federated.local_data=true.")
+        if has_reference_model and has_shards:
+            raise Conflict(
+                "objective", f"is {self.objective}, which in a federated job needs federated.local_data=true."
+            )
         if self.task and self.federated and self.federated.local_data:
             raise Conflict("task", "loads its own data, so it cannot go with federated.local_data. Use model.kind.")
         if self.args and not self.task:
@@ -164,7 +165,7 @@ class Config(Section):
 
     @property
     def task_kind(self) -> str:
-        """Its key in `tasks.KINDS`."""
+        """Its key in `objectives.OBJECTIVES`."""
         return task_kind_of({"task": self.task, "objective": self.objective, "data": {"kind": self.data.kind}})
 
     @property
@@ -245,8 +246,12 @@ def all_keys() -> list[str]:
     return [*Config.model_fields, *nested]
 
 
-def objectives_for(data_kind: str) -> list[str]:
-    return [name for name, kinds in OBJECTIVES.items() if data_kind in kinds]
+def marks_of(mark_type: type[Mark]) -> dict[str, Mark]:
+    """By dotted key or block, the marks of a type: `Fixed` or `Sent`."""
+    fields = dict(Config.model_fields)
+    for block, section in SECTIONS.items():
+        fields |= {f"{block}.{name}": field for name, field in section.model_fields.items()}
+    return {name: mark for name, field in fields.items() for mark in field.metadata if isinstance(mark, mark_type)}
 
 
 def task_kind_of(config: Mapping[str, Any]) -> str:

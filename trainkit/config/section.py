@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
@@ -41,6 +43,23 @@ Arguments = Annotated[dict[str, JsonValue], BeforeValidator(typed)]
 
 Kinds = Mapping[str, Mapping[str, Any]]
 OWN = "your own"  # the kind of every model that is named as file.py:name
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Marks a key, or a whole block, that cannot change once a run has started."""
+
+    reason: str | None  # None: this key may change, although its block is fixed
+
+
+MAY_CHANGE = Fixed(None)
+
+
+class Sent(Enum):
+    """Marks a key, or a whole block, that a job's coordinator sends out. All others stay on its machine."""
+
+    TO_ALL = auto()
+    TO_SITES = auto()  # which read files of their own
 
 
 def names_code(value: str) -> bool:

@@ -1,34 +1,38 @@
 """The keys of the `train` block."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from trainkit.config.objectives import ObjectiveKeys
 from trainkit.config.section import (
     Conflict,
     Count,
     CountOrZero,
+    Fixed,
     Positive,
-    Section,
+    Sent,
     derived,
     key,
 )
 
 
-class TrainConfig(Section):
-    steps: Count = derived(
+class TrainConfig(ObjectiveKeys):
+    steps: Annotated[Count, Sent.TO_ALL] = derived(
         "Optimizer steps. Default: computed from `epochs` if that is set, or else 2000. "
         "For a `tabular` model it follows from the table's size, and so does `eval_every`."
     )
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
-    batch: Count = key(12, "The global batch size: examples per step, over all ranks and micro-batches.", le=2**24)
-    micro_batch: Count | None = key(
+    batch: Annotated[Count, Sent.TO_ALL] = key(
+        12, "The global batch size: examples per step, over all ranks and micro-batches.", le=2**24
+    )
+    micro_batch: Annotated[Count | None, Sent.TO_ALL] = key(
         None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."
     )
     eval_every: CountOrZero = key(
         250, "Steps between evaluations; 0: only at the end. A `transformers` model gets at least four."
     )
-    eval_examples: Count = derived(
+    eval_examples: Annotated[Count, Fixed("the best checkpoint is chosen on one evaluation subset")] = derived(
         "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
         "Default: 256 text windows (32 for a pretrained model), 256 audio clips, "
         "or 10,000 examples of other data (2,000 for a pretrained encoder).",
@@ -36,19 +40,13 @@ class TrainConfig(Section):
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
     patience: Count | None = key(None, "Early stopping: stop after this many evaluations in a row without a new best.")
-    metric: str | None = key(
+    metric: Annotated[str | None, Fixed("the best checkpoint is chosen by one metric")] = key(
         None,
         "The validation metric that chooses the best checkpoint and that `patience` follows, such as `val_f1`. "
         "Default: `val_loss`.",
     )
     default_checkpoint: Literal["current", "best"] | None = key(
         None, "The checkpoint that commands use when --checkpoint is not given: `best` or `current` (the default)."
-    )
-    class_weights: Literal["balanced"] | dict[str, Positive] | None = key(
-        None, "Weights in the loss, as in `{fraud: 10}`; or `balanced`, which gives every class the same total weight."
-    )
-    beta: Positive | None = key(
-        None, "For `objective: preference`: how strongly DPO keeps the model near its reference. Default: 0.1."
     )
     predictions: bool | None = key(
         None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
@@ -57,7 +55,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", "The dtype of matmuls under autocast. Weights that train stay float32."
     )
-    checkpoint_activations: bool | None = key(
+    checkpoint_activations: Annotated[bool | None, Sent.TO_SITES] = key(
         None,
         "Keep only each block's input, and compute the rest again in the backward pass. It trades time for memory.",
     )

@@ -7,7 +7,8 @@ from torch import nn
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.load import DATA_PLACES
-from trainkit.config.schema import Config, objectives_for
+from trainkit.config.objectives import objectives_for
+from trainkit.config.schema import Config
 from trainkit.data import transformers_files
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
@@ -88,7 +89,11 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     """The config, with its objective if that had to be chosen, and its task."""
     config = inputs.config
     if inputs.chooses_objective:
-        suitable = (name for name in objectives_for(config.data.kind) if task_kind(name).suits(inputs.data))
+        suitable = (
+            name
+            for name in objectives_for(config.data.kind)
+            if getattr(task_kind(name), "suits", lambda _: True)(inputs.data)
+        )
         if (chosen := next(suitable, config.task_kind)) != config.task_kind:
             if config.train.class_weights:
                 raise InputError(

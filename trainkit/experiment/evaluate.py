@@ -11,6 +11,7 @@ from trainkit.config.changes import overridden
 from trainkit.config.data import DataConfig
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute, is_url, load_config
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
 from trainkit.data.io.sources import Sources, list_files
@@ -21,8 +22,7 @@ from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_data import sources_of
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
-from trainkit.tasks import KINDS, task_kind
-from trainkit.tasks.kind import TaskKind
+from trainkit.tasks import task_kind
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.ranks import Ranks
@@ -63,16 +63,16 @@ def evaluate_run(
     runtime = Runtime.choose(config, Ranks())
     loaded = load(run.path, checkpoint, device=str(runtime.device))
     if other:
-        return _report(loaded, *_on_other_data(loaded, config, other.sources(config.data)), config, runtime, split)
+        return _report(loaded, _on_other_data(loaded, config, other.sources(config.data)), config, runtime, split)
     task = task_on_own_data(run, loaded, config, overrides)
-    return _report(loaded, task_kind(config.task_kind), task, config, runtime, split)
+    return _report(loaded, task, config, runtime, split)
 
 
 def task_on_own_data(run: RunFolder, loaded: LoadedModel, config: Config, overrides: Overrides) -> Task:
     """The run's data, read with the loaded checkpoint's own tokenizer or labels."""
     sources = sources_of(run, config.data, overridden(overrides, {}), refuse_edits=False)
     data = read_dataset(config, sources, loaded.assets, is_new=False)
-    return task_kind(config.task_kind).on_own_data(loaded, config, data)
+    return loaded.task_on_own_data(config, data)
 
 
 def evaluate_model(
@@ -100,7 +100,7 @@ def evaluate_model(
         loaded = load_stored(stored, runtime.device, trust_code)
         loaded.info["weights_sha256"] = stored.weights.sha256  # it reads every byte, and only this report shows it
     scored = _on_other_data(loaded, config, other.sources(config.data))
-    return _report(loaded, *scored, config.resolved(1), runtime, "other")
+    return _report(loaded, scored, config.resolved(1), runtime, "other")
 
 
 def _language_model_config(own: Config, overrides: Overrides, name: str) -> Config:
@@ -111,9 +111,7 @@ def _language_model_config(own: Config, overrides: Overrides, name: str) -> Conf
     return config
 
 
-def _report(
-    loaded: LoadedModel, kind: TaskKind[Any], task: Task, config: Config, runtime: Runtime, split: str
-) -> dict[str, Any]:
+def _report(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime, split: str) -> dict[str, Any]:
     sums: Sums = {}
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
         # In the same two parts as at the run's last step, so that the metrics match to the last digit.
@@ -125,13 +123,14 @@ def _report(
         "split": split,
         **task.figures(sums),
         "weights_sha256": loaded.info["weights_sha256"],
-        **kind.report(task, sums),
+        **loaded.details(sums),
         "warnings": task.validation_warnings(sums),
     }
 
 
-def _on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> tuple[TaskKind[Any], Task]:
-    """A language model, say, is scored on chats or on plain text, whichever the files hold."""
-    kinds = (task_kind(name) for name, entry in KINDS.items() if entry.noun == KINDS[config.task_kind].noun)
-    kind = next(kind for kind in kinds if kind.recognises(config, sources))
-    return kind, kind.on_other_data(loaded, config, sources)
+def _on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> Task:
+    """A language model is scored on pairs, on chats or on plain text: the first of these that the files hold."""
+    own = OBJECTIVES[config.task_kind]
+    names = [name for name in reversed(OBJECTIVES) if OBJECTIVES[name].has_same_outputs(own)]
+    tasks = (task_kind(name).on_other_data(loaded, config, sources) for name in names)
+    return next(task for task in tasks if task is not None)

@@ -25,7 +25,7 @@ from trainkit.runs.locate import PathLike
 
 if TYPE_CHECKING:
     from trainkit.hub.weights import Weights
-from trainkit.tasks import KINDS
+from trainkit.config.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def inputs_of(
     """
     sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
     config = without_credentials(config)
-    keeps_base = config.model.is_partial or KINDS[config.task_kind].has_reference_model
+    keeps_base = config.model.is_partial or OBJECTIVES[config.task_kind].has_reference_model
     if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 

@@ -64,7 +64,7 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     register_code_of(run, assets)
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
-    model_class = task_kind(config.task_kind).model_class
+    model_class = task_kind(config.task_kind).MODEL
 
     def build_base() -> nn.Module:
         return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
@@ -91,9 +91,7 @@ def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> 
     config, info = config_of(stored), {"step": 0, "shapes": stored.shapes}
     with preserved_rng_state():
         model, task = _build(config, info, None, stored.weights, None)
-    return task_kind(stored.task_kind).model_class(
-        model.to(device), config, stored.name, None, info, stored.assets, task
-    )
+    return task_kind(stored.task_kind).MODEL(model.to(device), config, stored.name, None, info, stored.assets, task)
 
 
 def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device, trust_code: bool) -> LoadedModel:
@@ -107,7 +105,7 @@ def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device
         model, task = _build(
             config, exported.info, load_code(config.code) if config.code else None, None, folder / WEIGHTS
         )
-    model_class = task_kind(config.task_kind).model_class
+    model_class = task_kind(config.task_kind).MODEL
     return model_class(model.to(device), config, folder.resolve().name, None, exported.info, read_assets(folder), task)
 
 

@@ -5,11 +5,11 @@ import psutil
 from trainkit.base import units
 from trainkit.base.devices import total_memory_bytes
 from trainkit.base.errors import InputError
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.data.order import batch_indices
 from trainkit.experiment.build import Experiment
 from trainkit.models.families import family_of
 from trainkit.models.lm.head_loss import CPU_CHUNK, GPU_CHUNK
-from trainkit.tasks import KINDS
 from trainkit.tasks.token_loss import TokenTask
 from trainkit.training.runtime import Runtime
 
@@ -34,7 +34,7 @@ def _state(experiment: Experiment, runtime: Runtime) -> int:
         base and family_of(config).splits_into_layers and any("16" in one.dtype for one in base.locations.values())
     )
     state = frozen * (2 if is_16_bits else 4) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
-    if KINDS[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
+    if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
         state += 4 * experiment.size.parameters
     return state // runtime.ranks.size if config.train.parallel == "fsdp" else state
 

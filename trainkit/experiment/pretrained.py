@@ -8,7 +8,8 @@ from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.seeding import preserved_rng_state
 from trainkit.config.load import load_config
 from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
-from trainkit.config.schema import Config, objectives_for
+from trainkit.config.objectives import OBJECTIVES, objectives_for
+from trainkit.config.schema import Config
 from trainkit.data import labelled
 from trainkit.data.io.cache import cached
 from trainkit.experiment.model import make_model
@@ -23,7 +24,6 @@ from trainkit.models.hf.base import TransformersModel
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike
-from trainkit.tasks import KINDS
 from trainkit.training.tensors import read_into, stored_tensors, write_tensors
 
 DEFAULT_CONTEXT = 512
@@ -142,8 +142,9 @@ def _objective_for(config: Config, base: StoredModel) -> str | None:
                 f"model.pretrained takes data.kind {base.data['kind']}, and cannot learn from {config.data.kind}."
             )
         return config.objective
-    noun = KINDS[base.task_kind].noun
-    possible = [name for name in objectives_for(config.data.kind) if KINDS[name].noun == noun]
+    trained = OBJECTIVES[base.task_kind]
+    noun = trained.noun
+    possible = [name for name in objectives_for(config.data.kind) if OBJECTIVES[name].has_same_outputs(trained)]
     if not possible:
         raise InputError(f"model.pretrained is a {noun}, which cannot learn from data.kind {config.data.kind}.")
     if config.objective not in (None, *possible):

@@ -9,12 +9,12 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.config.fixed_keys import refuse_fixed_changes
 from trainkit.config.load import Overrides, load_config
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config, task_kind_of
 from trainkit.experiment.run_code import trust
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
 from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
-from trainkit.tasks import KINDS
 
 
 def names_run(model: PathLike | None, runs: PathLike | None) -> bool:
@@ -48,10 +48,10 @@ def open_trained(
     """A run that has a checkpoint, and to which `command` applies if one is given."""
 
     def fits(run: RunFolder) -> bool:
-        return (not command or command in KINDS[task_kind_of(run.config)].commands) and bool(run.store.lineage())
+        return (not command or command in OBJECTIVES[task_kind_of(run.config)].commands) and bool(run.store.lineage())
 
     def may_fit(run: RunFolder) -> bool:
-        return command in KINDS[task_kind_of(run.config)].optional_commands and bool(run.store.lineage())
+        return command in OBJECTIVES[task_kind_of(run.config)].optional_commands and bool(run.store.lineage())
 
     has_definite_match = name is not None or any(
         run.kind != "script" and fits(run) for run in reversed(list_runs(runs))
@@ -64,7 +64,7 @@ def open_trained(
 
 
 def check_applies(command: str, kind: str, name: str) -> None:
-    entry = KINDS[kind]
+    entry = OBJECTIVES[kind]
     if command not in (*entry.commands, *entry.optional_commands):
         raise InputError(
             f"{name} holds a {entry.noun}, and `{command}` does not apply to that. Use `trainkit {entry.commands[0]}`."

@@ -1,35 +1,38 @@
-"""The kinds of task. Each has one file here, which answers all that depends on it. This list needs no torch."""
+"""What is learnt from the data: one file for each task. `config/objectives.py` lists them."""
 
 import importlib
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from trainkit.config.schema import CUSTOM
+from trainkit.config.objectives import OBJECTIVES
 
 if TYPE_CHECKING:
-    from trainkit.tasks.kind import TaskKind
+    from torch import nn
+
+    from trainkit.base.user_code import Code
+    from trainkit.config.schema import Config
+    from trainkit.data.io.sources import Sources
+    from trainkit.tasks.kind import BuildModel, PreparedTask
+    from trainkit.tasks.loaded import LoadedModel
+    from trainkit.training.task import Task
+
+KINDS = OBJECTIVES
 
 
-@dataclass(frozen=True)
-class Entry:
-    module: str  # in this package. Its `KIND` is the `TaskKind`.
-    noun: str  # for its trained model. A model of one kind can be fine-tuned or scored as any with the same noun.
-    commands: tuple[str, ...]  # those that apply, beside the ones that apply to every run. The first is the usual one.
-    optional_commands: tuple[str, ...] = ()  # they apply only if the task defines a method for them
-    has_reference_model: bool = False  # its loss needs the pretrained weights too
+class TaskModule(Protocol):
+    """What a task's file defines."""
+
+    MODEL: "type[LoadedModel]"
+
+    def prepare(self, config: "Config", data: Any, code: "Code | None", build: "BuildModel") -> "PreparedTask":
+        """The task for a config's data, which `data.datasets.read_dataset` has read."""
+
+    def without_data(self, config: "Config", code: "Code | None", build: "Callable[[], nn.Module]") -> "Task":
+        """The task for callers that supply their own batches: a volunteer, a learner, or `load`."""
+
+    def on_other_data(self, loaded: Any, config: "Config", sources: "Sources") -> "Task | None":
+        """A task whose validation set is the files under `path`. None if they hold another task's data."""
 
 
-KINDS = {
-    "preference": Entry("preference", "language model", ("sample", "chat", "serve model"), has_reference_model=True),
-    "chat": Entry("chat", "language model", ("sample", "chat", "serve model")),
-    "next_token": Entry("text", "language model", ("sample", "chat", "serve model")),
-    "classification": Entry("classify", "classifier", ("predict", "serve model", "learn", "serve review")),
-    "regression": Entry("regress", "regressor", ("predict", "serve model", "learn")),
-    "transcription": Entry("transcribe", "speech recogniser", ("predict", "serve model")),
-    CUSTOM: Entry("custom", "task of your own", ("eval",), ("predict",)),
-}
-
-
-def task_kind(name: str) -> "TaskKind[Any]":
-    kind: TaskKind[Any] = importlib.import_module(f"trainkit.tasks.{KINDS[name].module}").KIND
-    return kind
+def task_kind(objective: str) -> TaskModule:
+    return cast(TaskModule, importlib.import_module(f"trainkit.tasks.{OBJECTIVES[objective].module}"))

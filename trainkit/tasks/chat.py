@@ -23,9 +23,9 @@ from trainkit.models.generate import generate, greedy_replies
 from trainkit.models.lm.transformer import Transformer
 from trainkit.models.sampling import Sampling
 from trainkit.runs import predictions
-from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
-from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
+from trainkit.tasks.token_loss import TokenTask, token_task_without_data
 from trainkit.training.task import NO_TARGET, Batch, Task
 
 ITEMS = 6  # few, because replies are generated a token at a time
@@ -97,6 +97,7 @@ def _padded(chats: Chats, indices: Sequence[int]) -> Batch:
 
 
 class ChatModel(LanguageModel):
+    next_command = ("chat",)
     expects_chat = True
 
     def example_text(self) -> str:
@@ -107,25 +108,18 @@ class ChatModel(LanguageModel):
         return prompt + "".join(reply)
 
 
-class ChatKind(TaskKind[ChatData]):
-    model_class = ChatModel
-    next_command = ("chat",)
+def prepare(config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
+    shapes = language_shapes(config, data.tokenizer, data.prompting)
+    task = ChatTask(config, data, lambda: build(shapes))
+    return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
 
-    def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
-        shapes = language_shapes(config, data.tokenizer, data.prompting)
-        task = ChatTask(config, data, lambda: build(shapes))
-        return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
 
-    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return TokenLossOnly(config, build)
-
-    def recognises(self, config: Config, sources: Sources) -> bool:
-        record = first_record(sources["path"][0], config.data.encoding)
-        is_text = config.data.kind != "chat" and "text" in record and "messages" not in record
-        return not family_of(config).predicts_last_token_only and is_conversation(record) and not is_text
-
-    def on_other_data(self, loaded: LanguageModel, config: Config, sources: Sources) -> Task:
-        return ChatTask(config, other_chats(loaded, config, sources, are_pairs=False), lambda: loaded.model)
+def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task | None:
+    record = first_record(sources["path"][0], config.data.encoding)
+    is_text = config.data.kind != "chat" and "text" in record and "messages" not in record
+    if is_text or not is_conversation(record) or family_of(config).predicts_last_token_only:
+        return None
+    return ChatTask(config, other_chats(loaded, config, sources, are_pairs=False), lambda: loaded.model)
 
 
 def other_chats(loaded: LanguageModel, config: Config, sources: Sources, are_pairs: bool) -> ChatData:
@@ -134,4 +128,5 @@ def other_chats(loaded: LanguageModel, config: Config, sources: Sources, are_pai
     return ChatData(loaded.tokenizer, prompting, chats, chats, are_pairs)
 
 
-KIND = ChatKind()
+MODEL = ChatModel
+without_data = token_task_without_data

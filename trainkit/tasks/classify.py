@@ -247,4 +247,9 @@ def _classes(labels: list[str], origin: str) -> list[str]:
     return sorted(counts, key=lambda label: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label))
 
 
-KIND = SupervisedKind(Classifier)
+MODEL = Classifier
+_KIND = SupervisedKind(Classifier)
+prepare = _KIND.prepare
+without_data = _KIND.without_data
+on_other_data = _KIND.on_other_data
+suits = _KIND.suits

@@ -19,7 +19,7 @@ from trainkit.config.schema import Config
 from trainkit.data.io.sources import Sources
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics_log import plain
-from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Batch, Task
@@ -52,6 +52,9 @@ class CustomModel(LoadedModel):
         records = (one if isinstance(one, dict) else {"prediction": one} for one in found)
         return [{"input": number, **record} for number, record in enumerate(records, start=1)]
 
+    def task_on_own_data(self, config: Config, data: None) -> Task:
+        return self.task
+
     def batch_spec(self) -> list[TensorSpec]:
         """From the task's own examples. A size that differs between them may be anything."""
         examples = [self.task.val_batch([int(index)]) for index in np.linspace(0, self.task.val_size - 1, 16)]
@@ -64,36 +67,32 @@ class CustomModel(LoadedModel):
         return specs
 
 
-class CustomKind(TaskKind[None]):
-    model_class = CustomModel
+def prepare(config: Config, data: None, code: Code | None, build: BuildModel) -> PreparedTask:
+    assert code
+    task = _construct(code, config.args)
+    _check_batch(task.train_batch([0, task.train_size - 1], [0, 0]), "train_batch")
+    _check_batch(task.val_batch([0, task.val_size - 1]), "val_batch")
+    return PreparedTask(
+        task,
+        data_sample_sha256(task),
+        {"train_examples": task.train_size, "val_examples": task.val_size},
+        f"{task.train_size:,} training and {task.val_size:,} validation examples",
+        sha256_bytes(b""),
+        model_sha256=sha256_json([code.identity, config.args]),
+        sharding=Sharding("indices"),
+    )
 
-    def prepare(self, config: Config, data: None, code: Code | None, build: BuildModel) -> PreparedTask:
-        assert code
-        task = _construct(code, config.args)
-        _check_batch(task.train_batch([0, task.train_size - 1], [0, 0]), "train_batch")
-        _check_batch(task.val_batch([0, task.val_size - 1]), "val_batch")
-        return PreparedTask(
-            task,
-            data_sample_sha256(task),
-            {"train_examples": task.train_size, "val_examples": task.val_size},
-            f"{task.train_size:,} training and {task.val_size:,} validation examples",
-            sha256_bytes(b""),
-            model_sha256=sha256_json([code.identity, config.args]),
-            sharding=Sharding("indices"),
-        )
 
-    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        """A user's task always loads its data, so this constructs the whole task."""
-        assert code
-        return _construct(code, config.args)
+def without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
+    """A user's task always loads its data, so this constructs the whole task."""
+    assert code
+    return _construct(code, config.args)
 
-    def on_other_data(self, loaded: CustomModel, config: Config, sources: Sources) -> Task:
-        raise InputError(
-            f"{loaded.name} has a task of your own, which brings its own data. Only its validation set can be scored."
-        )
 
-    def on_own_data(self, loaded: LoadedModel, config: Config, data: None) -> Task:
-        return loaded.task
+def on_other_data(loaded: CustomModel, config: Config, sources: Sources) -> Task:
+    raise InputError(
+        f"{loaded.name} has a task of your own, which brings its own data. Only its validation set can be scored."
+    )
 
 
 def _construct(code: Code, arguments: Mapping[str, Any] | None) -> Task:
@@ -130,4 +129,4 @@ def _check_batch(batch: Batch, method: str) -> None:
         raise InputError(f"The task's `{method}` should return a tuple of tensors, each with one row for each index.")
 
 
-KIND = CustomKind()
+MODEL = CustomModel

@@ -17,23 +17,24 @@ from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.cache import cached
 from trainkit.data.order import Indices
 from trainkit.models.hf.base import TransformersModel
+from trainkit.tasks.kind import BuiltInTask
 from trainkit.training.evaluate import evaluating
 from trainkit.training.runtime import Runtime
-from trainkit.training.task import Task
 
 MAX_BYTES = 20_000_000_000  # fixed, and not the free disk space, so that a resumed run decides the same
 BATCH = 8  # fixed too, since a matmul's rounding can depend on it
 
 
-class ExamplesTask(Task):
+class ExamplesTask(BuiltInTask):
     is_encoded = False  # whether the examples' inputs are the encoder's outputs
 
     def __init__(self, train: Examples, val: Examples, build: Callable[[], nn.Module], config: Config) -> None:
-        self.train, self.val, self.config, self._build = train, val, config, build
-        self.train_size, self.val_size, self.rows_at_once = len(train), len(val), config.train.rows_at_once
-
-    def build_model(self) -> nn.Module:
-        return self._build()
+        super().__init__(config, build)
+        self.train = train
+        self.val = val
+        self.train_size = len(train)
+        self.val_size = len(val)
+        self.rows_at_once = config.train.rows_at_once
 
     def encode_once(self, model: nn.Module, runtime: Runtime, identity: Any) -> None:
         """Only if the encoder's outputs are the same in every epoch. `identity` is of the model and the data."""

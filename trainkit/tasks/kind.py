@@ -1,24 +1,20 @@
-"""`TaskKind`: the interface that each kind of task implements."""
+"""What the tasks' files share: the base of the built-in tasks, and what `prepare` returns."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
-from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data.examples import Targets
-from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
 from trainkit.data.splits import Hashes
 from trainkit.data.text.bins import Tokens
 from trainkit.models.shapes import Shapes
-from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Batch, Task
 
-Data = TypeVar("Data")  # what `data.datasets.read_dataset` returns for it
+BatchLoss = Callable[[nn.Module, Batch], tuple[Tensor, Tensor | int]]
 BuildModel = Callable[[Shapes], nn.Module]
 
 
@@ -64,53 +60,31 @@ class PreparedTask:
     records: Callable[[], Records] | None = None  # None: the task loads its own data
 
 
-class TaskKind(ABC, Generic[Data]):
-    model_class: type[LoadedModel]
-    next_command: tuple[str, ...] = ("eval",)  # suggested at the end of a run
-
-    def suits(self, data: Data) -> bool:
-        """Whether it should be chosen for this data, when the config names no objective."""
-        return True
-
-    @abstractmethod
-    def prepare(self, config: Config, data: Data, code: Code | None, build: BuildModel) -> PreparedTask: ...
-
-    @abstractmethod
-    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        """The task for callers that supply their own batches: a volunteer, a learner, or `load`."""
-
-    def recognises(self, config: Config, sources: Sources) -> bool:
-        """Whether `eval --data` should score these files as this kind, for a model that can do several kinds."""
-        return True
-
-    @abstractmethod
-    def on_other_data(self, loaded: Any, config: Config, sources: Sources) -> Task:
-        """A task whose validation set is the files under `path`, read as the loaded model needs them."""
-
-    def on_own_data(self, loaded: LoadedModel, config: Config, data: Data) -> Task:
-        return self.prepare(config, data, None, lambda _: loaded.model).task
-
-    def report(self, task: Any, sums: Mapping[str, Any]) -> dict[str, Any]:
-        """What `eval` shows beside the metrics."""
-        return {}
-
-
-class LossOnly(Task):
-    """A task with no data: the model, and a loss that compares its outputs with the targets."""
+class BuiltInTask(Task):
+    """A task whose model the config describes. It has no data until a subclass gives it some."""
 
     train_size = val_size = 0
 
-    def __init__(self, build: Callable[[], nn.Module], loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor | int]]):
-        self._build, self._loss = build, loss
+    def __init__(self, config: Config, build: Callable[[], nn.Module]) -> None:
+        self.config = config
+        self._build = build
 
     def build_model(self) -> nn.Module:
         return self._build()
-
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return self._loss(model(batch[0]), batch[1])
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
         raise AssertionError("this task has no training data")
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         raise AssertionError("this task has no validation data")
+
+
+class LossOnly(BuiltInTask):
+    """For callers that supply their own batches."""
+
+    def __init__(self, config: Config, build: Callable[[], nn.Module], loss: BatchLoss) -> None:
+        super().__init__(config, build)
+        self._loss = loss
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        return self._loss(model, batch)

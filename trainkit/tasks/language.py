@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -32,6 +32,7 @@ MAX_EXPONENT = 700  # beyond it, exp overflows
 
 
 class LanguageModel(LoadedModel):
+    next_command: ClassVar[tuple[str, ...]] = ("sample", "--tokens", "1000", "--seed", "1")
     expects_chat = False  # whether it was trained on chats
 
     @cached_property

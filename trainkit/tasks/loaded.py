@@ -1,15 +1,16 @@
 """A trained model, ready to use: what `trainkit.load` returns. Each kind of task has a subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from trainkit.config.schema import Config
 from trainkit.runs.folder import RunFolder
+from trainkit.tasks import task_kind
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
 
@@ -26,6 +27,8 @@ class LoadedModel(ABC):
     assets: dict[str, bytes]  # its tokenizer or its labels, by file name
     task: Task  # a built-in one has its loss, and no data
     build_base: Callable[[], nn.Module] | None = None  # builds the pretrained model that its run started from
+
+    next_command: ClassVar[tuple[str, ...]] = ("eval",)  # suggested at the end of a run
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} at step {self.info['step']}>"
@@ -45,6 +48,14 @@ class LoadedModel(ABC):
             }
         outside = {"model": self.name, "revision": self.config.model.revision}
         return {"run_id": None, "run_dir": None, "state": None, "step": self.info["step"], **outside}
+
+    def task_on_own_data(self, config: Config, data: Any) -> Task:
+        """Its task with the data of its run."""
+        return task_kind(config.task_kind).prepare(config, data, None, lambda _: self.model).task
+
+    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        """What `eval` shows beside the metrics."""
+        return {}
 
     @abstractmethod
     def batch_spec(self) -> list[TensorSpec]:

@@ -14,10 +14,10 @@ from trainkit.data.chat.conversations import is_pair
 from trainkit.data.chat.dataset import ChatData, Chats, first_record
 from trainkit.data.io.sources import Sources
 from trainkit.models.lora import adapters_disabled
-from trainkit.tasks.chat import ChatKind, ChatTask, other_chats
+from trainkit.tasks.chat import ChatModel, ChatTask, other_chats
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
-from trainkit.tasks.language import language_shapes, prepared_language_task
-from trainkit.tasks.loaded import LoadedModel
+from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
+from trainkit.tasks.token_loss import token_task_without_data
 from trainkit.training.evaluate import evaluating
 from trainkit.training.task import Batch, Task
 
@@ -72,22 +72,24 @@ class PreferenceTask(ChatTask):
             return self._build_reference()
 
 
-class PreferenceKind(ChatKind):
-    def prepare(self, config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
-        shapes = language_shapes(config, data.tokenizer, data.prompting)
-        task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
-        return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
-
-    def recognises(self, config: Config, sources: Sources) -> bool:
-        """Only a run that has a reference model."""
-        return config.objective == "preference" and is_pair(first_record(sources["path"][0], config.data.encoding))
-
-    def on_own_data(self, loaded: LoadedModel, config: Config, data: ChatData) -> Task:
-        assert loaded.build_base
-        return PreferenceTask(config, data, lambda: loaded.model, loaded.build_base)
-
-    def on_other_data(self, loaded: Any, config: Config, sources: Sources) -> Task:
-        return self.on_own_data(loaded, config, other_chats(loaded, config, sources, are_pairs=True))
+class PreferenceModel(ChatModel):
+    def task_on_own_data(self, config: Config, data: ChatData) -> Task:
+        assert self.build_base
+        return PreferenceTask(config, data, lambda: self.model, self.build_base)
 
 
-KIND = PreferenceKind()
+def prepare(config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
+    shapes = language_shapes(config, data.tokenizer, data.prompting)
+    task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
+    return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
+
+
+def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task | None:
+    """Only a model of this objective has a reference model to be scored against."""
+    if not (isinstance(loaded, PreferenceModel) and is_pair(first_record(sources["path"][0], config.data.encoding))):
+        return None
+    return loaded.task_on_own_data(config, other_chats(loaded, config, sources, are_pairs=True))
+
+
+MODEL = PreferenceModel
+without_data = token_task_without_data

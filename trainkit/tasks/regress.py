@@ -161,4 +161,9 @@ def _read_numbers(table: Table, key: str, preprocessing: dict[str, Any], decimal
     return read_numeric_columns(table, preprocessing | {"columns": [*preprocessing["columns"], column]}, decimal)[key]
 
 
-KIND = SupervisedKind(Regressor)
+MODEL = Regressor
+_KIND = SupervisedKind(Regressor)
+prepare = _KIND.prepare
+without_data = _KIND.without_data
+on_other_data = _KIND.on_other_data
+suits = _KIND.suits

@@ -46,7 +46,7 @@ from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, Sharding
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
 from trainkit.training.evaluate import Sums
@@ -264,6 +264,9 @@ class Predictor(LoadedModel):
             for row, prediction in enumerate(self.objective.predictions(outputs))
         ]
 
+    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        return self.objective.report(dict(sums))
+
     def batch_spec(self) -> list[TensorSpec]:
         inputs = TensorSpec("inputs", torch.float32, fixed_shape(*self.info["shapes"]["input_shape"]))
         return [inputs, self.objective.describe().spec]
@@ -282,7 +285,7 @@ class Predictor(LoadedModel):
         return {"input": short_path(prediction["input"]), **ids, **row}
 
 
-class SupervisedKind(TaskKind[LabelledData]):
+class SupervisedKind:
     def __init__(self, model_class: type[Predictor]) -> None:
         self.model_class, self._objective = model_class, model_class.objective_class
 
@@ -345,15 +348,13 @@ class SupervisedKind(TaskKind[LabelledData]):
         return replace(self._objective.fit(data, rows, preprocessing), pretrained=data.pretrained)
 
     def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return LossOnly(build, self._objective.loss_function(config))
+        loss = self._objective.loss_function(config)
+        return LossOnly(config, build, lambda model, batch: loss(model(batch[0]), batch[1]))
 
     def on_other_data(self, loaded: Predictor, config: Config, sources: Sources) -> Task:
         raw = read_labelled(config.data, sources["path"], sources.get("labels"), "test", loaded.processor)
         examples = _encoded(raw, loaded.objective, config.data)
         return SupervisedTask(loaded.objective, examples, examples, lambda: loaded.model, config)
-
-    def report(self, task: SupervisedTask, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return task.objective.report(dict(sums))
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from trainkit.data.text.windows import PADDING, Windows
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate
 from trainkit.models.sampling import Sampling
-from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding, TaskKind
+from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
-from trainkit.tasks.token_loss import TokenLossOnly, TokenTask
+from trainkit.tasks.token_loss import TokenTask, token_task_without_data
 from trainkit.training.task import NO_TARGET, Batch, Task, measure_with_accuracy
 
 ITEMS = 36  # the dashboard shows 12 of them
@@ -145,29 +145,23 @@ class LastTokenTask(TextTask):
         return self.context, min(len(self.corpus.val.tokens), self.context + CONTINUATION)
 
 
-class TextKind(TaskKind[TextData]):
-    model_class = LanguageModel
-    next_command = ("sample", "--tokens", "1000", "--seed", "1")
+def prepare(config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
+    shapes = language_shapes(config, data.tokenizer, data.prompting)
+    prefix, vocab_size = data.prompting.text_prefix, shapes["vocab_size"]
+    task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
+    sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
+    return prepared_language_task(config, data, task, shapes, sharding, task.records)
 
-    def prepare(self, config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
-        shapes = language_shapes(config, data.tokenizer, data.prompting)
-        prefix, vocab_size = data.prompting.text_prefix, shapes["vocab_size"]
-        task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
-        sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
-        return prepared_language_task(config, data, task, shapes, sharding, task.records)
 
-    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return TokenLossOnly(config, build)
-
-    def on_other_data(self, loaded: LanguageModel, config: Config, sources: Sources) -> Task:
-        files, last_only = sources["path"], family_of(config).predicts_last_token_only
-        text = prepare_other(config.data, files, loaded.tokenizer, prefix := loaded.prompting.text_prefix)
-        if len(text.tokens) < (fewest := config.model.context + 1 if last_only else 2):
-            raise InputError(
-                f"{files[0].path} has {units.plural(len(text.tokens), 'token')}. Scoring needs at least {fewest}."
-            )
-        corpus = Corpus(loaded.tokenizer, text, text)
-        return _task(config, corpus, lambda: loaded.model, loaded.info["shapes"]["vocab_size"], prefix)
+def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task:
+    files, last_only = sources["path"], family_of(config).predicts_last_token_only
+    text = prepare_other(config.data, files, loaded.tokenizer, prefix := loaded.prompting.text_prefix)
+    if len(text.tokens) < (fewest := config.model.context + 1 if last_only else 2):
+        raise InputError(
+            f"{files[0].path} has {units.plural(len(text.tokens), 'token')}. Scoring needs at least {fewest}."
+        )
+    corpus = Corpus(loaded.tokenizer, text, text)
+    return _task(config, corpus, lambda: loaded.model, loaded.info["shapes"]["vocab_size"], prefix)
 
 
 def _task(
@@ -193,4 +187,5 @@ def _sharding(config: Config, corpus: Corpus, vocab_size: int) -> Sharding:
     )
 
 
-KIND = TextKind()
+MODEL = LanguageModel
+without_data = token_task_without_data

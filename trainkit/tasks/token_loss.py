@@ -1,15 +1,17 @@
 """A language model's loss on a padded batch. A built-in transformer computes nothing on the padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.devices import to_device
+from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.models.families import family_of
 from trainkit.models.lm.packed import Packed
+from trainkit.tasks.kind import BuiltInTask
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
 
@@ -19,17 +21,15 @@ def is_packed(config: Config) -> bool:
     return gains and family_of(config).splits_into_layers and not config.train.compile
 
 
-class TokenTask(Task):
+class TokenTask(BuiltInTask):
     """Its batches start with the inputs and the targets, each (examples, time), padded at the end."""
 
     moves_batches = True  # so that their lengths can be read without waiting for the device
 
     def __init__(self, config: Config, build: Callable[[], nn.Module]) -> None:
-        self.config, self._build = config, build
-        self.is_packed, self.tolerates_16_bits = is_packed(config), not config.code
-
-    def build_model(self) -> nn.Module:
-        return self._build()
+        super().__init__(config, build)
+        self.is_packed = is_packed(config)
+        self.tolerates_16_bits = not config.code
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         if not self.is_packed:
@@ -66,13 +66,5 @@ def _lengths(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return lengths, F.pad(same, (1, 0))
 
 
-class TokenLossOnly(TokenTask):
-    """For callers that supply their own batches."""
-
-    train_size = val_size = 0
-
-    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        raise AssertionError("this task has no training data")
-
-    def val_batch(self, indices: Sequence[int]) -> Batch:
-        raise AssertionError("this task has no validation data")
+def token_task_without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
+    return TokenTask(config, build)

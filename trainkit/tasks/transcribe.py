@@ -32,10 +32,10 @@ from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, TaskKind
+from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
-from trainkit.training.task import Batch, Task, cross_entropy
+from trainkit.training.task import Batch, Task
 
 ITEMS = 24  # validation clips whose transcripts are stored at each evaluation
 FEW_WORDS = 50  # in the validation set
@@ -164,6 +164,9 @@ class Transcriber(LoadedModel):
         inputs = torch.from_numpy(padded(list(map(processor.features, clips)))).to(self.device)
         return transcripts(self.model, cast(SpeechModel, self.model).encode(inputs), processor)
 
+    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        return {"normalisation": NORMALISATION}
+
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         return prediction | {"input": short_path(prediction["input"])}
 
@@ -181,46 +184,41 @@ def _audio_files(source: str) -> list[Path]:
     return clips
 
 
-class SpeechKind(TaskKind[SpeechData]):
-    model_class = Transcriber
-
-    def prepare(self, config: Config, data: SpeechData, code: Code | None, build: BuildModel) -> PreparedTask:
-        processor = SpeechProcessor(data.pretrained, config.data.language)
-        clips = read_clips(data.sources["path"], config.data, processor.longest)
-        hashes = clip_hashes(clips, data.sources["path"])
-        train, val = split_rows(_strata(clips), config.data, data.sources, lambda: hashes)
-        if val_files := data.sources.get("val_path"):
-            clips += read_clips(val_files, config.data, processor.longest)
-            val = np.arange(len(train), len(clips))
-        seconds = sum(clip.seconds for clip in clips)
-        task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
-        return PreparedTask(
-            task,
-            data.revision,
-            {"train_examples": len(train), "val_examples": len(val), "seconds": round(seconds)},
-            f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all\n"
-            f"       WER and CER are on normalised text: {NORMALISATION}",
-            sha256_json(processor.files.tokenizer.get_vocab()),
-            shapes={},
-            records=lambda: Records("clip", hashes[train], lambda indices, _: task.train_batch(indices.tolist(), [])),
-        )
-
-    def without_data(self, config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
-        return _WithoutData(build, cross_entropy)
-
-    def on_other_data(self, loaded: Transcriber, config: Config, sources: Sources) -> Task:
-        processor = replace(loaded.processor, given_language=config.data.language)
-        clips = read_clips(sources["path"], config.data.model_copy(update={"group": None}), processor.longest)
-        return SpeechTask(clips, (np.arange(len(clips)),) * 2, processor, lambda: loaded.model, config)
-
-    def report(self, task: Any, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return {"normalisation": NORMALISATION}
+def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildModel) -> PreparedTask:
+    processor = SpeechProcessor(data.pretrained, config.data.language)
+    clips = read_clips(data.sources["path"], config.data, processor.longest)
+    hashes = clip_hashes(clips, data.sources["path"])
+    train, val = split_rows(_strata(clips), config.data, data.sources, lambda: hashes)
+    if val_files := data.sources.get("val_path"):
+        clips += read_clips(val_files, config.data, processor.longest)
+        val = np.arange(len(train), len(clips))
+    seconds = sum(clip.seconds for clip in clips)
+    task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
+    return PreparedTask(
+        task,
+        data.revision,
+        {"train_examples": len(train), "val_examples": len(val), "seconds": round(seconds)},
+        f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all\n"
+        f"       WER and CER are on normalised text: {NORMALISATION}",
+        sha256_json(processor.files.tokenizer.get_vocab()),
+        shapes={},
+        records=lambda: Records("clip", hashes[train], lambda indices, _: task.train_batch(indices.tolist(), [])),
+    )
 
 
-class _WithoutData(LossOnly):
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        total, count = model(batch[0], batch[1])
-        return total, count
+def without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
+    return LossOnly(config, build, _loss)
+
+
+def on_other_data(loaded: Transcriber, config: Config, sources: Sources) -> Task:
+    processor = replace(loaded.processor, given_language=config.data.language)
+    clips = read_clips(sources["path"], config.data.model_copy(update={"group": None}), processor.longest)
+    return SpeechTask(clips, (np.arange(len(clips)),) * 2, processor, lambda: loaded.model, config)
+
+
+def _loss(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+    total, count = model(batch[0], batch[1])
+    return total, count
 
 
 def _strata(clips: list[Clip]) -> list[str]:
@@ -231,4 +229,4 @@ def _strata(clips: list[Clip]) -> list[str]:
     return [clip.group if counts[clip.group] >= 10 else "" for clip in clips]
 
 
-KIND = SpeechKind()
+MODEL = Transcriber

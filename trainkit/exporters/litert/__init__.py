@@ -17,7 +17,7 @@ def _write(source: Source, folder: Path) -> Written:
 
 
 def _refusal(config: Config) -> str | None:
-    if issubclass(task_kind(config.task_kind).model_class, Predictor):
+    if issubclass(task_kind(config.task_kind).MODEL, Predictor):
         return None
     return (
         "A LiteRT export is for classifiers and regressors with model.kind mlp or cnn. "
