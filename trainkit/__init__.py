@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Learner",
+    "Metric",
     "Run",
     "Task",
     "TokenBin",
@@ -45,6 +46,7 @@ _NAMES_BY_MODULE = {
     "launch.start": ["train"],
     "experiment.load": ["load"],
     "ondevice.learner": ["Learner"],
+    "runs.metrics": ["Metric"],
     "runs.run": ["Run"],
     "training.script_checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
@@ -65,6 +67,7 @@ if TYPE_CHECKING:
     from trainkit.launch.resume import resume
     from trainkit.launch.start import train
     from trainkit.ondevice.learner import Learner
+    from trainkit.runs.metrics import Metric
     from trainkit.runs.run import Run
     from trainkit.training.optim import make_adamw
     from trainkit.training.schedules import cosine_lr

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import typer
@@ -10,6 +10,7 @@ import typer
 from trainkit.base import units
 from trainkit.base.console import escape_controls
 from trainkit.base.csv_out import csv_text
+from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, Metric, metric_named
 
 _COLOURS = {
     "running": "cyan",
@@ -19,15 +20,6 @@ _COLOURS = {
     "failed": "red",
     "damaged": "red",
 }
-_FORMATS: dict[str, Callable[[float], str]] = {
-    "val_acc": "accuracy {:.2%}".format,
-    "val_wer": "WER {:.2%}".format,
-    "val_cer": "CER {:.2%}".format,
-    "val_perplexity": lambda value: f"perplexity {units.number(value, 2)}",
-    "val_bits_per_byte": lambda value: f"{units.number(value, 3)} bits per byte",
-}
-_BASELINE = "val_baseline_"
-_NOT_METRICS = ("val_loss", "val_step", "val_tokens", "val_examples")
 
 
 def print_json(value: Mapping[str, Any]) -> None:
@@ -62,30 +54,27 @@ def number(value: Any) -> str:
     return units.number(value) if isinstance(value, float | int) else "-"
 
 
-def _metric(name: str, value: float) -> str:
-    return _FORMATS[name](value) if name in _FORMATS else f"{name[4:]} {units.significant(value)}"
-
-
-def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], declared: Sequence[Metric]) -> str:
     """Both are on the evaluation subset, which may be smaller than the validation set."""
-    unit = "tokens" if "val_tokens" in after else "examples"
-    amount = f", on the same {after[f'val_{unit}']:,} {unit}" if f"val_{unit}" in after else ""
-    lines = (
-        metrics({name: value for name, value in values.items() if not name.startswith(_BASELINE)}, f"  {label}")
-        for label, values in (("before", before), ("after ", after))
-    )
-    return "\n".join([f"Before and after fine-tuning{amount}:", *lines])
+    counts = [f", on the same {after[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in after]
+    lines = [f"Before and after fine-tuning{''.join(counts[:1])}:"]
+    for label, values in (("before", before), ("after ", after)):
+        own = {name: value for name, value in values.items() if not name.startswith(BASELINE)}
+        lines.append(metrics(own, declared, f"  {label}"))
+    return "\n".join(lines)
 
 
-def metrics(values: Mapping[str, Any], label: str = "validation") -> str:
-    shown, baseline = list[str](), list[str]()
+def metrics(values: Mapping[str, Any], declared: Sequence[Metric] = (), label: str = "validation") -> str:
+    shown = []
+    by_guess: dict[str, list[str]] = {}
     for name, value in values.items():
-        if not name.startswith("val_") or name in _NOT_METRICS or value is None:
+        if not name.startswith("val_") or name in (LOSS.name, "val_step", *COUNTS) or value is None:
             continue
-        if name.startswith(_BASELINE):
-            baseline.append(_metric(f"val_{name.removeprefix(_BASELINE)}", value))
+        metric = metric_named(name.replace(BASELINE, "val_"), declared)
+        if name.startswith(BASELINE):
+            by_guess.setdefault(metric.baseline or "the same", []).append(metric.format(value))
         else:
-            shown.append(_metric(name, value))
-    guess = "the commonest class" if f"{_BASELINE}acc" in values else "the mean"
-    details = ", ".join(shown) + (f"; always guessing {guess}: {', '.join(baseline)}" if baseline else "")
-    return f"{label} loss {number(values['val_loss'])}" + (f"  ({details})" if details else "")
+            shown.append(metric.format(value))
+    baselines = [f"always guessing {guess}: {', '.join(scores)}" for guess, scores in by_guess.items()]
+    details = "; ".join([", ".join(shown), *baselines])
+    return f"{label} loss {number(values[LOSS.name])}" + (f"  ({details})" if details else "")

@@ -33,7 +33,10 @@ DEFAULT_TRIALS = 13
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 Metric = Annotated[
-    str, typer.Option(metavar="NAME", help="The metric to rank by, such as val_acc or val_bits_per_byte.")
+    str,
+    typer.Option(
+        metavar="NAME", help="The metric to rank by, such as val_acc. NAME:max or NAME:min says which way is better."
+    ),
 ]
 Plot = Annotated[
     Path | None,

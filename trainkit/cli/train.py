@@ -164,16 +164,19 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         yield f"Paused at {unit} {result.step:,} of {config.last_step:,}, and saved. Continue with:"
         yield f"  {command('resume', run.path, *ranks)}"
         return
-    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {output.metrics(result.to_dict())}"
+    declared = run.declared_metrics
+    figures = output.metrics(result.to_dict(), declared)
+    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {figures}"
     if result.before and result.after:
-        yield output.before_and_after(result.before, result.after)
+        yield output.before_and_after(result.before, result.after, declared)
     verb, *arguments = task_kind(config.task_kind).MODEL.next_command
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()
     if best and current and best.step != result.step:
         commands.pop()  # training on is unlikely to help
         if config.train.default_checkpoint == "best":
-            yield f"The other commands use {unit} {best.step:,}, which was best: {output.metrics(best.result())}"
+            figures = output.metrics(best.result(), declared)
+            yield f"The other commands use {unit} {best.step:,}, which was best: {figures}"
         else:
             scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
             measure = f"better {config.train.metric}" if config.train.metric else "lower validation loss"

@@ -27,6 +27,7 @@ from trainkit.cli.options import (
     run_and_overrides,
 )
 from trainkit.runs.locate import short_path
+from trainkit.runs.metrics import from_records
 
 MAX_MATRIX = 30  # classes
 
@@ -69,7 +70,8 @@ def evaluate(
         return output.print_json(report)
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
     label = f"{data}:" if data else {"val": "validation", "test": "test"}[split]
-    print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, output.metrics(report, label)]))
+    figures = output.metrics(report, from_records(report["declared_metrics"]), label)
+    print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, figures]))
     if "normalisation" in report:
         print(f"WER and CER are on normalised text: {report['normalisation']}.")
     return _print_classes(report) if "confusion" in report else None

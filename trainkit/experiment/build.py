@@ -12,7 +12,7 @@ from trainkit.config.schema import Config
 from trainkit.data import transformers_files
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
-from trainkit.experiment.model_check import check_model, trainable_count
+from trainkit.experiment.model_check import check_metric, check_model, trainable_count
 from trainkit.models.families import family_of, meta_model
 from trainkit.models.lm.sizes import ModelSize
 from trainkit.models.lora import with_adapters
@@ -56,8 +56,10 @@ class Experiment:
         return Binding(prepared.model_sha256 or sha256_json(model), prepared.label_schema_sha256)
 
 
-def new_experiment(config: Config, runs: PathLike | None = None) -> Experiment:
-    return build_experiment(new_inputs(config, runs))
+def new_experiment(config: Config, runs: PathLike | None = None, trust_code: bool = False) -> Experiment:
+    experiment = build_experiment(new_inputs(config, runs, trust_code=trust_code))
+    check_metric(experiment.task, experiment.config.train)
+    return experiment
 
 
 def reopened_experiment(run: RunFolder, inputs: Inputs) -> Experiment:

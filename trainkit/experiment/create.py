@@ -13,6 +13,7 @@ from trainkit.experiment.run_code import FOLDER, originals
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import BASE
 from trainkit.runs.manifest import DataRecord, Manifest
+from trainkit.runs.metrics import to_records
 from trainkit.runs.mirror import check_place
 
 
@@ -38,6 +39,7 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, confi
         "binding": asdict(experiment.binding),
         "copies": copies,
         "attempts": [],
+        "declared_metrics": to_records(experiment.task.declared_metrics),
     }
     used_files = [*config_files, *originals(config.code, copies)]
     if config.data.chat_template:

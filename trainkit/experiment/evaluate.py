@@ -22,6 +22,7 @@ from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_data import sources_of
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import to_records
 from trainkit.tasks import task_kind
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate
@@ -124,6 +125,7 @@ def _report(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime, s
         **task.figures(sums),
         "weights_sha256": loaded.info["weights_sha256"],
         **loaded.details(sums),
+        "declared_metrics": to_records(task.declared_metrics),
         "warnings": task.validation_warnings(sums),
     }
 

@@ -5,8 +5,11 @@ from torch import Tensor, nn
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
-from trainkit.base.seeding import seed_all
+from trainkit.base.seeding import preserved_rng_state, seed_all
+from trainkit.config.train import TrainConfig
 from trainkit.models.lm.sizes import ModelSize
+from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
+from trainkit.training.evaluate import eval_subset
 from trainkit.training.task import Task
 
 
@@ -57,6 +60,27 @@ def _check_output(model: nn.Module, inputs: Tensor, shape: tuple[int, ...]) -> N
         altered = torch.cat([inputs[:, :-1], (inputs[:, -1:] + 1) % shape[1]], dim=1)
         if not torch.allclose(model(altered)[:, :-1], output[:, :-1], atol=1e-5):
             say("warning: The model's logits depend on later tokens, so it can see its targets.")
+
+
+def check_metric(task: Task, config: TrainConfig) -> None:
+    """Refuse a train.metric that the task does not report, or of which nobody says which way is better."""
+    if not (name := config.metric):
+        return
+    with preserved_rng_state(), torch.no_grad():
+        seed_all(0)
+        model = task.build_model().eval()
+        measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
+    sums = {key: value if isinstance(value, list) else float(value) for key, value in measured.items()}
+    figures = list(task.figures(sums))
+    if name not in figures:
+        raise InputError(f"train.metric is {name}, and this task reports only {', '.join(figures)}.")
+    if name in COUNTS or name.startswith(BASELINE):
+        raise InputError(f"train.metric is {name}, which is the same for every checkpoint. Choose another.")
+    if metric_named(name, task.declared_metrics).higher_is_better is None:
+        raise InputError(
+            f"train.metric is {name}, and the task does not say whether higher is better. Add to its class: "
+            f'declared_metrics = [trainkit.Metric("{name}", higher_is_better=True)], or False.'
+        )
 
 
 def trainable_count(model: nn.Module) -> int:

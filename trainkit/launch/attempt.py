@@ -12,7 +12,6 @@ from trainkit.base import units
 from trainkit.base.console import record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
-from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
@@ -21,13 +20,13 @@ from trainkit.launch.result import Result, RunFailed
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
+from trainkit.runs.metrics import to_records
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.training import checkpointing
-from trainkit.training.evaluate import check_metric
 from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
@@ -71,9 +70,6 @@ class Attempt:
             self.model = fresh_model(experiment.task, self.config.seed)
             if isinstance(experiment.task, ExamplesTask) and not self.config.federated:
                 experiment.task.encode_once(self.model, self.runtime, experiment.inputs_identity)
-            if self.config.train.metric:
-                with preserved_rng_state():
-                    check_metric(experiment.task, self.model, self.config.train, self.runtime)
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
@@ -98,6 +94,7 @@ class Attempt:
                 run, self.config, self.runtime, self.checkpoint, overrides, torchrun=under_torchrun()
             )
             if len(run.manifest["attempts"]) > 1:
+                run.write_manifest(declared_metrics=to_records(self.experiment.task.declared_metrics))
                 run.metrics.rewind(self.first_step, run.seconds, "resume")
             say(self.describe())
             run.set_status(mirror=None)

@@ -67,9 +67,12 @@ def start(
     """`facts` go into the manifest. `read_from` are the config's files."""
     from trainkit.experiment.build import build_experiment
     from trainkit.experiment.create import create_run_folder
+    from trainkit.experiment.model_check import check_metric
 
     experiment = build_experiment(inputs)
     attempt = new_attempt(experiment, rendezvous.ranks, None, stop_at)
+    if "reproduces" not in (facts or {}):
+        check_metric(experiment.task, experiment.config.train)
     with StopSignals() as signals:
         path = create_run_folder(experiment, root, attempt.facts() | (facts or {}), read_from)
         transcript.attach(path / LOG)
@@ -88,12 +91,11 @@ def dry_run(
     """What a run would be: its resolved config, the sizes of its data and model, and the memory to expect."""
     checked = load_config(config, overrides)
 
-    from trainkit.experiment.build import build_experiment
-    from trainkit.experiment.inputs import new_inputs
+    from trainkit.experiment.build import new_experiment
     from trainkit.experiment.memory import expected_memory
     from trainkit.training.runtime import Runtime
 
-    experiment = build_experiment(new_inputs(checked, runs, trust_code=trust_code))
+    experiment = new_experiment(checked, runs, trust_code)
     runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
     return {
         "config": experiment.config.to_dict(),

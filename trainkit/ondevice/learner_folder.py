@@ -8,6 +8,7 @@ from typing import Any
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
+from trainkit.config.objectives import ObjectiveKeys
 from trainkit.experiment.run_code import code_of, originals
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.runs.checkpoint import Checkpoint
@@ -71,6 +72,7 @@ class LearnerFolder:
             "code_sha256": source.manifest["code_sha256"],
             "binding": source.manifest["binding"],
             "copies": source.manifest["copies"],
+            "declared_metrics": source.manifest.get("declared_metrics", []),
         }
         if has_protected_data(source):
             manifest["learner"]["has_protected_data"] = True
@@ -99,7 +101,7 @@ class LearnerFolder:
             "device": "cpu",
             "optim": {"lr": max(lr, 1e-6), "schedule": "constant", "warmup": 0, "weight_decay": 0},
             "train": source_config.train.model_dump(
-                include={"steps", "batch", "micro_batch", "eval_examples", "class_weights"}
+                include={"steps", "batch", "micro_batch", "eval_examples", *ObjectiveKeys.model_fields}
             )
             | {"keep": "all", "precision": "float32"},
         }

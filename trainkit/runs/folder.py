@@ -10,6 +10,7 @@ from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
 from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
 from trainkit.runs.manifest import AttemptRecord, Manifest
+from trainkit.runs.metrics import Metric, from_records
 from trainkit.runs.metrics_log import Row, read_metrics
 from trainkit.runs.store import Store
 
@@ -111,9 +112,13 @@ class RunFolder:
         return float(max(self.manifest.get("wall_seconds") or 0, self.status.get("seconds") or 0))
 
     @property
+    def declared_metrics(self) -> list[Metric]:
+        return from_records(self.manifest.get("declared_metrics", []))
+
+    @property
     def store(self) -> Store:
         binding = self.manifest.get("binding")
-        return Store(self.path / "checkpoints", Binding(**binding) if binding else None)
+        return Store(self.path / "checkpoints", Binding(**binding) if binding else None, self.declared_metrics)
 
     def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
         """The attempts that trained these weights, oldest first, without those that a crash or a rollback undid."""

@@ -76,6 +76,7 @@ class Manifest(TypedDict, total=False):
     torch: str | None
     trainkit: str
     packages: dict[str, str]
+    declared_metrics: list[dict[str, Any]]  # the fields of each `Metric`
 
     # In a script's run that was reopened with another config: each `config`, with its `first_step`.
     configs: list[dict[str, Any]]

@@ -19,11 +19,6 @@ Row = dict[str, Any]
 DENOMINATORS = {"val_loss": "count", "val_acc": "count", "val_mae": "count", "val_wer": "words"}
 
 
-def higher_is_better(metric: str) -> bool:
-    """By the last word of its name."""
-    return metric.rpartition("_")[2] in ("acc", "accuracy", "f1", "auc", "precision", "recall", "score", "r2")
-
-
 def plain(value: Any) -> Any:
     """A value that strict JSON can hold: tensors and arrays as numbers and lists, NaN and infinities as None."""
     if isinstance(value, float):

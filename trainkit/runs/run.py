@@ -22,6 +22,7 @@ from trainkit.runs.heartbeat import Heartbeat
 from trainkit.runs.locate import PathLike, find_run, runs_root
 from trainkit.runs.lock import locked
 from trainkit.runs.manifest import Manifest
+from trainkit.runs.metrics import Metric, checked_metrics, to_records
 from trainkit.runs.metrics_log import MetricsWriter, Row, flat, plain
 from trainkit.runs.predictions import check_same_items, set_aside_after, write_predictions
 from trainkit.runs.tensorboard import Events
@@ -164,7 +165,10 @@ class RunWriter:
 
 
 class Run(RunWriter):
-    """A run folder for a training loop of your own. `resume_id` (an id, a prefix or a folder) reopens one."""
+    """A run folder for a training loop of your own. `resume_id` (an id, a prefix or a folder) reopens one.
+
+    `metrics` says of the names that it logs whether higher is better, so that `compare` can rank by them.
+    """
 
     def __init__(
         self,
@@ -173,7 +177,9 @@ class Run(RunWriter):
         root: PathLike = "experiments/runs",
         seed: int = 0,
         resume_id: str | None = None,
+        metrics: Sequence[Metric] = (),
     ) -> None:
+        declared = to_records(checked_metrics(metrics, "metrics"))
         root = runs_root(None if root == "experiments/runs" else root)  # TRAINKIT_RUNS overrides the default
         self.config = dict(config)
         if resume_id is None:
@@ -190,7 +196,10 @@ class Run(RunWriter):
         self._last_step = math.inf  # unknown until this attempt logs: after a kill, status.json is behind
         with ExitStack() as on_error:
             on_error.push(self)
-            self.begin(plain(config), self._changed_config(plain(config)))
+            entries = self._changed_config(plain(config))
+            if declared:
+                entries["declared_metrics"] = declared
+            self.begin(plain(config), entries)
             on_error.pop_all()
 
     def log(self, **values: Any) -> None:
@@ -209,7 +218,8 @@ class Run(RunWriter):
         if step < self._last_step:
             set_aside_after(self.dir, step)
         self.metrics.append([{"step": step, "t": round(self.seconds, 3), **values}])
-        headline = {name: value for name, value in flat(values).items() if name == "loss" or name.startswith("val_")}
+        followed = {"loss", *(record["name"] for record in self.manifest.get("declared_metrics", []))}
+        headline = {name: value for name, value in flat(values).items() if name in followed or name.startswith("val_")}
         self.set_status(step=step, **headline)
         self._logged, self._last_step = True, step
 

@@ -10,7 +10,7 @@ A crash before the rename in step 2 leaves scratch files, which `recover` delete
 checkpoint named by CURRENT.next, and `recover` finishes that save. CURRENT never names an incomplete checkpoint.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -19,15 +19,18 @@ from trainkit.base import files, machine
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.runs.checkpoint import Binding, Checkpoint, seal
-from trainkit.runs.metrics_log import higher_is_better
+from trainkit.runs.metrics import LOSS, Metric, metric_named
 
 T = TypeVar("T")
 
 
 class Store:
-    def __init__(self, path: Path, binding: Binding | None = None) -> None:
-        self.path, self.binding = path, binding
-        self._pointer, self._next = path / "CURRENT", path / "CURRENT.next"
+    def __init__(self, path: Path, binding: Binding | None = None, metrics: Sequence[Metric] = ()) -> None:
+        self.path = path
+        self.binding = binding
+        self._metrics = metrics
+        self._pointer = path / "CURRENT"
+        self._next = path / "CURRENT.next"
 
     # Reading. It takes no lock, so a checkpoint may be pruned at any moment.
 
@@ -60,8 +63,8 @@ class Store:
         scored = []
         for checkpoint in self.lineage():
             if isinstance(score := (info := checkpoint.info()).get("score"), float):
-                sign = -1 if higher_is_better(_train_config(info).get("metric", "")) else 1
-                scored.append((sign * score, checkpoint))
+                criterion = metric_named(_train_config(info).get("metric", LOSS.name), self._metrics)
+                scored.append((criterion.sign * score, checkpoint))
         return min(scored)[1] if scored else None
 
     def find(self, which: str | int) -> Checkpoint:

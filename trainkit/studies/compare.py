@@ -14,7 +14,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics_log import higher_is_better
+from trainkit.runs.metrics import ranking_metric, split_direction
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
 from trainkit.studies.significance import SIGNIFICANCE, folds_p_value, welch_p_value
 
@@ -31,6 +31,7 @@ _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train
 @dataclass(frozen=True)
 class Comparison:
     metric: str
+    higher_is_better: bool
     keys: list[str]
     groups: list[Group]  # the best first
     warnings: list[str]
@@ -62,6 +63,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         return {
             "metric": self.metric,
+            "higher_is_better": self.higher_is_better,
             "keys": self.keys,
             "best": self.best_to_dict(),
             "groups": [group.to_dict() for group in self.groups],
@@ -69,13 +71,16 @@ class Comparison:
         }
 
 
-def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
+def compare(runs: list[RunFolder], rank_by: str = "val_loss") -> Comparison:
+    """`rank_by` is as `--metric` gives it."""
+    metric = split_direction(rank_by)[0]
     if any(run.state == "completed" for run in runs) and all(final_metric(run, metric) is None for run in runs):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
         raise InputError(
             f"None of these runs has {metric}.{suggestion(metric, known)} "
             f"Choose with --metric: {', '.join(sorted(known))}."
         )
+    criterion = ranking_metric(rank_by, [declared for run in runs for declared in run.declared_metrics])
     code = _code_hashes(runs)
     origins = {run.path: _origin(run) | {"code": code[run.path]} for run in runs}
     varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins.values()}) > 1]
@@ -90,12 +95,11 @@ def compare(runs: list[RunFolder], metric: str = "val_loss") -> Comparison:
         keys += varying
         for group in groups:
             group.settings |= {name: origins[group.runs[0].path][name][:8] for name in varying}
-    sign = -1 if higher_is_better(metric) else 1
-    groups.sort(key=lambda group: _rank(group, sign))
+    groups.sort(key=lambda group: _rank(group, criterion.sign))
     derived = _derived_keys(groups, keys)
     for group in groups:
         group.derived_keys, (group.verdict, group.p_value) = derived, _verdict(group, groups[0])
-    return Comparison(metric, keys, groups, _warnings(varying, metric))
+    return Comparison(metric, bool(criterion.higher_is_better), keys, groups, _warnings(varying, metric))
 
 
 def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from trainkit.base import units
 from trainkit.base.credentials import masked_arguments
 from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics_log import higher_is_better
 from trainkit.studies import charts, table
 from trainkit.studies.compare import Comparison, settings_of
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
@@ -59,7 +58,7 @@ def page(comparison: Comparison) -> str:
         _table(
             [[row[0], *row[-4:], *row[1:-4]] for row in table.rows(comparison)]
         ),  # on a phone, the result comes first
-        _tag("p", f"{'Higher' if higher_is_better(metric) else 'Lower'} is better. {table.method(comparison)}"),
+        _tag("p", f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. {table.method(comparison)}"),
         _tag("h2", "What differs"),
         _table(_differences(comparison)) if comparison.keys else _tag("p", "No setting differs between the runs."),
         _charts(by_key),

@@ -23,7 +23,6 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import value_at
 from trainkit.config.load import config_files, load_config
 from trainkit.config.schema import Config
-from trainkit.runs.metrics_log import higher_is_better
 from trainkit.studies import sweep
 from trainkit.studies.best_config import write_best_config
 from trainkit.studies.compare import Comparison
@@ -49,13 +48,14 @@ class Candidate:
 
 class Search:
     def __init__(
-        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, metric: str, folds: int | None
+        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, rank_by: str, folds: int | None
     ) -> None:
         self.candidates: list[Candidate] = []
         self._config, self._axes, self._ranges = config, axes, ranges
-        self._root, self._metric, self._folds = root, metric, folds
+        self._root = root
+        self._rank_by = rank_by
+        self._folds = folds
         self._printed: set[str] = set()  # what reading the data has said
-        self._sign = -1 if higher_is_better(metric) else 1
         self._space = {
             key: _distribution(ranges[key]) if key in ranges else CategoricalDistribution(list(dict.fromkeys(values)))
             for key, values in axes.items()
@@ -184,17 +184,18 @@ class Search:
         for trial in trials:
             trial.stop_at = _evaluation_near(fraction, trial.config)
         purpose = f" to {fraction:.0%} of the steps" if fraction < 1 else " to the end"
-        return sweep.run_all(trials, self._root, jobs, self._metric, purpose) if trials else 0
+        return sweep.run_all(trials, self._root, jobs, self._rank_by, purpose) if trials else 0
 
     def _score(self, candidate: Candidate) -> float:
         """The mean over its seeds and folds. It is infinite if one has diverged or failed."""
+        criterion = sweep.criterion_of(candidate.trials, self._rank_by)
         scores = []
         for trial in candidate.trials:
-            if (score := trial.score(self._metric)) is None:
-                _check_has_metric(trial, self._metric)
+            if (score := trial.score(criterion.name)) is None:
+                _check_has_metric(trial, criterion.name)
                 return math.inf
             scores.append(score)
-        return self._sign * statistics.fmean(scores)
+        return criterion.sign * statistics.fmean(scores)
 
 
 def _distribution(one: Range) -> BaseDistribution:

@@ -25,6 +25,7 @@ from trainkit.config.load import load_config
 from trainkit.config.schema import Config
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
+from trainkit.runs.metrics import Metric, ranking_metric
 from trainkit.runs.mirror_notice import mirror_notice
 from trainkit.studies import grid
 from trainkit.studies.group import curve_of, final_metric
@@ -40,6 +41,7 @@ class Trial:
     data_revision: str
     code_sha256: str | None
     on_gpu: bool
+    declared_metrics: Sequence[Metric]
     config_files: Sequence[Path] = ()  # that the config was read from
     stop_at: int | None = None  # a step with an evaluation, at which it is to pause
     run: RunFolder | None = None
@@ -139,8 +141,13 @@ def plan(
     return list(trials.values())
 
 
-def run_all(trials: list[Trial], root: Path, jobs: int, metric: str, purpose: str = "") -> int:
+def criterion_of(trials: list[Trial], rank_by: str) -> Metric:
+    return ranking_metric(rank_by, [metric for trial in trials for metric in trial.declared_metrics])
+
+
+def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: str = "") -> int:
     """Run every trial to its end or its `stop_at`, `jobs` at a time. Returns the signal that stopped it, or 0."""
+    metric = criterion_of(trials, rank_by).name
     _find_runs(trials, list_runs(root))
     waiting = [trial for trial in trials if not trial.is_finished]
     jobs, running = min(jobs, len(waiting)), list[_Job]()
@@ -190,6 +197,7 @@ def _checked(label: str, config: Config, root: Path) -> Trial:
         experiment.assets.dataset_revision,
         code.sha256 if code else None,
         on_any_gpu,
+        experiment.task.declared_metrics,
     )
 
 

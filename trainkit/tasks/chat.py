@@ -23,6 +23,7 @@ from trainkit.models.generate import generate, greedy_replies
 from trainkit.models.lm.transformer import Transformer
 from trainkit.models.sampling import Sampling
 from trainkit.runs import predictions
+from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenTask, token_task_without_data
@@ -33,6 +34,8 @@ REPLY = 32  # tokens, at most
 
 
 class ChatTask(TokenTask):
+    declared_metrics: Sequence[Metric] = (LOSS, PERPLEXITY)
+
     def __init__(self, config: Config, data: ChatData, build: Callable[[], nn.Module]) -> None:
         super().__init__(config, build)
         self.train, self.val, self.tokenizer, self.prompting = data.train, data.val, data.tokenizer, data.prompting

@@ -18,6 +18,7 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
 from trainkit.data.io.sources import Sources
 from trainkit.runs.locate import PathLike, short_path
+from trainkit.runs.metrics import checked_metrics
 from trainkit.runs.metrics_log import plain
 from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding
 from trainkit.tasks.loaded import LoadedModel, Prediction
@@ -105,6 +106,7 @@ def _construct(code: Code, arguments: Mapping[str, Any] | None) -> Task:
     for name in ("train_size", "val_size"):
         if not isinstance(size := getattr(task, name, None), int) or size < 1:
             raise InputError(f"{code.spec} should set self.{name} to its number of examples, but it is {size!r}.")
+    checked_metrics(task.declared_metrics, f"The declared_metrics of {code.spec}")
     return task
 
 

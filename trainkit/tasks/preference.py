@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023), with the sigmoid loss."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainkit.data.chat.conversations import is_pair
 from trainkit.data.chat.dataset import ChatData, Chats, first_record
 from trainkit.data.io.sources import Sources
 from trainkit.models.lora import adapters_disabled
+from trainkit.runs.metrics import ACCURACY, LOSS, Metric
 from trainkit.tasks.chat import ChatModel, ChatTask, other_chats
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
@@ -26,6 +28,13 @@ BETA = 0.1
 
 class PreferenceTask(ChatTask):
     """A batch's tensors are (pairs, 2, time), with the chosen conversation first."""
+
+    declared_metrics = (
+        LOSS,
+        replace(ACCURACY, baseline=None),
+        Metric("val_margin", higher_is_better=True, denominator="count"),
+        Metric("val_chosen_reward", higher_is_better=True, denominator="count"),
+    )
 
     def __init__(
         self, config: Config, data: ChatData, build: Callable[[], nn.Module], build_reference: Callable[[], nn.Module]

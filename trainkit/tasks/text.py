@@ -21,6 +21,7 @@ from trainkit.data.text.windows import PADDING, Windows
 from trainkit.models.families import family_of
 from trainkit.models.generate import generate
 from trainkit.models.sampling import Sampling
+from trainkit.runs.metrics import ACCURACY, BITS_PER_BYTE, LOSS, PERPLEXITY, Metric
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenTask, token_task_without_data
@@ -31,6 +32,8 @@ CONTINUATION = 48  # tokens, at most
 
 
 class TextTask(TokenTask):
+    declared_metrics: Sequence[Metric] = (LOSS, PERPLEXITY, BITS_PER_BYTE)
+
     def __init__(
         self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], prefix: Sequence[int] = ()
     ) -> None:
@@ -114,6 +117,8 @@ class TextTask(TokenTask):
 
 class LastTokenTask(TextTask):
     """For an MLP: an example is a window, and its one target is the token after it."""
+
+    declared_metrics = (*TextTask.declared_metrics, ACCURACY)
 
     def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> None:
         super().__init__(config, corpus, build)

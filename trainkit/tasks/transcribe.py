@@ -30,6 +30,7 @@ from trainkit.data.splits import split_rows
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
+from trainkit.runs.metrics import CER, LOSS, WER
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
 from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records
@@ -44,6 +45,7 @@ FEW_WORDS = 50  # in the validation set
 class SpeechTask(ExamplesTask):
     """A batch is the inputs, the target ids, and each clip's index in `clips`."""
 
+    declared_metrics = (LOSS, WER, CER)
     prefetch = True
 
     def __init__(

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.train import TrainConfig
 from trainkit.data.order import Indices
@@ -99,13 +98,3 @@ def _precision(task: Task, model: nn.Module, runtime: Runtime) -> AbstractContex
 
 def add_sums(first: Sums, second: Sums) -> Sums:
     return first | {name: first[name] + value if name in first else value for name, value in second.items()}
-
-
-def check_metric(task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime) -> None:
-    """Refuse a train.metric that the task does not report. The model should be on the CPU."""
-    with evaluating(model):
-        runtime.seed_all(0)
-        measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
-    names = list(task.figures({name: one if isinstance(one, list) else float(one) for name, one in measured.items()}))
-    if config.metric not in names:
-        raise InputError(f"train.metric is {config.metric}, and this task reports only {', '.join(names)}.")

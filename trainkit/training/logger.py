@@ -16,6 +16,7 @@ from trainkit.base.console import Progress, say
 from trainkit.base.errors import TrainkitError
 from trainkit.base.signals import StopSignals
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
 from trainkit.runs.run import RunWriter
 from trainkit.training import checkpointing
 from trainkit.training.checkpointing import Assets
@@ -25,7 +26,6 @@ from trainkit.training.state import State
 from trainkit.training.step import StepResult, Trainer
 
 FLUSH_EVERY = 0.5  # seconds. Every step is logged, but the host syncs with the device only this often.
-_NOT_PRINTED = ("val_perplexity", "val_bits_per_byte", "val_tokens", "val_examples", "val_baseline")  # only logged
 
 
 class Diverged(TrainkitError):
@@ -96,7 +96,7 @@ class RunLogger:
             shown = "  ".join(
                 f"{name} {units.number(value)}"
                 for name, value in state.metrics.items()
-                if value is not None and not name.startswith(_NOT_PRINTED)
+                if value is not None and self._is_printed(name)
             )
             say(f"step {state.step:,}  {shown}{'  (best)' if state.is_best else ''}")
 
@@ -168,6 +168,11 @@ class RunLogger:
             loss = sum(row["loss"] for row in rows) / len(rows)
             self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(throughput)} {unit}/s")
             self._set_status(step=rows[-1]["step"], loss=loss, seconds_left=self.progress.seconds_left)
+
+    def _is_printed(self, name: str) -> bool:
+        if name in COUNTS or name.startswith(BASELINE):
+            return False
+        return metric_named(name, self.trainer.task.declared_metrics).is_printed_each_time
 
     def _check_loss(self, step: int, what: str, loss: float) -> None:
         if not math.isfinite(loss) or loss > self.trainer.task.loss_ceiling:

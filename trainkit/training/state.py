@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from trainkit.config.train import TrainConfig
-from trainkit.runs.metrics_log import higher_is_better
+from trainkit.runs.metrics import LOSS, metric_named
 from trainkit.training.evaluate import Sums
 from trainkit.training.task import Task
 
@@ -29,8 +29,10 @@ class State:
 
     def scored(self, task: Task, sums: Sums, metric: str | None, covers_all: bool) -> Self:
         """After an evaluation on the evaluation subset."""
-        state, metric = self.measured(task, sums, covers_all), metric or "val_loss"
-        score, sign = state.metrics.get(metric), -1 if higher_is_better(metric) else 1
+        state = self.measured(task, sums, covers_all)
+        criterion = metric_named(metric or LOSS.name, task.declared_metrics)
+        score = state.metrics.get(criterion.name)
+        sign = criterion.sign
         is_best = score is not None and (self.best_score is None or sign * score < sign * self.best_score)
         return replace(
             state,

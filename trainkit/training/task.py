@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.devices import to_device
+from trainkit.runs.metrics import Metric
 
 Batch = tuple[Tensor, ...]  # the first dimension of each tensor is the batch
 NO_TARGET = -100
@@ -36,6 +37,7 @@ class Task(ABC):
 
     train_size: int  # examples in one epoch
     val_size: int
+    declared_metrics: Sequence[Metric] = ()  # which way each of the figures is better, and how it is shown
     tokens_per_example: int | None = None
     loss_ceiling: float = math.inf  # a mean loss above it counts as divergence
     prefetch: bool = False  # call `train_batch` ahead of the step, in threads. It must then use no global generator.
