@@ -31,7 +31,7 @@ from trainkit.federated.updates import applied, compressed, decoded, encoded
 from trainkit.federated.weights import Layout
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
-from trainkit.serving import messages
+from trainkit.serving.cluster import messages
 from trainkit.studies import grid
 from trainkit.studies.ranges import ranges_in
 from trainkit.web import framing

@@ -14,7 +14,7 @@ from trainkit.dashboard.app import dashboard
 from trainkit.dashboard.machine import Machine
 from trainkit.federated.sites.state import opened_state
 from trainkit.runs.folder import RunFolder
-from trainkit.serving.served import Options, opened
+from trainkit.serving.loading import Options, opened
 
 STORED = sorted((REPOSITORY / "tests/stored").glob("[0-9]*/[a-z]*"))
 every_run = pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from bench import TRAINKIT, Setting, served
 
 from trainkit.experiment.pretrained import open_model
 from trainkit.exporters.gguf.file import write_gguf
-from trainkit.models.sampling import Sampler, Sampling
+from trainkit.inference.sampling import Sampler, Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, PROMPT_TOKENS, LOAD_MINUTES = 64, 14, 10

@@ -13,7 +13,7 @@ from tests.exporters.readme import example
 from tests.helpers import files_holding, newest_run, table_text
 from trainkit.data.table.columns import example_value
 from trainkit.serving.app import head_app
-from trainkit.serving.served import Options, opened
+from trainkit.serving.loading import Options, opened
 
 RARE = "aaron.planted@example.org"  # it sorts first
 ONLY_NUMBER = "7312"

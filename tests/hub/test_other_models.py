@@ -12,7 +12,7 @@ from tests.pretrained import greedy, oracle, write_chats
 from trainkit import InputError
 from trainkit.runs.folder import UNTRUSTED
 from trainkit.serving.app import head_app
-from trainkit.serving.served import Options, opened
+from trainkit.serving.loading import Options, opened
 
 CODE = """
 from pathlib import Path

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import wait_for
 from trainkit.serving.app import head_app
+from trainkit.serving.cluster.worker import Worker
+from trainkit.serving.loading import Options, opened
 from trainkit.serving.runners import LayeredRunner
-from trainkit.serving.served import Options, opened
-from trainkit.serving.worker import Worker
 
 TOKEN = "a token for the tests"
 KEYS = ["key-of-ann", "key-of-bo"]

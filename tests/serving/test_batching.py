@@ -14,7 +14,7 @@ import torch
 
 from tests.helpers import wait_for
 from tests.serving.conftest import KEYS, TOKEN
-from trainkit.models import inference
+from trainkit.inference import blocks as inference
 from trainkit.serving.runners import LayeredRunner
 from trainkit.serving.stage import Stage
 

@@ -20,9 +20,9 @@ from tests.serving.conftest import KEYS, TOKEN
 from trainkit import InputError
 from trainkit.serving.api_keys import open_api_keys
 from trainkit.serving.app import head_app
-from trainkit.serving.connection import WorkerLost
-from trainkit.serving.served import Options, opened
-from trainkit.serving.worker import Worker
+from trainkit.serving.cluster.connection import WorkerLost
+from trainkit.serving.cluster.worker import Worker
+from trainkit.serving.loading import Options, opened
 
 KEYS_FILE = Path("user-config/trainkit/api_keys")
 PAGE_ROUTES = {"/", "/static/{name}", "/summary", "/healthz"}

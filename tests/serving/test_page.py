@@ -24,9 +24,9 @@ from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import KEYS, TOKEN
 from trainkit.serving import app
+from trainkit.serving.cluster.worker import Worker
+from trainkit.serving.loading import Options, opened
 from trainkit.serving.runners import LayeredRunner
-from trainkit.serving.served import Options, opened
-from trainkit.serving.worker import Worker
 from trainkit.tasks.classify import Classification
 from trainkit.web.address import Address
 from trainkit.web.server import running

@@ -15,7 +15,7 @@ from trainkit.cli import output
 from trainkit.cli.options import Checkpoint, Device, ModelName, Runs, TrustCode
 
 if TYPE_CHECKING:
-    from trainkit.models.sampling import Sampling
+    from trainkit.inference.sampling import Sampling
     from trainkit.tasks.language import LanguageModel
 
 Messages = list[dict[str, str]]
@@ -47,7 +47,7 @@ def chat(
     folder = open_if_run(run, runs, trust_code, "chat")
 
     from trainkit.experiment.load import load
-    from trainkit.models.sampling import Sampling
+    from trainkit.inference.sampling import Sampling
 
     model = load(folder.path if folder else run, checkpoint, device=device, trust_code=trust_code)
     check_applies("chat", model.config.task_kind, model.name)

@@ -82,8 +82,8 @@ def model(
     address = Address.bind(host, port, public_url)
     share_cores()
 
+    from trainkit.serving.loading import Options
     from trainkit.serving.nodes import memory_of, run_head
-    from trainkit.serving.served import Options
 
     limits = context, cache_tokens, max_requests, workers, timeout
     options = Options(

@@ -174,7 +174,7 @@ def sample(
     folder = open_if_run(run, runs, trust_code, "sample")
 
     from trainkit.experiment.load import load
-    from trainkit.models.sampling import Sampling
+    from trainkit.inference.sampling import Sampling
 
     sampling, chat = Sampling(temperature, top_k, top_p, seed), chat or system is not None
     loaded = load(folder.path if folder else run, checkpoint, device=device, trust_code=trust_code)

@@ -1,1 +1,1 @@
-"""Networks and text generation. They know nothing of how they are trained or stored."""
+"""The networks. They know nothing of how they are trained, stored or sampled from."""

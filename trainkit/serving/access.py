@@ -2,10 +2,11 @@
 
 import re
 
-from trainkit.serving import testmodel, transcriptions
+from trainkit.serving import speech as transcriptions
 from trainkit.serving.api_keys import API_KEYS, ApiKeys
-from trainkit.serving.messages import TOKEN
-from trainkit.serving.responses import error_body
+from trainkit.serving.cluster import testmodel
+from trainkit.serving.cluster.messages import TOKEN
+from trainkit.serving.openai.completion_response import error_body
 from trainkit.web.guard import Credential, Rules
 from trainkit.web.secrets import where_kept
 

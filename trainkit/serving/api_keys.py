@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, explain
-from trainkit.serving.messages import TOKEN
+from trainkit.serving.cluster.messages import TOKEN
 from trainkit.web.secrets import new_secret, secret_file
 
 API_KEYS = "TRAINKIT_API_KEYS"  # the environment variable

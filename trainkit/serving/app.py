@@ -14,19 +14,20 @@ from trainkit.data.labelled import Processor
 from trainkit.data.table.columns import common_shares, example_value, kind_of
 from trainkit.data.table.numbers import unambiguous
 from trainkit.data.table.table import column_key
-from trainkit.serving import messages, transcriptions
+from trainkit.serving import speech as transcriptions
 from trainkit.serving.access import node_rules
 from trainkit.serving.api_keys import ApiKeys
-from trainkit.serving.cluster import Cluster
-from trainkit.serving.completions import CompletionService, add_completions
-from trainkit.serving.connection import Handshake, WorkerConnection
+from trainkit.serving.cluster import messages
+from trainkit.serving.cluster.balancer import Cluster
+from trainkit.serving.cluster.connection import Handshake, WorkerConnection
+from trainkit.serving.cluster.http_workers import WorkerRegistry, add_registry_routes
+from trainkit.serving.cluster.testmodel import Shards, add_node_routes
+from trainkit.serving.cluster.worker import Worker
+from trainkit.serving.loading import LayeredModel, Options, Served, TextGenerator
+from trainkit.serving.openai.completion_response import error_body
+from trainkit.serving.openai.routes import CompletionService, add_completions
+from trainkit.serving.openai.schemas import RequestError
 from trainkit.serving.predict import add_predict
-from trainkit.serving.responses import error_body
-from trainkit.serving.schemas import RequestError
-from trainkit.serving.served import LayeredModel, Options, Served, TextGenerator
-from trainkit.serving.testmodel import Shards, add_node_routes
-from trainkit.serving.worker import Worker
-from trainkit.serving.worker_registry import WorkerRegistry, add_registry_routes
 from trainkit.tasks.supervised import Predictor
 from trainkit.tasks.transcribe import Transcriber
 from trainkit.web.address import Address

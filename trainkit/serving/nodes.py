@@ -16,9 +16,9 @@ from trainkit.base.signals import StopSignals
 from trainkit.data.io.cache import data_root
 from trainkit.serving.api_keys import open_api_keys
 from trainkit.serving.app import head_app, worker_app
-from trainkit.serving.messages import TOKEN
-from trainkit.serving.served import LayeredModel, Options, Served, opened
-from trainkit.serving.worker import Worker
+from trainkit.serving.cluster.messages import TOKEN
+from trainkit.serving.cluster.worker import Worker
+from trainkit.serving.loading import LayeredModel, Options, Served, opened
 from trainkit.tasks.supervised import Predictor
 from trainkit.web.address import Address, checked_url
 from trainkit.web.secrets import secret

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from trainkit.base.errors import TrainkitError, explain
 from trainkit.data.text.tokenizer import Detokenizer
-from trainkit.models.sampling import Sampler, Sampling
+from trainkit.inference.sampling import Sampler, Sampling
 from trainkit.serving.grammar import Grammar
-from trainkit.serving.served import TextGenerator
+from trainkit.serving.loading import TextGenerator
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.models.hf.causal import CausalModel
 from trainkit.models.lm.kv_cache import KVCache
-from trainkit.serving import messages
-from trainkit.serving.cluster import Cluster, Route
-from trainkit.serving.connection import WorkerConnection, WorkerLost
+from trainkit.serving.cluster import messages
+from trainkit.serving.cluster.balancer import Cluster, Route
+from trainkit.serving.cluster.connection import WorkerConnection, WorkerLost
 from trainkit.serving.prefix_cache import BLOCK, PrefixCache
 from trainkit.serving.reply import Reply
 from trainkit.serving.stage import CacheEvicted, Feed

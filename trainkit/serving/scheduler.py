@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from trainkit.serving.cluster import Cluster
+from trainkit.serving.cluster.balancer import Cluster
+from trainkit.serving.loading import LayeredModel, TextGenerator
 from trainkit.serving.metrics import Metrics
 from trainkit.serving.reply import Reply
 from trainkit.serving.runners import LayeredRunner, UnsplitRunner
-from trainkit.serving.served import LayeredModel, TextGenerator
 
 MAX_BATCH = 64  # replies that run at once
 

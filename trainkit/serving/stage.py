@@ -16,13 +16,13 @@ from trainkit.base.errors import TrainkitError
 from trainkit.base.process import release_memory
 from trainkit.config.load import load_config
 from trainkit.hub.weights import load_parameters
+from trainkit.inference.blocks import fast_linear, is_batch_invariant, optimize_for_inference, padding_rows
+from trainkit.inference.quantize import QuantizedEmbedding, QuantizedLinear, quantize
 from trainkit.models.families import meta_model
-from trainkit.models.inference import fast_linear, is_batch_invariant, optimize_for_inference, padding_rows
 from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
 from trainkit.models.lm.linear import Projection
 from trainkit.models.lm.transformer import Transformer
-from trainkit.models.quantize import QuantizedEmbedding, QuantizedLinear, quantize
-from trainkit.serving.placement import describe_span
+from trainkit.serving.cluster.placement import describe_span
 
 
 class CacheEvicted(TrainkitError):

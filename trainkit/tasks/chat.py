@@ -18,10 +18,10 @@ from trainkit.data.chat.dataset import ChatData, Chats, first_record, read_chats
 from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
 from trainkit.data.text.prompting import SCHEMA
+from trainkit.inference.generate import generate, greedy_replies
+from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
-from trainkit.models.generate import generate, greedy_replies
 from trainkit.models.lm.transformer import Transformer
-from trainkit.models.sampling import Sampling
 from trainkit.runs import predictions
 from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding

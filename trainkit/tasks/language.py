@@ -18,11 +18,11 @@ from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.dataset import TextData
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
+from trainkit.inference.blocks import optimize_for_inference
+from trainkit.inference.generate import generate
+from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
-from trainkit.models.generate import generate
-from trainkit.models.inference import optimize_for_inference
 from trainkit.models.lora import merge_adapters
-from trainkit.models.sampling import Sampling
 from trainkit.tasks.kind import PreparedTask, Records, Sharding
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec

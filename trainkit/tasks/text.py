@@ -18,9 +18,9 @@ from trainkit.data.splits import content_hashes
 from trainkit.data.text.corpus import Corpus, Split, prepare_other
 from trainkit.data.text.dataset import TextData
 from trainkit.data.text.windows import PADDING, Windows
+from trainkit.inference.generate import generate
+from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
-from trainkit.models.generate import generate
-from trainkit.models.sampling import Sampling
 from trainkit.runs.metrics import ACCURACY, BITS_PER_BYTE, LOSS, PERPLEXITY, Metric
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics

@@ -15,9 +15,9 @@ from starlette.responses import Response
 
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.runs.metrics_log import plain
-from trainkit.serving import testmodel
-from trainkit.serving.cluster import MAX_WORKERS, Cluster
-from trainkit.serving.testmodel import Array, Numbers, Shards
+from trainkit.serving.cluster import testmodel
+from trainkit.serving.cluster.balancer import MAX_WORKERS, Cluster
+from trainkit.serving.cluster.testmodel import Array, Numbers, Shards
 from trainkit.web.address import checked_url
 from trainkit.web.app import reply
 

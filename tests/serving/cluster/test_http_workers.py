@@ -9,9 +9,10 @@ from fastapi import FastAPI
 
 from tests.helpers import wait_for
 from tests.serving.conftest import TOKEN
-from trainkit.serving import testmodel, worker_registry
 from trainkit.serving.app import worker_app
-from trainkit.serving.worker import Worker
+from trainkit.serving.cluster import http_workers as worker_registry
+from trainkit.serving.cluster import testmodel
+from trainkit.serving.cluster.worker import Worker
 
 
 @pytest.fixture

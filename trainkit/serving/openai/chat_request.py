@@ -11,10 +11,10 @@ from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.data.chat.conversations import read_messages
+from trainkit.serving.loading import TextGenerator
+from trainkit.serving.openai.schemas import Count, GenerationRequest, RequestError, TopCount, check_size
+from trainkit.serving.openai.tool_calls import CallFormat, CallParser, Json
 from trainkit.serving.reply import Reply
-from trainkit.serving.schemas import Count, GenerationRequest, RequestError, TopCount, check_size
-from trainkit.serving.served import TextGenerator
-from trainkit.serving.tool_calls import CallFormat, CallParser, Json
 
 DEFAULT_MAX_TOKENS = 1024
 _END = "\0end\0"

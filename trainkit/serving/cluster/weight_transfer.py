@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from trainkit.base.hashing import sha256_bytes
 from trainkit.hub.weights import Weights
-from trainkit.serving.connection import WorkerConnection
-from trainkit.serving.messages import to_bytes
+from trainkit.serving.cluster.connection import WorkerConnection
+from trainkit.serving.cluster.messages import to_bytes
 from trainkit.serving.stage import ModelSpec, names_in
 
 CHUNK = 256 << 10  # bytes. Each is acknowledged, so a worker on a slow connection does not time out.

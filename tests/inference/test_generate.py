@@ -3,8 +3,8 @@ import torch
 
 from tests.models.test_models import VOCAB, randomised
 from trainkit import InputError
-from trainkit.models.generate import generate
-from trainkit.models.sampling import Sampler, Sampling, probabilities
+from trainkit.inference.generate import generate
+from trainkit.inference.sampling import Sampler, Sampling, probabilities
 
 
 def sampled(model, prompt, count, sampling, suppressed=()):

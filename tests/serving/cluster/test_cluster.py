@@ -23,9 +23,9 @@ from tests.helpers import COMMAND, announced, flip_byte, wait_for
 from tests.pretrained import greedy, oracle
 from tests.serving.conftest import TOKEN, Head
 from trainkit import InputError, TrainkitError
-from trainkit.serving import connection
-from trainkit.serving.placement import HEAD, DoesNotFit, Sizes, place
-from trainkit.serving.worker import Worker
+from trainkit.serving.cluster import connection
+from trainkit.serving.cluster.placement import HEAD, DoesNotFit, Sizes, place
+from trainkit.serving.cluster.worker import Worker
 
 LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
 

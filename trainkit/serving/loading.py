@@ -25,13 +25,13 @@ from trainkit.experiment.pretrained import network_of, open_model, stored_in
 from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
-from trainkit.models import quantize
+from trainkit.inference import quantize
 from trainkit.models.families import family_of
 from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.lock import is_locked, locked
-from trainkit.serving.placement import Sizes
+from trainkit.serving.cluster.placement import Sizes
 from trainkit.serving.stage import ModelSpec
 from trainkit.tasks.supervised import Predictor
 from trainkit.tasks.transcribe import Transcriber

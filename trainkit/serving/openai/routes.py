@@ -12,14 +12,14 @@ from starlette.responses import Response
 
 from trainkit.base.errors import TrainkitError
 from trainkit.data.chat.chat_tokens import ChatPrompter
-from trainkit.serving.chat_request import ChatRequest
-from trainkit.serving.cluster import Cluster
+from trainkit.serving.cluster.balancer import Cluster
+from trainkit.serving.loading import TextGenerator
+from trainkit.serving.openai.chat_request import ChatRequest
+from trainkit.serving.openai.completion_response import CompletionResponse
+from trainkit.serving.openai.schemas import CompletionRequest, GenerationRequest, RequestError
+from trainkit.serving.openai.tool_calls import CallFormat
 from trainkit.serving.reply import Reply
-from trainkit.serving.responses import CompletionResponse
 from trainkit.serving.scheduler import Scheduler
-from trainkit.serving.schemas import CompletionRequest, GenerationRequest, RequestError
-from trainkit.serving.served import TextGenerator
-from trainkit.serving.tool_calls import CallFormat
 from trainkit.web.app import reply
 from trainkit.web.guard import Caller, caller_of
 

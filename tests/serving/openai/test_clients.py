@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 from tests.helpers import REPOSITORY, prose
 from tests.pretrained import TEMPLATE, greedy, on_hub, oracle
-from tests.serving.test_api import ASKED
+from tests.serving.openai.test_api import ASKED
 from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer, byte_definition
-from trainkit.models.sampling import Sampler
-from trainkit.serving.tool_calls import CallFormat, CallParser
+from trainkit.inference.sampling import Sampler
+from trainkit.serving.openai.tool_calls import CallFormat, CallParser
 
 CHATML = (REPOSITORY / "configs/chatml.jinja").read_text()
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.devices import cpu_features
+from trainkit.inference.quantize import QuantizedLinear
 from trainkit.models.lm import decoder
 from trainkit.models.lm.kv_cache import Chunks, KVCache
 from trainkit.models.lm.linear import Projection
 from trainkit.models.lm.packed import attend_cached
-from trainkit.models.quantize import QuantizedLinear
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from trainkit.base.errors import TrainkitError
-from trainkit.serving.messages import BadMessage, Header, pack, unpack
+from trainkit.serving.cluster.messages import BadMessage, Header, pack, unpack
 from trainkit.serving.stage import CacheEvicted
 
 PING_EVERY = 1.0  # seconds

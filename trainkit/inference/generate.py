@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from trainkit.inference.sampling import Sampler, Sampling
 from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
 from trainkit.models.lm.transformer import Transformer
-from trainkit.models.sampling import Sampler, Sampling
 
 
 @torch.no_grad()

@@ -20,9 +20,9 @@ from websockets.sync.client import ClientConnection, connect
 from trainkit.base.console import printable, say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import InputError, TrainkitError, explain
-from trainkit.serving import messages
-from trainkit.serving.messages import Header, pack, unpack
-from trainkit.serving.placement import describe_span
+from trainkit.serving.cluster import messages
+from trainkit.serving.cluster.messages import Header, pack, unpack
+from trainkit.serving.cluster.placement import describe_span
 from trainkit.serving.stage import CacheEvicted, Feed, ModelSpec, Stage
 from trainkit.serving.weight_cache import WeightCache
 from trainkit.web.address import is_loopback

@@ -18,11 +18,11 @@ import psutil
 from trainkit.base.console import say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.serving.connection import WorkerConnection, WorkerLost
-from trainkit.serving.placement import HEAD, DoesNotFit, describe_span, place
-from trainkit.serving.served import LayeredModel
+from trainkit.serving.cluster.connection import WorkerConnection, WorkerLost
+from trainkit.serving.cluster.placement import HEAD, DoesNotFit, describe_span, place
+from trainkit.serving.cluster.weight_transfer import WeightSource
+from trainkit.serving.loading import LayeredModel
 from trainkit.serving.stage import Stage, names_in
-from trainkit.serving.weight_source import WeightSource
 
 T = TypeVar("T")
 MAX_WORKERS = 256

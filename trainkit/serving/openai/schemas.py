@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainkit.base.errors import InputError
-from trainkit.models.sampling import Sampling
+from trainkit.inference.sampling import Sampling
 from trainkit.serving.grammar import Grammar, compile_grammar
+from trainkit.serving.loading import TextGenerator
 from trainkit.serving.reply import Reply, Settings
-from trainkit.serving.served import TextGenerator
 
 MAX_TOKENS = 32_768  # of one reply
 MAX_REPLIES = 256  # of one request: its prompts times `n`

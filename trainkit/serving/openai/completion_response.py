@@ -12,11 +12,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.serving.chat_request import ChatRequest
+from trainkit.serving.loading import TextGenerator
+from trainkit.serving.openai.chat_request import ChatRequest
+from trainkit.serving.openai.schemas import GenerationRequest
+from trainkit.serving.openai.tool_calls import CallFormat, Json
 from trainkit.serving.reply import Piece, Reply, Score
-from trainkit.serving.schemas import GenerationRequest
-from trainkit.serving.served import TextGenerator
-from trainkit.serving.tool_calls import CallFormat, Json
 from trainkit.web.app import reply as json_response
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

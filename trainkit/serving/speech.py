@@ -12,8 +12,8 @@ from starlette.datastructures import UploadFile
 from starlette.responses import PlainTextResponse, Response
 
 from trainkit.base.extras import import_extra
+from trainkit.serving.openai.schemas import RequestError
 from trainkit.serving.predict import request_inputs
-from trainkit.serving.schemas import RequestError
 from trainkit.tasks.transcribe import Transcriber
 from trainkit.web.app import reply
 
