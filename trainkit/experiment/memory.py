@@ -31,7 +31,7 @@ def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
 def _state(experiment: Experiment, runtime: Runtime) -> int:
     config, base, frozen = experiment.config, experiment.inputs.base, experiment.size.parameters - experiment.trainable
     is_16_bits = (
-        base and family_of(config).splits_into_layers and any("16" in one.dtype for one in base.locations.values())
+        base and family_of(config).keeps_frozen_in_16_bits and any("16" in one.dtype for one in base.locations.values())
     )
     state = frozen * (2 if is_16_bits else 4) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
     if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):

@@ -31,7 +31,7 @@ def make_model(
         _refuse_if_too_large(meta_model(config, shapes))
     if not base:
         return with_adapters(build_model(config, shapes), config)
-    dtype = None if for_training and family_of(config).splits_into_layers else torch.float32
+    dtype = None if for_training and family_of(config).keeps_frozen_in_16_bits else torch.float32
     model = with_adapters(load_weights(base, meta_model(config, shapes), dtype), config)
     for parameter in model.parameters():
         if parameter.requires_grad or parameter.ndim < 2:

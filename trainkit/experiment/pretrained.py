@@ -156,7 +156,7 @@ def network_of(model: StoredModel) -> dict[str, Any]:
     """The keys under `model` that build it."""
     config = model.config
     network = {key: value for key, value in config.network().items() if key not in ("zero_init", "he_init")}
-    if family_of(config).splits_into_layers or config.positions:
+    if family_of(config).takes_any_length or config.positions:
         network |= {"positions": config.longest, "context": min(config.longest, DEFAULT_CONTEXT)}
         network |= {"vocab_size": model.shapes["vocab_size"]} if "vocab_size" in model.shapes else {}
     return network | ({"dropout": 0.0} if "dropout" in config.KINDS[config.family] else {})

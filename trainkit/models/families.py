@@ -17,6 +17,7 @@ from trainkit.models.lm.decoder import Decoder
 from trainkit.models.lm.gpt2 import GPT2
 from trainkit.models.lm.hf_config import DECODER_FORMAT, GPT2_FORMAT, HuggingFaceFormat
 from trainkit.models.lm.sizes import ModelSize, decoder_size, gpt2_size
+from trainkit.models.lm.transformer import Transformer
 from trainkit.models.mlp import build_mlp, mlp_widths
 from trainkit.models.shapes import Shapes
 from trainkit.models.tabular import TabularModel
@@ -29,7 +30,11 @@ class Family:
     build: Callable[[ModelConfig, Shapes], nn.Module] | None  # None: the user's own code builds it
     size: Callable[[ModelConfig, Shapes], ModelSize] | None = None  # None: it is built, and then measured
     hugging_face: HuggingFaceFormat | None = None  # None: transformers has no class for it
-    splits_into_layers: bool = False  # a `Transformer`: it generates with a KV cache, on one machine or several
+    splits_into_layers: bool = False  # a server can place its layers on several nodes
+    has_inference_blocks: bool = False  # `optimize_for_inference` can replace its layers with faster ones
+    takes_packed_batches: bool = False  # sequences can lie end to end, with no padding
+    takes_any_length: bool = False  # a text may be of any length up to its longest, whatever it was trained on
+    keeps_frozen_in_16_bits: bool = False  # in training, frozen matrices keep the dtype that they are stored in
     predicts_last_token_only: bool = False  # on text, a window has one target and not one at each position
     mlp_widths: Callable[[ModelConfig, Shapes], list[int]] | None = None  # of a plain MLP, which a browser can train
     table_encoding: str = "dense"  # how it takes a table's columns; see data/table/columns.py
@@ -37,16 +42,26 @@ class Family:
     from_pretrained: Callable[[ModelConfig, Shapes, Mapping[str, Tensor] | None], nn.Module] | None = None
 
 
-FAMILIES = {
-    "decoder": Family(
-        lambda config, shapes: Decoder(config, shapes["vocab_size"]),
-        decoder_size,
-        DECODER_FORMAT,
+def _transformer(
+    network: Callable[[ModelConfig, int], Transformer],
+    size: Callable[[ModelConfig, Shapes], ModelSize],
+    hugging_face: HuggingFaceFormat,
+) -> Family:
+    return Family(
+        lambda config, shapes: network(config, shapes["vocab_size"]),
+        size,
+        hugging_face,
         splits_into_layers=True,
-    ),
-    "gpt2": Family(
-        lambda config, shapes: GPT2(config, shapes["vocab_size"]), gpt2_size, GPT2_FORMAT, splits_into_layers=True
-    ),
+        has_inference_blocks=True,
+        takes_packed_batches=True,
+        takes_any_length=True,
+        keeps_frozen_in_16_bits=True,
+    )
+
+
+FAMILIES = {
+    "decoder": _transformer(Decoder, decoder_size, DECODER_FORMAT),
+    "gpt2": _transformer(GPT2, gpt2_size, GPT2_FORMAT),
     "mlp": Family(build_mlp, predicts_last_token_only=True, mlp_widths=mlp_widths),
     "tabular": Family(TabularModel, table_encoding="indexed"),
     "cnn": Family(build_cnn),
