@@ -62,7 +62,8 @@ def chat(
 
 
 def _converse(model: "LanguageModel", opening: Messages, tokens: int, sampling: "Sampling") -> None:
-    is_terminal, history = sys.stdin.isatty(), Messages()
+    is_terminal = sys.stdin.isatty()
+    history = Messages()
     if is_terminal:
         with suppress(ImportError):  # Windows has none, and edits lines by itself
             import readline  # noqa: F401
@@ -80,11 +81,13 @@ def _converse(model: "LanguageModel", opening: Messages, tokens: int, sampling: 
                 raise
             say(f"error: {error}")
             continue
-        reply, room = "", model.config.model.longest - len(ids)
+        reply = ""
+        room = model.config.model.longest - len(ids)
         with suppress(*[KeyboardInterrupt] if is_terminal else []):
             for piece in model.stream(ids, min(tokens, room), replace(sampling, seed=sampling.seed + turn)):
-                output.print_text(piece if reply else piece.lstrip())
-                reply += piece if reply else piece.lstrip()
+                shown = piece if reply else piece.lstrip()
+                output.print_text(shown)
+                reply += shown
         print("\n" if is_terminal else "", flush=True)
         history.append({"role": "assistant", "content": reply})
 
@@ -101,7 +104,8 @@ def _messages(is_terminal: bool) -> Iterator[str]:
             raise InputError(f"The input is not {sys.stdin.encoding} text. Save it as UTF-8.") from None
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            text, lines = "\n".join(lines), []
+            text = "\n".join(lines)
+            lines = []
             if text.strip():
                 yield text
 
@@ -110,7 +114,8 @@ def _fitting(model: "LanguageModel", opening: Messages, history: Messages, token
     """The latest turns that leave room for a reply, and their prompt."""
     longest = model.config.model.longest
     for start in range(0, len(history), 2):
-        if len(ids := model.chat_ids([*opening, *history[start:]])) + min(tokens, longest // 4) <= longest:
+        ids = model.chat_ids([*opening, *history[start:]])
+        if len(ids) + min(tokens, longest // 4) <= longest:
             break
     if len(ids) >= longest:
         raise InputError(f"The message makes {len(ids):,} tokens, and the model takes {longest:,}. Shorten it.")

@@ -76,7 +76,8 @@ def model(
     from trainkit.experiment.reopen import open_if_run
     from trainkit.web.address import Address
 
-    declared, has_model = _bytes(memory), model != ""
+    declared = _bytes(memory)
+    has_model = model != ""
     if has_model and (run := open_if_run(model, runs, trust_code, "serve model")):
         model = str(run.path)
     address = Address.bind(host, port, public_url)
@@ -85,9 +86,20 @@ def model(
     from trainkit.serving.loading import Options
     from trainkit.serving.nodes import memory_of, run_head
 
-    limits = context, cache_tokens, max_requests, workers, timeout
     options = Options(
-        memory_of(declared, device), checkpoint, device, dtype, *limits, runs, trust_code, quantize, batch
+        memory=memory_of(declared, device),
+        checkpoint=checkpoint,
+        device=device,
+        dtype=dtype,
+        context=context,
+        cache_tokens=cache_tokens,
+        max_requests=max_requests,
+        workers=workers,
+        timeout=timeout,
+        runs=runs,
+        trust_code=trust_code,
+        quantize=quantize,
+        batch=batch,
     )
     name = os.environ.get("NODE_ID") or socket.gethostname()
     raise typer.Exit(128 + run_head(model, has_model, options, address, name, not no_browser))
@@ -116,7 +128,8 @@ def worker(
     from trainkit.web.address import Address, checked_url
 
     checked_url(head, "--head")
-    declared, address = _bytes(memory), None if port is None else Address.bind(host, port, public_url)
+    declared = _bytes(memory)
+    address = None if port is None else Address.bind(host, port, public_url)
     share_cores()
 
     from trainkit.serving.nodes import run_worker
@@ -129,10 +142,12 @@ def from_environment(runs: Path | None, host: str | None, port: int | None, publ
     from trainkit.web.address import is_loopback
 
     given = {name: value.strip() for name, value in os.environ.items() if value.strip()}
-    role, text = given["NODE_ROLE"].lower(), given.get("PORT", str(NODE_PORT))
+    role = given["NODE_ROLE"].lower()
+    text = given.get("PORT", str(NODE_PORT))
     if role not in ("head", "worker") or not text.isdecimal():
         raise InputError(f"NODE_ROLE should be head or worker, and PORT a number, not {role!r} and {text!r}.")
-    url, port = public_url or given.get("SPACE_URL"), int(text) if port is None else port
+    url = public_url or given.get("SPACE_URL")
+    port = int(text) if port is None else port
     host = host or ("127.0.0.1" if url and is_loopback(urlsplit(url).hostname or "") else "0.0.0.0")
     memory = given.get("TRAINKIT_MEMORY")
     if role == "head":

@@ -15,5 +15,7 @@ def build_cnn(config: ModelConfig, shapes: Shapes) -> nn.Sequential:
     layers: list[nn.Module] = []
     for channels in config.channels:
         layers += [nn.Conv2d(depth, channels, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-        depth, height, width = channels, math.ceil(height / 2), math.ceil(width / 2)
+        depth = channels
+        height = math.ceil(height / 2)
+        width = math.ceil(width / 2)
     return nn.Sequential(*layers, *mlp(config, (depth, height, width), output_size(shapes)))

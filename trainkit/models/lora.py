@@ -12,15 +12,19 @@ from trainkit.config.model import ModelConfig
 from trainkit.models.hf.base import TransformersModel
 from trainkit.models.lm.linear import Linear, LoRALinear, Projection
 
-DOWN, UP = "lora_A.weight", "lora_B.weight"  # as peft names them
+# As peft names them.
+DOWN = "lora_A.weight"
+UP = "lora_B.weight"
 
 
 def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
     """The model with its adapters, and with every parameter frozen that should not train."""
-    head, encoder = list[nn.Module](), list[nn.Module]()
+    head = list[nn.Module]()
+    encoder = list[nn.Module]()
     if isinstance(model, TransformersModel):
-        head, encoder = model.head(), model.modules_to_freeze() if config.freeze_encoder else []
-    head_parameters = [one for part in head for one in part.parameters() if one.requires_grad]
+        head = model.head()
+        encoder = model.modules_to_freeze() if config.freeze_encoder else []
+    head_parameters = [parameter for part in head for parameter in part.parameters() if parameter.requires_grad]
     if config.lora or config.trainable:
         train_only(model, config.trainable or [], "model.trainable")
     else:
@@ -33,19 +37,21 @@ def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
         if not config.lora.targets:  # beside a frozen encoder, the decoder if there is one
             layers = _adaptable_layers(model, [*head, *encoder]) or layers
         chosen = matching(layers, config.lora.targets or ["*"], "model.lora.targets")
-        for name in (name for name in layers if name in chosen):
-            model.set_submodule(name, LoRALinear(layers[name], config.lora))
+        for name, layer in layers.items():
+            if name in chosen:
+                model.set_submodule(name, LoRALinear(layer, config.lora))
     return model.train() if isinstance(model, TransformersModel) else model
 
 
 def _adaptable_layers(model: nn.Module, skipped_parts: list[nn.Module]) -> dict[str, nn.Linear | Projection]:
-    skipped = {one for part in skipped_parts for one in part.modules()}
+    skipped = {module for part in skipped_parts for module in part.modules()}
     # The output layer is often tied to the embedding, and then its adapter could not be merged.
-    output = model.network.get_output_embeddings() if isinstance(model, TransformersModel) else None
+    if isinstance(model, TransformersModel):
+        skipped.add(model.network.get_output_embeddings())
     return {
-        name: one
-        for name, one in model.named_modules()
-        if isinstance(one, nn.Linear | Projection) and one not in skipped and one is not output and name != "lm_head"
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Projection) and module not in skipped and name != "lm_head"
     }
 
 
@@ -73,7 +79,8 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 
 
 def train_only(model: nn.Module, patterns: Sequence[str], what: str) -> None:
-    named = {name: one for name, one in model.named_parameters(remove_duplicate=False) if one.requires_grad}
+    parameters = model.named_parameters(remove_duplicate=False)
+    named = {name: parameter for name, parameter in parameters if parameter.requires_grad}
     chosen = {named[name] for name in matching(named, patterns, what)}
     for parameter in named.values():
         parameter.requires_grad_(parameter in chosen)
@@ -83,7 +90,8 @@ def matching(names: Collection[str], patterns: Sequence[str], what: str) -> set[
     """A pattern may have `*`, `?` and `[...]`, and matches one or more whole components of a dotted name."""
     found: set[str] = set()
     for pattern in patterns:
-        if not (matched := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}):
+        matched = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        if not matched:
             near = suggestion(pattern, {*names, *(part for name in names for part in name.split("."))})
             shown = dict.fromkeys([*list(names)[:4], *list(names)[-3:]])
             raise InputError(f"{what}: {pattern} matches nothing that can train.{near} Some names: {', '.join(shown)}.")

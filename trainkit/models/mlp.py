@@ -18,8 +18,8 @@ def mlp(config: ModelConfig, input_shape: Sequence[int], outputs: int) -> nn.Seq
     for fan_in, fan_out in itertools.pairwise(widths):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU(), nn.Dropout(config.dropout)]
     model = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
-    for layer in model if config.he_init else ():
-        if isinstance(layer, nn.Linear):
+    for layer in model:
+        if config.he_init and isinstance(layer, nn.Linear):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
             nn.init.zeros_(layer.bias)
     return model
@@ -30,7 +30,8 @@ class WindowMLP(nn.Module):
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
-        self.context, self.vocab_size = config.context, vocab_size
+        self.context = config.context
+        self.vocab_size = vocab_size
         self.mlp = mlp(config, (config.context, vocab_size), vocab_size)
 
     def forward(self, tokens: Tensor) -> Tensor:

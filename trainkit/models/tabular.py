@@ -2,7 +2,7 @@
 
 Numbers get the piecewise-linear encoding of Gorishniy et al. (2022), categories an embedding each, and a text the
 sum of its n-grams' embeddings. A number with few distinct values is also one-hot encoded, so that one particular value
-can have an effect of its own. The inputs are laid out as `data.columns.layout_of` says.
+can have an effect of its own. The inputs are laid out as `data.table.columns.layout_of` says.
 """
 
 import itertools
@@ -33,7 +33,9 @@ class TabularModel(nn.Module):
     def __init__(self, config: ModelConfig, shapes: Shapes) -> None:
         super().__init__()
         layout = shapes["layout"]
-        bins, counts, texts = layout["bins"], layout["categories"], layout["texts"]
+        bins = layout["bins"]
+        counts = layout["categories"]
+        texts = layout["texts"]
         self.widths = [layout["numbers"], len(bins), len(counts), *(length for length, _ in texts)]
         is_discrete = [flag for flag, count in zip(layout["discrete"], bins, strict=True) for _ in range(count)]
         with torch.device("cpu"):  # no file holds these, so even a model on the meta device has them

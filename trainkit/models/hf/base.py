@@ -21,7 +21,7 @@ class TransformersModel(nn.Module):
             norm.register_buffer("num_batches_tracked", norm.num_batches_tracked, persistent=False)
 
     def batch_norms(self) -> Iterator[_BatchNorm]:
-        return (one for one in self.modules() if isinstance(one, _BatchNorm) and one.track_running_stats)
+        return (module for module in self.modules() if isinstance(module, _BatchNorm) and module.track_running_stats)
 
     def encoder(self) -> list[nn.Module]:
         """The modules whose outputs `encode` computes. `model.freeze_encoder` freezes them."""

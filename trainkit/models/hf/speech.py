@@ -33,7 +33,8 @@ class Whisper(SpeechModel):
     def forward(self, inputs: Tensor, targets: Tensor, is_encoded: bool = False) -> tuple[Tensor, Tensor]:
         encoded = inputs if is_encoded else self.network.get_encoder()(inputs).last_hidden_state
         prompt = 4 if self._is_multilingual else 2  # start, [language, task,] no timestamps
-        given, wanted = targets[:, :-1].clamp_min(0), targets[:, prompt:]
+        given = targets[:, :-1].clamp_min(0)
+        wanted = targets[:, prompt:]
         logits = self.network(encoder_outputs=(encoded,), decoder_input_ids=given, use_cache=False).logits
         logits = logits[:, prompt - 1 :].flatten(0, 1).float()
         total = F.cross_entropy(logits, wanted.flatten(), ignore_index=PADDING, reduction="sum")
@@ -64,14 +65,14 @@ class CTCModel(SpeechModel):
 
     def modules_to_freeze(self) -> list[nn.Module]:
         """The convolutional feature encoder, as is usual. The CTC head alone can learn little."""
-        return [one for name, one in self.network.base_model.named_children() if name == "feature_extractor"]
+        return [module for name, module in self.network.base_model.named_children() if name == "feature_extractor"]
 
     def encode(self, inputs: Tensor) -> list[Tensor]:
         return [self.network.base_model(_unpadded(clip)[None])[0][0] for clip in inputs]
 
     def forward(self, inputs: Tensor, targets: Tensor, is_encoded: bool = False) -> tuple[Tensor, Tensor]:
         encoded = list(map(_unpadded, inputs)) if is_encoded else self.encode(inputs)
-        logits = [self._logits(one).float().log_softmax(-1) for one in encoded]
+        logits = [self._logits(clip).float().log_softmax(-1) for clip in encoded]
         lengths = (targets != PADDING).sum(1)
         total = F.ctc_loss(  # on the CPU, since CUDA's is not deterministic and mps has none
             nn.utils.rnn.pad_sequence(logits).cpu(),
@@ -85,7 +86,7 @@ class CTCModel(SpeechModel):
         return total.to(inputs.device), lengths.sum()
 
     def transcribe(self, encoded: list[Tensor], language: str | None) -> list[list[int]]:
-        return [self._logits(_unpadded(one)).argmax(-1).tolist() for one in encoded]
+        return [self._logits(_unpadded(clip)).argmax(-1).tolist() for clip in encoded]
 
     def _logits(self, encoded: Tensor) -> Tensor:
         return self.network.lm_head(encoded)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from trainkit.models.lm import kernels
 
-CPU_CHUNK, GPU_CHUNK = 1 << 20, 1 << 26  # logits at once
+CPU_CHUNK = 1 << 20  # logits at once
+GPU_CHUNK = 1 << 26
 
 
 def head_losses(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -28,11 +29,16 @@ class _HeadLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, needs_grad: bool) -> Tensor:
         zeros = x.new_zeros(len(x), 1, dtype=torch.float32)
-        highest, total, own, others = zeros - torch.inf, zeros, zeros, torch.zeros_like(x, dtype=torch.float32)
+        highest = zeros - torch.inf  # logit so far
+        total = zeros  # of exp(logit - highest)
+        own = zeros  # the target's logit
+        others = torch.zeros_like(x, dtype=torch.float32)  # the other rows of the weight, by their shares
         for rows, logits, column, is_here in _chunks(x, weight, targets):
             own = logits.gather(1, column).where(is_here, own)
-            before, highest = highest, highest.maximum(logits.amax(1, keepdim=True))
-            shares, rescale = logits.sub_(highest).exp_(), (before - highest).exp()
+            before = highest
+            highest = highest.maximum(logits.amax(1, keepdim=True))
+            shares = logits.sub_(highest).exp_()
+            rescale = (before - highest).exp()
             total = total * rescale + shares.sum(1, keepdim=True)
             if needs_grad:  # without the target's row, whose two terms would cancel and leave only rounding error
                 shares.scatter_(1, column, shares.gather(1, column) * ~is_here)
@@ -47,10 +53,12 @@ class _HeadLosses(torch.autograd.Function):
         x, weight, targets, log_total, slopes = ctx.saved_tensors
         grad_weight = None
         if ctx.needs_input_grad[1]:
-            grad_weight, start = torch.empty_like(weight), 0
+            grad_weight = torch.empty_like(weight)
+            start = 0
             for rows, logits, column, is_here in _chunks(x, weight, targets):
                 errors = logits.sub_(log_total).exp_().scatter_add_(1, column, -is_here.float()).mul_(grad[:, None])
-                grad_weight[start : (start := start + len(rows))] = errors.to(x.dtype).T @ x
+                grad_weight[start : start + len(rows)] = errors.to(x.dtype).T @ x
+                start += len(rows)
         return (slopes * grad[:, None]).to(x.dtype), grad_weight, None, None
 
 
@@ -58,6 +66,7 @@ def _chunks(x: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[Tensor
     """Some rows of the weight, their logits, each target's column in those, and whether it is among them at all."""
     size = max(256, (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // max(x.shape))
     for start in range(0, len(weight), size):
-        rows, offset = weight[start : start + size].to(x.dtype), targets[:, None] - start
+        rows = weight[start : start + size].to(x.dtype)
+        offset = targets[:, None] - start
         column = offset.clamp(0, len(rows) - 1)
         yield rows, kernels.linear(x, rows).float(), column, column == offset

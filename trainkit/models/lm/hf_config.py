@@ -74,9 +74,11 @@ def _read_gpt2(given: Json, name: str) -> Json:
 
 
 def _read_decoder(given: Json, name: str) -> Json:
-    model_type, rope = given["model_type"], _rope(given, name)
+    model_type = given["model_type"]
+    rope = _rope(given, name)
     _refuse_unsupported(given | rope, name)
-    in_attention, in_mlp = given.get("attention_bias"), model_type == "llama" and given.get("mlp_bias")
+    in_attention = given.get("attention_bias")
+    in_mlp = model_type == "llama" and given.get("mlp_bias")
     biases = "all" if in_attention and in_mlp else "attention" if in_attention else "mlp" if in_mlp else None
     theta = rope.pop("rope_theta")
     rope.pop("partial_rotary_factor", None)
@@ -117,7 +119,8 @@ def _refuse_unsupported(given: Json, name: str) -> None:
 
 def refuse_others(given: Json, key: str, supported: str, name: str) -> None:
     listed = given.get(key) or []
-    if others := [one for one in (listed if isinstance(listed, list) else [listed]) if one != supported]:
+    values = listed if isinstance(listed, list) else [listed]
+    if others := [value for value in values if value != supported]:
         raise InputError(f"{name} has {others[0]} among its {key}. trainkit runs only {supported}.")
 
 

@@ -92,7 +92,8 @@ class _SwiGLU(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Computed in the weight's dtype, whatever the dtype of `x`."""
-    x = x if x.dtype == weight.dtype else x.to(weight.dtype)
+    if x.dtype != weight.dtype:
+        x = x.to(weight.dtype)
     if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         return _RMSNorm.apply(x.contiguous(), weight, eps)  # type: ignore[no-untyped-call]
     return F.rms_norm(x, weight.shape, weight, eps)
@@ -120,7 +121,8 @@ class _RMSNorm(torch.autograd.Function):
 
 def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """Causal attention over (batch, heads, time, head size), by a flash kernel. The queries are the last positions."""
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
     mask = None
     if 1 < queries < keys:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
@@ -129,7 +131,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     grouped = q.shape[1] != k.shape[1]
     if grouped and q.is_cuda and (mask is not None or not _has_flash_attention(q)):
         # Only the flash kernel takes grouped heads. Its fallback would hold all the attention weights in memory.
-        k, v, grouped = *(one.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for one in (k, v)), False
+        repeats = q.shape[1] // k.shape[1]
+        k = k.repeat_interleave(repeats, dim=1)
+        v = v.repeat_interleave(repeats, dim=1)
+        grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=queries == keys, enable_gqa=grouped)
 
 

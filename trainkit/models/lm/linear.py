@@ -35,12 +35,15 @@ class LoRALinear(nn.Module):
 
     def __init__(self, layer: nn.Linear | Projection, lora: Lora) -> None:
         super().__init__()
-        self.weight, self.bias, self.is_transposed = layer.weight, layer.bias, isinstance(layer, Projection)
+        self.weight = layer.weight
+        self.bias = layer.bias
+        self.is_transposed = isinstance(layer, Projection)
         outputs, inputs = self.matrix.shape
         self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=layer.weight.device)
         self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=layer.weight.device)
         nn.init.zeros_(self.lora_B.weight)
-        self.scale, self.dropout = lora.scale, lora.dropout
+        self.scale = lora.scale
+        self.dropout = lora.dropout
 
     @property
     def matrix(self) -> Tensor:
@@ -59,7 +62,8 @@ class LoRALinear(nn.Module):
 
 def fused_projections(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Several projections of one input, in one matmul if the layers are alike."""
-    weights, has_bias = [layer.weight for layer in layers], any(layer.bias is not None for layer in layers)
+    weights = [layer.weight for layer in layers]
+    has_bias = any(layer.bias is not None for layer in layers)
     adapted = [layer for layer in layers if isinstance(layer, LoRALinear) and layer.scale]
     if all(weight.requires_grad for weight in weights) and not (adapted or has_bias):
         return kernels.linears(x, *weights)
@@ -72,7 +76,9 @@ def fused_projections(x: Tensor, *layers: Any) -> Sequence[Tensor]:
         up = torch.block_diag(*(layer.lora_B.weight for layer in adapted))
         change = F.linear(F.linear(x, down) * adapted[0].scale, up)
     y = kernels.frozen_linear(x, weights, change)
-    return (y.add_(torch.cat([layer.bias for layer in layers])) if has_bias else y).split(list(map(len, weights)), -1)
+    if has_bias:
+        y.add_(torch.cat([layer.bias for layer in layers]))
+    return y.split(list(map(len, weights)), -1)
 
 
 def _apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

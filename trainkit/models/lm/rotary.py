@@ -13,7 +13,9 @@ class Rotary(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, theta, scaling = config.head_width, config.rope_theta, config.rope_scaling
+        size = config.head_width
+        theta = config.rope_theta
+        scaling = config.rope_scaling
         with torch.device("cpu"):  # no checkpoint stores these, so a model on the meta device needs them too
             inv_freq = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
             if scaling:
@@ -22,15 +24,16 @@ class Rotary(nn.Module):
         self.attention_factor = 1.0
         if scaling and scaling.rope_type == "yarn":
             growth = 0.1 * math.log(max(1, scaling.factor))
-            above, below = (
-                (scaling.mscale, scaling.mscale_all_dim) if scaling.mscale and scaling.mscale_all_dim else (1, 0)
-            )
-            self.attention_factor = scaling.attention_factor or (1 + above * growth) / (1 + below * growth)
+            factor = 1 + growth
+            if scaling.mscale and scaling.mscale_all_dim:
+                factor = (1 + scaling.mscale * growth) / (1 + scaling.mscale_all_dim * growth)
+            self.attention_factor = scaling.attention_factor or factor
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The cos and sin that `rotate` takes, each (positions, 1, head size)."""
         angles = positions[:, None, None] * self.inv_freq
-        cos, sin = angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
+        cos = angles.cos() * self.attention_factor
+        sin = angles.sin() * self.attention_factor
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
@@ -45,13 +48,15 @@ def _unscaled_weight(scaling: RopeScaling, inv_freq: Tensor, theta: float) -> Te
         return torch.zeros_like(inv_freq)
     rotations = scaling.original_max_position_embeddings / (2 * math.pi)  # over the original context, at inv_freq 1
     if scaling.rope_type == "llama3":
-        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        low = scaling.low_freq_factor
+        high = scaling.high_freq_factor
         return ((rotations * inv_freq - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)
     # YaRN's ramp is linear in the pair's index, between the pairs that make beta_fast and beta_slow rotations.
-    first, last = (
-        len(inv_freq) * math.log(rotations / n, theta) for n in (scaling.beta_fast or 32, scaling.beta_slow or 1)
-    )
+    first = len(inv_freq) * math.log(rotations / (scaling.beta_fast or 32), theta)
+    last = len(inv_freq) * math.log(rotations / (scaling.beta_slow or 1), theta)
     if scaling.truncate is not False:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(inv_freq) - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(inv_freq) - 1)
     return 1 - ((torch.arange(len(inv_freq)) - first) / (last - first or 1e-3)).clamp(0, 1)

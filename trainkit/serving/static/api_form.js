@@ -35,7 +35,7 @@ export function showApiForm(server, takesWorkers) {
   const keepsBody = isEdited && route in examples;
   $("api").hidden = !Object.keys(examples).length;
   if ($("api").hidden) return;
-  render($("route"), Object.keys(examples).map((one) => el("option", { key: one }, one)));
+  render($("route"), Object.keys(examples).map((name) => el("option", { key: name }, name)));
   $("route").value = keepsBody ? route : Object.keys(examples)[0];
   if (keepsBody) onRequestChanged();
   else showExample();

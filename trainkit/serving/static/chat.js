@@ -123,9 +123,9 @@ function notes() {
 
 function draw() {
   const isChat = mode === chat, isBusy = Boolean(running);
-  const tab = (one) => el("button", {
-    role: "tab", "aria-selected": one === mode, "aria-disabled": isBusy && one !== mode, onclick: () => setMode((chosenMode = one)),
-  }, one.name);
+  const tab = (choice) => el("button", {
+    role: "tab", "aria-selected": choice === mode, "aria-disabled": isBusy && choice !== mode, onclick: () => setMode((chosenMode = choice)),
+  }, choice.name);
   render($("chat-top"),
     server.model.has_chat ? el("div.tabs", { role: "tablist" }, [chat, completion].map(tab)) : el("h2", completion.name),
     isChat && el("button", { onclick: newChat, "aria-disabled": !chat.turns.length && !error }, "New chat"));

@@ -15,12 +15,12 @@ const NO_MODEL = "This head serves no model. To see its nodes, add ?token= and t
 let server, cluster, worker; // as last known. Only the cluster's token opens the last two.
 let isStale = false;
 
-function summary(name, condition, facts, problem) {
+function summary(name, condition, figures, problem) {
   document.title = `${name} · trainkit`;
   const current = isStale ? "no connection" : condition;
   return [
     el("div.row", el("h1", name), el("span", { id: "state" }, state(STATE_STYLES[current] ?? "lost", current))),
-    stats(facts),
+    stats(figures),
     problem && el("p.note", problem),
   ];
 }

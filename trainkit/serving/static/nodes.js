@@ -13,7 +13,7 @@ export const layerRange = (span) => (!span ? "–" : span[1] - span[0] > 1 ? `${
 /** A node keeps its colour while it is there, and a new one gets the least used. */
 function assignColours(keys) {
   colours = new Map([...colours].filter(([key]) => keys.includes(key)));
-  const uses = (colour) => [...colours.values()].filter((one) => one === colour).length;
+  const uses = (colour) => [...colours.values()].filter((used) => used === colour).length;
   for (const key of keys) if (!colours.has(key)) colours.set(key, COLOURS.reduce((a, b) => (uses(b) < uses(a) ? b : a)));
 }
 
@@ -48,7 +48,7 @@ function eventList(events) {
 export function showNodes(cluster) {
   $("cluster").hidden = !cluster;
   if (!cluster) return;
-  const nodes = [{ ...cluster.head, key: "head" }, ...cluster.workers.map((one) => ({ ...one, key: `worker ${one.name}` }))];
+  const nodes = [{ ...cluster.head, key: "head" }, ...cluster.workers.map((worker) => ({ ...worker, key: `worker ${worker.name}` }))];
   const keys = nodes.map((node) => node.key);
   assignColours(keys);
   render($("nodes"),

@@ -22,9 +22,9 @@ export function showTestModel(cluster, refreshNow) {
   if ($("test-model").hidden) $("test-model").open = !cluster?.model; // with no model, it is all there is to run
   $("test-model").hidden = !cluster;
   if (!cluster) return;
-  const workers = cluster.roster.filter((one) => one.url), keys = workers.map((one) => one.worker_id);
+  const workers = cluster.roster.filter((worker) => worker.url), keys = workers.map((worker) => worker.worker_id);
   render($("registered"), workers.length > 0 && table(
-    ["worker", "address", "state", "last seen", "layers"], workers.map((one) => workerRow(one, cluster.time)), { keys, stacked: true }));
+    ["worker", "address", "state", "last seen", "layers"], workers.map((worker) => workerRow(worker, cluster.time)), { keys, stacked: true }));
   render($("loaded"), loaded ? `Loaded: ${loaded.layers} × ${loaded.width}` : "Not loaded");
   $("run").ariaDisabled = !loaded;
 }
