@@ -3,7 +3,7 @@ import torch
 
 import trainkit
 from tests.pretrained import FAMILIES, oracle
-from trainkit.models.lm.kv_cache import KVCache
+from trainkit.inference.kv_cache import KVCache
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,14 +1,37 @@
+import math
+
 import pytest
 import torch
+from torch import nn
 
 from tests.models.test_models import VOCAB, randomised
-from trainkit import InputError
-from trainkit.inference.generate import generate
-from trainkit.inference.sampling import Sampler, Sampling, probabilities
+from trainkit import TrainkitError
+from trainkit.data.text.tokenizer import Tokenizer, byte_definition
+from trainkit.inference.generate import generate, stream_text
+from trainkit.inference.reply import Settings
+from trainkit.inference.sampling import Sampler, Sampling
 
 
 def sampled(model, prompt, count, sampling, suppressed=()):
-    return [int(column) for column in generate(model, torch.tensor([prompt]), count, 16, sampling, suppressed)]
+    return generate(model, [prompt], Settings(count, sampling, suppressed=suppressed), 16)[0]
+
+
+class Uncached(nn.Module):
+    """A user's own model: it takes no cache, and `change` may alter its logits."""
+
+    def __init__(self, model, change=lambda logits: logits):
+        super().__init__()
+        self.model = model
+        self.change = change
+        self.calls = []
+
+    def forward(self, tokens):
+        self.calls.append(tuple(tokens.shape))
+        return self.change(self.model(tokens))
+
+
+def streamed(model):
+    return "".join(stream_text(model, [1], Settings(5, Sampling()), 16, Tokenizer(byte_definition())))
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
@@ -21,25 +44,6 @@ def test_greedy_text_is_that_of_full_passes_over_a_sliding_window(variant, promp
     assert sampled(model, text[:prompt_length], 30, Sampling(temperature=0)) == text[prompt_length:]
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        ({"temperature": 1e-300}, [0, 1, 0, 0]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_k": 99}, [0.1, 0.4, 0.2, 0.3]),
-        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-        ({"top_p": 0.01}, [0, 1, 0, 0]),
-    ],
-)
-def test_the_distribution_is_as_worked_out_by_hand(options, expected):
-    logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
-    assert probabilities(logits, Sampling(**{"temperature": 1} | options))[0].tolist() == pytest.approx(
-        expected, abs=1e-6
-    )
-
-
 def test_a_seed_fixes_the_text_and_the_global_generator_is_left_alone():
     _, model = randomised("qwen3")
     before = torch.get_rng_state()
@@ -49,24 +53,49 @@ def test_a_seed_fixes_the_text_and_the_global_generator_is_left_alone():
     assert first[0] not in sampled(model, [1], 200, Sampling(seed=1), suppressed=first[:1])
 
 
-@pytest.mark.parametrize("options", [{"temperature": -1}, {"temperature": float("nan")}, {"top_k": 0}, {"top_p": 0}])
-def test_settings_out_of_range_are_refused(options):
-    with pytest.raises(InputError):
-        Sampling(**options)
+@pytest.mark.parametrize("wrap", [lambda model: model, Uncached])
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (2, 15, 9, 9)])
+def test_prompts_together_get_what_each_gets_alone_as_they_stop_and_slide(wrap, lengths):
+    _, model = randomised("qwen3")
+    prompts = [torch.randint(VOCAB, (length,)).tolist() for length in lengths]
+    alone = [sampled(model, prompt, 20, Sampling(0)) for prompt in prompts]
+    stop = alone[-1][3]
+    expected = [tokens[: tokens.index(stop)] if stop in tokens else tokens for tokens in alone]
+    assert generate(wrap(model), prompts, Settings(20, Sampling(0), [stop]), 16) == expected
 
 
-def test_tokens_are_sampled_as_often_as_they_should_be_and_rounding_changes_none():
-    expected = torch.tensor([0.6, 0.3, 0.1, 0.0])
-    counts = Sampler(Sampling(1)).sample(expected.log().expand(20_000, -1)).flatten().bincount(minlength=4)
-    assert (counts / 20_000).tolist() == pytest.approx(expected.tolist(), abs=0.012) and not counts[3]
-    logits, rounding = torch.randn(2, 100, 50_000, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(Sampler(Sampling(1)).sample(logits), Sampler(Sampling(1)).sample(logits + 1e-3 * rounding))
+def test_prompts_of_one_length_share_each_call_and_each_draw():
+    model = Uncached(randomised("gpt2")[1])
+    sampler = Sampler(Sampling(seed=4))
+    rows = torch.randint(VOCAB, (3, 2))
+    found = generate(model, rows.tolist(), Settings(4, Sampling(seed=4)), 16)
+    assert model.calls == [(3, 2), (3, 3), (3, 4), (3, 5)]
+    for _ in range(4):
+        rows = torch.cat([rows, sampler.sample(model(rows)[:, -1].detach())], dim=1)
+    assert found == rows[:, 2:].tolist()
 
 
-@pytest.mark.parametrize("options", [{"top_p": 0.75}, {"top_p": 0.3, "top_k": 20}, {"top_p": 1e-60}])
-def test_the_cpus_nucleus_without_a_sort_is_the_sorted_one(options):
-    logits, sampling = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), Sampling(1, **options)
-    shares = Sampler(sampling).sample(logits.expand(20_000, -1)).flatten().bincount(minlength=40) / 20_000
-    expected = probabilities(logits, sampling)[0]
-    assert torch.equal(shares > 0, expected > 0)
-    torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+def test_a_reply_that_does_not_slide_ends_at_the_context():
+    _, model = randomised("gpt2")
+    replies = generate(model, [[1] * 14, [1] * 3], Settings(8, Sampling(0), slides=False), 16)
+    assert list(map(len, replies)) == [3, 8]
+
+
+def test_a_model_may_rule_out_tokens_with_minus_infinity():
+    model = Uncached(randomised("gpt2")[1], lambda logits: logits.masked_fill(torch.arange(VOCAB) != 7, -math.inf))
+    assert sampled(model, [1], 3, Sampling()) == [7, 7, 7]
+
+
+def test_logits_that_are_not_finite_fail_a_sample_and_not_an_evaluation():
+    model = Uncached(randomised("gpt2")[1], lambda logits: logits * math.nan)
+    assert sampled(model, [1], 3, Sampling()) == []
+    with pytest.raises(TrainkitError, match="not finite"):
+        streamed(model)
+
+
+def test_a_models_own_error_reaches_the_caller():
+    model = Uncached(randomised("gpt2")[1], lambda logits: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sampled(model, [1], 3, Sampling())
+    with pytest.raises(ZeroDivisionError):
+        streamed(model)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from trainkit.config.model import ModelConfig
+from trainkit.inference.kv_cache import KVCache
 from trainkit.models.families import build_model, family_of
 from trainkit.models.lm import kernels
-from trainkit.models.lm.kv_cache import KVCache
 
 VOCAB = 37
 SHAPE = {"layers": 2, "heads": 4, "width": 32, "context": 16, "mlp_width": 48}

@@ -8,10 +8,10 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import wait_for
+from trainkit.inference.pipeline_runner import PipelineRunner
 from trainkit.serving.app import head_app
 from trainkit.serving.cluster.worker import Worker
 from trainkit.serving.loading import Options, opened
-from trainkit.serving.runners import LayeredRunner
 
 TOKEN = "a token for the tests"
 KEYS = ["key-of-ann", "key-of-bo"]
@@ -79,13 +79,13 @@ def join():
 @pytest.fixture
 def midway(monkeypatch):
     """Takes something to do once, before the tenth step from now. A client that did it might lag behind the head."""
-    step, plan = LayeredRunner.step, []
+    step, plan = PipelineRunner.step, []
 
-    async def interrupted(*arguments):
+    def interrupted(*arguments):
         if plan:
             plan.pop(0)()
-        return await step(*arguments)
+        return step(*arguments)
 
-    monkeypatch.setattr(LayeredRunner, "step", interrupted)
+    monkeypatch.setattr(PipelineRunner, "step", interrupted)
     yield lambda action: plan.extend([lambda: None] * 9 + [action])
     assert not plan

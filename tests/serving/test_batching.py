@@ -1,9 +1,9 @@
 """A reply's bits depend neither on the load, nor on the prefix cache, nor on a worker's death."""
 
-import asyncio
 import random
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,9 @@ import torch
 
 from tests.helpers import wait_for
 from tests.serving.conftest import KEYS, TOKEN
-from trainkit.inference import blocks as inference
-from trainkit.serving.runners import LayeredRunner
-from trainkit.serving.stage import Stage
+from trainkit.inference import blocks
+from trainkit.inference.pipeline_runner import PipelineRunner
+from trainkit.inference.stage import Stage
 
 _draws = random.Random(0)
 SHARED = [_draws.randrange(3, 300) for _ in range(70)]
@@ -64,10 +64,10 @@ def test_sixteen_replies_at_once_equal_those_sent_alone(pretrained, head, widest
     assert served.metrics()["trainkit_cached_prompt_tokens_total",] == 7 * 64
     assert scored(cold, PROMPTS[-1]) == alone[-1]
     assert together(served) == alone
-    assert (widest() > 1) == (dtype == torch.bfloat16 and inference._HAS_FP16_KERNEL)
+    assert (widest() > 1) == (dtype == torch.bfloat16 and blocks._HAS_FP16_KERNEL)
 
 
-def test_so_they_do_over_two_workers_of_which_one_is_killed(pretrained, head, spawn, join, midway):
+def test_batched_replies_equal_lone_ones_over_two_workers_of_which_one_is_killed(pretrained, head, spawn, join, midway):
     served = head(pretrained("qwen3", torch.bfloat16), quantize="int8")
     alone = [scored(served, prompt) for prompt in PROMPTS]
     victim = spawn("serve", "worker", "--head", f"{served.url}/?token={TOKEN}", "--name", "a", "--memory", "100MB")
@@ -112,15 +112,15 @@ def test_each_key_the_token_and_callers_without_a_key_have_their_own_prefix_cach
 
 def test_a_running_reply_shares_its_prompt_only_with_its_own_key(pretrained, head, monkeypatch):
     served = head(pretrained("llama"))
-    step = LayeredRunner.step
+    step = PipelineRunner.step
 
-    async def stalled(runner):
+    def stalled(runner, replies):
         """The first reply stays running, until others have joined it."""
-        if len(runner._turns) == 1 and runner._turns[0].count:
-            return await asyncio.sleep(0.01)
-        return await step(runner)
+        if len(replies) == 1 and replies[0].tokens:
+            return time.sleep(0.01)
+        return step(runner, replies)
 
-    monkeypatch.setattr(LayeredRunner, "step", stalled)
+    monkeypatch.setattr(PipelineRunner, "step", stalled)
     request = {"prompt": SHARED, "max_tokens": 40, "ignore_eos": True, "stream": True}
     with served.http.stream("POST", "/v1/completions", json=request, headers={"authorization": f"Bearer {KEYS[0]}"}):
         wait_for(lambda: served.metrics()["trainkit_generated_tokens_total",])
@@ -147,10 +147,10 @@ def test_a_request_that_fails_takes_no_other_with_it(pretrained, head, monkeypat
     served, embed = head(pretrained("qwen3", torch.bfloat16)), Stage.embed
     expected = scored(served, PROMPTS[0])
 
-    def failing(stage, tokens, feeds):
-        if any(feed.capacity == 24 and feed.start == 10 for feed in feeds):
+    def failing(stage, tokens, chunks):
+        if any(chunk.capacity == 24 and chunk.start == 10 for chunk in chunks):
             raise RuntimeError("not enough memory")
-        return embed(stage, tokens, feeds)
+        return embed(stage, tokens, chunks)
 
     monkeypatch.setattr(Stage, "embed", failing)
     with ThreadPoolExecutor(7) as pool:

@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 from tests.helpers import COMMAND, REPOSITORY, announced, wait_for
 from tests.serving.conftest import KEYS, TOKEN
 from trainkit import InputError
-from trainkit.serving.api_keys import open_api_keys
+from trainkit.serving.access import open_api_keys
 from trainkit.serving.app import head_app
 from trainkit.serving.cluster.connection import WorkerLost
 from trainkit.serving.cluster.worker import Worker
@@ -98,7 +98,7 @@ def test_a_key_holder_learns_no_name_from_the_summary_or_from_a_failure(pretrain
     async def lost(worker, *_):
         raise WorkerLost(f"The worker {worker.name} is gone.")
 
-    monkeypatch.setattr("trainkit.serving.runners._forward_on_worker", lost)
+    monkeypatch.setattr("trainkit.serving.cluster.pipeline._forward_on_worker", lost)
     failure = served.http.post("/v1/completions", json={"prompt": "a"}, headers=bearer(KEYS[0]))
     assert "replayed 8 times" in failure.text
     assert "attic" not in failure.text

@@ -1,6 +1,5 @@
 """The page of a head and of a worker, used by keyboard and by touch."""
 
-import asyncio
 import base64
 import json
 import math
@@ -8,6 +7,7 @@ import os
 import re
 import signal
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,10 +23,11 @@ from tests.browser import Person, cut_off, until
 from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import KEYS, TOKEN
+from trainkit.inference.pipeline_runner import PipelineRunner
 from trainkit.serving import app
 from trainkit.serving.cluster.worker import Worker
 from trainkit.serving.loading import Options, opened
-from trainkit.serving.runners import LayeredRunner
+from trainkit.serving.predict import ServedPredictor
 from trainkit.tasks.classify import Classification
 from trainkit.web.address import Address
 from trainkit.web.server import running
@@ -76,18 +77,18 @@ def trained(folder, data):
 @pytest.fixture
 def pace(monkeypatch):
     """The server generates only as many more tokens as `pace.tokens` allows."""
-    step = LayeredRunner.step
+    step = PipelineRunner.step
 
-    async def paced(runner):
+    def paced(runner, replies):
         while paced.tokens <= 0:
-            if any(reply.is_done for reply in runner._turns):  # its client has left
+            if any(reply.is_done for reply in replies):  # its client has left
                 return None
-            await asyncio.sleep(0.01)
+            time.sleep(0.01)
         paced.tokens -= 1
-        return await step(runner)
+        return step(runner, replies)
 
     paced.tokens = 0
-    monkeypatch.setattr(LayeredRunner, "step", paced)
+    monkeypatch.setattr(PipelineRunner, "step", paced)
     yield paced
     paced.tokens = math.inf
 
@@ -272,8 +273,11 @@ def test_a_form_of_the_columns_predicts_and_no_result_outlasts_its_inputs(table_
 
 
 def test_a_late_result_is_dropped_and_a_value_is_shown_without_labels(table_model, head, typist, monkeypatch):
-    facts, gate = app._facts, threading.Event()
-    monkeypatch.setattr(app, "_facts", lambda model: facts(model) | {"labels": None, "target": "weight"})
+    describe = ServedPredictor.describe
+    gate = threading.Event()
+    monkeypatch.setattr(
+        ServedPredictor, "describe", lambda model: describe(model) | {"labels": None, "target": "weight"}
+    )
     monkeypatch.setattr(Classification, "predictions", lambda *_: gate.wait(60) and [{"value": 1234.5}])
     page = typist.open(link(head(table_model)))
     typist.press(button(page, "Fill in an example"))

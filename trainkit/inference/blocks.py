@@ -1,4 +1,4 @@
-"""Inference-only optimisations, applied to a built model. Generating a token is bound by memory bandwidth."""
+"""Faster blocks and linear layers that cannot be trained. Generating a token is bound by memory bandwidth."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.base.devices import cpu_features
+from trainkit.inference.kv_cache import CachedAttention
 from trainkit.inference.quantize import QuantizedLinear
 from trainkit.models.lm import decoder
-from trainkit.models.lm.kv_cache import Chunks, KVCache
 from trainkit.models.lm.linear import Projection
-from trainkit.models.lm.packed import attend_cached
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -53,9 +52,12 @@ class InferenceBlock(nn.Module):
 
     def __init__(self, block: decoder.Block) -> None:
         super().__init__()
-        attention, mlp = block.self_attn, block.mlp
-        self._layer, self._size = attention.layer, attention.head_size
-        self._heads = [one.out_features // self._size for one in (attention.q_proj, attention.k_proj)]
+        attention = block.self_attn
+        mlp = block.mlp
+        self._layer = attention.layer
+        self._head_size = attention.head_size
+        self._heads = attention.q_proj.out_features // self._head_size
+        self._kv_heads = attention.k_proj.out_features // self._head_size
         linears = [
             _fused_linear(attention.q_proj, attention.k_proj, attention.v_proj),
             _fused_linear(attention.o_proj),
@@ -63,45 +65,53 @@ class InferenceBlock(nn.Module):
             _fused_linear(mlp.down_proj),
         ]
         self.is_batch_invariant = all(map(is_batch_invariant, linears))
-        self.needs_padding = any(isinstance(one, Fp16Linear) for one in linears)
-        self._qkv, self._o, self._gate_up, self._down = (one.forward for one in linears)  # skips `Module.__call__`
-        self._before_attention = _fast_rms_norm(block.input_layernorm.weight, eps := block.input_layernorm.eps)
-        self._before_mlp, self._qk_norm = _fast_rms_norm(block.post_attention_layernorm.weight, eps), None
+        self.needs_padding = any(isinstance(linear, Fp16Linear) for linear in linears)
+        # Calling `forward` itself skips the cost of `Module.__call__`.
+        self._qkv, self._o, self._gate_up, self._down = (linear.forward for linear in linears)
+        eps = block.input_layernorm.eps
+        self._before_attention = _fast_rms_norm(block.input_layernorm.weight, eps)
+        self._before_mlp = _fast_rms_norm(block.post_attention_layernorm.weight, eps)
+        self._qk_norm: Layer | None = None
         if isinstance(attention.q_norm, decoder.RMSNorm) and isinstance(attention.k_norm, decoder.RMSNorm):
-            weights = zip((attention.q_norm.weight, attention.k_norm.weight), self._heads, strict=True)
-            self._qk_norm = _fast_rms_norm(torch.cat([weight.expand(count, -1) for weight, count in weights]), eps)
+            q_weights = attention.q_norm.weight.expand(self._heads, -1)
+            k_weights = attention.k_norm.weight.expand(self._kv_heads, -1)
+            self._qk_norm = _fast_rms_norm(torch.cat([q_weights, k_weights]), eps)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | Chunks) -> Tensor:
-        (batch, time, _), (queries, keys) = x.shape, self._heads
-        qkv = self._qkv(self._before_attention(x)).view(batch, time, -1, self._size)
-        qk = qkv.narrow(2, 0, queries + keys)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: CachedAttention) -> Tensor:
+        batch, time, _ = x.shape
+        qkv = self._qkv(self._before_attention(x)).view(batch, time, -1, self._head_size)
+        qk = qkv.narrow(2, 0, self._heads + self._kv_heads)
         if self._qk_norm:
             qk.copy_(self._qk_norm(qk))
-        turned = qk.roll(self._size // 2, -1).mul_(sin)
+        turned = qk.roll(self._head_size // 2, -1).mul_(sin)
         qk.mul_(cos).add_(turned)
-        q, kv = qkv.split_with_sizes([queries, 2 * keys], 2)
-        x = self._o(attend_cached(self._layer, q, kv, cache).flatten(2)).add_(x)
+        q, kv = qkv.split_with_sizes([self._heads, 2 * self._kv_heads], 2)
+        x = self._o(cache.attend_fused(self._layer, q, kv).flatten(2)).add_(x)
         gate, up = self._gate_up(self._before_mlp(x)).chunk(2, -1)
         return self._down(_silu_(gate) * up).add_(x)
 
 
 def _silu_(x: Tensor) -> Tensor:
     """In pieces that torch does not split over threads: it would cut a row anywhere, and round its end differently."""
-    is_small = not x.is_cpu or x.numel() < _GRAIN
-    for rows in [x] if is_small else x.split(max(1, (_GRAIN - 1) // x.shape[-1]), dim=1):
+    if not x.is_cpu or x.numel() < _GRAIN:
+        return F.silu(x, inplace=True)
+    for rows in x.split(max(1, (_GRAIN - 1) // x.shape[-1]), dim=1):
         F.silu(rows, inplace=True)
     return x
 
 
 def _fast_rms_norm(weight: Tensor, eps: float) -> Layer:
-    weight, width = weight.detach(), weight.shape[-1]
+    weight = weight.detach()
+    width = weight.shape[-1]
     if not (weight.is_cpu and weight.dtype == torch.float32):
         return lambda x: F.rms_norm(x, [width], eps=eps) * weight
-    scaled, floor = weight * width**0.5, np.float32((eps * width) ** 0.5)
+    scaled = weight * width**0.5
+    floor = np.float32((eps * width) ** 0.5)
 
     def normed(x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        np.hypot(view := length.numpy(), floor, out=view)  # one cheap call, where torch would take three
+        view = length.numpy()
+        np.hypot(view, floor, out=view)  # one cheap call, where torch would take three
         return (x * scaled).div_(length)
 
     return normed
@@ -138,15 +148,19 @@ def _fits_in_fp16(weight: Tensor) -> bool:
     if not (_HAS_FP16_KERNEL and weight.is_cpu and weight.dtype == torch.float32):
         return False
     parts = weight.split(256)  # so that no second copy is made
-    return any(
-        all(torch.equal(part.to(kind).float(), part) for part in parts) for kind in (torch.bfloat16, torch.half)
-    ) and all(part.abs().max() <= 65504 for part in parts)
+
+    def is_exact_in(dtype: torch.dtype) -> bool:
+        return all(torch.equal(part.to(dtype).float(), part) for part in parts)
+
+    is_16_bits = is_exact_in(torch.bfloat16) or is_exact_in(torch.float16)
+    return is_16_bits and all(part.abs().max() <= torch.finfo(torch.float16).max for part in parts)
 
 
 class Fp16Linear(nn.Module):
     """Keeps weights that were stored in 16 bits as float16, so they are read in half the time."""
 
-    is_batch_invariant = needs_padding = True
+    is_batch_invariant = True
+    needs_padding = True
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -163,10 +177,10 @@ class ShardedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._weight, self._bias = weight.contiguous(), bias
-        parts = (
-            torch.get_num_threads() if _SHARDING_IS_FASTER and weight.is_cpu and weight.dtype == torch.float32 else 1
-        )
+        self._weight = weight.contiguous()
+        self._bias = bias
+        is_faster = _SHARDING_IS_FASTER and weight.is_cpu and weight.dtype == torch.float32
+        parts = torch.get_num_threads() if is_faster else 1
         even = len(weight) // parts * parts
         self._shards = self._weight[:even].unflatten(0, (parts, -1)).transpose(1, 2) if parts > 1 and even else None
         self._rest = self._weight[even:]
@@ -175,5 +189,6 @@ class ShardedLinear(nn.Module):
         if self._shards is None or x.numel() != x.shape[-1]:
             return F.linear(x, self._weight, self._bias)
         y = torch.bmm(x.expand(len(self._shards), 1, -1), self._shards).view(1, 1, -1)
-        y = torch.cat([y, F.linear(x, self._rest)], dim=-1) if len(self._rest) else y
+        if len(self._rest):
+            y = torch.cat([y, F.linear(x, self._rest)], dim=-1)
         return y if self._bias is None else y.add_(self._bias)

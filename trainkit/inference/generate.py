@@ -1,55 +1,49 @@
-"""Generating tokens from a language model."""
+"""Generating from a model in this process, for `sample`, `chat` and the predictions of an evaluation."""
 
 from collections.abc import Iterator, Sequence
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from trainkit.inference.sampling import Sampler, Sampling
-from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
+from trainkit.data.text.tokenizer import Tokenizer
+from trainkit.inference.module_runner import ModuleRunner, RaggedRunner
+from trainkit.inference.reply import NotFinite, Reply, Settings
+from trainkit.inference.sampling import Sampler
+from trainkit.inference.scheduler import Runner, Scheduler
 from trainkit.models.lm.transformer import Transformer
 
 
-@torch.no_grad()
-def generate(
-    model: nn.Module, prompts: Tensor, count: int, context: int, sampling: Sampling, suppressed: Sequence[int] = ()
-) -> Iterator[Tensor]:
-    """Yield `count` tokens for each of `prompts` (batch, time), one column at a time, never one in `suppressed`.
+def stream_text(
+    model: nn.Module, prompt: list[int], settings: Settings, context: int, tokenizer: Tokenizer
+) -> Iterator[str]:
+    """The text that follows the prompt. A character that is split over tokens is yielded once it is complete."""
+    reply = Reply(prompt, settings, context, tokenizer)
+    for _ in _steps(ModuleRunner(model), [reply]):
+        if reply.error:
+            raise reply.error
+        while reply.pieces:
+            yield reply.pieces.popleft().text
 
-    Each is conditioned on the last `context` tokens. Once the text is longer than that, every position shifts at
-    every step, so the cache is rebuilt each time.
+
+def generate(model: nn.Module, prompts: Sequence[list[int]], settings: Settings, context: int) -> list[list[int]]:
+    """The tokens that follow each prompt, before any stop token. The prompts are batched, and share one seed.
+
+    Which calls the model gets depends only on its logits, so the ranks of FSDP all make the same ones. A reply ends
+    where the logits are not finite: it is for the training loop to say that a model has diverged.
     """
-    sampler, window = Sampler(sampling, suppressed), prompts[:, -context:]
-    cache = KVCache(min(context, window.shape[1] + count))
-    for _ in range(count):
-        logits = model(window[:, cache.length :], cache) if getattr(model, "takes_cache", False) else model(window)
-        tokens = sampler.sample(logits[:, -1])
-        yield tokens[:, 0].cpu()
-        window = torch.cat([window, tokens], dim=1)
-        if window.shape[1] > context:
-            window, cache.length = window[:, 1:], 0
+    sampler = Sampler(settings.sampling, settings.suppressed)
+    replies = [Reply(prompt, settings, context, sampler=sampler) for prompt in prompts]
+    is_ragged = len(set(map(len, prompts))) > 1
+    runner = RaggedRunner(model) if is_ragged and isinstance(model, Transformer) else ModuleRunner(model)
+    for _ in _steps(runner, replies):
+        for reply in replies:
+            if reply.error and not isinstance(reply.error, NotFinite):
+                raise reply.error
+    return [[token for token in reply.tokens if token not in settings.stop_tokens] for reply in replies]
 
 
-@torch.no_grad()
-def greedy_replies(
-    model: Transformer,
-    prompts: list[list[int]],
-    count: int,
-    context: int,
-    stops: Sequence[int],
-    suppressed: Sequence[int],
-) -> list[list[int]]:
-    """For prompts of differing lengths, together. A reply ends before a stop token, at `count`, or at the context."""
-    device, sampler = next(model.parameters()).device, Sampler(Sampling(0), suppressed)
-    replies: list[list[int]] = [[] for _ in prompts]
-    caches, pending = [KVCache(len(prompt) + count) for prompt in prompts], dict(enumerate(prompts))
-    while pending:
-        chunks = [Chunk(caches[number], caches[number].length, len(given)) for number, given in pending.items()]
-        tokens = torch.tensor([[token for given in pending.values() for token in given]], device=device)
-        logits = model(tokens, Chunks(chunks, device), torch.tensor([one.length for one in chunks]).cumsum(0) - 1)
-        for number, token in zip(list(pending), sampler.sample(logits)[:, 0].tolist(), strict=True):
-            pending[number] = [token]
-            replies[number] += [] if token in stops else [token]
-            if token in stops or len(replies[number]) == count or caches[number].length == context:
-                del pending[number]
-    return replies
+def _steps(runner: Runner, replies: list[Reply]) -> Iterator[None]:
+    scheduler = Scheduler(runner, cache_tokens=sum(reply.capacity for reply in replies))
+    scheduler.submit(replies)
+    while scheduler.has_work:
+        scheduler.step()
+        yield

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 KINDS = ("int8", "int4")
 GROUP = 32  # weights. A matrix whose rows do not divide into groups is not quantised.
+_INT4_GROUP_BYTES = GROUP // 2 + 4  # the values, and a scale and an offset in bfloat16
 _ROWS_AT_ONCE = 1024
 _ROW_MULTIPLE = 16  # which the int4 kernel needs
 
@@ -18,11 +19,14 @@ _ROW_MULTIPLE = 16  # which the int4 kernel needs
 def quantize(weight: Tensor, kind: str) -> Tensor:
     if weight.shape[1] % GROUP:
         return weight
-    return torch.cat([(_int8 if kind == "int8" else _int4)(rows.float()) for rows in weight.split(_ROWS_AT_ONCE)])
+    pack = _int8 if kind == "int8" else _int4
+    return torch.cat([pack(rows.float()) for rows in weight.split(_ROWS_AT_ONCE)])
 
 
 def quantized_bytes(rows: int, columns: int, kind: str) -> int | None:
-    return None if columns % GROUP else rows * (columns + 2 if kind == "int8" else columns // GROUP * (GROUP // 2 + 4))
+    if columns % GROUP:
+        return None
+    return rows * (columns + 2 if kind == "int8" else columns // GROUP * _INT4_GROUP_BYTES)
 
 
 def dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -41,11 +45,14 @@ def _int8(rows: Tensor) -> Tensor:
 def _int4(rows: Tensor) -> Tensor:
     """A weight is (value - 8) * scale + offset. They start from the group's range, and are refitted by regression."""
     groups = rows.unflatten(1, (-1, GROUP))
-    low, high, mean = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True), groups.mean(2, keepdim=True)
+    low = groups.amin(2, keepdim=True)
+    high = groups.amax(2, keepdim=True)
+    mean = groups.mean(2, keepdim=True)
     scale = (high - low).clamp_min(1e-30) / 15
     levels = ((groups - low) / scale).round_().sub_(8)
     for _ in range(2):
-        centred = levels - (middle := levels.mean(2, keepdim=True))
+        middle = levels.mean(2, keepdim=True)
+        centred = levels - middle
         slope = torch.linalg.vecdot(centred, groups) / torch.linalg.vecdot(centred, centred).clamp_min(1)
         scale = slope[..., None].clamp_min(1e-30).bfloat16().float()
         offset = (mean - scale * middle).bfloat16().float()
@@ -56,9 +63,12 @@ def _int4(rows: Tensor) -> Tensor:
 
 def _unpacked(packed: Tensor) -> tuple[Tensor, Tensor]:
     """The values, one to an element, and the scales in bfloat16."""
-    count = packed.shape[-1] - 2 if packed.dtype == torch.int8 else packed.shape[-1] // (GROUP // 2 + 4) * (GROUP // 2)
-    values, scales = packed[..., :count], packed[..., count:].clone(memory_format=torch.contiguous_format)
-    values = values if packed.dtype == torch.int8 else torch.cat([values & 15, values >> 4], -1)
+    is_int8 = packed.dtype == torch.int8
+    value_bytes = packed.shape[-1] - 2 if is_int8 else packed.shape[-1] // _INT4_GROUP_BYTES * (GROUP // 2)
+    values = packed[..., :value_bytes]
+    scales = packed[..., value_bytes:].clone(memory_format=torch.contiguous_format)
+    if not is_int8:
+        values = torch.cat([values & 15, values >> 4], -1)
     return values, scales.view(torch.bfloat16)
 
 
@@ -67,11 +77,15 @@ class QuantizedLinear(nn.Module):
 
     def __init__(self, packed: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._bias, self._outputs, self.is_batch_invariant = bias, len(packed), packed.is_cpu
-        self._is_int8, self._weight = packed.dtype == torch.int8, packed
+        self.is_batch_invariant = packed.is_cpu
+        self._weight = packed
+        self._bias = bias
+        self._outputs = len(packed)
+        self._is_int8 = packed.dtype == torch.int8
         if packed.is_cpu and self._is_int8:
-            self._weight, self._scales = (part.contiguous() for part in _unpacked(packed))
-            self._scales = self._scales[:, 0]
+            values, scales = _unpacked(packed)
+            self._weight = values.contiguous()
+            self._scales = scales.contiguous()[:, 0]
         elif packed.is_cpu:
             values, scales = _unpacked(F.pad(packed, (0, 0, 0, -len(packed) % _ROW_MULTIPLE)))
             self._weight = torch._convert_weight_to_int4pack_for_cpu(values.int(), 1)

@@ -64,7 +64,8 @@ def _argmax_with_noise(logits: Tensor, uniform: Tensor, sampling: Sampling) -> T
     if not logits.is_cpu:
         return (probabilities(logits, sampling) / noise).argmax(-1, keepdim=True)
     # A CPU sorts slowly. So draw first, and if that token is outside the nucleus, rule out all that are no likelier.
-    scores = (shares := _before_top_p(logits, sampling)) / noise
+    shares = _before_top_p(logits, sampling)
+    scores = shares / noise
     while True:
         tokens = scores.argmax(-1, keepdim=True)
         if sampling.top_p == 1:
@@ -80,14 +81,16 @@ class Sampler:
     """Samples with its own RNG, so it affects neither training nor other requests."""
 
     def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
-        self._sampling, self._bias = sampling, {**sampling.bias, **dict.fromkeys(suppressed, -math.inf)}
+        self._sampling = sampling
+        self._bias = {**sampling.bias, **dict.fromkeys(suppressed, -math.inf)}
         self._generator: torch.Generator | None = None
         self._offsets: Tensor | None = None
         self._counts = torch.zeros(())
 
     def sample(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
         """Tokens (batch, 1) for logits (batch, vocabulary). `allowed` is a mask of the vocabulary."""
-        logits, sampling = logits.float(), self._sampling
+        sampling = self._sampling
+        logits = logits.float()
         if self._generator is None:
             self._start(logits)
         assert self._generator
@@ -95,7 +98,8 @@ class Sampler:
             logits = logits + self._offsets
         if allowed is not None:
             logits = logits.where(to_device(allowed, logits.device), -math.inf)
-        if is_penalised := bool(sampling.frequency_penalty or sampling.presence_penalty):
+        is_penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
+        if is_penalised:
             logits = logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * (self._counts > 0)
         tokens = _draw(logits, sampling, self._generator) if sampling.temperature else logits.argmax(-1, keepdim=True)
         if is_penalised:

@@ -14,12 +14,12 @@ from trainkit.base.console import command_line, say
 from trainkit.base.devices import free_memory_bytes, pick_device
 from trainkit.base.signals import StopSignals
 from trainkit.data.io.cache import data_root
-from trainkit.serving.api_keys import open_api_keys
+from trainkit.serving.access import open_api_keys
 from trainkit.serving.app import head_app, worker_app
 from trainkit.serving.cluster.messages import TOKEN
 from trainkit.serving.cluster.worker import Worker
-from trainkit.serving.loading import LayeredModel, Options, Served, opened
-from trainkit.tasks.supervised import Predictor
+from trainkit.serving.loading import Options, opened
+from trainkit.serving.served_model import ServedModel
 from trainkit.web.address import Address, checked_url
 from trainkit.web.secrets import secret
 from trainkit.web.server import running, serve, with_token
@@ -45,19 +45,18 @@ def run_head(model: str | None, has_model: bool, options: Options, address: Addr
             return serve(app, address, served.name if served else "Head", suffix, browser, notes, browser_suffix)
 
 
-def _api_notes(served: Served | None, address: Address, keys_file: Path | None) -> list[str]:
+def _api_notes(served: ServedModel | None, address: Address, keys_file: Path | None) -> list[str]:
     if served is None:
         return []
-    route = "predict" if isinstance(served, Predictor) else "v1"
-    notes = [f"API:     {address.urls[0]}/{route}", "         The API key is the part after ?token= above."]
+    notes = [f"API:     {address.urls[0]}{served.api_path}", "         The API key is the part after ?token= above."]
     if keys_file:
         notes.append(f"         To add or withdraw a key, edit {keys_file}")
     return notes
 
 
-def _worker_notes(served: Served | None, address: Address, token: str) -> list[str]:
+def _worker_notes(served: ServedModel | None, address: Address, token: str) -> list[str]:
     """The only place where the cluster's token is printed."""
-    if served is not None and not isinstance(getattr(served, "network", None), LayeredModel):
+    if served and not served.balancer:
         return []
     notes = [
         f"Workers: {_worker_command(address.urls[0], token)}",
@@ -82,7 +81,8 @@ def run_worker(
     parts = urlsplit(checked_url(link, "--head"))
     head = re.sub(r"(/v1)?/*$", "", parts._replace(query="", fragment="").geturl())
     token = parse_qs(parts.query).get("token", [""])[0] or secret(TOKEN)
-    weight_cache, url = cache or data_root() / "layers", address.urls[0] if address else None
+    weight_cache = cache or data_root() / "layers"
+    url = address.urls[0] if address else None
     worker = Worker(head, token, name, memory_of(memory, device), pick_device(device), weight_cache, url)
     with StopSignals(saves=False) as signals, ExitStack() as stack:
         if address:

@@ -18,10 +18,10 @@ from trainkit.data.chat.dataset import ChatData, Chats, first_record, read_chats
 from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
 from trainkit.data.text.prompting import SCHEMA
-from trainkit.inference.generate import generate, greedy_replies
+from trainkit.inference.generate import generate
+from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
-from trainkit.models.lm.transformer import Transformer
 from trainkit.runs import predictions
 from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
 from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
@@ -38,8 +38,12 @@ class ChatTask(TokenTask):
 
     def __init__(self, config: Config, data: ChatData, build: Callable[[], nn.Module]) -> None:
         super().__init__(config, build)
-        self.train, self.val, self.tokenizer, self.prompting = data.train, data.val, data.tokenizer, data.prompting
-        self.train_size, self.val_size = data.facts()["train_examples"], data.facts()["val_examples"]
+        self.train = data.train
+        self.val = data.val
+        self.tokenizer = data.tokenizer
+        self.prompting = data.prompting
+        self.train_size = data.facts()["train_examples"]
+        self.val_size = data.facts()["val_examples"]
         self.loss_ceiling = loss_ceiling(self.tokenizer)
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
@@ -70,14 +74,11 @@ class ChatTask(TokenTask):
 
     def predict(self, model: nn.Module) -> list[Any]:
         prompts = [ids for ids, _ in self._first_turns()]
-        context, stops, never = self.config.model.context, self.prompting.stop_tokens, self.prompting.never
-        if isinstance(model, Transformer):
-            return list(map(self._text, greedy_replies(model, prompts, REPLY, context, stops, never)))
-        rows = (torch.tensor([ids], device=next(model.parameters()).device) for ids in prompts)
-        return [self._text(map(int, generate(model, row, REPLY, context, Sampling(0), never))) for row in rows]
+        settings = Settings(REPLY, Sampling(0), self.prompting.stop_tokens, self.prompting.never, slides=False)
+        return list(map(self.tokenizer.decode, generate(model, prompts, settings, self.config.model.context)))
 
-    def _text(self, tokens: Any) -> str:
-        return self.tokenizer.decode(itertools.takewhile(lambda one: one not in self.prompting.stop_tokens, tokens))
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(itertools.takewhile(lambda token: token not in self.prompting.stop_tokens, tokens))
 
     def _first_turns(self) -> list[tuple[list[int], list[int]]]:
         """For evenly spaced validation examples: the tokens before the first reply, and the start of that reply."""
@@ -95,7 +96,8 @@ def _padded(chats: Chats, indices: Sequence[int]) -> Batch:
     inputs = np.zeros((len(examples), max(len(ids) for ids, _ in examples) - 1), np.int64)
     targets = np.full_like(inputs, NO_TARGET)
     for row, (ids, is_target) in enumerate(examples):
-        inputs[row, : len(ids) - 1], targets[row, : len(ids) - 1] = ids[:-1], np.where(is_target, ids, NO_TARGET)[1:]
+        inputs[row, : len(ids) - 1] = ids[:-1]
+        targets[row, : len(ids) - 1] = np.where(is_target, ids, NO_TARGET)[1:]
     return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 

@@ -1,6 +1,5 @@
 """What the tasks of language models share."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,8 @@ from trainkit.data.text.dataset import TextData
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.inference.blocks import optimize_for_inference
-from trainkit.inference.generate import generate
+from trainkit.inference.generate import stream_text
+from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.models.lora import merge_adapters
@@ -77,20 +77,19 @@ class LanguageModel(LoadedModel):
         if tokens < 0:
             raise InputError(f"The number of tokens should be 0 or more, not {tokens}.")
         ids = self.prompting.ids(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
-        prompts = torch.tensor([ids], device=self.device)
-        columns = generate(self.model, prompts, tokens, self.config.model.longest, sampling, self.prompting.never)
-        sampled = itertools.takewhile(lambda token: token not in self.prompting.stop_tokens, map(int, columns))
-        return self.tokenizer.decode_stream(ids, sampled)
+        settings = Settings(tokens, sampling, self.prompting.stop_tokens, self.prompting.never)
+        return stream_text(self.model, ids, settings, self.config.model.longest, self.tokenizer)
 
     def optimize_for_inference(self) -> Self:
         """Apply the inference-only optimisations, if the family has them. The weights become unusable for training."""
-        if family_of(self.config).splits_into_layers:
+        if family_of(self.config).has_inference_blocks:
             merge_adapters(self.model)
             optimize_for_inference(self.model)
         return self
 
     def batch_spec(self) -> list[TensorSpec]:
-        tokens, window = range(self.info["shapes"]["vocab_size"]), (range(1, self.config.model.longest + 1),)
+        tokens = range(self.info["shapes"]["vocab_size"])
+        window = (range(1, self.config.model.longest + 1),)
         targets = () if family_of(self.config).predicts_last_token_only else window
         return [TensorSpec("inputs", torch.int64, window, tokens), TensorSpec("targets", torch.int64, targets, tokens)]
 

@@ -19,6 +19,7 @@ from trainkit.data.text.corpus import Corpus, Split, prepare_other
 from trainkit.data.text.dataset import TextData
 from trainkit.data.text.windows import PADDING, Windows
 from trainkit.inference.generate import generate
+from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.runs.metrics import ACCURACY, BITS_PER_BYTE, LOSS, PERPLEXITY, Metric
@@ -38,7 +39,8 @@ class TextTask(TokenTask):
         self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], prefix: Sequence[int] = ()
     ) -> None:
         super().__init__(config, build)
-        self.corpus, self._prefix = corpus, torch.tensor(prefix, dtype=torch.int64)
+        self.corpus = corpus
+        self._prefix = torch.tensor(prefix, dtype=torch.int64)
         self.context = self.tokens_per_example = config.model.context
         self.train_size = (len(corpus.train.tokens) - 1) // self.context
         self.val_size = math.ceil((len(corpus.val.tokens) - 1) / self.context)  # the last window may be short
@@ -60,7 +62,8 @@ class TextTask(TokenTask):
         return self._with_prefix(torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:]))
 
     def records(self) -> Records:
-        tokens, end_of_text = self.corpus.train.tokens, self.corpus.tokenizer.end_of_text
+        tokens = self.corpus.train.tokens
+        end_of_text = self.corpus.tokenizer.end_of_text
         windows = Windows.of(tokens, self.context + 1, self._shortest_window(), end_of_text)
         hashes = content_hashes(windows.take(np.array([index])).tobytes().hex() for index in range(len(windows)))
         unit = f"{self.context + 1}-token window"
@@ -77,12 +80,15 @@ class TextTask(TokenTask):
     def _with_prefix(self, inputs: Tensor, targets: Tensor) -> Batch:
         """A model that expects BOS gets it in place of a window's first token, which is not a target."""
         if count := len(self._prefix):
-            inputs, targets = inputs.clone(), targets.clone()
-            inputs[:, :count], targets[:, : count - 1] = self._prefix, NO_TARGET
+            inputs = inputs.clone()
+            targets = targets.clone()
+            inputs[:, :count] = self._prefix
+            targets[:, : count - 1] = NO_TARGET
         return inputs, targets
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        metrics, val = token_metrics(sums), self.corpus.val
+        metrics = token_metrics(sums)
+        val = self.corpus.val
         if val.text_bytes:
             metrics["val_bits_per_byte"] = metrics["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
         return metrics
@@ -96,9 +102,8 @@ class TextTask(TokenTask):
         prompts, references = self._prompts()
         tokenizer = self.corpus.tokenizer
         never = [] if self.corpus.train.has_breaks or tokenizer.end_of_text is None else [tokenizer.end_of_text]
-        device = next(model.parameters()).device
-        columns = generate(model, prompts.to(device), references.shape[1], self.context, Sampling(), never)
-        return [tokenizer.decode(row) for row in torch.stack(list(columns), dim=1).tolist()]
+        settings = Settings(references.shape[1], Sampling(), suppressed=never)
+        return list(map(tokenizer.decode, generate(model, prompts.tolist(), settings, self.context)))
 
     def _prompts(self) -> tuple[Tensor, Tensor]:
         """Passages spread over the validation text, each cut into a prompt and what follows it."""
@@ -122,7 +127,9 @@ class LastTokenTask(TextTask):
 
     def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> None:
         super().__init__(config, corpus, build)
-        self.vocab_size, self.tokens_per_example, self.moves_batches = vocab_size, 1, False
+        self.vocab_size = vocab_size
+        self.tokens_per_example = 1
+        self.moves_batches = False
         self.train_size, self.val_size = (len(split.tokens) - self.context for split in (corpus.train, corpus.val))
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
@@ -152,14 +159,16 @@ class LastTokenTask(TextTask):
 
 def prepare(config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
-    prefix, vocab_size = data.prompting.text_prefix, shapes["vocab_size"]
+    prefix = data.prompting.text_prefix
+    vocab_size = shapes["vocab_size"]
     task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
     sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
     return prepared_language_task(config, data, task, shapes, sharding, task.records)
 
 
 def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task:
-    files, last_only = sources["path"], family_of(config).predicts_last_token_only
+    files = sources["path"]
+    last_only = family_of(config).predicts_last_token_only
     text = prepare_other(config.data, files, loaded.tokenizer, prefix := loaded.prompting.text_prefix)
     if len(text.tokens) < (fewest := config.model.context + 1 if last_only else 2):
         raise InputError(

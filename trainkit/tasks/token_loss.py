@@ -18,7 +18,7 @@ from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 def is_packed(config: Config) -> bool:
     """Text for a model from scratch has neither padding nor a large head. Compiled graphs need fixed shapes."""
     gains = config.data.kind == "chat" or bool(config.model.pretrained)
-    return gains and family_of(config).splits_into_layers and not config.train.compile
+    return gains and family_of(config).takes_packed_batches and not config.train.compile
 
 
 class TokenTask(BuiltInTask):
@@ -41,16 +41,19 @@ class TokenTask(BuiltInTask):
         """Each row's cross-entropy, summed over its targets."""
         device = next(model.parameters()).device
         if not self.is_packed:
-            logits, targets = model(to_device(inputs, device)).float(), to_device(targets, device)
+            logits = model(to_device(inputs, device)).float()
+            targets = to_device(targets, device)
             return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets).sum(1)
-        inputs, targets = inputs.cpu(), targets.cpu()
+        inputs = inputs.cpu()
+        targets = targets.cpu()
         is_target = targets != NO_TARGET
-        (lengths, shared), time = _lengths(inputs, targets), torch.arange(inputs.shape[1])
+        lengths, shared = _lengths(inputs, targets)
+        time = torch.arange(inputs.shape[1])
         packed = Packed(lengths.tolist(), device, shared=shared.tolist())
         is_kept = time < lengths[:, None]
-        given = inputs[is_kept & (time >= shared[:, None])][None], torch.cat(packed.places)[is_target[is_kept]]
-        tokens, at, wanted = (to_device(part, device) for part in (*given, targets[is_target]))
-        losses = model(tokens, packed, at, wanted)
+        tokens = to_device(inputs[is_kept & (time >= shared[:, None])][None], device)
+        at = to_device(torch.cat(packed.indices)[is_target[is_kept]], device)
+        losses = model(tokens, packed, at, to_device(targets[is_target], device))
         return torch.stack([part.sum() for part in losses.split(is_target.sum(1).tolist())])
 
     def tokens_computed(self, batch: Batch) -> int:

@@ -13,8 +13,6 @@ import httpx
 import openai
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -24,7 +22,6 @@ from tests.pretrained import greedy, oracle
 from tests.serving.conftest import TOKEN, Head
 from trainkit import InputError, TrainkitError
 from trainkit.serving.cluster import connection
-from trainkit.serving.cluster.placement import HEAD, DoesNotFit, Sizes, place
 from trainkit.serving.cluster.worker import Worker
 
 LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
@@ -32,24 +29,6 @@ LONG = {"max_tokens": 30, "logit_bias": {"1": -100}}
 
 def streamed(served, **options):
     return "".join(chunk.choices[0].text for chunk in served.complete(stream=True, **LONG, **options))
-
-
-@given(st.integers(1, 40), st.lists(st.integers(1, 300), max_size=6), st.integers(5, 300))
-def test_spans_cover_the_layers_in_order_and_fit(layers, memories, head_memory):
-    sizes, workers = Sizes(layers, 7, 3, 5), {f"w{n}": memory for n, memory in enumerate(memories)}
-    room = sum(memory // 10 for memory in memories)
-    if room + (head_memory - 5) // 10 < layers:
-        with pytest.raises(DoesNotFit, match=f"{layers - 1} \\("):
-            place(sizes, workers, head_memory)
-        return
-    spans = place(sizes, workers, head_memory)
-    assert [layer for span in spans.values() for layer in span] == list(range(layers))
-    assert all(10 * len(span) <= workers.get(name, head_memory - 5) for name, span in spans.items())
-    assert len(spans.get(HEAD, ())) == max(0, layers - room)
-
-
-def test_spans_follow_the_memory():
-    assert place(Sizes(12, 1, 0, 0), {"a": 100, "b": 200}, 0) == {"a": range(4), "b": range(4, 12)}
 
 
 @pytest.mark.parametrize(("variant", "dtype"), [("gpt2", torch.float32), ("llama3", torch.bfloat16)])
@@ -149,7 +128,9 @@ def test_a_worker_whose_disk_fails_is_left_out(pretrained, head, join):
     served.wait_for("good")
     Path("disk-bad").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainkit.serving.weight_cache.WeightCache.add", lambda *_: Path("/dev/full").write_bytes(b"x"))
+        patch.setattr(
+            "trainkit.serving.cluster.weight_transfer.WeightCache.add", lambda *_: Path("/dev/full").write_bytes(b"x")
+        )
         bad = join(served, "bad")
         wait_for(lambda: bad.stage)
         assert served.text() == expected

@@ -10,8 +10,7 @@ from fastapi import FastAPI
 from tests.helpers import wait_for
 from tests.serving.conftest import TOKEN
 from trainkit.serving.app import worker_app
-from trainkit.serving.cluster import http_workers as worker_registry
-from trainkit.serving.cluster import testmodel
+from trainkit.serving.cluster import http_workers, testmodel
 from trainkit.serving.cluster.worker import Worker
 
 
@@ -65,7 +64,7 @@ def test_workers_are_listed_until_they_fall_silent(head, join, monkeypatch):
 
     wait_for(lambda: listed().keys() == {"old", "connected"})
     assert listed()["old"].keys() >= {"worker_id", "url", "info", "registered_at", "last_seen", "status"}
-    monkeypatch.setattr(worker_registry, "HEARTBEAT_TIMEOUT", 0)
+    monkeypatch.setattr(http_workers, "HEARTBEAT_TIMEOUT", 0)
     assert list(listed()) == ["connected"]
     assert served.http.post("/api/heartbeat", json={"worker_id": "old"}).json() == {"success": False}
 

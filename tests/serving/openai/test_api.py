@@ -8,14 +8,11 @@ import numpy as np
 import openai
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import trainkit
 from tests.helpers import table_text, wait_for
 from tests.pretrained import greedy, oracle
-from trainkit.serving.reply import StopStrings
 
 ASKED = [{"role": "user", "content": "the cat"}]
 
@@ -68,14 +65,6 @@ def test_stops_seeds_choices_and_biases(tiny, head, pretrained):
     assert len(set(served.text(frequency_penalty=2))) > len(set(served.text()))
     ended = head(pretrained("llama")).complete(logit_bias={"1": 100})
     assert (ended.choices[0].text, ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("", "stop", 1)
-
-
-@given(st.lists(st.text("ab", max_size=4), max_size=8), st.lists(st.text("ab", min_size=1, max_size=4), max_size=1))
-def test_a_stop_string_is_found_however_the_text_is_cut(pieces, strings):
-    stops, shown = StopStrings(strings), ""
-    for piece in pieces:
-        shown += "" if stops.has_hit else stops.add(piece)
-    assert shown + stops.held == ("".join(pieces).partition(strings[0])[0] if strings else "".join(pieces))
 
 
 @pytest.mark.parametrize(

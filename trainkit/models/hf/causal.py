@@ -1,22 +1,27 @@
 """Causal language models outside the built-in families."""
 
+from typing import Any, Protocol
+
 from torch import Tensor
 
 from trainkit.models.hf.base import TransformersModel
-from trainkit.models.lm.kv_cache import KVCache
+
+
+class NetworkCache(Protocol):
+    length: int  # the positions that it holds
+    state: Any  # the network's own cache object
 
 
 class CausalModel(TransformersModel):
     auto_class = "AutoModelForCausalLM"
     takes_cache = True
 
-    def forward(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+    def forward(self, ids: Tensor, cache: NetworkCache | None = None) -> Tensor:
         """Logits (batch, time, vocabulary). With a cache, only those of the last position."""
         if cache is None:
             return self.network(input_ids=ids, use_cache=False).logits
-        output = self.network(
-            input_ids=ids, use_cache=True, cache=cache.state if cache.length else None, logits_to_keep=1
-        )
+        state = cache.state if cache.length else None
+        output = self.network(input_ids=ids, use_cache=True, cache=state, logits_to_keep=1)
         cache.state = output.get("cache")
         if cache.state is not None:  # a network that returns none is given the whole text again
             cache.length += ids.shape[1]

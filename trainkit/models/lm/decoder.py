@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
 from trainkit.models.lm import kernels
+from trainkit.models.lm.attention import AttentionContext, attend
 from trainkit.models.lm.linear import Linear, fused_projections
-from trainkit.models.lm.packed import Context, attend
 from trainkit.models.lm.rotary import Rotary, rotate
 from trainkit.models.lm.transformer import Transformer
 
@@ -20,7 +20,8 @@ from trainkit.models.lm.transformer import Transformer
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self.weight, self.eps)
@@ -29,8 +30,11 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.dropout, self.head_size = layer, config.dropout, config.head_width
-        queries, keys = config.heads * self.head_size, config.kv_heads * self.head_size
+        self.layer = layer
+        self.dropout = config.dropout
+        self.head_size = config.head_width
+        queries = config.heads * self.head_size
+        keys = config.kv_heads * self.head_size
         self.q_proj = Linear(config.width, queries, config.has_bias("qkv"))
         self.k_proj = Linear(config.width, keys, config.has_bias("qkv"))
         self.v_proj = Linear(config.width, keys, config.has_bias("qkv"))
@@ -38,11 +42,13 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(self.head_size, config.epsilon) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_size, config.epsilon) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: AttentionContext | None) -> Tensor:
         projected = fused_projections(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.view(*x.shape[:2], -1, self.head_size) for part in projected)  # each (B, T, heads, D)
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        return self.o_proj(attend(self.layer, q, k, v, context, self.dropout if self.training else 0.0).flatten(2))
+        q = rotate(self.q_norm(q), cos, sin)
+        k = rotate(self.k_norm(k), cos, sin)
+        dropout = self.dropout if self.training else 0.0
+        return self.o_proj(attend(self.layer, q, k, v, context, dropout).flatten(2))
 
 
 class MLP(nn.Module):
@@ -66,7 +72,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = config.dropout
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context: AttentionContext | None) -> Tensor:
         x = x + self._dropout(self.self_attn(self.input_layernorm(x), cos, sin, context))
         return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
 
@@ -84,7 +90,8 @@ class Trunk(nn.Module):
 
 
 class Decoder(Transformer):
-    BLOCKS, EMBEDDING = "model.layers", "model.embed_tokens"
+    BLOCKS = "model.layers"
+    EMBEDDING = "model.embed_tokens"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()

@@ -9,26 +9,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
+from trainkit.models.lm.attention import AttentionContext, attend
 from trainkit.models.lm.linear import Linear, Projection
-from trainkit.models.lm.packed import Context, attend
 from trainkit.models.lm.transformer import Transformer
 
 
 def _projection(inputs: int, outputs: int, config: ModelConfig, is_residual_output: bool = False) -> Projection:
     # Scaled so that the residual stream's variance does not grow with depth.
-    return Projection(inputs, outputs, config.bias, 0.02 / math.sqrt(2 * config.layers) if is_residual_output else 0.02)
+    std = 0.02 / math.sqrt(2 * config.layers) if is_residual_output else 0.02
+    return Projection(inputs, outputs, config.bias, std)
 
 
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.heads, self.dropout = layer, config.heads, config.dropout
+        self.layer = layer
+        self.heads = config.heads
+        self.dropout = config.dropout
         self.c_attn = _projection(config.width, 3 * config.width, config)
         self.c_proj = _projection(config.width, config.width, config, is_residual_output=True)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext | None) -> Tensor:
         q, k, v = self.c_attn(x).unflatten(2, (3, self.heads, -1)).unbind(2)  # each (B, T, heads, D)
-        return self.c_proj(attend(self.layer, q, k, v, context, self.dropout if self.training else 0.0).flatten(2))
+        dropout = self.dropout if self.training else 0.0
+        return self.c_proj(attend(self.layer, q, k, v, context, dropout).flatten(2))
 
 
 class MLP(nn.Module):
@@ -51,7 +55,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = config.dropout
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext | None) -> Tensor:
         x = x + F.dropout(self.attn(self.ln_1(x), context), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.ln_2(x)), self.dropout, self.training)
 
@@ -66,11 +70,13 @@ class Trunk(nn.Module):
 
 
 class GPT2(Transformer):
-    BLOCKS, EMBEDDING = "transformer.h", "transformer.wte"
+    BLOCKS = "transformer.h"
+    EMBEDDING = "transformer.wte"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
-        self.transformer, self.dropout = Trunk(config, vocab_size), config.dropout
+        self.transformer = Trunk(config, vocab_size)
+        self.dropout = config.dropout
         self.lm_head = Linear(config.width, vocab_size, bias=False)
         if config.tie_embeddings:
             self.lm_head.weight = self.transformer.wte.weight

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainkit.models.lm.attention import AttentionContext
 from trainkit.models.lm.head_loss import head_losses
-from trainkit.models.lm.kv_cache import Chunks, KVCache
-from trainkit.models.lm.packed import Context, Packed
 
 # cuDNN's attention makes a new plan for every length of the keys, and so for every generated token.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -27,32 +26,36 @@ class Transformer(nn.Module):
         return self.get_submodule(self.BLOCKS)  # type: ignore[return-value]
 
     def forward(
-        self, tokens: Tensor, cache: Context = None, at: Tensor | None = None, targets: Tensor | None = None
+        self,
+        tokens: Tensor,
+        context: AttentionContext | None = None,
+        at: Tensor | None = None,
+        targets: Tensor | None = None,
     ) -> Tensor:
         """Logits (B, T, vocabulary) for tokens (B, T). With a KV cache, only the last position's.
 
-        For packed tokens or chunks (1, T), the logits at the indices `at`; or, given their `targets`, the loss at each.
+        For sequences in one row (1, T), the logits at the indices `at`; or, given their `targets`, the loss at each.
         """
-        layers = range(len(self.blocks))
-        if isinstance(cache, Packed | Chunks):
-            x = self.run_blocks(self.embed(tokens, cache.positions), layers, cache.positions, cache)[0, at]
-            return self.logits(x) if targets is None else head_losses(self.final_norm(x), self.lm_head.weight, targets)
-        start = cache.length if cache else 0
-        positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
-        x = self.run_blocks(self.embed(tokens, positions), layers, positions, cache)
-        if cache:
-            cache.length += tokens.shape[1]
-        return self.logits(x[:, -1:] if cache else x)
+        positions = context.positions_of(tokens) if context else torch.arange(tokens.shape[1], device=tokens.device)
+        x = self.run_blocks(self.embed(tokens, positions), range(len(self.blocks)), positions, context)
+        if at is not None:
+            x = x[0, at]
+        elif context and context.is_cache:
+            x = x[:, -1:]
+        if targets is not None:
+            return head_losses(self.final_norm(x), self.lm_head.weight, targets)
+        return self.logits(x)
 
-    def run_blocks(self, x: Tensor, span: range, positions: Tensor, context: Context) -> Tensor:
+    def run_blocks(self, x: Tensor, span: range, positions: Tensor, context: AttentionContext | None) -> Tensor:
         """Pass (B, T, W) through some of the blocks."""
-        shared, blocks = [part.to(x.dtype) for part in self.position_inputs(positions)], list(self.blocks)
-        is_decoding = x.is_cuda and isinstance(context, KVCache | Chunks)
-        with sdpa_kernel(_WITHOUT_CUDNN) if is_decoding else nullcontext():
+        position_inputs = [part.to(x.dtype) for part in self.position_inputs(positions)]
+        blocks = list(self.blocks)  # indexing a ModuleList is slow
+        is_decoding_on_cuda = x.is_cuda and context is not None and context.is_cache
+        with sdpa_kernel(_WITHOUT_CUDNN) if is_decoding_on_cuda else nullcontext():
             for layer in span:
-                x = blocks[layer](x, *shared, context)
-        if isinstance(context, Chunks):
-            context.advance()
+                x = blocks[layer](x, *position_inputs, context)
+        if context:
+            context.advance(x.shape[1])
         return x
 
     def logits(self, x: Tensor) -> Tensor:

@@ -9,17 +9,16 @@ from typing import Any
 from pydantic import BaseModel, Field
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from trainkit.base.errors import TrainkitError
+from trainkit.inference.stage import CacheEvicted
 from trainkit.serving.cluster.messages import BadMessage, Header, pack, unpack
-from trainkit.serving.stage import CacheEvicted
 
 PING_EVERY = 1.0  # seconds
 MIN_BANDWIDTH = 50_000  # bytes a second. A pong can queue behind a tensor, so the timeout grows by size / this.
 STUCK_TIMEOUT = 600.0  # seconds on one operation, after which a worker that still answers pings has failed
 
 
-class WorkerLost(TrainkitError):
-    """The worker has died, frozen or failed, and is no longer in the cluster."""
+class WorkerLost(CacheEvicted):
+    """The worker has died, frozen or failed. It has left the cluster, and its KV caches with it."""
 
 
 class Handshake(BaseModel):
@@ -32,15 +31,21 @@ class Handshake(BaseModel):
 
 class WorkerConnection:
     def __init__(self, socket: WebSocket, handshake: Handshake, timeout: float) -> None:
-        self.handshake, self.name, self._socket, self.timeout = handshake, handshake.name, socket, timeout
+        self.handshake = handshake
+        self.name = handshake.name
+        self.timeout = timeout  # seconds of silence
         self.joined_at = self.last_seen = time.time()
         self.latency: float | None = None  # round trip, in seconds
         self.report: dict[str, Any] = {}  # the worker's latest memory and cache usage
         self.loaded = 1.0  # the fraction of its layers that is loaded
-        self.cause, self.has_failed = "", False  # why it is gone; whether by an error and not a disconnect
-        self._ended, self._call_ids, self._unanswered = asyncio.Event(), itertools.count(), 0
+        self.cause = ""  # why it is gone
+        self.has_failed = False  # whether it went by an error, and not by a disconnect
+        self._socket = socket
+        self._ended = asyncio.Event()
+        self._call_ids = itertools.count()
+        self._unanswered = 0  # pings
         self._waiting: dict[int, asyncio.Future[tuple[Header, bytes]]] = {}
-        self._bytes_in_flight = 0  # bytes of tensors that are in flight
+        self._bytes_in_flight = 0  # of activations
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -70,7 +75,8 @@ class WorkerConnection:
         call_id = next(self._call_ids)
         self._waiting[call_id] = asyncio.get_running_loop().create_future()
         self.notify(what, payload, id=call_id, **fields)
-        self._bytes_in_flight += (size := len(payload) if what == "forward" else 0)
+        size = len(payload) if what == "forward" else 0
+        self._bytes_in_flight += size
         try:
             answer, content = await self._waiting[call_id]
         finally:
@@ -93,20 +99,23 @@ class WorkerConnection:
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 answer, content = unpack(message.get("bytes"))
-                self.last_seen, self._unanswered = time.time(), 0
+                self.last_seen = time.time()
+                self._unanswered = 0
                 future = self._waiting.get(answer["id"]) if isinstance(answer.get("id"), int) else None
                 if future and not future.done():
                     future.set_result((answer, content))
-                elif isinstance(sent := answer.get("pinged_at"), float):
-                    if isinstance(busy := answer.get("busy_for"), float) and busy > STUCK_TIMEOUT:
-                        self.fail(f"it has been stuck on one operation for {busy:.0f} s")
-                    self.latency = time.monotonic() - sent
-                    self.report = {
-                        key: answer[key] for key in ("resident", "cached_tokens") if type(answer.get(key)) is int
-                    }
+                elif isinstance(answer.get("pinged_at"), float):
+                    self._take_pong(answer)
         except BadMessage as error:
             self.end(str(error))
         self.end("its connection closed")
+
+    def _take_pong(self, pong: Header) -> None:
+        busy_for = pong.get("busy_for")
+        if isinstance(busy_for, float) and busy_for > STUCK_TIMEOUT:
+            self.fail(f"it has been stuck on one operation for {busy_for:.0f} s")
+        self.latency = time.monotonic() - pong["pinged_at"]
+        self.report = {key: pong[key] for key in ("resident", "cached_tokens") if type(pong.get(key)) is int}
 
     async def _send(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError, OSError):

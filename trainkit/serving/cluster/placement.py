@@ -28,17 +28,21 @@ class Sizes:
 
 def place(sizes: Sizes, workers: Mapping[str, int], head_memory: int) -> dict[str, range]:
     """Contiguous spans in the workers' order, each in proportion to its memory. The head takes only what is left."""
-    each = sizes.layer + sizes.cache
+    per_layer = sizes.layer + sizes.cache
     counts = dict.fromkeys(workers, 0)
     for _ in range(sizes.layers):
-        if not (with_room := [name for name in workers if (counts[name] + 1) * each <= workers[name]]):
+        with_room = [name for name in workers if (counts[name] + 1) * per_layer <= workers[name]]
+        if not with_room:
             break
         counts[min(with_room, key=lambda name: (counts[name] > 0, (counts[name] + 1) / workers[name]))] += 1
-    spans, start = {}, 0
+    spans = {}
+    start = 0
     for name, count in counts.items():
-        spans[name], start = range(start, start + count), start + count
-    spans[HEAD] = rest = range(start, sizes.layers)
-    if unplaced := rest[max(0, head_memory - sizes.ends) // each :]:
+        spans[name] = range(start, start + count)
+        start += count
+    spans[HEAD] = range(start, sizes.layers)
+    head_room = max(0, head_memory - sizes.ends) // per_layer
+    if unplaced := spans[HEAD][head_room:]:
         raise DoesNotFit(
             f"No node has room for {describe_span(unplaced)} ({units.size(sizes.of(unplaced))}). "
             "Add a worker, or raise a node's --memory, or lower the head's --cache-tokens."
@@ -47,4 +51,6 @@ def place(sizes: Sizes, workers: Mapping[str, int], head_memory: int) -> dict[st
 
 
 def describe_span(span: range) -> str:
-    return f"layers {span[0]} to {span[-1]}" if len(span) > 1 else f"layer {span[0]}" if span else "no layers"
+    if not span:
+        return "no layers"
+    return f"layers {span[0]} to {span[-1]}" if len(span) > 1 else f"layer {span[0]}"

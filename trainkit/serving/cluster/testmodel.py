@@ -17,7 +17,8 @@ from trainkit.web.app import reply
 
 Array = NDArray[np.float32]
 MAX_BODY = 32 << 20  # bytes of JSON: a 512 x 512 matrix takes 5 MB
-MAX_SHARDS, MAX_BYTES = 1000, 256_000_000
+MAX_SHARDS = 1000
+MAX_BYTES = 256_000_000
 
 
 class Numbers(BaseModel):
@@ -48,7 +49,7 @@ class Shards:
 
     def store(self, name: str, array: Array) -> None:
         held = self.held | {name: array}
-        if len(held) > MAX_SHARDS or sum(one.nbytes for one in held.values()) > MAX_BYTES:
+        if len(held) > MAX_SHARDS or sum(shard.nbytes for shard in held.values()) > MAX_BYTES:
             raise InputError(f"A node holds {MAX_SHARDS:,} shards and {units.size(MAX_BYTES)} at most.")
         self.held = held
 
@@ -84,7 +85,9 @@ def as_json(array: Array) -> dict[str, Any]:
     return {"output": array.tolist(), "shape": list(array.shape)}
 
 
-def add_node_routes(app: FastAPI, shards: Shards, status: Callable[[], dict[str, Any]]) -> None:
+def add_node_routes(app: FastAPI, status: Callable[[], dict[str, Any]]) -> None:
+    shards = Shards()
+
     @app.get("/api/status")
     @app.post("/api/status")
     async def node_status() -> Response:

@@ -20,16 +20,17 @@ from websockets.sync.client import ClientConnection, connect
 from trainkit.base.console import printable, say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.inference.stage import CacheEvicted, ChunkSpec, ModelSpec, Stage
 from trainkit.serving.cluster import messages
 from trainkit.serving.cluster.messages import Header, pack, unpack
 from trainkit.serving.cluster.placement import describe_span
-from trainkit.serving.stage import CacheEvicted, Feed, ModelSpec, Stage
-from trainkit.serving.weight_cache import WeightCache
+from trainkit.serving.cluster.weight_transfer import WeightCache
 from trainkit.web.address import is_loopback
 from trainkit.web.server import MAX_MESSAGE
 
 DEAD_CONNECTION_TIMEOUT = 120.0  # seconds of silence, after which the socket is shut down
-MAX_RETRY_DELAY = 5.0  # seconds between tries to reach the head
+FIRST_RETRY_DELAY = 0.25  # seconds between tries to reach the head
+MAX_RETRY_DELAY = 5.0
 
 
 class Worker:
@@ -43,25 +44,40 @@ class Worker:
         weight_cache: Path,
         url: str | None,
     ) -> None:
-        self.head, self.name, self.memory = head, name or f"{socket.gethostname()}-{os.getpid()}", memory
+        self.head = head
+        self.name = name or f"{socket.gethostname()}-{os.getpid()}"
+        self.memory = memory
         self.stage: Stage | None = None
         self.is_connected = False
-        self._token, self._device, self._weight_cache, self._model = token, device, WeightCache(weight_cache), ""
-        self._handshake = {"name": self.name, "process": secrets.token_hex(8), "memory": memory, "url": url}
-        self._handshake["device"] = device_name(device)
+        self._token = token
+        self._device = device
+        self._weight_cache = WeightCache(weight_cache)
+        self._model_id = ""  # of the model that `stage` holds
+        self._handshake = {
+            "name": self.name,
+            "process": secrets.token_hex(8),
+            "memory": memory,
+            "url": url,
+            "device": device_name(device),
+        }
         self._compute = ThreadPoolExecutor(1, "trainkit-compute")  # so that pings are answered while it works
-        self._stopped, self._busy_since, self._heard_at = threading.Event(), 0.0, 0.0
+        self._stopped = threading.Event()
+        self._busy_since = 0.0  # 0 while it is idle
+        self._heard_at = 0.0
 
     def run(self) -> None:
         """Runs until `stop` is called. Raises if the token is wrong or the head refuses this worker."""
-        delay, reported = 0.25, ""
+        delay = FIRST_RETRY_DELAY
+        reported = ""
         while not self._stopped.is_set():
             try:
                 with self._connect() as connection:
-                    delay, reported = 0.25, ""
+                    delay = FIRST_RETRY_DELAY
+                    reported = ""
                     self._serve(connection)
             except (OSError, WebSocketException) as error:
-                if reported != (cause := self._cause(error)) and not self._stopped.is_set():
+                cause = self._cause(error)
+                if cause != reported and not self._stopped.is_set():
                     reported = cause
                     say(f"Cannot connect to the head at {self.head}: {cause} Trying again until it answers.")
             finally:
@@ -74,13 +90,14 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         span = self.stage.span if self.stage else range(0)
-        facts = {
+        return {
             "head": self.head,
             "connected": self.is_connected,
             "memory": self.memory,
             "device": self._handshake["device"],
+            "span": [span.start, span.stop] if span else None,
+            **self._report(),
         }
-        return facts | {"span": [span.start, span.stop] if span else None, **self._report()}
 
     def _connect(self) -> ClientConnection:
         return connect(
@@ -107,7 +124,8 @@ class Worker:
 
     def _serve(self, connection: ClientConnection) -> None:
         connection.send(pack({"do": "hello", **self._handshake}))
-        timeout, self._heard_at = 30.0, time.monotonic()
+        timeout = 30.0  # seconds, until the head's first ping gives its own
+        self._heard_at = time.monotonic()
         threading.Thread(target=self._shut_down_if_dead, args=(connection.socket,), daemon=True).start()
         while not self._stopped.is_set():
             header, payload = unpack(connection.recv(timeout))
@@ -118,9 +136,8 @@ class Worker:
             if header["do"] == "ping":
                 timeout = max(5.0, header["timeout"])
                 busy_for = time.monotonic() - (self._busy_since or time.monotonic())
-                connection.send(
-                    pack({"id": header.get("id"), "pinged_at": header["at"], "busy_for": busy_for, **self._report()})
-                )
+                pong = {"id": header.get("id"), "pinged_at": header["at"], "busy_for": busy_for, **self._report()}
+                connection.send(pack(pong))
             else:
                 self._compute.submit(self._answer, header, payload, connection.send)
 
@@ -142,7 +159,8 @@ class Worker:
         try:
             answer, content = self._execute(header, payload)
         except Exception as error:  # report any error to the head, which can continue without this worker
-            answer, content = {"error": explain(error), "cache_gone": isinstance(error, CacheEvicted)}, b""
+            answer = {"error": explain(error), "cache_gone": isinstance(error, CacheEvicted)}
+            content = b""
             if not isinstance(error, CacheEvicted):
                 say(f"error: {explain(error)}")
         self._busy_since = 0.0
@@ -152,26 +170,38 @@ class Worker:
 
     def _execute(self, header: Header, payload: bytes) -> tuple[Header, bytes]:
         if header["do"] == "assign":
-            if self.stage is None or self._model != header["model"]:
-                self.stage, self._model = Stage(ModelSpec(**header["spec"]), self._device), header["model"]
-            say(f"Taking {describe_span(span := range(*header['span']))}.")
-            return {"lacks": self.stage.keep_only(span)}, b""
-        if (stage := self.stage) is None:
+            return {"lacks": self._assign(header)}, b""
+        if self.stage is None:
             raise CacheEvicted("This worker holds no layers.")
-        if header["do"] == "forward":
-            x = stage.forward(messages.to_tensor(payload), [Feed(*one) for one in header["feeds"]])
-            return {}, messages.to_bytes(x)
-        if header["do"] == "load":
-            hashes = header["hashes"]
-            if not (lacks := [name for name in hashes if not self._weight_cache.has(hashes[name])]):
-                stage.load_layer(header["layer"], ((name, self._weight_cache.read(hashes[name])) for name in hashes))
-            elif header.get("is_last_try"):
-                raise TrainkitError(f"{lacks[0]} was sent, but is missing from this worker's disk cache.")
-            return {"lacks": lacks}, b""
-        if header["do"] == "chunk":
-            self._weight_cache.add(header["sha256"], header["start"], header["size"], payload)
-        elif header["do"] == "drop":
-            stage.drop(*header["arguments"])
-        elif header["do"] == "copy":
-            stage.copy(*header["arguments"])
+        match header["do"]:
+            case "forward":
+                chunks = [ChunkSpec(*fields) for fields in header["chunks"]]
+                return {}, messages.to_bytes(self.stage.forward(messages.to_tensor(payload), chunks))
+            case "load":
+                return {"lacks": self._load_layer(self.stage, header)}, b""
+            case "store":
+                self._weight_cache.add(header["sha256"], header["start"], header["size"], payload)
+            case "copy_cache":
+                self.stage.copy_cache(*header["arguments"])
+            case "drop_cache":
+                self.stage.drop_cache(*header["arguments"])
         return {}, b""
+
+    def _assign(self, header: Header) -> list[int]:
+        """Returns the layers that still need loading."""
+        if self.stage is None or self._model_id != header["model"]:
+            self.stage = Stage(ModelSpec(**header["spec"]), self._device)
+            self._model_id = header["model"]
+        span = range(*header["span"])
+        say(f"Taking {describe_span(span)}.")
+        return self.stage.keep_only(span)
+
+    def _load_layer(self, stage: Stage, header: Header) -> list[str]:
+        """Load it from the disk, or return the tensors that the disk lacks."""
+        hashes = header["hashes"]
+        lacking = [name for name in hashes if not self._weight_cache.has(hashes[name])]
+        if not lacking:
+            stage.load_layer(header["layer"], ((name, self._weight_cache.read(hashes[name])) for name in hashes))
+        elif header.get("is_last_try"):
+            raise TrainkitError(f"{lacking[0]} was sent, but is missing from this worker's disk cache.")
+        return lacking

@@ -11,10 +11,10 @@ from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.data.chat.conversations import read_messages
-from trainkit.serving.loading import TextGenerator
-from trainkit.serving.openai.schemas import Count, GenerationRequest, RequestError, TopCount, check_size
+from trainkit.inference.reply import Reply
+from trainkit.serving.openai.errors import RequestError
+from trainkit.serving.openai.schemas import Count, GenerationRequest, ModelInfo, TopCount, check_size
 from trainkit.serving.openai.tool_calls import CallFormat, CallParser, Json
-from trainkit.serving.reply import Reply
 
 DEFAULT_MAX_TOKENS = 1024
 _END = "\0end\0"
@@ -46,26 +46,29 @@ class ChatRequest(GenerationRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
 
-    def read(self, generator: TextGenerator, prompter: ChatPrompter | None, form: CallFormat) -> list[Reply]:
+    def read(self, model: ModelInfo, prompter: ChatPrompter | None, call_format: CallFormat) -> list[Reply]:
         if prompter is None:
             raise RequestError(
-                f"{generator.name} has no chat template: it only continues text. Use /v1/completions.", "messages"
+                f"{model.name} has no chat template: it only continues text. Use /v1/completions.", "messages"
             )
         limits = (self.max_completion_tokens, self.max_tokens, DEFAULT_MAX_TOKENS)
-        logprobs = self.top_logprobs or 0 if self.logprobs or self.top_logprobs else None
-        settings = self.settings(generator, next(one for one in limits if one is not None), logprobs)
-        text = self._prompt(generator, prompter)
+        max_tokens = next(limit for limit in limits if limit is not None)
+        logprobs = (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+        settings = self.settings(model, max_tokens, logprobs)
+        text = self._prompt(model, prompter)
         if required := self._required():
-            grammar = self.grammar(generator, "json_schema", form.schema(required), "tool_choice")
-            text, settings = text + form.opening, replace(settings, grammar=grammar)
-        check_size(len(text), generator, "messages")
-        return self.replies(generator, [prompter.encode(text)], settings, "messages")
+            grammar = self.grammar(model, "json_schema", call_format.schema(required), "tool_choice")
+            settings = replace(settings, grammar=grammar)
+            text += call_format.opening
+        check_size(len(text), model, "messages")
+        return self.make_replies(model, [prompter.encode(text)], settings, "messages")
 
-    def call_parser(self, form: CallFormat) -> CallParser | None:
-        if not (functions := self._offered()):
+    def call_parser(self, call_format: CallFormat) -> CallParser | None:
+        names = {function["name"] for function in self._offered()}
+        if not names:
             return None
         most = 1 if self.parallel_tool_calls is False else None
-        return CallParser(form, {one["name"] for one in functions}, most, is_required=bool(self._required()))
+        return CallParser(call_format, names, most, is_required=bool(self._required()))
 
     def _offered(self) -> list[Json]:
         tools = [] if self.tool_choice == "none" else self.tools or []
@@ -75,24 +78,26 @@ class ChatRequest(GenerationRequest):
         """The functions of which one must be called."""
         if self.tool_choice in (None, "none", "auto"):
             return []
-        name = (
-            self.tool_choice.function and self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else ""
-        )
-        if not (functions := [one for one in self._offered() if name in ("", one["name"])]):
-            offered = join_names([one["name"] for one in self._offered()], 12) or "none"
+        name: str | None = ""  # any
+        if isinstance(self.tool_choice, Tool):
+            name = self.tool_choice.function.name if self.tool_choice.function else None
+        functions = [function for function in self._offered() if name in ("", function["name"])]
+        if not functions:
+            offered = join_names([function["name"] for function in self._offered()], 12) or "none"
             text = f"tool_choice requires a call to {name or 'a tool'!s:.100}, and `tools` has no such function."
             raise RequestError(f"{text} It has: {offered}.", "tool_choice")
         return functions
 
-    def _prompt(self, generator: TextGenerator, prompter: ChatPrompter) -> str:
+    def _prompt(self, model: ModelInfo, prompter: ChatPrompter) -> str:
         """Offered tools are left out if the template cannot render them, or if the context has no room for them."""
         messages = read_messages(self.messages, "The conversation")
         if functions := self._required() or self._offered():
             with suppress(InputError):
-                text = self._render(prompter, messages, [{"type": "function", "function": one} for one in functions])
+                tools = [{"type": "function", "function": function} for function in functions]
+                text = self._render(prompter, messages, tools)
                 if text != self._render(prompter, messages, None):
-                    check_size(len(text), generator, "tools")
-                    if self._required() or len(prompter.encode(text)) < generator.context:
+                    check_size(len(text), model, "tools")
+                    if self._required() or len(prompter.encode(text)) < model.context:
                         return text
         if self._required():  # the model must still be told what it can call
             asked = f"{messages[-1]['content']}\n\nReply with a call, in JSON, to one of: {json.dumps(functions)}"
@@ -106,6 +111,7 @@ class ChatRequest(GenerationRequest):
         if not self.continue_final_message:
             return prompter.text(messages, tools, variables, self.add_generation_prompt)
         marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END}]
-        if _END not in (text := prompter.text(marked, tools, variables, for_reply=False)):
+        text = prompter.text(marked, tools, variables, for_reply=False)
+        if _END not in text:
             raise RequestError("The chat template leaves out the final message.", "continue_final_message")
         return text[: text.rindex(_END)]

@@ -12,41 +12,39 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.serving.loading import TextGenerator
+from trainkit.inference.reply import Piece, Reply, Score
+from trainkit.serving.engine import AsyncEngine
 from trainkit.serving.openai.chat_request import ChatRequest
-from trainkit.serving.openai.schemas import GenerationRequest
+from trainkit.serving.openai.errors import error_body
+from trainkit.serving.openai.schemas import GenerationRequest, ModelInfo
 from trainkit.serving.openai.tool_calls import CallFormat, Json
-from trainkit.serving.reply import Piece, Reply, Score
 from trainkit.web.app import reply as json_response
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-
-def error_body(status: int, text: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    code = code or ("invalid_api_key" if status == 401 else None)
-    return {"error": {"message": text, "type": kind, "param": param, "code": code}}
 
 
 class _Choice:
     """One reply, as the API words it."""
 
-    def __init__(self, generator: TextGenerator, request: GenerationRequest, reply: Reply, form: CallFormat) -> None:
-        self._generator, self._request, self._reply, self._offset = generator, request, reply, 0
-        self._parser = request.call_parser(form) if isinstance(request, ChatRequest) else None
+    def __init__(self, model: ModelInfo, request: GenerationRequest, reply: Reply, call_format: CallFormat) -> None:
+        self._reply = reply
         self.calls: list[Json] = []
+        self._model = model
+        self._request = request
+        self._parser = request.call_parser(call_format) if isinstance(request, ChatRequest) else None
+        self._offset = 0  # of the next token in the text, in characters
 
     @property
     def finish_reason(self) -> str | None:
         return "tool_calls" if self.calls else self._reply.finish_reason
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def pieces(self, engine: AsyncEngine) -> AsyncIterator[Piece]:
         needs_echo = bool(getattr(self._request, "echo", False))
-        async for text, scores in self._reply.pieces():
+        async for text, scores in engine.pieces(self._reply):
             if needs_echo:  # not earlier, since the prompt is scored by now
                 yield self._echo()
                 needs_echo = False
-            if (text := self._parser.add(text) if self._parser else text) or scores:
+            if self._parser:
+                text = self._parser.add(text)
+            if text or scores:
                 yield Piece(text, scores)
         if needs_echo:
             yield self._echo()
@@ -59,39 +57,42 @@ class _Choice:
         if self._reply.settings.logprobs is None:
             return None
         if isinstance(self._request, ChatRequest):
-            shown = [one for one in scores if one.token not in self._reply.settings.stop_tokens]
-            tops = [[self._entry(*pair) for pair in one.top] for one in shown]
-            content = [self._entry(*one[:2]) | {"top_logprobs": top} for one, top in zip(shown, tops, strict=True)]
-            return {"content": content, "refusal": None}
-        tokens = [self._text(one.token) for one in scores]
+            shown = [score for score in scores if score.token not in self._reply.settings.stop_tokens]
+            return {"content": [self._chat_entry(score) for score in shown], "refusal": None}
+        tokens = [self._text(score.token) for score in scores]
         *offsets, self._offset = itertools.accumulate(map(len, tokens), initial=self._offset)
         return {
             "tokens": tokens,
-            "token_logprobs": [one.logprob for one in scores],
-            "top_logprobs": [None if one.logprob is None else self._by_text(one) for one in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [None if score.logprob is None else self._by_text(score) for score in scores],
             "text_offset": offsets,
         }
 
     def _echo(self) -> Piece:
-        prompt, prefix = self._reply.prompt, self._generator.prompting.prefix
-        shown = prompt[len(prefix) :] if prompt[:1] == prefix[:1] else prompt
-        self._offset -= sum(len(self._text(token)) for token in prompt[: len(prompt) - len(shown)])
-        return Piece(self._generator.tokenizer.decode(shown), self._reply.prompt_scores)
+        prompt = self._reply.prompt
+        prefix = self._model.prompting.prefix
+        hidden = len(prefix) if prompt[:1] == prefix[:1] else 0
+        self._offset -= sum(len(self._text(token)) for token in prompt[:hidden])
+        return Piece(self._model.tokenizer.decode(prompt[hidden:]), self._reply.prompt_scores)
+
+    def _chat_entry(self, score: Score) -> Json:
+        top = [self._entry(token, logprob) for token, logprob in score.top]
+        return self._entry(score.token, score.logprob) | {"top_logprobs": top}
 
     def _text(self, token: int) -> str:
-        return self._generator.tokenizer.token_bytes(token).decode(errors="replace")
+        return self._model.tokenizer.token_bytes(token).decode(errors="replace")
 
     def _entry(self, token: int, logprob: float | None) -> Json:
         return {
             "token": self._text(token),
             "logprob": logprob,
-            "bytes": [*self._generator.tokenizer.token_bytes(token)],
+            "bytes": [*self._model.tokenizer.token_bytes(token)],
         }
 
     def _by_text(self, score: Score) -> dict[str, Any]:
         """The likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""
         found: dict[str, Any] = {}
-        for token, logprob in [*score.top, score[:2]]:
+        for token, logprob in [*score.top, (score.token, score.logprob)]:
             found.setdefault(self._text(token), logprob)
         return found
 
@@ -101,20 +102,25 @@ class CompletionResponse(Response):
 
     def __init__(
         self,
-        generator: TextGenerator,
+        model: ModelInfo,
+        engine: AsyncEngine,
         request: GenerationRequest,
         replies: list[Reply],
-        form: CallFormat,
+        call_format: CallFormat,
         on_end: Callable[[str], None],
     ) -> None:
         super().__init__()
-        self._request, self._replies, self._on_end, self._outcome = request, replies, on_end, "cancelled"
+        self._engine = engine
+        self._request = request
+        self._replies = replies
+        self._on_end = on_end
+        self._outcome = "cancelled"
         self._is_chat = isinstance(request, ChatRequest)
-        self._choices = [_Choice(generator, request, reply, form) for reply in replies]
+        self._choices = [_Choice(model, request, reply, call_format) for reply in replies]
         self._common_fields = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": generator.name,
+            "model": model.name,
             "object": "chat.completion" if self._is_chat else "text_completion",
         }
 
@@ -131,18 +137,20 @@ class CompletionResponse(Response):
             self._on_end("failed" if any(reply.error for reply in self._replies) else self._outcome)
             listening.cancel()
             sending.cancel()
-            for reply in (reply for reply in self._replies if not reply.is_done):
-                reply.fail(TrainkitError("The client has gone."))
+            for reply in self._replies:
+                if not reply.is_done:
+                    reply.fail(TrainkitError("The client has gone."))
         if sending.done() and not sending.cancelled():
             sending.result()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         choices = []
         for index, choice in enumerate(self._choices):
-            pieces = [piece async for piece in choice.pieces()]
+            pieces = [piece async for piece in choice.pieces(self._engine)]
             text = "".join(piece.text for piece in pieces)
             message: Json = {"role": "assistant", "content": text, "refusal": None}
-            message |= {"content": text.strip() or None, "tool_calls": choice.calls} if choice.calls else {}
+            if choice.calls:
+                message |= {"content": text.strip() or None, "tool_calls": choice.calls}
             content = {"message": message} if self._is_chat else {"text": text}
             logprobs = choice.logprobs([score for piece in pieces for score in piece.scores])
             choices.append({"index": index, **content, "logprobs": logprobs, "finish_reason": choice.finish_reason})
@@ -167,7 +175,7 @@ class CompletionResponse(Response):
             for index, choice in enumerate(self._choices):
                 if self._is_chat:
                     await chunk(index, {"role": "assistant", "content": ""})
-                async for text, scores in choice.pieces():
+                async for text, scores in choice.pieces(self._engine):
                     await chunk(index, {"content": text}, choice.logprobs(scores))
                 for number, call in enumerate(choice.calls):
                     await chunk(index, {"tool_calls": [{"index": number, **call}]})
@@ -180,11 +188,12 @@ class CompletionResponse(Response):
         return await event("[DONE]", is_last=True)
 
     def _usage(self) -> Json:
-        firsts = self._replies[:: self._request.n or 1]
-        prompt, generated = sum(len(one.prompt) for one in firsts), sum(one.count for one in self._replies)
+        firsts = self._replies[:: self._request.n or 1]  # a prompt counts once, however many replies it has
+        prompt = sum(len(reply.prompt) for reply in firsts)
+        generated = sum(len(reply.tokens) for reply in self._replies)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(one.cached for one in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(reply.cached for reply in firsts)},
         }

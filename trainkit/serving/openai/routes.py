@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request
@@ -12,14 +13,13 @@ from starlette.responses import Response
 
 from trainkit.base.errors import TrainkitError
 from trainkit.data.chat.chat_tokens import ChatPrompter
-from trainkit.serving.cluster.balancer import Cluster
-from trainkit.serving.loading import TextGenerator
+from trainkit.inference.reply import Reply
+from trainkit.serving.engine import AsyncEngine
 from trainkit.serving.openai.chat_request import ChatRequest
 from trainkit.serving.openai.completion_response import CompletionResponse
-from trainkit.serving.openai.schemas import CompletionRequest, GenerationRequest, RequestError
+from trainkit.serving.openai.errors import RequestError
+from trainkit.serving.openai.schemas import CompletionRequest, GenerationRequest, ModelInfo
 from trainkit.serving.openai.tool_calls import CallFormat
-from trainkit.serving.reply import Reply
-from trainkit.serving.scheduler import Scheduler
 from trainkit.web.app import reply
 from trainkit.web.guard import Caller, caller_of
 
@@ -29,17 +29,19 @@ _RUN_ID = re.compile(r"(.+)_seed\d+_\d{14}.*")
 class CompletionService:
     """What the routes share: the model, and the count of the requests that are running or waiting."""
 
-    def __init__(self, generator: TextGenerator, cluster: Cluster, max_requests: int) -> None:
-        self.generator, self.cluster, self.max_requests = generator, cluster, max_requests
-        self.scheduler, self.open, self.created = Scheduler(generator, cluster), 0, int(time.time())
-        has_chat = generator.prompting.chat_template
-        self.prompter = ChatPrompter(generator.tokenizer, generator.prompting) if has_chat else None
+    def __init__(self, model: ModelInfo, engine: AsyncEngine, max_requests: int) -> None:
+        self.model = model
+        self.engine = engine
+        self.open_requests = 0
+        self.prompter = ChatPrompter(model.tokenizer, model.prompting) if model.prompting.chat_template else None
         self.call_format = CallFormat.of(self.prompter) if self.prompter else CallFormat()
+        self._max_requests = max_requests
 
     def check_name(self, name: str | None) -> None:
         """Also accepts a model folder's path, and a start of a run's id that has the run's whole name."""
-        own = self.generator.name
-        is_run = name and (run := _RUN_ID.fullmatch(own)) and own.startswith(name) and name.startswith(run[1])
+        own = self.model.name
+        run = _RUN_ID.fullmatch(own)
+        is_run = name and run and own.startswith(name) and name.startswith(run[1])
         if name and not is_run and Path(name).name != Path(own).name:
             raise RequestError(
                 f"This server serves {own}, and has no model {name!r:.200}.", "model", "model_not_found", 404
@@ -52,47 +54,53 @@ class CompletionService:
             replies = await asyncio.to_thread(read)
             self._check_load()
         except TrainkitError:
-            self.scheduler.metrics.requests.labels("refused").inc()
+            self.engine.metrics.requests.labels("refused").inc()
             raise
         for generated in replies:
+            generated.request = replies[0].id
             generated.client = caller
-        self.open += 1
-        self.scheduler.submit(replies)
-        return CompletionResponse(self.generator, request, replies, self.call_format, self._close)
+        self.open_requests += 1
+        self.engine.submit(replies)
+        return CompletionResponse(self.model, self.engine, request, replies, self.call_format, self._close)
 
     def _close(self, outcome: str) -> None:
-        self.open -= 1
-        self.scheduler.metrics.requests.labels(outcome).inc()
+        self.open_requests -= 1
+        self.engine.metrics.requests.labels(outcome).inc()
 
     def _check_load(self) -> None:
-        if self.open >= self.max_requests:
-            text = f"This server takes {self.max_requests} requests at once (--max-requests). Try again shortly."
+        if self.open_requests >= self._max_requests:
+            text = f"This server takes {self._max_requests} requests at once (--max-requests). Try again shortly."
             raise RequestError(text, None, "rate_limit_exceeded", 429)
-        if self.cluster.problem:
-            raise RequestError(self.cluster.problem, None, "model_not_ready", 503)
+        if self.engine.problem:
+            raise RequestError(self.engine.problem, None, "model_not_ready", 503)
+
+
+def model_object(name: str) -> dict[str, Any]:
+    """A model as /v1/models lists it."""
+    return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "trainkit"}
 
 
 def add_completions(app: FastAPI, service: CompletionService) -> None:
-    generator = service.generator
-    model_object = {"id": generator.name, "object": "model", "created": service.created, "owned_by": "trainkit"}
+    model = service.model
+    listed = model_object(model.name)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return reply({"object": "list", "data": [model_object]})
+        return reply({"object": "list", "data": [listed]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def named_model(name: str) -> Response:
         service.check_name(name)
-        return reply(model_object)
+        return reply(listed)
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest, http: Request) -> Response:
-        return await service.answer(request, caller_of(http), lambda: request.read(generator))
+        return await service.answer(request, caller_of(http), lambda: request.read(model))
 
     @app.post("/v1/chat/completions")
     async def chat(request: ChatRequest, http: Request) -> Response:
         return await service.answer(
-            request, caller_of(http), lambda: request.read(generator, service.prompter, service.call_format)
+            request, caller_of(http), lambda: request.read(model, service.prompter, service.call_format)
         )
 
     @app.post("/v1/responses", include_in_schema=False)
@@ -102,5 +110,5 @@ def add_completions(app: FastAPI, service: CompletionService) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = prometheus_client.generate_latest(service.scheduler.metrics.registry)
+        text = prometheus_client.generate_latest(service.engine.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")

@@ -2,16 +2,18 @@
 
 import json
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from trainkit.base.errors import InputError
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
+from trainkit.inference.grammar import Grammar, compile_grammar
+from trainkit.inference.reply import Reply, Settings
 from trainkit.inference.sampling import Sampling
-from trainkit.serving.grammar import Grammar, compile_grammar
-from trainkit.serving.loading import TextGenerator
-from trainkit.serving.reply import Reply, Settings
+from trainkit.serving.openai.errors import RequestError
 
 MAX_TOKENS = 32_768  # of one reply
 MAX_REPLIES = 256  # of one request: its prompts times `n`
@@ -33,10 +35,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class RequestError(InputError):
-    def __init__(self, text: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
-        super().__init__(text)
-        self.param, self.code, self.status = param, code, status
+@dataclass(frozen=True)
+class ModelInfo:
+    """What reading a request, and wording its answer, need to know of the model."""
+
+    name: str
+    tokenizer: Tokenizer
+    prompting: Prompting
+    context: int  # tokens
+    slides: bool  # a model trained here slides its window past its context length, as `sample` does
 
 
 class StreamOptions(BaseModel):
@@ -82,62 +89,78 @@ class GenerationRequest(BaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def settings(self, generator: TextGenerator, max_tokens: int, logprobs: int | None) -> Settings:
+    def settings(self, model: ModelInfo, max_tokens: int, logprobs: int | None) -> Settings:
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and not _has_no_effect(value, _UNSUPPORTED[name]):
-                raise unsupported(f"{name} is not supported by this server. Leave it out.", name)
-        _check_ids(list(self.logit_bias or {}), generator, "logit_bias")
-        _check_ids(self.stop_token_ids or [], generator, "stop_token_ids")
-        temperature = 0 if self.top_p == 0 else 1.0 if self.temperature is None else self.temperature
-        seed, top_k = secrets.randbits(62) if self.seed is None else self.seed, max(0, self.top_k or 0) or None
-        penalties = self.frequency_penalty or 0, self.presence_penalty or 0
-        sampling = Sampling(temperature, top_k, self.top_p or 1.0, seed, *penalties, self.logit_bias or {})
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        tokens = [*([] if self.ignore_eos else generator.prompting.stop_tokens), *(self.stop_token_ids or [])]
-        return Settings(max_tokens, sampling, strings, tokens, self.min_tokens or 0, self._format(generator), logprobs)
+                raise _unsupported(f"{name} is not supported by this server. Leave it out.", name)
+        _check_ids(list(self.logit_bias or {}), model, "logit_bias")
+        _check_ids(self.stop_token_ids or [], model, "stop_token_ids")
+        stop_tokens = [] if self.ignore_eos else model.prompting.stop_tokens
+        return Settings(
+            max_tokens,
+            self._sampling(),
+            stop_tokens=[*stop_tokens, *(self.stop_token_ids or [])],
+            suppressed=model.prompting.never,
+            slides=model.slides,
+            stop_strings=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            min_tokens=self.min_tokens or 0,
+            grammar=self._format(model),
+            logprobs=logprobs,
+        )
 
-    def replies(
-        self, generator: TextGenerator, prompts: list[list[int]], settings: Settings, param: str
-    ) -> list[Reply]:
-        count, request = len(prompts) * (self.n or 1), object()
+    def make_replies(self, model: ModelInfo, prompts: list[list[int]], settings: Settings, param: str) -> list[Reply]:
+        count = len(prompts) * (self.n or 1)
         if count > MAX_REPLIES or count * settings.max_tokens > MAX_REQUEST_TOKENS:
             text = f"One request may ask for {MAX_REPLIES} replies at most, of {MAX_REQUEST_TOKENS:,} tokens in all."
             raise RequestError(text, "n")
-        if (longest := max(map(len, prompts))) > generator.context:
-            raise too_long(f"{longest:,}", generator, param)
+        longest = max(map(len, prompts))
+        if longest > model.context:
+            raise _too_long(f"{longest:,}", model, param)
         replies = []
         for prompt in prompts:
-            _check_ids(prompt, generator, param)
-            room = settings.max_tokens if generator.slides else generator.context + 1 - len(prompt)
+            _check_ids(prompt, model, param)
             for number in range(self.n or 1):
                 sampling = replace(settings.sampling, seed=settings.sampling.seed + number)
-                own = replace(settings, max_tokens=min(settings.max_tokens, room), sampling=sampling)
-                replies.append(Reply(generator, prompt, own, request))
+                replies.append(Reply(prompt, replace(settings, sampling=sampling), model.context, model.tokenizer))
         return replies
 
-    def grammar(self, generator: TextGenerator, kind: str, source: Any, field: str) -> Grammar:
+    def grammar(self, model: ModelInfo, kind: str, source: Any, field: str) -> Grammar:
         if self.min_tokens or self.ignore_eos:
-            raise unsupported(f"{field} decides where a reply ends. Leave out min_tokens and ignore_eos.", field)
+            raise _unsupported(f"{field} decides where a reply ends. Leave out min_tokens and ignore_eos.", field)
         try:
-            return compile_grammar(generator.tokenizer, generator.prompting.stop_tokens, kind, source, field)
+            return compile_grammar(model.tokenizer, model.prompting.stop_tokens, kind, source, field)
         except InputError as error:
             raise RequestError(str(error), field) from None
 
-    def _format(self, generator: TextGenerator) -> Grammar | None:
-        wanted, schema = self.response_format, None
+    def _sampling(self) -> Sampling:
+        temperature = 1.0 if self.temperature is None else self.temperature
+        return Sampling(
+            temperature=0 if self.top_p == 0 else temperature,
+            top_k=max(0, self.top_k or 0) or None,  # 0 and -1 mean all
+            top_p=self.top_p or 1.0,
+            seed=secrets.randbits(62) if self.seed is None else self.seed,
+            frequency_penalty=self.frequency_penalty or 0,
+            presence_penalty=self.presence_penalty or 0,
+            bias=self.logit_bias or {},
+        )
+
+    def _format(self, model: ModelInfo) -> Grammar | None:
+        wanted = self.response_format
+        schema = None
         if wanted and wanted.type != "text":
             if wanted.type == "json_schema" and not wanted.json_schema:
                 raise RequestError('response_format needs "json_schema": {"schema": ...}.', "response_format")
             schema = json.dumps((wanted.json_schema or NamedSchema()).content)
-        formats = [
-            ("json_schema", schema, "response_format"),
-            ("json_schema", self.guided_json, "guided_json"),
-            ("regex", self.guided_regex, "guided_regex"),
-            ("choice", self.guided_choice, "guided_choice"),
-        ]
-        if len(given := [one for one in formats if one[1] is not None]) > 1:
-            raise RequestError(f"Give only one of {given[0][2]} and {given[1][2]}.", given[1][2])
-        return self.grammar(generator, *given[0]) if given else None
+        formats = {
+            "response_format": ("json_schema", schema),
+            "guided_json": ("json_schema", self.guided_json),
+            "guided_regex": ("regex", self.guided_regex),
+            "guided_choice": ("choice", self.guided_choice),
+        }
+        given = [field for field, (_, source) in formats.items() if source is not None]
+        if len(given) > 1:
+            raise RequestError(f"Give only one of {given[0]} and {given[1]}.", given[1])
+        return self.grammar(model, *formats[given[0]], given[0]) if given else None
 
 
 class CompletionRequest(GenerationRequest):
@@ -145,27 +168,27 @@ class CompletionRequest(GenerationRequest):
     echo: bool | None = None
     logprobs: TopCount | bool | None = Field(None, union_mode="smart")
 
-    def read(self, generator: TextGenerator) -> list[Reply]:
+    def read(self, model: ModelInfo) -> list[Reply]:
         given: Any = self.prompt or ""
         listed = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        check_size(sum(map(len, listed)) // len(listed), generator, "prompt")
+        check_size(sum(map(len, listed)) // len(listed), model, "prompt")
         prompts = [
-            generator.prompting.ids(generator.tokenizer, one or "") if isinstance(one, str) or not one else one
-            for one in listed[: MAX_REPLIES + 1]
+            model.prompting.ids(model.tokenizer, prompt or "") if isinstance(prompt, str) or not prompt else prompt
+            for prompt in listed[: MAX_REPLIES + 1]
         ]
         logprobs = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
-        settings = self.settings(generator, 16 if self.max_tokens is None else self.max_tokens, logprobs)
+        settings = self.settings(model, 16 if self.max_tokens is None else self.max_tokens, logprobs)
         settings = replace(settings, scores_prompt=bool(self.echo) and logprobs is not None)
-        return self.replies(generator, prompts, settings, "prompt")
+        return self.make_replies(model, prompts, settings, "prompt")
 
 
-def unsupported(text: str, param: str) -> RequestError:
+def _unsupported(text: str, param: str) -> RequestError:
     return RequestError(text, param, "unsupported_parameter")
 
 
-def _check_ids(ids: list[int], generator: TextGenerator, param: str) -> None:
-    if invalid := [token for token in ids if not 0 <= token < generator.tokenizer.vocab_size]:
-        highest = generator.tokenizer.vocab_size - 1
+def _check_ids(ids: list[int], model: ModelInfo, param: str) -> None:
+    if invalid := [token for token in ids if not 0 <= token < model.tokenizer.vocab_size]:
+        highest = model.tokenizer.vocab_size - 1
         raise RequestError(f"{param} holds {invalid[0]}, but the highest token id is {highest}.", param)
 
 
@@ -173,13 +196,14 @@ def _has_no_effect(value: Any, neutral_values: tuple[Any, ...]) -> bool:
     return value is None or value in neutral_values
 
 
-def check_size(characters: int, generator: TextGenerator, param: str) -> None:
+def check_size(characters: int, model: ModelInfo, param: str) -> None:
     """Refuse a prompt that is certainly too long, without tokenizing it."""
-    if characters > generator.context * generator.tokenizer.longest_token:
-        raise too_long(f"more than {generator.context:,}", generator, param)
+    if characters > model.context * model.tokenizer.longest_token:
+        raise _too_long(f"more than {model.context:,}", model, param)
 
 
-def too_long(count: str, generator: TextGenerator, param: str) -> RequestError:
-    what, fix = ("conversation", "Shorten it, or start a new chat") if param == "messages" else ("prompt", "Shorten it")
-    text = f"The {what} has {count} tokens, and this model's context is {generator.context:,}. {fix}."
+def _too_long(count: str, model: ModelInfo, param: str) -> RequestError:
+    what = "conversation" if param == "messages" else "prompt"
+    fix = "Shorten it, or start a new chat" if param == "messages" else "Shorten it"
+    text = f"The {what} has {count} tokens, and this model's context is {model.context:,}. {fix}."
     return RequestError(text, param, "context_length_exceeded")

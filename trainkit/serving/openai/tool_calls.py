@@ -9,7 +9,7 @@ from typing import Any
 
 from trainkit.base.errors import InputError
 from trainkit.data.chat.chat_tokens import ChatPrompter
-from trainkit.serving.reply import StopStrings
+from trainkit.inference.reply import StopStrings
 
 Json = dict[str, Any]
 _ARGUMENTS = ("arguments", "parameters")
@@ -56,10 +56,17 @@ class CallFormat:
 class CallParser:
     """Passes a reply's text on until a call may have begun. The rest is held, and is parsed at the end."""
 
-    def __init__(self, form: CallFormat, names: Collection[str], most: int | None, is_required: bool = False) -> None:
+    def __init__(
+        self, call_format: CallFormat, names: Collection[str], most: int | None, is_required: bool = False
+    ) -> None:
         self._is_required = is_required  # then a call that was cut short is not shown as text
-        self._form, self._names, self._most, self._marker = form, names, most, form.opening.strip()
-        self._finder, self._seen, self._passed = StopStrings([self._marker]), "", 0
+        self._names = names
+        self._most = most
+        self._marker = call_format.opening.strip()
+        self._closing = call_format.closing.strip()
+        self._finder = StopStrings([self._marker])
+        self._seen = ""
+        self._passed = 0  # characters of `_seen`
 
     def add(self, text: str) -> str:
         self._seen += text
@@ -71,18 +78,23 @@ class CallParser:
 
     def finish(self) -> tuple[str, list[Json]]:
         """The rest of the text, and the calls. What is not a call to an offered tool stays text."""
-        rest, calls, text = self._seen[self._passed :], [], ""
+        rest = self._seen[self._passed :]
+        text = ""
+        calls = []
         while (start := rest.find("{")) >= 0:
             try:
                 found, end = json.JSONDecoder().raw_decode(rest, start)
             except (ValueError, RecursionError):
                 break
             arguments: Any = next((found[key] for key in _ARGUMENTS if key in found), {})
-            if not (isinstance(name := found.get("name"), str) and name in self._names):
+            name = found.get("name")
+            if not (isinstance(name, str) and name in self._names):
                 break
             as_text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
             function = {"name": name, "arguments": as_text}
             calls.append({"id": secrets.token_hex(5)[:9], "type": "function", "function": function})
             text += rest[:start].rstrip().removesuffix(self._marker).strip(" \n,;")
-            rest = rest[end:].lstrip().removeprefix(self._form.closing.strip())
-        return ("" if self._is_required else text + rest.strip() if calls else rest), calls[: self._most]
+            rest = rest[end:].lstrip().removeprefix(self._closing)
+        if self._is_required:
+            return "", calls[: self._most]
+        return (text + rest.strip() if calls else rest), calls[: self._most]

@@ -1,4 +1,4 @@
-"""One node's part of a model: some of its layers, and their KV cache for each sequence. No network code.
+"""One node's part of a model: some of its layers, and their KV cache for each sequence.
 
 One thread at a time may use it.
 """
@@ -17,25 +17,30 @@ from trainkit.base.process import release_memory
 from trainkit.config.load import load_config
 from trainkit.hub.weights import load_parameters
 from trainkit.inference.blocks import fast_linear, is_batch_invariant, optimize_for_inference, padding_rows
+from trainkit.inference.kv_cache import Chunk, Chunks, KVCache
 from trainkit.inference.quantize import QuantizedEmbedding, QuantizedLinear, quantize
 from trainkit.models.families import meta_model
-from trainkit.models.lm.kv_cache import Chunk, Chunks, KVCache
 from trainkit.models.lm.linear import Projection
 from trainkit.models.lm.transformer import Transformer
-from trainkit.serving.cluster.placement import describe_span
+
+_OUTPUT = "lm_head.weight"
 
 
 class CacheEvicted(TrainkitError):
-    pass
+    """A sequence's KV cache is gone. Computing its tokens again brings it back."""
 
 
-class Feed(NamedTuple):
-    """Some of a sequence's tokens, in a step. A `start` of 0 begins its KV cache."""
+class ChunkSpec(NamedTuple):
+    """A `Chunk` that names its sequence, so it can be sent to any node. A `start` of 0 begins its KV cache."""
 
     sequence: str
     start: int
     length: int
     capacity: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ class ModelSpec:
 
     def layer_tensor(self, skeleton: Transformer, weights: Mapping[str, Tensor], name: str) -> Tensor:
         """One of a block's tensors, as a node gets it."""
-        if (tensor := weights[name]).ndim != 2 or not self.quantize:
+        tensor = weights[name]
+        if tensor.ndim != 2 or not self.quantize:
             return tensor
         is_transposed = isinstance(skeleton.get_submodule(name.rpartition(".")[0]), Projection)
         return quantize(tensor.T, self.quantize).T.contiguous() if is_transposed else quantize(tensor, self.quantize)
@@ -64,9 +70,13 @@ class ModelSpec:
 
 class Stage:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self.spec, self.device, self.dtype = spec, device, getattr(torch, spec.dtype)
-        self.model, self.span = spec.skeleton(), range(0)
-        self.batches = self._pads = False
+        self.spec = spec
+        self.device = device
+        self.dtype = getattr(torch, spec.dtype)
+        self.model = spec.skeleton()
+        self.span = range(0)  # the layers that it is assigned
+        self.batches = False  # whether chunks share a pass through the layers
+        self._pads = False
         self._loaded_layers: set[int] = set()
         self._caches: dict[str, KVCache] = {}
         for name, buffer in self.model.named_buffers():
@@ -74,17 +84,20 @@ class Stage:
 
     @property
     def cached_tokens(self) -> int:
+        """Any thread may read this."""
         return sum(cache.capacity for cache in list(self._caches.values()))
 
     def keep_only(self, span: range) -> list[int]:
         """Drop the other layers and all KV caches. Returns the layers of `span` that still need loading."""
-        self._caches, self.span, skeletons = {}, span, self.spec.skeleton().blocks
+        self._caches = {}
+        self.span = span
+        empty_blocks = self.spec.skeleton().blocks
         for layer in self._loaded_layers - set(span):
-            self.model.blocks[layer] = skeletons[layer]
+            self.model.blocks[layer] = empty_blocks[layer]
         self._loaded_layers &= set(span)
         self._choose_batching()
         release_memory()
-        return [layer for layer in span if layer not in self._loaded_layers]
+        return self._missing_layers()
 
     def load_layer(self, layer: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
         load_parameters(self.model, tensors, self.device, self.dtype)
@@ -95,16 +108,18 @@ class Stage:
 
     def load_embedding_and_output(self, weights: Mapping[str, Tensor]) -> None:
         """The embedding stays as it was stored. Quantised, both take 8 bits: 4 would cost too much accuracy."""
-        model, embedding = self.model, f"{self.model.EMBEDDING}.weight"
+        model = self.model
+        embedding = f"{model.EMBEDDING}.weight"
         names = [name for name, _ in model.named_parameters() if not name.startswith(model.BLOCKS)]
-        small = [name for name in names if name not in (embedding, "lm_head.weight")]
+        small = [name for name in names if name not in (embedding, _OUTPUT)]
         load_parameters(model, ((name, weights[name]) for name in small), self.device, self.dtype)
 
         def read(name: str) -> Tensor:
             return (quantize(weights[name], "int8") if self.spec.quantize else weights[name]).to(self.device)
 
-        table, is_tied = read(embedding), "lm_head.weight" not in names
-        output = table if is_tied else read("lm_head.weight")
+        is_tied = _OUTPUT not in names
+        table = read(embedding)
+        output = table if is_tied else read(_OUTPUT)
         head = fast_linear(output.to(self.dtype) if output.is_floating_point() else output, None)
         if isinstance(head, QuantizedLinear):
             model.set_submodule(model.EMBEDDING, QuantizedEmbedding(head if is_tied else QuantizedLinear(table, None)))
@@ -115,19 +130,18 @@ class Stage:
         release_memory()
 
     @torch.inference_mode()
-    def embed(self, tokens: list[int], feeds: Sequence[Feed]) -> Tensor:
-        positions = [position for feed in feeds for position in range(feed.start, feed.start + feed.length)]
-        given = to_device(torch.tensor([tokens, positions]), self.device)
-        return self.model.embed(given[:1], given[1]).to(self.dtype)
+    def embed(self, tokens: list[int], chunks: Sequence[ChunkSpec]) -> Tensor:
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+        both = to_device(torch.tensor([tokens, positions]), self.device)  # in one copy
+        return self.model.embed(both[:1], both[1]).to(self.dtype)
 
     @torch.inference_mode()
-    def forward(self, x: Tensor, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, x: Tensor, specs: Sequence[ChunkSpec]) -> Tensor:
         """Pass (1, tokens, width) through this node's layers."""
-        if missing := [layer for layer in self.span if layer not in self._loaded_layers]:
-            raise TrainkitError(
-                f"This node is assigned {describe_span(self.span)}, but has not loaded layer {missing[0]}."
-            )
-        x, chunks = x.to(self.device), self._chunks(feeds)
+        if missing := self._missing_layers():
+            raise TrainkitError(f"This node is assigned layer {missing[0]}, but has not loaded it.")
+        x = x.to(self.device)
+        chunks = self._chunks(specs)
         if self.batches:
             return self._run(x, chunks)
         parts = x.split([chunk.length for chunk in chunks], dim=1)
@@ -139,43 +153,49 @@ class Stage:
         if not (self.spec.batch or is_batch_invariant(self.model.lm_head)):
             return [self.model.logits(part[None].to(self.device, copy=True))[0] for part in parts]
         x = torch.cat(list(parts)).to(self.device)
-        padding = padding_rows(len(x)) if hasattr(self.model.lm_head, "needs_padding") and not self.spec.batch else 0
-        return torch.split(self.model.logits(F.pad(x, (0, 0, 0, padding)))[: len(x)], list(map(len, parts)))
+        pads = hasattr(self.model.lm_head, "needs_padding") and not self.spec.batch
+        padded = F.pad(x, (0, 0, 0, padding_rows(len(x)) if pads else 0))
+        return torch.split(self.model.logits(padded)[: len(x)], list(map(len, parts)))
 
     @torch.inference_mode()
-    def copy(self, source: str, sequence: str, length: int, capacity: int, move: bool) -> None:
+    def copy_cache(self, source: str, sequence: str, length: int, capacity: int, move: bool) -> None:
         """Begin a sequence's KV cache with the first `length` positions of another's, or shrink its own."""
         cache = self._caches.pop(source, None) if move else self._caches.get(source)
         if cache and cache.length >= length:
             self._caches[sequence] = cache.prefix(length, capacity, move)
 
-    def drop(self, sequence: str) -> None:
+    def drop_cache(self, sequence: str) -> None:
         self._caches.pop(sequence, None)
+
+    def _missing_layers(self) -> list[int]:
+        return [layer for layer in self.span if layer not in self._loaded_layers]
 
     def _choose_batching(self) -> None:
         blocks = [self.model.blocks[layer] for layer in self._loaded_layers]
         self.batches = self.spec.batch or all(map(is_batch_invariant, blocks))
         self._pads = not self.spec.batch and any(getattr(block, "needs_padding", False) for block in blocks)
 
-    def _chunks(self, feeds: Sequence[Feed]) -> list[Chunk]:
-        """A feed may be given again after a failure, so a cache may be ahead of it."""
+    def _chunks(self, specs: Sequence[ChunkSpec]) -> list[Chunk]:
+        """A chunk may be given again after a failure, so a cache may be ahead of it."""
         ends: dict[str, int] = {}
-        for name, start, length, capacity in feeds:
-            if start == 0:
-                self.drop(name)
-                if self.cached_tokens + capacity > self.spec.cache_tokens:
+        for spec in specs:
+            if spec.start == 0:
+                self.drop_cache(spec.sequence)
+                if self.cached_tokens + spec.capacity > self.spec.cache_tokens:
                     raise CacheEvicted(f"This node's KV cache of {self.spec.cache_tokens:,} tokens is full.")
-                self._caches[name] = KVCache(capacity)
-            if name not in self._caches or start > ends.get(name, self._caches[name].length):
+                self._caches[spec.sequence] = KVCache(spec.capacity)
+            cache = self._caches.get(spec.sequence)
+            if cache is None or spec.start > ends.get(spec.sequence, cache.length):
                 raise CacheEvicted("This node no longer has the request's KV cache.")
-            ends[name] = start + length
-        return [Chunk(self._caches[name], start, length) for name, start, length, _ in feeds]
+            ends[spec.sequence] = spec.end
+        return [Chunk(self._caches[spec.sequence], spec.start, spec.length) for spec in specs]
 
     def _run(self, x: Tensor, chunks: list[Chunk]) -> Tensor:
         rows = x.shape[1]
-        context = Chunks(chunks, self.device, padding := padding_rows(rows) if self._pads else 0)
+        padding = padding_rows(rows) if self._pads else 0
+        context = Chunks(chunks, self.device, padding)
         return self.model.run_blocks(F.pad(x, (0, 0, 0, padding)), self.span, context.positions, context)[:, :rows]
 
 
-def names_in(skeleton: Transformer, layer: int) -> list[str]:
+def tensor_names(skeleton: Transformer, layer: int) -> list[str]:
     return [name for name, _ in skeleton.blocks[layer].named_parameters(f"{skeleton.BLOCKS}.{layer}")]
