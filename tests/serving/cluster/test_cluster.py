@@ -209,3 +209,20 @@ def test_in_half_precision_workers_generate_what_the_head_does(pretrained, head,
     join(served, "a")
     served.wait_for("a")
     assert served.text() == alone
+
+
+@pytest.mark.lengthy
+def test_a_head_stops_while_a_reply_waits_for_a_worker(pretrained, spawn, join, monkeypatch):
+    monkeypatch.setenv("SECRET_TOKEN", TOKEN)
+    process = spawn("serve", "model", pretrained("llama"), "--port", 0, "--no-browser")
+    served = Head(httpx.Client(base_url=announced(process).partition("/?")[0], timeout=60))
+    worker = join(served, "a")
+    served.wait_for("a")
+    released = threading.Event()
+    monkeypatch.setattr(worker.stage, "forward", lambda x, _: (released.wait(60), x)[1])
+    with served.complete(stream=True):
+        wait_for(lambda: worker._busy_since)
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+    released.set()
+    assert "Traceback" not in process.stderr.read()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from fastapi import FastAPI
 
-from tests.helpers import wait_for
+from tests.helpers import REPOSITORY, wait_for
 from tests.serving.conftest import TOKEN
 from trainkit.serving.app import worker_app
 from trainkit.serving.cluster import http_workers, testmodel
@@ -122,3 +122,11 @@ def test_two_names_at_one_address_get_one_span_and_neither_is_refused(head, addr
     [stage] = served.http.post("/api/run_test_model", json={"text": "a"}).json()["stages"]
     assert (stage["node"], stage["span"]) == ("after", [0, 4])
     assert [one["status"] for one in served.cluster()["roster"]] == ["online", "online"]
+
+
+def test_a_head_that_serves_a_table_lists_its_workers_and_gives_them_no_layers(head, join):
+    served = head(next((REPOSITORY / "tests/stored/1").glob("table_*")))
+    worker = join(served, "attic")
+    wait_for(lambda: served.http.get("/api/status").json()["workers"] == 1)
+    cluster = served.cluster()
+    assert (cluster["state"], cluster["workers"][0]["span"], worker.stage) == ("ready", None, None)
