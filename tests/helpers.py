@@ -134,5 +134,5 @@ def announced(process):
 
 
 def labelled_task(data):
-    """The task that a `data` block of tables or images resolves to."""
-    return prepare_task(new_inputs(load_config({"data": data})))[1].task
+    """The task that a `data` block of tables or images resolves to, with dense inputs."""
+    return prepare_task(new_inputs(load_config({"data": data, "model": {"kind": "mlp"}})))[1].task

@@ -17,7 +17,7 @@ from tables import Rows, every_fifth, read_rows, write_rows
 from torch.nn.utils import vector_to_parameters
 
 import trainkit
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 
 SAMPLE = 2000  # rows that the coordinator has
 HIGH_INCOME = [0.05, 0.10, 0.25, 0.60]  # each site's share of the rows with that label

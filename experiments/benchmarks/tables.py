@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import trainkit
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 
 Rows = list[dict[str, str]]
 

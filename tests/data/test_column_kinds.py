@@ -11,9 +11,8 @@ import pytest
 from tests.helpers import labelled_task, table_text
 from trainkit import InputError
 from trainkit.config.data import DataConfig
-from trainkit.data.labelled import encode_inputs
-from trainkit.data.single_inputs import encoded
 from trainkit.data.table.ngrams import ngram_ids
+from trainkit.data.table.rows import RawRows
 from trainkit.data.table.table_files import read_table
 
 ROWS = 120
@@ -27,13 +26,14 @@ def task_with(name, cell, delimiter=",", **keys):
 
 
 def column_of(task, name):
-    return next((one for one in task.objective.processor.columns if one["name"] == name.lower()), {"kind": "left out"})
+    columns = task.head.fitted.preprocessor.to_json()["columns"]
+    return next((column for column in columns if column["name"] == name.lower()), {"kind": "left out"})
 
 
 def inputs_for(task, content, **keys):
     Path("new.csv").write_text(content)
     table = read_table([Path("new.csv")], data := DataConfig(kind="table", path="new.csv", label="y", **keys), ["base"])
-    return encode_inputs(table, task.objective.processor, data).inputs(np.arange(len(table.places))).tolist()
+    return task.head.fitted.preprocessor.encode(RawRows(table, data)).inputs(np.arange(len(table.places))).tolist()
 
 
 KINDS = [
@@ -96,7 +96,7 @@ def test_the_notation_of_training_travels_with_the_model():
     with pytest.raises(InputError, match=r"could be 1.5 or 1500"):  # another program wrote this one
         inputs_for(task, "base,weight\n1,1.500\n")
     assert inputs_for(task, "base,weight\n1,1.500\n", decimal="comma") == clear
-    as_json = encoded([{"base": 1, "weight": 1.125}], ["input 0"], task.objective.processor)
+    as_json = task.head.fitted.preprocessor.encode_values([{"base": 1, "weight": 1.125}], ["input 0"])
     assert as_json.tolist() == inputs_for(task, "base\tweight\n1\t1,125\n")
 
 
@@ -185,7 +185,7 @@ def test_a_spreadsheets_percentages_equal_those_of_a_csv():
         book.active.append(row)
     book.save("new.xlsx")
     table = read_table([Path("new.xlsx")], DataConfig(), ["base"])
-    read = encode_inputs(table, task.objective.processor, DataConfig()).inputs(np.arange(1)).tolist()
+    read = task.head.fitted.preprocessor.encode(RawRows(table, DataConfig())).inputs(np.arange(1)).tolist()
     assert read == inputs_for(task, "base,share\n1,33.6%\n")
     task = task_with("share", lambda n: f"0.{n % 50:02}")
     assert inputs_for(task, "base,share\n1,33.6%\n") == inputs_for(task, "base,share\n1,0.336\n")

@@ -43,7 +43,7 @@ def test_idx_and_npz_in_any_layout_give_the_inputs_worked_out_by_hand():
         *(prepared(path=f"{name}.npz") for name in ("plain", "last", "keras")),
     ]:
         seen, val = PIXELS[data.train.rows].astype(float), np.arange(4)
-        assert (data.objective.processor.labels, len(data.val)) == (["2", "10"], 4)
+        assert (data.head.labels, len(data.val)) == (["2", "10"], 4)
         np.testing.assert_allclose(
             data.val.inputs(val)[:, 0], (PIXELS[data.val.rows] - seen.mean()) / seen.std(), atol=1e-5
         )
@@ -56,10 +56,10 @@ def test_a_folder_of_classes_takes_mixed_sizes_and_skips_what_is_not_an_image(ca
     for stray in ("images/.DS_Store", "images/2/._00.png", "images/10/Thumbs.db", "images/README.txt"):
         Path(stray).write_text("stray")
     data = prepared(path="images")
-    assert (len(data.train) + len(data.val), data.objective.processor.preprocessing["shape"]) == (21, [1, 6, 5])
+    assert (len(data.train) + len(data.val), data.head.fitted.preprocessor.shape) == (21, [1, 6, 5])
     assert "1 file without an image extension, such as README.txt" in capsys.readouterr().err
     Image.new("RGB", (5, 6), "red").save("images/2/red.png")
-    assert prepared(path="images", image_size=8).objective.processor.preprocessing["shape"] == [3, 8, 8]
+    assert prepared(path="images", image_size=8).head.fitted.preprocessor.shape == [3, 8, 8]
 
 
 def test_an_image_reads_as_a_viewer_shows_it_however_it_is_stored():
@@ -148,7 +148,7 @@ def test_train_and_val_folders_are_the_splits():
     write_images("images/val")
     Path("images/val/2/00.png").unlink()
     data = prepared(path="images")
-    assert (len(data.train), len(data.val), data.objective.processor.labels) == (20, 19, ["2", "10"])
+    assert (len(data.train), len(data.val), data.head.labels) == (20, 19, ["2", "10"])
 
 
 def test_an_augmentation_does_what_it_names():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import labelled_task, table_rows, table_text
 from trainkit import InputError
-from trainkit.data.splits import stratified
+from trainkit.data.splits import FractionSplit, Unsplit
 from trainkit.data.table.numbers import parse
 
 CLEAN = table_text()
@@ -27,8 +27,7 @@ def essence(data):
     arrays = [
         get(np.arange(len(split))).tolist() for split in (data.train, data.val) for get in (split.inputs, split.targets)
     ]
-    processor = data.objective.processor
-    return processor.labels, processor.columns, arrays
+    return data.head.labels, data.head.fitted.preprocessor.columns, arrays
 
 
 def edited(line, column, value):
@@ -110,11 +109,11 @@ def test_what_cannot_be_read_for_sure_is_refused_with_its_place(words):
 
 def test_the_keys_that_refusals_name_do_settle_them():
     assert essence(prepared(table_text(ROWS), columns=HEADER)) == essence(prepared(CLEAN))
-    assert prepared(CLEAN.replace("oak", "NA"), not_missing=["NA"]).objective.classes == ["NA", "fern", "moss"]
+    assert prepared(CLEAN.replace("oak", "NA"), not_missing=["NA"]).head.labels == ["NA", "fern", "moss"]
     assert essence(prepared(CLEAN.replace("NA", "-999"), missing=["-999"])) == essence(prepared(CLEAN))
     for decimal, mean in [("point", 1.2), ("comma", 1200)]:
         data = prepared(REFUSED["could be 1.2 or 1200"], decimal=decimal)
-        assert data.objective.processor.columns[0]["mean"] == pytest.approx(mean)
+        assert data.head.fitted.preprocessor.columns[0].mean == pytest.approx(mean)
 
 
 def test_all_doubtful_columns_are_refused_at_once():
@@ -179,12 +178,12 @@ def test_rows_of_totals_are_told_by_their_values(last_rows, kept):
     rows = [f"{['good', 'average', 'total'][n % 3]},{value}" for n, value in enumerate(values)]
     rows += [row.format(sum=sum(values), mean=statistics.fmean(values)) for row in last_rows]
     data = prepared("species,x\n" + "\n".join(rows))
-    assert (data.train_size + data.val_size, data.objective.classes) == (40 + kept, ["average", "good", "total"])
+    assert (data.train_size + data.val_size, data.head.labels) == (40 + kept, ["average", "good", "total"])
 
 
 def test_na_among_other_codes_is_a_class():
     content = CLEAN.replace("oak", "NA").replace("moss", "EU").replace("fern", "SA")
-    assert prepared(content).objective.classes == ["EU", "NA", "SA"]
+    assert prepared(content).head.labels == ["EU", "NA", "SA"]
 
 
 @pytest.mark.parametrize("spelling", ["clay;", "cl ay"])
@@ -208,12 +207,12 @@ def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
             assert inputs.tolist() == pytest.approx(
                 [*first, scaled(count, leaves), int(soil == "clay"), int(soil == "löss")], abs=1e-6
             )
-    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).objective.processor == data.objective.processor
+    assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).head.fitted == data.head.fitted
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4, max_size=80), st.floats(0.05, 0.95))
 def test_the_split_loses_no_row_and_takes_its_share_of_each_class(labels, fraction):
-    train, val = stratified(labels, fraction)
+    train, val = FractionSplit(fraction).divide(Unsplit(labels, None))
     assert sorted([*train, *val]) == list(range(len(labels)))
     for label in set(labels):
         held = sum(labels[row] == label for row in val)

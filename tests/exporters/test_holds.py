@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ from PIL import Image
 import trainkit
 from tests.exporters.readme import example
 from tests.helpers import files_holding, newest_run, table_text
-from trainkit.data.table.columns import example_value
 from trainkit.serving.app import head_app
 from trainkit.serving.loading import Options, opened
 
@@ -38,12 +38,11 @@ def table():
 
 
 def test_only_common_categories_are_recorded_with_their_shares(table):
-    columns = {column["name"]: column for column in trainkit.load(trainkit.train(table)).processor.columns}
-    assert columns["town"]["common"] == {"Oslo": 0.75, "Rome": 0.25}
-    assert RARE in columns["desk"]["categories"]
-    assert sorted(columns["desk"]["common"]) == sorted(f"desk{number}@example.org" for number in range(20))
-    del columns["town"]["common"]
-    assert example_value(columns["town"]) == ""
+    columns = {column.name: column for column in trainkit.load(trainkit.train(table)).preprocessor.columns}
+    assert columns["town"].common == {"Oslo": 0.75, "Rome": 0.25}
+    assert RARE in columns["desk"].categories
+    assert sorted(columns["desk"].common) == sorted(f"desk{number}@example.org" for number in range(20))
+    assert replace(columns["town"], common={}).example() == ""
 
 
 def test_an_onnx_card_quotes_no_rare_value_and_says_what_the_graph_holds(table, cli):

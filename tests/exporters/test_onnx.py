@@ -43,10 +43,9 @@ def raw_cells(session, rows):
     inputs = {}
     for one in session.get_inputs():
         cells = [row[one.name.removesuffix("_input")] for row in rows]
-        if one.type == "tensor(float)":
-            inputs[one.name] = np.array(
-                [float(cell) if cell.strip() not in ("", "NA") else np.nan for cell in cells], np.float32
-            )
+        if dtype := {"tensor(float)": np.float32, "tensor(double)": np.float64}.get(one.type):
+            numbers = [float(cell.rstrip("%")) if cell.strip() not in ("", "NA") else np.nan for cell in cells]
+            inputs[one.name] = np.array(numbers, dtype)
         elif one.type == "tensor(string)":
             inputs[one.name] = np.array(cells, object)
     return inputs
@@ -72,31 +71,80 @@ def write_orders():
                 * (number % 23 > 0),
                 "note": " ".join(draws.choices(["Late", "parcel", "came", "café", "£12", "again"], k=8)),
                 "price": f"{draws.gauss(5000, 900):.1f}",
+                "gift": draws.choice(["yes", "No", "TRUE", "false", ""]),
+                "discount": f"{draws.randint(0, 40)}%",
+                "weight": draws.choice(["-999", "1.5", "2", "7.25", "12"]),
                 "kind": draws.choice("ab"),
             }
         )
-    with Path("orders.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_rows("orders.csv", rows)
     return rows
 
 
 @pytest.mark.parametrize(("kind", "label"), [("tabular", "kind"), ("mlp", "price")])
 def test_a_table_with_every_kind_of_column_predicts_from_its_raw_cells(kind, label):
     rows, data = write_orders(), {"kind": "table", "path": "orders.csv", "label": label, "text": ["note"]}
+    data["missing"] = ["-999"]
     model = trainkit.load(
         run := trainkit.train({"data": data, "model": {"kind": kind}}, ["train.steps=20", "optim.lr=0.01"])
     )
-    session, [note] = exported(run), [one for one in model.processor.columns if one["name"] == "note"]
+    session, [note] = exported(run), [column for column in model.preprocessor.columns if column.name == "note"]
     assert {"value_input", "Home Town", "when"} < {one.name for one in session.get_inputs()}
     assert "trainkit" not in Path("out/ngrams.py").read_text()
-    ids = runpy.run_path("out/ngrams.py")["encode"]([row["note"] for row in rows], note["buckets"], note["ngrams"])
+    ids = runpy.run_path("out/ngrams.py")["encode"]([row["note"] for row in rows], note.buckets, note.ngrams)
     inputs, expected = raw_cells(session, rows) | {"note": ids}, model.predict("orders.csv")
     if label == "kind":
         assert_agrees(session, inputs, expected)
     else:
         np.testing.assert_allclose(session.run(["value"], inputs)[0], [one["value"] for one in expected], atol=0.2)
+
+
+def write_rows(name, rows):
+    with Path(name).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def trained_on(rows, **data):
+    write_rows("rows.csv", rows)
+    config = {"data": {"kind": "table", "path": "rows.csv", "label": "y", **data}, "optim": {"lr": 0.005}}
+    return trainkit.train(config, ["train.steps=30", "train.batch=64"])
+
+
+def test_unix_times_keep_their_seconds_and_ordinary_numbers_stay_float32():
+    times = random.Random(0).sample(range(1_700_000_000, 1_700_003_600), 500)
+    rows = [{"time": str(time), "load": f"{time % 97 / 9:.2f}", "y": "ab"[time > 1_700_001_800]} for time in times]
+    session = exported(run := trained_on(rows))
+    assert {given.name: given.type for given in session.get_inputs()} == {
+        "time": "tensor(double)",
+        "load": "tensor(float)",
+    }
+    assert_agrees(session, raw_cells(session, rows), trainkit.load(run).predict("rows.csv"))
+
+
+WORDS = ["New York", "Köln", "Straße", "İzmir", "ΟΔΟΣ", "a+b (c)", "St. John", "etc..", "12", "-3", "東京", "", "x"]
+RESPELT = ["nEw   YORK", "\tnew york.", "New\u00a0York", "Ｎｅｗ Ｙｏｒｋ", "KO\u0308LN", "STRASSE", "strAßE", "İZMIR"]
+RESPELT += ["οδος", "A+B (C)", "aab c", "st. john.", "stx john", "ETC..", "etc.", "12.00", "12.5", "-3.0"]
+RESPELT += [" 東京\u3000", "n/A", " NULL ", "UNKNOWN", "NewYork", "\ufeffx"]
+
+
+@pytest.mark.parametrize(
+    ("known", "others"),
+    [
+        (WORDS, RESPELT),
+        (["yes", "no"], ["Y", "n", "True", "FALSE", "1.0", "0", " YES.", "maybe", ""]),
+        (list("abcdeABCDE"), ["A ", " a", "B.", "f"]),
+    ],
+    ids=["words", "boolean", "cased letters"],
+)
+def test_a_category_is_known_in_every_spelling_that_predict_knows(known, others):
+    rows = [{"c": known[n % len(known)], "y": f"y{n % len(known)}"} for n in range(20 * len(known))]
+    session = exported(run := trained_on(rows, categorical=["c"], missing=["unknown"]))
+    write_rows("new.csv", new := [{"c": cell, "id": "1"} for cell in known + others])
+    predictions = trainkit.load(run).predict("new.csv")
+    assert len({prediction["label"] for prediction in predictions[: len(known)]}) == len(known)
+    assert_agrees(session, raw_cells(session, new), predictions)
 
 
 def test_a_module_of_ones_own_is_exported_or_refused_by_its_layer():

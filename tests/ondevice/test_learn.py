@@ -10,12 +10,12 @@ import trainkit
 from tests.helpers import table_rows
 from tests.ondevice.conftest import rotated, write_samples
 from trainkit.config.load import load_config
-from trainkit.data.labelled import Processor
+from trainkit.data.fitted import Fitted
 from trainkit.ondevice.finetune import rejection_reasons
 from trainkit.ondevice.outcome import explanation, score_table
-from trainkit.tasks.classify import Classification
+from trainkit.tasks.heads.classes import Classes
 
-ACCURACY = Classification(Processor(["a", "b"], {}), load_config({})).describe().main_metric
+ACCURACY = Classes(Fitted(None, ["a", "b"]), load_config({})).main_metric()
 
 
 def accuracy(cli, run, images, labels):

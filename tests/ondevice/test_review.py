@@ -114,6 +114,6 @@ def test_an_inboxs_dates_and_units_are_rewritten_so_that_each_row_can_be_read_al
     config = {"data": {"kind": "table", "path": "a.csv", "label": "y"}, "train": {"steps": 1}}
     model = trainkit.load(trainkit.train(config).run_dir)
     Path("inbox.csv").write_text("sown;share\n4/3/2024;1,125%\nsoon;2%\n5/3/2024;0,2\n")
-    found, problems = read_rows(Path("inbox.csv"), model.processor.preprocessing, DataConfig(), None)
+    found, problems = read_rows(Path("inbox.csv"), model.preprocessor, DataConfig(), None)
     assert found == {"inbox.csv:2": {"sown": "2024-03-04", "share": "1.1250%"}}
     assert sorted(problem.split()[0] for problem in problems) == ["inbox.csv:3", "inbox.csv:4"]

@@ -28,7 +28,7 @@ from trainkit.serving import app
 from trainkit.serving.cluster.worker import Worker
 from trainkit.serving.loading import Options, opened
 from trainkit.serving.predict import ServedPredictor
-from trainkit.tasks.classify import Classification
+from trainkit.tasks.heads.classes import Classes
 from trainkit.web.address import Address
 from trainkit.web.server import running
 
@@ -278,7 +278,7 @@ def test_a_late_result_is_dropped_and_a_value_is_shown_without_labels(table_mode
     monkeypatch.setattr(
         ServedPredictor, "describe", lambda model: describe(model) | {"labels": None, "target": "weight"}
     )
-    monkeypatch.setattr(Classification, "predictions", lambda *_: gate.wait(60) and [{"value": 1234.5}])
+    monkeypatch.setattr(Classes, "predictions", lambda *_: gate.wait(60) and [{"value": 1234.5}])
     page = typist.open(link(head(table_model)))
     typist.press(button(page, "Fill in an example"))
     with page.expect_response("**/predict"):

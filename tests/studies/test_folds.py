@@ -7,8 +7,7 @@ from scipy import stats
 
 import trainkit
 from tests.helpers import table_rows, table_text
-from trainkit.config.data import DataConfig
-from trainkit.data.splits import split_rows
+from trainkit.data.splits import FoldSplit, Unsplit
 from trainkit.runs.locate import list_runs
 from trainkit.studies.significance import folds_p_value
 
@@ -24,7 +23,7 @@ def plants():
 
 def test_each_example_is_held_out_once_and_each_fold_has_its_share_of_every_class():
     labels = ["a"] * 23 + ["b"] * 9 + ["c"] * 2 + ["single"]
-    splits = [split_rows(labels, DataConfig(kind="images", path="x", folds=4, fold=n), {}, None) for n in range(4)]
+    splits = [FoldSplit(4, n).divide(Unsplit(labels, None)) for n in range(4)]
     assert sorted(row for _, held in splits for row in held) == list(range(34))
     for train, held in splits:
         counts = Counter(labels[row] for row in held)

@@ -60,6 +60,17 @@ def transcript() -> Iterator[Transcript]:
         _transcripts.pop()
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Within the block, messages are shown and are not put in any run's log."""
+    paused = _transcripts.copy()
+    _transcripts.clear()
+    try:
+        yield
+    finally:
+        _transcripts[:] = paused
+
+
 def mute() -> None:
     """Silence this process: with several ranks, only rank 0 prints."""
     global _muted

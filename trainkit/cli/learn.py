@@ -98,7 +98,7 @@ def _print(report: dict[str, Any]) -> None:
         print(f"The device has trained for {units.plural(report['device']['steps'], 'step')}.")
     if not report["before"]:
         return print("There is nothing new to learn.")
-    metric = load(report["run_dir"], device="cpu").objective.describe().main_metric
+    metric = load(report["run_dir"], device="cpu").head.main_metric()
     heading, *rows = outcome.score_table(report, metric)
     typer.echo(f"\n{output.table([list(map(str.upper, heading)), *rows], right=range(1, 6))}\n")
     print(f"Promoted to {report['generation']} of {report['run_id']}." if report["promoted"] else "Not promoted.")

@@ -74,16 +74,19 @@ def evaluate(
     print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, figures]))
     if "normalisation" in report:
         print(f"WER and CER are on normalised text: {report['normalisation']}.")
-    return _print_classes(report) if "confusion" in report else None
+    return _print_classes(report) if "per_class" in report else None
 
 
 def _print_classes(report: dict[str, Any]) -> None:
-    columns, labels = ("precision", "recall", "f1"), report["labels"]
+    columns = ("precision", "recall", "f1")
+    labels = report["labels"]
     rows = [
         [label, *(output.number(own[column]) for column in columns), f"{own['support']:,}"]
         for label, own in report["per_class"].items()
     ]
     typer.echo("\n" + output.table([["class", *columns, "examples"], *rows], right=range(1, 5)))
+    if "confusion" not in report:
+        return None
     if len(labels) > MAX_MATRIX:
         return print(f"\nWith more than {MAX_MATRIX} classes, the confusion matrix is only in --json.")
     matrix = [

@@ -87,8 +87,8 @@ _TRANSFORMER: dict[str, Any] = dict.fromkeys(
 class ModelConfig(Section):
     kind: str = key(
         "decoder",
-        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `tabular` for tables; `cnn` for images; `mlp` "
-        "for any data, and the default for tables and images; or your own, as `file.py:name`. "
+        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `tabular` for tables, and their default; `cnn` "
+        "for images; `mlp` for any data, and the default for images; or your own, as `file.py:name`. "
         "A pretrained model outside these has the kind `transformers`.",
     )
     pretrained: Annotated[Location | None, MAY_CHANGE] = key(

@@ -33,13 +33,15 @@ class ObjectiveKeys(PreferenceKeys, ClassificationKeys):
 
 @dataclass(frozen=True)
 class Objective:
-    module: str  # under tasks/: a task's file, or a head's
+    module: str  # its file in tasks/
     data_kinds: tuple[str, ...]
     noun: str  # for its trained model, in messages
     commands: tuple[str, ...]  # beside those that apply to every run. The first is the usual one.
     keys: type[Section] = Section
     optional_commands: tuple[str, ...] = ()  # they apply only if the user's task defines a method for them
     has_reference_model: bool = False  # its loss needs the pretrained weights too
+    head: str | None = None  # its file in tasks/heads/
+    problem_type: str | None = None  # transformers' name for that head
 
     @property
     def is_language_model(self) -> bool:
@@ -50,6 +52,18 @@ class Objective:
         return self is other or (self.is_language_model and other.is_language_model)
 
 
+def _with_head(
+    head: str,
+    data_kinds: tuple[str, ...],
+    noun: str,
+    problem_type: str,
+    more_commands: tuple[str, ...] = (),
+    keys: type[Section] = Section,
+) -> Objective:
+    commands = (*_PREDICTS, "learn", *more_commands)
+    return Objective("supervised", data_kinds, noun, commands, keys, head=head, problem_type=problem_type)
+
+
 # The first that takes a kind of data is the default for it.
 OBJECTIVES = {
     "next_token": Objective("text", ("text", "tokens"), "language model", _GENERATES),
@@ -57,10 +71,10 @@ OBJECTIVES = {
     "preference": Objective(
         "preference", ("chat",), "language model", _GENERATES, PreferenceKeys, has_reference_model=True
     ),
-    "classification": Objective(
-        "classify", LABELLED_KINDS, "classifier", (*_PREDICTS, "learn", "serve review"), ClassificationKeys
+    "classification": _with_head(
+        "classes", LABELLED_KINDS, "classifier", "single_label_classification", ("serve review",), ClassificationKeys
     ),
-    "regression": Objective("regress", ("table",), "regressor", (*_PREDICTS, "learn")),
+    "regression": _with_head("number", ("table",), "regressor", "regression"),
     "transcription": Objective("transcribe", ("audio",), "speech recogniser", _PREDICTS),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
 }

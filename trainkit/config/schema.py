@@ -33,7 +33,7 @@ from trainkit.config.train import TrainConfig
 
 Mark = TypeVar("Mark", Fixed, Sent)
 
-# The built-in models that take each kind of data. A pretrained one of the kind `transformers` may take any.
+# The built-in models that take each kind of data, the default first. One of the kind `transformers` may take any.
 MODELS = {
     "text": ("decoder", "gpt2", "mlp"),
     "tokens": ("decoder", "gpt2", "mlp"),
@@ -101,7 +101,7 @@ class Config(Section):
             has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS
             return given | {"data": {"tokenizer": PRETRAINED} | data} if has_tokens else given
         if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in LABELLED_KINDS:
-            return given | {"model": {"kind": "mlp"} | model}
+            return given | {"model": {"kind": MODELS[data["kind"]][0]} | model}
         if isinstance(model, dict) and model.get("kind") == "mlp":
             return given | {"model": {"context": 8} | model}
         return given

@@ -11,21 +11,20 @@ from trainkit.data.order import Indices
 
 InputArray = NDArray[np.float32]
 Targets = NDArray[Any]
-Augmentation = Callable[[InputArray], InputArray]
 
 
 @dataclass(frozen=True)
 class Examples:
     rows: Indices  # into the files that they came from
-    read: Callable[..., InputArray]  # rows to inputs. For images it also takes an augmentation for each row.
+    read: Callable[..., InputArray]  # rows to inputs. For images it also takes a seed for each row, to augment it.
     show: Callable[[int], dict[str, Any]]  # a row as a person would see it
     targets_by_row: Targets = field(default_factory=lambda: np.empty(0))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def inputs(self, indices: Indices, augmentations: Sequence[Augmentation] = ()) -> InputArray:
-        return self.read(self.rows[indices], augmentations) if augmentations else self.read(self.rows[indices])
+    def inputs(self, indices: Indices, seeds: Sequence[int] = ()) -> InputArray:
+        return self.read(self.rows[indices], seeds) if seeds else self.read(self.rows[indices])
 
     def targets(self, indices: Indices) -> Targets:
         return np.asarray(self.targets_by_row[self.rows[indices]])

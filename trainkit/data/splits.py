@@ -1,26 +1,149 @@
-"""Splitting examples into training and validation rows: with the same share of every class, or by their hashes.
+"""`Split`: which examples train, and which are held out for validation.
 
 No split depends on the seed, so all seeds are scored on the same examples.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_json
 from trainkit.base.seeding import derive_seed
 from trainkit.config.data import DataConfig
-from trainkit.data.io.sources import Sources
+from trainkit.data.io.sources import Sources, fingerprint
 from trainkit.data.order import Indices, scramble
 
 Hashes = NDArray[np.uint64]  # one for each example, of its content alone
+Sides = tuple[Indices, Indices]  # the training rows and the validation rows
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """What a split may go by."""
+
+    strata: Sequence[str]  # for each example, its class or the like. Each should give the same share.
+    hashes: Callable[[], Hashes]  # computed only if a split asks
+
+
+class Split(ABC):
+    @abstractmethod
+    def divide(self, examples: Unsplit) -> Sides: ...
+
+
+class GivenSplit(Split):
+    """The validation set has files of its own."""
+
+    def divide(self, examples: Unsplit) -> Sides:
+        return np.arange(len(examples.strata)), np.arange(0)
+
+
+@dataclass(frozen=True)
+class FractionSplit(Split):
+    fraction: float
+
+    def divide(self, examples: Unsplit) -> Sides:
+        held = []
+        for rows in _shuffled_strata(examples.strata):
+            count = min(max(1, round(len(rows) * self.fraction)), len(rows) - 1)
+            held += rows[:count]
+        return _holding_out(held, len(examples.strata))
+
+
+@dataclass(frozen=True)
+class CountSplit(Split):
+    count: int
+
+    def divide(self, examples: Unsplit) -> Sides:
+        """Each example gets its position within its stratum, as a share. The first by that come evenly from all."""
+        strata = examples.strata
+        if self.count >= len(strata):
+            raise InputError(
+                f"data.val_size holds out {self.count:,} examples, and there are only {len(strata):,}. Lower it."
+            )
+        sizes = Counter(strata)
+        seen = Counter[str]()
+        shares = np.empty(len(strata))
+        for row in _shuffled(len(strata)):
+            seen[strata[row]] += 1
+            shares[row] = seen[strata[row]] / sizes[strata[row]]
+        order = np.argsort(shares, kind="stable")
+        return np.sort(order[self.count :]), np.sort(order[: self.count])
+
+
+@dataclass(frozen=True)
+class FoldSplit(Split):
+    folds: int
+    fold: int
+
+    def divide(self, examples: Unsplit) -> Sides:
+        rows = [row for stratum in _shuffled_strata(examples.strata) for row in stratum]
+        if len(rows) < self.folds:
+            raise InputError(f"There are {len(rows)} examples to split into {self.folds} folds. Use fewer folds.")
+        return _holding_out(rows[self.fold :: self.folds], len(examples.strata))
+
+
+@dataclass(frozen=True)
+class HashSplit(Split):
+    """Adding or removing an example moves no other."""
+
+    fraction: float
+
+    def divide(self, examples: Unsplit) -> Sides:
+        return self.of_hashes(examples.hashes())
+
+    def of_hashes(self, hashes: Hashes) -> Sides:
+        is_held_out = uniform(hashes, "validation") < self.fraction
+        if is_held_out.all() or not is_held_out.any():
+            raise InputError(
+                f"Split by their hashes, {is_held_out.sum()} of the {len(hashes)} examples are held out, and each "
+                "side needs some. Add data, or bring data.val_fraction nearer to 0.5."
+            )
+        return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+@dataclass(frozen=True)
+class GroupSplit(Split):
+    """Examples with the same hash stay on one side. There must be two such groups or more."""
+
+    training_groups: int
+
+    def divide(self, examples: Unsplit) -> Sides:
+        hashes = examples.hashes()
+        groups = np.unique(hashes)
+        is_train = np.isin(hashes, groups[np.argsort(scramble(groups, 0))[: self.training_groups]])
+        return np.flatnonzero(is_train), np.flatnonzero(~is_train)
+
+
+def split_of(data: DataConfig, sources: Sources) -> Split:
+    """The one that a config asks for."""
+    if "val_path" in sources:
+        if data.folds:
+            raise InputError(
+                "Cross-validation splits data.path, and this data has a validation set of its own. "
+                "Remove data.val_path, or name only the training folder."
+            )
+        return GivenSplit()
+    if data.split == "hash":
+        return HashSplit(data.val_fraction)
+    if data.folds:
+        return FoldSplit(data.folds, data.fold or 0)
+    return CountSplit(data.val_size) if data.val_size else FractionSplit(data.val_fraction)
+
+
+def split_revision(sources: Sources, data: DataConfig) -> str:
+    """A hash of the files, and of how they are split."""
+    return sha256_json([{key: fingerprint(files) for key, files in sources.items()}, data.held_out])
 
 
 def content_hashes(contents: Iterable[str]) -> Hashes:
     """Copies are numbered, so that a table with few distinct rows has each of them on both sides of a split."""
-    copies, hashes = Counter[int](), []
+    copies = Counter[int]()
+    hashes = []
     for content in map(derive_seed, contents):
         hashes.append(derive_seed(content, copies[content]))
         copies[content] += 1
@@ -32,71 +155,22 @@ def uniform(hashes: Hashes, purpose: str) -> NDArray[np.float64]:
     return (scramble(hashes, derive_seed(purpose)) >> np.uint64(11)) / 2**53
 
 
-def split_by_hash(hashes: Hashes, fraction: float) -> tuple[Indices, Indices]:
-    is_held_out = uniform(hashes, "validation") < fraction
-    if is_held_out.all() or not is_held_out.any():
-        raise InputError(
-            f"Split by their hashes, {is_held_out.sum()} of the {len(hashes)} examples are held out, and each side "
-            "needs some. Add data, or bring data.val_fraction nearer to 0.5."
-        )
-    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-
-
-def split_rows(
-    labels: list[str], data: DataConfig, sources: Sources, hashes: Callable[[], Hashes]
-) -> tuple[Indices, Indices]:
-    if "val_path" in sources:
-        if data.folds:
-            raise InputError(
-                "Cross-validation splits data.path, and this data has a validation set of its own. "
-                "Remove data.val_path, or name only the training folder."
-            )
-        return np.arange(len(labels)), np.arange(0)
-    if data.split == "hash":
-        return split_by_hash(hashes(), data.val_fraction)
-    if data.folds:
-        return _fold(labels, data.folds, data.fold or 0)
-    if data.val_size is None:
-        return stratified(labels, data.val_fraction)
-    data.training_part(len(labels), "examples")
-    # Each example gets its place within its class, as a share. The first by that share come evenly from all classes.
-    counts, seen, shares = Counter(labels), Counter[str](), np.empty(len(labels))
-    for row in _shuffled(len(labels)):
-        seen[labels[row]] += 1
-        shares[row] = seen[labels[row]] / counts[labels[row]]
-    order = np.argsort(shares, kind="stable")
-    return np.sort(order[data.val_size :]), np.sort(order[: data.val_size])
-
-
-def stratified(labels: list[str], fraction: float) -> tuple[Indices, Indices]:
-    classes = _classes_to_split(labels)
-    held = [row for rows in classes for row in rows[: min(max(1, round(len(rows) * fraction)), len(rows) - 1)]]
-    return _holding_out(held, len(labels))
-
-
-def _fold(labels: list[str], folds: int, fold: int) -> tuple[Indices, Indices]:
-    rows = [row for rows in _classes_to_split(labels) for row in rows]
-    if len(rows) < folds:
-        raise InputError(f"There are {len(rows)} examples to split into {folds} folds. Use fewer folds.")
-    return _holding_out(rows[fold::folds], len(labels))
-
-
-def _classes_to_split(labels: list[str]) -> list[list[int]]:
-    """The rows of each class, shuffled. A class with one example is left out, and so always trains."""
-    by_class: dict[str, list[int]] = {}
-    for row in _shuffled(len(labels)):
-        by_class.setdefault(labels[row], []).append(row)
-    if not (classes := [rows for rows in by_class.values() if len(rows) > 1]):
+def _shuffled_strata(strata: Sequence[str]) -> list[list[int]]:
+    """The rows of each stratum. One with a single example is left out, and so always trains."""
+    by_stratum: dict[str, list[int]] = {}
+    for row in _shuffled(len(strata)):
+        by_stratum.setdefault(strata[row], []).append(row)
+    if not (divisible := [rows for rows in by_stratum.values() if len(rows) > 1]):
         raise InputError(
             "No class has two examples, so none can be held out for validation. Is the label an id? "
             "To predict a number, set objective=regression."
         )
-    return classes
+    return divisible
 
 
 def _shuffled(count: int) -> list[int]:
     return list(np.argsort(scramble(np.arange(count, dtype=np.uint64), 0)).tolist())
 
 
-def _holding_out(rows: list[int], count: int) -> tuple[Indices, Indices]:
+def _holding_out(rows: list[int], count: int) -> Sides:
     return np.setdiff1d(np.arange(count), rows), np.array(sorted(rows))

@@ -16,6 +16,7 @@ from trainkit.base.files import check_schema, json_bytes
 
 FILE = "transformers.json"
 SCHEMA = 1
+SINGLE_LABEL = "single_label_classification"
 CONFIG, GENERATION = "config.json", "generation_config.json"
 
 
@@ -52,6 +53,13 @@ class TransformersFiles:
             return []
         names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # transformers' default is not saved
         return [str(names[number]) for number in sorted(names, key=int)]
+
+    @property
+    def problem_type(self) -> str:
+        return str(self.config.get("problem_type") or SINGLE_LABEL)
+
+    def has_head_for(self, labels: list[str], problem_type: str | None) -> bool:
+        return bool(labels) and labels == self.labels and problem_type == self.problem_type
 
     def shapes(self) -> dict[str, Any]:
         """What builds the network. The labels and the kind of problem come from the data."""

@@ -7,7 +7,6 @@ from torch import nn
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.load import DATA_PLACES
-from trainkit.config.objectives import objectives_for
 from trainkit.config.schema import Config
 from trainkit.data import transformers_files
 from trainkit.experiment.inputs import Inputs, new_inputs
@@ -83,26 +82,12 @@ def build_experiment(inputs: Inputs) -> Experiment:
     else:
         size, trainable = check_model(prepared.task, prepared.output_shape)
     config = config.resolved(prepared.task.train_size)
-    config.train = config.train.model_copy(update=prepared.train_keys)
     return Experiment(config, inputs, prepared, size, trainable)
 
 
 def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     """The config, with its objective if that had to be chosen, and its task."""
     config = inputs.config
-    if inputs.chooses_objective:
-        suitable = (
-            name
-            for name in objectives_for(config.data.kind)
-            if getattr(task_kind(name), "suits", lambda _: True)(inputs.data)
-        )
-        if (chosen := next(suitable, config.task_kind)) != config.task_kind:
-            if config.train.class_weights:
-                raise InputError(
-                    f"train.class_weights is for classification, and the label calls for {chosen}. Remove it."
-                )
-            config = config.model_copy(update={"objective": chosen})
-
     files = inputs.transformers_files
     network = files.shapes() if files else {}
 
@@ -122,4 +107,4 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
             "       To protect every record, give a sample as data.path, and the records as federated.site_paths."
         )
         prepared = replace(prepared, description=f"{prepared.description}\n       {role}")
-    return config, prepared
+    return prepared.config or config, prepared

@@ -35,7 +35,6 @@ class Inputs:
     data: Dataset | None  # None: the task brings its own
     code: Code | None
     base: "Weights | None" = None  # the pretrained weights, unless a checkpoint will replace them all
-    chooses_objective: bool = False  # False if the config, a run or a pretrained model has fixed it
     transformers_files: TransformersFiles | None = None  # of a model that transformers builds
 
 
@@ -67,8 +66,7 @@ def new_inputs(
         files.register_code(str(name), trust_code)
     code = load_code(config.code) if config.code and with_code else None
     data = read_dataset(config, sources, assets, is_new=True)
-    is_fixed = bool(config.objective or config.task or (base and not files))
-    return Inputs(config, sources, data, code, base, not is_fixed, files)
+    return Inputs(config, sources, data, code, base, files)
 
 
 def _with_private_split(data: DataConfig) -> DataConfig:

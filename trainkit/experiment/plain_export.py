@@ -9,7 +9,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, read_json
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
-from trainkit.data import labelled
+from trainkit.data import fitted
 from trainkit.experiment.run_code import FOLDER
 from trainkit.runs.checkpoint import WEIGHTS
 
@@ -57,6 +57,6 @@ def _in_export(spec: str) -> str:
 
 def _implied_data(folder: Path) -> dict[str, str]:
     """For an export that does not name its data, as the first release wrote them."""
-    if not (preprocessing := read_json(folder / labelled.FILE).get("preprocessing")):
+    if not (preprocessing := read_json(folder / fitted.FILE).get("preprocessing")):
         return {"kind": "text"}
-    return {"kind": "table", "label": "label"} if "columns" in preprocessing else {"kind": "images"}
+    return {"kind": "table", "label": "label"} if fitted.data_kind_of(preprocessing) == "table" else {"kind": "images"}

@@ -10,7 +10,7 @@ from trainkit.config.load import load_config
 from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
 from trainkit.config.objectives import OBJECTIVES, objectives_for
 from trainkit.config.schema import Config
-from trainkit.data import labelled
+from trainkit.data import fitted
 from trainkit.data.io.cache import cached
 from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import read_plain_export
@@ -114,7 +114,7 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
             f"model.freeze_encoder is for an image, text or speech encoder, and {name} has none. Remove it."
         )
     if base.data:  # an encoder gets a head for the new labels
-        base = replace(base, assets={key: one for key, one in base.assets.items() if key != labelled.FILE})
+        base = replace(base, assets={key: one for key, one in base.assets.items() if key != fitted.FILE})
     if base.config.is_partial:
         base = replace(base, weights=_merged(base))
     if given.get("sha256", base.weights.sha256) != base.weights.sha256:

@@ -14,8 +14,7 @@ from trainkit.config.data import DataConfig
 from trainkit.config.load import DATA_PLACES, is_url, load_config
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for
-from trainkit.data.image.image_files import is_image_file
-from trainkit.data.io.sources import SourceFile, Sources, fingerprint, is_present, locations
+from trainkit.data.io.sources import SourceFile, Sources, fingerprint, is_image_file, is_present, locations
 from trainkit.data.text.bins import sidecar
 from trainkit.runs.folder import LISTING, RunFolder
 

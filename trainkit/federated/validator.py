@@ -20,7 +20,8 @@ from trainkit.federated.calibration import Calibration, calibrated, fit_scale_an
 from trainkit.federated.weights import Layout, Vector, frozen_of, norm
 from trainkit.models.families import family_of
 from trainkit.tasks.kind import PreparedTask
-from trainkit.tasks.supervised import SupervisedTask, outputs_on
+from trainkit.tasks.predictor import outputs_on
+from trainkit.tasks.supervised import SupervisedTask
 from trainkit.training.checkpointing import Assets
 from trainkit.training.evaluate import (
     Sums,
@@ -102,7 +103,7 @@ class Validator:
     def calibrate(self, weights: Vector) -> Calibration | None:
         """None unless the job trains a classifier by DP-SGD."""
         task, config = self._setup.task, self._setup.config
-        if not (config.job.privacy and isinstance(task, SupervisedTask) and task.objective.describe().is_class):
+        if not (config.job.privacy and isinstance(task, SupervisedTask) and task.head.picks_one_label):
             return None
         examples = eval_subset(task, config.train)
 

@@ -9,10 +9,11 @@ import torch
 
 from trainkit.base.extras import quiet_transformers
 from trainkit.base.files import json_bytes, read_json
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
-from trainkit.data import labelled
+from trainkit.data import fitted
 from trainkit.data.audio.preprocessor import SpeechProcessor
-from trainkit.data.labelled import Processor
+from trainkit.data.fitted import Fitted
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer
 from trainkit.data.text.prompting import Prompting
@@ -56,8 +57,8 @@ def save_pretrained(
     for norm in model.batch_norms():
         norm.register_buffer("num_batches_tracked", norm.num_batches_tracked)
     if isinstance(model, Classifier):
-        _name_outputs(model, Processor.from_assets(assets))
-        (folder / labelled.FILE).write_bytes(assets[labelled.FILE])
+        _name_outputs(model, Fitted.from_assets(assets), OBJECTIVES[config.task_kind].problem_type)
+        (folder / fitted.FILE).write_bytes(assets[fitted.FILE])
     elif tokenizer.FILE in assets:
         write_tokenizer(folder, assets, config.model.longest)
         network.generation_config.eos_token_id = Prompting.from_bytes(assets[promptings.FILE]).stop_tokens or None
@@ -75,11 +76,14 @@ def save_pretrained(
 
 
 @torch.no_grad()
-def _name_outputs(model: Classifier, processor: Processor) -> None:
-    settings, names = model.network.config, processor.labels
-    settings.problem_type = "single_label_classification"
-    if target := processor.preprocessing.get("target"):  # the export predicts in the target's own unit
-        settings.problem_type, names, layer = "regression", [target["name"]], model.output_layer
-        layer.weight.mul_(target["std"])
-        layer.bias.mul_(target["std"]).add_(target["mean"])
-    settings.id2label, settings.label2id = dict(enumerate(names)), {name: n for n, name in enumerate(names)}
+def _name_outputs(model: Classifier, stored: Fitted, problem_type: str | None) -> None:
+    """transformers applies the activation that `problem_type` names. It has none that rescales a number."""
+    names = stored.labels
+    if target := stored.target:
+        names = [target.name]
+        model.output_layer.weight.mul_(target.std)
+        model.output_layer.bias.mul_(target.std).add_(target.mean)
+    settings = model.network.config
+    settings.problem_type = problem_type
+    settings.id2label = dict(enumerate(names))
+    settings.label2id = {name: index for index, name in enumerate(names)}

@@ -11,7 +11,8 @@ import torch
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
-from trainkit.data import labelled, transformers_files
+from trainkit.data import fitted, transformers_files
+from trainkit.data.fitted import Fitted
 from trainkit.data.io.text_files import checked_text, small_text
 from trainkit.data.text import prompting, tokenizer
 from trainkit.data.text.prompting import Prompting
@@ -53,7 +54,7 @@ def small_files(folder: Path, name: str) -> list[str]:
     """The patterns of all that the model needs beside its weights. A model that is not supported is refused here."""
     if read_config(folder, name):
         return SMALL_FILES
-    return [*SMALL_FILES, labelled.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
+    return [*SMALL_FILES, fitted.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
 
 
 def read_config(folder: Path, name: str) -> ModelConfig | None:
@@ -108,12 +109,16 @@ def _read_with_transformers(folder: Path, name: str, revision: str | None, paths
     if config.vocab_size:
         shapes["vocab_size"] = config.vocab_size
         assets |= _language_assets(folder, name, config.vocab_size)
-    elif processor := transformers_folder.own_processor(folder, files, config.longest):
-        target, assets[labelled.FILE] = processor.preprocessing.get("target"), processor.to_bytes()
-        shapes |= {"outputs": 1, "target": target} if target else {"classes": len(processor.labels)}
-        shapes |= {"input_shape": processor.preprocessing["shape"], "keeps_head": True}
-        if target:
-            task_kind, data = "regression", data | {"label": target["name"]}
+    elif labels_file := transformers_folder.own_labels_file(folder, files, config.longest):
+        assets[fitted.FILE] = labels_file
+        stored = Fitted.from_assets(assets)
+        task_kind = transformers_folder.objective_of(files) or task_kind
+        shapes |= {"input_shape": stored.preprocessor.to_json()["shape"], "keeps_head": True}
+        if stored.target:
+            shapes |= {"outputs": 1, "target": stored.target.to_json()}
+            data = data | {"label": stored.target.name}
+        else:
+            shapes["classes"] = len(stored.labels)
     return StoredModel(name, revision, config, shapes, Weights.in_files(*paths), assets, task_kind, data)
 
 

@@ -8,11 +8,12 @@ from trainkit.base.errors import InputError
 from trainkit.base.extras import quiet_transformers, require_extra
 from trainkit.config.load import load_config
 from trainkit.config.model import ModelConfig
-from trainkit.data import labelled
-from trainkit.data.image.preprocessor import backbone_preprocessing
+from trainkit.config.objectives import OBJECTIVES
+from trainkit.data import fitted
+from trainkit.data.fitted import Fitted
+from trainkit.data.image.preprocessor import BackbonePreprocessor
 from trainkit.data.io.text_files import small_text
-from trainkit.data.labelled import Processor
-from trainkit.data.text.preprocessor import text_preprocessing
+from trainkit.data.text.preprocessor import TextPreprocessor
 from trainkit.data.transformers_files import CONFIG, GENERATION, TransformersFiles
 
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
@@ -100,12 +101,17 @@ def data_keys(files: TransformersFiles) -> tuple[str, dict[str, Any]]:
     return _DATA[files.task]
 
 
-def own_processor(folder: Path, files: TransformersFiles, context: int) -> Processor | None:
-    """For a classifier that is ready to predict. trainkit's own exports hold the one that they were trained with."""
-    if (folder / labelled.FILE).is_file() and b'"preprocessing"' in (stored := (folder / labelled.FILE).read_bytes()):
-        return Processor.from_assets({labelled.FILE: stored})
-    if len(files.labels) < 2 or files.config.get("problem_type") in ("regression", "multi_label_classification"):
+def own_labels_file(folder: Path, files: TransformersFiles, context: int) -> bytes | None:
+    """For a model that is ready to predict. trainkit's own exports hold the one that they were trained with."""
+    if (folder / fitted.FILE).is_file() and b'"preprocessing"' in (stored := (folder / fitted.FILE).read_bytes()):
+        return stored
+    if len(files.labels) < 2 or objective_of(files) in (None, "regression"):
         return None
     if files.task == "image":
-        return Processor(files.labels, backbone_preprocessing(files, {}))
-    return Processor(files.labels, text_preprocessing(["text"], [], context))
+        return Fitted(BackbonePreprocessor.of_backbone(files), files.labels).to_bytes()
+    return Fitted(TextPreprocessor.of_columns(files, context, ["text"], []), files.labels).to_bytes()
+
+
+def objective_of(files: TransformersFiles) -> str | None:
+    """That of its head."""
+    return next((name for name, known in OBJECTIVES.items() if known.problem_type == files.problem_type), None)

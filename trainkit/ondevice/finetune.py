@@ -25,7 +25,8 @@ from trainkit.ondevice.replay import Split
 from trainkit.ondevice.samples import Samples, read_samples, sample_files
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
-from trainkit.tasks.supervised import MainMetric, Predictor
+from trainkit.tasks.heads.base import MainMetric, sort_keys
+from trainkit.tasks.predictor import Predictor
 
 HOLD_OUT_EVERY = 10  # one new sample in so many is held out and never trained on, starting with the fifth
 NEW_PER_BATCH, REPLAYED_PER_BATCH = 32, 48  # examples of each in a batch
@@ -134,7 +135,7 @@ class SampleLearner(Learner):
         return replay.original(self._writer, self._predictor, places)
 
     def _train_candidate(self, new: Samples, old: Split, earlier: Split, options: LearnOptions) -> dict[str, Any]:
-        new = new[np.argsort(new.targets, kind="stable")]  # so that the held-out part is stratified
+        new = new[np.argsort(sort_keys(new.targets), kind="stable")]  # so that the held-out part is stratified
         # Samples from the original validation set are never trained on. A review of one corrects its label.
         scored, reviewed = set(old.held.hashes()), earlier.all + new
         is_held_out = (np.arange(len(new)) % HOLD_OUT_EVERY == 4) | new.among(scored)
@@ -160,9 +161,7 @@ class SampleLearner(Learner):
         deployed, before = self._deployed_score(held["old"]), {name: self._score(one) for name, one in held.items()}
         make_candidate()
         after = {name: self._score(one) for name, one in held.items()}
-        reasons = rejection_reasons(
-            before, after, deployed, tolerance, self._predictor.objective.describe().main_metric
-        )
+        reasons = rejection_reasons(before, after, deployed, tolerance, self._predictor.head.main_metric())
         return {"promoted": not reasons, "reasons": reasons, "before": before, "after": after, "deployed": deployed}
 
     @staticmethod
@@ -190,17 +189,17 @@ class SampleLearner(Learner):
 
     def _label_problems(self, new: Samples) -> list[str]:
         """Catch systematically wrong labels, such as swapped classes, which would score well on their held-out part."""
-        unlikely = int(self._predictor.objective.unlikely(self._outputs(new), torch.from_numpy(new.targets)).sum())
+        unlikely = int(self._predictor.head.unlikely(self._outputs(new), torch.from_numpy(new.targets)).sum())
         if len(new) < 10 or unlikely <= MAX_UNLIKELY_SHARE * len(new):
             return []
         return [f"the model finds {unlikely:,} of the {len(new):,} labels very unlikely, so they may be wrong"]
 
     def _score(self, samples: Samples, weights: Weights | None = None) -> Score:
-        objective = self._predictor.objective
-        sums = objective.measure(self._outputs(samples, weights), torch.from_numpy(samples.targets))
+        head = self._predictor.head
+        sums = head.measure(self._outputs(samples, weights), torch.from_numpy(samples.targets))
         sums = {name: value if isinstance(value, list) else float(value) for name, value in sums.items()}
-        score = {name.removeprefix("val_"): value for name, value in objective.metrics(sums).items()}
-        by_class = objective.by_class(sums)
+        score = {name.removeprefix("val_"): value for name, value in head.figures(sums).items()}
+        by_class = head.recalls(sums)
         return score | {"examples": len(samples)} | ({"by_class": by_class} if by_class else {})
 
     @torch.no_grad()

@@ -10,11 +10,11 @@ import numpy as np
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.files import Stamp, stamp_of
 from trainkit.config.data import DataConfig
-from trainkit.data.image import image_files
-from trainkit.data.io.sources import files_at
+from trainkit.data.io.sources import files_at, is_image_file
+from trainkit.data.table.rows import RowPreprocessor
 from trainkit.ondevice.inbox_rows import read_rows
 from trainkit.ondevice.samples import Inputs, encoded, key_of
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 
 MAX_ITEMS = 100_000
 _TABLES = (".csv", ".tsv", ".txt", ".gz")
@@ -47,14 +47,14 @@ class Inbox:
     def __init__(self, path: Path, predictor: Predictor, data: DataConfig) -> None:
         """`data` gives the encoding and the decimal mark of the CSV files."""
         self.path, self._predictor, self._data = path, predictor, data
-        self._preprocessing, self._columns = predictor.processor.preprocessing, predictor.processor.columns
+        self._rows = predictor.preprocessor if isinstance(predictor.preprocessor, RowPreprocessor) else None
         self._files: dict[Path, _File] = {}
         self._ends_lines: set[Path] = set()  # tables that have been seen to end with a line break
         if not path.exists():
             raise InputError(f"--inbox: there is nothing at {path}. Make the folder; it may be empty.")
         if path.is_file():
             if not self._is_supported(path):
-                raise InputError(f"--inbox takes {'a CSV file' if self._columns else 'an image'}, or a folder of them.")
+                raise InputError(f"--inbox takes {'a CSV file' if self._rows else 'an image'}, or a folder of them.")
             items, problems = self.scan()
             if problems and not items:
                 raise InputError(problems[0])
@@ -65,7 +65,7 @@ class Inbox:
         if not self.path.exists():
             return {}, [f"The inbox {self.path} is no longer there."]
         if not (paths := sorted(filter(self._is_supported, all_files := list(files_at(self.path))))) and all_files:
-            return {}, [f"This model reads {'CSV files' if self._columns else 'images'}, and the inbox holds none."]
+            return {}, [f"This model reads {'CSV files' if self._rows else 'images'}, and the inbox holds none."]
         items: dict[str, Item] = {}
         problems: list[str] = []
         for path in paths:
@@ -81,7 +81,7 @@ class Inbox:
         return items, problems
 
     def _is_supported(self, path: Path) -> bool:
-        return path.suffix.lower() in _TABLES if self._columns else image_files.is_image_file(path.name)
+        return path.suffix.lower() in _TABLES if self._rows else is_image_file(path.name)
 
     def _read(self, path: Path, stamp: Stamp) -> _File:
         name = path.relative_to(self.path).as_posix() if path != self.path else path.name
@@ -89,8 +89,8 @@ class Inbox:
         items: list[Item] = []
         problems: list[str] = []
         try:
-            if self._columns:
-                rows, problems = read_rows(path, self._preprocessing, self._data, self._unfinished_line(path))
+            if self._rows:
+                rows, problems = read_rows(path, self._rows, self._data, self._unfinished_line(path))
                 sources = {place.replace(str(path), name): row for place, row in rows.items()}
             if sources:
                 inputs = encoded(self._predictor, list(sources.values()), list(sources), path.parent)

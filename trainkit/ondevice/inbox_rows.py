@@ -1,35 +1,38 @@
 """The rows of an inbox's CSV file. A bad row is named and left out, and the others stay."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
 from trainkit.data.table import dates
-from trainkit.data.table.columns import Column, Preprocessing, kind_of, notation_of, plain_number, with_missing
+from trainkit.data.table.columns import DateColumn, NumberColumn
 from trainkit.data.table.csv_table import read_good_rows
 from trainkit.data.table.numbers import MARKS, as_cell, is_missing, parse, read_numbers
+from trainkit.data.table.rows import RowPreprocessor
 from trainkit.data.table.table import Table
 
 
 def read_rows(
-    path: Path, preprocessing: Preprocessing, data: DataConfig, unfinished_line: int | None
+    path: Path, preprocessor: RowPreprocessor, data: DataConfig, unfinished_line: int | None
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """The rows by their file and line, and what is wrong with the others.
 
     Numbers and dates are rewritten: a reviewed row is later read alone, with no others to show how they are written.
     """
-    table, problems = read_good_rows(path, data, [column["name"] for column in preprocessing["columns"]])
-    table, notation = with_missing(table, preprocessing.get("missing", [])), notation_of(preprocessing)
-    columns = {one["name"]: one for one in preprocessing["columns"] if one["name"] in table.cells}
-    numeric = [key for key, column in columns.items() if kind_of(column) == "number"]
+    table, problems = read_good_rows(path, data, preprocessor.keys)
+    table = table.with_missing(preprocessor.missing)
+    notation = preprocessor.notation
+    numeric = {}
     bad: dict[str, str] = {}
-    for key, column in columns.items():
-        if kind_of(column) == "date":
+    for column in (column for column in preprocessor.columns if column.name in table.cells):
+        if isinstance(column, DateColumn):
             table, odd = _with_iso_dates(table, column, data.date_order)
             bad |= odd
-        elif key in numeric and notation:
+        elif isinstance(column, NumberColumn):
+            numeric[column.name] = column
             table, odd = _without_unit(table, column)
             bad |= odd
     bad |= _non_numbers(table, numeric, data.decimal)
@@ -43,7 +46,7 @@ def read_rows(
         table = _without(table, bad)
         numbers = read_numbers(table, numeric, data.decimal, notation)
     for key, values in numbers.items():
-        unit = columns[key].get("unit", "")
+        unit = numeric[key].unit
         table.cells[key] = ["" if math.isnan(value) else as_cell(value, unit) for value in values.tolist()]
     rows = {
         place: {table.names[key]: cells[row] for key, cells in table.cells.items()}
@@ -52,9 +55,10 @@ def read_rows(
     return rows, problems + [f"{place} {problem}" for place, problem in bad.items()]
 
 
-def _without_unit(table: Table, column: Column) -> tuple[Table, dict[str, str]]:
+def _without_unit(table: Table, column: NumberColumn) -> tuple[Table, dict[str, str]]:
     """And by place, the cells that are in another unit."""
-    key, cells = column["name"], [plain_number(cell, column) for cell in table.cells[column["name"]]]
+    key = column.name
+    cells = list(map(column.plain_number, table.cells[key]))
     bad = {
         place: f"has {cell[:40]!r} in {table.names[key]}, which is not in the unit of the training data. Convert it."
         for place, cell, plain in zip(table.places, table.cells[key], cells, strict=True)
@@ -63,9 +67,10 @@ def _without_unit(table: Table, column: Column) -> tuple[Table, dict[str, str]]:
     return replace(table, cells=table.cells | {key: [cell or "" for cell in cells]}), bad
 
 
-def _with_iso_dates(table: Table, column: Column, declared: str | None) -> tuple[Table, dict[str, str]]:
+def _with_iso_dates(table: Table, column: DateColumn, declared: str | None) -> tuple[Table, dict[str, str]]:
     """And by place, the cells that are no dates, or may be two."""
-    key, order = column["name"], declared or column["order"]
+    key = column.name
+    order = declared or column.order
     cells, bad = list(table.cells[key]), {}
     for row, cell in enumerate(table.cells[key]):
         found = {dates.parse_date(cell, one) for one in ([order] if order else dates.ORDERS)} - {None}
@@ -76,7 +81,7 @@ def _with_iso_dates(table: Table, column: Column, declared: str | None) -> tuple
     return replace(table, cells=table.cells | {key: cells}), bad
 
 
-def _non_numbers(table: Table, keys: list[str], declared: str | None) -> dict[str, str]:
+def _non_numbers(table: Table, keys: Iterable[str], declared: str | None) -> dict[str, str]:
     """By place, the cells that are not numbers under the decimal mark that fits most of their column."""
     found = {}
     for key in keys:
@@ -91,7 +96,7 @@ def _non_numbers(table: Table, keys: list[str], declared: str | None) -> dict[st
     return found
 
 
-def _ambiguous_numbers(table: Table, keys: list[str]) -> dict[str, str]:
+def _ambiguous_numbers(table: Table, keys: Iterable[str]) -> dict[str, str]:
     found = {}
     for key in keys:
         for place, cell in zip(table.places, table.cells[key], strict=True):

@@ -27,7 +27,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 from trainkit.training import checkpointing
 from trainkit.training.checkpointing import Assets
 from trainkit.training.ranks import Ranks

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainkit.base import units
-from trainkit.tasks.supervised import MainMetric
+from trainkit.tasks.heads.base import MainMetric
 
 DATA_NAMES = {"old": "original data", "earlier": "earlier samples", "new": "new samples"}
 RECALL_TOLERANCE = 10  # one class's recall may fall by this times --tolerance, or by one example
@@ -54,12 +54,12 @@ def _row(name: str, before: dict[str, float], after: dict[str, float], metric: M
 
 def _why_promoted(outcome: dict[str, Any], metric: MainMetric) -> list[str]:
     sentences, tolerance, subject = [], outcome["tolerance"], metric.name.capitalize()
-    verb, past = ("fall", "fell") if metric.unit > 0 else ("rise", "rose")
+    verb, past = ("fall", "fell") if metric.metric.higher_is_better else ("rise", "rose")
     for name, before in outcome["before"].items():
         if (worsening := metric.worsening(before, after := outcome["after"][name])) <= 0:
             continue
         if worsening <= tolerance + 1e-9:
-            allowance = f"which is within the tolerance of {metric.format_change(tolerance * abs(metric.unit))}"
+            allowance = f"which is within the tolerance of {metric.format_change(tolerance * metric.scale)}"
         else:
             allowance = f"which is one example of {before['examples']:,}, and one is allowed"
         was, now = (metric.format(one[metric.key]) for one in (before, after))

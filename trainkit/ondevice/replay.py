@@ -18,7 +18,8 @@ from trainkit.ondevice.samples import Samples
 from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.run import RunWriter
-from trainkit.tasks.supervised import Predictor, SupervisedTask
+from trainkit.tasks.predictor import Predictor
+from trainkit.tasks.supervised import SupervisedTask
 from trainkit.training.tensors import read_arrays, write_arrays
 
 ORIGINAL, LEARNT = "data/original.safetensors", "samples.safetensors"  # in the run; in a checkpoint that `learn` made

@@ -25,6 +25,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.base.permissions import restrict_like
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.data.image import image_files
+from trainkit.data.image.preprocessor import PixelPreprocessor
 from trainkit.experiment.load import load
 from trainkit.ondevice import outcome, replay
 from trainkit.ondevice.finetune import EVAL_BATCH, LearnOptions, learn
@@ -33,7 +34,7 @@ from trainkit.ondevice.samples import Samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics_log import MetricsWriter
 from trainkit.runs.rollback import rollback
-from trainkit.tasks.classify import Classifier
+from trainkit.tasks.predictor import Predictor
 
 SCHEMA = 1
 FOLDER, REVIEWS, OUTCOME = "reviews", "reviews.jsonl", "outcome.json"
@@ -54,7 +55,7 @@ class Review:
         data_config = config_for_other_data(source.config, overrides).data
         predictor = load(source.path, options.checkpoint, device="cpu")
         self._inbox = Inbox(inbox, predictor, data_config)
-        self._ranges = predictor.processor.preprocessing.get("ranges", {})
+        self._ranges = predictor.preprocessor.ranges if isinstance(predictor.preprocessor, PixelPreprocessor) else {}
         with options.open(source) as learner:
             restrict_like(learner.run_dir, [inbox, *filter(Path.exists, inbox.rglob("[!.]*"))])
             learner.original_data(overrides)  # so that missing data shows now, and not after an hour of reviewing
@@ -201,7 +202,7 @@ class Review:
     def _refresh(self) -> None:
         run = RunFolder(self.run_dir)
         if (current := run.store.find("current")).name != self._checkpoint:
-            self._classifier: Classifier = load(self.run_dir, current.name, device="cpu")
+            self._classifier: Predictor = load(self.run_dir, current.name, device="cpu")
             nothing = Samples(
                 np.zeros((0, *self._classifier.info["shapes"]["input_shape"]), np.float32), np.zeros(0, int)
             )
@@ -240,7 +241,7 @@ class Review:
         report = files.read_json(self._folder / OUTCOME)
         if report.get("generation") != self._checkpoint:
             return None
-        metric = self._classifier.objective.describe().main_metric
+        metric = self._classifier.head.main_metric()
         heading, *rows = outcome.score_table(report, metric)
         explanation = outcome.explanation(report, metric, _RERUN)
         return {"promoted": report["promoted"], "explanation": explanation, "heading": heading, "rows": rows}

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
-from trainkit.data import single_inputs
 from trainkit.data.examples import Targets
 from trainkit.data.io.text_files import field_of, json_lines
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 
 EXAMPLE = '{"input": "photos/17.png", "label": "cat", "reviewed": true}'
 MAX_BYTES = 2_000_000_000  # of inputs in one file of samples, as the model takes them
@@ -73,9 +72,9 @@ def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) 
         if len(lines) * 4 * int(np.prod(shape)) > MAX_BYTES:
             raise InputError(f"{path} comes to more than {units.size(MAX_BYTES)} of inputs. Learn it in parts.")
     if not (reviewed := [line for line in lines.values() if line[2] is not None]):
-        return Samples(np.zeros((0, *shape), np.float32), predictor.objective.encode([], [])), len(lines)
+        return Samples(np.zeros((0, *shape), np.float32), predictor.head.encode([], [])), len(lines)
     places, inputs, labels = map(list, zip(*reviewed, strict=True))
-    targets = predictor.objective.encode(labels, places)
+    targets = predictor.head.encode(labels, places)
     return Samples(encoded(predictor, inputs, places, path.parent), targets), len(lines) - len(reviewed)
 
 
@@ -90,9 +89,9 @@ def encoded(predictor: Predictor, inputs: Sequence[Any], places: list[str], fold
     """Image paths, relative to `folder`, or a table's rows, as the model takes them."""
     if isinstance(inputs, str | Mapping) or not inputs:
         raise InputError("Give a list of inputs: image paths, or a table's rows.")
-    if "columns" not in predictor.processor.preprocessing:
+    if predictor.preprocessor.file_kind:
         inputs = [_image_path(given, folder, place) for given, place in zip(inputs, places, strict=True)]
-    return single_inputs.encoded(inputs, places, predictor.processor)
+    return predictor.preprocessor.encode_values(inputs, places)
 
 
 def _image_path(given: Any, folder: Path, place: str) -> Path:

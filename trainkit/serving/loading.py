@@ -37,7 +37,7 @@ from trainkit.serving.openai.schemas import ModelInfo
 from trainkit.serving.predict import ServedPredictor
 from trainkit.serving.served_model import ServedModel
 from trainkit.serving.speech import ServedTranscriber
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 from trainkit.tasks.transcribe import Transcriber
 
 DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size

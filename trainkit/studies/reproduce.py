@@ -124,8 +124,9 @@ def _inputs(run: RunFolder, config: Config) -> Inputs:
     try:
         return inputs_of(run, config, refuse_edits=False, from_start=True)
     except DataChanged:
-        inputs = new_inputs(config, run.path.parent, with_code=False)
-        return replace(inputs, code=code_of(run, config.code), chooses_objective=False)
+        same_objective = config.model_copy(update={"objective": config.task_kind})
+        inputs = new_inputs(same_objective, run.path.parent, with_code=False)
+        return replace(inputs, code=code_of(run, config.code))
 
 
 def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:

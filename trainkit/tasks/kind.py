@@ -55,7 +55,7 @@ class PreparedTask:
     model_sha256: str | None = None
     output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
     sharding: Sharding = field(default_factory=Sharding)
-    train_keys: dict[str, Any] = field(default_factory=dict)  # under `train`, resolved from the data
+    config: Config | None = None  # with the objective and its keys, if they follow from the data
     summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `facts`
     records: Callable[[], Records] | None = None  # None: the task loads its own data
 

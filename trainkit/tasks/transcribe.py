@@ -26,7 +26,7 @@ from trainkit.data.audio.preprocessor import SpeechProcessor
 from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.sources import Sources, list_files
 from trainkit.data.order import Indices
-from trainkit.data.splits import split_rows
+from trainkit.data.splits import Unsplit, split_of
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
@@ -190,7 +190,7 @@ def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildMod
     processor = SpeechProcessor(data.pretrained, config.data.language)
     clips = read_clips(data.sources["path"], config.data, processor.longest)
     hashes = clip_hashes(clips, data.sources["path"])
-    train, val = split_rows(_strata(clips), config.data, data.sources, lambda: hashes)
+    train, val = split_of(config.data, data.sources).divide(Unsplit(_strata(clips), lambda: hashes))
     if val_files := data.sources.get("val_path"):
         clips += read_clips(val_files, config.data, processor.longest)
         val = np.arange(len(train), len(clips))

@@ -11,14 +11,14 @@ from typing import Any
 from trainkit.base import units
 from trainkit.base.console import Progress, join_names
 from trainkit.base.errors import InputError
-from trainkit.base.hashing import sha256_bytes, sha256_json
+from trainkit.base.hashing import sha256_bytes
 from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
 from trainkit.config.schema import Config
 from trainkit.data.audio import audio_files
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files
-from trainkit.data.splits import Hashes, content_hashes
+from trainkit.data.splits import Hashes, content_hashes, split_revision
 from trainkit.data.table import table_files
 from trainkit.data.table.table import Table, column_key
 from trainkit.data.transformers_files import TransformersFiles
@@ -46,8 +46,7 @@ class SpeechData:
 
     @property
     def revision(self) -> str:
-        hashes = {key: fingerprint(files) for key, files in self.sources.items()}
-        return sha256_json([hashes, self.config.held_out])
+        return split_revision(self.sources, self.config)
 
 
 def read_speech_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> SpeechData:

@@ -26,8 +26,8 @@ from trainkit.data.io.cache import cached
 from trainkit.data.io.parquet import is_parquet
 from trainkit.data.io.records import Record, read_records
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
-from trainkit.data.order import Indices, scramble
-from trainkit.data.splits import Hashes, split_by_hash
+from trainkit.data.order import Indices
+from trainkit.data.splits import GroupSplit, Hashes, HashSplit, Split, Unsplit
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.dataset import Example, stored_tokenizer
 from trainkit.data.text.prompting import Prompting
@@ -104,17 +104,18 @@ def prepare_chats(config: Config, sources: Sources, tokenizer: Tokenizer, prompt
     if "val_path" in sources:
         files = sources["val_path"]
         return chats, read_chats(files, config, tokenizer, prompting, are_pairs) if files else chats
+    hashes = chats.rows[:, 2].astype(np.uint64)
     if data.split == "hash":
-        sides = split_by_hash(chats.rows[:, 2].astype(np.uint64), data.val_fraction)
-        train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{data.held_out}") for side in sides)
-        return train, val
-    distinct = np.unique(chats.rows[:, 2])
-    if len(distinct) < 2:
-        raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
-    kept = min(max(1, data.training_part(len(distinct), "conversations")), len(distinct) - 1)
-    is_train = np.isin(chats.rows[:, 2], distinct[np.argsort(scramble(distinct.astype(np.uint64), 0))[:kept]])
-    train, val = (Chats(chats.stored, chats.rows[side], f"{chats.revision}:{kept}") for side in (is_train, ~is_train))
-    return train, val
+        split: Split = HashSplit(data.val_fraction)
+        revision = f"{chats.revision}:{data.held_out}"
+    else:
+        if (distinct := len(np.unique(hashes))) < 2:
+            raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
+        kept = min(max(1, data.training_part(distinct, "conversations")), distinct - 1)
+        split = GroupSplit(kept)
+        revision = f"{chats.revision}:{kept}"
+    train_rows, val_rows = split.divide(Unsplit([""] * len(chats), lambda: hashes))
+    return Chats(chats.stored, chats.rows[train_rows], revision), Chats(chats.stored, chats.rows[val_rows], revision)
 
 
 def first_record(file: SourceFile, encoding: str | None) -> Record:

@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,6 @@ from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 from trainkit.data.image.pixel_ranges import Ranges, to_bytes
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
 MAX_PIXELS = 120_000_000
 DEFAULT_SIDE = 64
@@ -26,15 +25,10 @@ SAMPLE_SIZE = 500  # evenly spaced images that decide the set's image size and w
 Shape = Sequence[int]  # channels, height, width
 
 
-def is_image_file(name: str) -> bool:
-    return Path(name).suffix.lower() in SUFFIXES
-
-
-def common_shape(paths: list[Path], size: list[int] | None, ranges: Ranges | None) -> Shape:
+def common_shape(images: Iterable[Image.Image], size: list[int] | None) -> Shape:
     sizes: Counter[tuple[int, int]] = Counter()
     has_colour = False
-    for path in paths[:: max(1, len(paths) // SAMPLE_SIZE)]:
-        image = open_image(path, ranges)
+    for image in images:
         sizes[image.height, image.width] += 1
         pixels = np.asarray(image.resize((32, 32)))
         has_colour |= bool(np.ptp(pixels, axis=2).max() > 2)  # JPEG leaves a tint of a level or two
@@ -44,14 +38,14 @@ def common_shape(paths: list[Path], size: list[int] | None, ranges: Ranges | Non
     return [3 if has_colour else 1, size[0], size[-1]]
 
 
-def read_image(path: Path | IO[bytes], shape: Shape, ranges: Ranges | None) -> NDArray[np.uint8]:
-    """Stretched to the shape, so that nothing is cropped away."""
+def read_image(path: Path | IO[bytes], shape: Shape, ranges: Ranges) -> NDArray[np.uint8]:
+    return stretched(open_image(path, ranges), shape)
+
+
+def stretched(image: Image.Image, shape: Shape) -> NDArray[np.uint8]:
+    """So that nothing is cropped away."""
     channels, height, width = shape
-    fitted = (
-        open_image(path, ranges)
-        .convert("L" if channels == 1 else "RGB")
-        .resize((width, height), Image.Resampling.BILINEAR)
-    )
+    fitted = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(fitted).reshape(height, width, channels).transpose(2, 0, 1)
 
 
@@ -67,28 +61,26 @@ def data_url(image: Image.Image, side: int) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def open_image(path: Path | IO[bytes], ranges: Ranges | None) -> Image.Image:
-    """The image as a viewer shows it, in RGB. With no `ranges`, it is read as runs of format 1 read their data."""
-    with _opened(path) as stored:
+def open_image(path: Path | IO[bytes], ranges: Ranges) -> Image.Image:
+    """The image as a viewer shows it, in RGB."""
+    with opened(path) as stored:
         has_16_bit_colour = stored.mode in ("RGB", "RGBA") and ";16" in str(stored.tile)
         image = ImageOps.exif_transpose(stored)
-        if ranges is None and image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif ranges is not None and _is_deep(image):
+        if _is_deep(image):
             image = Image.fromarray(to_bytes(np.asarray(image), ranges, _name_of(path)))
-        elif ranges is not None and has_16_bit_colour and 0 < np.asarray(image)[..., :3].max() < 16:
+        elif has_16_bit_colour and 0 < np.asarray(image)[..., :3].max() < 16:
             raise InputError(
                 f"{_name_of(path)} has 16-bit colour in which no value is above 4,095. Only the upper 8 bits are read, "
                 "so it would be black. Scale it to the full range, or save it with 8 bits."
             )
         if image.has_transparency_data:
-            image = _without_transparency(image.convert("RGBA"), may_use_black=ranges is not None)
+            image = _without_transparency(image.convert("RGBA"))
         return image.convert("RGB")
 
 
 def deep_pixels(path: Path) -> NDArray[Any] | None:
     """The values of an image with float, 16-bit or 32-bit pixels. Of any other, only the header is read."""
-    with _opened(path) as stored:
+    with opened(path) as stored:
         return np.asarray(stored) if _is_deep(stored) else None
 
 
@@ -96,10 +88,10 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _without_transparency(image: Image.Image, may_use_black: bool) -> Image.Image:
+def _without_transparency(image: Image.Image) -> Image.Image:
     """On white; or on black, if all that it shows is white."""
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    if may_use_black and np.asarray(on_white).min() >= 250 and np.ptp(np.asarray(image)[..., 3]):
+    if np.asarray(on_white).min() >= 250 and np.ptp(np.asarray(image)[..., 3]):
         return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
     return on_white
 
@@ -109,7 +101,7 @@ def _name_of(path: Path | IO[bytes]) -> object:
 
 
 @contextmanager
-def _opened(path: Path | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
+def opened(path: Path | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:

@@ -1,6 +1,6 @@
 """A set of images, from image files or arrays: memory-mapped at one size, or decoded when a batch needs them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -12,27 +12,34 @@ from PIL import Image
 from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
+from trainkit.base.hashing import sha256_bytes
 from trainkit.data.image import image_files
 from trainkit.data.image.arrays import read_arrays
+from trainkit.data.image.image_files import Shape
 from trainkit.data.image.pixel_ranges import Ranges, fit_ranges, to_bytes
 from trainkit.data.io.cache import cached
-from trainkit.data.io.sources import SourceFile, fingerprint
+from trainkit.data.io.sources import SourceFile, fingerprint, is_image_file
 from trainkit.data.order import Indices
 from trainkit.data.table.table import tidy
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageArray:
     origin: str
-    pixels: NDArray[Any]  # (count, channels, height, width)
-    white: float  # the value of a white pixel: 255, or 1 in arrays that are already scaled
-    labels: list[str] | None
     names: list[str]
-    ranges: Ranges | None = None  # by which image files were scaled to bytes
+    labels: list[str] | None
+    pixels: NDArray[Any]  # (count, channels, height, width)
+    white: int = 255  # the value of a white pixel: 255, or 1 in arrays that are already scaled
 
-    def select(self, rows: Sequence[int]) -> "Images":
+    def select(self, rows: Sequence[int]) -> "ImageArray":
         labels = self.labels and [self.labels[row] for row in rows]
         return replace(self, pixels=self.pixels[list(rows)], labels=labels, names=[self.names[row] for row in rows])
+
+    def hashes(self) -> list[str]:
+        return [sha256_bytes(image.tobytes()) for image in self.pixels]
+
+    def fit_ranges(self) -> Ranges:
+        return {} if self.pixels.dtype == np.uint8 else fit_ranges(zip(self.names, self.pixels, strict=True))
 
     def open(self, row: int, ranges: Ranges) -> Image.Image:
         if len(pixels := np.asarray(self.pixels[row])) not in (1, 3):
@@ -40,53 +47,99 @@ class Images:
         levels = pixels if pixels.dtype == np.uint8 else to_bytes(pixels, ranges, self.names[row])
         return Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0]).convert("RGB")
 
+    def require_shape(self, shape: Shape) -> None:
+        if (own := list(self.pixels.shape[1:])) != list(shape):
+            raise InputError(f"{self.origin} holds images of shape {own}, not {list(shape)}. Arrays are never resized.")
+
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """For a pretrained backbone, whose own preprocessing starts from the whole image."""
-
     origin: str
-    files: Sequence[Path | IO[bytes]]
-    labels: list[str] | None
     names: list[str]
-    ranges: Ranges
+    labels: list[str] | None
+    files: Sequence[Path | IO[bytes]]
+    sources: list[SourceFile]  # the same files with their hashes. Empty if they were given one by one.
+
+    def select(self, rows: Sequence[int]) -> "ImageFiles":
+        labels = self.labels and [self.labels[row] for row in rows]
+        return image_files_of(self.origin, [self.sources[row] for row in rows], labels)
+
+    def hashes(self) -> list[str]:
+        return [file.sha256 for file in self.sources]
+
+    def fit_ranges(self) -> Ranges:
+        def build(_: Path) -> dict[str, Any]:
+            with Progress("reading image headers", len(self.sources)) as progress:
+                found = ((str(file.path), image_files.deep_pixels(file.path)) for file in progress.over(self.sources))
+                return {"ranges": fit_ranges((name, pixels) for name, pixels in found if pixels is not None)}
+
+        ranges: Ranges = cached("pixel-ranges", fingerprint(self.sources), build)[1]["ranges"]
+        for kind, (black, white) in ranges.items():
+            say(f"note   The {kind} pixel values run from {black:g} to {white:g}. These are read as black and white.")
+        return ranges
 
     def open(self, row: int, ranges: Ranges) -> Image.Image:
         return image_files.open_image(self.files[row], ranges)
 
+    def common_shape(self, size: list[int] | None, ranges: Ranges) -> Shape:
+        def build(_: Path) -> dict[str, Any]:
+            rows = range(0, len(self.files), max(1, len(self.files) // image_files.SAMPLE_SIZE))
+            return {"shape": image_files.common_shape((self.open(row, ranges) for row in rows), size)}
 
-def read_images(
-    files: list[SourceFile],
-    label_files: list[SourceFile] | None,
-    split: str,
-    preprocessing: Mapping[str, Any] | None,
-    size: list[int] | None,
-    for_backbone: bool,
-) -> Images | ImageFiles:
-    """`preprocessing` is the one that a model already has. Without it, `size` or the images themselves decide."""
-    shape = preprocessing["shape"] if preprocessing and not for_backbone else None
-    if len(files) == 1 and not image_files.is_image_file(files[0].name):
-        return _from_arrays(files[0], label_files, split, shape, size)
+        return list(cached("image-shape", [fingerprint(self.sources), size, ranges], build)[1]["shape"])
+
+    def at_shape(self, shape: Shape, open_row: Callable[[int], Image.Image], cache_key: object) -> ImageArray:
+        """`cache_key` has all that `open_row` depends on, beside the files."""
+        rows = range(len(self.files))
+        if not self.sources:
+            pixels = np.stack([image_files.stretched(open_row(row), shape) for row in rows])
+            return ImageArray(self.origin, self.names, self.labels, pixels)
+
+        def build(folder: Path) -> dict[str, Any]:
+            with (folder / "pixels.bin").open("wb") as out, Progress("images", len(rows)) as progress:
+                for row in progress.over(rows):
+                    out.write(image_files.stretched(open_row(row), shape).tobytes())
+            return {}
+
+        paths = [file.path for file in self.sources]
+        folder, _ = cached("images", [fingerprint(self.sources), list(shape), cache_key], build, paths)
+        mapped = np.memmap(folder / "pixels.bin", np.uint8, "r", shape=(len(rows), *shape))
+        return ImageArray(self.origin, self.names, self.labels, mapped)
+
+    def require_readable(self, ranges: Ranges) -> None:
+        """So that a damaged file is refused now, and not in the middle of a run."""
+
+        def build(_: Path) -> dict[str, Any]:
+            with Progress("checking images", len(self.files)) as progress:
+                for file in progress.over(self.files):
+                    image_files.open_image(file, ranges)
+            return {}
+
+        cached("readable-images", [fingerprint(self.sources), ranges], build)
+
+
+def image_files_of(origin: str, sources: list[SourceFile], labels: list[str] | None) -> ImageFiles:
+    paths = [file.path for file in sources]
+    return ImageFiles(origin, list(map(str, paths)), labels, paths, sources)
+
+
+def read_images(files: list[SourceFile], label_files: list[SourceFile] | None, split: str) -> ImageArray | ImageFiles:
+    """Image files are only listed. Each has the name of its top folder as its label."""
+    if len(files) == 1 and not is_image_file(files[0].name):
+        return _from_arrays(files[0], label_files, split)
     if label_files:
         raise InputError("data.labels is for an IDX file. Image files take their labels from their folders' names.")
     origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
-    if others := [file.name for file in files if not image_files.is_image_file(file.name)]:
+    if others := [file.name for file in files if not is_image_file(file.name)]:
         say(f"Skipping {units.plural(len(others), 'file')} without an image extension, such as {others[0]}.")
-    files = [file for file in files if image_files.is_image_file(file.name)]
+    files = [file for file in files if is_image_file(file.name)]
     if not files:
         raise InputError(f"{origin} holds no images. For IDX or .npz, name the file itself.")
-    # A run of format 1 has no ranges, and its own data must give the very pixels that it gave then.
-    ranges = preprocessing.get("ranges", {} if split == "test" else None) if preprocessing else _fit_ranges(files)
     labels = [tidy(file.name.partition("/")[0]) if "/" in file.name else "" for file in files]
-    names = [str(file.path) for file in files]
-    if not for_backbone:
-        return Images(origin, _resized(files, shape, size, ranges), 255, labels, names, ranges)
-    if split != "test":
-        _check_readable(files, ranges or {})
-    return ImageFiles(origin, [file.path for file in files], labels, names, ranges or {})
+    return image_files_of(origin, files, labels)
 
 
-def channel_statistics(images: Images, rows: Indices) -> dict[str, list[float]]:
+def channel_statistics(images: ImageArray, rows: Indices) -> tuple[list[float], list[float]]:
     """Each channel's mean and standard deviation over these rows, with white at 1."""
     sums = np.zeros((2, images.pixels.shape[1]))
     for part in np.array_split(rows, max(1, len(rows) * images.pixels[0].size // 4_000_000)):
@@ -94,16 +147,10 @@ def channel_statistics(images: Images, rows: Indices) -> dict[str, list[float]]:
         sums += [values.sum(axis=(0, 2, 3)), np.square(values).sum(axis=(0, 2, 3))]
     mean, square = sums / (len(rows) * images.pixels[0, 0].size)
     std = np.sqrt(np.maximum(square - mean**2, 0))
-    return {"mean": mean.tolist(), "std": np.where(std > 1e-6, std, 1.0).tolist()}
+    return mean.tolist(), np.where(std > 1e-6, std, 1.0).tolist()
 
 
-def _from_arrays(
-    file: SourceFile,
-    label_files: list[SourceFile] | None,
-    split: str,
-    shape: image_files.Shape | None,
-    size: list[int] | None,
-) -> Images:
+def _from_arrays(file: SourceFile, label_files: list[SourceFile] | None, split: str) -> ImageArray:
     def build(folder: Path) -> dict[str, Any]:
         pixels, labels = read_arrays(file.path, label_files[0].path if label_files else None, split)
         pixels.tofile(folder / "pixels.bin")
@@ -111,51 +158,7 @@ def _from_arrays(
         return {"shape": pixels.shape, "dtype": pixels.dtype.name, "white": white, "labels": labels}
 
     paths = [source.path for source in (file, *(label_files or []))]
-    folder, facts = cached("images", [file.sha256, label_files and fingerprint(label_files), split], build, paths)
-    pixels = np.memmap(folder / "pixels.bin", facts["dtype"], "r", shape=tuple(facts["shape"]))
-    wanted = list(shape) if shape else [pixels.shape[1], size[0], size[-1]] if size else None
-    if wanted and list(pixels.shape[1:]) != wanted:
-        raise InputError(
-            f"{file.path} holds images of shape {list(pixels.shape[1:])}, not {wanted}. Arrays are never resized."
-        )
-    return Images(
-        str(file.path), pixels, facts["white"], facts["labels"], [f"{file.name}[{n}]" for n in range(len(pixels))]
-    )
-
-
-def _fit_ranges(files: list[SourceFile]) -> Ranges:
-    def build(_: Path) -> dict[str, Any]:
-        with Progress("reading image headers", len(files)) as progress:
-            found = ((str(file.path), image_files.deep_pixels(file.path)) for file in progress.over(files))
-            return {"ranges": fit_ranges((name, pixels) for name, pixels in found if pixels is not None)}
-
-    ranges: Ranges = cached("pixel-ranges", fingerprint(files), build)[1]["ranges"]
-    for kind, (black, white) in ranges.items():
-        say(f"note   The {kind} pixel values run from {black:g} to {white:g}. These are read as black and white.")
-    return ranges
-
-
-def _resized(
-    files: list[SourceFile], shape: image_files.Shape | None, size: list[int] | None, ranges: Ranges | None
-) -> NDArray[Any]:
-    def build(folder: Path) -> dict[str, Any]:
-        chosen = shape or image_files.common_shape([file.path for file in files], size, ranges)
-        with (folder / "pixels.bin").open("wb") as out, Progress("images", len(files)) as progress:
-            for file in progress.over(files):
-                out.write(image_files.read_image(file.path, chosen, ranges).tobytes())
-        return {"shape": [len(files), *chosen]}
-
-    folder, facts = cached("images", [fingerprint(files), shape, size, ranges], build, [file.path for file in files])
-    return np.memmap(folder / "pixels.bin", np.uint8, "r", shape=tuple(facts["shape"]))
-
-
-def _check_readable(files: list[SourceFile], ranges: Ranges) -> None:
-    """So that a damaged file is refused now, and not in the middle of a run."""
-
-    def build(_: Path) -> dict[str, Any]:
-        with Progress("checking images", len(files)) as progress:
-            for file in progress.over(files):
-                image_files.open_image(file.path, ranges)
-        return {}
-
-    cached("readable-images", [fingerprint(files), ranges], build)
+    folder, entry = cached("images", [file.sha256, label_files and fingerprint(label_files), split], build, paths)
+    pixels = np.memmap(folder / "pixels.bin", entry["dtype"], "r", shape=tuple(entry["shape"]))
+    names = [f"{file.name}[{row}]" for row in range(len(pixels))]
+    return ImageArray(str(file.path), names, entry["labels"], pixels, entry["white"])

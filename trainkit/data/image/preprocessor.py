@@ -1,66 +1,199 @@
-"""From images to a model's inputs: standardised, or through a pretrained backbone's own preprocessing."""
+"""From images to a model's inputs: standardised at one size, or through a pretrained backbone's own preprocessing."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
+from trainkit.base.console import say
 from trainkit.base.errors import InputError
+from trainkit.config.data import DataConfig
+from trainkit.config.load import absolute
 from trainkit.data.examples import Examples, InputArray
 from trainkit.data.image.augment import Augmentation, resized
 from trainkit.data.image.image_files import data_url, thumbnail
-from trainkit.data.image.images import ImageFiles, Images
-from trainkit.data.image.pixel_ranges import Ranges
+from trainkit.data.image.images import ImageArray, ImageFiles, channel_statistics, read_images
+from trainkit.data.io.sources import SPLIT_NAMES, gather
 from trainkit.data.order import Indices
+from trainkit.data.preprocessor import FitOptions, Preprocessor, RawExamples, SplitFiles, Warn
+from trainkit.data.splits import Hashes, content_hashes
 from trainkit.data.transformers_files import TransformersFiles
 
 SHOWN_SIDE = 160  # pixels, of a backbone's images on the dashboard
 
 
-def standardised(images: Images, how: Mapping[str, Any]) -> Examples:
-    # Arrays of the training data's type are on its scale, however dark this particular file is.
-    images = replace(images, white=how["white"]) if images.pixels.dtype.name == how["dtype"] else images
-    mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
+@dataclass(frozen=True)
+class RawImages(RawExamples):
+    images: ImageArray | ImageFiles
+    data: DataConfig
+    split: str = "test"
 
-    def read(rows: Indices, augmentations: Sequence[Augmentation] = ()) -> InputArray:
-        pixels = images.pixels[rows] / np.float32(images.white)
-        for number, augment in enumerate(augmentations):
-            pixels[number] = resized(augment(pixels[number]), *pixels.shape[2:])
-        return np.asarray((pixels - mean) / std, np.float32)
+    @property
+    def origin(self) -> str:
+        return self.images.origin
 
-    return Examples(
-        np.arange(len(images.names)), read, lambda row: {"image": thumbnail(images.pixels[row], images.white)}
-    )
+    @property
+    def places(self) -> list[str]:
+        return self.images.names
 
+    @property
+    def labels(self) -> list[str]:
+        labels = self.images.labels
+        if labels is None:
+            raise InputError(
+                f"{self.origin} has no labels. Name its IDX label file in data.labels (for `eval`, --labels)."
+            )
+        if "" in labels:
+            raise InputError(f"{self.places[labels.index('')]} is in no class's folder. Move it into one.")
+        if {label.lower() for label in labels} <= SPLIT_NAMES.keys():
+            raise InputError(
+                f"The folders in {self.origin} are splits and not classes. Name one, and set data.val_path to another."
+            )
+        return labels
 
-def backbone_preprocessing(files: TransformersFiles, ranges: Ranges) -> dict[str, Any]:
-    wide, tall = (_preprocessed(files, Image.new("RGB", size)) for size in ((96, 64), (64, 96)))
-    if wide.shape != tall.shape:
-        raise InputError("This model's image processor gives images of differing sizes, which cannot form a batch.")
-    return {"shape": list(wide.shape), "ranges": dict(ranges)}
+    def hashes(self) -> Hashes:
+        return content_hashes(map(str.__add__, self.images.hashes(), self.labels))
 
-
-def for_backbone(images: Images | ImageFiles, how: Mapping[str, Any], files: TransformersFiles) -> Examples:
-    files.image_processor  # noqa: B018 (loaded here, and not in several threads at once)
-
-    def one(row: int, augment: Augmentation | None) -> InputArray:
-        image = images.open(row, how["ranges"])
-        if augment:
-            image = image.reduce(max(1, min(image.size) // (2 * max(how["shape"]))))  # a photo's full size is slow
-            pixels = augment(np.asarray(image, np.float32).transpose(2, 0, 1))
-            image = Image.fromarray(pixels.transpose(1, 2, 0).clip(0, 255).round().astype(np.uint8))
-        return _preprocessed(files, image)
-
-    def read(rows: Indices, augmentations: Sequence[Augmentation] = ()) -> InputArray:
-        return np.stack([one(row, augmentations[n] if augmentations else None) for n, row in enumerate(rows.tolist())])
-
-    def show(row: int) -> dict[str, Any]:
-        return {"image": data_url(images.open(row, how["ranges"]), SHOWN_SIDE)}
-
-    return Examples(np.arange(len(images.names)), read, show)
+    def part(self, rows: Sequence[int]) -> Self:
+        return replace(self, images=self.images.select(rows))
 
 
-def _preprocessed(files: TransformersFiles, image: Image.Image) -> InputArray:
-    return np.asarray(files.image_processor(image, return_tensors="np")["pixel_values"][0], np.float32)
+@dataclass(frozen=True, kw_only=True)
+class PixelPreprocessor(Preprocessor[RawImages]):
+    """What the two preprocessors of images share."""
+
+    unit = "image"
+    file_kind = "image"
+
+    shape: list[int]  # channels, height, width
+    ranges: dict[str, list[float]]  # see `pixel_ranges`
+
+    @classmethod
+    def read_to_fit(cls, files: SplitFiles, data: DataConfig) -> RawImages:
+        return RawImages(read_images(files.inputs, files.labels, files.split), data, files.split)
+
+    def read(self, files: SplitFiles, data: DataConfig) -> RawImages:
+        return self.read_to_fit(files, data)
+
+    def read_inputs(self, location: str, data: DataConfig) -> RawImages:
+        return self.read(SplitFiles("test", gather(absolute(location, Path.cwd()), "path")), data)
+
+    def from_values(self, values: Sequence[Any], places: list[str]) -> RawImages:
+        """Each is a path, or a file that is open."""
+        return RawImages(ImageFiles("the inputs", places, None, values, []), DataConfig())
+
+    def is_slow(self, data: DataConfig) -> bool:
+        return bool(data.augment or self.pretrained)
+
+    def describe(self) -> str:
+        return f"images of {' x '.join(map(str, self.shape))}"
+
+    def form(self) -> dict[str, Any]:
+        return {"row": None, "columns": None, "image": self.shape}
+
+    def learnt_from_data(self, is_whole: bool) -> list[str]:
+        return ["the pixels' range"] if self.ranges and is_whole else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePreprocessor(PixelPreprocessor):
+    dtype: str  # of the training images' pixels
+    white: int
+    mean: list[float]  # of each channel, with white at 1
+    std: list[float]
+
+    @classmethod
+    def fit(cls, raw: RawImages, options: FitOptions) -> Self:
+        images = raw.images
+        size = raw.data.image_size
+        ranges = {}
+        if isinstance(files := images, ImageFiles):
+            ranges = dict(files.fit_ranges())
+            images = files.at_shape(files.common_shape(size, ranges), lambda row: files.open(row, ranges), ranges)
+        assert isinstance(images, ImageArray)
+        shape = list(images.pixels.shape[1:])
+        if size:
+            images.require_shape([shape[0], size[0], size[-1]])
+        if raw.data.standardise is False:
+            mean, std = [0.0] * shape[0], [1.0] * shape[0]
+        else:
+            mean, std = channel_statistics(images, options.rows)
+        return cls(shape=shape, ranges=ranges, dtype=images.pixels.dtype.name, white=images.white, mean=mean, std=std)
+
+    def encode(self, raw: RawImages, warn: Warn = say) -> Examples:
+        images = self.resized(raw.images, raw.split) if isinstance(raw.images, ImageFiles) else raw.images
+        images.require_shape(self.shape)
+        # Arrays of the training data's type are on its scale, however dark this particular file is.
+        white = self.white if images.pixels.dtype.name == self.dtype else images.white
+        mean = np.array(self.mean, np.float32)[:, None, None]
+        std = np.array(self.std, np.float32)[:, None, None]
+
+        def read(rows: Indices, seeds: Sequence[int] = ()) -> InputArray:
+            pixels = images.pixels[rows] / np.float32(white)
+            for number, seed in enumerate(seeds):
+                augmented = Augmentation(raw.data.augment or [], seed)(pixels[number])
+                pixels[number] = resized(augmented, *pixels.shape[2:])
+            return np.asarray((pixels - mean) / std, np.float32)
+
+        return Examples(np.arange(len(images.names)), read, lambda row: {"image": thumbnail(images.pixels[row], white)})
+
+    def resized(self, files: ImageFiles, split: str) -> ImageArray:
+        return files.at_shape(self.shape, lambda row: files.open(row, self.ranges), self.ranges)
+
+    def learnt_from_data(self, is_whole: bool) -> list[str]:
+        statistics = ["the pixels' mean and deviation"] if any(self.mean) else []
+        return statistics + super().learnt_from_data(is_whole)
+
+    def byte_images(self) -> dict[str, Any] | None:
+        return {"shape": self.shape, "mean": self.mean, "std": self.std} if self.dtype == "uint8" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackbonePreprocessor(PixelPreprocessor):
+    """Its images are decoded when a batch needs them, since the backbone starts from the whole image."""
+
+    @classmethod
+    def fit(cls, raw: RawImages, options: FitOptions) -> Self:
+        assert options.pretrained
+        return replace(cls.of_backbone(options.pretrained), ranges=dict(raw.images.fit_ranges()))
+
+    @classmethod
+    def of_backbone(cls, pretrained: TransformersFiles) -> Self:
+        wide, tall = (_preprocessed(pretrained, Image.new("RGB", size)) for size in ((96, 64), (64, 96)))
+        if wide.shape != tall.shape:
+            raise InputError("This model's image processor gives images of differing sizes, which cannot form a batch.")
+        return cls(shape=list(wide.shape), ranges={}, pretrained=pretrained)
+
+    def encode(self, raw: RawImages, warn: Warn = say) -> Examples:
+        images = raw.images
+        pretrained = self.pretrained
+        assert pretrained
+        if isinstance(images, ImageFiles) and raw.split != "test":
+            images.require_readable(self.ranges)
+        pretrained.image_processor  # noqa: B018 (loaded here, and not in several threads at once)
+
+        def read(rows: Indices, seeds: Sequence[int] = ()) -> InputArray:
+            inputs = []
+            for number, row in enumerate(rows.tolist()):
+                image = images.open(row, self.ranges)
+                if seeds:
+                    image = self._augmented(image, Augmentation(raw.data.augment or [], seeds[number]))
+                inputs.append(_preprocessed(pretrained, image))
+            return np.stack(inputs)
+
+        def show(row: int) -> dict[str, Any]:
+            return {"image": data_url(images.open(row, self.ranges), SHOWN_SIDE)}
+
+        return Examples(np.arange(len(images.names)), read, show)
+
+    def _augmented(self, image: Image.Image, augment: Augmentation) -> Image.Image:
+        image = image.reduce(max(1, min(image.size) // (2 * max(self.shape))))  # a photo's full size is slow
+        pixels = augment(np.asarray(image, np.float32).transpose(2, 0, 1))
+        return Image.fromarray(pixels.transpose(1, 2, 0).clip(0, 255).round().astype(np.uint8))
+
+
+def _preprocessed(pretrained: TransformersFiles, image: Image.Image) -> InputArray:
+    return np.asarray(pretrained.image_processor(image, return_tensors="np")["pixel_values"][0], np.float32)

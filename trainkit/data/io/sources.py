@@ -25,6 +25,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val_path"),
     **dict.fromkeys(["test", "testing"], "test_path"),
 }
+_IMAGES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
@@ -38,6 +39,10 @@ class SourceFile:
 
 # By config key: "path", and perhaps "val_path" and the label files. With an empty "val_path", nothing is held out.
 Sources = dict[str, list[SourceFile]]
+
+
+def is_image_file(name: str) -> bool:
+    return Path(name).suffix.lower() in _IMAGES
 
 
 def fingerprint(files: list[SourceFile]) -> str:

@@ -48,7 +48,7 @@ def read_good_rows(path: Path, data: DataConfig, wanted: Collection[str]) -> tup
     return table_from_rows(header, rows, delimiter, path, is_growing=True), problems
 
 
-def read_csv(path: Path, data: DataConfig, wanted: Collection[str], checks_quotes: bool) -> Table:
+def read_csv(path: Path, data: DataConfig, wanted: Collection[str], checks_quotes: bool = True) -> Table:
     """The header is the widest of the first lines that names a column in `wanted`."""
     with open_text(path, data.encoding) as text:
         lines = _lines(text.readline, path)

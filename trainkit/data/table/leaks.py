@@ -3,27 +3,25 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.data.table import dates, numbers
-from trainkit.data.table.columns import Column, kind_of
+from trainkit.data.table.columns import Column, DateColumn, NumberColumn
 from trainkit.data.table.table import Table
 
 MIN_ROWS = 50  # with fewer, any of these may be chance
 MAX_ROWS = 20_000  # that are looked at for one column
 
 
-def leak_warnings(train: Table, val: Table, label: str, preprocessing: Mapping[str, Any]) -> list[str]:
+def leak_warnings(train: Table, val: Table, label: str, columns: Sequence[Column], ids: Sequence[str]) -> list[str]:
     """`label` is the key of the label's column."""
     if len(train.places) < MIN_ROWS:
         return []
-    columns = preprocessing["columns"]
-    found = [_repeated_rows(train, val, [column["name"] for column in columns])]
-    found += [_shared_ids(train, val, key, label) for key in preprocessing.get("ids", []) if key in val.cells]
+    found = [_repeated_rows(train, val, [column.name for column in columns])]
+    found += [_shared_ids(train, val, key, label) for key in ids if key in val.cells]
     sample = train.select(range(0, len(train.places), 1 + len(train.places) // MAX_ROWS))
     found += [_telling_column(sample, column, label) for column in columns[:200]]
     return [warning for warning in found if warning]
@@ -60,9 +58,8 @@ def _agreement(cells: list[str]) -> float:
 
 def _shared_ids(train: Table, val: Table, key: str, label: str) -> str | None:
     labels = dict(zip(train.cells[key], train.cells[label], strict=True))
-    pairs = [
-        (labels[one], own) for one, own in zip(val.cells[key], val.cells[label], strict=True) if one and one in labels
-    ]
+    val_rows = zip(val.cells[key], val.cells[label], strict=True)
+    pairs = [(labels[id_], own) for id_, own in val_rows if id_ and id_ in labels]
     agreeing = sum(first == second for first, second in pairs)
     if len(pairs) < max(3, 0.2 * len(val.places)) or agreeing < 0.95 * len(pairs):
         return None
@@ -73,19 +70,24 @@ def _shared_ids(train: Table, val: Table, key: str, label: str) -> str | None:
 
 
 def _telling_column(table: Table, column: Column, label: str) -> str | None:
-    key, labels = column["name"], table.cells[label]
-    cells, name = table.cells[key], table.names[key]
+    labels = table.cells[label]
+    cells = table.cells[column.name]
+    name = table.names[column.name]
     advice = f"If it is not known when predicting, leave it out with data.ignore=[{name}]."
     if _determines([numbers.is_missing(cell) for cell in cells], labels):
         return f"Whether {name} is missing gives the label away. {advice}"
     if _determines(cells, labels):
         return f"{name} alone gives the label away. {advice}"
-    if kind_of(column) not in ("number", "date") or (values := _sort_keys(cells, column)) is None:
+    if not isinstance(column, NumberColumn | DateColumn):
         return None
-    steps, changes = np.diff(values), sum(one != other for one, other in itertools.pairwise(labels))
+    values = _as_days(cells, column.order) if isinstance(column, DateColumn) else _as_numbers(cells)
+    if values is None:
+        return None
+    steps = np.diff(values)
+    changes = sum(earlier != later for earlier, later in itertools.pairwise(labels))
     if ((steps >= 0).all() or (steps <= 0).all()) and steps.any() and changes < min(len(set(labels)), len(labels) / 10):
         return f"The file is sorted by the label, and {name} follows the order of its rows. {advice}"
-    targets = _sort_keys(labels, {"kind": "number"}) if len(set(labels)) > 20 else None
+    targets = _as_numbers(labels) if len(set(labels)) > 20 else None
     if targets is not None and np.ptp(values) and abs(np.corrcoef(values, targets)[0, 1]) > 0.999:
         return f"{name} is almost exactly proportional to the label. {advice}"
     return None
@@ -103,16 +105,16 @@ def _determines(values: Sequence[object], labels: list[str]) -> bool:
     return baseline_errors >= 10 and errors <= 0.02 * baseline_errors
 
 
-def _sort_keys(cells: list[str], column: Mapping[str, Any]) -> NDArray[np.float64] | None:
-    """The column as numbers, if every cell is one."""
+def _as_numbers(cells: list[str]) -> NDArray[np.float64] | None:
+    """None unless every cell is one."""
     for mark in numbers.MARKS:
-        if column.get("kind") == "date":
-            found = {
-                cell: (when := dates.parse_date(cell, column["order"] or "")) and dates.PARTS["days"](when)
-                for cell in set(cells)
-            }
-        else:
-            found = {cell: numbers.parse(numbers.split_unit(cell)[0], mark) for cell in set(cells)}
+        found = {cell: numbers.parse(numbers.split_unit(cell)[0], mark) for cell in set(cells)}
         if None not in found.values():
             return np.array([found[cell] for cell in cells], np.float64).clip(-1e100, 1e100)
     return None
+
+
+def _as_days(cells: list[str], order: str | None) -> NDArray[np.float64] | None:
+    """None unless every cell is a date."""
+    found = {cell: (when := dates.parse_date(cell, order or "")) and dates.PARTS["days"](when) for cell in set(cells)}
+    return None if None in found.values() else np.array([found[cell] for cell in cells], np.float64)

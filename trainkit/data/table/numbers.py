@@ -48,6 +48,17 @@ class Notation:
     decimal: str | None
     delimiter: str
 
+    def usual_mark(self, table: Table, cells: Collection[str]) -> str | None:
+        """The decimal mark of a table that does not show it. None if that would be a guess."""
+        if self.decimal and table.delimiter in ("", self.delimiter):
+            return self.decimal
+        if self.decimal == "comma" or any("," in cell for cell in cells) or table.delimiter == ";":
+            return None
+        # A spreadsheet that writes decimal commas does not part its cells with commas. With tabs it may be either.
+        has_hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells)
+        is_point = table.delimiter in ("", ",") or self.decimal or (len(cells) > 10 and not has_hundreds)
+        return "point" if is_point else None
+
 
 def is_missing(cell: str) -> bool:
     return cell.casefold() in MISSING
@@ -103,7 +114,7 @@ def shown_mark(table: Table, keys: Iterable[str], declared: str | None) -> str |
 
 
 def read_numbers(
-    table: Table, keys: Iterable[str], declared: str | None, learnt: Notation | None = None
+    table: Table, keys: Iterable[str], declared: str | None, learnt: Notation
 ) -> dict[str, NDArray[np.float64]]:
     """Columns as numbers, NaN where missing.
 
@@ -115,7 +126,7 @@ def read_numbers(
     for key, found in readings.items():
         values = next(iter(found.values()))
         if len(found) == 2 and (doubt := next((cell for cell in values if values[cell] != found["comma"][cell]), None)):
-            if not (mark := min(shown) if len(shown) == 1 else _usual_mark(table, values, learnt)):
+            if not (mark := min(shown) if len(shown) == 1 else learnt.usual_mark(table, values)):
                 raise InputError(
                     f"{table.place_of(key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
                     f"{found['comma'][doubt]:g}. Name the decimal mark: data.decimal=point or data.decimal=comma."
@@ -123,20 +134,6 @@ def read_numbers(
             values = found[mark]
         columns[key] = np.array([values.get(cell, math.nan) for cell in table.cells[key]])
     return columns
-
-
-def _usual_mark(table: Table, cells: Collection[str], learnt: Notation | None) -> str | None:
-    """For a table that does not show it. `learnt` is None for a run of format 1, which recorded no notation."""
-    uses_points_only = not any("," in cell for cell in cells)
-    if learnt is None:
-        return "point" if uses_points_only and table.delimiter != ";" else None
-    if learnt.decimal and table.delimiter in ("", learnt.delimiter):
-        return learnt.decimal
-    if learnt.decimal == "comma" or not uses_points_only or table.delimiter == ";":
-        return None
-    # A spreadsheet that writes decimal commas does not part its cells with commas. With tabs it may be either.
-    has_hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells)
-    return "point" if table.delimiter in ("", ",") or learnt.decimal or (len(cells) > 10 and not has_hundreds) else None
 
 
 def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[str, float]]:

@@ -19,6 +19,11 @@ def normal_form(value: str) -> str:
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0+", text)) else text
 
 
+def natural_order(labels: Iterable[str]) -> list[str]:
+    """Sorted so that 2 comes before 10."""
+    return sorted(labels, key=lambda label: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label))
+
+
 def truth_of(value: str) -> bool | None:
     return _TRUTH.get(normal_form(value))
 
@@ -48,16 +53,20 @@ def _is_one_pair(values: Collection[str]) -> bool:
     )
 
 
+def loose_forms(known: Sequence[str]) -> dict[str, int]:
+    """For each normal form that stands for one of the known values, that value's index."""
+    forms = {normal_form(value): index for index, value in enumerate(known)}
+    if not _is_one_pair(known):
+        return forms
+    by_truth = {truth_of(value): index for index, value in enumerate(known) if value}
+    return {word: by_truth[truth] for word, truth in _TRUTH.items()} | forms
+
+
 def matcher(known: Sequence[str]) -> Callable[[str], int | None]:
     """Finds a value among the known ones: as it is spelt, or else in another spelling."""
-    exact = {value: number for number, value in enumerate(known)}
-    loose = {normal_form(value): number for value, number in exact.items()}
-    truths = {truth_of(value): number for value, number in exact.items() if value} if _is_one_pair(known) else {}
-
-    def find(value: str) -> int | None:
-        return exact[value] if value in exact else loose.get(normal_form(value), truths.get(truth_of(value)))
-
-    return find
+    exact = {value: index for index, value in enumerate(known)}
+    loose = loose_forms(known)
+    return lambda value: exact[value] if value in exact else loose.get(normal_form(value))
 
 
 def note_spellings(usual: Mapping[str, str], what: str) -> None:

@@ -37,6 +37,13 @@ class Table:
         cells = {key: [column[row] for row in rows] for key, column in self.cells.items()}
         return replace(self, cells=cells, places=[self.places[row] for row in rows])
 
+    def with_missing(self, markers: Collection[str]) -> "Table":
+        """With these cells emptied."""
+        if not (folded := {marker.casefold() for marker in markers}):
+            return self
+        cells = {key: ["" if cell.casefold() in folded else cell for cell in self.cells[key]] for key in self.cells}
+        return replace(self, cells=cells)
+
     def key_of(self, name: str, wanted_by: str) -> str:
         if column_key(name) not in self.cells:
             near = suggestion(name, self.names.values(), "Is it")

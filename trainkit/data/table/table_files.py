@@ -28,12 +28,12 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx", ".xls", ".ods", *_JSON_SUFFIXES)
 
 
-def read_table(paths: list[Path], data: DataConfig, wanted: Collection[str], as_first_release: bool = False) -> Table:
-    """The rows of the files, one after another. Their headers name at least one column in `wanted`.
+ReadFile = Callable[[Path, DataConfig, Collection[str]], Table]
 
-    `as_first_release` is for the data of a run of format 1, which must give the very rows that it gave then.
-    """
-    tables = [_read_file(path, data, wanted, as_first_release) for path in paths]
+
+def read_table(paths: list[Path], data: DataConfig, wanted: Collection[str], read: ReadFile | None = None) -> Table:
+    """The rows of the files, one after another. Their headers name at least one column in `wanted`."""
+    tables = [(read or _read_file)(path, data, wanted) for path in paths]
     for more in tables[1:]:
         if differing := tables[0].names.keys() ^ more.names.keys():
             raise InputError(f"{more.origin} and {paths[0]} have different columns: only one has {min(differing)}.")
@@ -43,7 +43,7 @@ def read_table(paths: list[Path], data: DataConfig, wanted: Collection[str], as_
     return tables[0]
 
 
-def reader_of(path: Path) -> Callable[[Path, DataConfig, Collection[str]], Table] | None:
+def reader_of(path: Path) -> ReadFile | None:
     """None for CSV."""
     with open_bytes(path) as file:
         start = file.read(4)
@@ -54,10 +54,8 @@ def reader_of(path: Path) -> Callable[[Path, DataConfig, Collection[str]], Table
     return _read_json if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) else None
 
 
-def _read_file(path: Path, data: DataConfig, wanted: Collection[str], as_first_release: bool) -> Table:
-    read = reader_of(path)
-    table = read(path, data, wanted) if read else read_csv(path, data, wanted, checks_quotes=not as_first_release)
-    return table if as_first_release else without_summary_rows(table)
+def _read_file(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
+    return without_summary_rows((reader_of(path) or read_csv)(path, data, wanted))
 
 
 def _read_parquet(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from trainkit.base.extras import require_extra
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.exporters.source import ExportFormat, Source, Written
-from trainkit.tasks import task_kind
-from trainkit.tasks.supervised import Predictor
 
 
 def _write(source: Source, folder: Path) -> Written:
@@ -17,7 +16,7 @@ def _write(source: Source, folder: Path) -> Written:
 
 
 def _refusal(config: Config) -> str | None:
-    if issubclass(task_kind(config.task_kind).MODEL, Predictor):
+    if OBJECTIVES[config.task_kind].head:
         return None
     return (
         "A LiteRT export is for classifiers and regressors with model.kind mlp or cnn. "

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from trainkit.base import files
@@ -14,14 +13,17 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
 from trainkit.config.load import load_config
 from trainkit.config.optim import OptimConfig
-from trainkit.data import labelled
+from trainkit.data import fitted
+from trainkit.data.image.preprocessor import ImagePreprocessor
+from trainkit.exporters.litert.heads import device_head
 from trainkit.exporters.litert.layers import layers_of
 from trainkit.exporters.litert.signatures import Signatures
 from trainkit.exporters.model_card import as_code
 from trainkit.exporters.source import Source, Written, check_agreement
 from trainkit.models.lora import train_only
+from trainkit.models.shapes import output_size
 from trainkit.runs.device_exports import DeviceExport, frozen_sha256
-from trainkit.tasks.supervised import Predictor
+from trainkit.tasks.predictor import Predictor
 from trainkit.training.optim import make_adamw
 
 FILE, APP_CONFIG = "model.tflite", "android_model_config.json"
@@ -39,6 +41,7 @@ print(interpreter.get_signature_runner("infer")(x=x))"""
 def write_litert(source: Source, folder: Path) -> Written:
     predictor = source.loaded
     assert isinstance(predictor, Predictor)
+    head = device_head(predictor.head)
     list(layers_of(predictor.model))
     if source.config.model.lora:
         raise InputError(
@@ -53,49 +56,50 @@ def write_litert(source: Source, folder: Path) -> Written:
     record = DeviceExport(
         source.checkpoint.name,
         patterns,
-        {name: list(one.shape) for name, one in named.items() if one.requires_grad},
-        frozen_sha256({name: one.numpy().tobytes() for name, one in named.items() if not one.requires_grad}),
+        {name: list(parameter.shape) for name, parameter in named.items() if parameter.requires_grad},
+        frozen_sha256(
+            {name: parameter.numpy().tobytes() for name, parameter in named.items() if not parameter.requires_grad}
+        ),
         source.checkpoint.receipt()["labelSchemaSha256"],
     )
     (folder / APP_CONFIG).write_bytes(files.json_bytes(_app_config(predictor, record, sha256_bytes(content))))
-    (folder / labelled.FILE).write_bytes(predictor.assets[labelled.FILE])
+    (folder / fitted.FILE).write_bytes(predictor.assets[fitted.FILE])
     difference = _difference(folder / FILE, predictor, optim)
     what = f"the losses and outputs over {CHECKED_STEPS} training steps"
     check = check_agreement("LiteRT's interpreter", what, difference, TOLERANCE)
     record.write(source.run.path, sha256_bytes(content))
-    shape, labels = (1, *predictor.info["shapes"]["input_shape"]), predictor.processor.labels
-    inputs = (
-        "a row as `trainkit.Learner.encode` gives it"
-        if predictor.processor.columns
-        else "(pixels / 255 - mean) / std, NCHW"
-    )
+    shape = (1, *predictor.info["shapes"]["input_shape"])
+    is_image = isinstance(predictor.preprocessor, ImagePreprocessor)
+    inputs = "(pixels / 255 - mean) / std, NCHW" if is_image else "a row as `trainkit.Learner.encode` gives it"
     notes = (
-        f"`x` is {inputs}. `y` is {'one-hot, in the order of `labels`' if labels else 'the value in its own unit'}. "
+        f"`x` is {inputs}. `y` is {head.target_in_words}. "
         f"See {APP_CONFIG}. Any batch size works. Turn XNNPACK off. `save` and `restore` need Select TF Ops; "
         "`get_state` and `set_state` do not. `trainkit learn RUN --from-device DIR` takes back what the app saved."
         f"\n\nThese parameters train: {', '.join(map(as_code, record.tensors))}."
     )
-    return Written(_USAGE.format(file=FILE, shape=shape, outputs=len(labels) or 1), notes, check, difference)
+    return Written(
+        _USAGE.format(file=FILE, shape=shape, outputs=output_size(predictor.info["shapes"])), notes, check, difference
+    )
 
 
 def _app_config(predictor: Predictor, record: DeviceExport, model_sha256: str) -> dict[str, Any]:
-    how, labels = predictor.processor.preprocessing, predictor.processor.labels
+    head = device_head(predictor.head)
     inputs: dict[str, Any] = {"inputShape": [1, *predictor.info["shapes"]["input_shape"]], "inputType": "FLOAT32"}
-    if not predictor.processor.columns:
-        inputs |= {"inputWidth": how["shape"][2], "inputHeight": how["shape"][1], "inputLayout": "NCHW"}
-        inputs |= {"mean": how["mean"], "std": how["std"], "resizeMode": "stretch"}
+    if isinstance(images := predictor.preprocessor, ImagePreprocessor):
+        inputs |= {"inputWidth": images.shape[2], "inputHeight": images.shape[1], "inputLayout": "NCHW"}
+        inputs |= {"mean": images.mean, "std": images.std, "resizeMode": "stretch"}
     training = {f"{name}Signature": name for name in ("train", "infer", "save", "restore")} | {
         "imageInput": "x",
         "targetInput": "y",
         "lossOutput": "loss",
         "checkpointInput": "checkpoint_path",
         "learningRateInput": "learning_rate",
-        "inferOutputs": ["logits" if labels else "value"],
-        "targetEncoding": "one_hot" if labels else "value",
-        "targetShape": [1, len(labels) or 1],
+        "inferOutputs": [head.infer_output],
+        "targetEncoding": head.target_encoding,
+        "targetShape": [1, output_size(predictor.info["shapes"])],
         "scope": ", ".join(record.trainable or ["all"]),
     }
-    outputs = {"labels": labels, "scoreActivation": "softmax" if labels else "none"}
+    outputs = {"labels": predictor.labels, "scoreActivation": head.score_activation}
     bindings = {"modelSha256": model_sha256, "labelSchemaSha256": record.label_schema_sha256}
     return {"schema": 1, "task": predictor.config.task_kind, **inputs, **outputs, **bindings, "training": training}
 
@@ -106,28 +110,22 @@ def _difference(path: Path, predictor: Predictor, optim: OptimConfig) -> float:
         model_content=path.read_bytes(), experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     )
     train, infer = map(interpreter.get_signature_runner, ("train", "infer"))
-    model, draws, classes = (
-        copy.deepcopy(predictor.model),
-        torch.Generator().manual_seed(0),
-        len(predictor.processor.labels),
-    )
-    optimizer, loss_of = (
-        make_adamw(model.parameters(), CHECKED_LR, 0.0, optim.betas),
-        predictor.objective.loss_function(predictor.config),
-    )
+    head = device_head(predictor.head)
+    model = copy.deepcopy(predictor.model)
+    draws = torch.Generator().manual_seed(0)
+    optimizer = make_adamw(model.parameters(), CHECKED_LR, 0.0, optim.betas)
     pairs = []
     for batch in range(1, CHECKED_STEPS + 1):
         x = torch.randn(batch, *predictor.info["shapes"]["input_shape"], generator=draws)
-        targets = torch.randint(classes, (batch,), generator=draws) if classes else torch.randn(batch, generator=draws)
-        y = F.one_hot(targets, classes) if classes else predictor.decode_output(targets[:, None])
+        targets, y = head.made_up_targets(batch, draws)
         found = train(x=x.numpy(), y=y.float().numpy(), learning_rate=np.array([CHECKED_LR], np.float32))["loss"]
-        (loss := loss_of(model(x), targets)[0] / batch).backward()
+        (loss := predictor.head.loss(model(x), targets)[0] / batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
         optimizer.step()
         optimizer.zero_grad()
         pairs += [
             (found, loss),
-            (infer(x=x.numpy())["logits" if classes else "value"], predictor.decode_output(model(x))),
+            (infer(x=x.numpy())[head.infer_output], predictor.decode_output(model(x))),
         ]
     errors = [
         (torch.tensor(found) - own.detach()).abs().max() / own.detach().abs().max().clamp_min(1) for found, own in pairs

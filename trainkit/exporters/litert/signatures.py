@@ -5,7 +5,8 @@ import numpy as np
 from trainkit.config.optim import OptimConfig
 from trainkit.exporters.litert import layers
 from trainkit.exporters.litert.flatbuffer import Model, Subgraph, Value
-from trainkit.tasks.supervised import Predictor
+from trainkit.exporters.litert.heads import device_head
+from trainkit.tasks.predictor import Predictor
 
 EPSILON = 1e-8  # Adam's
 _INITIALISER = 1  # the subgraph's index
@@ -15,11 +16,14 @@ class Signatures:
     """Frozen parameters are constants, so no call can change them."""
 
     def __init__(self, predictor: Predictor, optim: OptimConfig) -> None:
-        self._predictor, self._optim, self._model = predictor, optim, Model()
+        self._predictor = predictor
+        self._head = device_head(predictor.head)
+        self._optim = optim
+        self._model = Model()
         self._parameters = dict(predictor.model.named_parameters())
-        self._trained = [name for name, one in self._parameters.items() if one.requires_grad]
+        self._trained = [name for name, parameter in self._parameters.items() if parameter.requires_grad]
         self._count = sum(self._parameters[name].numel() for name in self._trained)
-        self._size, self._target = 3 * self._count + 1, predictor.processor.preprocessing.get("target")
+        self._size = 3 * self._count + 1
 
     def to_bytes(self) -> bytes:
         self._infer()
@@ -78,33 +82,19 @@ class Signatures:
     def _infer(self) -> None:
         graph, handle = self._begin("infer")
         outputs = self._forward(graph, self._read(graph, handle))[0]
-        if target := self._target:
-            graph.finish({"value": graph.binary("Add", graph.binary("Mul", outputs, target["std"]), target["mean"])})
-        else:
-            graph.finish({"logits": outputs, "probabilities": _softmax(graph, outputs)})
+        graph.finish(self._head.infer(graph, outputs))
 
     def _train(self) -> None:
         graph, handle = self._begin("train")
         state = self._read(graph, handle)
         outputs, tape = self._forward(graph, state)
-        losses, slopes = self._loss(graph, outputs, graph.input("y", outputs.shape))
+        losses, slopes = self._head.loss(graph, outputs, graph.input("y", outputs.shape))
         examples = graph.reduce("SUM", graph.binary("Add", graph.unary("ZEROS_LIKE", losses), 1.0), 0)
         found = layers.gradients(tape, graph.binary("Div", slopes, examples), self._trained)
         grad = graph.concat([graph.reshape(found[name], self._parameters[name].numel()) for name in self._trained], 0)
         loss = graph.binary("Div", graph.reduce("SUM", losses, 0), examples)
         graph.op("ASSIGN_VARIABLE", [handle, self._adam(graph, state, grad, graph.input("learning_rate", [1]))], None)
         graph.finish({"loss": loss})
-
-    def _loss(self, graph: Subgraph, outputs: Value, y: Value) -> tuple[Value, Value]:
-        """Each example's loss, and that loss's gradient for the outputs."""
-        do = graph.binary
-        if target := self._target:
-            error = do("Sub", outputs, do("Div", do("Sub", y, target["mean"]), target["std"]))
-            return graph.reduce("SUM", do("Mul", error, error), 1), do("Mul", error, 2.0)
-        if isinstance(by_class := self._predictor.config.train.class_weights, dict):
-            y = do("Mul", y, np.array(list(by_class.values()), np.float32))
-        losses = graph.unary("NEG", graph.reduce("SUM", do("Mul", y, graph.unary("LOG_SOFTMAX", outputs)), 1))
-        return losses, do("Sub", do("Mul", _softmax(graph, outputs), graph.reduce("SUM", y, 1, keep=True)), y)
 
     def _adam(self, graph: Subgraph, state: Value, grad: Value, lr: Value) -> Value:
         do, (beta1, beta2) = graph.binary, self._optim.betas
@@ -117,7 +107,3 @@ class Signatures:
         first, second = (do("Sub", 1.0, do("Pow", [beta], steps)) for beta in (beta1, beta2))
         change = do("Div", mean, do("Add", graph.unary("SQRT", do("Div", square, second)), EPSILON))
         return graph.concat([do("Sub", weights, do("Mul", change, do("Div", lr, first))), mean, square, steps], 0)
-
-
-def _softmax(graph: Subgraph, logits: Value) -> Value:
-    return graph.op("SOFTMAX", [logits], logits.shape, "Softmax", beta=1.0)

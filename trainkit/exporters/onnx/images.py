@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainkit.data import single_inputs
-from trainkit.data.labelled import Processor
+from trainkit.data.image.preprocessor import BackbonePreprocessor, ImagePreprocessor
 from trainkit.exporters.onnx.graph import Front, Graph
 
 _USAGE = """from PIL import Image
@@ -16,45 +15,41 @@ image = Image.new("RGB", (64, 48))  # or ImageOps.exif_transpose(Image.open("pho
 inputs = {{"pixels": np.asarray(image.convert("{mode}")).reshape(1, image.height, image.width, {channels})}}"""
 
 
-def image_front(graph: Graph, processor: Processor) -> Front:
-    how, op = processor.preprocessing, graph.op
-    channels, height, width = how["shape"]
-    x = graph.cast(
-        op("Transpose", graph.input("pixels", np.uint8, "height", "width", channels), perm=[0, 3, 1, 2]), np.float32
-    )
-    if processor.pretrained:
-        own = processor.pretrained.image_processor
-        x, scale = _as_the_backbone(graph, x, own, height, width), own.rescale_factor if own.do_rescale else 1
-        mean, std = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+def image_front(graph: Graph, preprocessor: ImagePreprocessor | BackbonePreprocessor) -> Front:
+    op = graph.op
+    channels, height, width = preprocessor.shape
+    pixels = graph.input("pixels", np.uint8, "height", "width", channels)
+    x = graph.cast(op("Transpose", pixels, perm=[0, 3, 1, 2]), np.float32)
+    if isinstance(preprocessor, ImagePreprocessor):
+        x = _resized(graph, x, [height, width], Image.Resampling.BILINEAR)
+        scale = 1 / 255
+        statistics: Any = (preprocessor.mean, preprocessor.std)
     else:
-        x, scale, mean, std = (
-            _resized(graph, x, [height, width], Image.Resampling.BILINEAR),
-            1 / 255,
-            how["mean"],
-            how["std"],
-        )
-    mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (mean, std))
+        assert preprocessor.pretrained
+        own = preprocessor.pretrained.image_processor
+        x = _as_the_backbone(graph, x, own, height, width)
+        scale = own.rescale_factor if own.do_rescale else 1
+        statistics = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+    mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in statistics)
     features = op("Div", op("Sub", op("Mul", x, np.float32(scale)), mean), std)
 
-    mode, draws, files = "RGB" if channels == 3 else "L", np.random.default_rng(0), []
+    mode = "RGB" if channels == 3 else "L"
     size = (width * 2 + 3, height * 3 // 2 + 1)
-    images = [
-        Image.fromarray(draws.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize(size).convert(mode)
-        for _ in range(3)
-    ]
-    for image in images:
-        image.save(file := io.BytesIO(), "PNG")
-        files.append(io.BytesIO(file.getvalue()))
-    pixels = np.stack([np.asarray(image).reshape(*size[::-1], channels) for image in images])
+    patterns = np.random.default_rng(0).integers(256, size=(3, 6, 6, 3), dtype=np.uint8)
+    images = [Image.fromarray(pattern).resize(size).convert(mode) for pattern in patterns]
+    samples = {"pixels": np.stack([np.asarray(image).reshape(*size[::-1], channels) for image in images])}
     colours = "RGB" if channels == 3 else "greyscale"
     notes = (
         f"The input `pixels` is uint8, (batch, height, width, {channels}), in {colours}, "
         "of any size. The graph resizes and normalises it. Its resizing may differ from PIL's by one level of 255."
     )
-    expected = single_inputs.encoded(files, ["a sample"] * len(files), processor)
-    return Front(
-        [features], {"pixels": pixels}, expected, _USAGE.format(mode=mode, channels=channels), notes, resizes=True
-    )
+    usage = _USAGE.format(mode=mode, channels=channels)
+    return Front([features], list(map(_as_file, images)), samples, usage, notes, resizes=True)
+
+
+def _as_file(image: Image.Image) -> io.BytesIO:
+    image.save(file := io.BytesIO(), "PNG")
+    return io.BytesIO(file.getvalue())
 
 
 def _as_the_backbone(graph: Graph, x: str, own: Any, height: int, width: int) -> str:

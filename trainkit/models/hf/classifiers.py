@@ -17,14 +17,14 @@ class Classifier(TransformersModel):
         raise NotImplementedError
 
     def head(self) -> list[nn.Module]:
-        return [one for one in self.network.children() if one is not self.network.base_model]
+        return [module for module in self.network.children() if module is not self.network.base_model]
 
     def encoder(self) -> list[nn.Module]:
         return [self.network.base_model]
 
     @property
     def output_layer(self) -> nn.Linear:
-        return [one for part in self.head() for one in part.modules() if isinstance(one, nn.Linear)][-1]
+        return [module for part in self.head() for module in part.modules() if isinstance(module, nn.Linear)][-1]
 
     def forward(self, inputs: Tensor, is_encoded: bool = False) -> Tensor:
         if not is_encoded:
@@ -44,7 +44,7 @@ class Classifier(TransformersModel):
 
     def _head_layers(self) -> list[nn.Module]:
         """Those with parameters. transformers defines them in the order in which they run."""
-        return [one for part in self.head() for one in part.modules() if list(one.parameters(recurse=False))]
+        return [module for part in self.head() for module in part.modules() if list(module.parameters(recurse=False))]
 
 
 class ImageClassifier(Classifier):
@@ -93,7 +93,7 @@ class TextClassifier(Classifier):
         return [*([pooler] if pooler else []), *super().head()]
 
     def encoder(self) -> list[nn.Module]:
-        return [one for name, one in self.network.base_model.named_children() if name != "pooler"]
+        return [module for name, module in self.network.base_model.named_children() if name != "pooler"]
 
 
 def _looked_up(words: Tensor, _table: nn.Module, _ids: object, output: Tensor) -> Tensor:

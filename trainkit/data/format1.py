@@ -1,0 +1,99 @@
+"""Runs of format 1. Their own data must give the very examples that it gave then, or they could not resume exactly.
+
+Each class here is one of today's, with what was done otherwise then.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trainkit.config.data import DataConfig
+from trainkit.data.image.image_files import opened
+from trainkit.data.image.images import ImageArray, ImageFiles
+from trainkit.data.image.preprocessor import ImagePreprocessor
+from trainkit.data.preprocessor import Preprocessor, SplitFiles
+from trainkit.data.table.columns import AnyColumn, CategoryColumn, NumberColumn
+from trainkit.data.table.csv_table import read_csv
+from trainkit.data.table.numbers import Notation
+from trainkit.data.table.preprocessor import TablePreprocessor
+from trainkit.data.table.rows import RawRows, read_rows
+from trainkit.data.table.table import Table
+from trainkit.data.table.table_files import reader_of
+
+
+def preprocessor_of(stored: Mapping[str, Any]) -> Preprocessor[Any]:
+    """From the `preprocessing` in a labels.json of schema 1."""
+    if "columns" not in stored:
+        return _Images.from_json({**stored, "ranges": {}}, None)
+    columns: list[AnyColumn] = [
+        _Number(kind="number", **column) if "mean" in column else _Category(kind="category", **column)
+        for column in stored["columns"]
+    ]
+    return _Table(columns=columns, ids=[], encoding="dense", notation=_Notation(None, ""))
+
+
+class _Number(NumberColumn):
+    """It has no unit."""
+
+    def plain_number(self, cell: str) -> str | None:
+        return cell
+
+
+class _Category(CategoryColumn):
+    """Each spelling is a category."""
+
+    def matcher(self) -> Callable[[str], int | None]:
+        return {category: index for index, category in enumerate(self.categories)}.get
+
+    def loose_forms(self) -> dict[str, int]:
+        return {}
+
+
+class _Notation(Notation):
+    """Nothing of the training file was recorded."""
+
+    def usual_mark(self, table: Table, cells: Collection[str]) -> str | None:
+        return None if table.delimiter == ";" or any("," in cell for cell in cells) else "point"
+
+
+class _Rows(RawRows):
+    """Each spelling is a class."""
+
+    def single_labels(self, known: Sequence[str] = ()) -> list[str]:
+        self.refuse_missing_labels(known)
+        return self.labels
+
+
+class _Table(TablePreprocessor):
+    def read(self, files: SplitFiles, data: DataConfig) -> RawRows:
+        read = None if files.split == "test" else _read_every_row
+        return _Rows(read_rows(files.inputs, data, [data.label], read), data)
+
+
+def _read_every_row(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
+    """Rows of totals stay, and a quote may be left open."""
+    read = reader_of(path)
+    return read(path, data, wanted) if read else read_csv(path, data, wanted, checks_quotes=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Images(ImagePreprocessor):
+    def resized(self, files: ImageFiles, split: str) -> ImageArray:
+        if split == "test":
+            return super().resized(files, split)
+        return files.at_shape(self.shape, lambda row: _open_image(files.files[row]), "format 1")
+
+
+def _open_image(file: Path | IO[bytes]) -> Image.Image:
+    """Of integer pixels the upper 8 of 16 bits are read, and transparency is always on white."""
+    with opened(file) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")

@@ -1,0 +1,143 @@
+"""From a table's rows to the inputs of the tabular model, an MLP or a model of the user's own."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from trainkit.base.console import say
+from trainkit.base.errors import InputError
+from trainkit.data.examples import Examples
+from trainkit.data.order import Indices
+from trainkit.data.preprocessor import FitOptions, Warn
+from trainkit.data.table import numbers
+from trainkit.data.table.column_kinds import INPUT_KINDS, decide_columns, decisions_table, without_units
+from trainkit.data.table.columns import (
+    AnyColumn,
+    Block,
+    CategoryColumn,
+    DateColumn,
+    Floats,
+    NumberColumn,
+    Reading,
+    TextColumn,
+)
+from trainkit.data.table.rows import RawRows, RowPreprocessor
+
+MAX_BINS = 128  # of one number
+MAX_BINS_IN_ALL = 4096
+ROWS_A_BIN = 100
+ROWS_A_SAMPLED_ROW = 10  # that a job's sample is taken to stand for
+MAX_BUCKETS = {"dense": 2**12, "indexed": 2**16}  # into which a text's n-grams are hashed
+
+
+@dataclass(frozen=True, kw_only=True)
+class TablePreprocessor(RowPreprocessor):
+    @property
+    def is_indexed(self) -> bool:
+        return self.encoding == "indexed"
+
+    @classmethod
+    def fit(cls, raw: RawRows, options: FitOptions) -> Self:
+        """A column's kind shows in all its cells. All else is learnt from the training rows."""
+        data = raw.data
+        table = raw.table.with_missing(data.missing or [])
+        decisions = decide_columns(table, data)
+        say(decisions_table(table, decisions))
+        # Sorted, so that the order of the file's columns does not matter.
+        inputs = sorted(key for key, decision in decisions.items() if decision.kind in INPUT_KINDS)
+        if not inputs:
+            raise InputError(f"{table.origin} has no column to learn from besides {data.label}.")
+        numeric = [key for key in inputs if decisions[key].kind == "number"]
+        plain = without_units(table, numeric)
+        notation = numbers.Notation(numbers.shown_mark(plain, numeric, data.decimal), table.delimiter)
+        values = numbers.read_numbers(plain, numeric, data.decimal, notation)
+        rows = options.rows
+        bins = _bins(options, len(numeric))
+
+        def fitted(key: str) -> AnyColumn:
+            kind = decisions[key].kind
+            if kind == "number":
+                return NumberColumn.fitted(key, values[key][rows], decisions[key].unit, bins, options.fewest_rows)
+            if kind == "date":
+                return DateColumn.fitted(table, key, rows, data.date_order, bins, options.fewest_rows)
+            if kind == "text":
+                return TextColumn.fitted(table, key, rows, MAX_BUCKETS[options.table_encoding])
+            return CategoryColumn.fitted(table, key, rows, kind == "boolean", options.fewest_rows)
+
+        return cls(
+            columns=list(map(fitted, inputs)),
+            ids=[key for key, decision in decisions.items() if decision.kind == "id"],
+            header=[name for key, name in table.names.items() if key in inputs],
+            encoding=options.table_encoding,
+            notation=notation,
+            missing=data.missing or [],
+        )
+
+    def encode(self, raw: RawRows, warn: Warn = say) -> Examples:
+        for key in self.keys:
+            raw.table.key_of(key, "The model's inputs")
+        table = raw.table.with_missing([*self.missing, *(raw.data.missing or [])])
+        numeric = [column for column in self.columns if isinstance(column, NumberColumn)]
+        values = self.read_numbers(table, numeric, raw.data.decimal)
+        reading = Reading(table, values, raw.data.date_order, self.is_indexed, warn)
+        blocks = [block for column in self.columns for block in column.blocks(reading)]
+        if self.is_indexed:
+            blocks.sort(key=lambda block: block.slot)
+        return Examples(np.arange(len(table.places)), _joined(blocks), lambda row: self.show(raw.table, row))
+
+    def for_strangers(self) -> Self:
+        columns = [
+            replace(column, suggests_rare=False) if isinstance(column, CategoryColumn) else column
+            for column in self.columns
+        ]
+        return replace(self, columns=columns)
+
+    def model_shapes(self) -> dict[str, Any]:
+        """Where the tabular model finds what in an indexed row."""
+        if not self.is_indexed:
+            return {}
+        scales = [scale for column in self.columns for scale in column.scales]
+        layout = {
+            "numbers": sum(1 + scale.flags_missing for scale in scales),
+            "bins": [len(scale.edges) - 1 for scale in scales if scale.edges],
+            "discrete": [scale.is_discrete for scale in scales if scale.edges],
+            "categories": [len(column.categories) for column in self.columns if isinstance(column, CategoryColumn)],
+            "texts": [[column.ngrams, column.buckets] for column in self.columns if isinstance(column, TextColumn)],
+        }
+        return {"layout": layout}
+
+    def learnt_from_data(self, is_whole: bool) -> list[str]:
+        parts = super().learnt_from_data(is_whole)
+        categorical = [column for column in self.columns if isinstance(column, CategoryColumn)]
+        if count := sum(bool(category) for column in categorical for category in column.categories):
+            has_shares = is_whole and any(column.common for column in categorical)
+            shares = ", and the shares of the common ones" if has_shares else ""
+            parts.append(f"every category's name, however rare ({count:,} in all){shares}")
+        if scales := [scale for column in self.columns for scale in column.scales]:
+            figures = ["mean", "deviation"]
+            if is_whole and any(scale.range for scale in scales):
+                figures.append("lowest and highest value")
+            if any(scale.edges for scale in scales):
+                figures.append("bin edges, which can be single rows' values")
+            has_dates = any(isinstance(column, DateColumn) for column in self.columns)
+            parts.append(f"each {'number and date' if has_dates else 'number'} column's {', '.join(figures)}")
+        return parts
+
+
+def _bins(options: FitOptions, numeric_columns: int) -> int:
+    if options.table_encoding != "indexed":
+        return 0
+    rows = len(options.rows) * (ROWS_A_SAMPLED_ROW if options.is_sample else 1)
+    return min(MAX_BINS, rows // ROWS_A_BIN, MAX_BINS_IN_ALL // (numeric_columns + 1))
+
+
+def _joined(blocks: list[Block]) -> Callable[[Indices], Floats]:
+    """Neighbouring arrays become one, so that a batch of a wide table takes few calls."""
+    readers: list[Any] = []
+    for are_functions, group in itertools.groupby((block.inputs for block in blocks), callable):
+        neighbours: list[Any] = list(group)
+        readers += neighbours if are_functions else [np.concatenate(neighbours, axis=1).__getitem__]
+    return lambda rows: np.concatenate([read(rows) for read in readers], axis=1)
