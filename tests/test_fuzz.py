@@ -27,8 +27,8 @@ from trainkit.data.audio.audio_files import read_audio, resampled
 from trainkit.data.audio.clips import gather_clips, read_clips
 from trainkit.data.image.image_files import read_image
 from trainkit.experiment.prepare import prepare
-from trainkit.federated.updates import applied, compressed, decoded, encoded
-from trainkit.federated.weights import Layout
+from trainkit.federated.protocol.updates import applied, compressed, decoded, encoded
+from trainkit.federated.protocol.weights import Layout
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
 from trainkit.serving.cluster import messages

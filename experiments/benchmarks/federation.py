@@ -23,9 +23,9 @@ from bench import CONFIGS, TRAINKIT, Setting, served
 
 import trainkit
 from trainkit.config.load import load_config
-from trainkit.federated.client import Client
-from trainkit.federated.job import Job
-from trainkit.federated.weights import Layout, Vector
+from trainkit.federated.client.connection import Client
+from trainkit.federated.protocol.weights import Layout, Vector
+from trainkit.federated.rounds.job import Job
 from trainkit.runs.rounds import all_rounds
 from trainkit.web.framing import pack, unpack
 

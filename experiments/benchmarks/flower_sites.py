@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_para
 
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
-from trainkit.federated.simulate_sites import read_sites
+from trainkit.federated.simulation.sites import read_sites
 from trainkit.training.optim import make_adamw
 from trainkit.training.schedules import lr_factor
 from trainkit.training.step import fresh_model

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from trainkit.federated.client import Client
+from trainkit.federated.client.connection import Client
 from trainkit.web.framing import pack, unpack
 
 with Client(sys.argv[1]) as client:

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.helpers import REPOSITORY, announced
-from trainkit.federated import tickets
+from trainkit.federated.protocol import tickets
 
 SERVERS = {
     "dashboard": "dashboard",

@@ -8,12 +8,12 @@ import pytest
 
 from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import prose, table_rows, table_text
-from trainkit.federated.admin import invite_link
-from trainkit.federated.app import coordinator_app
-from trainkit.federated.hosting import open_coordinator
+from trainkit.federated.client.admin import invite_link
+from trainkit.federated.client.join import joined
+from trainkit.federated.coordinator.app import coordinator_app
+from trainkit.federated.coordinator.startup import open_coordinator
+from trainkit.federated.protocol.tickets import invite
 from trainkit.federated.sites.terms import Conditions
-from trainkit.federated.tickets import invite
-from trainkit.federated.volunteering import joined
 from trainkit.web.address import Address
 from trainkit.web.server import running
 

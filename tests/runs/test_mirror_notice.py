@@ -5,7 +5,7 @@ import pytest
 import trainkit
 from tests.helpers import REPOSITORY, table_text
 from trainkit.experiment import run_data
-from trainkit.federated.hosting import open_coordinator
+from trainkit.federated.coordinator.startup import open_coordinator
 from trainkit.runs.locate import runs_root
 
 

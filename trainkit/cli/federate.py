@@ -15,7 +15,7 @@ from trainkit.cli.options import COORDINATOR_PORT, Json, Overrides, RunName, Run
 from trainkit.runs.locate import runs_root
 
 if TYPE_CHECKING:
-    from trainkit.federated.remote_site import RemoteSite
+    from trainkit.federated.client.site_loop import RemoteSite
 
 job_app = typer.Typer(help="Manage a coordinator's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -39,7 +39,7 @@ def aggregate(
     as_json: Json = False,
 ) -> None:
     """Recompute a closed federated round and check its hash, or close the open round now."""
-    from trainkit.federated.aggregate import aggregate
+    from trainkit.federated.rounds.aggregate_command import aggregate
 
     report = aggregate(run, runs, number, trust_code)
     if as_json:
@@ -110,8 +110,8 @@ def volunteer(
     as_json: Json = False,
 ) -> None:
     """Train for a coordinator's job, until it is done or you press Ctrl-C."""
+    from trainkit.federated.client.join import joined
     from trainkit.federated.sites.terms import Conditions
-    from trainkit.federated.volunteering import joined
 
     if show_fingerprint and not data:
         raise InputError("--show-fingerprint is for a site that trains on its own files. Name yours: --data PATH")
@@ -141,7 +141,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Create a job. A job from a CONFIG is created in the runs folder, where the coordinator finds it."""
-    from trainkit.federated.admin import DEFAULTS, Admin
+    from trainkit.federated.client.admin import DEFAULTS, Admin
 
     if source in DEFAULTS:
         with Admin(url) as admin:
@@ -154,7 +154,7 @@ def create(
 
     config = load_config(source, settings or [])
 
-    from trainkit.federated.setup import create_job
+    from trainkit.federated.rounds.setup import create_job
 
     path = create_job(config, runs_root(runs or os.environ.get("DATA_DIR")), {}, config_files(source))
     if as_json:
@@ -167,7 +167,7 @@ def create(
 @job_app.command()
 def ls(url: Url = _DEFAULT_URL, as_json: Json = False) -> None:
     """List the jobs, newest first."""
-    from trainkit.federated.admin import Admin
+    from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
         jobs = admin.json("GET", "jobs")
@@ -203,7 +203,7 @@ def invite(
     as_json: Json = False,
 ) -> None:
     """Print a link with which anyone, or one named site, can train a job."""
-    from trainkit.federated.admin import Admin
+    from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
         link = (
@@ -223,7 +223,7 @@ def revoke(
 ) -> None:
     """Void a site's invites. A later `job invite --name` makes a new one."""
     from trainkit.config.federated import SMALLEST_GROUP
-    from trainkit.federated.admin import Admin
+    from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
         found = admin.revoke(job, name)
@@ -266,7 +266,7 @@ def delete(
     as_json: Json = False,
 ) -> None:
     """Delete a job and its run, after asking."""
-    from trainkit.federated.admin import Admin
+    from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
         job = admin.find(job)["id"]
@@ -278,7 +278,7 @@ def delete(
 
 
 def _set_status(job: str | None, status: str, url: str, as_json: bool) -> None:
-    from trainkit.federated.admin import Admin
+    from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
         _show(admin.set_status(job, status), as_json)

@@ -113,11 +113,11 @@ def coordinator(
 
     address = Address.bind(host, port, public_url)
 
-    from trainkit.federated.admin import invite_link, job_to_invite_to
-    from trainkit.federated.app import coordinator_app
-    from trainkit.federated.browser.runtime import in_folder
-    from trainkit.federated.hosting import open_coordinator
-    from trainkit.federated.wire import ADMIN_KEY, SECRET
+    from trainkit.federated.browser.onnxruntime_web import in_folder
+    from trainkit.federated.client.admin import invite_link, job_to_invite_to
+    from trainkit.federated.coordinator.app import coordinator_app
+    from trainkit.federated.coordinator.startup import open_coordinator
+    from trainkit.federated.protocol.wire import ADMIN_KEY, SECRET
     from trainkit.web.secrets import secret
     from trainkit.web.server import serve
 

@@ -1,1 +1,1 @@
-"""Training by volunteers: the rules of a round, the coordinator that hosts jobs, and the volunteers."""
+"""Federated training: volunteers or sites train a job's model, and a coordinator combines their updates in rounds."""

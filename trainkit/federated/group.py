@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from trainkit.base.hashing import sha256_json
-from trainkit.federated.aggregators import capped, shares
+from trainkit.federated.rounds.aggregators import capped, shares
 
 CLAIMS = ("key", "nonce", "examples")  # of each member
 

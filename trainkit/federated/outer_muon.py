@@ -8,7 +8,7 @@ holds exactly.
 import numpy as np
 from numpy.typing import NDArray
 
-from trainkit.federated.weights import Vector, norm
+from trainkit.federated.protocol.weights import Vector, norm
 from trainkit.training.muon import COEFFICIENTS
 
 STEPS = 5

@@ -7,10 +7,10 @@ from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
-from trainkit.federated.job import Job
-from trainkit.federated.setup import job_manifest, job_setup
-from trainkit.federated.simulate import Simulation
-from trainkit.federated.simulate_sites import SiteSimulation, read_sites
+from trainkit.federated.rounds.job import Job
+from trainkit.federated.rounds.setup import job_manifest, job_setup
+from trainkit.federated.simulation.sites import SiteSimulation, read_sites
+from trainkit.federated.simulation.volunteers import Simulation
 from trainkit.launch.attempt import Attempt
 from trainkit.runs import requests
 from trainkit.runs.checkpoint import Checkpoint

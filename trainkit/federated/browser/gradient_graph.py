@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.base.errors import InputError, first_line
 from trainkit.federated.browser.decompositions import decompositions
-from trainkit.federated.weights import Layout
+from trainkit.federated.protocol.weights import Layout
 from trainkit.models.to_onnx import to_onnx
 from trainkit.training.task import Batch, Task
 from trainkit.training.tensors import named_tensors

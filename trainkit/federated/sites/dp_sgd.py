@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import Config
-from trainkit.federated.volunteer import LocalTrainer
+from trainkit.federated.local_training import LocalTrainer
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task, placed
 

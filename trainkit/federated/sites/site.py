@@ -16,14 +16,14 @@ from trainkit.base.hashing import sha256_json
 from trainkit.base.seeding import derive_seed
 from trainkit.config.federated import SMALLEST_GROUP
 from trainkit.config.schema import Config
-from trainkit.federated import masks
 from trainkit.federated.group import Group
+from trainkit.federated.local_training import LocalTrainer, Volunteer
+from trainkit.federated.protocol import secure_aggregation as masks
+from trainkit.federated.protocol.updates import vector_sha256
+from trainkit.federated.protocol.weights import Arrays, Vector
 from trainkit.federated.sites.budget import Budget
 from trainkit.federated.sites.dp_sgd import PrivateTrainer
 from trainkit.federated.sites.state import SiteState
-from trainkit.federated.updates import vector_sha256
-from trainkit.federated.volunteer import LocalTrainer, Volunteer
-from trainkit.federated.weights import Arrays, Vector
 from trainkit.runs.metrics_log import DENOMINATORS
 from trainkit.runs.sites import Sums
 from trainkit.training.evaluate import eval_subset, evaluate

@@ -1,0 +1,1 @@
+"""The programs that call a coordinator: `trainkit volunteer` and `trainkit job`."""

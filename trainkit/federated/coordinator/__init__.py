@@ -1,0 +1,1 @@
+"""The server that hosts jobs: `trainkit serve coordinator`."""
