@@ -28,7 +28,7 @@ from trainkit.data.audio.clips import gather_clips, read_clips
 from trainkit.data.image.image_files import read_image
 from trainkit.experiment.prepare import prepare
 from trainkit.federated.protocol.updates import applied, compressed, decoded, encoded
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
 from trainkit.serving.cluster import messages
@@ -119,21 +119,21 @@ def clips_reader(path):
 
 
 def sparse_update():
-    update = compressed(np.linspace(-1, 1, LAYOUT.size, dtype=np.float32), np.empty(0, np.float32), 0.2)[0]
+    update = compressed(np.linspace(-1, 1, SPEC.size, dtype=np.float32), np.empty(0, np.float32), 0.2)[0]
     form, parts = encoded(update, "sparse")
     return framing.pack({"form": form}, *parts)
 
 
 def update_reader(path):
     header, payload = framing.unpack(path.read_bytes())
-    applied(decoded(LAYOUT, header.get("form"), payload, ("sparse", "int8")), np.zeros(LAYOUT.size, np.float32))
+    applied(decoded(SPEC, header.get("form"), payload, ("sparse", "int8")), np.zeros(SPEC.size, np.float32))
 
 
 def axis_reader(path):
     ranges_in(grid.axes(path.read_text("latin-1").split(" ")), REPOSITORY / "configs/smoke.yaml")
 
 
-LAYOUT = Layout.of(torch.nn.Linear(30, 10), is_mlp=False)
+SPEC = WeightSpec.of(torch.nn.Linear(30, 10), is_mlp=False)
 ORDERS = "id;day;price;note;paid;kind\n" + "".join(
     f'A-{n};{13 + n}.02.2024;"1.2{n}0,50 €";{prose(6, n).strip()};{["yes", "no"][n % 2]};{"ab"[n % 2]}\n'
     for n in range(6)

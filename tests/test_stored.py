@@ -95,6 +95,9 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
     "stored", sorted((REPOSITORY / "tests/stored").glob("*/.site")), ids=lambda one: one.parent.name
 )
 def test_a_site_keeps_its_key_its_budget_and_its_last_update(stored):
+    stored_format = json.loads((stored / "site.json").read_text())["schema"]
     with opened_state(shutil.copytree(stored, Path("site"))) as state:
         assert (state.private_key, state.history) == ("01" * 32, [[1.5, 0.25, 4]])
-        assert (state.terms["federated.privacy.epsilon"], state.last_update()) == (8, b"an update")
+        assert state.terms["federated.privacy.epsilon"] == 8
+        # Format 1 stored a packed message under masks that are never used again.
+        assert state.last_update() == (None if stored_format == 1 else b"an update")

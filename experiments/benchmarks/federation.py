@@ -24,7 +24,7 @@ from bench import CONFIGS, TRAINKIT, Setting, served
 import trainkit
 from trainkit.config.load import load_config
 from trainkit.federated.client.connection import Client
-from trainkit.federated.protocol.weights import Layout, Vector
+from trainkit.federated.protocol.weights import Vector, WeightSpec
 from trainkit.federated.rounds.job import Job
 from trainkit.runs.rounds import all_rounds
 from trainkit.web.framing import pack, unpack
@@ -126,13 +126,13 @@ def traffic(setting: Setting) -> dict[str, Any]:
     return found
 
 
-def _reversed(_: Layout, start: Vector, honest: Vector, strength: float) -> Vector:
+def _reversed(_: WeightSpec, start: Vector, honest: Vector, strength: float) -> Vector:
     return np.asarray(start - strength * (honest - start), np.float32)
 
 
-def _rescaled(layout: Layout, _: Vector, honest: Vector, strength: float) -> Vector:
+def _rescaled(spec: WeightSpec, _: Vector, honest: Vector, strength: float) -> Vector:
     """ReLU lets one layer grow by what the next shrinks by, with no change to any prediction."""
-    first, first_bias, second, _bias = layout.views(update := honest.copy()).values()
+    first, first_bias, second, _bias = spec.views(update := honest.copy()).values()
     first.mul_(1 + strength), first_bias.mul_(1 + strength), second.div_(1 + strength)
     return update
 
@@ -141,10 +141,10 @@ def harm(setting: Setting) -> dict[str, Any]:
     """The character MLP's loss when one volunteer of four sends the most harmful update that passes the gates."""
     submit = Job.submit
 
-    def loss(aggregator: str, attack: Callable[[Layout, Vector, Vector, float], Vector] | None) -> Any:
+    def loss(aggregator: str, attack: Callable[[WeightSpec, Vector, Vector, float], Vector] | None) -> Any:
         def harmful(job: Job, ticket: Any, read: Any) -> Any:
             for strength in (8, 4, 2, 1, 0.5, 0.25) if attack and ticket.user == "volunteer 1" else ():
-                update = {"weights": attack(job.layout, job.job_state.weights, read()["weights"], strength)}  # type: ignore[misc]
+                update = {"weights": attack(job.spec, job.state.weights, read()["weights"], strength)}  # type: ignore[misc]
                 entry = submit(job, ticket.model_copy(update={"task_id": f"{ticket.task_id}-{strength}"}), update.copy)
                 if "file" in entry:
                     return entry

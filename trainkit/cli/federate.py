@@ -154,7 +154,7 @@ def create(
 
     config = load_config(source, settings or [])
 
-    from trainkit.federated.rounds.setup import create_job
+    from trainkit.federated.coordinator.create_job import create_job
 
     path = create_job(config, runs_root(runs or os.environ.get("DATA_DIR")), {}, config_files(source))
     if as_json:
@@ -231,7 +231,7 @@ def revoke(
         return output.print_json({"id": found["id"], "revoked": name})
     print(f"Every invite made for {name!r} to {found['id']} is now void.")
     others = [site for site in found["sites"] or [] if site != name and name in found["sites"]]
-    if others and found.get("secure_aggregation") and len(others) < SMALLEST_GROUP:
+    if others and found["secure_aggregation"] and len(others) < SMALLEST_GROUP:
         resume = command_line("trainkit", "resume", found["id"], f"federated.sites={','.join(others)},NEW")
         print(f"Secure aggregation needs {SMALLEST_GROUP} sites. Invite it again, or invite another and run: {resume}")
     elif others:

@@ -6,33 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.base.seeding import derive_seed
-from trainkit.config.schema import Config
 from trainkit.federated.protocol.shards import Shard, ShardTask
 from trainkit.federated.protocol.updates import compressed
-from trainkit.federated.protocol.weights import Arrays, Layout, Vector
+from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 from trainkit.models.families import family_of
 from trainkit.training.step import Trainer
 from trainkit.training.task import Batch
 from trainkit.training.tensors import named_tensors
 
 
-def seed_of(config: Config, shard: int, repeat: int) -> int:
-    """`repeat` counts the volunteers who were assigned this shard earlier in the round, so their batches differ."""
-    return derive_seed(config.seed, "shard", shard, repeat) % 2**31
-
-
 class LocalTrainer(Trainer):
     """It adds FedProx's term, if the job has one, which pulls the parameters towards the start of the turn."""
 
     def begin_turn(self) -> None:
-        self._start = [one.detach().clone() for one in self.optimizer.parameters] if self.config.job.proximal else []
+        pulled = self.optimizer.parameters if self.config.job.proximal else []
+        self._start = [parameter.detach().clone() for parameter in pulled]
 
     def accumulate(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
         sums = self.loss_gradients(batch, step, scale)
         for parameter, start in zip(self.optimizer.parameters, self._start, strict=False):
             if parameter.grad is not None:  # it is of the summed loss
-                parameter.grad += (parameter.detach() - start) * (sums[1] * scale * (self.config.job.proximal or 0))
+                strength = sums[1] * scale * (self.config.job.proximal or 0)
+                parameter.grad += (parameter.detach() - start) * strength
         return sums
 
     def loss_gradients(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
@@ -43,46 +38,55 @@ class Volunteer:
     """It keeps its optimizer's state from round to round, and what compression has left out (error feedback)."""
 
     def __init__(self, trainer: LocalTrainer) -> None:
-        task, model, config = trainer.task, trainer.model, trainer.config
-        self.layout, self.steps = Layout.of(model, bool(family_of(config).mlp_widths)), config.job.local_steps
-        self._config, self._task, self.rules, self._trainer = config, task, config.job, trainer
-        sent = {part.name for part in self.layout.parts}
+        task = trainer.task
+        model = trainer.model
+        config = trainer.config
+        self.spec = WeightSpec.of(model, bool(family_of(config).mlp_widths))
+        self.steps = config.job.local_steps
+        self._config = config
+        self._task = task
+        self.rules = config.job
+        self._trainer = trainer
+        sent = {tensor.name for tensor in self.spec.tensors}
         self._counters = {
             name: tensor.clone()
             for name, tensor in named_tensors(model).items()
             if name not in sent and not isinstance(tensor, nn.Parameter)
         }
-        self._residual = np.zeros(self.layout.trained if self.rules.compress != "none" else 0, np.float32)
+        self._residual = np.zeros(self.spec.parameter_count if self.rules.compress != "none" else 0, np.float32)
         self._unsent = self._residual
 
     def train(
-        self, weights: Vector, number: int, shard: Shard | None, seed: int, after_step: Callable[[], None]
+        self, weights: Vector, round_number: int, shard: Shard | None, seed: int, after_step: Callable[[], None]
     ) -> tuple[Arrays, float]:
-        """Round `number`'s update, and the mean training loss of its local steps. A site needs no shard."""
-        trainer, steps, tensors = self._trainer, self.steps, named_tensors(self._trainer.model)
+        """A round's update, and the mean training loss of its local steps. A site needs no shard."""
+        trainer = self._trainer
+        steps = self.steps
+        tensors = named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
         trainer.task = ShardTask(shard, trainer.config, self._task) if shard else self._task
         if self.rules.sent_density:  # or it would learn again what it has not yet sent, and the job would overshoot
             weights = weights + np.pad(self._residual, (0, len(weights) - len(self._residual)))
-        self.layout.load(trainer.model, weights)
-        for name, first in self._counters.items():
-            tensors[name].copy_(first)
+        self.spec.load(trainer.model, weights)
+        for name, initial in self._counters.items():
+            tensors[name].copy_(initial)
         trainer.begin_turn()
         losses = []
-        for step in range(number * steps, (number + 1) * steps):
+        for step in range(round_number * steps, (round_number + 1) * steps):
             losses.append(trainer.step(step).loss)
             after_step()
-        trained, update = self.layout.trained, {"weights": self.layout.flatten(tensors)}
+        parameter_count = self.spec.parameter_count
+        update = {"weights": self.spec.flatten(tensors)}
         if self.rules.compress != "none":
-            difference = update["weights"][:trained] - weights[:trained] + self._residual
-            update, self._unsent = compressed(difference, update["weights"][trained:], self.rules.sent_density)
+            difference = update["weights"][:parameter_count] - weights[:parameter_count] + self._residual
+            update, self._unsent = compressed(difference, update["weights"][parameter_count:], self.rules.sent_density)
         return update, float(torch.stack(losses).mean())
 
     def current_weights(self) -> Vector:
-        return self.layout.flatten(named_tensors(self._trainer.model))
+        return self.spec.flatten(named_tensors(self._trainer.model))
 
     def end_turn(self, was_accepted: bool) -> None:
-        """End a turn. What compression left out is carried to the next update only if this one was accepted."""
+        """What compression left out is carried to the next update only if this one was accepted."""
         if was_accepted:
             self._residual = self._unsent
         elif not all(tensor.isfinite().all() for tensor in self._trainer.optimizer.state.values()):

@@ -43,7 +43,7 @@ class LocalJobAttempt(Attempt):
         def answer(request: requests.Message) -> requests.Message:
             if request["do"] != "close":
                 raise InputError(f"{job.run.run_id} is running. Stop it first: trainkit pause {job.run.run_id}")
-            if request["round"] == job.job_state.round:
+            if request["round"] == job.state.round:
                 job.close("command")
             return {"status": "running"}
 
@@ -52,10 +52,10 @@ class LocalJobAttempt(Attempt):
             if signals.received or job.run.take_pause():
                 raise Interrupted
 
-        with Progress("round", job.rules.rounds, job.job_state.round) as progress, suppress(Interrupted):
-            while not job.is_done and job.job_state.round != self.stop_at:
+        with Progress("round", job.rules.rounds, job.state.round) as progress, suppress(Interrupted):
+            while not job.is_done and job.state.round != self.stop_at:
                 simulation.run_round(progress, check_in)
-                state = job.job_state.state
+                state = job.state.progress
                 progress.update(state.step)
                 job.run.set_status(seconds_left=progress.seconds_left)
                 loss, mark = units.number(state.metrics["val_loss"]), "  (best)" if state.is_best else ""
@@ -68,7 +68,7 @@ class LocalJobAttempt(Attempt):
         rules = self.config.job
         who = f"local volunteers, on {rules.shards} shards"
         if self._sites:
-            who = f"simulated sites, with {sum(one.train_size for one in self._sites.tasks.values()):,} examples"
+            who = f"simulated sites, with {sum(task.train_size for task in self._sites.tasks.values()):,} examples"
         return (
             f"{super().describe()}\n"
             f"job    {rules.rounds:,} rounds of {rules.local_steps:,} steps by {rules.k} of {rules.volunteers} {who}, "

@@ -20,7 +20,7 @@ BuildModel = Callable[[Shapes], nn.Module]
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a federated job sends the training data to its volunteers. federated/protocol/shards.py describes the encodings."""
+    """How a federated job sends the training data to its volunteers. federated/protocol/shards.py has the encodings."""
 
     encoding: str = "rows"
     is_contiguous: bool = False  # whether a shard is a run of neighbouring examples, and not every n-th

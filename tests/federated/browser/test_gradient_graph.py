@@ -22,7 +22,7 @@ from trainkit.federated.browser import onnxruntime_web as runtime
 from trainkit.federated.browser.gradient_graph import gradient_graph
 from trainkit.federated.protocol.shards import Shard, ShardTask
 from trainkit.federated.protocol.updates import applied, compressed, decoded
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.runs.rounds import all_rounds
 from trainkit.tasks import task_kind
 from trainkit.tasks.kind import LossOnly
@@ -99,7 +99,7 @@ def test_a_tabs_gradient_is_pytorchs(hub, visit, onnxruntime_web, digits, pretra
         [3, 0, 5, 1, 2, 7],
         hub.link.split("invite=")[1].split("&")[0],
     )
-    weights = job.job_state.weights + np.random.default_rng(0).normal(0, 0.02, job.layout.size).astype(np.float32)
+    weights = job.state.weights + np.random.default_rng(0).normal(0, 0.02, job.spec.size).astype(np.float32)
     given = {"base": f"{hub.url}/jobs/{hub.job}", "invite": invite, "weights": weights.tolist(), "rows": rows}
     loss, gradient = visit(hub.url).evaluate(GRADIENT, given)
 
@@ -108,7 +108,7 @@ def test_a_tabs_gradient_is_pytorchs(hub, visit, onnxruntime_web, digits, pretra
         Shard.unpacked(hub.http.get(f"{given['base']}/shards/1", headers={"x-invite": invite}).content),
     )
     task, model = task_kind(config.task_kind).without_data(config, None, None), fresh_model(job.setup.task, 0)
-    job.layout.load(model, weights)
+    job.spec.load(model, weights)
     if kind == "decoder":  # with its random numbers at zero, the tab's windows have no offset
         windows = torch.tensor(shard.arrays[0].tolist()).unfold(0, 17, 16)[rows]
         batch = windows[:, :-1], windows[:, 1:]
@@ -116,7 +116,7 @@ def test_a_tabs_gradient_is_pytorchs(hub, visit, onnxruntime_web, digits, pretra
         batch = ShardTask(shard, config, task).train_batch(rows, [0] * 6)
     total, count = task.loss(model, batch)
     (total / count).backward()
-    theirs = job.layout.flatten({name: parameter.grad for name, parameter in model.named_parameters()})
+    theirs = job.spec.flatten({name: parameter.grad for name, parameter in model.named_parameters()})
     assert loss == pytest.approx(total.item() / int(count), rel=1e-5)
     assert np.linalg.norm(gradient - theirs) < 1e-4 * np.linalg.norm(theirs)
 
@@ -164,16 +164,14 @@ def test_the_page_says_why_a_module_does_not_export(hub, visit, onnxruntime_web)
 def test_a_graph_with_wrong_gradients_is_refused(monkeypatch):
     model = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(12, 3))
     batches = tuple((torch.randn(4, 1, 8, 11), torch.randint(3, (4,))) for _ in range(2))
-    task, layout, right = (
-        LossOnly(None, None, lambda model, batch: cross_entropy(model(batch[0]), batch[1])),
-        Layout.of(model, False),
-        decompositions._max_pool_backward,
-    )
-    assert gradient_graph(task, model, layout, batches).error < 1e-5
+    task = LossOnly(None, None, lambda model, batch: cross_entropy(model(batch[0]), batch[1]))
+    spec = WeightSpec.of(model, False)
+    right = decompositions._max_pool_backward
+    assert gradient_graph(task, model, spec, batches).error < 1e-5
     model.zero_grad()
     monkeypatch.setattr(decompositions, "_max_pool_backward", lambda *given: 1.01 * right(*given))
     with pytest.raises(trainkit.InputError, match=r"differs from PyTorch by .* at 0.weight"):
-        gradient_graph(task, model, layout, batches)
+        gradient_graph(task, model, spec, batches)
 
 
 def test_the_runtime_is_refused_unless_it_has_the_pinned_hash(host, monkeypatch, cli):
@@ -189,8 +187,8 @@ def test_the_runtime_is_refused_unless_it_has_the_pinned_hash(host, monkeypatch,
 
 def test_the_browser_and_the_coordinator_read_a_sparse_update_to_the_same_bits(hub, visit):
     hub.start()
-    layout = Layout.of(nn.Sequential(nn.Linear(99, 10), nn.BatchNorm1d(10)), is_mlp=False)
-    base, move = np.random.default_rng(0).standard_normal((2, layout.size)).astype(np.float32)
+    spec = WeightSpec.of(nn.Sequential(nn.Linear(99, 10), nn.BatchNorm1d(10)), is_mlp=False)
+    base, move = np.random.default_rng(0).standard_normal((2, spec.size)).astype(np.float32)
     script = """async ([base, move, trained]) => {
         const {deflate, gatherLevels, inflate, quantise, weightsFrom} = await import("./static/packed.js");
         const [scales, levels] = quantise(Float32Array.from(move.slice(0, trained)), 0.1);
@@ -198,9 +196,9 @@ def test_the_browser_and_the_coordinator_read_a_sparse_update_to_the_same_bits(h
         const weights = weightsFrom({form: "sparse"}, await inflate(bytes), Float32Array.from(base), trained);
         return [[...new Uint8Array(bytes)], [...weights]];
     }"""
-    sent, weights = visit(hub.url).evaluate(script, [base.tolist(), move.tolist(), layout.trained])
-    ours = compressed(move[: layout.trained], move[layout.trained :], 0.1)[0]
-    assert applied(decoded(layout, "sparse", memoryview(bytes(sent)), ("sparse",)), base).tolist() == weights
+    sent, weights = visit(hub.url).evaluate(script, [base.tolist(), move.tolist(), spec.parameter_count])
+    ours = compressed(move[: spec.parameter_count], move[spec.parameter_count :], 0.1)[0]
+    assert applied(decoded(spec, "sparse", memoryview(bytes(sent)), ("sparse",)), base).tolist() == weights
     assert applied(ours, base).tolist() == weights
 
 

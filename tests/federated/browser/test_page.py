@@ -17,7 +17,7 @@ from trainkit.config.optim import OptimConfig
 from trainkit.federated.client.admin import invite_link
 from trainkit.federated.protocol.tickets import invite
 from trainkit.federated.protocol.updates import applied, decoded
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.training.optim import Optimizer
 
 STEPS = """async ({widths, weights, inputs, targets, optim}) => {
@@ -40,8 +40,8 @@ def test_the_browsers_gradients_and_steps_are_pytorchs(hub, visit, optim):
     torch.manual_seed(0)
     widths, config = [37, 21, 13, 5], OptimConfig(**optim)
     model = nn.Sequential(*[part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
-    inputs, targets, layout = torch.randn(19, 37).relu(), torch.randint(5, (19,)), Layout.of(model, is_mlp=True)
-    given = {"weights": layout.flatten(model.state_dict()), "inputs": inputs.flatten(), "targets": targets}
+    inputs, targets, spec = torch.randn(19, 37).relu(), torch.randint(5, (19,)), WeightSpec.of(model, is_mlp=True)
+    given = {"weights": spec.flatten(model.state_dict()), "inputs": inputs.flatten(), "targets": targets}
     given = {name: values.tolist() for name, values in given.items()} | {"widths": widths, "optim": config.to_dict()}
     loss, gradient, weights = visit(hub.url).evaluate(STEPS, given)
     optimizer = Optimizer(model, config)
@@ -50,12 +50,12 @@ def test_the_browsers_gradients_and_steps_are_pytorchs(hub, visit, optim):
         if step == 0:
             assert loss == pytest.approx(theirs.item(), rel=1e-6)
             np.testing.assert_allclose(
-                gradient, layout.flatten({n: p.grad for n, p in model.named_parameters()}), atol=1e-7
+                gradient, spec.flatten({n: p.grad for n, p in model.named_parameters()}), atol=1e-7
             )
         nn.utils.clip_grad_norm_(model.parameters(), config.clip or 1e9)
         optimizer.update(1)
         optimizer.zero_grad()
-    np.testing.assert_allclose(weights, layout.flatten(model.state_dict()), atol=2e-5)
+    np.testing.assert_allclose(weights, spec.flatten(model.state_dict()), atol=2e-5)
 
 
 def test_the_browser_and_the_coordinator_read_int8_to_the_same_bits(hub, visit):
@@ -68,8 +68,8 @@ def test_the_browser_and_the_coordinator_read_int8_to_the_same_bits(hub, visit):
         return [new Uint8Array(bytes), weights, left].map((one) => [...one]);
     }"""
     sent, weights, left = visit(hub.url).evaluate(script, [base.tolist(), move.tolist()])
-    layout = Layout.of(nn.Linear(699, 1), is_mlp=True)
-    assert applied(decoded(layout, "int8", memoryview(bytes(sent)), ("int8",)), base).tolist() == weights
+    spec = WeightSpec.of(nn.Linear(699, 1), is_mlp=True)
+    assert applied(decoded(spec, "int8", memoryview(bytes(sent)), ("int8",)), base).tolist() == weights
     np.testing.assert_allclose(np.add(weights, left), base + move, atol=1e-6)
 
 

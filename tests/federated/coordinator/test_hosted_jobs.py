@@ -16,7 +16,7 @@ from tests.federated.outsider import ADMIN_KEY, SECRET, Outsider
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
 from trainkit.federated.client.join import joined
 from trainkit.federated.protocol.tickets import invite
-from trainkit.federated.rounds.job import Job
+from trainkit.federated.rounds.history import RoundHistory
 from trainkit.runs.rounds import RoundFolder
 
 
@@ -54,7 +54,7 @@ def test_a_dead_volunteers_turn_goes_to_one_who_waits(hub):
 def test_no_turn_is_assigned_between_the_last_rounds_closing_and_the_jobs_end(hub, monkeypatch):
     (outsider := hub.start()).create(k=1, target_rounds=1)
     answers = []
-    monkeypatch.setattr(Job, "_prune", lambda *_: answers.append(ask(hub, "late")))
+    monkeypatch.setattr(RoundHistory, "prune", lambda *_: answers.append(ask(hub, "late")))
     outsider.play(1, k=1)
     assert [answer["wait"] for answer in answers] == ["The last round has closed."]
 
@@ -64,7 +64,7 @@ def test_a_volunteer_takes_a_config_that_changed_before_its_first_turn(hub, job_
     with joined(hub.link, None, "early", [], False) as (volunteer_client, _):
         cli("resume", hub.job, "optim.lr=1e-30")
         next(volunteer_client.receipts())
-    assert hub.coordinator.find(hub.job).job.job_state.accepted[0]["distance"] < 1e-20
+    assert hub.coordinator.find(hub.job).job.state.accepted[0]["distance"] < 1e-20
 
 
 def test_a_config_job_needs_an_invite_that_is_valid_for_it(hub, job_config):
@@ -192,10 +192,10 @@ def test_a_full_disk_signs_nothing_and_the_same_ticket_works_afterwards(outsider
 
     weights, tasks = outsider.weights(), [outsider.task(), outsider.task()]
     for task, failing in zip(
-        tasks, ("job.write_arrays", "validator.write_tensors"), strict=True
+        tasks, ("ledger.write_arrays", "validator.write_tensors"), strict=True
     ):  # the update, then the checkpoint
         with monkeypatch.context() as patch:
-            patch.setattr(f"trainkit.federated.{failing}", full)
+            patch.setattr(f"trainkit.federated.rounds.{failing}", full)
             assert outsider.submit(weights, 0, task).status_code == 503
         assert outsider.submit(weights, 0, task).status_code == 200
     assert outsider.get("/metrics")["metrics"][0]["updates"] == 2

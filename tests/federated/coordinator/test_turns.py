@@ -29,12 +29,10 @@ class Round:
         return self.outsider.submit(self.outsider.weights(), turn["round"], turn).json()["receipt"]["ts"]
 
     def ask_at(self, now, volunteer, heartbeats=True):
-        return self.hosted.scheduler.assign(
-            self.hosted.job, self.hosted.job.job_state, volunteer, None, now, heartbeats
-        )
+        return self.hosted.scheduler.assign(self.hosted.job, self.hosted.job.state, volunteer, None, now, heartbeats)
 
     def beat_at(self, now, volunteer, turn):
-        self.hosted.scheduler.heartbeat(self.hosted.job.job_state, volunteer, turn.task_id, turn.shard, now)
+        self.hosted.scheduler.heartbeat(self.hosted.job.state, volunteer, turn.task_id, turn.shard, now)
 
     @property
     def idle_at(self):

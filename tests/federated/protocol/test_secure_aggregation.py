@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 import trainkit
 from tests.federated.conftest import SITES, join, state_of, train_sites
 from tests.helpers import flip_byte, newest_run, wait_for
-from trainkit.federated.group import Group
-from trainkit.federated.protocol import secure_aggregation as masks
+from trainkit.federated.protocol import secure_aggregation
+from trainkit.federated.protocol.secure_aggregation import Group
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RoundFolder
 from trainkit.training.tensors import read_arrays
@@ -30,37 +30,40 @@ def looks_random(words):
 
 
 def test_masks_cancel_only_in_the_whole_sum_and_in_one_context():
-    private = {name: masks.new_private_key() for name in "abcd"}
-    keys = {name: masks.public_key(key) for name, key in private.items()}
+    private = {name: secure_aggregation.new_private_key() for name in "abcd"}
+    keys = {name: secure_aggregation.public_key(key) for name, key in private.items()}
     differences = np.random.default_rng(0).standard_normal((4, 5000)).astype(np.float32) / 10
     shares = [0.1, 0.2, 0.3, 0.4]
 
     def update(n, context="round 0"):
-        return masks.masked(differences[n], shares[n], "abcd"[n], private["abcd"[n]], keys, context)
+        return secure_aggregation.masked(differences[n], shares[n], "abcd"[n], private["abcd"[n]], keys, context)
 
     updates = list(map(update, range(4)))
     np.testing.assert_allclose(
-        masks.unmasked_mean(updates), shares @ differences.astype(float), atol=2 / masks.SCALE, rtol=0
+        secure_aggregation.unmasked_mean(updates),
+        shares @ differences.astype(float),
+        atol=2 / secure_aggregation.SCALE,
+        rtol=0,
     )
     assert all(looks_random(sum(one["masked"] for one in updates[:count])) for count in (1, 2, 3))
     assert looks_random(update(0, "round 1")["masked"] - updates[0]["masked"])
     for wrong in (updates[:3], [*updates[:3], update(3, "round 1")]):
-        with pytest.raises(masks.MasksDiffer):
-            masks.unmasked_mean(wrong)
+        with pytest.raises(secure_aggregation.MasksDiffer):
+            secure_aggregation.unmasked_mean(wrong)
     with pytest.raises(trainkit.TrainkitError, match="diverged"):
-        masks.masked(np.float32([np.nan]), 0.5, "a", private["a"], keys, "")
+        secure_aggregation.masked(np.float32([np.nan]), 0.5, "a", private["a"], keys, "")
 
 
 def test_a_round_equals_the_plain_mean_and_aggregate_checks_it(plants, cli):
     plain, secure = (trainkit.train(plants, [FILES, "federated.rounds=1", *more]) for more in ([], SECURE))
-    torch.testing.assert_close(weights_of(secure), weights_of(plain), atol=2 / masks.SCALE, rtol=0)
+    torch.testing.assert_close(weights_of(secure), weights_of(plain), atol=2 / secure_aggregation.SCALE, rtol=0)
     assert cli("aggregate", secure.run_dir).out.count("masked") == 3
     flip_byte(secure.run_dir / "rounds/00000/1.safetensors")
     assert "1.safetensors" in cli("aggregate", secure.run_dir, status=1).err
 
 
 def test_a_round_waits_for_a_missing_site_until_the_owner_goes_on_without_it(hub, plants, cli, monkeypatch):
-    monkeypatch.setattr("trainkit.federated.coordinator.hosted_job.LONG_WAIT", 0.1)
+    monkeypatch.setattr("trainkit.federated.coordinator.watcher.LONG_WAIT", 0.1)
     shutil.copy("sample.csv", "west.csv")
     hub.start(plants, [*SECURE, "federated.sites=north,south,east,west"])
     train_sites(hub, [*SITES, "west"], rounds=1)
@@ -83,8 +86,8 @@ def test_a_round_waits_for_a_missing_site_until_the_owner_goes_on_without_it(hub
 
 
 def masked_words(remote, turn):
-    remote._catch_up(turn["round"], turn["weights"])
-    made = remote._message(turn)
+    remote.catch_up(turn["round"], turn["weights"])
+    made = remote.make_message(turn)
     return made and np.frombuffer(unpack(made[0])[1], "<u4")
 
 
@@ -94,7 +97,7 @@ def test_a_restored_state_folder_never_gets_the_same_mask_again(hub, plants):
     folder = state_of("north")
     shutil.copytree(folder, "backup")
     with join(hub, "north") as (remote, _):
-        first = masked_words(remote, turn := remote._next_turn())
+        first = masked_words(remote, turn := remote.next_turn())
         assert np.array_equal(masked_words(remote, turn), first)
         remote.site.forget_update()
         assert masked_words(remote, turn) is None
@@ -103,7 +106,7 @@ def test_a_restored_state_folder_never_gets_the_same_mask_again(hub, plants):
     with join(hub, "north") as (remote, _):
         with pytest.raises(trainkit.TrainkitError, match="Nothing was sent"):
             masked_words(remote, turn)  # as a coordinator would that wants the old masks
-        assert looks_random(masked_words(remote, remote._next_turn()) - first)
+        assert looks_random(masked_words(remote, remote.next_turn()) - first)
     train_sites(hub)
     assert newest_run().state == "completed"
 
@@ -112,7 +115,9 @@ def test_a_site_sends_nothing_to_a_group_that_would_expose_it(hub, plants):
     hub.start(plants, SECURE)
     with join(hub, "north") as (remote, _):
         own = remote.site.claims
-        first, second = ({**own, "key": masks.public_key(masks.new_private_key())} for _ in range(2))
+        first, second = (
+            {**own, "key": secure_aggregation.public_key(secure_aggregation.new_private_key())} for _ in range(2)
+        )
         for group in (
             Group({"north": own, "a": first}, None, 0),
             Group({"north": own, "a": first, "b": first}, None, 0),

@@ -9,21 +9,21 @@ import trainkit
 from tests.helpers import newest_run
 from trainkit.federated.client.join import joined
 from trainkit.federated.protocol.updates import applied, compressed, decoded, encoded
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 
 NONE = np.empty(0, np.float32)
-LAYOUT = Layout.of(nn.Linear(999, 100), is_mlp=False)
+SPEC = WeightSpec.of(nn.Linear(999, 100), is_mlp=False)
 
 
 def test_only_the_largest_are_sent_and_error_feedback_loses_nothing():
-    base = sent = residual = np.zeros(LAYOUT.size, np.float32)
-    moves = np.random.default_rng(0).standard_normal((5, LAYOUT.size), np.float32)
+    base = sent = residual = np.zeros(SPEC.size, np.float32)
+    moves = np.random.default_rng(0).standard_normal((5, SPEC.size), np.float32)
     for move in moves:
         largest = np.argsort(-np.abs(move + residual))[:5000]
         update, residual = compressed(move + residual, NONE, 0.05)
         form, [payload] = encoded(update, "sparse")
-        received = applied(decoded(LAYOUT, form, payload, ("sparse",)), base)
-        assert set(np.flatnonzero(received)) == set(largest) and len(payload) < 4 * LAYOUT.size / 60
+        received = applied(decoded(SPEC, form, payload, ("sparse",)), base)
+        assert set(np.flatnonzero(received)) == set(largest) and len(payload) < 4 * SPEC.size / 60
         sent = sent + received
     np.testing.assert_allclose(sent + residual, moves.sum(0), atol=1e-5)
 
@@ -35,7 +35,7 @@ def test_only_the_largest_are_sent_and_error_feedback_loses_nothing():
 )
 def test_a_damaged_or_oversized_stream_is_refused(payload):
     with pytest.raises(trainkit.InputError):
-        decoded(LAYOUT, "sparse", memoryview(payload), ("sparse",))
+        decoded(SPEC, "sparse", memoryview(payload), ("sparse",))
 
 
 def test_a_volunteer_never_downloads_the_whole_model_even_if_it_joins_late(hub, job_config, cli):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainkit.federated.protocol.updates import applied, compressed, decoded, encoded
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 
 
 @given(st.integers(1, 700), st.floats(0, 1e6), st.integers(0, 99))
@@ -22,9 +22,9 @@ def test_parameters_are_sent_first_then_statistics_and_nothing_else():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     model[2].requires_grad_(False)
     model.register_buffer("mask", torch.tensor([-torch.inf]))
-    layout = Layout.of(model, is_mlp=False)
+    spec = WeightSpec.of(model, is_mlp=False)
     names = ["0.weight", "0.bias", "1.weight", "1.bias", "1.running_mean", "1.running_var"]
-    assert ([part.name for part in layout.parts], layout.trained, layout.size) == (names, 15, 21)
+    assert ([part.name for part in spec.tensors], spec.parameter_count, spec.size) == (names, 15, 21)
     update, _ = compressed(np.ones(15, np.float32), np.arange(6, dtype=np.float32))
-    parsed = decoded(layout, "int8", memoryview(b"".join(encoded(update, "int8")[1])), ("int8",))
+    parsed = decoded(spec, "int8", memoryview(b"".join(encoded(update, "int8")[1])), ("int8",))
     assert applied(parsed, np.ones(21, np.float32)).tolist() == [2] * 15 + list(range(6))

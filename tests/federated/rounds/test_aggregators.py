@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from trainkit.config.federated import FederatedConfig
-from trainkit.federated.outer_muon import orthogonalised
 from trainkit.federated.rounds.aggregators import combine, shares
+from trainkit.federated.rounds.outer_muon import orthogonalised
 
 PLAIN = {"aggregator": "mean", "trim": 0.25, "outer_lr": 1, "outer_momentum": 0, "compress": "none"}
 

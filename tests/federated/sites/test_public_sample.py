@@ -16,7 +16,7 @@ from tests.federated.conftest import site_link
 from tests.helpers import REPOSITORY, newest_run, prose, table_text
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.federated.rounds.calibration import fit_scale_and_bias, output_spans
 from trainkit.runs.folder import RunFolder
 from trainkit.training.tensors import named_tensors, read_arrays
@@ -129,13 +129,13 @@ def test_a_small_sample_with_no_error_gives_no_certainty():
 def test_the_output_layer_is_found_or_left_alone(last, count):
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 2), last), torch.randn(8, 3)
-    layout = Layout.of(model, is_mlp=False)
+    spec = WeightSpec.of(model, is_mlp=False)
 
     def logits(weights):
-        layout.load(model, weights)
+        spec.load(model, weights)
         return model(inputs).detach()
 
-    assert output_spans(model, layout, logits, layout.flatten(named_tensors(model))) == [[8, 12], [12, 14]][:count]
+    assert output_spans(model, spec, logits, spec.flatten(named_tensors(model))) == [[8, 12], [12, 14]][:count]
 
 
 @pytest.mark.lengthy
@@ -151,9 +151,9 @@ def test_a_private_models_risks_hold_on_new_patients_and_every_command_uses_them
         "data.val_path=sample.csv",
     ]
     cli(*command, "--rounds", 6)
-    before = hub.coordinator.jobs[hub.job].job.job_state.weights
+    before = hub.coordinator.jobs[hub.job].job.state.weights
     hub.start(hub.job, port=hub.port)
-    assert np.array_equal(hub.coordinator.jobs[hub.job].job.job_state.weights, before)
+    assert np.array_equal(hub.coordinator.jobs[hub.job].job.state.weights, before)
     report = cli(*command, "--json").json
     run = RunFolder(newest_run().path)
     assert report["val_loss"] == pytest.approx(run.store.current().result()["val_loss"], abs=1e-4)

@@ -18,8 +18,8 @@ from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.federated.client.connection import Client
 from trainkit.federated.local_training import LocalTrainer
+from trainkit.federated.protocol.site_reports import capped_examples
 from trainkit.federated.protocol.wire import Refusal
-from trainkit.federated.rounds.aggregators import capped
 from trainkit.federated.sites.data import split_into_sites
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import all_rounds
@@ -131,7 +131,10 @@ def test_damage_does_not_restore_a_revoked_invite():
 
 
 def test_a_claim_is_capped(plants):
-    assert capped([100, 10**9, 300], None) == [100, 1200, 300] and capped([10**9, 100], None) == [400, 100]
+    assert capped_examples([100, 10**9, 300], None) == [100, 1200, 300] and capped_examples([10**9, 100], None) == [
+        400,
+        100,
+    ]
     run = trainkit.train(plants, [FILES, "federated.max_examples=40", "federated.rounds=1"]).run_dir
     assert sorted(one["examples"] for one in all_rounds(run)[0].record()["updates"]) == [32, 40, 40]
 

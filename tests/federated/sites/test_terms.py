@@ -14,6 +14,7 @@ from tests.federated.conftest import SITES, join, site_link, state_of, train_sit
 from tests.helpers import REPOSITORY, newest_run
 from trainkit.federated.client.connection import Client
 from trainkit.federated.client.join import joined
+from trainkit.federated.coordinator.site_routes import register_site
 from trainkit.federated.protocol.secure_aggregation import MasksDiffer, new_private_key, public_key, unmasked_mean
 from trainkit.federated.protocol.updates import decoded
 from trainkit.federated.sites.state import SiteState, opened_state
@@ -104,7 +105,7 @@ def test_masked_sites_go_on_when_the_job_is_extended_in_mid_round(hub, plants, c
     train_sites(hub, rounds=1)
     with join(hub, "north") as (north, _), join(hub, "south") as (south, _), join(hub, "east") as (east, _):
         for site in (north, south, east):
-            site._next_turn()
+            site.next_turn()
         next(north.receipts())
         cli("resume", hub.job, "federated.rounds=6")
         with ThreadPoolExecutor(3) as pool:
@@ -119,13 +120,13 @@ def test_sites_with_different_recipes_see_different_fingerprints_and_give_a_rand
         coordinator.edit = setting("optim", lr=1e-30)
         sites += [stack.enter_context(join(hub, name))[0] for name in SITES[1:]]
         for site in sites:
-            hub.coordinator.jobs[hub.job].register(site.user, site.site.claims)
+            register_site(hub.coordinator.jobs[hub.job], site.user, site.site.claims)
         updates = []
         for site in sites:
-            turn = site._next_turn()
-            site._catch_up(0, turn["weights"])
-            payload = unpack(site._message(turn)[0])[1]
-            updates.append(decoded(site.site.volunteer.layout, "masked", payload, ("masked",)))
+            turn = site.next_turn()
+            site.catch_up(0, turn["weights"])
+            payload = unpack(site.make_message(turn)[0])[1]
+            updates.append(decoded(site.site.volunteer.spec, "masked", payload, ("masked",)))
     assert sites[0].fingerprint != sites[1].fingerprint == sites[2].fingerprint
     with pytest.raises(MasksDiffer):
         unmasked_mean(updates)
@@ -150,7 +151,7 @@ def test_sites_can_compare_the_fingerprint_before_they_train(hub, plants, cli, c
     hub.start(plants, [SECURE, NOISY])
     with join(hub, "south") as (south, _), join(hub, "east") as (east, _):
         for site in (south, east):
-            hub.coordinator.jobs[hub.job].register(site.user, site.site.claims)
+            register_site(hub.coordinator.jobs[hub.job], site.user, site.site.claims)
         shown = volunteer(cli, hub, "--show-fingerprint")
         assert shown.out.strip() == south.wait_for_fingerprint()
     assert set(coordinator.sent) == {"turns"}
@@ -159,7 +160,7 @@ def test_sites_can_compare_the_fingerprint_before_they_train(hub, plants, cli, c
     train_sites(hub, rounds=1, fingerprint=shown.out, max_epsilon=3, requires_masks=True)
     shutil.rmtree(state_of("east"))
     with join(hub, "east") as (east, _):
-        east._next_turn()
+        east.next_turn()
     assert "not the ones that you expect" in volunteer(cli, hub, "--fingerprint", shown.out, status=2).err
 
 
@@ -205,9 +206,9 @@ def test_restarting_every_site_in_every_round_does_not_change_the_weights(hub, p
     hub.start(plants, keys)
     train_sites(hub, rounds=1)
     with join(hub, "south") as (south, _):  # it dies with its update made and not sent
-        turn = south._next_turn()
-        south._catch_up(turn["round"], turn["weights"])
-        south._message(turn)
+        turn = south.next_turn()
+        south.catch_up(turn["round"], turn["weights"])
+        south.make_message(turn)
     train_sites(hub, rounds=1)
     with join(hub, "east") as (east, _):  # and this one after sending it
         list(itertools.islice(east.receipts(), 1))
@@ -221,7 +222,7 @@ def test_a_round_waits_for_a_named_site_that_is_away(hub, plants):
     hosted = hub.coordinator.jobs[hub.job]
     assert hosted.job.closes_at == hosted.scheduler.idle_at(hosted.job, 0) == float("inf")
     hosted.set_status("running", {"federated.deadline": 30})
-    assert hosted.job.closes_at == hosted.job.job_state.accepted[0]["ts"] + 30
+    assert hosted.job.closes_at == hosted.job.state.accepted[0]["ts"] + 30
 
 
 def test_a_site_with_no_name_is_the_same_site_after_a_restart(hub, plants, cli):
@@ -231,5 +232,5 @@ def test_a_site_with_no_name_is_the_same_site_after_a_restart(hub, plants, cli):
         asked = {"volunteer": again._id, "examples": 5}
         assert (
             again.user == name
-            and "update is in" in again._client.json("POST", *again._job, "turns", json=asked)["wait"]
+            and "update is in" in again._client.json("POST", *again._job_path, "turns", json=asked)["wait"]
         )

@@ -47,14 +47,16 @@ def _convolution_backward(
 ) -> tuple[Tensor | None, ...]:
     if is_transposed or groups != 1:
         raise NotImplementedError("transposed and grouped convolutions have no backward pass in ONNX")
-    kernel, space = weight.shape[2:], range(x.ndim - 2)
+    kernel = weight.shape[2:]
+    space = range(x.ndim - 2)
     grad_x = grad_weight = None
     if wanted[0]:
         unreached = [(x.shape[2 + n] + 2 * padding[n] - dilation[n] * (kernel[n] - 1) - 1) % stride[n] for n in space]
         grad_x = aten.convolution(grad, weight, None, stride, padding, dilation, True, unreached, 1)
     if wanted[1]:  # one matmul for each position in the kernel
         padded = F.pad(x.movedim(1, -1), [0, 0, *(padding[n] for n in reversed(space) for _ in range(2))])
-        rows, parts = grad.transpose(0, 1).flatten(1), []
+        rows = grad.transpose(0, 1).flatten(1)
+        parts = []
         for position in itertools.product(*map(range, kernel)):
             starts = [position[n] * dilation[n] for n in space]
             window = (slice(starts[n], starts[n] + stride[n] * (grad.shape[2 + n] - 1) + 1, stride[n]) for n in space)
@@ -67,22 +69,30 @@ def _max_pool(
     x: Tensor, kernel: Pair, stride: Pair = (), padding: Pair = (0,), dilation: Pair = (1,), ceil_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The maxima, and for each its index in the input's plane. Of equal values the first counts, as in torch."""
-    kernel, stride, padding, dilation = ((*one, *one)[:2] for one in (kernel, stride or kernel, padding, dilation))
+    kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
     shape = [_pooled(x.shape[2 + n], kernel[n], stride[n], padding[n], dilation[n], ceil_mode) for n in (0, 1)]
     margins = [padding[1], padding[1] + stride[1], padding[0], padding[0] + stride[0]]
     padded = F.pad(x, margins, value=torch.finfo(x.dtype).min)
-    places = F.pad(torch.arange(x.shape[2] * x.shape[3]).view(x.shape[2:]).float(), margins)
+    all_indices = F.pad(torch.arange(x.shape[2] * x.shape[3]).view(x.shape[2:]).float(), margins)
     best = index = None
     for position in itertools.product(*map(range, kernel)):
         starts = [position[n] * dilation[n] for n in (0, 1)]
         window = [slice(starts[n], starts[n] + stride[n] * (shape[n] - 1) + 1, stride[n]) for n in (0, 1)]
-        values, place = padded[..., window[0], window[1]], places[window[0], window[1]]
+        values = padded[..., window[0], window[1]]
+        indices = all_indices[window[0], window[1]]
         if best is None or index is None:
-            best, index = values, place.expand_as(values)
+            best = values
+            index = indices.expand_as(values)
         else:
-            best, index = best.maximum(values), place.where(values > best, index)
+            index = indices.where(values > best, index)
+            best = best.maximum(values)
     assert best is not None and index is not None
     return best.contiguous(), index.long()
+
+
+def _pair(values: Pair) -> Pair:
+    """One value stands for both axes."""
+    return (*values, *values)[:2]
 
 
 def _pooled(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> int:
@@ -96,6 +106,7 @@ def _max_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _embedding_backward(grad: Tensor, ids: Tensor, count: int, padding: int, scale_by_frequency: bool) -> Tensor:
-    rows, ids = grad.reshape(-1, grad.shape[-1]), ids.reshape(-1, 1)
+    rows = grad.reshape(-1, grad.shape[-1])
+    ids = ids.reshape(-1, 1)
     rows = rows * (ids != padding) if padding >= 0 else rows
     return rows.new_zeros(count, rows.shape[1]).scatter_add(0, ids.expand_as(rows), rows)

@@ -4,7 +4,6 @@ inputs    weights (all the values of an update), inputs and targets (one batch),
 outputs   loss (the mean over the targets), gradient (of the parameters), buffers (as the forward pass left them)
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.base.errors import InputError, first_line
 from trainkit.federated.browser.decompositions import decompositions
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.models.to_onnx import to_onnx
 from trainkit.training.task import Batch, Task
 from trainkit.training.tensors import named_tensors
 
-INPUTS, OUTPUTS = ["weights", "inputs", "targets", "noise"], ["loss", "gradient", "buffers"]
+INPUTS = ["weights", "inputs", "targets", "noise"]
+OUTPUTS = ["loss", "gradient", "buffers"]
 TOLERANCE = 1e-3  # of a tensor's gradient, relative to its norm
 
 
@@ -36,54 +36,58 @@ class GradientGraph:
     error: float  # the largest relative difference from PyTorch that the check found
 
 
-def gradient_graph(task: Task, model: nn.Module, layout: Layout, batches: tuple[Batch, Batch]) -> GradientGraph:
+def gradient_graph(task: Task, model: nn.Module, spec: WeightSpec, batches: tuple[Batch, Batch]) -> GradientGraph:
     """It is traced on the first batch, and checked on the second with other weights. The batches have one shape."""
-    weights, step = torch.from_numpy(layout.flatten(named_tensors(model))), _Step(task, model, layout)
+    weights = torch.from_numpy(spec.flatten(named_tensors(model)))
+    step = _Step(task, model, spec)
     with _GivenDropout(None) as counter:
         task.loss(model, batches[0])
-    draws, size = torch.Generator().manual_seed(0), max(1, counter.used)
+    generator = torch.Generator().manual_seed(0)
+    size = max(1, counter.used)
     moved = weights.clone()  # so that no gradient is zero only because a layer starts at zero
-    moved[: layout.trained] += 0.02 * torch.randn(layout.trained, generator=draws)
-    traced_on = (weights, *batches[0], torch.rand(size, generator=draws))
-    checked_on = (moved, *batches[1], torch.rand(size, generator=draws))
+    moved[: spec.parameter_count] += 0.02 * torch.randn(spec.parameter_count, generator=generator)
+    traced_on = (weights, *batches[0], torch.rand(size, generator=generator))
+    checked_on = (moved, *batches[1], torch.rand(size, generator=generator))
     try:
         with sdpa_kernel(SDPBackend.MATH):
             traced = make_fx(lambda *given: step.gradient(*given), decompositions())(*traced_on)
         graph = to_onnx(traced, traced_on, input_names=INPUTS, output_names=OUTPUTS).SerializeToString()
         session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-        found = session.run(OUTPUTS, {name: one.numpy() for name, one in zip(INPUTS, checked_on, strict=True)})
+        found = session.run(OUTPUTS, {name: value.numpy() for name, value in zip(INPUTS, checked_on, strict=True)})
     except Exception as error:  # the model's own code may raise anything
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
         raise InputError(f"Its backward pass cannot be exported to ONNX: {first_line(error)[:300]}") from None
-    return GradientGraph(graph, size, _compared(task, model, layout, checked_on, found))
+    return GradientGraph(graph, size, _compared(task, model, spec, checked_on, found))
 
 
 class _Step(nn.Module):
-    def __init__(self, task: Task, model: nn.Module, layout: Layout) -> None:
+    def __init__(self, task: Task, model: nn.Module, spec: WeightSpec) -> None:
         super().__init__()
-        self.task, self.model, self.layout = task, model, layout
+        self.task = task
+        self.model = model
+        self.spec = spec
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         total, count = self.task.loss(self.model, (inputs, targets))
         return total / (count.clamp_min(1) if isinstance(count, Tensor) else count)
 
     def gradient(self, weights: Tensor, inputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        parts = self.layout.parts
-        pieces = weights.split([math.prod(part.shape) for part in parts])
-        shaped = [piece.view(part.shape) for part, piece in zip(parts, pieces, strict=True)]
-        parameters = [one.requires_grad_() for part, one in zip(parts, shaped, strict=True) if not part.is_buffer]
-        buffers = [one.clone() for one in shaped[len(parameters) :]]
+        specs = self.spec.tensors
+        pieces = weights.split([spec.size for spec in specs])
+        shaped = [piece.view(spec.shape) for spec, piece in zip(specs, pieces, strict=True)]
+        parameters = [view.requires_grad_() for spec, view in zip(specs, shaped, strict=True) if not spec.is_buffer]
+        buffers = [view.clone() for view in shaped[len(parameters) :]]
         tensors = {
-            f"model.{part.name}": one.T if part.is_transposed else one
-            for part, one in zip(parts, parameters + buffers, strict=True)
+            f"model.{spec.name}": tensor.T if spec.is_transposed else tensor
+            for spec, tensor in zip(specs, parameters + buffers, strict=True)
         }
-        counters = {name: one.clone() for name, one in self.named_buffers() if not one.is_floating_point()}
+        counters = {name: buffer.clone() for name, buffer in self.named_buffers() if not buffer.is_floating_point()}
         with _GivenDropout(noise), _WithoutEmbeddingBag():
             loss = torch.func.functional_call(self, tensors | counters, (inputs, targets))
         grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
         # One more value than there are buffers, since a graph's output cannot be empty.
-        kept = torch.cat([*(one.flatten() for one in buffers), noise[:1]])
+        kept = torch.cat([*(buffer.flatten() for buffer in buffers), noise[:1]])
         return loss.detach(), torch.cat([grad.flatten() for grad in grads]), kept
 
 
@@ -92,7 +96,8 @@ class _GivenDropout(TorchFunctionMode):
 
     def __init__(self, noise: Tensor | None) -> None:
         super().__init__()
-        self.noise, self.used = noise, 0
+        self.noise = noise
+        self.used = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replaced: dict[Any, Callable[..., Tensor]] = {
@@ -105,7 +110,8 @@ class _GivenDropout(TorchFunctionMode):
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):
             return x
-        start, self.used = self.used, self.used + x.numel()
+        start = self.used
+        self.used = self.used + x.numel()
         return x if self.noise is None else x * (self.noise[start : self.used].view(x.shape) >= p) / (1 - p)
 
     def _attention(
@@ -128,16 +134,19 @@ class _WithoutEmbeddingBag(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _compared(task: Task, model: nn.Module, layout: Layout, given: tuple[Tensor, ...], found: list[Any]) -> float:
+def _compared(task: Task, model: nn.Module, spec: WeightSpec, given: tuple[Tensor, ...], found: list[Any]) -> float:
     """The largest relative difference from an ordinary backward pass, tensor by tensor."""
     weights, inputs, targets, noise = given
-    layout.load(model, weights.numpy())
+    spec.load(model, weights.numpy())
     with _GivenDropout(noise):
         total, count = task.loss(model, (inputs, targets))
-    (loss := total / count).backward()
+    loss = total / count
+    loss.backward()
     theirs = {name: _gradient_or_value(tensor) for name, tensor in named_tensors(model).items()}
-    ours = layout.views(np.concatenate([found[1], found[2][:-1]]))
-    floor = 1e-2 * np.linalg.norm(layout.flatten(theirs)[: layout.trained])  # a gradient near zero is mostly rounding
+    ours = spec.views(np.concatenate([found[1], found[2][:-1]]))
+    floor = 1e-2 * np.linalg.norm(
+        spec.flatten(theirs)[: spec.parameter_count]
+    )  # a gradient near zero is mostly rounding
     errors = {name: float((ours[name] - theirs[name]).norm() / (theirs[name].norm() + floor)) for name in ours}
     errors["the loss"] = abs(float(found[0]) / loss.item() - 1)
     for name, error in errors.items():

@@ -16,10 +16,11 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.extras import require_extra
 from trainkit.data.io.cache import cached
-from trainkit.federated.browser import onnxruntime_web as runtime
+from trainkit.federated.browser import onnxruntime_web
 from trainkit.federated.rounds.job import Job
 
-GRAPH, DESCRIPTION = "gradient.onnx", "gradient.json"
+GRAPH = "gradient.onnx"
+DESCRIPTION = "gradient.json"
 MAX_PARAMETERS = 50_000_000  # a tab has 4 GB at most, for these, their gradients, Adam's state and the activations
 
 
@@ -33,33 +34,37 @@ class Preparation:
     graph: dict[str, Any] | None = None
 
 
-class Graphs:
+class GraphCache:
     def __init__(self, runtime_folder: Path | None) -> None:
         self.runtime_folder = runtime_folder
         self._by_recipe: dict[tuple[str, str], Preparation] = {}
-        self._one_at_a_time = threading.Lock()
+        self._exporting = threading.Lock()
 
     def of(self, job: Job) -> Preparation:
         fresh = Preparation()
-        if (found := self._by_recipe.setdefault((job.run.run_id, job.recipe_id), fresh)) is fresh:
+        found = self._by_recipe.setdefault((job.run.run_id, job.recipe_id), fresh)
+        if found is fresh:
             threading.Thread(target=self._prepare, args=(job, fresh), name="trainkit-graph", daemon=True).start()
         return found
 
     def _prepare(self, job: Job, preparation: Preparation) -> None:
         try:
             _check_supported(job)
-            with self._one_at_a_time:
-                self.runtime_folder = self.runtime_folder or runtime.downloaded()
+            with self._exporting:
+                self.runtime_folder = self.runtime_folder or onnxruntime_web.downloaded()
                 folder = _exported(job)
-            preparation.folder, preparation.graph = folder, files.read_json(folder / DESCRIPTION)
+            preparation.folder = folder
+            preparation.graph = files.read_json(folder / DESCRIPTION)
             preparation.state = "ready"
         except (TrainkitError, OSError) as error:
-            preparation.reason, preparation.state = explain(error), "refused"
+            preparation.reason = explain(error)
+            preparation.state = "refused"
             say(f"{job.run.run_id}: a browser cannot train it. {preparation.reason}")
 
 
 def _check_supported(job: Job) -> None:
-    config, parameters = job.setup.config, job.run.manifest["parameters"]
+    config = job.setup.config
+    parameters = job.run.manifest["parameters"]
     if config.job.local_data:
         raise InputError("Each site trains on its own files, which a page does not read.")
     if config.task:

@@ -51,7 +51,8 @@ class Admin(Client):
     def find(self, name: str | None) -> dict[str, Any]:
         """Find a job by its id or a unique prefix of it. Default: the newest job."""
         jobs: list[dict[str, Any]] = self.json("GET", "jobs")
-        found = [job for job in jobs if job["id"] == name] or [job for job in jobs if job["id"].startswith(name or "")]
+        exact = [job for job in jobs if job["id"] == name]
+        found = exact or [job for job in jobs if job["id"].startswith(name or "")]
         if len(found) == 1 or (found and name is None):
             return found[0]
         if found:
@@ -77,14 +78,14 @@ class Admin(Client):
             listed = f"[{text.strip('[]')}]" if name == "hidden" else text
             fields[name] = text if name in ("job", "name", "owner") else typed(parse(listed, setting).value)
         job = fields.pop("job", f"{template}-{secrets.token_hex(3)}")
-        self.json("POST", "jobs", json=tickets.issue(self._secret, tickets.CreateJob, job, template=template, **fields))
+        ticket = tickets.issue(self._secret, tickets.CreateJob, job, template=template, **fields)
+        self.json("POST", "jobs", json=ticket)
         return self.find(job)
 
     def set_status(self, name: str | None, status: str) -> dict[str, Any]:
         job = self.find(name)["id"]
-        self.json(
-            "POST", "jobs", job, "set_status", json=tickets.issue(self._secret, tickets.SetStatus, job, status=status)
-        )
+        ticket = tickets.issue(self._secret, tickets.SetStatus, job, status=status)
+        self.json("POST", "jobs", job, "set_status", json=ticket)
         return self.find(job)
 
     def delete(self, job: str) -> None:

@@ -21,8 +21,10 @@ class Client:
     def __init__(self, link: str, patience: float = 0) -> None:
         parts = urlsplit(checked_url(link if "://" in link else f"http://{link}", "The coordinator's address"))
         query = {name: values[0] for name, values in parse_qs(parts.query).items()}
-        self.url, self.patience = parts._replace(query="", fragment="").geturl().rstrip("/"), patience
-        self.invite, self.job = query.get("invite"), query.get("job")
+        self.url = parts._replace(query="", fragment="").geturl().rstrip("/")
+        self.patience = patience
+        self.invite = query.get("invite")
+        self.job = query.get("job")
         self._http = httpx.Client(timeout=httpx.Timeout(300, connect=10))
 
     @property
@@ -47,8 +49,11 @@ class Client:
         self, method: str, *path: object, headers: dict[str, str] | None = None, **options: Any
     ) -> httpx.Response:
         """Every request of the protocol is idempotent, so retrying is safe. A 4xx raises `Refusal`."""
-        url, headers = self._url_of(path), (headers or {}) | self._invite_header
-        start, wait, has_failed = time.monotonic(), 0.2, False
+        url = self._url_of(path)
+        headers = (headers or {}) | self._invite_header
+        start = time.monotonic()
+        wait = 0.2
+        has_failed = False
         while True:
             try:
                 response = self._http.request(method, url, headers=headers, **options)
@@ -65,7 +70,8 @@ class Client:
             if not has_failed:
                 say(f"The request to the coordinator failed ({cause}). Retrying.")
             time.sleep(wait)
-            wait, has_failed = min(1.5 * wait, MAX_RETRY_DELAY), True
+            wait = min(1.5 * wait, MAX_RETRY_DELAY)
+            has_failed = True
         if has_failed:
             say("The coordinator answers again.")
         if not response.is_success:

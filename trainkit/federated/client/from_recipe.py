@@ -21,7 +21,7 @@ from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.federated.local_training import LocalTrainer, Volunteer
 from trainkit.federated.protocol.recipe import unlisted_keys
-from trainkit.federated.protocol.weights import Layout, load_frozen
+from trainkit.federated.protocol.weights import WeightSpec, load_frozen
 from trainkit.federated.sites.data import RecordTask, private_task, read_site
 from trainkit.federated.sites.site import Site
 from trainkit.federated.sites.state import SiteState
@@ -68,7 +68,8 @@ class Builder:
 
         def download(route: str) -> bytes:
             content = self.download(route)
-            if base_sha256.setdefault(route, sha256 := sha256_bytes(content)) != sha256:
+            sha256 = sha256_bytes(content)
+            if base_sha256.setdefault(route, sha256) != sha256:
                 raise TrainkitError("The coordinator's pretrained weights have changed between two downloads.")
             return content
 
@@ -77,7 +78,7 @@ class Builder:
             if recipe["has_frozen"]:
                 load_frozen(model, download("frozen"))
             if recipe.get("has_reference"):
-                Layout.of(model, is_mlp=False).load(model, np.frombuffer(download("initial"), "<f4"))
+                WeightSpec.of(model, is_mlp=False).load(model, np.frombuffer(download("initial"), "<f4"))
             return model
 
         config = config.model_copy(update={"data": with_split_folders(config.data)})

@@ -52,8 +52,10 @@ def joined(
     with Client(link, FIRST_PATIENCE) as client, tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         if not client.invite:
             raise InputError("That address holds no invite. Give the whole link that the job's owner sent, in quotes.")
-        job, named = _choose(client, job_id), site_in(client.invite)
-        _check_can_join(job, named.name if named else None, user, data, trust_code)
+        job = _choose(client, job_id)
+        site_invite = site_in(client.invite)
+        site = site_invite.name if site_invite else None
+        _check_can_join(job, site, user, data, trust_code)
         size = f"{units.count(job['parameters'])} parameters"
         say(printable(f"job    {job['name']}, round {job['round']} of {job['target_rounds']}, {size}"))
 
@@ -71,17 +73,14 @@ def joined(
         if data:
             path = absolute(data, Path.cwd())
             builder = Builder([f"data.path={path}", *overrides], trust_code, Path(scratch), download)
-            state = stack.enter_context(opened_state(folder_of(job["id"], named.name if named else path)))
+            state = stack.enter_context(opened_state(folder_of(job["id"], site or path)))
             say(f"state  {state.folder}")
-            state.name = named.name if named else user or state.name or random_name
+            state.name = site or user or state.name or random_name
             build = partial(builder.site, name=state.name, state=state, conditions=conditions)
             yield RemoteSite(client, job, state.name, build, conditions), job["id"]
         else:
             builder = Builder(overrides, trust_code, Path(scratch), download)
-            yield (
-                RemoteVolunteer(client, job, named.name if named else user or random_name, builder.volunteer),
-                job["id"],
-            )
+            yield RemoteVolunteer(client, job, site or user or random_name, builder.volunteer), job["id"]
 
 
 def _check_can_join(
@@ -92,11 +91,11 @@ def _check_can_join(
         raise InputError(
             f"{name} would run its owner's Python on this machine, as you. If you trust them, add --trust-code."
         )
-    if job.get("local_data") and not data:
+    if job["local_data"] and not data:
         raise InputError(f"In {name}, each site trains on its own files. Name yours: --data PATH")
-    if data and not job.get("local_data"):
+    if data and not job["local_data"]:
         raise InputError(f"{name} hands out its own data, so --data would not be used. Leave it out.")
-    if job.get("sites") and site not in job["sites"]:
+    if job["sites"] and site not in job["sites"]:
         raise InputError(
             f"Only the sites {printable(', '.join(job['sites']))} train {name}, each with its own link. "
             "Its owner makes one with: trainkit job invite --name SITE"
@@ -109,7 +108,8 @@ def _check_can_join(
 
 def _choose(client: Client, prefix: str | None) -> dict[str, Any]:
     """The job whose id starts with `prefix`; or else exactly the one that the link names; or else any."""
-    jobs, wanted = client.json("GET", "jobs"), prefix or client.job
+    jobs = client.json("GET", "jobs")
+    wanted = prefix or client.job
     named = [job for job in jobs if job["id"] == wanted]
     if not named and (prefix or not wanted):
         named = [job for job in jobs if job["id"].startswith(prefix or "")]

@@ -8,8 +8,8 @@ from trainkit.base.console import Progress, join_names, printable, say
 from trainkit.base.hashing import sha256_json
 from trainkit.federated.client.connection import Client
 from trainkit.federated.client.volunteer_loop import RemoteVolunteer
-from trainkit.federated.group import Group
 from trainkit.federated.local_training import Volunteer
+from trainkit.federated.protocol.secure_aggregation import Group
 from trainkit.federated.protocol.wire import Refusal
 from trainkit.federated.rounds.calibration import calibrated
 from trainkit.federated.sites.site import BudgetSpent, Site, SiteTurn
@@ -57,12 +57,12 @@ class RemoteSite(RemoteVolunteer):
             say(str(limit))
             self._client.patience = 10
             self._report_budget(is_spent=True)
-            self.status = self._client.json("GET", *self._job)["status"]
+            self.status = self._client.json("GET", *self._job_path)["status"]
         if self.status == "done":
             self._client.patience = 10
-            number = self._client.json("GET", *self._job)["round"]
-            self._catch_up(number, None)
-            self._score(number)
+            round_number = self._client.json("GET", *self._job_path)["round"]
+            self.catch_up(round_number, None)
+            self._score(round_number)
 
     def finish_round(self) -> None:
         """Under secure aggregation, another site's restart needs this one's update again, with new masks."""
@@ -73,7 +73,7 @@ class RemoteSite(RemoteVolunteer):
 
     def wait_for_fingerprint(self) -> str:
         """Under secure aggregation it is known once every site has sent its key."""
-        if self.site.config.job.secure_aggregation and (turn := self._next_turn()):
+        if self.site.config.job.secure_aggregation and (turn := self.next_turn()):
             self._agree_to_group(self._group_of(turn))
         return self.fingerprint or fingerprint_of(self._terms, self._keys)
 
@@ -81,13 +81,34 @@ class RemoteSite(RemoteVolunteer):
         own = {"examples": self.site.task.train_size, "epsilon": self.site.epsilon, "fingerprint": self.fingerprint}
         return own | self.metrics
 
+    def make_message(self, turn: dict[str, Any]) -> tuple[bytes, str] | None:
+        site = self.site
+        group = self._group_of(turn) if site.config.job.secure_aggregation else None
+        if group:
+            self._agree_to_group(group)
+        self._score(turn["round"])
+        site_turn = SiteTurn(turn["round"], self._weights, group, self._terms)
+        if update := site.stored_update(site_turn):
+            outcome = "the stored update, again"
+        elif site.has_used_masks(site_turn):
+            say(f"round {turn['round']}  The coordinator has gone back, and masks are used once. Asking for new ones.")
+            site.renew_nonce()
+            return None
+        else:
+            with Progress(f"round {turn['round']}", self._volunteer.steps) as progress:
+                update, loss = site.train(site_turn, lambda: progress.advance(1))
+            outcome = f"loss {loss:.4f}" + (f"  epsilon {site.epsilon:.3f}" if site.budget else "")
+        self._report_budget(is_spent=False)
+        self._sent_in = turn["round"]
+        return self._packed(turn, site.masked(update, site_turn)), outcome
+
     def _join(self, known_keys: dict[str, str]) -> None:
         """Check the terms, and say what they mean. Until this returns, the site has only downloaded."""
         site = self.site
         is_masked = site.config.job.secure_aggregation
         self._keys = known_keys | {site.name: site.claims["key"]} if is_masked else {}
         agree(site.state, self._terms, self._keys, self._conditions.fingerprint)
-        if site.budget and (recorded := self._client.json("GET", *self._job, "budget")["cost"]):
+        if site.budget and (recorded := self._client.json("GET", *self._job_path, "budget")["cost"]):
             before = site.budget.spent
             site.budget.raise_to(recorded)
             if site.budget.spent > before + 1e-6:
@@ -101,7 +122,8 @@ class RemoteSite(RemoteVolunteer):
             self._show_fingerprint("The job's", {})
 
     def _what_leaves(self) -> Iterator[str]:
-        site, budget = self.site, self.site.budget
+        site = self.site
+        budget = self.site.budget
         yield f"sends  its name ({printable(site.name)}), the size of its training set ({site.task.train_size:,}),"
         yield "       and in each round an update of the model's weights,"
         if site.config.job.secure_aggregation:
@@ -141,45 +163,24 @@ class RemoteSite(RemoteVolunteer):
         self.fingerprint = fingerprint_of(self._terms, keys)
         say(f"terms  {whose} fingerprint is {self.fingerprint}. Every site should see the same.")
 
-    def _message(self, turn: dict[str, Any]) -> tuple[bytes, str] | None:
-        site = self.site
-        group = self._group_of(turn) if site.config.job.secure_aggregation else None
-        if group:
-            self._agree_to_group(group)
-        self._score(turn["round"])
-        own = SiteTurn(turn["round"], self._weights, group, self._terms)
-        if update := site.stored_update(own):
-            outcome = "the stored update, again"
-        elif site.has_used_masks(own):
-            say(f"round {turn['round']}  The coordinator has gone back, and masks are used once. Asking for new ones.")
-            site.renew_nonce()
-            return None
-        else:
-            with Progress(f"round {turn['round']}", self._volunteer.steps) as progress:
-                update, loss = site.train(own, lambda: progress.advance(1))
-            outcome = f"loss {loss:.4f}" + (f"  epsilon {site.epsilon:.3f}" if site.budget else "")
-        self._report_budget(is_spent=False)
-        self._sent_in = turn["round"]
-        return self._packed(turn, site.masked(update, own)), outcome
-
     def _end_turn(self, refusal: Refusal | None) -> None:
         super()._end_turn(refusal)
         if refusal and refusal.status == 400:  # it would be refused again
             self.site.forget_update()
 
-    def _score(self, number: int) -> None:
+    def _score(self, round_number: int) -> None:
         if self._scored == self._sha256:
             return
         self._scored = self._sha256
         self.metrics, sums = self.site.score(calibrated(self._weights, self._calibration))
         if shown := "".join(f"  {name} {self.metrics[name]:.4f}" for name in DENOMINATORS if name in self.metrics):
-            say(f"round {number}  the joint model on this site's held-back data:{shown}")
+            say(f"round {round_number}  the joint model on this site's held-back data:{shown}")
         report = {"weights_sha256": self._scored, "examples": self.site.task.train_size, "epsilon": self.site.epsilon}
         report["sums"] = sums if self.sends_scores else {}
-        self._client.json("POST", *self._job, "scores", params={"user": self.user}, json=report)
+        self._client.json("POST", *self._job_path, "scores", params={"user": self.user}, json=report)
 
     def _report_budget(self, is_spent: bool) -> None:
         """Before the update that it pays for, so that the budget outlives this site's disk."""
         if budget := self.site.budget:
             report = {"cost": budget.cost.tolist(), "is_spent": is_spent}
-            self._client.json("POST", *self._job, "budget", params={"user": self.user}, json=report)
+            self._client.json("POST", *self._job_path, "budget", params={"user": self.user}, json=report)

@@ -31,8 +31,13 @@ class RemoteVolunteer:
     def __init__(
         self, client: Client, job: dict[str, Any], user: str, build: Callable[[dict[str, Any]], Volunteer]
     ) -> None:
-        self.status, self.bytes_sent, self.bytes_received = job["status"], 0, 0
-        self._client, self._job, self.user, self._build = client, ("jobs", job["id"]), user, build
+        self.status = job["status"]
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self._client = client
+        self._job_path = ("jobs", job["id"])
+        self.user = user
+        self._build = build
         self.last_round = math.inf  # after which it takes no turn
         self._id = secrets.token_hex(8)
         self._calibration: Calibration | None = None  # of the weights, in a private job
@@ -42,27 +47,31 @@ class RemoteVolunteer:
 
     def receipts(self) -> Iterator[dict[str, Any]]:
         """Yield each signed receipt, until the job is done or cancelled. A turn left unused is given back."""
-        refusals, self._client.patience = 0, math.inf
+        refusals = 0
+        self._client.patience = math.inf
         try:
-            while turn := self._next_turn():
+            while turn := self.next_turn():
                 try:
                     with self._sending_heartbeats(turn):
                         receipt = self._train_turn(turn)
                     if receipt:
-                        refusals, self.status = 0, receipt["receipt"]["status"]
+                        refusals = 0
+                        self.status = receipt["receipt"]["status"]
                         yield receipt
                 except Refusal as refusal:
                     if refusal.status not in (400, 401, 409):
                         raise
                     say(f"round {turn['round']}  not counted. {refusal}")
-                    if (refusals := refusals + (refusal.status == 400)) == MAX_REFUSALS:
+                    if refusal.status == 400:
+                        refusals += 1
+                    if refusals == MAX_REFUSALS:
                         raise TrainkitError(
                             f"{refusals} updates in a row were refused. Tell the job's owner."
                         ) from None
         finally:
             self._client.patience = 0
             with suppress(TrainkitError):
-                self._client.request("DELETE", *self._job, "turns", self._id, timeout=3)
+                self._client.request("DELETE", *self._job_path, "turns", self._id, timeout=3)
 
     def finish_round(self) -> None:
         """Stay for as long as the round of its last update may need it."""
@@ -71,12 +80,7 @@ class RemoteVolunteer:
         """What only this volunteer knows of the job's model."""
         return {}
 
-    def _build_volunteer(self) -> None:
-        recipe = self._client.json("GET", *self._job, "recipe")
-        self._volunteer, self._recipe = self._build(recipe), recipe["id"]
-        self._shard: tuple[int, Shard] | None = None
-
-    def _next_turn(self) -> dict[str, Any] | None:
+    def next_turn(self) -> dict[str, Any] | None:
         turn_request: dict[str, Any] = {
             "volunteer": self._id,
             "user": self.user,
@@ -88,62 +92,38 @@ class RemoteVolunteer:
         while True:
             try:
                 turn: dict[str, Any] = self._client.json(
-                    "POST", *self._job, "turns", json=turn_request | self._claims(), timeout=PATIENCE + 30
+                    "POST", *self._job_path, "turns", json=turn_request | self._claims(), timeout=PATIENCE + 30
                 )
             except Refusal as refusal:
-                raise (InputError if refusal.status in (400, 401) else TrainkitError)(str(refusal)) from None
+                error_class = InputError if refusal.status in (400, 401) else TrainkitError
+                raise error_class(str(refusal)) from None
             self.status = turn["status"]
             if turn["round"] > self.last_round:
                 return None
-            if "ticket" in turn or self.status in ("done", "cancelled"):
-                return turn if "ticket" in turn else None
-            if reported != (reported := (turn["round"], self.status, re.sub(r"\d+", "", turn["wait"]))):
+            if "ticket" in turn:
+                return turn
+            if self.status in ("done", "cancelled"):
+                return None
+            situation = (turn["round"], self.status, re.sub(r"\d+", "", turn["wait"]))  # a countdown is no news
+            if situation != reported:
+                reported = situation
                 say(f"round {turn['round']}  waiting. {printable(turn['wait'])}")
             turn_request["patience"] = PATIENCE
 
-    @contextmanager
-    def _sending_heartbeats(self, turn: dict[str, Any]) -> Iterator[None]:
-        """From a thread, since one step or one download may take longer than the coordinator waits."""
-        ended = threading.Event()
-        body = {"round": turn["round"], "task_id": turn["ticket"]["task_id"], "shard": turn["shard"]}
+    def catch_up(self, round_number: int, sha256: str | None) -> bool:
+        """Fetch a round's weights, step by step if the job has steps. False if that round has closed meanwhile."""
+        while self._sha256 != sha256:
+            header, payload = unpack(self._download("weights", params={"have": self._sha256}))
+            if header["form"] != "same":
+                update = decoded(self._volunteer.spec, header["form"], payload, ("float32", "int8", "sparse"))
+                self._weights = applied(update, self._weights)
+            self._sha256 = header["sha256"]
+            self._calibration = header.get("calibration")
+            if header["round"] >= round_number or header["form"] == "float32":
+                break
+        return self._sha256 == sha256
 
-        def send() -> None:
-            while not ended.wait(turn["heartbeat_every"]):
-                self._client.notify(*self._job, "turns", self._id, "heartbeat", json=body)
-
-        if "heartbeat_every" in turn:  # an older coordinator takes none
-            threading.Thread(target=send, name="trainkit-heartbeat", daemon=True).start()
-        try:
-            yield
-        finally:
-            ended.set()
-
-    def _train_turn(self, turn: dict[str, Any]) -> dict[str, Any] | None:
-        if self._recipe != turn["recipe"]:
-            say("The job's config has changed. Starting again with the new one.")
-            self._build_volunteer()
-            return None  # a site now has a new nonce, and needs a turn with that in its group
-        if not self._catch_up(turn["round"], turn["weights"]) or (made := self._message(turn)) is None:
-            return None
-        message, outcome = made
-        headers = {"x-ticket": json.dumps(turn["ticket"]), "x-sig": turn["sig"]}
-        self.bytes_sent += len(message)
-        try:
-            receipt: dict[str, Any] = self._client.json("POST", *self._job, "submit", headers=headers, content=message)
-        except Refusal as refusal:
-            self._end_turn(refusal)
-            raise
-        self._end_turn(None)
-        scored = "" if (val := receipt["receipt"]["val_loss"]) is None else f"  val_loss {val:.4f}"
-        sent, signature = units.size(len(message)), printable(receipt["sig"][:12])
-        say(f"round {turn['round']}  {outcome}{scored}  sent {sent}  receipt {signature}")
-        return receipt
-
-    def _claims(self) -> dict[str, Any]:
-        """What a request for a turn says of this volunteer's own data."""
-        return {}
-
-    def _message(self, turn: dict[str, Any]) -> tuple[bytes, str] | None:
+    def make_message(self, turn: dict[str, Any]) -> tuple[bytes, str] | None:
         """The packed update, and what to print of it. None gives up the turn."""
         if self._shard is None or self._shard[0] != turn["shard"]:
             self._shard = turn["shard"], Shard.unpacked(self._download("shards", turn["shard"]))
@@ -153,6 +133,60 @@ class RemoteVolunteer:
             )
         return self._packed(turn, update), f"loss {loss:.4f}"
 
+    def _build_volunteer(self) -> None:
+        recipe = self._client.json("GET", *self._job_path, "recipe")
+        self._volunteer = self._build(recipe)
+        self._recipe_id = recipe["id"]
+        self._shard: tuple[int, Shard] | None = None
+
+    @contextmanager
+    def _sending_heartbeats(self, turn: dict[str, Any]) -> Iterator[None]:
+        """From a thread, since one step or one download may take longer than the coordinator waits."""
+        ended = threading.Event()
+        body = {"round": turn["round"], "task_id": turn["ticket"]["task_id"], "shard": turn["shard"]}
+
+        def send() -> None:
+            while not ended.wait(turn["heartbeat_every"]):
+                self._client.notify(*self._job_path, "turns", self._id, "heartbeat", json=body)
+
+        threading.Thread(target=send, name="trainkit-heartbeat", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _train_turn(self, turn: dict[str, Any]) -> dict[str, Any] | None:
+        if self._recipe_id != turn["recipe"]:
+            say("The job's config has changed. Starting again with the new one.")
+            self._build_volunteer()
+            return None  # a site now has a new nonce, and needs a turn with that in its group
+        if not self.catch_up(turn["round"], turn["weights"]):
+            return None
+        made = self.make_message(turn)
+        if made is None:
+            return None
+        message, outcome = made
+        headers = {"x-ticket": json.dumps(turn["ticket"]), "x-sig": turn["sig"]}
+        self.bytes_sent += len(message)
+        try:
+            receipt: dict[str, Any] = self._client.json(
+                "POST", *self._job_path, "submit", headers=headers, content=message
+            )
+        except Refusal as refusal:
+            self._end_turn(refusal)
+            raise
+        self._end_turn(None)
+        val_loss = receipt["receipt"]["val_loss"]
+        scored = "" if val_loss is None else f"  val_loss {val_loss:.4f}"
+        sent = units.size(len(message))
+        signature = printable(receipt["sig"][:12])
+        say(f"round {turn['round']}  {outcome}{scored}  sent {sent}  receipt {signature}")
+        return receipt
+
+    def _claims(self) -> dict[str, Any]:
+        """What a request for a turn says of this volunteer's own data."""
+        return {}
+
     def _packed(self, turn: dict[str, Any], update: Arrays) -> bytes:
         form, parts = encoded(update, self._volunteer.rules.compress)
         return pack({"round": turn["round"], "base": self._sha256, "form": form}, *parts)
@@ -160,20 +194,7 @@ class RemoteVolunteer:
     def _end_turn(self, refusal: Refusal | None) -> None:
         self._volunteer.end_turn(was_accepted=refusal is None)
 
-    def _catch_up(self, number: int, sha256: str | None) -> bool:
-        """Fetch a round's weights, step by step if the job has steps. False if that round has closed meanwhile."""
-        while self._sha256 != sha256:
-            header, payload = unpack(self._download("weights", params={"have": self._sha256}))
-            if header["form"] != "same":
-                update = decoded(self._volunteer.layout, header["form"], payload, ("float32", "int8", "sparse"))
-                self._weights = applied(update, self._weights)
-            self._sha256 = header["sha256"]
-            self._calibration = header.get("calibration")
-            if header["round"] >= number or header["form"] == "float32":
-                break
-        return self._sha256 == sha256
-
     def _download(self, *path: object, **options: Any) -> bytes:
-        content = self._client.request("GET", *self._job, *path, **options).content
+        content = self._client.request("GET", *self._job_path, *path, **options).content
         self.bytes_received += len(content)
         return content

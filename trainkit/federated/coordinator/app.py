@@ -13,16 +13,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response, StreamingResponse
 
 from trainkit.base.files import json_object
-from trainkit.federated.coordinator.access import Access
+from trainkit.federated.coordinator.access import Access, Text
 from trainkit.federated.coordinator.browser_routes import add_browser_routes
 from trainkit.federated.coordinator.hosted_job import HostedJob
 from trainkit.federated.coordinator.registry import Coordinator
-from trainkit.federated.coordinator.turn_routes import Text, add_turn_routes, max_update_bytes
+from trainkit.federated.coordinator.site_routes import add_site_routes, revoke_site
+from trainkit.federated.coordinator.submissions import max_update_bytes
+from trainkit.federated.coordinator.turn_routes import add_turn_routes
 from trainkit.federated.protocol import shards, tickets
 from trainkit.federated.protocol.recipe import recipe_of
-from trainkit.federated.protocol.updates import Step, encoded
+from trainkit.federated.protocol.updates import WeightStep, encoded
 from trainkit.federated.protocol.wire import Refusal, signed
 from trainkit.federated.rounds.job import Job
+from trainkit.federated.rounds.validator import Validator
 from trainkit.tasks import KINDS
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
@@ -48,10 +51,12 @@ def coordinator_app(
 
     rules = Rules(max_body=max_body, any_origin=True, runs_wasm=True, error_body=lambda _, text: {"detail": text})
     app = new_app("trainkit coordinator", address, rules, STATIC)
-    if origins := [origin.rstrip("/") for origin in os.environ.get("ALLOWED_ORIGINS", "").replace(",", " ").split()]:
+    allowed = os.environ.get("ALLOWED_ORIGINS", "").replace(",", " ").split()
+    if origins := [origin.rstrip("/") for origin in allowed]:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     access = Access(coordinator, secret)
-    wake, find_job = add_turn_routes(app, access), access.job
+    wake = add_turn_routes(app, access)
+    add_site_routes(app, access)
     add_browser_routes(app, access, runtime_folder)
 
     @app.exception_handler(Refusal)
@@ -79,15 +84,16 @@ def coordinator_app(
             return page(STATIC)
         is_owner = matches(x_admin_key, admin_key) or not (address.is_exposed or origin)
         folder = str(coordinator.root) if is_owner else coordinator.root.name
-        place = {"persistent": True, "data_dir": folder, "url": address.urls[0]}
-        return reply({"ok": True, "jobs": len(coordinator.jobs), **place})
+        location = {"persistent": True, "data_dir": folder, "url": address.urls[0]}
+        return reply({"ok": True, "jobs": len(coordinator.jobs), **location})
 
     @app.get("/invite")
     async def invite(job: str = "", x_invite: Text = None) -> Response:
         """`job` is the one that the link names, which may have been deleted."""
-        scope, site = tickets.invite_scope(secret, x_invite, [job, *coordinator.jobs]), tickets.site_in(x_invite)
+        scope = tickets.invite_scope(secret, x_invite, [job, *coordinator.jobs])
+        site = tickets.site_in(x_invite)
         if site and scope in coordinator.jobs:
-            find_job(scope, x_invite)
+            access.job(scope, x_invite)
         return reply({"job": scope} | ({"site": site.name} if site else {}))
 
     @app.get("/jobs")
@@ -97,77 +103,67 @@ def coordinator_app(
 
     @app.post("/jobs")
     async def create(request: Request) -> Response:
-        return state_of(await run_in_threadpool(coordinator.create, await ticket_in(request, tickets.CreateJob, None)))
+        ticket = await ticket_in(request, tickets.CreateJob, None)
+        return state_of(await run_in_threadpool(coordinator.create, ticket))
 
     @app.get("/jobs/{job_id}")
     async def job(job_id: str, x_invite: Text = None) -> Response:
-        return reply(find_job(job_id, x_invite).info)
+        return reply(access.job(job_id, x_invite).info)
 
     @app.get("/jobs/{job_id}/status")
     async def status(job_id: str, x_invite: Text = None) -> Response:
-        return state_of(find_job(job_id, x_invite))
+        return state_of(access.job(job_id, x_invite))
 
     @app.get("/jobs/{job_id}/metrics")
     async def metrics(job_id: str, x_invite: Text = None) -> Response:
-        hosted = find_job(job_id, x_invite)
-        opened = hosted.running_job or await run_in_threadpool(lambda: hosted.job)
-        return reply(_metrics(hosted, opened))
+        hosted = access.job(job_id, x_invite)
+        return reply(_metrics(hosted, await _opened(hosted)))
 
     @app.get("/jobs/{job_id}/weights")
     async def weights(job_id: str, have: str | None = None, x_invite: Text = None) -> Response:
-        hosted = find_job(job_id, x_invite)
-        opened = hosted.running_job or await run_in_threadpool(lambda: hosted.job)
-        job_state = opened.job_state
-        step = opened.steps.get(have or "") or Step(
-            job_state.round, job_state.sha256, *encoded({"weights": job_state.weights}, "none")
-        )
-        header = hosted.info | {"round": step.round, "val_loss": job_state.state.metrics["val_loss"]}
-        header |= {"sha256": step.sha256, "shapes": [part.shape for part in opened.layout.parts], "form": step.form}
-        if job_state.calibration and step.sha256 == job_state.sha256:
-            header["calibration"] = job_state.calibration
-        return _streamed([memoryview(pack_header(header)), *step.parts])
+        hosted = access.job(job_id, x_invite)
+        return _streamed(_weights(hosted, await _opened(hosted), have))
 
     @app.get("/jobs/{job_id}/shards/{number}")
     def shard(job_id: str, number: int, x_invite: Text = None) -> Response:
-        hosted = find_job(job_id, x_invite)
+        hosted = access.job(job_id, x_invite)
         if hosted.info["local_data"]:
             raise Refusal(404, "This job has no shards: its data is at its sites.")
         if not 0 <= number < hosted.info["shards"]:
             raise Refusal(404, f"There is no shard {number}. This job has 0 to {hosted.info['shards'] - 1}.")
-        return _streamed([memoryview(shards.cut(hosted.job.setup.prepared, hosted.job.setup.config, number).packed())])
+        setup = hosted.job.setup
+        return _streamed([memoryview(shards.cut(setup.prepared, setup.config, number).packed())])
 
     @app.get("/jobs/{job_id}/recipe")
     def recipe(job_id: str, x_invite: Text = None) -> Response:
-        opened = (hosted := find_job(job_id, x_invite)).job
-        names = [name for name in hosted.run.manifest["copies"] if name.startswith("code/")]
-        code = {name.removeprefix("code/"): (hosted.run.dir / name).read_bytes().decode("latin-1") for name in names}
-        assets = {name: content.decode("latin-1") for name, content in opened.setup.assets.files.items()}
-        records = {name: hosted.sites.records.get(name, {}) for name in opened.rules.sites or []}
-        keys = {name: record["key"] for name, record in records.items() if "key" in record}
-        for_sites = {"assets": assets, "keys": keys} if opened.rules.local_data else {}
-        return reply(recipe_of(opened.setup) | {"id": opened.recipe_id, "code": code} | for_sites)
+        return reply(_recipe(access.job(job_id, x_invite)))
 
     @app.get("/jobs/{job_id}/initial")
     def initial(job_id: str, x_invite: Text = None) -> Response:
-        if not KINDS[(opened := find_job(job_id, x_invite).job).setup.config.task_kind].has_reference_model:
+        setup = access.job(job_id, x_invite).job.setup
+        if not KINDS[setup.config.task_kind].has_reference_model:
             raise Refusal(404, "This job has no reference model.")
-        return _streamed(encoded({"weights": opened.initial_weights()}, "none")[1])
+        # Such a task's `build_model` gives the pretrained weights at any time.
+        _, parts = encoded({"weights": Validator(setup).weights()}, "none")
+        return _streamed(parts)
 
     @app.get("/jobs/{job_id}/frozen")
     def frozen(job_id: str, x_invite: Text = None) -> Response:
-        return _streamed(find_job(job_id, x_invite).job.frozen)
+        return _streamed(access.job(job_id, x_invite).job.validator.frozen())
 
     @app.post("/jobs/{job_id}/set_status")
     async def set_status(job_id: str, request: Request) -> Response:
         hosted = coordinator.find(job_id)
-        await run_in_threadpool(hosted.set_status, (await ticket_in(request, tickets.SetStatus, job_id)).status)
+        ticket = await ticket_in(request, tickets.SetStatus, job_id)
+        await run_in_threadpool(hosted.set_status, ticket.status)
         wake(job_id)
         return state_of(hosted)
 
     @app.post("/jobs/{job_id}/revoke")
     async def revoke(job_id: str, request: Request) -> Response:
-        hosted, ticket = coordinator.find(job_id), await ticket_in(request, tickets.Revoke, job_id)
-        await run_in_threadpool(hosted.revoke, ticket.site, ticket.before)
+        hosted = coordinator.find(job_id)
+        ticket = await ticket_in(request, tickets.Revoke, job_id)
+        await run_in_threadpool(revoke_site, hosted, ticket.site, ticket.before)
         wake(job_id)
         return reply({"revoked": ticket.site})
 
@@ -183,8 +179,46 @@ def coordinator_app(
     return app
 
 
+async def _opened(hosted: HostedJob) -> Job:
+    """A job that is not running may have to load its data, which must not block the event loop."""
+    return hosted.running_job or await run_in_threadpool(lambda: hosted.job)
+
+
+def _weights(hosted: HostedJob, job: Job, have: str | None) -> list[memoryview]:
+    """A packed message with the step from the weights whose hash is `have`, or else with the whole weights."""
+    state = job.state
+    step = job.steps.get(have or "")
+    if step is None:
+        step = WeightStep(state.round, state.sha256, *encoded({"weights": state.weights}, "none"))
+    header = hosted.info | {
+        "round": step.round,
+        "val_loss": state.val_loss,
+        "sha256": step.sha256,
+        "shapes": [tensor.shape for tensor in job.spec.tensors],
+        "form": step.form,
+    }
+    if state.calibration and step.sha256 == state.sha256:
+        header["calibration"] = state.calibration
+    return [memoryview(pack_header(header)), *step.parts]
+
+
+def _recipe(hosted: HostedJob) -> dict[str, Any]:
+    """Files are sent as Latin-1 text, which holds any bytes."""
+    job = hosted.job
+    names = [name for name in hosted.run.manifest["copies"] if name.startswith("code/")]
+    code = {name.removeprefix("code/"): (hosted.run.dir / name).read_bytes().decode("latin-1") for name in names}
+    recipe = recipe_of(job.setup.config, job.setup.assets) | {"id": job.recipe_id, "code": code}
+    if job.rules.local_data:
+        records = {name: hosted.sites.records.get(name, {}) for name in job.rules.sites or []}
+        recipe["assets"] = {name: content.decode("latin-1") for name, content in job.setup.assets.files.items()}
+        recipe["keys"] = {name: record["key"] for name, record in records.items() if "key" in record}
+    return recipe
+
+
 def _metrics(hosted: HostedJob, job: Job) -> dict[str, Any]:
-    info, records, accepted = hosted.info, list(job.history), job.job_state.accepted
+    info = hosted.info
+    records = list(job.history.records)
+    accepted = job.state.accepted
     updates = [*(update for record in records for update in record["updates"]), *accepted]
     return {
         "round": info["round"],

@@ -1,21 +1,21 @@
-"""The jobs of one runs folder, and the thread that watches their deadlines and their folders."""
+"""`Coordinator`: the hosted jobs of one runs folder, and the thread that watches their deadlines and their folders."""
 
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from trainkit.base import files
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError, explain
-from trainkit.config.schema import Config
 from trainkit.federated.coordinator import templates
-from trainkit.federated.coordinator.hosted_job import HostedJob, SetUp
-from trainkit.federated.protocol.recipe import id_of
+from trainkit.federated.coordinator.create_job import create_job
+from trainkit.federated.coordinator.hosted_job import HostedJob
+from trainkit.federated.coordinator.job_info import id_of
+from trainkit.federated.coordinator.watcher import JobWatcher
 from trainkit.federated.protocol.tickets import CreateJob
 from trainkit.federated.protocol.wire import Refusal
 from trainkit.runs.folder import MANIFEST, RunFolder
@@ -23,23 +23,21 @@ from trainkit.runs.lock import is_locked
 from trainkit.runs.manage import delete
 
 TICK = 0.1  # seconds between checks of running jobs. Other jobs and the runs folder are checked every tenth tick.
-Create = Callable[[Config, Path, dict[str, Any]], Path]  # makes a job's folder from a config and metadata
 
 
 class Coordinator:
     def __init__(
         self,
         root: Path,
-        create: Create,
-        set_up: SetUp,
-        local_data: templates.LocalData,
+        template_data: templates.TemplateData,
         mirror_url: str | None = None,
         is_data_public: bool = False,
     ) -> None:
-        self._public_paths = [keys["path"] for keys in local_data.values() if is_data_public]
-        self.root, self.mirror_url = root, mirror_url
+        self._public_paths = [keys["path"] for keys in template_data.values() if is_data_public]
+        self.root = root
+        self.mirror_url = mirror_url
         self.jobs: dict[str, HostedJob] = {}  # by id. It is replaced whole, so routes read it without a lock.
-        self._create, self._set_up, self._local_data = create, set_up, local_data
+        self._template_data = template_data
         self._changing = threading.RLock()
         self._seen: set[str] = set()  # folders that are hosted, or are not for hosting
         self._ended = threading.Event()
@@ -59,7 +57,8 @@ class Coordinator:
                 stack.callback(hosted.close)
 
     def find(self, job_id: str) -> HostedJob:
-        if (hosted := self.jobs.get(job_id)) is None:
+        hosted = self.jobs.get(job_id)
+        if hosted is None:
             raise Refusal(404, f"There is no job {job_id[:130]!r} here.")
         return hosted
 
@@ -73,7 +72,7 @@ class Coordinator:
 
     def create(self, ticket: CreateJob) -> HostedJob:
         """The job with the ticket's id, which is created unless it exists."""
-        config = templates.config_of(ticket, self._local_data)
+        config = templates.config_of(ticket, self._template_data)
         with self._changing:
             if ticket.job in self.jobs:
                 return self.jobs[ticket.job]
@@ -81,14 +80,14 @@ class Coordinator:
                 raise Refusal(
                     409, f"The job {ticket.job} exists, but cannot be hosted. The coordinator's log says why."
                 )
-            facts = {
+            metadata = {
                 "id": ticket.job,
                 "name": (ticket.name or "")[:60],
                 "owner": ticket.owner,
                 "template": ticket.template,
             }
             try:
-                return self._host(self._create(config, self.root, facts))
+                return self._host(create_job(config, self.root, metadata))
             except TrainkitError as error:
                 say(f"error: Cannot make the job {ticket.job}: {error}")
                 raise Refusal(
@@ -113,7 +112,7 @@ class Coordinator:
 
     def _host(self, path: Path) -> HostedJob:
         self._seen.add(path.name)
-        hosted = HostedJob(path, self._set_up, self.mirror_url)
+        hosted = HostedJob(path, self.mirror_url)
         self.jobs = self.jobs | {hosted.info["id"]: hosted}
         return hosted
 
@@ -137,17 +136,20 @@ class Coordinator:
 
     def _watch(self) -> None:
         """Closing a round may be slow, so it runs in a thread pool and does not delay other jobs."""
-        busy: dict[object, Any] = {}
+        watchers: dict[HostedJob, JobWatcher] = {}
+        busy: dict[object, Future[None]] = {}  # by job; the scan of the runs folder is under `self`
+        next_scan = 0.0
         with ThreadPoolExecutor(4, "trainkit-jobs") as pool:
-            next_scan = 0.0
             while not self._ended.wait(TICK):
-                for key, done in list(busy.items()):
-                    if done.done() and (error := busy.pop(key).exception()):
+                for key, future in list(busy.items()):
+                    if future.done() and (error := busy.pop(key).exception()):
                         traceback.print_exception(error)  # a bug, or a user's code: the other jobs continue
                 is_scan = time.monotonic() >= next_scan
                 if is_scan:
                     next_scan = time.monotonic() + 10 * TICK
-                    busy[self] = busy.get(self) or pool.submit(self._host_new_jobs)
-                for hosted in self.jobs.values():
-                    if hosted not in busy and (is_scan or hosted.running_job) and hosted.needs_attention():
-                        busy[hosted] = pool.submit(hosted.handle_pending)
+                    if self not in busy:
+                        busy[self] = pool.submit(self._host_new_jobs)
+                watchers = {hosted: watchers.get(hosted) or JobWatcher(hosted) for hosted in self.jobs.values()}
+                for hosted, watcher in watchers.items():
+                    if hosted not in busy and (is_scan or hosted.running_job) and watcher.needs_attention():
+                        busy[hosted] = pool.submit(watcher.handle_pending)

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
-from trainkit.config.federated import DEFAULT_DEADLINE
 from trainkit.config.load import absolute, config_files, load_config
-from trainkit.config.schema import Config
 from trainkit.experiment.run_code import trust
+from trainkit.federated.coordinator.create_job import create_job
+from trainkit.federated.coordinator.job_info import id_of
 from trainkit.federated.coordinator.registry import Coordinator
-from trainkit.federated.coordinator.templates import local_data_of
-from trainkit.federated.protocol.recipe import id_of
-from trainkit.federated.rounds.setup import create_job, set_up
+from trainkit.federated.coordinator.templates import template_data_of
+from trainkit.federated.old_formats import stored_config_sha256
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import find_run, list_runs
 from trainkit.runs.mirror import check_place, mirrored_jobs, restore
@@ -29,10 +28,11 @@ def open_coordinator(
     is_data_public: bool = False,
 ) -> tuple[Coordinator, str | None]:
     """A coordinator that is not started yet, and the id of `job`, which is a config or a run."""
-    local_data, mirror = local_data_of(data), mirror and absolute(mirror, Path.cwd())
+    template_data = template_data_of(data)
+    mirror = mirror and absolute(mirror, Path.cwd())
     is_config = job is not None and (job.endswith((".yaml", ".yml")) or Path(job).is_file())
     config = load_config(str(job), overrides) if is_config else None
-    if is_data_public and not local_data:
+    if is_data_public and not template_data:
         raise InputError("--public-data is for a template's data, and there is none. Name it: --data TEMPLATE=PATH")
     if overrides and not config:
         raise InputError("Overrides are for a CONFIG. To change a job that exists, give them to `trainkit resume`.")
@@ -41,23 +41,17 @@ def open_coordinator(
         _restore_missing(url, root)
     run = None
     if config:
-        same = [one for one in _hosted(root) if one.manifest["job"].get("config_sha256") in _hashes_of(config)]
-        run = next((one for one in reversed(same) if one.state != "cancelled"), None)
+        same = [hosted for hosted in _hosted(root) if stored_config_sha256(hosted, config) == config.sha256]
+        run = next((hosted for hosted in reversed(same) if hosted.state != "cancelled"), None)
         if run and run.state == "completed":
             say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
         run = run or RunFolder(create_job(config, root, {}, config_files(str(job))))
     elif job is not None:
         run = _mark_as_hosted(find_run(job, root), root)
-    for hosted in _hosted(root) if trust_code else ():
-        trust(hosted)
-    return Coordinator(root, create_job, set_up, local_data, mirror, is_data_public), id_of(run) if run else None
-
-
-def _hashes_of(config: Config) -> list[str]:
-    """A job of the first release has the default deadline in its config, and so in its hash."""
-    if not config.federated or config.federated.deadline or config.federated.local_data:
-        return [config.sha256]
-    return [config.sha256, load_config(config.to_dict(), {"federated.deadline": DEFAULT_DEADLINE}).sha256]
+    if trust_code:
+        for hosted in _hosted(root):
+            trust(hosted)
+    return Coordinator(root, template_data, mirror, is_data_public), id_of(run) if run else None
 
 
 def _hosted(root: Path) -> list[RunFolder]:

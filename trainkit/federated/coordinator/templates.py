@@ -22,17 +22,17 @@ PUBLISHED = {
     "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",  # t10k-labels-idx1-ubyte.gz
 }
 
-LocalData = dict[str, dict[str, str]]  # by template: the `data` keys that replace its download
+TemplateData = dict[str, dict[str, str]]  # by template: the `data` keys that replace its download
 
 
-def config_of(ticket: CreateJob, local_data: LocalData) -> Config:
+def config_of(ticket: CreateJob, template_data: TemplateData) -> Config:
     download = load_config(examples_folder() / _EXAMPLE_CONFIGS[ticket.template]).data.to_dict()
-    place = local_data.get(ticket.template) or {
-        key: download[key] for key in ("path", "sha256", "labels") if key in download
-    }
+    published = {key: download[key] for key in ("path", "sha256", "labels") if key in download}
+    source = template_data.get(ticket.template) or published
     model: dict[str, Any] = {"kind": "mlp", "hidden": ticket.hidden, "he_init": True}
     if ticket.template == "char_lm":
-        data, model = {"kind": "text", "val_size": VAL_SIZE + CONTEXT}, model | {"context": CONTEXT}
+        data = {"kind": "text", "val_size": VAL_SIZE + CONTEXT}
+        model |= {"context": CONTEXT}
     else:
         data = {"kind": "images", "val_size": VAL_SIZE, "standardise": False}
     rules = ticket.model_dump(
@@ -43,7 +43,7 @@ def config_of(ticket: CreateJob, local_data: LocalData) -> Config:
             "name": ticket.job,
             "seed": ticket.seed or 0,
             "device": "cpu",
-            "data": data | place,
+            "data": data | source,
             "model": model,
             "optim": {"kind": "sgd", "lr": ticket.lr, "schedule": "constant", "warmup": 0, "clip": 0},
             "train": {"batch": ticket.batch, "micro_batch": 1000, "eval_examples": VAL_SIZE},
@@ -52,15 +52,15 @@ def config_of(ticket: CreateJob, local_data: LocalData) -> Config:
     )
 
 
-def local_data_of(options: list[str]) -> LocalData:
+def template_data_of(options: list[str]) -> TemplateData:
     """From `--data TEMPLATE=PATH`."""
     found = {}
     for option in options:
-        template, _, place = option.partition("=")
-        if template not in _EXAMPLE_CONFIGS or not place:
-            near = suggestion(template, _EXAMPLE_CONFIGS) if place else ""
+        template, _, location = option.partition("=")
+        if template not in _EXAMPLE_CONFIGS or not location:
+            near = suggestion(template, _EXAMPLE_CONFIGS) if location else ""
             raise InputError(f"--data {option} should be char_lm=PATH or mnist_mlp=PATH.{near}")
-        path = Path(absolute(place, Path.cwd()))
+        path = Path(absolute(location, Path.cwd()))
         if not path.exists():
             raise InputError(f"--data {option}: there is nothing at {path}.")
         found[template] = _mnist_paths(path) if template == "mnist_mlp" else {"path": str(path)}
@@ -70,11 +70,13 @@ def local_data_of(options: list[str]) -> LocalData:
 def _mnist_paths(path: Path) -> dict[str, str]:
     """The `data` keys for MNIST's folder or its image file, with the labels beside it. Any other path is used as is."""
     candidates = (
-        sorted(path.glob("*images*idx3*"), key=lambda one: "train" not in one.name) if path.is_dir() else [path]
+        sorted(path.glob("*images*idx3*"), key=lambda file: "train" not in file.name) if path.is_dir() else [path]
     )
     if not candidates or "idx3" not in candidates[0].name:
         return {"path": str(path)}
     images = candidates[0]
-    if not (labels := sorted(images.parent.glob(f"{glob.escape(images.name.partition('images')[0])}labels*idx1*"))):
+    prefix = images.name.partition("images")[0]
+    labels = sorted(images.parent.glob(f"{glob.escape(prefix)}labels*idx1*"))
+    if not labels:
         raise InputError(f"There are no labels beside {images}. Put its labels-idx1 file into the same folder.")
     return {"path": str(images), "labels": str(labels[0])}

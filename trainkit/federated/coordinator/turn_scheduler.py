@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from trainkit.base import units
 from trainkit.config.federated import DEFAULT_DEADLINE
-from trainkit.federated.rounds.job import Job, JobState
+from trainkit.federated.rounds.checkpoints import JobState, is_finished
+from trainkit.federated.rounds.job import Job
 
 # All in seconds.
 REFUSED_WAIT = 30.0  # before a volunteer whose update was refused gets another turn in the round
@@ -49,44 +50,50 @@ class TurnScheduler:
         self._busy_until = 0.0  # the round does not count as idle before this time
 
     def assign(
-        self, job: Job, job_state: JobState, volunteer: str, holds: int | None, now: float, heartbeats: bool = False
+        self, job: Job, state: JobState, volunteer: str, holds: int | None, now: float, heartbeats: bool = False
     ) -> Turn | str:
         """A turn, or the reason to wait. Asking again returns the same turn. `holds` is the volunteer's shard."""
         with self._lock:
-            self._sync_round(job_state, now)
+            self._sync_round(state, now)
             if volunteer in self._left:
                 return "You have left this job. To come back, ask as a new volunteer."
-            if job.ends_at(job_state.state):
+            if is_finished(job.setup.config, state.progress):
                 return "The last round has closed."
-            self._seen[volunteer], heard_at = now, now if heartbeats else None
-            if job.unjoined:
-                return f"Secure aggregation needs every site. Waiting for {', '.join(job.unjoined)} to join."
+            self._seen[volunteer] = now
+            heard_at = now if heartbeats else None
+            if job.roster.unjoined:
+                return f"Secure aggregation needs every site. Waiting for {', '.join(job.roster.unjoined)} to join."
             reserved = self._reserved(job, now)
-            if volunteer in reserved and job.has_seen(reserved[volunteer].task_id):  # its round has started again
+            # Its ticket is spent if the round has started again.
+            if volunteer in reserved and job.ledger.find(reserved[volunteer].task_id):
                 del reserved[volunteer]
             if volunteer in reserved:
                 self._turns[volunteer] = replace(reserved[volunteer], heard_at=heard_at)
                 return self._turns[volunteer]
             self._turns.pop(volunteer, None)
-            own = [entry for entry in job_state.entries if entry["volunteer"] == volunteer]
+            own = [entry for entry in state.entries if entry["volunteer"] == volunteer]
             if any("file" in entry for entry in own):
-                return self._wait_message(job, job_state, now)
+                return self._wait_message(job, state, now)
             if own and now - own[-1]["ts"] < min(REFUSED_WAIT, job.rules.longest_wait):
                 return "Your last update was refused. You get another turn soon."
-            if len(job_state.accepted) + len(reserved) >= job.rules.k:
+            if len(state.accepted) + len(reserved) >= job.rules.k:
                 return "This round has all the volunteers that it needs. You are in line for the next."
-            busy = collections.Counter(entry["shard"] for entry in job_state.accepted)
+            busy = collections.Counter(entry["shard"] for entry in state.accepted)
             busy.update(turn.shard for turn in reserved.values())
-            shards = range(job.rules.shards)
-            shard = min(shards, key=lambda one: (job.shard_use[one] + busy[one], busy[one], one != holds))
-            turn = Turn(secrets.token_hex(12), shard, max(busy[shard], self._times_assigned[shard]), now, heard_at)
-            self._turns[volunteer], self._times_assigned[shard] = turn, turn.repeat + 1
+            used = job.history.shard_use
+            shard = min(
+                range(job.rules.shards), key=lambda shard: (used[shard] + busy[shard], busy[shard], shard != holds)
+            )
+            repeat = max(busy[shard], self._times_assigned[shard])
+            turn = Turn(secrets.token_hex(12), shard, repeat, now, heard_at)
+            self._turns[volunteer] = turn
+            self._times_assigned[shard] = turn.repeat + 1
             return turn
 
-    def heartbeat(self, job_state: JobState, volunteer: str, task_id: str, shard: int, now: float) -> None:
+    def heartbeat(self, state: JobState, volunteer: str, task_id: str, shard: int, now: float) -> None:
         """Renew a turn of the open round. A turn assigned before a restart is registered again."""
         with self._lock:
-            self._sync_round(job_state, now)
+            self._sync_round(state, now)
             if volunteer not in self._left:
                 turn = self._turns.get(volunteer) or Turn(task_id, shard, 0, now)
                 self._turns[volunteer] = replace(turn, heard_at=now)
@@ -108,11 +115,11 @@ class TurnScheduler:
             recent = {other: at for other, at in self._left.items() if now - at < PRESENCE_WINDOW}
             self._left = recent if may_return else recent | {volunteer: now}
 
-    def resume(self, job_state: JobState, now: float) -> None:
+    def resume(self, state: JobState, now: float) -> None:
         """After a restart or a pause, a round that has begun waits until its volunteers have had time to come back."""
         with self._lock:
-            self._sync_round(job_state, now)
-            if job_state.accepted or self._turns:
+            self._sync_round(state, now)
+            if state.accepted or self._turns:
                 self._busy_until = now + HEARTBEAT_TIMEOUT
 
     def present(self, now: float) -> int:
@@ -124,23 +131,23 @@ class TurnScheduler:
     def idle_at(self, job: Job, now: float) -> float:
         """When the open round closes as idle, unless a volunteer is heard from. Infinity if it never does."""
         with self._lock:
-            job_state = job.job_state
+            state = job.state
             # Holders of an outside issuer's tickets train without asking, so nobody knows whether any are training.
-            had_outsiders = job.shard_use[None] and not job.rules.local_data
-            has_outsiders = had_outsiders or any(entry["volunteer"] is None for entry in job_state.entries)
-            waits = job.rules.deadline or job.rules.secure_aggregation or job.awaited_sites
-            if waits or has_outsiders or not job_state.accepted:
+            had_outsiders = job.history.shard_use[None] and not job.rules.local_data
+            has_outsiders = had_outsiders or any(entry["volunteer"] is None for entry in state.entries)
+            waits = job.rules.deadline or job.rules.secure_aggregation or job.roster.awaited(state)
+            if waits or has_outsiders or not state.accepted:
                 return math.inf
-            self._sync_round(job_state, now)
-            ends = [*(entry["ts"] for entry in job_state.entries), *(turn.expires_at for turn in self._turns.values())]
+            self._sync_round(state, now)
+            ends = [*(entry["ts"] for entry in state.entries), *(turn.expires_at for turn in self._turns.values())]
             return max(self._busy_until, *ends) + IDLE_WAIT
 
-    def _wait_message(self, job: Job, job_state: JobState, now: float) -> str:
-        count = f"Your update is in. The round has {len(job_state.accepted)} of {job.rules.k}"
-        if job.job_state is not job_state or job.is_full:
+    def _wait_message(self, job: Job, state: JobState, now: float) -> str:
+        count = f"Your update is in. The round has {len(state.accepted)} of {job.rules.k}"
+        if job.state is not state or job.is_full:
             return f"{count}, and is closing."
-        if job.awaited_sites:
-            return f"{count}, and waits for {', '.join(job.awaited_sites)}."
+        if awaited := job.roster.awaited(state):
+            return f"{count}, and waits for {', '.join(awaited)}."
         if training := sum(now < turn.expires_at for turn in self._turns.values()):
             others = units.plural(training, "other volunteer")
             limit = f", for {max(0, job.closes_at - now):.0f} s at most" if job.closes_at < math.inf else ""
@@ -154,7 +161,8 @@ class TurnScheduler:
         With heartbeats a turn is overdue only after minutes, in case its training hangs. Without them it is overdue
         after three times the duration of the slowest recent turn.
         """
-        longest, slowest = job.rules.longest_wait, max(self._durations, default=math.inf)
+        longest = job.rules.longest_wait
+        slowest = max(self._durations, default=math.inf)
         silent = min(longest, max(MIN_RESERVATION, 3 * slowest))
         live = max(DEFAULT_DEADLINE, longest, 3 * max(self._durations, default=0))
         return {
@@ -163,10 +171,12 @@ class TurnScheduler:
             if now < turn.expires_at and now - turn.since < (silent if turn.heard_at is None else live)
         }
 
-    def _sync_round(self, job_state: JobState, now: float) -> None:
-        if job_state.checkpoint.name != self._round:
-            self._round, self._turns, self._times_assigned = job_state.checkpoint.name, {}, collections.Counter()
+    def _sync_round(self, state: JobState, now: float) -> None:
+        if state.checkpoint.name != self._round:
+            self._round = state.checkpoint.name
+            self._turns = {}
+            self._times_assigned = collections.Counter()
             self._busy_until = 0.0
             self.present(now)
-        ended = {entry["task_id"] for entry in job_state.entries}
+        ended = {entry["task_id"] for entry in state.entries}
         self._turns = {volunteer: turn for volunteer, turn in self._turns.items() if turn.task_id not in ended}

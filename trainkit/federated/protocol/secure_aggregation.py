@@ -6,16 +6,45 @@ the sum over the whole group. The primitives are those of the `cryptography` pac
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base.errors import TrainkitError
+from trainkit.base.hashing import sha256_json
+from trainkit.federated.protocol.site_reports import capped_examples
 from trainkit.federated.protocol.weights import Arrays, Vector
 
 SCALE = 2**22  # so a site's part of the mean is rounded by at most 1.2e-7
 LIMIT = 500  # of one value's difference. Below it, the sum cannot overflow.
+
+
+CLAIMS = ("key", "nonce", "examples")  # of each member of the group
+
+
+@dataclass(frozen=True)
+class Group:
+    """The sites of a round, as the coordinator assembles them and as each site checks them."""
+
+    members: dict[str, dict[str, Any]]  # by name: its public `key`, its `nonce`, and the `examples` that it claims
+    max_examples: int | None
+    rollbacks: int
+
+    @cached_property
+    def id(self) -> str:
+        """Masks depend on it, so they cancel only among sites that were all told the same."""
+        return sha256_json([self.members, self.max_examples, self.rollbacks])
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return {name: member["key"] for name, member in sorted(self.members.items())}
+
+    def share_of(self, name: str) -> float:
+        examples = capped_examples([member["examples"] for member in self.members.values()], self.max_examples)
+        return examples[list(self.members).index(name)] / sum(examples)
 
 
 def new_private_key() -> str:
@@ -37,10 +66,13 @@ def masked(
     if not np.abs(difference).max() < LIMIT:
         raise TrainkitError(f"Training diverged: a weight moved by {LIMIT} or more. The job needs a lower optim.lr.")
     # The last word is zero, so the coordinator can tell whether the masks have cancelled.
-    words = np.rint(np.append(difference.astype(np.float64), 0) * share * SCALE).astype(np.int32).view(np.uint32)
+    values = np.append(difference.astype(np.float64), 0)
+    words = np.rint(values * share * SCALE).astype(np.int32).view(np.uint32)
     for other, key in keys.items():
-        if other != name:
-            (np.add if name < other else np.subtract)(words, _stream(private_key, key, context, len(words)), out=words)
+        if name < other:
+            words += _stream(private_key, key, context, len(words))
+        elif name > other:
+            words -= _stream(private_key, key, context, len(words))
     return {"masked": words}
 
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from trainkit.base import units
 from trainkit.base.errors import InputError
+from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import Config
 from trainkit.data.order import window_starts
 from trainkit.tasks.kind import PreparedTask
@@ -40,7 +41,8 @@ class Shard:
 
     @staticmethod
     def unpacked(message: bytes) -> "Shard":
-        (header, payload), arrays = unpack(message), []
+        header, payload = unpack(message)
+        arrays = []
         for dtype, shape in header.pop("arrays"):
             arrays.append(np.frombuffer(payload, dtype, math.prod(shape)).reshape(shape))
             payload = payload[arrays[-1].nbytes :]
@@ -49,14 +51,21 @@ class Shard:
 
 def members(prepared: PreparedTask, config: Config, number: int) -> range:
     """A shard's examples. Text is split contiguously. Other data is strided, in case it is sorted by class."""
-    count, size = config.job.shards, prepared.task.train_size
+    count = config.job.shards
+    size = prepared.task.train_size
     if prepared.sharding.is_contiguous:
         return range(size * number // count, size * (number + 1) // count)
     return range(number, size, count)
 
 
+def seed_of(config: Config, shard: int, repeat: int) -> int:
+    """`repeat` counts the volunteers who were assigned this shard earlier in the round, so their batches differ."""
+    return derive_seed(config.seed, "shard", shard, repeat) % 2**31
+
+
 def check_sizes(prepared: PreparedTask, config: Config) -> None:
-    count, task = config.job.shards, prepared.task
+    count = config.job.shards
+    task = prepared.task
     if task.train_size < count:
         raise InputError(f"federated.shards is {count:,}, but there are only {task.train_size:,} examples. Lower it.")
     size = sum(array.nbytes for array in _cut(prepared, config, range(1)).arrays) * task.train_size // count
@@ -72,7 +81,8 @@ def cut(prepared: PreparedTask, config: Config, number: int) -> Shard:
 
 
 def _cut(prepared: PreparedTask, config: Config, examples: range) -> Shard:
-    sharding, encoding = prepared.sharding, prepared.sharding.encoding
+    sharding = prepared.sharding
+    encoding = prepared.sharding.encoding
     header: dict[str, Any] = {"n": len(examples), "encoding": encoding, "vocab": 0, **sharding.header}
     if encoding == "indices":
         return Shard(header | {"range": [examples.start, examples.stop, examples.step]}, [])
@@ -84,11 +94,14 @@ def _cut(prepared: PreparedTask, config: Config, examples: range) -> Shard:
     if encoding == "pixels":
         pixels = (inputs * _by_channel(header["std"]) + _by_channel(header["mean"])) * 255
         inputs = np.rint(pixels).reshape(len(inputs), -1)
-    arrays = [
-        array.astype("u1" if encoding != "rows" else "<f4" if array.dtype.kind == "f" else "<i4")
-        for array in (inputs, targets)
-    ]
+    arrays = [array.astype(_sent_dtype(array, encoding)) for array in (inputs, targets)]
     return Shard(header | {"x_shape": list(inputs.shape)}, arrays)
+
+
+def _sent_dtype(array: NDArray[Any], encoding: str) -> str:
+    if encoding != "rows":
+        return "u1"
+    return "<f4" if array.dtype.kind == "f" else "<i4"
 
 
 def _by_channel(values: list[float]) -> NDArray[np.float32]:
@@ -99,8 +112,13 @@ class ShardTask(Task):
     """A job's task with one shard as its training data."""
 
     def __init__(self, shard: Shard, config: Config, task: Task) -> None:
-        self._header, self._arrays, self._config, self._task = shard.header, shard.arrays, config, task
-        self.train_size, self.val_size, self.moves_batches = shard.header["n"], 0, task.moves_batches
+        self._header = shard.header
+        self._arrays = shard.arrays
+        self._config = config
+        self._task = task
+        self.train_size = shard.header["n"]
+        self.val_size = 0
+        self.moves_batches = task.moves_batches
 
     def build_model(self) -> nn.Module:
         return self._task.build_model()
@@ -109,7 +127,8 @@ class ShardTask(Task):
         raise AssertionError("validation data stays on the coordinator")
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        header, context = self._header, self._config.model.context
+        header = self._header
+        context = self._config.model.context
         if header["encoding"] == "indices":
             return self._task.train_batch([range(*header["range"])[index] for index in indices], epochs)
         if header["encoding"] == "tokens":

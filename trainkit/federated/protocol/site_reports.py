@@ -1,17 +1,21 @@
-"""The joint model's scores on the data that the sites hold back, as they report them."""
+"""What a site tells the coordinator besides its update: its size, its scores and its privacy budget."""
 
+import statistics
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trainkit.federated.rounds.job import Job
-from trainkit.runs.sites import pooled
+from trainkit.runs.sites import RDP_ORDERS
+
+CLAIM_CAP = 4  # times the median claim
 
 Total = Annotated[float, Field(ge=-1e30, le=1e30)]
 Count = Annotated[float, Field(ge=1, le=1e15)]
 
 
 class Scores(BaseModel):
+    """The joint model's scores on the data that a site holds back."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     weights_sha256: str = Field(max_length=64)
@@ -20,13 +24,11 @@ class Scores(BaseModel):
     sums: dict[Literal["val_loss", "val_acc", "val_mae", "val_wer"], tuple[Total, Count]]
 
 
-def record_scores(job: Job, site: str, scores: Scores) -> None:
-    """Store a site's scores of the current weights. The metrics get the same over all sites that have reported."""
-    if scores.weights_sha256 != (current := job.job_state).sha256:
-        return
-    job.sites.update(site, scores=scores.model_dump() | {"round": current.round})
-    metrics = pooled(job.sites.scores_of(current.sha256))
-    row = {f"sites_{name.removeprefix('val_')}": value for name, value in metrics.items()}
-    if spent := [one["epsilon"] for one in job.sites.table() if one["epsilon"] is not None]:
-        row["epsilon"] = max(spent)
-    job.run.append([{"step": current.round, "t": round(job.run.seconds, 3), **row}])
+class BudgetReport(BaseModel):
+    cost: list[Annotated[float, Field(ge=0, le=1e300)]] = Field(min_length=len(RDP_ORDERS), max_length=len(RDP_ORDERS))
+    is_spent: bool
+
+
+def capped_examples(claims: list[float], max_examples: int | None) -> list[float]:
+    """The examples that each site counts for. Nobody can check a claim, so none may be far above the others."""
+    return [min(claim, max_examples or CLAIM_CAP * statistics.median_low(claims)) for claim in claims]

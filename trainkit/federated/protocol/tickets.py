@@ -116,35 +116,36 @@ def checked(secret: str, ticket: Any, signature: Any, kind: type[T], job: str | 
 
 def issue(secret: str, kind: type[Ticket], job: str, **fields: Any) -> dict[str, Any]:
     """Returns `ticket` and its signature, `sig`."""
-    return signed(
-        secret, "ticket", {"kind": _KINDS[kind], "job": job, "exp": int(time.time()) + TICKET_LIFETIME, **fields}
-    )
+    expiry = int(time.time()) + TICKET_LIFETIME
+    return signed(secret, "ticket", {"kind": _KINDS[kind], "job": job, "exp": expiry, **fields})
 
 
 def invite(secret: str, job: str = TEMPLATE_JOBS, expiry: int = 0, site: SiteInvite | None = None) -> str:
     """An invite code. With `expiry` 0 it never expires."""
     terms = {"kind": "invite", "job": job, "exp": expiry} | ({"site": astuple(site)} if site else {})
-    return f"{expiry:x}-{sign(secret, terms)[:32]}" + (f"-{site.made_at:x}-{site.name.encode().hex()}" if site else "")
+    code = f"{expiry:x}-{sign(secret, terms)[:32]}"
+    return f"{code}-{site.made_at:x}-{site.name.encode().hex()}" if site else code
 
 
 def site_in(code: str | None) -> SiteInvite | None:
     """The site that an invite names. This does not verify the invite."""
     parts = _INVITE.fullmatch(code or "")
-    return (
-        SiteInvite(bytes.fromhex(parts[3]).decode(errors="replace"), int(parts[2], 16)) if parts and parts[3] else None
-    )
+    if not (parts and parts[3]):
+        return None
+    return SiteInvite(name=bytes.fromhex(parts[3]).decode(errors="replace"), made_at=int(parts[2], 16))
 
 
 def invite_scope(secret: str, code: str | None, jobs: Iterable[str]) -> str:
     """The one of `jobs` that an invite is valid for, or a wider scope. If there is none, a 401 says why."""
     if not code:
         raise Refusal(401, "This needs an invite. Ask the job's owner for a link.")
-    if not (parts := _INVITE.fullmatch(code)):
+    parts = _INVITE.fullmatch(code)
+    if not parts:
         raise Refusal(401, "The invite is incomplete or garbled. Copy the whole link that the job's owner sent.")
-    expiry, site = int(parts[1], 16), site_in(code)
-    scope = next(
-        (job for job in (TEMPLATE_JOBS, EVERY_JOB, *jobs) if matches(code, invite(secret, job, expiry, site))), None
-    )
+    expiry = int(parts[1], 16)
+    site = site_in(code)
+    candidates = (TEMPLATE_JOBS, EVERY_JOB, *jobs)
+    scope = next((job for job in candidates if matches(code, invite(secret, job, expiry, site))), None)
     if scope is None:
         raise Refusal(
             401,

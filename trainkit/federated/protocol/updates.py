@@ -5,10 +5,11 @@
 | `int8`    | `scales`, `buffers`, `levels`    | the parameters' difference, quantised; the buffers whole      |
 | `sparse`  | the same, through zlib           | `levels` as a bit for each (first bit highest) that says if it |
 |           |                                  | is not zero, and then those that are not                      |
-| `masked`  | `masked`                         | a site's share of the mean difference; see masks.py           |
+| `masked`  | `masked`                         | a site's share of the mean difference, in masked fixed point  |
 | `same`    | none                             | no change: the volunteer has built the initial weights itself |
 """
 
+import math
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
-from trainkit.federated.protocol.weights import Arrays, Layout, Vector
+from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 
 BLOCK = 256  # numbers that share a scale
 SPARSE_LEVELS = 2  # on each side of zero. The kept differences are of a similar size, so few are needed.
@@ -38,19 +39,29 @@ def encoded(update: Arrays, compress: str) -> tuple[str, list[memoryview]]:
     return "sparse", [memoryview(b"".join([*blocks, deflate.flush()]))]
 
 
-def decoded(layout: Layout, form: Any, payload: memoryview, forms: tuple[str, ...]) -> Arrays:
+def decoded(spec: WeightSpec, form: Any, payload: memoryview, forms: tuple[str, ...]) -> Arrays:
     """An update's arrays, if it has one of `forms`. Unless it is sparse, they are views of `payload`."""
     if form not in forms:
         raise InputError(f"The header's form should be {' or '.join(forms)}.")
-    size, trained = layout.size, layout.trained
-    quantised = [("scales", "<f4", -(-trained // BLOCK)), ("buffers", "<f4", size - trained), ("levels", "i1", trained)]
-    fields = {"float32": [("weights", "<f4", size)], "masked": [("masked", "<u4", size + 1)]}.get(form, quantised)
+    size = spec.size
+    parameter_count = spec.parameter_count
+    if form == "float32":
+        fields = [("weights", "<f4", size)]
+    elif form == "masked":
+        fields = [("masked", "<u4", size + 1)]
+    else:
+        fields = [
+            ("scales", "<f4", math.ceil(parameter_count / BLOCK)),
+            ("buffers", "<f4", size - parameter_count),
+            ("levels", "i1", parameter_count),
+        ]
     expected = sum(np.dtype(dtype).itemsize * count for _, dtype, count in fields)
     if form == "sparse":
-        payload = _as_int8(payload, expected - trained, trained)
+        payload = _as_int8(payload, expected - parameter_count, parameter_count)
     if len(payload) != expected:
         raise InputError(f"The weights have the wrong size: this job's weights take {expected:,} bytes as {form}.")
-    arrays, offset = {}, 0
+    arrays = {}
+    offset = 0
     for name, dtype, count in fields:
         arrays[name] = np.frombuffer(payload, dtype, count, offset)
         offset += arrays[name].nbytes
@@ -58,14 +69,14 @@ def decoded(layout: Layout, form: Any, payload: memoryview, forms: tuple[str, ..
 
 
 def _as_int8(sparse: memoryview, levels_start: int, count: int) -> memoryview:
-    mask_end = levels_start + -(-count // 8)
+    mask_end = levels_start + math.ceil(count / 8)
     try:
         content = np.frombuffer(zlib.decompressobj().decompress(sparse, mask_end + count + 1), np.uint8)
     except zlib.error:
         raise InputError("The sparse update is not a zlib stream.") from None
-    is_kept = (
-        np.unpackbits(content[levels_start:mask_end], count=count).view(bool) if len(content) >= mask_end else None
-    )
+    is_kept = None
+    if len(content) >= mask_end:
+        is_kept = np.unpackbits(content[levels_start:mask_end], count=count).view(bool)
     if is_kept is None or is_kept.sum() != len(content) - mask_end:
         raise InputError("The sparse update has the wrong size for this job's weights.")
     levels = np.zeros(count, np.uint8)
@@ -86,12 +97,15 @@ def compressed(difference: Vector, buffers: Vector, density: float | None = None
 
     With a `density`, only that fraction of the values is kept: the largest.
     """
-    kept, most = difference, 127
+    kept = difference
+    max_level = 127
     if density:
-        sizes, dropped = np.abs(difference), min(int(len(difference) * (1 - density)), len(difference) - 1)
-        kept, most = np.where(sizes < np.partition(sizes, dropped)[dropped], np.float32(0), difference), SPARSE_LEVELS
+        sizes = np.abs(difference)
+        dropped = min(int(len(difference) * (1 - density)), len(difference) - 1)
+        kept = np.where(sizes < np.partition(sizes, dropped)[dropped], np.float32(0), difference)
+        max_level = SPARSE_LEVELS
     blocks = np.pad(kept, (0, -len(kept) % BLOCK)).reshape(-1, BLOCK)
-    scales = np.abs(blocks).max(axis=1) / np.float32(most)
+    scales = np.abs(blocks).max(axis=1) / np.float32(max_level)
     with np.errstate(all="ignore"):
         levels = np.rint(blocks / np.where(scales > 0, scales, np.float32(1))[:, None]).clip(-127, 127).astype(np.int8)
         update: Arrays = {"scales": scales, "buffers": buffers, "levels": levels.ravel()[: len(difference)]}
@@ -107,7 +121,7 @@ def vector_sha256(weights: Vector) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class WeightStep:
     """What takes a volunteer from the weights that it has to those of a round."""
 
     round: int
@@ -116,9 +130,9 @@ class Step:
     parts: list[memoryview]
 
 
-def with_step(steps: dict[str, Step], start: str, step: Step, most_bytes: int) -> dict[str, Step]:
-    """The latest steps that fit in `most_bytes`, by the hash of the weights that each starts from."""
+def with_step(steps: dict[str, WeightStep], start: str, step: WeightStep, max_bytes: int) -> dict[str, WeightStep]:
+    """The latest steps that fit in `max_bytes`, by the hash of the weights that each starts from."""
     steps = steps | {start: step}
-    while len(steps) > 1 and sum(len(part) for one in steps.values() for part in one.parts) > most_bytes:
+    while len(steps) > 1 and sum(len(part) for kept in steps.values() for part in kept.parts) > max_bytes:
         del steps[next(iter(steps))]
     return steps

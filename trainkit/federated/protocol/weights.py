@@ -24,58 +24,64 @@ Arrays = dict[str, NDArray[Any]]  # an update, in one of the forms of updates.py
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSpec:
+    """Stored in a job's manifest as a list, in this order."""
+
     name: str
     shape: tuple[int, ...]  # as it is sent
     is_transposed: bool  # the protocol has an MLP's matrices as (inputs, outputs)
     is_buffer: bool
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 @dataclass(frozen=True)
-class Layout:
-    parts: tuple[Part, ...]
+class WeightSpec:
+    """Which of a model's tensors the vector holds, in order."""
+
+    tensors: tuple[TensorSpec, ...]
 
     @staticmethod
-    def of(model: nn.Module, is_mlp: bool) -> "Layout":
-        """The protocol has an MLP's matrices as (inputs, outputs), the transpose of torch's layout."""
-        parts = []
+    def of(model: nn.Module, is_mlp: bool) -> "WeightSpec":
+        specs = []
         for name, tensor in untied(named_tensors(model)).items():
             if tensor.requires_grad and tensor.dtype != torch.float32:
                 raise InputError(f"{name} is {tensor.dtype}, and a job's parameters are sent as float32. Convert it.")
             is_statistic = not isinstance(tensor, nn.Parameter) and tensor.dtype == torch.float32
             if tensor.requires_grad or (is_statistic and tensor.isfinite().all()):
                 is_transposed = is_mlp and tensor.ndim == 2
-                parts.append(
-                    Part(name, tuple(tensor.shape[:: -1 if is_transposed else 1]), is_transposed, is_statistic)
-                )
-        return Layout(tuple(sorted(parts, key=lambda part: part.is_buffer)))
+                shape = tensor.shape[::-1] if is_transposed else tensor.shape
+                specs.append(TensorSpec(name, tuple(shape), is_transposed, is_statistic))
+        return WeightSpec(tuple(sorted(specs, key=lambda spec: spec.is_buffer)))
 
     @staticmethod
-    def from_json(parts: list[Any]) -> "Layout":
-        return Layout(tuple(Part(name, tuple(shape), *flags) for name, shape, *flags in parts))
+    def from_json(stored: list[Any]) -> "WeightSpec":
+        return WeightSpec(tuple(TensorSpec(name, tuple(shape), *flags) for name, shape, *flags in stored))
 
     def to_json(self) -> list[Any]:
-        return [astuple(part) for part in self.parts]
+        return [astuple(spec) for spec in self.tensors]
 
     @cached_property
     def size(self) -> int:
-        return sum(math.prod(part.shape) for part in self.parts)
+        return sum(spec.size for spec in self.tensors)
 
     @cached_property
-    def trained(self) -> int:
+    def parameter_count(self) -> int:
         """How many of the numbers are parameters."""
-        return sum(math.prod(part.shape) for part in self.parts if not part.is_buffer)
+        return sum(spec.size for spec in self.tensors if not spec.is_buffer)
 
-    def places(self, names: Container[str]) -> list[list[int]]:
+    def spans(self, names: Container[str]) -> list[list[int]]:
         """Of each named tensor: its start and its end in the vector, and its number of rows."""
-        bounds = pairwise(accumulate((math.prod(part.shape) for part in self.parts), initial=0))
-        return [[*span, part.shape[0]] for part, span in zip(self.parts, bounds, strict=True) if part.name in names]
+        bounds = pairwise(accumulate((spec.size for spec in self.tensors), initial=0))
+        return [[*span, spec.shape[0]] for spec, span in zip(self.tensors, bounds, strict=True) if spec.name in names]
 
     def views(self, vector: Vector) -> dict[str, Tensor]:
         """The tensors as the model has them. They share the vector's memory."""
-        pieces = torch.from_numpy(vector).split([math.prod(part.shape) for part in self.parts])
-        shaped = ((part, piece.view(part.shape)) for part, piece in zip(self.parts, pieces, strict=True))
-        return {part.name: tensor.T if part.is_transposed else tensor for part, tensor in shaped}
+        pieces = torch.from_numpy(vector).split([spec.size for spec in self.tensors])
+        shaped = ((spec, piece.view(spec.shape)) for spec, piece in zip(self.tensors, pieces, strict=True))
+        return {spec.name: tensor.T if spec.is_transposed else tensor for spec, tensor in shaped}
 
     @torch.no_grad()
     def flatten(self, tensors: Mapping[str, Tensor]) -> Vector:
@@ -96,7 +102,8 @@ def frozen_of(model: nn.Module) -> list[Tensor]:
 
 
 def load_frozen(model: nn.Module, content: bytes) -> None:
-    tensors, offset = frozen_of(model), 0
+    tensors = frozen_of(model)
+    offset = 0
     if len(content) != sum(tensor.nbytes for tensor in tensors):
         raise InputError(
             "The coordinator's frozen weights do not fit the job's model. Does it run another version of trainkit?"

@@ -7,7 +7,9 @@ from typing import Any
 
 from trainkit.base.errors import TrainkitError
 
-SECRET, ADMIN_KEY = "TRAINKIT_SECRET", "TRAINKIT_ADMIN_KEY"  # environment variables
+# Environment variables.
+SECRET = "TRAINKIT_SECRET"
+ADMIN_KEY = "TRAINKIT_ADMIN_KEY"
 
 
 class Refusal(TrainkitError):

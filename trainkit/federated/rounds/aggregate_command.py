@@ -5,9 +5,11 @@ from typing import Any
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.experiment.run_code import trust
+from trainkit.runs import requests
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike, command, find_run, list_runs, runs_root, short_path
 from trainkit.runs.rounds import RoundFolder
+from trainkit.runs.run import RunWriter
 
 _HOW_TO_START = "Start one with: trainkit run configs/federated.yaml (`trainkit init` writes that file)."
 
@@ -19,22 +21,19 @@ def aggregate(name: PathLike | None, runs: PathLike | None, number: int | None, 
     open_round = _open_round(run)
     number = open_round - 1 if number is None else number
     if not _has_round(run, number):
-        raise InputError(
-            f"{run.id} has no {f'round {number}' if number >= 0 else 'closed round'}. {_describe_rounds(run)}"
-        )
+        missing = f"round {number}" if number >= 0 else "closed round"
+        raise InputError(f"{run.id} has no {missing}. {_describe_rounds(run)}")
     if number == open_round:
         if not any("file" in entry for entry in RoundFolder.of(run.path, number).entries()):
             raise InputError(f"Round {number} is open, and has no update to combine yet. {_describe_rounds(run)}")
         if trust_code:
             trust(run)
-
-        from trainkit.federated.rounds.setup import close_round
-
-        close_round(run, number)
+        _close_round(run, number)
 
     from trainkit.federated.rounds.audit import recompute
 
-    record = recompute(run := RunFolder(run.path), number)
+    run = RunFolder(run.path)  # closing a round changes its manifest
+    record = recompute(run, number)
     return {
         "run_id": run.id,
         "run_dir": run.path,
@@ -47,14 +46,34 @@ def aggregate(name: PathLike | None, runs: PathLike | None, number: int | None, 
     }
 
 
+def _close_round(run: RunFolder, number: int) -> None:
+    """Close the open round with the updates received, here or in the process that holds the job's lock."""
+    if requests.ask(run, {"do": "close", "round": number}):
+        return
+
+    from trainkit.federated.rounds.job import Job
+    from trainkit.federated.rounds.setup import reopened_setup
+
+    with RunWriter(run.path) as writer:
+        job = Job(writer, reopened_setup(RunFolder(run.path), ()))
+        if job.state.round == number:
+            job.close("command")
+            ended = {"state": "completed", "goes_on": False} if job.is_done else {}
+            writer.write_manifest(**job.state.checkpoint.result() | ended)
+            writer.write_status()
+
+
 def _choose(name: PathLike | None, runs: PathLike | None, number: int | None) -> RunFolder:
     if name is not None:
-        if (run := find_run(name, runs)).kind != "federated":
+        run = find_run(name, runs)
+        if run.kind != "federated":
             raise InputError(f"{run.id} is not a federated job, so it has no rounds. {_HOW_TO_START}")
         return run
-    if not (jobs := [run for run in list_runs(runs) if run.kind == "federated"]):
+    jobs = [run for run in list_runs(runs) if run.kind == "federated"]
+    if not jobs:
         raise InputError(f"There is no federated job in {short_path(runs_root(runs))}. {_HOW_TO_START}")
-    run = ([job for job in jobs if number is None or _has_round(job, number)] or jobs)[-1]
+    with_round = [job for job in jobs if number is None or _has_round(job, number)]
+    run = (with_round or jobs)[-1]
     which = "" if run is jobs[-1] else f" with a round {number}"
     say(f"Using the newest job{which}: {run.id}")
     return run

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.federated import FederatedConfig
-from trainkit.federated.outer_muon import orthogonalised
 from trainkit.federated.protocol.secure_aggregation import unmasked_mean
 from trainkit.federated.protocol.updates import applied, compressed
 from trainkit.federated.protocol.weights import Arrays, Vector, norm
+from trainkit.federated.rounds.outer_muon import orthogonalised
 
-CLAIM_CAP = 4  # times the median claim
 OUTLIER = 2.0  # times the median distance
 CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 
@@ -21,23 +20,16 @@ CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 @dataclass(frozen=True)
 class Outcome:
     weights: Vector
-    outer: (
-        Arrays  # the next round's outer state: `momentum`; and with compression `residual`, and the step as it is sent
-    )
+    outer: Arrays  # for the next round: `momentum`; with compression, `residual` and the step as it is sent
 
 
 def rule_of(rules: FederatedConfig, number: int, matrices: list[list[int]]) -> dict[str, Any]:
-    """How a round's updates are combined, as its record holds it. `matrices` are the hidden layers' places."""
+    """How a round's updates are combined, as its record holds it. `matrices` are the hidden layers' spans."""
     rule = rules.model_dump(include={"aggregator", "trim", "outer_lr", "compress"})
     rule["outer_momentum"] = rules.momentum_in(number)
     if rules.outer_optimizer == "muon":
         rule["muon_matrices"] = matrices
     return rule | ({"density": rules.sent_density} if rules.sent_density else {})
-
-
-def capped(claims: list[float], most: int | None) -> list[float]:
-    """The examples that each site counts for. Nobody can check a claim, so none may be far above the others."""
-    return [min(claim, most or CLAIM_CAP * statistics.median_low(claims)) for claim in claims]
 
 
 def weighted(stored: list[Arrays], factors: list[float], base: Vector) -> tuple[list[Vector], list[float]]:
@@ -47,9 +39,9 @@ def weighted(stored: list[Arrays], factors: list[float], base: Vector) -> tuple[
     return [applied(update, base) for update in stored], factors
 
 
-def distance(update: Vector, base: Vector, trained: int) -> float:
+def distance(update: Vector, base: Vector, parameter_count: int) -> float:
     with np.errstate(over="ignore"):
-        return norm(update[:trained] - base[:trained])
+        return norm(update[:parameter_count] - base[:parameter_count])
 
 
 def shares(aggregator: str, examples: list[float], distances: list[float]) -> list[float]:
@@ -64,12 +56,12 @@ def shares(aggregator: str, examples: list[float], distances: list[float]) -> li
     if aggregator != "clip":
         return [is_kept / sum(kept) for is_kept in kept]
     total = sum(count for count, is_kept in zip(examples, kept, strict=True) if is_kept)
-    triples = zip(examples, distances, kept, strict=True)
-    return [is_kept * count / total * (median / length if length > median else 1) for count, length, is_kept in triples]
+    clipping = [median / length if length > median else 1 for length in distances]
+    return [is_kept * count / total * factor for count, factor, is_kept in zip(examples, clipping, kept, strict=True)]
 
 
 def combine(
-    rule: dict[str, Any], base: Vector, trained: int, updates: list[Vector], factors: list[float], outer: Arrays
+    rule: dict[str, Any], base: Vector, parameter_count: int, updates: list[Vector], factors: list[float], outer: Arrays
 ) -> Outcome:
     """The aggregate of the differences, then a Nesterov step on the parameters. Buffers take the aggregate as it is."""
     counted = [(update, factor) for update, factor in zip(updates, factors, strict=True) if factor]
@@ -80,16 +72,16 @@ def combine(
             step[chunk] = _aggregate(rule, [(update[chunk] - base[chunk], factor) for update, factor in counted])
         state: Arrays = {}
         if momentum := np.float32(rule["outer_momentum"]):
-            state["momentum"] = momentum * outer.get("momentum", np.float32(0)) + step[:trained]
-            step[:trained] += momentum * state["momentum"]
+            state["momentum"] = momentum * outer.get("momentum", np.float32(0)) + step[:parameter_count]
+            step[:parameter_count] += momentum * state["momentum"]
         for start, end, rows in rule.get("muon_matrices", []):
             step[start:end] = orthogonalised(step[start:end], rows)
-        step[:trained] *= np.float32(rule["outer_lr"])
+        step[:parameter_count] *= np.float32(rule["outer_lr"])
         if rule["compress"] == "none":
             return Outcome(np.add(base, step, out=step), state)
         # The job itself moves by the quantised step, so a volunteer who adds that step has identical weights.
-        difference = step[:trained] + outer.get("residual", np.float32(0))
-        sent, residual = compressed(difference, (base + step)[trained:], rule.get("density"))
+        difference = step[:parameter_count] + outer.get("residual", np.float32(0))
+        sent, residual = compressed(difference, (base + step)[parameter_count:], rule.get("density"))
         return Outcome(applied(sent, base), state | sent | {"residual": residual})
 
 

@@ -9,7 +9,7 @@ import safetensors.torch
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
 from trainkit.federated.protocol.updates import applied
-from trainkit.federated.protocol.weights import Layout
+from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.federated.rounds.aggregators import combine, distance, shares, weighted
 from trainkit.federated.rounds.calibration import calibrated, uncalibrated
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
@@ -29,19 +29,20 @@ def recompute(run: RunFolder, number: int) -> dict[str, Any]:
             f"Round {number} cannot be recomputed: its updates were pruned, as federated.keep_rounds says. "
             f"Its record is intact, in {folder.path / RECORD}."
         )
-    layout, tensors = (
-        Layout.from_json(run.manifest["layout"]),
-        safetensors.torch.load_file(folder.path / START / WEIGHTS),
-    )
+    spec = WeightSpec.from_json(run.manifest["layout"])
+    tensors = safetensors.torch.load_file(folder.path / START / WEIGHTS)
     outer = read_arrays(folder.path / START / OPTIMIZER)
-    base, rule = uncalibrated(layout.flatten(tensors), outer), record["rule"]
+    base = uncalibrated(spec.flatten(tensors), outer)
+    rule = record["rule"]
     stored = [read_arrays(folder.path / update["file"]) for update in record["updates"]]
-    distances = [distance(applied(one, base), base, layout.trained) for one in stored if "masked" not in one]
+    unmasked = (applied(update, base) for update in stored if "masked" not in update)
+    distances = [distance(update, base, spec.parameter_count) for update in unmasked]
     factors = shares(rule["aggregator"], [update["examples"] for update in record["updates"]], distances)
-    outcome = combine(rule, base, layout.trained, *weighted(stored, factors, base), outer)
+    vectors, factors = weighted(stored, factors, base)
+    outcome = combine(rule, base, spec.parameter_count, vectors, factors, outer)
     weights = calibrated(outcome.weights, record.get("calibration"))
     with tempfile.TemporaryDirectory() as scratch:
-        write_tensors(Path(scratch, WEIGHTS), tensors | layout.views(weights))
+        write_tensors(Path(scratch, WEIGHTS), tensors | spec.views(weights))
         found = sha256_file(Path(scratch, WEIGHTS))
     if found != record["result"]["weights_sha256"]:
         raise TrainkitError(
@@ -53,7 +54,8 @@ def recompute(run: RunFolder, number: int) -> dict[str, Any]:
 
 def _hash_chain_problems(run: RunFolder, folder: RoundFolder) -> list[str]:
     """A round's start must match the previous result. Its result must match the next start and its checkpoint."""
-    record, problems = folder.record(), []
+    record = folder.record()
+    problems = []
     for other, ours, theirs in [(folder.number - 1, "start", "result"), (folder.number + 1, "result", "start")]:
         neighbour = RoundFolder.of(run.path, other).record()
         if neighbour and neighbour[theirs]["weights_sha256"] != record[ours]["weights_sha256"]:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.federated.protocol.weights import Arrays, Layout, Vector
+from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 
 Calibration = dict[str, Any]  # `scale` and `bias`; and the output layer's `spans` in the vector, its bias last
 
@@ -71,7 +71,7 @@ def fit_scale_and_bias(logits: Tensor, targets: Tensor, class_weights: object) -
 
 
 def output_spans(
-    model: nn.Module, layout: Layout, logits: Callable[[Vector], Tensor], weights: Vector
+    model: nn.Module, spec: WeightSpec, logits: Callable[[Vector], Tensor], weights: Vector
 ) -> list[list[int]]:
     """Where the layers are whose outputs add up to the logits. Empty if the model does not end in such layers.
 
@@ -84,7 +84,7 @@ def output_spans(
     bias = torch.linspace(-1, 1, classes)
     for chosen in (layers[-1:], layers[:1] + layers[-1:]):
         names = [f"{layer}.{part}".lstrip(".") for layer in dict.fromkeys(chosen) for part in ("weight", "bias")]
-        spans = [place[:2] for name in names for place in layout.places([name])]
+        spans = [span[:2] for name in names for span in spec.spans([name])]
         if spans and spans[-1][1] - spans[-1][0] == classes:
             after = logits(calibrated(weights, {"scale": 0.5, "bias": bias.tolist(), "spans": spans}))
             if torch.allclose(after.log_softmax(-1), (before / 2 + bias).log_softmax(-1), rtol=0.01, atol=0.02):

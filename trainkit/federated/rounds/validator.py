@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,13 @@ from torch import Tensor
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
-from trainkit.config.schema import Config
-from trainkit.federated.protocol.weights import Layout, Vector, frozen_of, norm
+from trainkit.federated.protocol.weights import Vector, WeightSpec, frozen_of, norm
 from trainkit.federated.rounds.aggregators import distance
 from trainkit.federated.rounds.calibration import Calibration, calibrated, fit_scale_and_bias, output_spans
+from trainkit.federated.rounds.setup import JobSetup
 from trainkit.models.families import family_of
-from trainkit.tasks.kind import PreparedTask
 from trainkit.tasks.predictor import outputs_on
 from trainkit.tasks.supervised import SupervisedTask
-from trainkit.training.checkpointing import Assets
 from trainkit.training.evaluate import (
     Sums,
     add_sums,
@@ -33,101 +30,94 @@ from trainkit.training.evaluate import (
     store_predictions,
 )
 from trainkit.training.optim import hidden_matrices
-from trainkit.training.runtime import COMPUTE, Runtime
+from trainkit.training.runtime import COMPUTE
 from trainkit.training.step import fresh_model
-from trainkit.training.task import Task
 from trainkit.training.tensors import named_tensors, read_into, stored_tensors, write_tensors
 
 PREDICTING_SHARE = 0.1  # the largest fraction of the time that is spent on storing predictions
-
-
-@dataclass(frozen=True)
-class JobSetup:
-    """All that a job is made from."""
-
-    config: Config
-    prepared: PreparedTask
-    assets: Assets
-    runtime: Runtime
-
-    @property
-    def task(self) -> Task:
-        return self.prepared.task
 
 
 class Validator:
     """Each job on a coordinator has one, and they take turns at the device."""
 
     def __init__(self, setup: JobSetup) -> None:
-        self._setup, self._predict_at = setup, 0.0
+        self._setup = setup
+        self._predict_at = 0.0
         self._base: Vector | None = None  # the weights for which `_max_distance` was computed
         self._output_spans: list[list[int]] | None = None
         with self._computing():
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
-        self.layout = Layout.of(self._model, bool(family_of(setup.config).mlp_widths))
-        self.hidden_matrices = self.layout.places(hidden_matrices(self._model))
+        self.spec = WeightSpec.of(self._model, bool(family_of(setup.config).mlp_widths))
+        self.hidden_matrices = self.spec.spans(hidden_matrices(self._model))
 
     def weights(self, path: Path | None = None) -> Vector:
         """The model's weights as a vector, after loading the checkpoint file `path` if one is given."""
         with COMPUTE:
             if path:
                 read_into(stored_tensors(self._model, self._setup.config.model.is_partial), path)
-            return self.layout.flatten(named_tensors(self._model))
+            return self.spec.flatten(named_tensors(self._model))
 
     def write(self, path: Path) -> None:
         with COMPUTE:
             write_tensors(path, stored_tensors(self._model, self._setup.config.model.is_partial))
 
     def frozen(self) -> list[memoryview]:
+        """The bytes of the frozen parameters. A volunteer has to download them if they are pretrained."""
         with COMPUTE:
-            return [one.detach().cpu().float().numpy().ravel().view(np.uint8).data for one in frozen_of(self._model)]
+            arrays = [tensor.detach().cpu().float().numpy() for tensor in frozen_of(self._model)]
+            return [array.ravel().view(np.uint8).data for array in arrays]
 
     def check_update(self, update: Vector, base: Vector, base_loss: float) -> dict[str, Any]:
         """Returns an update's distance and metrics, or raises an `InputError` that names the failed check."""
         if not np.isfinite(update).all():
             raise InputError("The update holds a value that is not finite.")
-        trained = self.layout.trained
+        parameter_count = self.spec.parameter_count
         if self._base is not base:
-            self._base, self._max_distance = base, 2 * norm(base[:trained]) + 20
-        length, limit = distance(update, base, trained), self._max_distance
+            self._base = base
+            self._max_distance = 2 * norm(base[:parameter_count]) + 20
+        length = distance(update, base, parameter_count)
+        limit = self._max_distance
         if not length <= limit:
             raise InputError(f"The update lies {length:.4g} from the current weights. The limit is {limit:.4g}.")
         if not self._setup.config.job.validation_gate:
             return {"distance": length, "val_loss": None, "val_acc": None}
         update = calibrated(update, self.calibrate(update))  # as the weights behind `base_loss` were
-        metrics, max_loss = self.evaluate(update)[1], base_loss + 0.15 * abs(base_loss) + 0.25
+        metrics = self.evaluate(update)[1]
+        max_loss = base_loss + 0.15 * abs(base_loss) + 0.25
         if not -math.inf < metrics["val_loss"] <= max_loss:
             raise InputError(f"The update's validation loss is {metrics['val_loss']:.4g}. The limit is {max_loss:.4g}.")
         return {"distance": length, "val_loss": metrics["val_loss"], "val_acc": metrics.get("val_acc")}
 
     def calibrate(self, weights: Vector) -> Calibration | None:
         """None unless the job trains a classifier by DP-SGD."""
-        task, config = self._setup.task, self._setup.config
+        task = self._setup.task
+        config = self._setup.config
         if not (config.job.privacy and isinstance(task, SupervisedTask) and task.head.picks_one_label):
             return None
         examples = eval_subset(task, config.train)
 
         def logits(vector: Vector, count: int = 8) -> Tensor:
             with self._computing(), evaluating(self._model):
-                self.layout.load(self._model, vector)
+                self.spec.load(self._model, vector)
                 return outputs_on(self._model, task.val, examples[:count], task.rows_at_once, self._model)
 
-        if not (found := logits(weights, len(examples))).isfinite().all():
+        all_logits = logits(weights, len(examples))
+        if not all_logits.isfinite().all():
             return None
         if self._output_spans is None:
-            self._output_spans = output_spans(self._model, self.layout, logits, weights)
+            self._output_spans = output_spans(self._model, self.spec, logits, weights)
             if not self._output_spans:
                 say("note   The model does not end in a linear layer with a bias, so it cannot be calibrated.")
         if not self._output_spans:
             return None
         targets = torch.from_numpy(task.val.targets(examples))
-        scale, bias = fit_scale_and_bias(found, targets, config.train.class_weights)
+        scale, bias = fit_scale_and_bias(all_logits, targets, config.train.class_weights)
         return {"scale": scale, "bias": bias, "spans": self._output_spans}
 
     def evaluate(self, weights: Vector) -> tuple[Sums, dict[str, float]]:
         """Evaluate on the fixed subset of the validation set. The model keeps these weights."""
         with COMPUTE:
-            self.layout.load(self._model, weights)
+            self.spec.load(self._model, weights)
         sums = self._sums(eval_subset(self._setup.task, self._setup.config.train))
         return sums, self._setup.task.figures(sums)
 
@@ -140,7 +130,8 @@ class Validator:
         """Volunteers wait while this runs, so if it is slow and rounds are quick, it skips some rounds."""
         if self._setup.config.train.predictions is False:
             return
-        if (start := time.monotonic()) >= self._predict_at or is_last:
+        start = time.monotonic()
+        if start >= self._predict_at or is_last:
             with self._computing():
                 store_predictions(self._setup.task, self._model, self._setup.runtime, run_dir, step)
             spent = time.monotonic() - start

@@ -11,7 +11,7 @@ from trainkit.base.extras import require_extra
 from trainkit.config.federated import DEFAULT_LABEL_SKEW
 from trainkit.data.io.sources import with_split_folders
 from trainkit.experiment.build import Experiment
-from trainkit.federated.protocol.site_reports import Scores, record_scores
+from trainkit.federated.protocol.site_reports import Scores
 from trainkit.federated.protocol.tickets import TaskTicket
 from trainkit.federated.protocol.weights import Arrays
 from trainkit.federated.rounds.job import Job
@@ -20,6 +20,7 @@ from trainkit.federated.sites.data import private_task, read_site, split_into_pr
 from trainkit.federated.sites.dp_sgd import refuse_batch_statistics
 from trainkit.federated.sites.site import Site, SiteTurn
 from trainkit.federated.sites.state import SiteState
+from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.sites import pooled
 from trainkit.tasks.kind import PreparedTask
@@ -36,7 +37,8 @@ class SiteData:
 
 
 def read_sites(experiment: Experiment) -> SiteData:
-    config, rules = experiment.config, experiment.config.job
+    config = experiment.config
+    rules = experiment.config.job
     if rules.site_paths == []:
         raise InputError("This job's data is at its sites. To continue it, start `trainkit serve coordinator`.")
     if rules.privacy:
@@ -65,20 +67,22 @@ def _read(experiment: Experiment, path: str) -> PreparedTask:
 
 class SiteSimulation(Simulation):
     def __init__(self, job: Job, data: SiteData) -> None:
-        config, runtime = job.setup.config, job.setup.runtime
+        config = job.setup.config
+        runtime = job.setup.runtime
         if job.run.manifest["job"].get("site_revisions", data.revisions) != data.revisions:
             raise InputError(
                 "The files in federated.site_paths have changed, and a run's data cannot. Start a new run."
             )
-        budgets = files.read_json(job.job_state.checkpoint.path / BUDGETS).get("sites", {})
+        budgets = files.read_json(job.state.checkpoint.path / BUDGETS).get("sites", {})
         self._sites = [
             Site(name, task, fresh_model(task, config.seed), config, runtime, SiteState(history=budgets.get(name, [])))
             for name, task in data.tasks.items()
         ]
         super().__init__(job, [site.volunteer for site in self._sites])
         self._turns = min(job.rules.k, len(self._sites))
-        for site in self._sites if job.rules.secure_aggregation else ():
-            job.sites.update(site.name, **site.claims)
+        if job.rules.secure_aggregation:
+            for site in self._sites:
+                job.roster.sites.update(site.name, **site.claims)
         job.regroup()
         self._report_scores()
 
@@ -88,27 +92,31 @@ class SiteSimulation(Simulation):
 
     def describe(self) -> None:
         """Print what each site would see of the model that is used. It is not logged, as it would not leave them."""
-        weights = self._job.weights_of(RunFolder(self._job.run.dir).store.find("default"))
+        checkpoint = RunFolder(self._job.run.dir).store.find("default")
+        weights = self._job.validator.weights(checkpoint.path / WEIGHTS)
         for site in self._sites:
             values = {"epsilon": site.epsilon} | pooled([site.score(weights)[1]])
             shown = "".join(f"  {name} {value:.4f}" for name, value in values.items() if value is not None)
             show(f"site   {site.name}  {site.task.train_size:,} examples{shown}")
 
     def _report_scores(self) -> None:
-        current = self._job.job_state
+        current = self._job.state
         for site in self._sites:
             sums = {} if self._job.rules.protects_records else site.score(current.weights)[1]
             report = {"weights_sha256": current.sha256, "examples": site.task.train_size, "epsilon": site.epsilon}
-            record_scores(self._job, site.name, Scores.model_validate(report | {"sums": sums}))
+            self._job.roster.record_scores(current, site.name, Scores.model_validate(report | {"sums": sums}))
 
     def _train(self, number: int, shard: int, repeat: int, after_step: Callable[[], None]) -> tuple[Arrays, float]:
-        current, site = self._job.job_state, self._sites[number]
-        turn = SiteTurn(current.round, current.weights, self._job.group, {})
+        current = self._job.state
+        site = self._sites[number]
+        turn = SiteTurn(current.round, current.weights, self._job.roster.group, {})
         update, loss = site.train(turn, after_step)
         return site.masked(update, turn), loss
 
     def _ticket(self, slot: int, number: int, shard: int) -> TaskTicket:
-        ticket, site, group = super()._ticket(slot, number, shard), self._sites[number], self._job.group
+        ticket = super()._ticket(slot, number, shard)
+        site = self._sites[number]
+        group = self._job.roster.group
         assert ticket.dealt
         claim = {"site": site.name, "examples": site.task.train_size, "group": group and group.id}
         task_id = f"{ticket.task_id}-{group.id[:16]}" if group else ticket.task_id

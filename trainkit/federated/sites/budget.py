@@ -48,12 +48,12 @@ class Budget:
         lacking = np.fmax(np.array(recorded) - self.cost, 0)
         self._state.inherited = (lacking + (self._state.inherited or 0)).tolist()
 
-    def noise_for(self, number: int) -> float | None:
-        """The least noise, from the planned one up, that lasts from round `number` to the end.
+    def noise_for(self, round_number: int) -> float | None:
+        """The least noise, from the planned one up, that lasts from that round to the end.
 
         If none does, it is the most. None if even that would take this round past the budget.
         """
-        rounds_left = self._rules.rounds - number
+        rounds_left = self._rules.rounds - round_number
         if self._affords(self.planned_noise, rounds_left):
             return self.planned_noise
         choices = [self.planned_noise * factor for factor in NOISE_FACTORS]
@@ -63,9 +63,11 @@ class Budget:
 
     def spend(self, noise: float) -> None:
         """For one round."""
-        history, steps = self._state.history, self._rules.local_steps
+        history = self._state.history
+        steps = self._rules.local_steps
         if history and tuple(history[-1][:2]) == (noise, self.rate):
-            history, steps = history[:-1], steps + history[-1][2]
+            steps += history[-1][2]
+            history = history[:-1]
         self._state.history = [*history, (noise, self.rate, steps)]
 
     def _affords(self, noise: float, rounds: int) -> bool:

@@ -59,7 +59,9 @@ def split_into_sites(prepared: PreparedTask, count: int, skew: float) -> list[Ta
     if task.train_size < count:
         raise InputError(f"There are {task.train_size:,} training examples for {count} sites. Use fewer sites.")
     targets = prepared.sharding.targets or (np.arange(task.train_size), np.arange(task.val_size))
-    return [_Part(task, *pair) for pair in zip(*(_parts(split, count, skew) for split in targets), strict=True)]
+    train_parts = _parts(targets[0], count, skew)
+    val_parts = _parts(targets[1], count, skew)
+    return [_Part(task, train, val) for train, val in zip(train_parts, val_parts, strict=True)]
 
 
 def split_into_private_sites(
@@ -68,11 +70,11 @@ def split_into_private_sites(
     """Parts of about equal size. The fraction `skew` is split by where each label ranks among the `sample`'s."""
     assert prepared.records
     records = prepared.records()
-    places = uniform(records.hashes, "site")
+    positions = uniform(records.hashes, "site")
     if prepared.sharding.targets and sample.sharding.targets:
         ranks = _ranks(prepared.sharding.targets[0], sample.sharding.targets[1], records.hashes)
-        places = np.where(uniform(records.hashes, "skew") < skew, ranks, places)
-    owners = np.minimum(places * count, count - 1).astype(int)
+        positions = np.where(uniform(records.hashes, "skew") < skew, ranks, positions)
+    owners = np.minimum(positions * count, count - 1).astype(int)
     return [RecordTask(prepared.task, records, np.flatnonzero(owners == site), held_back) for site in range(count)]
 
 
@@ -94,8 +96,12 @@ def _parts(targets: Any, count: int, skew: float) -> list[Indices]:
 
 class _Part(Task):
     def __init__(self, whole: Task, train: Indices, val: Indices) -> None:
-        self._whole, self._train, self._val = whole, train, val
-        self.train_size, self.val_size, self.moves_batches = len(train), len(val), whole.moves_batches
+        self._whole = whole
+        self._train = train
+        self._val = val
+        self.train_size = len(train)
+        self.val_size = len(val)
+        self.moves_batches = whole.moves_batches
 
     def build_model(self) -> nn.Module:
         return self._whole.build_model()

@@ -50,7 +50,7 @@ class PrivateTrainer(LocalTrainer):
         self.clip = config.job.privacy.clip
         self.rate = sampling_rate(config, task.train_size)
         self._loss = _RecordLoss(task, model)
-        self._named = {name: weight for name, weight in self._loss.named_parameters() if weight.requires_grad}
+        self._trainable = {name: weight for name, weight in self._loss.named_parameters() if weight.requires_grad}
         self._is_vectorised = True
 
     def batch(self, step: int) -> Batch:
@@ -60,26 +60,29 @@ class PrivateTrainer(LocalTrainer):
     def loss_gradients(self, batch: Batch, step: int, scale: Tensor | float) -> Tensor:
         """The count is the batch's expected size, since its real size is private."""
         sums, loss = self.clipped_sum(batch[0].tolist(), step)
-        for parameter, total in zip(self._named.values(), sums, strict=True):
+        for parameter, total in zip(self._trainable.values(), sums, strict=True):
             noise = torch.special.ndtri(_uniform(total.numel())).view(total.shape) * self.noise_multiplier * self.clip
             parameter.grad = (total.cpu() + noise).float().to(total.device) * scale
         return torch.stack([loss, loss.new_tensor(self.rate * self.task.train_size)])
 
     def clipped_sum(self, records: list[int], step: int) -> tuple[list[Tensor], Tensor]:
         """The sum of the records' clipped gradients, for each parameter; and the sum of their losses."""
-        sums = [torch.zeros_like(weight) for weight in self._named.values()]
+        sums = [torch.zeros_like(weight) for weight in self._trainable.values()]
         loss = torch.zeros((), device=self.runtime.device)
         for grads, losses in self._record_gradients(records, step):
             norms = torch.stack([grad.reshape(len(losses), -1).norm(dim=1) for grad in grads]).norm(dim=0)
-            if not (is_finite := norms.isfinite()).all():  # one such record would show through any noise
-                grads, norms, losses = [grad[is_finite] for grad in grads], norms[is_finite], losses[is_finite]
+            is_finite = norms.isfinite()
+            if not is_finite.all():  # one such record would show through any noise
+                grads = [grad[is_finite] for grad in grads]
+                norms = norms[is_finite]
+                losses = losses[is_finite]
             for total, grad in zip(sums, grads, strict=True):
                 total += torch.tensordot((self.clip / (norms + 1e-6)).clamp_max(1), grad, dims=1)
             loss += losses.sum()
         return sums, loss
 
     def _record_gradients(self, records: list[int], step: int) -> Iterator[Gradients]:
-        at_once = max(1, VALUES_AT_ONCE // sum(weight.numel() for weight in self._named.values()))
+        at_once = max(1, VALUES_AT_ONCE // sum(weight.numel() for weight in self._trainable.values()))
         at_once = min(at_once, self.config.train.micro_batch or at_once)
         seed = derive_seed(self.config.seed, "dropout", step)
         for start in range(0, len(records), at_once):
@@ -88,14 +91,14 @@ class PrivateTrainer(LocalTrainer):
                 record = self.task.train_batch([index], [step])
                 by_shape[tuple(part.shape for part in record)].append(record)
             for alike in by_shape.values():
-                if together := self._is_vectorised and self._together(alike, seed):
+                if together := self._is_vectorised and self._vectorised_gradients(alike, seed):
                     yield together
                 else:
-                    yield from (self._alone(record, seed) for record in alike)
+                    yield from (self._single_gradient(record, seed) for record in alike)
 
-    def _together(self, records: list[Batch], seed: int) -> Gradients | None:
+    def _vectorised_gradients(self, records: list[Batch], seed: int) -> Gradients | None:
         """None if the model reads a tensor's values, changes a buffer, or has autograd functions of its own."""
-        weights = {name: weight.detach() for name, weight in self._named.items()}
+        weights = {name: weight.detach() for name, weight in self._trainable.items()}
         stacked = placed(self.task, tuple(map(torch.stack, zip(*records, strict=True))), self.runtime.device)
         of_record = torch.func.grad_and_value(
             lambda values, record: torch.func.functional_call(self._loss, values, record)
@@ -109,11 +112,11 @@ class PrivateTrainer(LocalTrainer):
             return None
         return list(grads.values()), losses
 
-    def _alone(self, record: Batch, seed: int) -> Gradients:
+    def _single_gradient(self, record: Batch, seed: int) -> Gradients:
         buffers = {name: buffer.clone() for name, buffer in self._loss.named_buffers()}
         self.runtime.seed_all(seed)
         loss = torch.func.functional_call(self._loss, buffers, placed(self.task, record, self.runtime.device))
-        grads = torch.autograd.grad(loss, list(self._named.values()), materialize_grads=True)
+        grads = torch.autograd.grad(loss, list(self._trainable.values()), materialize_grads=True)
         return [grad[None] for grad in grads], loss.detach()[None]
 
 
@@ -122,7 +125,8 @@ class _RecordLoss(nn.Module):
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
-        self.task, self.model = task, model
+        self.task = task
+        self.model = model
 
     def forward(self, *record: Tensor) -> Tensor:
         total, count = self.task.loss(self.model, record)

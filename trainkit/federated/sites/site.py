@@ -16,9 +16,9 @@ from trainkit.base.hashing import sha256_json
 from trainkit.base.seeding import derive_seed
 from trainkit.config.federated import SMALLEST_GROUP
 from trainkit.config.schema import Config
-from trainkit.federated.group import Group
 from trainkit.federated.local_training import LocalTrainer, Volunteer
-from trainkit.federated.protocol import secure_aggregation as masks
+from trainkit.federated.protocol import secure_aggregation
+from trainkit.federated.protocol.secure_aggregation import Group
 from trainkit.federated.protocol.updates import vector_sha256
 from trainkit.federated.protocol.weights import Arrays, Vector
 from trainkit.federated.sites.budget import Budget
@@ -37,7 +37,7 @@ class BudgetSpent(TrainkitError):
 
 @dataclass(frozen=True)
 class SiteTurn:
-    number: int
+    round: int
     weights: Vector
     group: Group | None
     terms: dict[str, Any]
@@ -46,7 +46,7 @@ class SiteTurn:
     def id(self) -> str:
         """Turns with one id get the same update. With other members they must not: the two sums could be subtracted."""
         members = self.group and sorted(self.group.members)
-        return sha256_json([self.number, vector_sha256(self.weights), self.terms, members])[:32]
+        return sha256_json([self.round, vector_sha256(self.weights), self.terms, members])[:32]
 
     @property
     def mask_context(self) -> str:
@@ -60,13 +60,17 @@ class Site:
     ) -> None:
         if config.job.privacy:
             require_extra("privacy", "A job with differential privacy")
-        self.name, self.task, self.state, self.config = name, task, state, config
+        self.name = name
+        self.task = task
+        self.state = state
+        self.config = config
         self.budget = Budget(config, task.train_size, state) if config.job.privacy else None
-        self.trainer = (PrivateTrainer if self.budget else LocalTrainer)(task, model, config, runtime)
+        trainer_class = PrivateTrainer if self.budget else LocalTrainer
+        self.trainer = trainer_class(task, model, config, runtime)
         self.volunteer = Volunteer(self.trainer)
         self.volunteer.restore(self._stored("volunteer"))
         if config.job.secure_aggregation:
-            state.private_key = state.private_key or masks.new_private_key()
+            state.private_key = state.private_key or secure_aggregation.new_private_key()
         self.renew_nonce()
 
     @property
@@ -74,7 +78,7 @@ class Site:
         """What the coordinator is told of this site. Under secure aggregation, it is the site's entry in the group."""
         claims: dict[str, Any] = {"examples": self.task.train_size}
         if self.config.job.secure_aggregation:
-            claims |= {"key": masks.public_key(self.state.private_key), "nonce": self._nonce}
+            claims |= {"key": secure_aggregation.public_key(self.state.private_key), "nonce": self._nonce}
         return claims
 
     @property
@@ -91,8 +95,9 @@ class Site:
         """The metrics on its held-back examples, and the sums behind them."""
         if not self.task.val_size:
             return {}, {}
-        trainer, train = self.trainer, self.config.train
-        self.volunteer.layout.load(trainer.model, weights)
+        trainer = self.trainer
+        train = self.config.train
+        self.volunteer.spec.load(trainer.model, weights)
         sums = evaluate(self.task, trainer.model, eval_subset(self.task, train), train, trainer.runtime, lambda _: None)
         metrics = self.task.figures(sums)
         counts = {name: sums[over] for name, over in DENOMINATORS.items() if math.isfinite(metrics.get(name, math.nan))}
@@ -101,14 +106,15 @@ class Site:
     def train(self, turn: SiteTurn, after_step: Callable[[], None]) -> tuple[Arrays, float]:
         """The update, still without masks, and the training loss, which never leaves the site."""
         if self.budget:
-            self._spend(self.budget, turn.number)
+            self._spend(self.budget, turn.round)
         last = self.state.last
-        repeats = last["repeats"] + 1 if last.get("round") == turn.number else 0
+        repeats = last["repeats"] + 1 if last.get("round") == turn.round else 0
         seed = derive_seed(self.config.seed, "site", self.name, repeats) % 2**31
-        update, loss = self.volunteer.train(turn.weights, turn.number, None, seed, after_step)
+        update, loss = self.volunteer.train(turn.weights, turn.round, None, seed, after_step)
         if self.budget:  # buffers get no noise, so they are sent back as they came
-            trained = self.volunteer.layout.trained
-            (update["weights"][trained:] if "weights" in update else update["buffers"])[:] = turn.weights[trained:]
+            parameter_count = self.volunteer.spec.parameter_count
+            buffers = update["weights"][parameter_count:] if "weights" in update else update["buffers"]
+            buffers[:] = turn.weights[parameter_count:]
         self._store(turn, update, repeats)
         return update, loss
 
@@ -145,10 +151,13 @@ class Site:
         self._used_contexts.add(turn.mask_context)
         difference = update["weights"] - turn.weights
         share = group.share_of(self.name)
-        return masks.masked(difference, share, self.name, self.state.private_key, group.keys, turn.mask_context)
+        return secure_aggregation.masked(
+            difference, share, self.name, self.state.private_key, group.keys, turn.mask_context
+        )
 
-    def _spend(self, budget: Budget, number: int) -> None:
-        if (noise := budget.noise_for(number)) is None:
+    def _spend(self, budget: Budget, round_number: int) -> None:
+        noise = budget.noise_for(round_number)
+        if noise is None:
             raise BudgetSpent(
                 f"{self.name} has spent epsilon {budget.spent:.3f} of {budget.epsilon:g}, and another round would "
                 "exceed that. It trains this job no further."
@@ -163,9 +172,9 @@ class Site:
             tensors = {f"update.{name}": torch.from_numpy(array) for name, array in update.items()}
             tensors |= {f"volunteer.{name}": tensor for name, tensor in self.volunteer.state_if_accepted().items()}
             content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
-            self.state.save_update(content, context=turn.id, round=turn.number, repeats=repeats)
+            self.state.save_update(content, context=turn.id, round=turn.round, repeats=repeats)
 
     def _stored(self, part: str) -> dict[str, Tensor]:
-        content = self.state.last_update() if "round" in self.state.last else None
+        content = self.state.last_update()
         tensors = safetensors.torch.load(content) if content else {}
         return {name.removeprefix(f"{part}."): tensors[name] for name in tensors if name.startswith(f"{part}.")}

@@ -15,10 +15,11 @@ import filelock
 from trainkit.base import files
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sealed, sha256_bytes, sha256_json
-from trainkit.config.changes import flatten
+from trainkit.federated.old_formats import upgraded_site_state
 from trainkit.web.secrets import config_folder
 
-FILE, SCHEMA = "site.json", 2
+FILE = "site.json"
+SCHEMA = 2
 
 History = list[tuple[float, float, int]]  # as Opacus has it: the noise multiplier, the sampling rate, and steps
 
@@ -35,19 +36,20 @@ class SiteState:
     history: History = field(default_factory=list)
     inherited: list[float] = field(default_factory=list)  # the privacy cost of updates that `history` has lost
     last: dict[str, Any] = field(default_factory=dict)  # the last update's `sha256`, `context`, `round` and `repeats`
+    pinned_prefixes: tuple[str, ...] = ("",)  # of the keys for which `terms` binds the job: all, once it has agreed
 
     def save(self) -> None:
         """It is on the disk when this returns."""
         if self.folder is None:
             return
-        record = {name: value for name, value in asdict(self).items() if name != "folder"}
+        record = {name: value for name, value in asdict(self).items() if name not in ("folder", "pinned_prefixes")}
         files.write_json(self.folder / FILE, sealed({"schema": SCHEMA, **record}))
         for path in set(self.folder.glob("*.update")) - {self._last_path()}:
             path.unlink()
 
-    def save_update(self, content: bytes, **facts: Any) -> None:
+    def save_update(self, content: bytes, **fields: Any) -> None:
         """A kill leaves the update with the rest of the state, or neither."""
-        self.last = {"sha256": sha256_bytes(content), **facts}
+        self.last = {"sha256": sha256_bytes(content), **fields}
         files.write_bytes(self._last_path(), content)
         self.save()
 
@@ -92,7 +94,6 @@ def _read(folder: Path) -> SiteState:
             "privacy budget that it has spent from the coordinator's record."
         )
     files.check_schema(record, SCHEMA, folder / FILE)
-    if record["schema"] == 1:
-        record["terms"] = flatten({"federated": record["terms"]})
+    record = upgraded_site_state(record)
     stored = {name: value for name, value in record.items() if name in SiteState.__dataclass_fields__}
     return SiteState(folder, **stored)

@@ -72,12 +72,13 @@ def agree(state: SiteState, terms: Terms, keys: Mapping[str, str], expected: str
         )
     if expected:
         state.peers = {}
-    elif changed := _changes(state.terms, terms):
+    elif changed := _changes(state, terms):
         raise InputError(
             f"The job has changed since this site joined it: {join_names(changed, 10)}. No update was sent. "
             f"If you agree, and the other sites see the same fingerprint, add: --fingerprint {fingerprint}"
         )
     state.terms = terms
+    state.pinned_prefixes = ("",)
 
 
 def agree_to_peers(state: SiteState, terms: Terms, keys: Mapping[str, str], name: str) -> None:
@@ -95,13 +96,11 @@ def agree_to_peers(state: SiteState, terms: Terms, keys: Mapping[str, str], name
     state.peers = kept
 
 
-def _changes(pinned: Terms, offered: Terms) -> list[str]:
-    """A state of format 1 has pinned only the protections."""
+def _changes(state: SiteState, offered: Terms) -> list[str]:
+    pinned = state.terms
     if not pinned:
         return []
-    keys = [key for key in pinned | offered if key not in _LENGTH]
-    if "seed" not in pinned:
-        keys = [key for key in keys if key.startswith(tuple(f"federated.{name}" for name in _PROTECTIONS))]
+    keys = [key for key in pinned | offered if key.startswith(state.pinned_prefixes) and key not in _LENGTH]
     return [
         f"{key} from {json.dumps(pinned.get(key))} to {json.dumps(offered.get(key))}"
         for key in keys

@@ -17,7 +17,8 @@ SCALE = 2.0**24
 
 def orthogonalised(step: Vector, rows: int) -> Vector:
     """A matrix, given row by row, with its singular values made nearly equal and its norm unchanged."""
-    if not (length := norm(step)):
+    length = norm(step)
+    if not length:
         return step
     a, b, c = COEFFICIENTS
     matrix = step.reshape(rows, -1).astype(np.float64) / length
