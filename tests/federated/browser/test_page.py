@@ -124,6 +124,7 @@ def test_a_tab_trains_a_table_job_with_adamw_and_int8(hub, visit):
 def test_the_page_generates_text_stops_when_told_and_offers_the_command_for_other_jobs(hub, job_config, visit):
     outsider = hub.start(job_config, ["optim.kind=muon"])
     outsider.create(deadline=180)
+    outsider.create(job="newer")  # a link for the templates lists only their jobs, and one job needs no menu
     page = visit(f"{hub.link.partition('&job')[0]}&job={hub.job}")
     expect(page.locator("#how")).to_contain_text("A browser cannot train this job")
     expect(page.locator("#how code")).to_have_text(f'trainkit volunteer "{hub.link}"')
