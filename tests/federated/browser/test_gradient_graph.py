@@ -134,7 +134,9 @@ def test_two_tabs_train_the_example(hub, visit, onnxruntime_web, cli):
     for page in tabs.values():
         expect(page.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=240_000)
     run = newest_run()
-    assert [{one["user"] for one in folder.record()["updates"]} for folder in all_rounds(run.path)] == [set(tabs)] * 4
+    assert [{update["user"] for update in folder.record()["updates"]} for folder in all_rounds(run.path)] == [
+        set(tabs)
+    ] * 4
     native = trainkit.train(REPOSITORY / "configs/federated.yaml", keys, runs="elsewhere")
     assert run.store.current().result()["val_loss"] == pytest.approx(native.val_loss, abs=0.1) and native.val_loss < 1.2
     assert cli("aggregate", "--json").json["confirmed"]

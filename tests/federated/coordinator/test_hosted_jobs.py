@@ -144,7 +144,9 @@ def test_a_volunteer_over_http_makes_the_same_weights_as_a_local_one(hub, job_co
     if kind == "own task":
         assert "--trust-code" in cli("volunteer", hub.link, status=2).err
     report = cli("volunteer", hub.link, "--trust-code", "--json").json
-    assert [one["receipt"]["new_round"] for one in report["receipts"]] == [1, 2, 3, 4, 5] and report["status"] == "done"
+    assert [signed["receipt"]["new_round"] for signed in report["receipts"]] == [1, 2, 3, 4, 5] and report[
+        "status"
+    ] == "done"
     assert newest_run().store.current().result()["weights_sha256"] == local["weights_sha256"]
     if kind == "decoder":  # one whole download and four differences, beside the shards
         size = 4 * newest_run().manifest["parameters"]
@@ -163,7 +165,7 @@ def test_a_volunteer_continues_after_a_pause_and_a_restart(hub, spawn):
     outsider.play(1, k=1)
     outsider.play(1, k=1)
     out, err = process.communicate(timeout=60)
-    assert [one["receipt"]["round"] for one in strict_json(out)["receipts"]] == [0, 1] and "receipt" in err
+    assert [signed["receipt"]["round"] for signed in strict_json(out)["receipts"]] == [0, 1] and "receipt" in err
 
 
 def test_a_mirror_keeps_every_fifth_round_and_restores_an_empty_disk(hub, cli):

@@ -44,7 +44,7 @@ def test_a_lone_volunteer_finishes_a_job_for_three_and_the_records_say_why(hub, 
     outsider = hub.start()
     outsider.create(k=3, target_rounds=2)
     assert cli("volunteer", hub.link, "--json").json["status"] == "done"
-    assert [(one["updates"], one["closed_by"]) for one in outsider.get("/metrics")["metrics"]] == [(1, "idle")] * 2
+    assert [(row["updates"], row["closed_by"]) for row in outsider.get("/metrics")["metrics"]] == [(1, "idle")] * 2
     assert cli("aggregate", "--round", 0, "--json").json["closed_by"] == "idle"
     assert "deadline" not in newest_run().config["federated"]
 

@@ -45,7 +45,7 @@ def test_masks_cancel_only_in_the_whole_sum_and_in_one_context():
         atol=2 / secure_aggregation.SCALE,
         rtol=0,
     )
-    assert all(looks_random(sum(one["masked"] for one in updates[:count])) for count in (1, 2, 3))
+    assert all(looks_random(sum(masked["masked"] for masked in updates[:count])) for count in (1, 2, 3))
     assert looks_random(update(0, "round 1")["masked"] - updates[0]["masked"])
     for wrong in (updates[:3], [*updates[:3], update(3, "round 1")]):
         with pytest.raises(secure_aggregation.MasksDiffer):

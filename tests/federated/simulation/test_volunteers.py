@@ -43,7 +43,7 @@ def test_muon_changes_the_outer_step_of_the_hidden_matrices_alone(job_config, cl
         for name in ("nesterov", "muon")
     )
     assert cli("aggregate", muon.run_dir, "--json").json["weights_sha256"] == muon.weights_sha256
-    theirs, ours = (trainkit.load(one).model.state_dict() for one in (plain, muon))
+    theirs, ours = (trainkit.load(result).model.state_dict() for result in (plain, muon))
     changed = {name for name in ours if not ours[name].equal(theirs[name])}
     assert changed == {name for name in ours if name.endswith("_proj.weight")} != set()
 

@@ -60,11 +60,11 @@ def test_the_clipped_sum_is_opacuss(plants):
     settings = {"noise_multiplier": 0, "max_grad_norm": 1.2, "expected_batch_size": 20, "loss_reduction": "sum"}
     optimizer = DPOptimizer(torch.optim.SGD(model.parameters(), 0.1), **settings)
     torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum").backward()
-    norms = torch.cat([one.grad_sample.flatten(1) for one in model.parameters()], 1).norm(dim=1)
+    norms = torch.cat([parameter.grad_sample.flatten(1) for parameter in model.parameters()], 1).norm(dim=1)
     assert norms.min() < 1.2 < norms.max()
     optimizer.pre_step()
     torch.testing.assert_close(
-        gradient(trainer, range(20), 0), torch.cat([one.grad.flatten() for one in model.parameters()])
+        gradient(trainer, range(20), 0), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
     )
     assert trainer._is_vectorised
 

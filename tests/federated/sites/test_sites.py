@@ -39,7 +39,9 @@ def test_real_sites_reach_the_weights_of_simulated_ones_and_report_only_sums(hub
     assert run.store.current().result()["val_examples"] == 60 and run.store.current().result()["val_acc"] > 0.9
     counts = {site.user: site.site.task.train_size for site in sites}
     updates = all_rounds(run.path)[0].record()["updates"]
-    assert {one["user"]: one["share"] for one in updates} == {n: c / sum(counts.values()) for n, c in counts.items()}
+    assert {update["user"]: update["share"] for update in updates} == {
+        n: c / sum(counts.values()) for n, c in counts.items()
+    }
 
     table, records = {row["site"]: row for row in Sites(run.path).table()}, Sites(run.path).records
     for site in sites:
@@ -136,7 +138,7 @@ def test_a_claim_is_capped(plants):
         100,
     ]
     run = trainkit.train(plants, [FILES, "federated.max_examples=40", "federated.rounds=1"]).run_dir
-    assert sorted(one["examples"] for one in all_rounds(run)[0].record()["updates"]) == [32, 40, 40]
+    assert sorted(update["examples"] for update in all_rounds(run)[0].record()["updates"]) == [32, 40, 40]
 
 
 def test_one_file_is_split_unevenly_with_no_example_lost_or_shared(plants):
@@ -144,7 +146,8 @@ def test_one_file_is_split_unevenly_with_no_example_lost_or_shared(plants):
 
     def parts(skew):
         return [
-            one.train_batch(range(one.train_size), [0] * one.train_size) for one in split_into_sites(prepared, 3, skew)
+            site.train_batch(range(site.train_size), [0] * site.train_size)
+            for site in split_into_sites(prepared, 3, skew)
         ]
 
     assert [set(targets.tolist()) for _, targets in parts(1)] == [{0}, {1}, {2}]

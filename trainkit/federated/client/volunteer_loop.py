@@ -40,6 +40,7 @@ class RemoteVolunteer:
         self._build = build
         self.last_round = math.inf  # after which it takes no turn
         self._id = secrets.token_hex(8)
+        self._shard: tuple[int, Shard] | None = None  # the one that it has downloaded, with its number
         self._calibration: Calibration | None = None  # of the weights, in a private job
         self._build_volunteer()
         self._weights = self._volunteer.current_weights()  # if they are the job's initial ones, they need no download
@@ -137,7 +138,7 @@ class RemoteVolunteer:
         recipe = self._client.json("GET", *self._job_path, "recipe")
         self._volunteer = self._build(recipe)
         self._recipe_id = recipe["id"]
-        self._shard: tuple[int, Shard] | None = None
+        self._shard = None
 
     @contextmanager
     def _sending_heartbeats(self, turn: dict[str, Any]) -> Iterator[None]:
