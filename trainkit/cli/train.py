@@ -152,7 +152,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     from trainkit.config.load import load_config
     from trainkit.config.objectives import OBJECTIVES
     from trainkit.runs.folder import RunFolder
-    from trainkit.tasks import task_kind
+    from trainkit.tasks import task_module
 
     run = RunFolder(result.run_dir)
     config, last = load_config(run.config), run.manifest["attempts"][-1]
@@ -169,7 +169,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {figures}"
     if result.before and result.after:
         yield output.before_and_after(result.before, result.after, declared)
-    verb, *arguments = task_kind(config.task_kind).MODEL.next_command
+    verb, *arguments = task_module(config.task_kind).MODEL.next_command
     commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
     best, current = run.store.best(), run.store.current()
     if best and current and best.step != result.step:

@@ -19,8 +19,8 @@ from trainkit.models.shapes import Shapes
 from trainkit.runs.checkpoint import Binding
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
-from trainkit.tasks import task_kind
-from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks import task_module
+from trainkit.tasks.base import PreparedTask
 from trainkit.training.checkpointing import Assets
 from trainkit.training.task import Task
 
@@ -94,7 +94,7 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     def build(shapes: Shapes) -> nn.Module:
         return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base, for_training=True)
 
-    prepared = task_kind(config.task_kind).prepare(config, inputs.data, inputs.code, build)
+    prepared = task_module(config.task_kind).prepare(config, inputs.data, inputs.code, build)
     if files:
         assets = prepared.assets | {transformers_files.FILE: files.to_bytes()}
         prepared = replace(prepared, shapes=(prepared.shapes or {}) | network, assets=assets)

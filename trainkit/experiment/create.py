@@ -17,8 +17,8 @@ from trainkit.runs.metrics import to_records
 from trainkit.runs.mirror import check_place
 
 
-def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, config_files: Sequence[Path] = ()) -> Path:
-    """Make the run's folder, with its data and its code. `facts` go into the manifest."""
+def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, config_files: Sequence[Path] = ()) -> Path:
+    """Make the run's folder, with its data and its code. `entries` go into the manifest."""
     config = experiment.config
     if config.mirror:
         check_place(config.mirror, root)
@@ -31,7 +31,7 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, confi
     if (base := experiment.inputs.base) and names_run(config.model.pretrained, None):
         contents[BASE], copies[BASE] = base.files[0], base.sha256
         data_paths.append(base.files[0].parent)
-    data = {"revision": experiment.prepared.revision, **experiment.prepared.facts, "sources": run_data.summary(sources)}
+    data = {"revision": experiment.prepared.revision, **experiment.prepared.sizes, "sources": run_data.summary(sources)}
     manifest: Manifest = {
         "parameters": experiment.size.parameters,
         "data": cast(DataRecord, data),
@@ -45,5 +45,5 @@ def create_run_folder(experiment: Experiment, root: Path, facts: Manifest, confi
     if config.data.chat_template:
         used_files.append(Path(config.data.chat_template))
     return create_run(
-        root, config.name, config.seed, config.to_dict(), manifest | facts, contents, used_files, data_paths
+        root, config.name, config.seed, config.to_dict(), manifest | entries, contents, used_files, data_paths
     )

@@ -23,7 +23,7 @@ from trainkit.experiment.run_data import sources_of
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
-from trainkit.tasks import task_kind
+from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate
 from trainkit.training.ranks import Ranks
@@ -134,5 +134,5 @@ def _on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> Tas
     """A language model is scored on pairs, on chats or on plain text: the first of these that the files hold."""
     own = OBJECTIVES[config.task_kind]
     names = [name for name in reversed(OBJECTIVES) if OBJECTIVES[name].has_same_outputs(own)]
-    tasks = (task_kind(name).on_other_data(loaded, config, sources) for name in names)
+    tasks = (task_module(name).on_other_data(loaded, config, sources) for name in names)
     return next(task for task in tasks if task is not None)

@@ -25,7 +25,7 @@ from trainkit.models.families import family_of
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
-from trainkit.tasks import task_kind
+from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Task
 from trainkit.training.tensors import read_into, stored_tensors
@@ -64,7 +64,7 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     register_code_of(run, assets)
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
-    model_class = task_kind(config.task_kind).MODEL
+    model_class = task_module(config.task_kind).MODEL
 
     def build_base() -> nn.Module:
         return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
@@ -91,7 +91,7 @@ def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> 
     config, info = config_of(stored), {"step": 0, "shapes": stored.shapes}
     with preserved_rng_state():
         model, task = _build(config, info, None, stored.weights, None)
-    return task_kind(stored.task_kind).MODEL(model.to(device), config, stored.name, None, info, stored.assets, task)
+    return task_module(stored.task_kind).MODEL(model.to(device), config, stored.name, None, info, stored.assets, task)
 
 
 def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device, trust_code: bool) -> LoadedModel:
@@ -105,7 +105,7 @@ def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device
         model, task = _build(
             config, exported.info, load_code(config.code) if config.code else None, None, folder / WEIGHTS
         )
-    model_class = task_kind(config.task_kind).MODEL
+    model_class = task_module(config.task_kind).MODEL
     return model_class(model.to(device), config, folder.resolve().name, None, exported.info, read_assets(folder), task)
 
 
@@ -116,7 +116,7 @@ def _build(
     # A built-in model is loaded straight from the file, with no initialisation.
     if trained and not (base or code or family_of(config).from_pretrained):
         base, trained = Weights.in_files(trained), None
-    task = task_kind(config.task_kind).without_data(
+    task = task_module(config.task_kind).without_data(
         config, code, lambda: make_model(config.model, info["shapes"], code, base)
     )
     model = task.build_model()

@@ -28,7 +28,7 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
     from trainkit.experiment.build import prepare_task
 
     prepared = prepare_task(inputs)[1]
-    return prepared.facts | prepared.summary
+    return prepared.sizes | prepared.summary
 
 
 def _spans(tokenizer: Tokenizer, ids: list[int], is_target: list[bool]) -> list[dict[str, Any]]:

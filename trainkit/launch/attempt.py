@@ -83,7 +83,7 @@ class Attempt:
             say(f"Stopping early: {units.plural(state.evaluations_since_best, 'evaluation')} without a new best.")
         return finished, logger.signal
 
-    def facts(self) -> Manifest:
+    def manifest_entries(self) -> Manifest:
         """What a new run's manifest says of its kind."""
         return {"kind": "train"}
 

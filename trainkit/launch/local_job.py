@@ -32,7 +32,7 @@ class LocalJobAttempt(Attempt):
         self._setup = job_setup(experiment, self.runtime)
         self._sites = read_sites(experiment) if self.config.job.local_data else None
 
-    def facts(self) -> Manifest:
+    def manifest_entries(self) -> Manifest:
         return job_manifest(self._setup, {"site_revisions": self._sites.revisions} if self._sites else {})
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:

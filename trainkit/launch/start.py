@@ -50,8 +50,8 @@ def train(
         from trainkit.experiment.inputs import new_inputs
 
         inputs = new_inputs(checked, runs, trust_code=trust_code)
-        facts: Manifest = {"torchrun_launch": launch} if launch else {}
-        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, facts, read_from)
+        entries: Manifest = {"torchrun_launch": launch} if launch else {}
+        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, entries, read_from)
 
 
 def start(
@@ -61,20 +61,20 @@ def start(
     root: Path,
     stop_at: int | None,
     overrides: Overrides = (),
-    facts: Manifest | None = None,
+    entries: Manifest | None = None,
     read_from: Sequence[Path] = (),
 ) -> Result:
-    """`facts` go into the manifest. `read_from` are the config's files."""
+    """`entries` go into the manifest. `read_from` are the config's files."""
     from trainkit.experiment.build import build_experiment
     from trainkit.experiment.create import create_run_folder
     from trainkit.experiment.model_check import check_metric
 
     experiment = build_experiment(inputs)
     attempt = new_attempt(experiment, rendezvous.ranks, None, stop_at)
-    if "reproduces" not in (facts or {}):
+    if "reproduces" not in (entries or {}):
         check_metric(experiment.task, experiment.config.train)
     with StopSignals() as signals:
-        path = create_run_folder(experiment, root, attempt.facts() | (facts or {}), read_from)
+        path = create_run_folder(experiment, root, attempt.manifest_entries() | (entries or {}), read_from)
         transcript.attach(path / LOG)
         console.say(f"run    {path.name}")
         with RunWriter(path) as run:
@@ -99,7 +99,7 @@ def dry_run(
     runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
     return {
         "config": experiment.config.to_dict(),
-        "data": experiment.prepared.facts,
+        "data": experiment.prepared.sizes,
         "description": experiment.prepared.description,
         "epochs": round(train.steps * train.batch / experiment.task.train_size, 2),
         "parameters": experiment.size.parameters,

@@ -15,9 +15,6 @@ from trainkit.base.files import fsync
 
 Row = dict[str, Any]
 
-# The metrics that are a sum over the examples, each with the sum that it is divided by.
-DENOMINATORS = {"val_loss": "count", "val_acc": "count", "val_mae": "count", "val_wer": "words"}
-
 
 def plain(value: Any) -> Any:
     """A value that strict JSON can hold: tensors and arrays as numbers and lists, NaN and infinities as None."""

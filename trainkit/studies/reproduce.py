@@ -103,7 +103,7 @@ def _replay(run: RunFolder, segments: list[Segment]) -> Result:
         with console.transcript() as transcript:
             inputs, rendezvous = _inputs(run, first.config), Rendezvous(first.ranks)
             result = start(
-                inputs, rendezvous, transcript, run.path.parent, first.last_step, facts={"reproduces": run.id}
+                inputs, rendezvous, transcript, run.path.parent, first.last_step, entries={"reproduces": run.id}
             )
         for before, segment in itertools.pairwise(segments):
             if result.step < before.last_step or result.signal:

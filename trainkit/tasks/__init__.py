@@ -12,11 +12,9 @@ if TYPE_CHECKING:
     from trainkit.base.user_code import Code
     from trainkit.config.schema import Config
     from trainkit.data.io.sources import Sources
-    from trainkit.tasks.kind import BuildModel, PreparedTask
+    from trainkit.tasks.base import BuildModel, PreparedTask
     from trainkit.tasks.loaded import LoadedModel
     from trainkit.training.task import Task
-
-KINDS = OBJECTIVES
 
 
 class TaskModule(Protocol):
@@ -34,5 +32,5 @@ class TaskModule(Protocol):
         """A task whose validation set is the files under `path`. None if they hold another task's data."""
 
 
-def task_kind(objective: str) -> TaskModule:
+def task_module(objective: str) -> TaskModule:
     return cast(TaskModule, importlib.import_module(f"trainkit.tasks.{OBJECTIVES[objective].module}"))

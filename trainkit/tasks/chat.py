@@ -24,7 +24,7 @@ from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.runs import predictions
 from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
-from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
+from trainkit.tasks.base import BuildModel, PreparedTask, Records
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenTask, token_task_without_data
 from trainkit.training.task import NO_TARGET, Batch, Task
@@ -42,8 +42,8 @@ class ChatTask(TokenTask):
         self.val = data.val
         self.tokenizer = data.tokenizer
         self.prompting = data.prompting
-        self.train_size = data.facts()["train_examples"]
-        self.val_size = data.facts()["val_examples"]
+        self.train_size = data.sizes()["train_examples"]
+        self.val_size = data.sizes()["val_examples"]
         self.loss_ceiling = loss_ceiling(self.tokenizer)
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
@@ -116,7 +116,7 @@ class ChatModel(LanguageModel):
 def prepare(config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     task = ChatTask(config, data, lambda: build(shapes))
-    return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
+    return prepared_language_task(config, data, task, shapes)
 
 
 def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task | None:

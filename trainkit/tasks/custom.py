@@ -20,7 +20,7 @@ from trainkit.data.io.sources import Sources
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import checked_metrics
 from trainkit.runs.metrics_log import plain
-from trainkit.tasks.kind import BuildModel, PreparedTask, Sharding
+from trainkit.tasks.base import BuildModel, PreparedTask
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Batch, Task
@@ -80,7 +80,6 @@ def prepare(config: Config, data: None, code: Code | None, build: BuildModel) ->
         f"{task.train_size:,} training and {task.val_size:,} validation examples",
         sha256_bytes(b""),
         model_sha256=sha256_json([code.identity, config.args]),
-        sharding=Sharding("indices"),
     )
 
 

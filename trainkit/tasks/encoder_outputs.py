@@ -17,7 +17,7 @@ from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.cache import cached
 from trainkit.data.order import Indices
 from trainkit.models.hf.base import TransformersModel
-from trainkit.tasks.kind import BuiltInTask
+from trainkit.tasks.base import BuiltInTask
 from trainkit.training.evaluate import evaluating
 from trainkit.training.runtime import Runtime
 

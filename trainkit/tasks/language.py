@@ -1,8 +1,7 @@
 """What the tasks of language models share."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -23,7 +22,7 @@ from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.models.lora import merge_adapters
-from trainkit.tasks.kind import PreparedTask, Records, Sharding
+from trainkit.tasks.base import PreparedTask
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
@@ -109,24 +108,17 @@ def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) 
 
 
 def prepared_language_task(
-    config: Config,
-    data: TextData | ChatData,
-    task: Task,
-    shapes: dict[str, Any],
-    sharding: Sharding,
-    records: Callable[[], Records],
+    config: Config, data: TextData | ChatData, task: Task, shapes: dict[str, Any]
 ) -> PreparedTask:
     return PreparedTask(
         task,
         data.revision,
-        data.facts(),
+        data.sizes(),
         data.describe(),
         data.tokenizer.sha256,
         {tokenizers.FILE: data.tokenizer.definition.encode(), promptings.FILE: data.prompting.to_bytes()},
         shapes,
         output_shape=(config.model.context, data.tokenizer.vocab_size) if config.code else None,
-        sharding=replace(sharding, job={"ctx": config.model.context, "vocab": shapes["vocab_size"], **sharding.job}),
-        records=records,
     )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from trainkit.config.schema import Config
 from trainkit.runs.folder import RunFolder
-from trainkit.tasks import task_kind
+from trainkit.tasks import task_module
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
 
@@ -51,7 +51,7 @@ class LoadedModel(ABC):
 
     def task_on_own_data(self, config: Config, data: Any) -> Task:
         """Its task with the data of its run."""
-        return task_kind(config.task_kind).prepare(config, data, None, lambda _: self.model).task
+        return task_module(config.task_kind).prepare(config, data, None, lambda _: self.model).task
 
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""

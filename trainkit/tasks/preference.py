@@ -16,8 +16,8 @@ from trainkit.data.chat.dataset import ChatData, Chats, first_record
 from trainkit.data.io.sources import Sources
 from trainkit.models.lora import adapters_disabled
 from trainkit.runs.metrics import ACCURACY, LOSS, Metric
+from trainkit.tasks.base import BuildModel, PreparedTask, Records
 from trainkit.tasks.chat import ChatModel, ChatTask, other_chats
-from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
 from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
 from trainkit.tasks.token_loss import token_task_without_data
 from trainkit.training.evaluate import evaluating
@@ -90,7 +90,7 @@ class PreferenceModel(ChatModel):
 def prepare(config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
-    return prepared_language_task(config, data, task, shapes, Sharding(), task.records)
+    return prepared_language_task(config, data, task, shapes)
 
 
 def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task | None:

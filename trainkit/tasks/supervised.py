@@ -17,18 +17,18 @@ from trainkit.base.user_code import Code
 from trainkit.config.objectives import OBJECTIVES, misplaced_key, objective_of_key, objectives_for
 from trainkit.config.schema import Config
 from trainkit.data import fitted as fitted_files
-from trainkit.data.examples import Examples
+from trainkit.data.examples import Examples, Targets
 from trainkit.data.fitted import Fitted, preprocessor_for
 from trainkit.data.io.sources import Sources
 from trainkit.data.labelled import LabelledData
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, RawExamples, SplitFiles
-from trainkit.data.splits import Hashes, Unsplit, split_of
+from trainkit.data.splits import Unsplit, split_of
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
+from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, ShardFormat
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.heads.base import Head, head_class, sort_keys
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records, Sharding
 from trainkit.tasks.predictor import Predictor, outputs_on
 from trainkit.training.task import Batch, Task
 
@@ -37,9 +37,14 @@ FEWEST_ROWS_IF_PROTECTED = 3  # that must share a value for it to be stored, in 
 
 
 class SupervisedTask(ExamplesTask):
-    def __init__(self, head: Head, train: Examples, val: Examples, build: Callable[[], nn.Module]) -> None:
+    def __init__(
+        self, head: Head, raw: RawExamples, train: Examples, val: Examples, build: Callable[[], nn.Module]
+    ) -> None:
+        """`raw` is what `train` was encoded from."""
         super().__init__(train, val, build, head.config)
         self.head = head
+        self._raw = raw
+        self.has_plain_cross_entropy = head.has_plain_cross_entropy
         self.loss_ceiling = head.loss_ceiling
         self.declared_metrics = head.declared_metrics
         self.prefetch = head.fitted.preprocessor.is_slow(self.config.data)
@@ -52,7 +57,9 @@ class SupervisedTask(ExamplesTask):
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return _batch(self.val, np.array(indices))
 
-    def records(self, hashes: Hashes) -> Records:
+    def records(self) -> Records:
+        hashes = self._raw.hashes()[self.train.rows]
+
         def batch(indices: Indices, step: int | None) -> Batch:
             if step is None:
                 return _batch(self.train, indices)
@@ -60,6 +67,16 @@ class SupervisedTask(ExamplesTask):
             return _batch(self.train, indices, seeds)
 
         return Records(self.head.fitted.preprocessor.unit, hashes, batch)
+
+    def shard_format(self) -> ShardFormat:
+        image = self.head.fitted.preprocessor.byte_images()
+        if image and self.has_plain_cross_entropy and len(self.head.labels) <= 256:
+            return ShardFormat("pixels", header=image, job={"picture": image | {"labels": self.head.labels}})
+        return ShardFormat()
+
+    def label_order(self) -> tuple[Targets, Targets]:
+        train, val = (sort_keys(split.targets_by_row[split.rows]) for split in (self.train, self.val))
+        return train, val
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return self.head.loss(self._forward(model)(batch[0]), batch[1])
@@ -125,7 +142,7 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
     if data.pretrained and data.pretrained.has_head_for(head.labels, OBJECTIVES[config.task_kind].problem_type):
         shapes["keeps_head"] = True
 
-    task = SupervisedTask(head, train, val, lambda: build(shapes))
+    task = SupervisedTask(head, data.raw, train, val, lambda: build(shapes))
     task.data_warnings = head.data_warnings()
     if len(val) and not is_sample:  # nothing trains on a sample
         task.data_warnings += preprocessor.leak_warnings(data.raw, train_rows, val_raw, val.rows)
@@ -139,10 +156,8 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
         {fitted_files.FILE: data.fitted_file or fitted.to_bytes()},
         shapes,
         output_shape=(output_size(shapes),),
-        sharding=_sharding(task),
         config=head.config,
         summary={key: value for key, value in fitted.to_json().items() if value},
-        records=lambda: task.records(data.raw.hashes()[train_rows]),
     )
 
 
@@ -153,8 +168,9 @@ def without_data(config: Config, code: Code | None, build: Callable[[], nn.Modul
 
 def on_other_data(loaded: Predictor, config: Config, sources: Sources) -> Task:
     head = type(loaded.head)(loaded.head.fitted, config)
-    examples = _encoded(loaded.preprocessor.read(SplitFiles.of(sources, "test"), config.data), head)
-    return SupervisedTask(head, examples, examples, lambda: loaded.model)
+    raw = loaded.preprocessor.read(SplitFiles.of(sources, "test"), config.data)
+    examples = _encoded(raw, head)
+    return SupervisedTask(head, raw, examples, examples, lambda: loaded.model)
 
 
 def _with_objective(config: Config, raw: RawExamples) -> Config:
@@ -199,16 +215,6 @@ def _encoded(raw: RawExamples, head: Head) -> Examples:
 
 def _batch(examples: Examples, indices: Indices, seeds: Sequence[int] = ()) -> Batch:
     return torch.from_numpy(examples.inputs(indices, seeds)), torch.from_numpy(examples.targets(indices))
-
-
-def _sharding(task: SupervisedTask) -> Sharding:
-    head = task.head
-    train_keys, val_keys = (sort_keys(split.targets_by_row[split.rows]) for split in (task.train, task.val))
-    sharding = Sharding(browser_has_loss=head.has_plain_cross_entropy, targets=(train_keys, val_keys))
-    image = head.fitted.preprocessor.byte_images()
-    if image and head.has_plain_cross_entropy and len(head.labels) <= 256:
-        return replace(sharding, encoding="pixels", header=image, job={"picture": image | {"labels": head.labels}})
-    return sharding
 
 
 MODEL = Predictor

@@ -23,7 +23,7 @@ from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.runs.metrics import ACCURACY, BITS_PER_BYTE, LOSS, PERPLEXITY, Metric
-from trainkit.tasks.kind import BuildModel, PreparedTask, Records, Sharding
+from trainkit.tasks.base import BuildModel, PreparedTask, Records, ShardFormat
 from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
 from trainkit.tasks.token_loss import TokenTask, token_task_without_data
 from trainkit.training.task import NO_TARGET, Batch, Task, measure_with_accuracy
@@ -68,6 +68,11 @@ class TextTask(TokenTask):
         hashes = content_hashes(windows.take(np.array([index])).tobytes().hex() for index in range(len(windows)))
         unit = f"{self.context + 1}-token window"
         return Records(unit, hashes, lambda indices, _: self._window_batch(torch.from_numpy(windows.take(indices))))
+
+    def shard_format(self) -> ShardFormat:
+        if len(self._prefix):  # a volunteer would not put it into the windows that it cuts
+            return ShardFormat(is_contiguous=True)
+        return ShardFormat("tokens", is_contiguous=True, tokens=self.corpus.train.tokens)
 
     def _shortest_window(self) -> int:
         """That has a target."""
@@ -124,6 +129,7 @@ class LastTokenTask(TextTask):
     """For an MLP: an example is a window, and its one target is the token after it."""
 
     declared_metrics = (*TextTask.declared_metrics, ACCURACY)
+    has_plain_cross_entropy = True
 
     def __init__(self, config: Config, corpus: Corpus, build: Callable[[], nn.Module], vocab_size: int) -> None:
         super().__init__(config, corpus, build)
@@ -144,6 +150,16 @@ class LastTokenTask(TextTask):
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         return super().figures(sums) | {"val_acc": sums["acc"] / sums["count"]}
 
+    def shard_format(self) -> ShardFormat:
+        is_char = self.config.data.tokenizer == "char"
+        characters = [self.corpus.tokenizer.decode([token]) for token in range(self.vocab_size)] if is_char else []
+        return ShardFormat(
+            "onehot" if self.vocab_size <= 256 else "rows",
+            is_contiguous=True,
+            header={"vocab": self.vocab_size},
+            job={"chars": "".join(characters) if set(map(len, characters)) == {1} else None},
+        )
+
     def _examples(self, split: Split, indices: Sequence[int]) -> Batch:
         return self._window_batch(torch.from_numpy(split.tokens.take(np.asarray(indices)[:, None] + self._span)))
 
@@ -162,8 +178,7 @@ def prepare(config: Config, data: TextData, code: Code | None, build: BuildModel
     prefix = data.prompting.text_prefix
     vocab_size = shapes["vocab_size"]
     task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
-    sharding = Sharding(is_contiguous=True) if prefix else _sharding(config, data.corpus, vocab_size)
-    return prepared_language_task(config, data, task, shapes, sharding, task.records)
+    return prepared_language_task(config, data, task, shapes)
 
 
 def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Task:
@@ -184,21 +199,6 @@ def _task(
     if family_of(config).predicts_last_token_only:
         return LastTokenTask(config, corpus, build, vocab_size)
     return TextTask(config, corpus, build, prefix)
-
-
-def _sharding(config: Config, corpus: Corpus, vocab_size: int) -> Sharding:
-    if not family_of(config).predicts_last_token_only:
-        return Sharding("tokens", is_contiguous=True, tokens=corpus.train.tokens)
-    tokens = (
-        [corpus.tokenizer.decode([token]) for token in range(vocab_size)] if config.data.tokenizer == "char" else []
-    )
-    return Sharding(
-        "onehot" if vocab_size <= 256 else "rows",
-        is_contiguous=True,
-        header={"vocab": vocab_size},
-        job={"chars": "".join(tokens) if set(map(len, tokens)) == {1} else None},
-        browser_has_loss=True,
-    )
 
 
 MODEL = LanguageModel

@@ -11,7 +11,7 @@ from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.models.families import family_of
 from trainkit.models.lm.packed import Packed
-from trainkit.tasks.kind import BuiltInTask
+from trainkit.tasks.base import BuiltInTask
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
 

@@ -26,14 +26,14 @@ from trainkit.data.audio.preprocessor import SpeechProcessor
 from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.sources import Sources, list_files
 from trainkit.data.order import Indices
-from trainkit.data.splits import Unsplit, split_of
+from trainkit.data.splits import Hashes, Unsplit, split_of
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import CER, LOSS, WER
+from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
-from trainkit.tasks.kind import BuildModel, LossOnly, PreparedTask, Records
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Batch, Task
@@ -47,6 +47,7 @@ class SpeechTask(ExamplesTask):
 
     declared_metrics = (LOSS, WER, CER)
     prefetch = True
+    hashes: Hashes  # of the clips of data.path
 
     def __init__(
         self,
@@ -65,6 +66,9 @@ class SpeechTask(ExamplesTask):
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return self._batch(self.val, np.array(indices))
+
+    def records(self) -> Records:
+        return Records("clip", self.hashes[self.train.rows], lambda indices, _: self._batch(self.train, indices))
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         total, count = model(batch[0], batch[1], is_encoded=self.is_encoded)
@@ -196,6 +200,7 @@ def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildMod
         val = np.arange(len(train), len(clips))
     seconds = sum(clip.seconds for clip in clips)
     task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
+    task.hashes = hashes
     return PreparedTask(
         task,
         data.revision,
@@ -204,7 +209,6 @@ def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildMod
         f"       WER and CER are on normalised text: {NORMALISATION}",
         sha256_json(processor.files.tokenizer.get_vocab()),
         shapes={},
-        records=lambda: Records("clip", hashes[train], lambda indices, _: task.train_batch(indices.tolist(), [])),
     )
 
 

@@ -24,8 +24,8 @@ from trainkit.federated.protocol.shards import Shard, ShardTask
 from trainkit.federated.protocol.updates import applied, compressed, decoded
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.runs.rounds import all_rounds
-from trainkit.tasks import task_kind
-from trainkit.tasks.kind import LossOnly
+from trainkit.tasks import task_module
+from trainkit.tasks.base import LossOnly
 from trainkit.training.step import fresh_model
 from trainkit.training.task import cross_entropy
 
@@ -107,7 +107,7 @@ def test_a_tabs_gradient_is_pytorchs(hub, visit, onnxruntime_web, digits, pretra
         job.setup.config,
         Shard.unpacked(hub.http.get(f"{given['base']}/shards/1", headers={"x-invite": invite}).content),
     )
-    task, model = task_kind(config.task_kind).without_data(config, None, None), fresh_model(job.setup.task, 0)
+    task, model = task_module(config.task_kind).without_data(config, None, None), fresh_model(job.setup.task, 0)
     job.spec.load(model, weights)
     if kind == "decoder":  # with its random numbers at zero, the tab's windows have no offset
         windows = torch.tensor(shard.arrays[0].tolist()).unfold(0, 17, 16)[rows]

@@ -70,12 +70,12 @@ class ChatData:
     def revision(self) -> str:
         return sha256_json([self.train.revision, self.val.revision])
 
-    def facts(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, Any]:
         train, val = (len(split) // (2 if self.are_pairs else 1) for split in (self.train, self.val))
         return {"train_examples": train, "val_examples": val, "vocab_size": self.tokenizer.vocab_size}
 
     def describe(self) -> str:
-        train, val, _ = self.facts().values()
+        train, val, _ = self.sizes().values()
         return f"{train:,} training and {val:,} validation {'pairs' if self.are_pairs else 'conversations'}"
 
     def examples(self, count: int, context: int) -> list[Example]:
@@ -84,7 +84,7 @@ class ChatData:
         return [(ids.tolist(), is_target.tolist()) for ids, is_target in found]
 
     def summary(self) -> dict[str, Any]:
-        return self.facts()
+        return self.sizes()
 
 
 def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:

@@ -29,12 +29,12 @@ class TextData:
     def revision(self) -> str:
         return self.corpus.revision
 
-    def facts(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, Any]:
         sizes = {"train_tokens": len(self.corpus.train.tokens), "val_tokens": len(self.corpus.val.tokens)}
         return sizes | {"vocab_size": self.tokenizer.vocab_size}
 
     def describe(self) -> str:
-        train, val, vocabulary = self.facts().values()
+        train, val, vocabulary = self.sizes().values()
         return f"{units.count(train)} training and {units.count(val)} validation tokens, vocabulary of {vocabulary:,}"
 
     def summary(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class TextData:
         train, val = self.corpus.train.tokens.path, self.corpus.val.tokens.path
         tokenizer = train.with_name(tokenizers.FILE)  # bins made elsewhere may have none beside them
         return (
-            self.facts()
+            self.sizes()
             | {"train_bin": train, "val_bin": val}
             | ({"tokenizer": tokenizer} if tokenizer.exists() else {})
         )

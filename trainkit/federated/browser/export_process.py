@@ -19,7 +19,7 @@ from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.federated.rounds.setup import JobSetup, reopened_setup
 from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
-from trainkit.tasks import task_kind
+from trainkit.tasks import task_module
 from trainkit.training.step import fresh_model
 from trainkit.training.task import NO_TARGET, Batch, Task
 
@@ -27,7 +27,7 @@ from trainkit.training.task import NO_TARGET, Batch, Task
 def export(setup: JobSetup, folder: Path) -> None:
     # As under torch.compile, the task then keeps the padding, so that all shapes are fixed.
     config = setup.config.model_copy(update={"train": setup.config.train.model_copy(update={"compile": True})})
-    task = task_kind(config.task_kind).without_data(config, None, setup.task.build_model)
+    task = task_module(config.task_kind).without_data(config, None, setup.task.build_model)
     model = fresh_model(task, config.seed).float()
     spec = WeightSpec.of(model, bool(family_of(config).mlp_widths))
     batches = _two_batches(setup, task)

@@ -26,10 +26,10 @@ from trainkit.federated.sites.data import RecordTask, private_task, read_site
 from trainkit.federated.sites.site import Site
 from trainkit.federated.sites.state import SiteState
 from trainkit.federated.sites.terms import Conditions, Terms, terms_of
-from trainkit.tasks import task_kind
+from trainkit.tasks import task_module
+from trainkit.tasks.base import PreparedTask
 from trainkit.tasks.custom import data_sample_sha256
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.kind import PreparedTask
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import fresh_model
@@ -45,7 +45,7 @@ class Builder:
 
     def volunteer(self, recipe: dict[str, Any]) -> Volunteer:
         config, code = self._opened(recipe)
-        kind = task_kind(config.task_kind)
+        kind = task_module(config.task_kind)
         task = kind.without_data(config, code, lambda: make_model(config.model, recipe["shapes"], code))
         if task.train_size and data_sample_sha256(task) != recipe["revision"]:  # it has brought its own data
             raise InputError(

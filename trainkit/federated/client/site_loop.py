@@ -14,7 +14,6 @@ from trainkit.federated.protocol.wire import Refusal
 from trainkit.federated.rounds.calibration import calibrated
 from trainkit.federated.sites.site import BudgetSpent, Site, SiteTurn
 from trainkit.federated.sites.terms import Conditions, Terms, agree, agree_to_peers, fingerprint_of
-from trainkit.runs.metrics_log import DENOMINATORS
 
 FEWEST_SCORED = 5  # held-back examples. Sums over fewer say too much of each.
 
@@ -173,7 +172,7 @@ class RemoteSite(RemoteVolunteer):
             return
         self._scored = self._sha256
         self.metrics, sums = self.site.score(calibrated(self._weights, self._calibration))
-        if shown := "".join(f"  {name} {self.metrics[name]:.4f}" for name in DENOMINATORS if name in self.metrics):
+        if shown := "".join(f"  {name} {self.metrics[name]:.4f}" for name in sums):
             say(f"round {round_number}  the joint model on this site's held-back data:{shown}")
         report = {"weights_sha256": self._scored, "examples": self.site.task.train_size, "epsilon": self.site.epsilon}
         report["sums"] = sums if self.sends_scores else {}

@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response, StreamingResponse
 
 from trainkit.base.files import json_object
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.federated.coordinator.access import Access, Text
 from trainkit.federated.coordinator.browser_routes import add_browser_routes
 from trainkit.federated.coordinator.hosted_job import HostedJob
@@ -26,7 +27,6 @@ from trainkit.federated.protocol.updates import WeightStep, encoded
 from trainkit.federated.protocol.wire import Refusal, signed
 from trainkit.federated.rounds.job import Job
 from trainkit.federated.rounds.validator import Validator
-from trainkit.tasks import KINDS
 from trainkit.web.address import Address
 from trainkit.web.app import new_app, page, reply
 from trainkit.web.framing import pack_header
@@ -141,7 +141,7 @@ def coordinator_app(
     @app.get("/jobs/{job_id}/initial")
     def initial(job_id: str, x_invite: Text = None) -> Response:
         setup = access.job(job_id, x_invite).job.setup
-        if not KINDS[setup.config.task_kind].has_reference_model:
+        if not OBJECTIVES[setup.config.task_kind].has_reference_model:
             raise Refusal(404, "This job has no reference model.")
         # Such a task's `build_model` gives the pretrained weights at any time.
         _, parts = encoded({"weights": Validator(setup).weights()}, "none")

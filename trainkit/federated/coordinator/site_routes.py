@@ -24,6 +24,9 @@ def add_site_routes(app: FastAPI, access: Access) -> None:
         if not hosted.info["local_data"]:
             raise Refusal(400, "This job has no sites with their own data, so it takes no scores.")
         with hosted.lock:
+            summable = {metric.name for metric in hosted.job.setup.task.declared_metrics if metric.denominator}
+            if not scores.sums.keys() <= summable:
+                raise Refusal(400, f"This job's scores are sums of {', '.join(sorted(summable))}, and of no others.")
             hosted.job.roster.record_scores(hosted.job.state, _name_in(x_invite) or user, scores)
         return reply({"ok": True})
 

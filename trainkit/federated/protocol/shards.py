@@ -23,7 +23,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
 from trainkit.config.schema import Config
 from trainkit.data.order import window_starts
-from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks.base import BuiltInTask, PreparedTask, ShardFormat
 from trainkit.training.task import Batch, Task
 from trainkit.web.framing import pack, unpack
 
@@ -49,11 +49,16 @@ class Shard:
         return Shard(header, arrays)
 
 
+def format_of(task: Task) -> ShardFormat:
+    """A task of the user's own loads its data on every machine, so its shards are only indices."""
+    return task.shard_format() if isinstance(task, BuiltInTask) else ShardFormat("indices")
+
+
 def members(prepared: PreparedTask, config: Config, number: int) -> range:
     """A shard's examples. Text is split contiguously. Other data is strided, in case it is sorted by class."""
     count = config.job.shards
     size = prepared.task.train_size
-    if prepared.sharding.is_contiguous:
+    if format_of(prepared.task).is_contiguous:
         return range(size * number // count, size * (number + 1) // count)
     return range(number, size, count)
 
@@ -81,15 +86,15 @@ def cut(prepared: PreparedTask, config: Config, number: int) -> Shard:
 
 
 def _cut(prepared: PreparedTask, config: Config, examples: range) -> Shard:
-    sharding = prepared.sharding
-    encoding = prepared.sharding.encoding
-    header: dict[str, Any] = {"n": len(examples), "encoding": encoding, "vocab": 0, **sharding.header}
+    shard_format = format_of(prepared.task)
+    encoding = shard_format.encoding
+    header: dict[str, Any] = {"n": len(examples), "encoding": encoding, "vocab": 0, **shard_format.header}
     if encoding == "indices":
         return Shard(header | {"range": [examples.start, examples.stop, examples.step]}, [])
-    if sharding.tokens is not None:
+    if shard_format.tokens is not None:
         context = config.model.context
-        tokens = sharding.tokens.take(np.arange(examples.start * context, examples.stop * context + 1))
-        return Shard(header, [tokens.astype(np.min_scalar_type(sharding.job["vocab"] - 1))])
+        tokens = shard_format.tokens.take(np.arange(examples.start * context, examples.stop * context + 1))
+        return Shard(header, [tokens.astype(np.min_scalar_type((prepared.shapes or {})["vocab_size"] - 1))])
     inputs, targets = (part.numpy() for part in prepared.task.train_batch(examples, [0] * len(examples)))
     if encoding == "pixels":
         pixels = (inputs * _by_channel(header["std"]) + _by_channel(header["mean"])) * 255

@@ -1,7 +1,7 @@
 """What a site tells the coordinator besides its update: its size, its scores and its privacy budget."""
 
 import statistics
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,6 +9,7 @@ from trainkit.runs.sites import RDP_ORDERS
 
 CLAIM_CAP = 4  # times the median claim
 
+MetricName = Annotated[str, Field(max_length=100)]
 Total = Annotated[float, Field(ge=-1e30, le=1e30)]
 Count = Annotated[float, Field(ge=1, le=1e15)]
 
@@ -21,7 +22,7 @@ class Scores(BaseModel):
     weights_sha256: str = Field(max_length=64)
     examples: int = Field(ge=1, lt=10**12)  # that the site trains on
     epsilon: float | None = Field(None, ge=0)  # that it has spent
-    sums: dict[Literal["val_loss", "val_acc", "val_mae", "val_wer"], tuple[Total, Count]]
+    sums: dict[MetricName, tuple[Total, Count]] = Field(max_length=20)
 
 
 class BudgetReport(BaseModel):

@@ -14,7 +14,7 @@ from trainkit.federated.protocol import shards
 from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
-from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks.base import BuiltInTask, PreparedTask
 from trainkit.training.checkpointing import Assets
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
@@ -52,9 +52,17 @@ def job_setup(experiment: Experiment, runtime: Runtime) -> JobSetup:
 
 def job_manifest(setup: JobSetup, metadata: dict[str, Any]) -> Manifest:
     """It holds the job's fixed properties, so that a job can be listed without opening its data."""
-    sharding = setup.prepared.sharding
+    shard_format = shards.format_of(setup.task)
+    shapes = setup.assets.shapes or {}
     widths = family_of(setup.config).mlp_widths
     # Clients take `layers` to mean an MLP that they can train with cross-entropy.
-    layers = widths(setup.config.model, setup.assets.shapes or {}) if widths and sharding.browser_has_loss else []
-    properties = {"encoding": sharding.encoding, "ctx": 1, "vocab": 0, "layers": layers, "chars": None, **sharding.job}
+    has_their_loss = isinstance(setup.task, BuiltInTask) and setup.task.has_plain_cross_entropy
+    properties = {
+        "encoding": shard_format.encoding,
+        "ctx": shapes.get("context", 1),
+        "vocab": shapes.get("vocab_size", 0),
+        "layers": widths(setup.config.model, shapes) if widths and has_their_loss else [],
+        "chars": None,
+        **shard_format.job,
+    }
     return {"kind": "federated", "job": properties | metadata | {"created": round(time.time(), 3)}}

@@ -23,7 +23,7 @@ from trainkit.federated.sites.state import SiteState
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.sites import pooled
-from trainkit.tasks.kind import PreparedTask
+from trainkit.tasks.base import PreparedTask
 from trainkit.training.step import fresh_model
 from trainkit.training.task import Task
 

@@ -16,8 +16,8 @@ from trainkit.data.datasets import gather_all, read_dataset
 from trainkit.data.examples import Targets
 from trainkit.data.order import Indices, scramble
 from trainkit.data.splits import Hashes, uniform
-from trainkit.tasks import task_kind
-from trainkit.tasks.kind import PreparedTask, Records
+from trainkit.tasks import task_module
+from trainkit.tasks.base import BuiltInTask, PreparedTask, Records
 from trainkit.training.task import Batch, Task
 
 
@@ -37,7 +37,7 @@ def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], n
         config = config.model_copy(update={"federated": config.job.model_copy(update={"privacy": None})})
     try:
         data = read_dataset(config, sources, assets, is_new=False)
-        return task_kind(config.task_kind).prepare(config, data, None, lambda _: build())
+        return task_module(config.task_kind).prepare(config, data, None, lambda _: build())
     except InputError as error:
         raise InputError(
             f"{config.data.path} cannot train this job. {error}\n"
@@ -48,8 +48,7 @@ def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], n
 
 def private_task(prepared: PreparedTask, held_back: float | None) -> "RecordTask":
     """A site's records, less the fraction `held_back`. With None, the site has a validation set of its own."""
-    assert prepared.records
-    records = prepared.records()
+    records = _built_in(prepared).records()
     return RecordTask(prepared.task, records, np.arange(len(records.hashes)), held_back)
 
 
@@ -58,7 +57,7 @@ def split_into_sites(prepared: PreparedTask, count: int, skew: float) -> list[Ta
     task = prepared.task
     if task.train_size < count:
         raise InputError(f"There are {task.train_size:,} training examples for {count} sites. Use fewer sites.")
-    targets = prepared.sharding.targets or (np.arange(task.train_size), np.arange(task.val_size))
+    targets = _built_in(prepared).label_order() or (np.arange(task.train_size), np.arange(task.val_size))
     train_parts = _parts(targets[0], count, skew)
     val_parts = _parts(targets[1], count, skew)
     return [_Part(task, train, val) for train, val in zip(train_parts, val_parts, strict=True)]
@@ -68,14 +67,20 @@ def split_into_private_sites(
     prepared: PreparedTask, sample: PreparedTask, count: int, skew: float, held_back: float
 ) -> list[Task]:
     """Parts of about equal size. The fraction `skew` is split by where each label ranks among the `sample`'s."""
-    assert prepared.records
-    records = prepared.records()
+    records = _built_in(prepared).records()
     positions = uniform(records.hashes, "site")
-    if prepared.sharding.targets and sample.sharding.targets:
-        ranks = _ranks(prepared.sharding.targets[0], sample.sharding.targets[1], records.hashes)
+    own = _built_in(prepared).label_order()
+    public = _built_in(sample).label_order()
+    if own and public:
+        ranks = _ranks(own[0], public[1], records.hashes)
         positions = np.where(uniform(records.hashes, "skew") < skew, ranks, positions)
     owners = np.minimum(positions * count, count - 1).astype(int)
     return [RecordTask(prepared.task, records, np.flatnonzero(owners == site), held_back) for site in range(count)]
+
+
+def _built_in(prepared: PreparedTask) -> BuiltInTask:
+    assert isinstance(prepared.task, BuiltInTask), "a task of the user's own cannot go with local_data"
+    return prepared.task
 
 
 def _ranks(targets: Targets, public_targets: Targets, hashes: Hashes) -> Targets:
@@ -102,6 +107,7 @@ class _Part(Task):
         self.train_size = len(train)
         self.val_size = len(val)
         self.moves_batches = whole.moves_batches
+        self.declared_metrics = whole.declared_metrics
 
     def build_model(self) -> nn.Module:
         return self._whole.build_model()

@@ -24,7 +24,6 @@ from trainkit.federated.protocol.weights import Arrays, Vector
 from trainkit.federated.sites.budget import Budget
 from trainkit.federated.sites.dp_sgd import PrivateTrainer
 from trainkit.federated.sites.state import SiteState
-from trainkit.runs.metrics_log import DENOMINATORS
 from trainkit.runs.sites import Sums
 from trainkit.training.evaluate import eval_subset, evaluate
 from trainkit.training.runtime import Runtime
@@ -100,7 +99,11 @@ class Site:
         self.volunteer.spec.load(trainer.model, weights)
         sums = evaluate(self.task, trainer.model, eval_subset(self.task, train), train, trainer.runtime, lambda _: None)
         metrics = self.task.figures(sums)
-        counts = {name: sums[over] for name, over in DENOMINATORS.items() if math.isfinite(metrics.get(name, math.nan))}
+        counts = {
+            metric.name: sums[metric.denominator]
+            for metric in self.task.declared_metrics
+            if metric.denominator and math.isfinite(metrics[metric.name])
+        }
         return metrics, {name: (metrics[name] * count, count) for name, count in counts.items() if count}
 
     def train(self, turn: SiteTurn, after_step: Callable[[], None]) -> tuple[Arrays, float]:

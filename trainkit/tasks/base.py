@@ -19,7 +19,7 @@ BuildModel = Callable[[Shapes], nn.Module]
 
 
 @dataclass(frozen=True)
-class Sharding:
+class ShardFormat:
     """How a federated job sends the training data to its volunteers. federated/protocol/shards.py has the encodings."""
 
     encoding: str = "rows"
@@ -27,8 +27,6 @@ class Sharding:
     tokens: Tokens | None = None  # the text, for the encoding `tokens`
     header: dict[str, Any] = field(default_factory=dict)  # further fields of each shard's header
     job: dict[str, Any] = field(default_factory=dict)  # further fields of the protocol's `job` object
-    browser_has_loss: bool = False  # the volunteer's page computes cross-entropy on one target, and no other loss
-    targets: tuple[Targets, Targets] | None = None  # of both splits, by which simulated sites are made to differ
 
 
 @dataclass(frozen=True)
@@ -47,23 +45,22 @@ class PreparedTask:
 
     task: Task
     revision: str  # a hash of the data
-    facts: dict[str, Any]  # the sizes of the data
+    sizes: dict[str, Any]  # of the data
     description: str  # the same in words
     label_schema_sha256: str  # of what the model's outputs mean: the tokenizer, or the labels
     assets: dict[str, bytes] = field(default_factory=dict)  # the tokenizer or label files in every checkpoint
     shapes: dict[str, Any] | None = None  # None: the task builds its own model, and sets `model_sha256`
     model_sha256: str | None = None
     output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
-    sharding: Sharding = field(default_factory=Sharding)
     config: Config | None = None  # with the objective and its keys, if they follow from the data
-    summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `facts`
-    records: Callable[[], Records] | None = None  # None: the task loads its own data
+    summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `sizes`
 
 
 class BuiltInTask(Task):
     """A task whose model the config describes. It has no data until a subclass gives it some."""
 
     train_size = val_size = 0
+    has_plain_cross_entropy = False  # whether the loss is the unweighted cross-entropy of one target an example
 
     def __init__(self, config: Config, build: Callable[[], nn.Module]) -> None:
         self.config = config
@@ -77,6 +74,16 @@ class BuiltInTask(Task):
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         raise AssertionError("this task has no validation data")
+
+    def records(self) -> Records:
+        raise AssertionError("this task has no training data")
+
+    def shard_format(self) -> ShardFormat:
+        return ShardFormat()
+
+    def label_order(self) -> tuple[Targets, Targets] | None:
+        """For each training and each validation example, a number by which like labels sort together."""
+        return None
 
 
 class LossOnly(BuiltInTask):
