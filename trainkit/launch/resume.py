@@ -100,7 +100,8 @@ def _resume_on_coordinator(run: RunFolder, overrides: Overrides, stop_at: int | 
     if (job := resolved["federated"]).get("privacy") and job.get("rounds") != run.config["federated"]["rounds"]:
         console.say("note   More rounds add no privacy budget. A site that has spent its epsilon trains no further.")
     if answer := requests.ask(run, {"do": "resume", "overrides": overridden(overrides, resolved)}):
-        console.say(f"A coordinator holds {run.id}, and its volunteers train it. It is {answer['status']}.")
+        who = f"its sites ({console.join_names(job['sites'], 20)})" if job.get("sites") else "its volunteers"
+        console.say(f"A coordinator holds {run.id}, and {who} train it. It is {answer['status']}.")
         return Result.of(run.path)
     console.say(
         f"note   No coordinator is running, so local volunteers train. "

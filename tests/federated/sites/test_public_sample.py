@@ -96,6 +96,16 @@ def test_a_protected_simulation_records_no_score_or_loss_of_its_sites(cli):
     assert not {"loss", "sites_loss"} & {name for row in run.metrics() for name in row}
 
 
+@pytest.mark.parametrize("data", [["data.path=sample.csv", "federated.site_paths=all.csv"], ["data.path=all.csv"]])
+def test_a_note_on_a_protected_cell_is_shown_and_not_logged(cli, data):
+    write("sample.csv", patients(100, 1))
+    write("all.csv", [*patients(200, 0), ["1", "ada@example.org", "died"]])
+    keys = ["data.label=outcome", "federated.rounds=1", "federated.privacy.epsilon=3"]
+    assert "ada@example.org" in cli("run", PRIVATE, *data, *keys).err
+    assert "ada@example.org" not in (newest_run().path / "log.txt").read_text()
+    assert ("epsilon does not protect" in cli("export", "--out", "out").out) == (len(data) == 1)
+
+
 def test_a_learner_replays_only_the_public_sample(cli):
     keys = [f"data.path={write('all.csv', patients(200, 0))}", "data.label=outcome", "federated.rounds=1"]
     result = trainkit.train(PRIVATE, [*keys, *NOISY])

@@ -138,13 +138,28 @@ def test_sites_with_different_recipes_see_different_fingerprints_and_give_a_rand
         ([], ["--max-epsilon", 3], "no differential privacy"),
         ([NOISY], ["--max-epsilon", 2.5], "epsilon 3"),
         ([NOISY], ["--require-masks"], "does not mask"),
-        ([SECURE], ["--fingerprint", "0000"], "not the ones that you expect"),
+        ([], ["--fingerprint", "0000"], "not the ones that you expect"),
+        ([SECURE], ["--fingerprint", "0000"], "no fingerprint yet"),
     ],
 )
 def test_a_sites_conditions_are_checked_before_anything_leaves(hub, plants, cli, coordinator, keys, options, message):
     hub.start(plants, keys)
     assert message in volunteer(cli, hub, *options, status=2).err
     assert not coordinator.sent and not Sites(newest_run().path).records
+
+
+def test_a_site_is_told_when_another_has_a_new_key_or_has_left(hub, plants, capsys):
+    hub.start(plants, [SECURE])
+    train_sites(hub, rounds=1)
+    with join(hub, "north") as (north, _):
+        folder = north.site.state.folder
+    with opened_state(folder) as state:
+        state.peers = state.peers | {"south": "00" * 32, "west": "01" * 32}
+        state.save()
+    capsys.readouterr()
+    with join(hub, "north"):
+        said = capsys.readouterr().err
+    assert "south has a new key" in said and "west has left the job" in said and "east has" not in said
 
 
 def test_sites_can_compare_the_fingerprint_before_they_train(hub, plants, cli, coordinator):

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainkit.base import units
 from trainkit.base.console import Progress, join_names, printable, say
+from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.federated.client.connection import Client
 from trainkit.federated.client.volunteer_loop import RemoteVolunteer
@@ -37,6 +38,7 @@ class RemoteSite(RemoteVolunteer):
         self.metrics: dict[str, Any] = {}  # of the latest joint model, on the held-back examples
         self.fingerprint = ""
         self._conditions = conditions
+        self._seen_keys: dict[str, str] = {}  # of the sites, when this one last looked
         self._scored = ""  # the hash of the weights that `metrics` are of
         self._sent_in: int | None = None  # the round of its last update
         super().__init__(client, job, user, build_volunteer)
@@ -74,7 +76,7 @@ class RemoteSite(RemoteVolunteer):
         """Under secure aggregation it is known once every site has sent its key."""
         if self.site.config.job.secure_aggregation and (turn := self.next_turn()):
             self._agree_to_group(self._group_of(turn))
-        return self.fingerprint or fingerprint_of(self._terms, self._keys)
+        return self.fingerprint or self._fingerprint_now()
 
     def own_results(self) -> dict[str, Any]:
         own = {"examples": self.site.task.train_size, "epsilon": self.site.epsilon, "fingerprint": self.fingerprint}
@@ -106,6 +108,8 @@ class RemoteSite(RemoteVolunteer):
         site = self.site
         is_masked = site.config.job.secure_aggregation
         self._keys = known_keys | {site.name: site.claims["key"]} if is_masked else {}
+        self._note_changed_sites(self._keys)
+        self._refuse_early_fingerprint(known_keys)
         agree(site.state, self._terms, self._keys, self._conditions.fingerprint)
         if site.budget and (recorded := self._client.json("GET", *self._job_path, "budget")["cost"]):
             before = site.budget.spent
@@ -124,6 +128,10 @@ class RemoteSite(RemoteVolunteer):
         site = self.site
         budget = self.site.budget
         yield f"sends  its name ({printable(site.name)}), the size of its training set ({site.task.train_size:,}),"
+        extras = ["when it is online"]
+        extras += ["a public key with a random number"] if site.config.job.secure_aggregation else []
+        extras += ["the privacy budget that it has spent"] if budget else []
+        yield f"       {', '.join(extras)},"
         yield "       and in each round an update of the model's weights,"
         if site.config.job.secure_aggregation:
             yield "       - masked: the coordinator sees only the sum over all sites"
@@ -153,10 +161,34 @@ class RemoteSite(RemoteVolunteer):
 
     def _agree_to_group(self, group: Group) -> None:
         if self.fingerprint != fingerprint_of(self._terms, group.keys):
+            self._note_changed_sites(group.keys)
             agree(self.site.state, self._terms, group.keys, self._conditions.fingerprint)
             agree_to_peers(self.site.state, self._terms, group.keys, self.site.name)
             self.site.state.save()
             self._show_fingerprint(f"With {join_names(list(group.keys), 20)}, the", group.keys)
+
+    def _note_changed_sites(self, keys: dict[str, str]) -> None:
+        for name, key in (self._seen_keys or self.site.state.peers).items():
+            if name not in keys:
+                say(f"terms  {printable(name)} has left the job, so the coordinator now sees a sum over fewer sites.")
+            elif keys[name] != key and name != self.site.name:
+                say(f"terms  {printable(name)} has a new key, as after losing its state. Ask it whether that is so.")
+        self._seen_keys = dict(keys)
+
+    def _refuse_early_fingerprint(self, known_keys: dict[str, str]) -> None:
+        """Until the coordinator has every site's key, the fingerprint is not the one that the sites will see."""
+        job = self.site.config.job
+        expected = self._conditions.fingerprint
+        if not (expected and job.secure_aggregation) or expected.strip().lower() == self._fingerprint_now():
+            return
+        if waited_for := [name for name in job.sites or [] if name not in known_keys]:
+            raise InputError(
+                f"The job has no fingerprint yet, because {join_names(waited_for, 20)} must first join. Nothing was "
+                "sent. Start each site once with --show-fingerprint, and compare what they print."
+            )
+
+    def _fingerprint_now(self) -> str:
+        return fingerprint_of(self._terms, self._keys)
 
     def _show_fingerprint(self, whose: str, keys: dict[str, str]) -> None:
         self.fingerprint = fingerprint_of(self._terms, keys)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainkit.base import files
-from trainkit.base.console import Progress, show
+from trainkit.base.console import Progress, show, unrecorded
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.config.federated import DEFAULT_LABEL_SKEW
@@ -62,7 +62,8 @@ def _read(experiment: Experiment, path: str) -> PreparedTask:
     own = dict.fromkeys(["sha256", "labels", "val_path", "val_labels", "val_size"]) | {"path": path}
     data = with_split_folders(config.data.model_copy(update=own))
     config = config.model_copy(update={"data": data, "federated": config.job.model_copy(update={"site_paths": None})})
-    return read_site(config, experiment.prepared.assets, experiment.task.build_model)
+    with unrecorded():  # a note may quote a cell, and the log is the coordinator's
+        return read_site(config, experiment.prepared.assets, experiment.task.build_model)
 
 
 class SiteSimulation(Simulation):

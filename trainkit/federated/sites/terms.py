@@ -68,13 +68,15 @@ def agree(state: SiteState, terms: Terms, keys: Mapping[str, str], expected: str
     if expected and expected.strip().lower() != fingerprint:
         raise InputError(
             f"The job's fingerprint is {fingerprint}, and --fingerprint is {expected}. So its recipe or its sites' "
-            "keys are not the ones that you expect. No update was sent. Ask the other sites what they see."
+            "keys are not the ones that you expect. No update was sent on these terms. "
+            "Ask the other sites what they see."
         )
     if expected:
         state.peers = {}
     elif changed := _changes(state, terms):
         raise InputError(
-            f"The job has changed since this site joined it: {join_names(changed, 10)}. No update was sent. "
+            f"The job has changed since this site joined it: {join_names(changed, 10)}. "
+            "No update was sent on these terms. "
             f"If you agree, and the other sites see the same fingerprint, add: --fingerprint {fingerprint}"
         )
     state.terms = terms
@@ -90,7 +92,8 @@ def agree_to_peers(state: SiteState, terms: Terms, keys: Mapping[str, str], name
     kept = {other: key for other, key in (state.peers or others).items() if others.get(other) == key}
     if not kept:
         raise InputError(
-            "All the other sites have new keys, with which the coordinator could unmask this site. No update was sent. "
+            "All the other sites have new keys, with which the coordinator could unmask this site. "
+            "No update was sent with those keys. "
             f"If the other sites see the same fingerprint, add: --fingerprint {fingerprint_of(terms, keys)}"
         )
     state.peers = kept
