@@ -44,7 +44,9 @@ def evaluate(
         str | None, typer.Option(metavar="PATH", help="Evaluate on this file, folder or glob instead.")
     ] = None,
     split: Annotated[Split, typer.Option(help="The split to evaluate on; test reads data.test_path.")] = Split.val,
-    labels: Annotated[str | None, typer.Option(metavar="FILE", help="The IDX label file of --data.")] = None,
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For images: the labels of --data, as a table or an IDX file.")
+    ] = None,
     checkpoint: Checkpoint = "default",
     trust_code: TrustCode = False,
     runs: Runs = None,

@@ -73,7 +73,10 @@ class DataConfig(Section):
         "The vocabulary size for `bpe` (default 4096), or for token bins with no tokenizer.", le=2**20
     )
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
-    label: Annotated[Location, Sent.TO_SITES] = derived("The column to predict. For audio, the default is `text`.")
+    label: Annotated[Location, Sent.TO_SITES] = derived(
+        "The column to predict. For audio, the default is `text`; for images, the one column of `labels` beside the "
+        "file names."
+    )
     columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
     id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
     numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
@@ -92,9 +95,11 @@ class DataConfig(Section):
     decimal: Literal["point", "comma"] | None = key(
         None, "The decimal mark, `point` or `comma`, for a file in which it is ambiguous."
     )
-    labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `path`.")
-    val_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `val_path`.")
-    test_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The IDX label file of `test_path`.")
+    labels: Annotated[Location | None, MAY_CHANGE] = key(
+        None, "The labels of `path`: an IDX file, or a table of file names and labels."
+    )
+    val_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The labels of `val_path`.")
+    test_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The labels of `test_path`.")
     image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
         None,
         "The size to resize image files to: one number, or [height, width]. Default: their most common size, at most "
@@ -137,7 +142,18 @@ class DataConfig(Section):
             ]
         ),
         "images": dict.fromkeys(
-            ["labels", "val_labels", "test_labels", "image_size", "standardise", "augment", "split", *FOLD_KEYS]
+            [
+                "label",
+                "labels",
+                "val_labels",
+                "test_labels",
+                "image_size",
+                "standardise",
+                "augment",
+                "encoding",
+                "split",
+                *FOLD_KEYS,
+            ]
         ),
         "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", "split", *FOLD_KEYS]),
     }

@@ -127,8 +127,6 @@ def read_images(files: list[SourceFile], label_files: list[SourceFile] | None, s
     """Image files are only listed. Each has the name of its top folder as its label."""
     if len(files) == 1 and not is_image_file(files[0].name):
         return _from_arrays(files[0], label_files, split)
-    if label_files:
-        raise InputError("data.labels is for an IDX file. Image files take their labels from their folders' names.")
     origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
     if others := [file.name for file in files if not is_image_file(file.name)]:
         say(f"Skipping {units.plural(len(others), 'file')} without an image extension, such as {others[0]}.")

@@ -16,10 +16,12 @@ from trainkit.data.examples import Examples, InputArray
 from trainkit.data.image.augment import Augmentation, resized
 from trainkit.data.image.image_files import data_url, thumbnail
 from trainkit.data.image.images import ImageArray, ImageFiles, channel_statistics, read_images
+from trainkit.data.image.label_table import labels_from_table
 from trainkit.data.io.sources import SPLIT_NAMES, gather
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, Preprocessor, RawExamples, SplitFiles, Warn
 from trainkit.data.splits import Hashes, content_hashes
+from trainkit.data.table.rows import RawRows
 from trainkit.data.transformers_files import TransformersFiles
 
 SHOWN_SIDE = 160  # pixels, of a backbone's images on the dashboard
@@ -30,6 +32,7 @@ class RawImages(RawExamples):
     images: ImageArray | ImageFiles
     data: DataConfig
     split: str = "test"
+    label_rows: RawRows | None = None  # if a table gives the labels, and not the images' folders
 
     @property
     def origin(self) -> str:
@@ -41,24 +44,36 @@ class RawImages(RawExamples):
 
     @property
     def labels(self) -> list[str]:
+        if self.label_rows:
+            return self.label_rows.labels
         labels = self.images.labels
         if labels is None:
             raise InputError(
                 f"{self.origin} has no labels. Name its IDX label file in data.labels (for `eval`, --labels)."
             )
         if "" in labels:
-            raise InputError(f"{self.places[labels.index('')]} is in no class's folder. Move it into one.")
+            raise InputError(
+                f"{self.places[labels.index('')]} is in no class's folder. Move it into one, "
+                "or give a table of file names and labels as data.labels (for `eval`, --labels)."
+            )
         if {label.lower() for label in labels} <= SPLIT_NAMES.keys():
             raise InputError(
                 f"The folders in {self.origin} are splits and not classes. Name one, and set data.val_path to another."
             )
         return labels
 
+    def single_labels(self, known: Sequence[str] = ()) -> list[str]:
+        return self.label_rows.single_labels(known) if self.label_rows else self.labels
+
+    def note_label_spellings(self) -> None:
+        if self.label_rows:
+            self.label_rows.note_label_spellings()
+
     def hashes(self) -> Hashes:
         return content_hashes(map(str.__add__, self.images.hashes(), self.labels))
 
     def part(self, rows: Sequence[int]) -> Self:
-        return replace(self, images=self.images.select(rows))
+        return replace(self, images=self.images.select(rows), label_rows=self.label_rows and self.label_rows.part(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +88,12 @@ class PixelPreprocessor(Preprocessor[RawImages]):
 
     @classmethod
     def read_to_fit(cls, files: SplitFiles, data: DataConfig) -> RawImages:
-        return RawImages(read_images(files.inputs, files.labels, files.split), data, files.split)
+        images = read_images(files.inputs, files.labels, files.split)
+        if not (files.labels and isinstance(images, ImageFiles)):
+            return RawImages(images, data, files.split)
+        table = labels_from_table(images.sources, files.labels, data)
+        (label,) = table.names.values()
+        return RawImages(images, data, files.split, RawRows(table, data.model_copy(update={"label": label})))
 
     def read(self, files: SplitFiles, data: DataConfig) -> RawImages:
         return self.read_to_fit(files, data)
