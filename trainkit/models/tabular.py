@@ -2,7 +2,7 @@
 
 Numbers get the piecewise-linear encoding of Gorishniy et al. (2022), categories an embedding each, and a text the
 sum of its n-grams' embeddings. A number with few distinct values is also one-hot encoded, so that one particular value
-can have an effect of its own. The inputs are laid out as `data.table.columns.layout_of` says.
+can have an effect of its own. The inputs are laid out as `TablePreprocessor.model_shapes` says.
 """
 
 import itertools
@@ -15,12 +15,15 @@ from torch import Tensor, nn
 
 from trainkit.config.model import ModelConfig
 from trainkit.models.mlp import mlp
-from trainkit.models.shapes import Shapes, output_size
+from trainkit.models.shapes import Shapes, initial_bias, output_size
 
 EMBEDDING_WIDTH = 16
 MAX_DEVIATIONS = 8.0  # an outlier beyond it counts as this many standard deviations
 EMBEDDING_GAIN = 4.0  # a category's embedding is updated seldom, and this raises its effective learning rate
 NGRAM_DROPOUT = 0.3
+# Binary outputs each need a direction of their own in a text's embedding, and each has few examples of "yes".
+MAX_TEXT_WIDTH = 128
+BINARY_TEXT_GAIN = 32.0
 
 
 class TabularModel(nn.Module):
@@ -50,9 +53,16 @@ class TabularModel(nn.Module):
             self.register_buffer(name, buffer, persistent=False)
         # Row 0 stands for an unknown category or for padding. It stays zero, as does any row that is never trained.
         self.categories = nn.Embedding(sum(counts) + 1, EMBEDDING_WIDTH, padding_idx=0) if counts else None
-        self.texts = nn.ModuleList(nn.Embedding(buckets + 1, EMBEDDING_WIDTH, padding_idx=0) for _, buckets in texts)
-        features = layout["numbers"] + sum(bins) + sum(is_discrete) + EMBEDDING_WIDTH * (len(counts) + len(texts))
+        text_width = EMBEDDING_WIDTH
+        self.text_gain = 1.0
+        if shapes.get("are_binary"):
+            text_width = min(EMBEDDING_WIDTH + 2 * output_size(shapes), MAX_TEXT_WIDTH)
+            self.text_gain = BINARY_TEXT_GAIN
+        self.texts = nn.ModuleList(nn.Embedding(buckets + 1, text_width, padding_idx=0) for _, buckets in texts)
+        features = layout["numbers"] + sum(bins) + sum(is_discrete) + EMBEDDING_WIDTH * len(counts)
+        features += text_width * len(texts)
         self.linear = nn.Linear(features, output_size(shapes))
+        self.linear.bias.data += initial_bias(shapes)
         self.mlp = mlp(config, [features], output_size(shapes))
         for module in self.modules():
             if isinstance(module, nn.Embedding):
@@ -71,7 +81,7 @@ class TabularModel(nn.Module):
             features.append(EMBEDDING_GAIN * self.categories(rows).flatten(1))
         for embedding, ids in zip(self.texts, texts, strict=True):
             weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
-            weights = F.dropout(weights, NGRAM_DROPOUT, self.training)
+            weights = self.text_gain * F.dropout(weights, NGRAM_DROPOUT, self.training)
             table = cast(Tensor, embedding.weight)
             if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
                 features.append((table[ids.long()] * weights[..., None]).sum(1))

@@ -14,7 +14,7 @@ from trainkit.models.hf.base import TransformersModel
 from trainkit.models.hf.causal import CausalModel
 from trainkit.models.hf.classifiers import Classifier, ImageClassifier, TextClassifier
 from trainkit.models.hf.speech import CTCModel, Whisper
-from trainkit.models.shapes import Shapes, output_size
+from trainkit.models.shapes import Shapes, initial_bias, output_size
 
 # By the `task` in shapes["transformers"].
 WRAPPERS: dict[str, type[TransformersModel]] = {
@@ -100,6 +100,8 @@ def _initialise_output(layer: nn.Linear, shapes: Shapes) -> None:
     if not shapes.get("keeps_head"):
         for parameter in layer.parameters():
             parameter.zero_()
+        if layer.bias is not None:
+            layer.bias.fill_(initial_bias(shapes))
     elif target := shapes.get("target"):  # an export predicts in the target's own unit, and trainkit standardises it
         layer.bias.sub_(target["mean"])
         for parameter in layer.parameters():
