@@ -15,7 +15,7 @@ from tests.pretrained import write_chats
 from tests.tasks.test_preference import PAIRS
 
 SHORT = {"device": "cpu", "train.steps": 4, "train.batch": 4, "train.sample_tokens": 0}
-PLANTS = {"data": {"kind": "table", "path": "plants.csv", "label": "species"}}
+PLANTS = {"data": {"kind": "table", "path": "plants.csv", "label": "species"}, "model": {"kind": "mlp"}}
 ROW = {"height": 1010, "soil": "clay", "leaves": 1}
 ADVICE = r"trainkit \w|--format|[Ll]eave (it )?out|data\.chat_template|predict_file|trainkit\.load"
 
@@ -75,6 +75,7 @@ def make(tiny, pretrained, tiny_model, finetune, cli):
             **{"data.label": "leaves"},
             objective="regression",
         ),
+        "Tagger, MLP": lambda: train(PLANTS, "plants.csv", ROW, ["fern", "oak"], objective="multilabel"),
         "Image classifier, CNN": lambda: train(
             {"data": {"kind": "images", "path": write_photos()}, "model": {"kind": "cnn"}}, *photos
         ),
@@ -131,4 +132,4 @@ def test_an_export_works_or_says_what_to_do(kind, row, make, cli):
 
 
 def test_both_tables_have_every_kind_of_run():
-    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 15
+    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 16

@@ -41,6 +41,7 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, fine
         shutil.copy(REPOSITORY / "experiments/examples" / name, name)
     Path("plants.csv").write_text(table_text())
     Path("new_plants.csv").write_text("height,soil,leaves\n12.5,clay,4\n")
+    Path("tickets.csv").write_text("amount,tags\n" + '1,bug\n2,billing\n3,"billing, bug"\n' * 10)
     Path("alpaca.json").write_text(json.dumps([{"instruction": f"the cat {n}", "output": "sat"} for n in range(10)]))
     row = {"height": 1010, "soil": "clay", "leaves": 1}
     Path("reviewed.jsonl").write_text(json.dumps({"input": row, "label": "fern", "reviewed": True}))

@@ -47,6 +47,7 @@ BENCHMARKS = {
     "tabs": tabs.measure,
     "kernels": pages.kernels,
     "tables": tables.accuracy,
+    "tags": tables.tags,
     "categories": tables.many_categories,
     "photos": finetuning.photos,
     "texts": finetuning.texts,
@@ -68,7 +69,9 @@ parser.add_argument(
     "--peers", type=Path, help="a Python that has trainkit, trackio, flwr and llama-cpp-python, to run them beside us"
 )
 parser.add_argument(
-    "--data", type=Path, help="a folder with adult.csv.gz, sms.csv, diabetes.csv, insects.zip and spoken_digits.zip"
+    "--data",
+    type=Path,
+    help="a folder with adult.csv.gz, sms.csv, diabetes.csv, tags.jsonl, insects.zip and spoken_digits.zip",
 )
 parser.add_argument("--device", default="cpu", help="for lora")
 parser.add_argument("--seeds", type=int, default=3)

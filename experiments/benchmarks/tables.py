@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 import os
 import statistics
 import subprocess
@@ -17,8 +18,10 @@ from sklearn import datasets, metrics
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
+from sklearn.svm import LinearSVC
 
 import trainkit
 from trainkit.tasks.predictor import Predictor
@@ -36,6 +39,29 @@ def accuracy(setting: Setting) -> dict[str, Any]:
         "sms_spam_f1": _compare(setting, *every_fifth(sms), "label", tfidf, spam_f1),
         "diabetes_mae": _compare(setting, diabetes, _other_patients(diabetes), "target", _ridge, _mean_error),
     }
+
+
+def tags(setting: Setting) -> dict[str, Any]:
+    """Micro F1 on every fifth request of tags.jsonl, beside a linear SVM for each tag."""
+    if not setting.data:
+        return {"skipped": "name the folder of the data sets with --data"}
+    records = map(json.loads, (setting.data / "tags.jsonl").read_text("utf-8").splitlines())
+    rows, held = every_fifth([{"text": record["text"], "tags": json.dumps(record["tags"])} for record in records])
+    write_rows(path := setting.scratch / "train.csv", rows)
+    write_rows(held_path := setting.scratch / "held.csv", held)
+    binarizer = MultiLabelBinarizer()
+    targets = binarizer.fit_transform(json.loads(row["tags"]) for row in rows)
+    true = binarizer.transform(json.loads(row["tags"]) for row in held)
+    scores = []
+    for seed in range(setting.seeds):
+        _, run = train(setting.scratch, "table", f"data.path={path}", "data.label=tags", f"seed={seed}")
+        predicted = binarizer.transform(prediction["labels"] for prediction in trainkit.load(run).predict(held_path))
+        scores.append(metrics.f1_score(true, predicted, average="micro"))
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    svm = make_pipeline(make_union(words, characters), OneVsRestClassifier(LinearSVC()))
+    theirs = svm.fit([row["text"] for row in rows], targets).predict([row["text"] for row in held])
+    return {"each_seed": scores, "scikit_learn": metrics.f1_score(true, theirs, average="micro"), "held_out": len(held)}
 
 
 def many_categories(setting: Setting) -> dict[str, float]:

@@ -75,6 +75,7 @@ OBJECTIVES = {
         "classes", LABELLED_KINDS, "classifier", "single_label_classification", ("serve review",), ClassificationKeys
     ),
     "regression": _with_head("number", ("table",), "regressor", "regression"),
+    "multilabel": _with_head("tags", LABELLED_KINDS, "tagger", "multi_label_classification"),
     "transcription": Objective("transcribe", ("audio",), "speech recogniser", _PREDICTS),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
 }

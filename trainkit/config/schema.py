@@ -62,7 +62,8 @@ class Config(Section):
     objective: Annotated[str | None, Fixed("the saved weights belong to that objective"), Sent.TO_ALL] = key(
         None,
         f"What the model learns: {', '.join(f'`{name}`' for name in BUILT_IN)}. Default: it follows from the data. "
-        "A table gets `regression` if its label is a number with too many values to be classes.",
+        "A table gets `regression` if its label is a number with too many values to be classes. "
+        "A label that lists several tags gets `multilabel`.",
     )
     data: Annotated[DataConfig, Fixed("a run has one data set")] = Field(default_factory=DataConfig)
     model: Annotated[ModelConfig, Fixed("the saved weights belong to that architecture"), Sent.TO_ALL] = Field(

@@ -137,8 +137,9 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
     if data.sources.get("val_path"):
         val_raw = preprocessor.read(SplitFiles.of(data.sources, "val"), data.config)
         val = _encoded(val_raw, head)
-    sizes = {**head.model_shapes(), "input_shape": list(train.inputs(np.zeros(1, np.int64)).shape[1:])}
-    shapes = sizes | preprocessor.model_shapes()
+    input_shape = list(train.inputs(np.zeros(1, np.int64)).shape[1:])
+    shapes = {**head.model_shapes(), "input_shape": input_shape, **preprocessor.model_shapes()}
+    output_sizes = {key: shapes[key] for key in ("classes", "outputs") if key in shapes}
     if data.pretrained and data.pretrained.has_head_for(head.labels, OBJECTIVES[config.task_kind].problem_type):
         shapes["keeps_head"] = True
 
@@ -150,7 +151,7 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
     return PreparedTask(
         task,
         data.revision,
-        {"train_examples": len(train), "val_examples": len(val), **sizes},
+        {"train_examples": len(train), "val_examples": len(val), **output_sizes, "input_shape": input_shape},
         f"{amount} examples {head.describe()}\n       {preprocessor.describe()}",
         head.sha256(),
         {fitted_files.FILE: data.fitted_file or fitted.to_bytes()},

@@ -9,26 +9,28 @@ import { media, mediaKeys } from "./media.js";
 const REFERENCES = ["reference", "ref", "text", "target", "transcript", "transcription", "sentence", "label"];
 
 const isRecord = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+const named = (value) => (Array.isArray(value) && value.every((tag) => typeof tag === "string") ? value.join(", ") || "no tag" : shown(value));
 const text = (...content) => el("p.text", { dir: "auto" }, content);
 const marked = (stretches, tag) => text(stretches.map(([words, differs]) => (differs ? el(tag, words) : words)));
 
 /** `step` is given if the output is not of the step that the page shows. */
 export function itemCard(key, run, clip, output, step) {
   const item = isRecord(clip) ? clip : { reference: clip }, result = isRecord(output) ? output : { text: output };
-  const referenceKey = REFERENCES.find((name) => item[name] != null), reference = referenceKey && shown(item[referenceKey]);
+  const referenceKey = REFERENCES.find((name) => item[name] != null), reference = referenceKey && named(item[referenceKey]);
+  const label = result.label ?? result.labels;
   const used = [referenceKey, "prompt", ...mediaKeys(item), isRecord(item.row) && "row", item.group === item.reference && "group"];
-  const [expected, said] = reference != null && result.text != null && result.label == null ? differences(reference, shown(result.text)) : [];
+  const [expected, said] = reference != null && result.text != null && label == null ? differences(reference, shown(result.text)) : [];
   const outputMedia = media(run, result), isEmpty = Object.values(result).every((value) => value == null);
   return el("div.card.item", { key }, media(run, item),
     item.prompt != null && el("p.text.muted", { dir: "auto" }, shown(item.prompt)),
-    el(result.label == null ? "div.pair" : "div.pair.labels",
+    el(label == null ? "div.pair" : "div.pair.labels",
       el("div", el("h3", "Reference"), expected ? marked(expected, "del") : text(reference ?? "–")),
       el("div.output", el("h3", "Model", step != null && el("span.warn", `, still at step ${number(step)}`)), outputMedia,
-        result.label != null && verdict(shown(result.label), reference),
+        label != null && verdict(named(label), reference),
         result.value != null && text(shown(result.value)),
         said ? marked(said, "ins") : (result.text != null || isEmpty) && text(shown(result.text)),
         typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
-        otherFields(result, ["text", "label", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+        otherFields(result, ["text", "label", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
     isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
     otherFields(item, used));
 }

@@ -152,10 +152,10 @@ function resultView() {
   if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
   if (result.error) return el("p.note.bad", result.error);
   if (!result.predictions) return el("p.muted", "Predicting…");
-  const [{ label, value, text, probabilities }] = result.predictions;
+  const [{ label, labels, value, text, probabilities }] = result.predictions;
   if (text != null) return text ? el("p.prediction.text", { dir: "auto" }, text) : el("p.muted", "The model heard no words.");
   return [
-    el("p.prediction.text", label ?? number(value, 6)),
+    el("p.prediction.text", label ?? (labels ? labels.join(", ") || "No tag" : number(value, 6))),
     result.warnings.map((text) => el("p.note", text)),
     probabilities && probabilitiesView(probabilities),
   ];

@@ -1,0 +1,279 @@
+"""Multi-label classification: any number of tags for each example, each with a probability of its own."""
+
+import ast
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.base import units
+from trainkit.base.console import join_names, say
+from trainkit.base.errors import InputError, suggestion
+from trainkit.config.schema import Config
+from trainkit.data.examples import Targets
+from trainkit.data.fitted import Fitted
+from trainkit.data.order import Indices
+from trainkit.data.preprocessor import Preprocessor, RawExamples
+from trainkit.data.table import numbers
+from trainkit.data.table.spellings import NO_NAME, matcher, natural_order, note_spellings, usual_spellings
+from trainkit.data.table.table import cell_of, tidy
+from trainkit.runs.metrics import LOSS, Metric
+from trainkit.tasks.heads.base import Head, Loss, MainMetric, label_figures, macro_f1, numbered
+from trainkit.tasks.loaded import Prediction
+from trainkit.tasks.tensor_spec import TensorSpec
+
+MAX_TAGS = 10_000
+MAX_TARGETS = 2_000_000_000  # examples times tags. Each is a byte in memory.
+THRESHOLD = 0.5  # a tag is predicted if its probability is above it
+SEPARATORS = "|;,"  # the first that occurs in a file's labels parts their tags
+MICRO_F1 = Metric("val_micro_f1", True, "micro F1 {}", denominator="tags", baseline="the commonest tags")
+MACRO_F1 = Metric("val_macro_f1", True, "macro F1 {}")
+_RANGE = r"\[-?[\d.]+\s*[-,]\s*-?[\d.]+\]"  # classes such as [18, 25] or [0-10]
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+
+
+class Tags(Head):
+    """A target is a 0 or a 1 for each tag. An example's loss is the binary cross-entropy, summed over the tags."""
+
+    declared_metrics = (LOSS, MICRO_F1, MACRO_F1)
+
+    def __init__(self, fitted: Fitted, config: Config) -> None:
+        super().__init__(fitted, config)
+        self.loss_ceiling = 1000 * len(self.labels)
+
+    @staticmethod
+    def evidence(raw: RawExamples) -> str | None:
+        cells = list(dict.fromkeys(filter(None, raw.labels)))
+        if 2 * sum(map(_is_list, cells)) > len(cells):
+            return None if all(re.fullmatch(_RANGE, cell) for cell in cells) else "it is a list"
+        if 2 * sum(numbers.is_number(numbers.split_unit(cell)[0]) for cell in cells) > len(cells):
+            return None
+        separator = _separator(cells)
+        lists = [_split(cell, separator) for cell in cells]
+        example = next((cell for cell, tags in zip(cells, lists, strict=True) if len(tags) > 1), None)
+        return f"it lists several tags, as in {example[:60]!r}" if example and _recombine(lists) else None
+
+    @staticmethod
+    def strata(raw: RawExamples, known: Sequence[str]) -> list[str]:
+        """Each example's rarest tag, so that rare tags are on both sides. Those with too few examples are pooled."""
+        lists = _read(raw.labels, raw.places, matcher(known))
+        counts = Counter(itertools.chain.from_iterable(lists))
+        rarest = [min(tags, key=lambda tag: (counts[tag], tag), default="") for tags in lists]
+        sizes = Counter(rarest)
+        return [tag if sizes[tag] >= 5 or counts[tag] == 1 else "" for tag in rarest]
+
+    @staticmethod
+    def fit(raw: RawExamples, rows: Indices, preprocessor: Preprocessor[Any]) -> Fitted:
+        written = list(itertools.chain.from_iterable(_read(raw.labels, raw.places)))
+        usual = usual_spellings(written)
+        counts = Counter(usual[tag] for tag in written)
+        if not counts:
+            raise InputError(f"No example in {raw.origin} has a tag.")
+        if len(counts) > MAX_TAGS or len(counts) * len(raw.places) > MAX_TARGETS:
+            raise InputError(
+                f"{raw.origin} has {len(counts):,} tags and {len(raw.places):,} examples. The limits are {MAX_TAGS:,} "
+                f"tags, and {MAX_TARGETS:,} for the two multiplied. Remove the rarest tags."
+            )
+        note_spellings(usual, "The label")
+        if empty := raw.labels.count(""):
+            say(f"note   The label is empty in {units.plural(empty, 'row')}. That is read as having no tag.")
+        if rare := [repr(tag) for tag, count in counts.items() if count == 1]:
+            say(f"These tags have only one example each: {join_names(rare, 10)}. Are they misspelt?")
+        return Fitted(preprocessor, natural_order(counts))
+
+    def resolve_keys(self, raw: RawExamples, rows: Indices) -> dict[str, Any]:
+        """The loss is lowest long before the model has found the rarer tags."""
+        return {} if self.config.train.metric else {"metric": MICRO_F1.name}
+
+    def describe(self) -> str:
+        return f"with any of {units.plural(len(self.labels), 'tag')}"
+
+    def model_shapes(self) -> dict[str, int]:
+        return {"classes": len(self.labels), "are_binary": True}
+
+    def activation(self) -> nn.Module:
+        return nn.Sigmoid()
+
+    def predictions(self, scores: Tensor) -> list[Prediction]:
+        predictions = []
+        for row in scores.tolist():
+            probabilities = dict(zip(self.labels, row, strict=True))
+            tags = [tag for tag in self.labels if probabilities[tag] > THRESHOLD]
+            predictions.append({"labels": tags, "probabilities": probabilities})
+        return predictions
+
+    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
+        separator = "; " if any("," in tag for tag in self.labels) else ", "
+        probabilities = prediction["probabilities"]
+        if not for_csv:
+            return {"labels": separator.join(f"{tag} {probabilities[tag]:.0%}" for tag in prediction["labels"]) or "-"}
+        each = {f"p({tag})": round(probability, 6) for tag, probability in probabilities.items()}
+        return {"labels": separator.join(prediction["labels"]), **each}
+
+    def learnt_from_data(self) -> list[str]:
+        return [units.plural(len(self.labels), "tag name")]
+
+    def target_spec(self) -> TensorSpec:
+        return TensorSpec("targets", torch.uint8, (range(len(self.labels), len(self.labels) + 1),), range(2))
+
+    def encode(self, values: Sequence[Any], places: list[str]) -> Targets:
+        find = matcher(self.labels)
+        targets = np.zeros((len(values), len(self.labels)), np.uint8)
+        for row, tags in enumerate(_read(list(map(cell_of, values)), places, find)):
+            for tag in tags:
+                if (index := find(tag)) is None:
+                    raise InputError(
+                        f"{places[row]} has the tag {tag!r}, which the model was not trained on."
+                        f"{suggestion(tag, self.labels)} It knows: {join_names(self.labels, 20)}."
+                    )
+                targets[row, index] = 1
+        return targets
+
+    def targets(self, raw: RawExamples) -> Targets:
+        return self.encode(raw.labels, raw.places)
+
+    def encode_batch(self, given: Any) -> Any:
+        """A list of tags for each example; or else a tensor or an array, with a 0 or a 1 for each tag."""
+        if isinstance(given, list | tuple):
+            return self.encode(given, numbered(len(given)))
+        if not np.isin(values := np.asarray(given), (0, 1)).all():
+            raise InputError("The targets should hold a 0 or a 1 for each tag.")
+        return values.astype(np.uint8)
+
+    def reference(self, target: Any) -> dict[str, Any]:
+        return {"reference": list(itertools.compress(self.labels, target))}
+
+    @staticmethod
+    def loss_function(config: Config) -> Loss:
+        def loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
+            return F.binary_cross_entropy_with_logits(outputs.float(), targets.float(), reduction="sum"), len(targets)
+
+        return loss
+
+    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
+        """Each list has a tag's index for each time that it is true, predicted, or both."""
+        loss, count = self.loss(outputs, targets)
+        true = targets.bool()
+        predicted = self.activation()(outputs.float()) > THRESHOLD
+        masks = {"true": true, "predicted": predicted, "right": true & predicted}
+        lists = {name: mask.nonzero()[:, 1].tolist() for name, mask in masks.items()}
+        return {"loss": loss, "count": count, "tags": true.sum() + predicted.sum(), **lists}
+
+    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        right, true, predicted = self._counts(sums)
+        found = np.sort(true)[::-1].cumsum()  # by always guessing the commonest tag, the two commonest, and so on
+        guessed = np.arange(1, len(true) + 1) * sums["count"]
+        return {
+            "val_loss": sums["loss"] / sums["count"],
+            "val_micro_f1": float(2 * right.sum() / max(1, sums["tags"])),
+            "val_macro_f1": macro_f1(right, true, predicted) or 0.0,
+            "val_baseline_micro_f1": float((2 * found / (true.sum() + guessed)).max()),
+        }
+
+    def warnings(self, sums: Mapping[str, Any]) -> list[str]:
+        figures = self.figures(sums)
+        found = []
+        if (f1 := figures["val_micro_f1"]) < 1.05 * (baseline := figures["val_baseline_micro_f1"]):
+            found.append(
+                f"The micro F1, {f1:.3f}, is not clearly better than the {baseline:.3f} of always guessing the "
+                "commonest tags."
+            )
+        if never := [repr(self.labels[index]) for index in np.setdiff1d(sums["true"], sums["predicted"]).astype(int)]:
+            found.append(f"The model never predicts {join_names(never, 8)}, so it finds no example of that.")
+        return found
+
+    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+        return {"labels": self.labels, "per_class": label_figures(self.labels, *self._counts(sums))}
+
+    def main_metric(self) -> MainMetric:
+        return MainMetric(MICRO_F1, "micro F1")
+
+    def unlikely(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """It has tags, and the model gives each of them under 1%."""
+        return targets.bool().any(1) & ((outputs.sigmoid() * targets).amax(1) < 0.01)
+
+    def recalls(self, sums: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+        right, true, _ = self._counts(sums)
+        return {self.labels[index]: (int(right[index]), int(true[index])) for index in np.flatnonzero(true)}
+
+    def _counts(self, sums: Mapping[str, Any]) -> tuple[Indices, Indices, Indices]:
+        right, true, predicted = (
+            np.bincount(np.array(sums[name], np.int64), minlength=len(self.labels))
+            for name in ("right", "true", "predicted")
+        )
+        return right, true, predicted
+
+
+def _read(cells: list[str], places: list[str], find: Callable[[str], int | None] = lambda _: None) -> list[list[str]]:
+    """Each cell's tags. A cell that `find` knows is one tag, even with a separator in it."""
+    distinct = list(dict.fromkeys(cells))
+    has_lists = any(map(_is_list, distinct))
+    separator = _separator(distinct)
+    by_cell = {}
+    for cell in distinct:
+        try:
+            if find(cell) is not None:
+                by_cell[cell] = [cell]
+            elif cell.casefold() in NO_NAME and (cell or has_lists):
+                raise ValueError("has no tags. Write [] if it has none, or remove the row.")
+            else:
+                by_cell[cell] = _listed(cell) if _is_list(cell) else _split(cell, separator)
+        except ValueError as problem:
+            raise InputError(f"{places[cells.index(cell)]} {problem}") from None
+    listed = [tags for cell, tags in by_cell.items() if _is_list(cell)]
+    if len({len(tags) for tags in listed}) == 1 and len(listed[0]) > 1 and set().union(*listed) <= {"0", "1"}:
+        raise InputError(f"{places[0]} has a 0 or a 1 for each tag. List the names of the tags that it has instead.")
+    return [by_cell[cell] for cell in cells]
+
+
+def _is_list(cell: str) -> bool:
+    return cell.startswith("[") and cell.endswith("]")
+
+
+def _listed(cell: str) -> list[str]:
+    """A list as JSON, pandas or NumPy writes it."""
+    try:
+        values = json.loads(cell)
+    except (ValueError, RecursionError):
+        if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell):
+            values = [_unquoted(quoted) for quoted in re.findall(_QUOTED, cell)]
+        else:
+            values = _split(cell[1:-1], "," if "," in cell else " ")
+    if not all(isinstance(value, str | int) and not re.search(r"[{}]", str(value)) for value in values):
+        raise ValueError(f"has the label {cell[:60]!r}. Tags should be a list of names or of whole numbers.")
+    return [tag for tag in map(cell_of, values) if tag]
+
+
+def _unquoted(quoted: str) -> str:
+    try:
+        return str(ast.literal_eval(quoted))
+    except SyntaxError:
+        return quoted[1:-1]
+
+
+def _separator(cells: list[str]) -> str:
+    return next((mark for mark in SEPARATORS if any(mark in cell and not _is_list(cell) for cell in cells)), ",")
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    return [tag for tag in map(tidy, cell.split(separator)) if tag]
+
+
+def _recombine(lists: list[list[str]]) -> bool:
+    """Whether most parts also stand alone, or at another position. Those of `Paris, France` do not."""
+    combined = [[tag.casefold() for tag in tags] for tags in lists if len(tags) > 1]
+    alone = {tags[0].casefold() for tags in lists if len(tags) == 1}
+    first = {tags[0] for tags in combined}
+    later = {tag for tags in combined for tag in tags[1:]}
+    free = (first & later) | ((first | later) & alone)
+    return 2 * len(free) > len(first | later)
+
+
+HEAD = Tags
