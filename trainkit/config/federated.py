@@ -184,7 +184,8 @@ class FederatedConfig(Section):
             self._check_secure_aggregation(self.sites)
             self.k = len(self.sites)
         if self.sites:
-            self.volunteers, self.k = len(self.sites), min(self.k or len(self.sites), len(self.sites))
+            self.volunteers = len(self.sites)
+            self.k = min(self.k or len(self.sites), len(self.sites))
         self.k = self.k or self.volunteers
         self.shards = self.shards or self.k
         return self

@@ -53,7 +53,8 @@ class _Layer:
     file: Path | None = None
 
     def set(self, path: KeyPath, value: Any, place: str) -> None:
-        self.values[path], self.places[path] = value, place
+        self.values[path] = value
+        self.places[path] = place
 
 
 def load_config(source: ConfigSource, overrides: Overrides = (), folder: Path | None = None) -> Config:
@@ -152,9 +153,9 @@ def _override_layer(overrides: Overrides) -> _Layer:
         if not equals or not name:
             raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in optim.lr=3e-4.")
         text = "false" if (name,) == _JOB and text in _NULLS else text
-        one = _layer_from({name: _override_value(text, override)}, layer.folder, f"override {override}", {})
-        layer.values |= one.values
-        layer.places |= one.places
+        single = _layer_from({name: _override_value(text, override)}, layer.folder, f"override {override}", {})
+        layer.values |= single.values
+        layer.places |= single.places
     return layer
 
 

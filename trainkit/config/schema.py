@@ -97,7 +97,8 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_model(cls, given: Any) -> Any:
-        data, model = given.get("data"), given.get("model", {})
+        data = given.get("data")
+        model = given.get("model", {})
         if isinstance(model, dict) and model.get("pretrained"):
             has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS
             return given | {"data": {"tokenizer": PRETRAINED} | data} if has_tokens else given
@@ -201,10 +202,12 @@ class Config(Section):
     def resolved(self, train_examples: int) -> Self:
         """A copy in which the keys that depend on the amount of data are set."""
         config = self.model_copy(deep=True)
-        train, job = config.train, config.federated
+        train = config.train
+        job = config.federated
         if train.epochs:
             at_once = train.batch * (job.k if job else 1)
-            train.steps, train.epochs = math.ceil(train.epochs * train_examples / at_once), None
+            train.steps = math.ceil(train.epochs * train_examples / at_once)
+            train.epochs = None
         if job:  # the schedule runs over the steps of a volunteer who takes part in every round
             job.rounds = job.rounds or (math.ceil(train.steps / job.local_steps) if train.steps else 20)
             train.steps = job.rounds * job.local_steps

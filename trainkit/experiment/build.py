@@ -50,7 +50,8 @@ class Experiment:
 
     @property
     def binding(self) -> Binding:
-        prepared, code = self.prepared, self.inputs.code
+        prepared = self.prepared
+        code = self.inputs.code
         model = self.config.model.architecture() | (prepared.shapes or {}) | ({"kind": code.identity} if code else {})
         return Binding(prepared.model_sha256 or sha256_json(model), prepared.label_schema_sha256)
 
@@ -72,7 +73,8 @@ def reopened_experiment(run: RunFolder, inputs: Inputs) -> Experiment:
 
 def build_experiment(inputs: Inputs) -> Experiment:
     config, prepared = prepare_task(inputs)
-    model, shapes = config.model, prepared.shapes or {}
+    model = config.model
+    shapes = prepared.shapes or {}
     if compute_size := family_of(config).size:
         size = compute_size(model, shapes)
         is_partly_frozen = model.lora or model.trainable  # then its patterns are checked here too

@@ -22,14 +22,16 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
     config = experiment.config
     if config.mirror:
         check_place(config.mirror, root)
-    sources, code = experiment.inputs.sources, experiment.inputs.code
+    sources = experiment.inputs.sources
+    code = experiment.inputs.code
     contents = run_data.source_copies(sources)
     contents |= {f"data/{name}": content for name, content in experiment.prepared.assets.items()}
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
     data_paths = [file.path for files in sources.values() for file in files]
     if (base := experiment.inputs.base) and names_run(config.model.pretrained, None):
-        contents[BASE], copies[BASE] = base.files[0], base.sha256
+        contents[BASE] = base.files[0]
+        copies[BASE] = base.sha256
         data_paths.append(base.files[0].parent)
     data = {"revision": experiment.prepared.revision, **experiment.prepared.sizes, "sources": run_data.summary(sources)}
     manifest: Manifest = {

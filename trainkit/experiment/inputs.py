@@ -56,12 +56,14 @@ def new_inputs(
     found = {} if config.task else gather_all(config.data)
     sources = {key: without_skipped_files(config.data, files) for key, files in found.items()}
     config = without_credentials(config)
-    assets, base = dict[str, bytes](), None
+    assets = dict[str, bytes]()
+    base = None
     if config.model.pretrained:
         from trainkit.experiment.pretrained import starting_from
 
         config, pretrained = starting_from(config, config.model.pretrained, runs)
-        assets, base = pretrained.assets, pretrained.weights
+        assets = pretrained.assets
+        base = pretrained.weights
     if (files := TransformersFiles.from_assets(assets)) and with_code:
         files.register_code(str(name), trust_code)
     code = load_code(config.code) if config.code and with_code else None
@@ -98,14 +100,16 @@ def inputs_of(
 
     `from_start` is for training it again from step 0. `overridden_keys` and `refuse_edits` are for `sources_of`.
     """
-    sources, base = sources_of(run, config.data, overridden_keys, refuse_edits), None
+    sources = sources_of(run, config.data, overridden_keys, refuse_edits)
+    base = None
     config = without_credentials(config)
     keeps_base = config.model.is_partial or OBJECTIVES[config.task_kind].has_reference_model
     if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 
         base = base_of(run, config.model)
-    code, assets = code_of(run, config.code), checkpoint.assets() if checkpoint else read_assets(run.path / "data")
+    code = code_of(run, config.code)
+    assets = checkpoint.assets() if checkpoint else read_assets(run.path / "data")
     register_code_of(run, assets)
     data = read_dataset(config, sources, assets, is_new=False)
     return Inputs(config, sources, data, code, base, transformers_files=TransformersFiles.from_assets(assets))

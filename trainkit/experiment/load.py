@@ -47,7 +47,8 @@ def load(
     target = pick_device(device)
     if folder := open_if_run(run, runs, trust_code):
         return folder.store.read(checkpoint, lambda found: load_checkpoint_of(folder, found, target))
-    name, revision = os.fspath(run or ""), revision_of(checkpoint)
+    name = os.fspath(run or "")
+    revision = revision_of(checkpoint)
     if not revision and (exported := read_plain_export(path := Path(name).expanduser())):
         return _load_plain_export(path, exported, target, trust_code)
     return load_stored(open_model(name, revision, runs), target, trust_code)
@@ -58,7 +59,8 @@ def revision_of(checkpoint: str | int) -> str | None:
 
 
 def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.device) -> LoadedModel:
-    info, assets = checkpoint.info(), checkpoint.assets()
+    info = checkpoint.info()
+    assets = checkpoint.assets()
     config = load_config(info["config"])
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
     register_code_of(run, assets)
@@ -88,7 +90,8 @@ def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> 
         )
     if files := TransformersFiles.from_assets(stored.assets):
         files.register_code(stored.name, trust_code)
-    config, info = config_of(stored), {"step": 0, "shapes": stored.shapes}
+    config = config_of(stored)
+    info = {"step": 0, "shapes": stored.shapes}
     with preserved_rng_state():
         model, task = _build(config, info, None, stored.weights, None)
     return task_module(stored.task_kind).MODEL(model.to(device), config, stored.name, None, info, stored.assets, task)
@@ -115,7 +118,8 @@ def _build(
     """The model in evaluation mode, and its task. Tensors in the file `trained` replace those of `base`."""
     # A built-in model is loaded straight from the file, with no initialisation.
     if trained and not (base or code or family_of(config).from_pretrained):
-        base, trained = Weights.in_files(trained), None
+        base = Weights.in_files(trained)
+        trained = None
     task = task_module(config.task_kind).without_data(
         config, code, lambda: make_model(config.model, info["shapes"], code, base)
     )

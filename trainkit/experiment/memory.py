@@ -29,9 +29,13 @@ def expected_memory(experiment: Experiment, runtime: Runtime) -> dict[str, int]:
 
 
 def _state(experiment: Experiment, runtime: Runtime) -> int:
-    config, base, frozen = experiment.config, experiment.inputs.base, experiment.size.parameters - experiment.trainable
+    config = experiment.config
+    base = experiment.inputs.base
+    frozen = experiment.size.parameters - experiment.trainable
     is_16_bits = (
-        base and family_of(config).keeps_frozen_in_16_bits and any("16" in one.dtype for one in base.locations.values())
+        base
+        and family_of(config).keeps_frozen_in_16_bits
+        and any("16" in tensor.dtype for tensor in base.locations.values())
     )
     state = frozen * (2 if is_16_bits else 4) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
     if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
@@ -40,7 +44,9 @@ def _state(experiment: Experiment, runtime: Runtime) -> int:
 
 
 def _activations(experiment: Experiment, runtime: Runtime) -> int:
-    config, task, size = experiment.config, experiment.task, experiment.size
+    config = experiment.config
+    task = experiment.task
+    size = experiment.size
     rows = min(-(-config.train.batch // runtime.ranks.size), config.train.rows_at_once)
     value_bytes = 4 if runtime.precision == "float32" else 3
     if not (isinstance(task, TokenTask) and family_of(config).size):
@@ -61,7 +67,8 @@ def _activations(experiment: Experiment, runtime: Runtime) -> int:
 def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime, copies: int) -> None:
     """Refuse only clear cases: the estimate of activations is rough, so half of it is counted."""
     parameters = units.count(experiment.size.parameters)
-    need, have = expected_memory(experiment, runtime), total_memory_bytes(runtime.device)
+    need = expected_memory(experiment, runtime)
+    have = total_memory_bytes(runtime.device)
     if need["state_bytes"] > have:
         raise InputError(
             f"A model of {parameters} parameters needs {units.size(need['state_bytes'])} to "

@@ -40,7 +40,8 @@ def make_model(
 
 
 def _refuse_if_too_large(model: nn.Module) -> None:
-    count, memory = sum(one.numel() for one in model.parameters()), total_memory_bytes(torch.device("cpu"))
+    count = sum(parameter.numel() for parameter in model.parameters())
+    memory = total_memory_bytes(torch.device("cpu"))
     if 4 * count > memory:
         raise InputError(
             f"A model of {units.count(count)} parameters needs {units.size(4 * count)}, and this machine has "

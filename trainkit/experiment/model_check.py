@@ -42,7 +42,7 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
         if not {"loss", "count"} <= task.measure(model, task.val_batch([0, task.val_size - 1])).keys():
             raise InputError('The task\'s `measure` should return sums that include "loss" and "count".')
     activations = sum(size for address, size in saved.items() if address not in weights) // 2
-    return ModelSize(sum(one.numel() for one in model.parameters()), activations), trainable_count(model)
+    return ModelSize(sum(parameter.numel() for parameter in model.parameters()), activations), trainable_count(model)
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
     if inputs.data is None:
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
     if isinstance(data := inputs.data, TextData | ChatData):  # these need no task, and torch would cost memory
-        examples = [_spans(data.tokenizer, *one) for one in data.examples(show, inputs.config.model.context)]
+        examples = [_spans(data.tokenizer, *example) for example in data.examples(show, inputs.config.model.context)]
         sides = ("chosen", "rejected") if isinstance(data, ChatData) and data.are_pairs else ("",)
         titles = (f"example {number} {side}".strip() for number in itertools.count(1) for side in sides)
         shown = [{"title": title, "spans": spans} for spans, title in zip(examples, titles, strict=False)]
@@ -33,9 +33,11 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
 
 def _spans(tokenizer: Tokenizer, ids: list[int], is_target: list[bool]) -> list[dict[str, Any]]:
     """The example's text, cut wherever the tokens change between trained and not trained."""
-    spans, end = [], 0
+    spans = []
+    end = 0
     for is_trained, run in itertools.groupby(is_target):
-        start, end = end, end + len(list(run))
+        start = end
+        end = end + len(list(run))
         text = "".join(tokenizer.decode_stream(ids[:start], ids[start:end]))
         spans.append({"text": text, "tokens": end - start, "trained": is_trained})
     return spans

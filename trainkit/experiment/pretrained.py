@@ -44,7 +44,8 @@ def open_model(name: str, revision: str | None, runs: PathLike | None) -> Stored
         if config.code:
             raise InputError(f"{name} has a model of your own, and this needs a built-in one.")
         weights = Weights.in_files(folder / WEIGHTS)
-        shapes, assets = exported.info["shapes"], read_assets(folder)
+        shapes = exported.info["shapes"]
+        assets = read_assets(folder)
         return StoredModel(str(folder.resolve()), None, config.model, shapes, weights, assets, config.task_kind)
     return read_folder(folder, str(folder.resolve()), None)
 
@@ -52,7 +53,8 @@ def open_model(name: str, revision: str | None, runs: PathLike | None) -> Stored
 def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
     """The model in a checkpoint whose hashes have been verified."""
     info = checkpoint.info()
-    config, weights = load_config(info["config"]), Weights.in_files(checkpoint.path / WEIGHTS)
+    config = load_config(info["config"])
+    weights = Weights.in_files(checkpoint.path / WEIGHTS)
     if config.code:
         raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
     if family_of(config).from_pretrained:
@@ -75,7 +77,8 @@ def save_as_transformers(
     run: RunFolder, checkpoint: Checkpoint, folder: Path, dtype: str, one_file: bool = False
 ) -> TransformersModel:
     """For a network that transformers built. Returns it as it was saved."""
-    info, assets = checkpoint.info(), checkpoint.assets()
+    info = checkpoint.info()
+    assets = checkpoint.assets()
     config = load_config(info["config"])
     register_code_of(run, assets)
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
@@ -114,7 +117,7 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
             f"model.freeze_encoder is for an image, text or speech encoder, and {name} has none. Remove it."
         )
     if base.data:  # an encoder gets a head for the new labels
-        base = replace(base, assets={key: one for key, one in base.assets.items() if key != fitted.FILE})
+        base = replace(base, assets={key: content for key, content in base.assets.items() if key != fitted.FILE})
     if base.config.is_partial:
         base = replace(base, weights=_merged(base))
     if given.get("sha256", base.weights.sha256) != base.weights.sha256:

@@ -36,10 +36,8 @@ def _has_weights(folder: Path) -> bool:
 
 def _download(name: str, folder: Path, patterns: list[str]) -> None:
     """Those of the files that the snapshot's commit has. Offline, a snapshot with weights is taken as it is."""
-    commit, may_be_offline = (
-        folder.name,
-        _has_weights(folder) and not any(one.endswith(".safetensors") for one in patterns),
-    )
+    commit = folder.name
+    may_be_offline = _has_weights(folder) and not any(pattern.endswith(".safetensors") for pattern in patterns)
 
     def one(file: str) -> None:
         try:
@@ -76,7 +74,8 @@ def _explained(name: str, revision: str | None, is_known: bool = False) -> Itera
             "For a private one, set HF_TOKEN."
         ) from None
     except Exception as error:  # a broken transfer raises from the HTTP client, from Xet, or from a size check
-        status, problem = _status(error), first_line(error.__cause__ or error)
+        status = _status(error)
+        problem = first_line(error.__cause__ or error)
         if is_known or not isinstance(error, errors.LocalEntryNotFoundError | errors.HfHubHTTPError):
             raise TrainkitError(
                 f"The download of {name} from the Hugging Face Hub broke off ({problem}). "

@@ -27,7 +27,8 @@ from trainkit.models.lora import merge_adapters
 
 def write_tokenizer(folder: Path, assets: Mapping[str, bytes], longest: int) -> None:
     """The generic class takes tokenizer.json as it is. A model-specific class would rebuild it in its own way."""
-    own, prompting = Tokenizer(assets[tokenizer.FILE].decode()), Prompting.from_bytes(assets[promptings.FILE])
+    own = Tokenizer(assets[tokenizer.FILE].decode())
+    prompting = Prompting.from_bytes(assets[promptings.FILE])
     if prompting.prefix:
         first = [(own.backend.id_to_token(token), token) for token in prompting.prefix]
         own.backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -50,7 +51,8 @@ def save_pretrained(
     model: TransformersModel, config: Config, assets: Mapping[str, bytes], folder: Path, dtype: str, one_file: bool
 ) -> None:
     """It changes `model`: its adapters are merged, and it is cast to `dtype`."""
-    files, network = TransformersFiles.from_assets(assets), model.network
+    files = TransformersFiles.from_assets(assets)
+    network = model.network
     assert files
     files.write(folder)
     merge_adapters(model)
@@ -64,7 +66,8 @@ def save_pretrained(
         network.generation_config.eos_token_id = Prompting.from_bytes(assets[promptings.FILE]).stop_tokens or None
     elif language := SpeechProcessor(files, config.data.language).language:
         network.generation_config.update(forced_decoder_ids=None)
-        network.generation_config.language, network.generation_config.task = language, "transcribe"
+        network.generation_config.language = language
+        network.generation_config.task = "transcribe"
     if files.task == "text":  # so that `truncation=True` cuts a text where training did
         settings = read_json(folder / stored.TOKENIZER_CONFIG) | {"model_max_length": config.model.context}
         (folder / stored.TOKENIZER_CONFIG).write_bytes(json_bytes(settings))

@@ -22,8 +22,12 @@ from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights
 from trainkit.models.families import meta_model
 
-CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
-WEIGHTS, INDEX, TEMPLATE = "model.safetensors", "model.safetensors.index.json", "chat_template.jinja"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TEMPLATE = "chat_template.jinja"
 SMALL_FILES = [CONFIG, GENERATION, tokenizer.FILE, TOKENIZER_CONFIG, "special_tokens_map.json", TEMPLATE, INDEX]
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
@@ -71,19 +75,21 @@ def weight_files(folder: Path, name: str) -> list[str]:
         return [WEIGHTS]
     listed = _json(folder / INDEX).get("weight_map")
     names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
-    if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", one) for one in names):
+    if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", file) for file in names):
         raise InputError(f"The {INDEX} of {name} should list the safetensors files in the same folder.")
     return names
 
 
 def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
-    config, paths = read_config(folder, name), [folder / file for file in weight_files(folder, name)]
+    config = read_config(folder, name)
+    paths = [folder / file for file in weight_files(folder, name)]
     if config is None:
         return _read_with_transformers(folder, name, revision, paths)
     _require_files([*paths, folder / tokenizer.FILE], name)
-    shapes, weights = {"vocab_size": config.vocab_size or 0}, _with_our_names(Weights.in_files(*paths), config)
+    shapes = {"vocab_size": config.vocab_size or 0}
+    weights = _with_our_names(Weights.in_files(*paths), config)
     if unsupported := next(
-        (one for one in weights.locations.values() if one.dtype not in ("F32", "F16", "BF16")), None
+        (tensor for tensor in weights.locations.values() if tensor.dtype not in ("F32", "F16", "BF16")), None
     ):
         raise InputError(
             f"{name} has {unsupported.name} as {unsupported.dtype}. trainkit reads float32, float16 and bfloat16."
@@ -104,8 +110,10 @@ def read_folder(folder: Path, name: str, revision: str | None) -> StoredModel:
 def _read_with_transformers(folder: Path, name: str, revision: str | None, paths: list[Path]) -> StoredModel:
     files = transformers_folder.read_files(folder, _json(folder / CONFIG), name)
     _require_files([*paths, folder / tokenizer.FILE] if files.task == "causal" else paths, name)
-    config, (task_kind, data) = transformers_folder.model_config(files), transformers_folder.data_keys(files)
-    shapes, assets = files.shapes(), {transformers_files.FILE: files.to_bytes()}
+    config = transformers_folder.model_config(files)
+    task_kind, data = transformers_folder.data_keys(files)
+    shapes = files.shapes()
+    assets = {transformers_files.FILE: files.to_bytes()}
     if config.vocab_size:
         shapes["vocab_size"] = config.vocab_size
         assets |= _language_assets(folder, name, config.vocab_size)
@@ -154,14 +162,16 @@ def _prompting(folder: Path, own: Tokenizer, prefix: list[int]) -> Prompting:
 
     contents = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
     special = {key: value for key, value in contents.items() if key.endswith("_token") and isinstance(value, str)}
-    end, never = own.backend.token_to_id(special.get("eos_token", "")), ids("suppress_tokens")
+    end = own.backend.token_to_id(special.get("eos_token", ""))
+    never = ids("suppress_tokens")
     stops = [token for token in dict.fromkeys([*ids("eos_token_id"), end]) if token is not None and token not in never]
     template = settings.get("chat_template")
     if (folder / TEMPLATE).is_file():
         template = small_text(folder / TEMPLATE)
     elif isinstance(template, list):  # several, by name
         template = next(
-            (one.get("template") for one in template if isinstance(one, dict) and one.get("name") == "default"), None
+            (entry.get("template") for entry in template if isinstance(entry, dict) and entry.get("name") == "default"),
+            None,
         )
     start = [*prefix, *ids("bos_token_id"), *stops, 0][0]
     has_template = isinstance(template, str) and template.strip()

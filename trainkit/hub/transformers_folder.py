@@ -38,7 +38,8 @@ _DEFAULT_POSITIONS = 2048  # for a language model whose config names no limit
 
 def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
     """What the model is for, and the patterns of the files that it needs beside its weights."""
-    model_type, architecture = config["model_type"], str([*(config.get("architectures") or []), ""][0])
+    model_type = config["model_type"]
+    architecture = str([*(config.get("architectures") or []), ""][0])
     is_speech = model_type == "whisper" or architecture.endswith("ForCTC")
     require_extra("speech" if is_speech else "transformers", f"{name}, a {model_type} model,")
     if config.get("quantization_config"):

@@ -76,7 +76,8 @@ class Weights(Mapping[str, Tensor]):
 
     def merged_with(self, trained: "Weights", config: ModelConfig) -> "Weights":
         """These weights after fine-tuning: with the tensors that were `trained`, and the adapters merged in."""
-        scale, stored_as = config.lora.scale if config.lora else 0, family_of(config).hugging_face
+        scale = config.lora.scale if config.lora else 0
+        stored_as = family_of(config).hugging_face
 
         def delta(layer: str) -> Callable[[], Tensor]:
             def compute() -> Tensor:
@@ -87,10 +88,14 @@ class Weights(Mapping[str, Tensor]):
 
         layers = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)]
         plain = {name: location for name, location in trained.locations.items() if not name.endswith((DOWN, UP))}
-        return Weights(self.locations | plain, {f"{one}weight": delta(one) for one in layers}, tuple(trained.files))
+        return Weights(
+            self.locations | plain, {f"{layer}weight": delta(layer) for layer in layers}, tuple(trained.files)
+        )
 
     def mismatch(self, model: nn.Module) -> Mismatch:
-        return Mismatch.between(untied(named_tensors(model)), {name: one.shape for name, one in self.locations.items()})
+        return Mismatch.between(
+            untied(named_tensors(model)), {name: tensor.shape for name, tensor in self.locations.items()}
+        )
 
 
 def load_weights(weights: Weights, model: M, dtype: torch.dtype | None = torch.float32) -> M:

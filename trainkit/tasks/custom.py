@@ -36,7 +36,8 @@ class CustomModel(LoadedModel):
             raise InputError(f"{min(others)} has no effect here, because a task of your own reads its own files.")
         if not (path := Path(source).expanduser()).exists():
             raise InputError(f"There is nothing at {path}.")
-        task, config = self.task, load_config(self.config.to_dict(), overrides)
+        task = self.task
+        config = load_config(self.config.to_dict(), overrides)
         if named and config.task:
             with preserved_rng_state():
                 task = _construct(load_code(config.task), config.args)
@@ -50,7 +51,7 @@ class CustomModel(LoadedModel):
             found = plain(task.predict_file(self.model, path))
         if not isinstance(found, list):
             raise InputError("The task's `predict_file` should return a list, with one prediction for each input.")
-        records = (one if isinstance(one, dict) else {"prediction": one} for one in found)
+        records = (value if isinstance(value, dict) else {"prediction": value} for value in found)
         return [{"input": number, **record} for number, record in enumerate(records, start=1)]
 
     def task_on_own_data(self, config: Config, data: None) -> Task:

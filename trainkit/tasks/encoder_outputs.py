@@ -48,13 +48,14 @@ class ExamplesTask(BuiltInTask):
                 key = [identity, runtime.describe()]
                 self.train = _encoded(model, self.train, key, "training")
                 self.val = _encoded(model, self.val, key, "validation") if self.val_size else self.val
-                self.is_encoded, self.prefetch = True, False
+                self.is_encoded = True
+                self.prefetch = False
         model.cpu()
 
 
 def _encode(model: TransformersModel, inputs: InputArray) -> list[InputArray]:
     device = next(model.parameters()).device
-    return [one.cpu().numpy() for one in model.encode(torch.from_numpy(inputs).to(device))]
+    return [output.cpu().numpy() for output in model.encode(torch.from_numpy(inputs).to(device))]
 
 
 def _encoded(model: TransformersModel, examples: Examples, key: Any, split: str) -> Examples:

@@ -8,13 +8,14 @@ NORMALISATION = "NFC, lower case, punctuation removed, spaces collapsed; diacrit
 
 
 def normalised(text: str) -> str:
-    kept = (one for one in text.lower() if not unicodedata.category(one).startswith("P"))
+    kept = (letter for letter in text.lower() if not unicodedata.category(letter).startswith("P"))
     return " ".join(unicodedata.normalize("NFC", "".join(kept)).split())
 
 
 def error_sums(references: list[str], hypotheses: list[str]) -> dict[str, int]:
     """Edits and reference lengths. A rate is one division of these sums over the whole set."""
-    jiwer, sums = import_extra("jiwer", "speech", "The word error rate"), {}
+    jiwer = import_extra("jiwer", "speech", "The word error rate")
+    sums = {}
     texts = list(map(normalised, references)), list(map(normalised, hypotheses))
     for unit, counts in (("word", jiwer.process_words(*texts)), ("character", jiwer.process_characters(*texts))):
         sums[f"{unit}_errors"] = counts.substitutions + counts.deletions + counts.insertions

@@ -40,7 +40,8 @@ class PreferenceTask(ChatTask):
         self, config: Config, data: ChatData, build: Callable[[], nn.Module], build_reference: Callable[[], nn.Module]
     ) -> None:
         super().__init__(config, data, build)
-        self._build_reference, self.loss_ceiling = build_reference, Task.loss_ceiling
+        self._build_reference = build_reference
+        self.loss_ceiling = Task.loss_ceiling
 
     def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
         rows = super().batch_of(chats, [2 * index + side for index in indices for side in (0, 1)])
@@ -55,7 +56,8 @@ class PreferenceTask(ChatTask):
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         rewards = self._rewards(model, batch)
-        chosen, margin = rewards[:, 0], rewards[:, 0] - rewards[:, 1]
+        chosen = rewards[:, 0]
+        margin = rewards[:, 0] - rewards[:, 1]
         each = {"loss": self._losses(rewards), "acc": margin > 0, "margin": margin, "chosen_reward": chosen}
         return {name: values.sum() for name, values in each.items()} | {"count": len(rewards)}
 

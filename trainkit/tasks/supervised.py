@@ -139,7 +139,7 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
         val = _encoded(val_raw, head)
     input_shape = list(train.inputs(np.zeros(1, np.int64)).shape[1:])
     shapes = {**head.model_shapes(), "input_shape": input_shape, **preprocessor.model_shapes()}
-    output_sizes = {key: shapes[key] for key in ("classes", "outputs") if key in shapes}
+    output_sizes: dict[str, Any] = {key: shapes[key] for key in ("classes", "outputs") if key in shapes}
     if data.pretrained and data.pretrained.has_head_for(head.labels, OBJECTIVES[config.task_kind].problem_type):
         shapes["keeps_head"] = True
 

@@ -36,7 +36,10 @@ class TensorSpec:
             or not all(map(range.count, self.shape, sizes))
         ):
             expected = ", ".join(
-                ["examples", *(str(one[0]) if len(one) == 1 else f"up to {one[-1]}" for one in self.shape)]
+                [
+                    "examples",
+                    *(str(allowed[0]) if len(allowed) == 1 else f"up to {allowed[-1]}" for allowed in self.shape),
+                ]
             )
             raise InputError(f"The {self.name} have the shape {tuple(tensor.shape)}, and should have ({expected}).")
         if tensor.is_complex() or (tensor.is_floating_point() and not self.dtype.is_floating_point):

@@ -57,7 +57,9 @@ class SpeechTask(ExamplesTask):
         build: Callable[[], nn.Module],
         config: Config,
     ) -> None:
-        self.clips, self.processor, self._targets = clips, processor, processor.targets(clips)
+        self.clips = clips
+        self.processor = processor
+        self._targets = processor.targets(clips)
         examples = Examples(rows[0], self._read, self._show)
         super().__init__(examples, replace(examples, rows=rows[1]), build, config)
 
@@ -100,7 +102,8 @@ class SpeechTask(ExamplesTask):
         return [self._show(row) for row in self.val.rows[self._shown].tolist()]
 
     def predict(self, model: nn.Module) -> list[Any]:
-        device, texts = next(model.parameters()).device, []
+        device = next(model.parameters()).device
+        texts = []
         for start in range(0, len(self._shown), self.rows_at_once):
             inputs = torch.from_numpy(self.val.inputs(self._shown[start : start + self.rows_at_once]))
             texts += transcripts(model, self._encoded(model, inputs.to(device)), self.processor)
@@ -109,7 +112,9 @@ class SpeechTask(ExamplesTask):
     @cached_property
     def _shown(self) -> Indices:
         """Validation clips, taken from the groups in turn, and then sorted by group."""
-        groups, seen, turns = [self.clips[row].group for row in self.val.rows.tolist()], Counter[str](), []
+        groups = [self.clips[row].group for row in self.val.rows.tolist()]
+        seen = Counter[str]()
+        turns = []
         for index in np.random.default_rng(0).permutation(len(groups)).tolist():
             seen[groups[index]] += 1
             turns.append((seen[groups[index]], index))
@@ -156,7 +161,9 @@ class Transcriber(LoadedModel):
         """For an audio file, or each one in a folder or a glob: its path as `input`, and its `text`."""
         config = config_for_other_data(self.config.to_dict(), overrides, free=["data.language"])
         processor = replace(self.processor, given_language=config.data.language)
-        paths, size, texts = _audio_files(str(source)), config.train.rows_at_once, []
+        paths = _audio_files(str(source))
+        size = config.train.rows_at_once
+        texts = []
         durations(paths, processor.longest)
         with Progress("transcribing", len(paths)) as progress:
             for start in range(0, len(paths), size):

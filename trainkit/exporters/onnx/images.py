@@ -54,7 +54,8 @@ def _as_file(image: Image.Image) -> io.BytesIO:
 
 def _as_the_backbone(graph: Graph, x: str, own: Any, height: int, width: int) -> str:
     """Stretched to a size; or scaled to a shortest edge, and then cropped in the centre."""
-    op, size = graph.op, dict(own.size)
+    op = graph.op
+    size = dict(own.size)
     if edge := size.get("shortest_edge"):
         if share := getattr(own, "crop_pct", None):  # ConvNeXt's and ResNet's
             if edge >= 384:
@@ -69,7 +70,8 @@ def _as_the_backbone(graph: Graph, x: str, own: Any, height: int, width: int) ->
 
 
 def _resized(graph: Graph, x: str, sides: Any, resample: int) -> str:
-    op, mode = graph.op, "linear" if resample == Image.Resampling.BILINEAR else "cubic"
+    op = graph.op
+    mode = "linear" if resample == Image.Resampling.BILINEAR else "cubic"
     sizes = op("Concat", op("Shape", x, end=2), sides, axis=0)
     x = op("Resize", x, "", "", sizes, mode=mode, antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)
     return op("Clip", op("Round", x), np.float32(0), np.float32(255))

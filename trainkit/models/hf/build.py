@@ -32,7 +32,8 @@ def build_transformers(
     config: ModelConfig, shapes: Shapes, weights: Mapping[str, Tensor] | None = None
 ) -> TransformersModel:
     spec = shapes["transformers"]
-    wrapper, given = WRAPPERS[spec["task"]], _without_kernels(spec["config"])
+    wrapper = WRAPPERS[spec["task"]]
+    given = _without_kernels(spec["config"])
     given |= {key: value for key, value in _SPEECH_OVERRIDES.items() if key in given and spec["task"] == "ctc"}
     if issubclass(wrapper, Classifier):
         given["id2label"] = {number: str(number) for number in range(output_size(shapes))}

@@ -71,7 +71,8 @@ class TextClassifier(Classifier):
             return super().forward(inputs, is_encoded)
         order = (inputs >= 0).sum(1).argsort(stable=True)
         # The words are looked up once for all passes, since each lookup has a gradient as large as the whole table.
-        table, logits = self.network.get_input_embeddings(), []
+        table = self.network.get_input_embeddings()
+        logits = []
         words = table(inputs.long().where(inputs >= 0, self.network.config.pad_token_id or 0))
         for part in order.tensor_split([len(order) // 2, len(order) * 13 // 16]):
             with table.register_forward_hook(partial(_looked_up, words[part, : (inputs[part] >= 0).sum(1).max()])):
