@@ -182,7 +182,8 @@ def test_prepare_shows_examples_with_their_trained_tokens_marked(pretrained, cli
     ("name", "content", "message"),
     [
         ("data.json", '[{"prompt": "a", "completion": "b"},', "data.json:1 is not valid JSON"),
-        ("data.csv", 'prompt,completion\na,"b\nc,d\n', "data.csv:2 cannot be read"),
+        ("data.csv", 'prompt,completion\na,"b\nc,d\n', "data.csv:2 has a quote that is never closed"),
+        ("data.csv", 'prompt,completion\na,"b" c\n', "data.csv:2 cannot be read"),
         ("data.csv", "prompt,completion\na,b, and c\n", "data.csv:2 has 3 cells"),
         ("data.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "set objective=preference"),
         ("data.jsonl", '{"text": "a"}', "set data.kind=text"),

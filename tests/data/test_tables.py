@@ -143,6 +143,7 @@ def write_spreadsheet(path):
 WRITERS = {
     "a.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records()), path),
     "a.xlsx": write_spreadsheet,
+    "a.json": lambda path: Path(path).write_text(json.dumps(records(), indent=2)),
     "a.jsonl": lambda path: Path(path).write_text("".join(json.dumps(record) + "\n" for record in records())),
 }
 

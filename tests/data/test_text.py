@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from trainkit import InputError
-from trainkit.data.io import text_files as text
 from trainkit.data.io.sources import gather
-from trainkit.data.io.text_files import BREAK, read_text
+from trainkit.data.text import documents as text
+from trainkit.data.text.documents import BREAK, read_text
 
 TEXT = "Ünïcode — 日本語 🙂\nsecond  line\n\nlast"
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import prose
 from trainkit import InputError, TrainkitError
-from trainkit.data.io.text_files import BREAK, END_OF_TEXT
 from trainkit.data.text import token_stream as streaming
+from trainkit.data.text.documents import BREAK, END_OF_TEXT
 from trainkit.data.text.tokenizer import Tokenizer, bpe_definition, byte_definition, char_definition, named_definition
 
 ALPHABET = "ab 日🙂\n\t.'é"

@@ -15,14 +15,15 @@ from trainkit.config.data import DataConfig
 from trainkit.data.image.image_files import opened
 from trainkit.data.image.images import ImageArray, ImageFiles
 from trainkit.data.image.preprocessor import ImagePreprocessor
+from trainkit.data.io.csv_files import CsvFile
+from trainkit.data.io.text_files import open_text
 from trainkit.data.preprocessor import Preprocessor, SplitFiles
 from trainkit.data.table.columns import AnyColumn, CategoryColumn, NumberColumn
-from trainkit.data.table.csv_table import read_csv
 from trainkit.data.table.numbers import Notation
 from trainkit.data.table.preprocessor import TablePreprocessor
 from trainkit.data.table.rows import RawRows, read_rows
-from trainkit.data.table.table import Table
-from trainkit.data.table.table_files import reader_of
+from trainkit.data.table.table import Table, tidy
+from trainkit.data.table.table_files import reader_of, table_from_csv
 
 
 def preprocessor_of(stored: Mapping[str, Any]) -> Preprocessor[Any]:
@@ -75,9 +76,16 @@ class _Table(TablePreprocessor):
 
 
 def _read_every_row(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    """Rows of totals stay, and a quote may be left open."""
-    read = reader_of(path)
-    return read(path, data, wanted) if read else read_csv(path, data, wanted, checks_quotes=False)
+    """Rows of totals stay, and so do rows that stray quotes join."""
+    if read := reader_of(path):
+        return read(path, data, wanted)
+    with open_text(path, data.encoding) as text:
+        return table_from_csv(_CsvFile(path, text, tidy), data, wanted)
+
+
+class _CsvFile(CsvFile):
+    def refuse_open_quote(self, line: int) -> None:
+        """The rest of the file is the row's last cell."""
 
 
 @dataclass(frozen=True, kw_only=True)

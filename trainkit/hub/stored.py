@@ -13,7 +13,8 @@ from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
 from trainkit.data import fitted, transformers_files
 from trainkit.data.fitted import Fitted
-from trainkit.data.io.text_files import checked_text, small_text
+from trainkit.data.io.json_files import checked_text
+from trainkit.data.io.text_files import small_text
 from trainkit.data.text import prompting, tokenizer
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer

@@ -9,10 +9,10 @@ from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
 from trainkit.data.table import dates
 from trainkit.data.table.columns import DateColumn, NumberColumn
-from trainkit.data.table.csv_table import read_good_rows
 from trainkit.data.table.numbers import MARKS, as_cell, is_missing, parse, read_numbers
 from trainkit.data.table.rows import RowPreprocessor
 from trainkit.data.table.table import Table
+from trainkit.data.table.table_files import read_good_rows
 
 
 def read_rows(

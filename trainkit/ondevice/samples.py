@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
 from trainkit.data.examples import Targets
-from trainkit.data.io.text_files import field_of, json_lines
+from trainkit.data.io.json_files import field_of, json_lines
 from trainkit.tasks.predictor import Predictor
 
 EXAMPLE = '{"input": "photos/17.png", "label": "cat", "reviewed": true}'

@@ -10,8 +10,8 @@ from typing import Any
 from trainkit.base.console import join_names
 from trainkit.base.errors import InputError, suggestion
 from trainkit.data.chat.template import Message
+from trainkit.data.io.json_files import checked_text
 from trainkit.data.io.records import Record
-from trainkit.data.io.text_files import checked_text
 
 EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 ROLES = ("system", "user", "assistant", "tool")
@@ -69,7 +69,10 @@ class RecordReader:
         if str(self._fields.get("label")).lower() == "false" or str(self._fields.get("weight")) in ("0", "0.0"):
             raise Skipped("marked with label false or weight 0")
         if any(self._fields.get(name) for name in MESSAGES):
-            messages = self._listed(*self._take(MESSAGES))
+            name, given = self._take(MESSAGES)
+            if isinstance(given, str) and given.strip().lower() == name:  # of CSV files that were joined
+                raise Skipped("with the header's names as cells")
+            messages = self._listed(name, given)
             if any(one["role"] == "user" and not one["content"].strip() for one in messages):
                 raise Skipped("with an empty prompt")
             return self._finish([], messages)

@@ -23,8 +23,7 @@ from trainkit.data.chat.conversations import (
     has_known_layout,
 )
 from trainkit.data.io.cache import cached
-from trainkit.data.io.parquet import is_parquet
-from trainkit.data.io.records import Record, read_records
+from trainkit.data.io.records import CSV_SUFFIXES, JSON_SUFFIXES, Record, file_format, read_records
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
 from trainkit.data.splits import GroupSplit, Hashes, HashSplit, Split, Unsplit
@@ -32,8 +31,6 @@ from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.dataset import Example, stored_tokenizer
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
-
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
 
 
 @dataclass(frozen=True)
@@ -120,10 +117,12 @@ def prepare_chats(config: Config, sources: Sources, tokenizer: Tokenizer, prompt
 
 def first_record(file: SourceFile, encoding: str | None) -> Record:
     """Empty for a file of plain text."""
-    if not (_SUFFIXES & set(Path(file.name.lower()).suffixes) or is_parquet(file.path)):
-        return {}
+    suffixes = set(Path(file.name.lower()).suffixes)  # all of them, for a name such as chats.jsonl.1
     try:
-        return next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", {}))[1]
+        if file_format(file.path) == "other" and suffixes.isdisjoint(CSV_SUFFIXES + JSON_SUFFIXES):
+            return {}
+        _, record = next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", Record()))
+        return record
     except InputError:
         return {}
 

@@ -1,83 +1,79 @@
-"""Records with nested fields and whole texts, from JSON Lines, a JSON array, Parquet or CSV."""
+"""Telling a file's format, and reading its records, with their nested fields and whole texts."""
 
-import csv
-import itertools
-import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainkit.base.errors import InputError
-from trainkit.data.io.parquet import is_parquet, parquet_records
-from trainkit.data.io.text_files import MAX_LINE, json_lines, open_text, refuse_nul
+from trainkit.data.io.csv_files import DELIMITERS, CsvFile, Start, refuse_repeated_names, width_problem
+from trainkit.data.io.json_files import json_objects
+from trainkit.data.io.parquet_files import parquet_rows
+from trainkit.data.io.text_files import open_bytes, open_text
 
-HEADER_WITHIN = 20  # lines from the top of a CSV file
-MAX_ARRAY = 1_000_000_000  # characters in a JSON array, which is read whole
+CSV_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
+Format = Literal["parquet", "spreadsheet", "csv", "json", "other"]
 Record = dict[str, Any]
+
+
+def file_format(path: Path) -> Format:
+    """A binary format is told by its first bytes, and one of text by its name. Any may be gzipped."""
+    name = path.name.lower().removesuffix(".gz")
+    with open_bytes(path) as file:
+        magic = file.read(4)
+        # A text too may start with these four letters.
+        if magic == b"PAR1" and (name.endswith((".parquet", ".pq")) or b"\0" in file.read(4096)):
+            return "parquet"
+    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        return "spreadsheet"
+    if name.endswith(CSV_SUFFIXES):
+        return "csv"
+    return "json" if name.endswith(JSON_SUFFIXES) else "other"
 
 
 def read_records(
     path: Path, encoding: str | None, example: str, is_header: Callable[[Record], bool]
 ) -> Iterator[tuple[str, Record]]:
     """Each record with its place in the file. `example` shows what a line of JSON Lines should look like."""
-    if is_parquet(path):
-        return parquet_records(path)
-    if path.name.lower().endswith((".xlsx", ".xls", ".ods")):
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    with open_text(path, encoding) as file:
-        start = "".join(file.read(4096).split())
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        return _csv_records(path, encoding, is_header)
-    return _array_records(path, encoding) if start[:2] in ("[{", "[]") else json_lines(path, encoding, example)
+    match file_format(path):
+        case "parquet":
+            return parquet_records(path)
+        case "spreadsheet":
+            raise InputError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
+        case "csv":
+            return _csv_records(path, encoding, is_header)
+        case _:
+            return json_objects(path, encoding, example)
 
 
-def _array_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record]]:
-    with open_text(path, encoding) as file:
-        if len(text := file.read(MAX_ARRAY + 1)) > MAX_ARRAY:
-            raise InputError(f"{path} is a JSON array of over 1 GB. Make it JSON Lines: jq -c '.[]' {path.name}")
-    try:
-        records = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        line, problem = getattr(error, "lineno", 1), getattr(error, "msg", "too deep")
-        raise InputError(f"{path}:{line} is not valid JSON ({problem}). It should be one array of objects.") from None
-    for number, record in enumerate(records, start=1):
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, record {number} is not an object. The file should be one array of objects.")
-        yield f"{path}, record {number}", record
+def parquet_records(path: Path) -> Iterator[tuple[str, Record]]:
+    for number, row in parquet_rows(path):
+        yield f"{path}, row {number}", {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """In Parquet every object of a column has every field, with null for those that it was saved without."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(field) for name, field in value.items() if field is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _csv_records(path: Path, encoding: str | None, is_header: Callable[[Record], bool]) -> Iterator[tuple[str, Record]]:
-    """Unlike a table's cells, these keep their spaces and line breaks."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    with open_text(path, encoding) as file:
-        lines: Iterator[str] = iter(lambda: file.readline(MAX_LINE), "")
-        top = list(itertools.islice(lines, HEADER_WITHIN)) or [""]
-        refuse_nul(top[0], path)
-        # Above the header there may be a title, or Excel's "sep=;".
-        skipped = next((n for n, one in enumerate(top) if is_header(dict.fromkeys(re.split(r'[,;\t|"]', one)))), 0)
-        first, lines = top[skipped], itertools.chain(top[skipped:], lines)
-        delimiter = max(",;\t|", key=first.count)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
-        line, header = 1 + skipped, list[str]()
-        try:
-            for row in reader:
-                if not header:
-                    header = [name.strip() for name in row]
-                    if twice := next((name for name in header if name and header.count(name) > 1), None):
-                        raise InputError(f"{path} has two columns called {twice}. Rename one.")
-                elif any(row[len(header) :]) or (
-                    any(map(str.strip, row)) and len(row) < len(header) - header.count("")
-                ):
-                    raise InputError(
-                        f"{path}:{line} has {len(row)} cells, and the header has {len(header)}. "
-                        f"A cell that holds {delimiter!r} or a line break needs double quotes around it."
-                    )
-                elif any(map(str.strip, row)):
-                    yield f"{path}:{line}", {name: cell for name, cell in zip(header, row, strict=False) if name}
-                line = skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f'{path}:{line} cannot be read ({error}). Close the quote; within quotes, a quote is written "".'
-            ) from None
+    with open_text(path, encoding) as text:
+        file = CsvFile(path, text)
+        if not file.top:
+            return
+        start = file.find_header(lambda names: is_header(dict.fromkeys(names)))
+        if start is None:  # the caller says which fields it misses
+            start = Start(0, max(DELIMITERS, key=file.top[0].count))
+        rows = file.rows(start)
+        _, first_row = next(rows, (0, list[str]()))
+        header = [name.strip() for name in first_row]
+        refuse_repeated_names(header, header, path)
+        named = sum(map(bool, header))
+        for line, row in rows:
+            place = f"{path}:{line}"
+            if problem := width_problem(row, len(header), start.delimiter, place, fewest=named):
+                raise InputError(problem)
+            yield place, {name: cell for name, cell in zip(header, row, strict=False) if name}

@@ -5,8 +5,7 @@ import json
 import re
 import sys
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -14,11 +13,9 @@ from typing import Any
 
 from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError, suggestion
+from trainkit.data.io.csv_files import refuse_repeated_names, width_problem
 
 MAX_CELLS = 100_000_000  # a table is held in memory
-HEADER_WITHIN = 100  # rows from the top
-
-Rows = Iterator[tuple[int, list[str]]]  # each with the number of its line
 
 
 class TypedNumber(str):
@@ -39,7 +36,8 @@ class Table:
 
     def with_missing(self, markers: Collection[str]) -> "Table":
         """With these cells emptied."""
-        if not (folded := {marker.casefold() for marker in markers}):
+        folded = {marker.casefold() for marker in markers}
+        if not folded:
             return self
         cells = {key: ["" if cell.casefold() in folded else cell for cell in self.cells[key]] for key in self.cells}
         return replace(self, cells=cells)
@@ -91,14 +89,15 @@ def names_for(width: int, columns: list[str], label: str, origin: Path) -> list[
 
 def missing_column(path: Path, wanted: Collection[str], top_rows: list[list[str]]) -> InputError:
     """For a file none of whose first rows names a wanted column."""
-    if not (first := max(top_rows, key=lambda row: sum(map(bool, row)), default=[])) or not any(first):
+    first = max(top_rows, key=lambda row: sum(map(bool, row)), default=[])
+    if not any(first):
         return InputError(f"{path} is empty.")
-    name, shown = next(iter(wanted)), join_names(first, 30)[:400]
+    name = next(iter(wanted))
+    shown = join_names(first, 30)[:400]
     below = [row for row in top_rows if row is not first and len(row) == len(first)]
-    is_data = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in first) or any(
-        cell and cell == other for row in below for cell, other in zip(first, row, strict=True)
-    )
-    if is_data and not suggestion(name, first):
+    has_number = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in first)
+    recurs_below = any(cell and cell == other for row in below for cell, other in zip(first, row, strict=True))
+    if (has_number or recurs_below) and not suggestion(name, first):
         return InputError(
             f"{path} has no column {name!r}, and seems to have no header: its first row is {shown}. "
             f"Name its {len(first)} columns in order, as in data.columns=[a,b,{name}]."
@@ -110,41 +109,45 @@ def header_width(header: list[str]) -> int:
     return max(number for number, name in enumerate(header, start=1) if column_key(name))
 
 
-def width_problem(row: list[str], width: int, delimiter: str, place: str) -> str | None:
-    if len(row) >= width and not any(row[width:]):
-        return None
-    return (
-        f"{place} has {len(row)} cells, and the header has {width}. Complete or remove the row; "
-        f"a cell that holds {delimiter!r} needs quotes around it."
-    )
+def refuse_too_many_cells(count: int, path: Path) -> None:
+    if count > MAX_CELLS:
+        raise InputError(f"{path} has more than {MAX_CELLS:,} cells. Use fewer rows or columns.")
 
 
-def table_from_rows(header: list[str], rows: Rows, delimiter: str, path: Path, is_growing: bool = False) -> Table:
-    """A file that `is_growing` may have no rows yet, and its unnamed columns are skipped whatever they hold."""
-    keys, width = [column_key(name) for name in header], header_width(header)
-    uses = Counter(keys)
-    if twice := [name for name, key in zip(header, keys, strict=True) if key and uses[key] > 1]:
-        raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
+def table_from_rows(
+    header: list[str], rows: Iterable[tuple[str, list[str]]], delimiter: str, path: Path, is_growing: bool = False
+) -> Table:
+    """Each row comes with its place.
+
+    A file that `is_growing` may have no rows yet, and its unnamed columns are skipped whatever they hold.
+    """
+    keys = [column_key(name) for name in header]
+    refuse_repeated_names(header, keys, path)
+    width = header_width(header)
     columns: list[list[str]] = [[] for _ in range(width)]
     places: list[str] = []
-    for line, row in rows:
-        if problem := width_problem(row, width, delimiter, f"{path}:{line}"):
+    for place, row in rows:
+        if problem := width_problem(row, width, delimiter, place):
             raise InputError(problem)
         if column_key(row[0]) == keys[0] and [column_key(cell) for cell in row[:width]] == keys[:width]:
-            say(f"{path.name}: line {line} repeats the header, and is skipped.")
+            say(f"{path.name}{place.removeprefix(str(path))} repeats the header, and is skipped.")
             continue
-        if len(places) * width > MAX_CELLS:
-            raise InputError(f"{path} has more than {MAX_CELLS:,} cells. Use fewer rows or columns.")
-        places.append(f"{path}:{line}")
+        refuse_too_many_cells(len(places) * width, path)
+        places.append(place)
         for column, cell in zip(columns, row, strict=False):
             column.append(sys.intern(cell) if type(cell) is str else cell)  # a repeated value is held once
-    if not places and not is_growing:
-        raise InputError(f"{path} has a header and no rows.")
-    for number in (number for number in range(width) if not is_growing and not keys[number] and any(columns[number])):
-        if not all(cell.isdecimal() for cell in columns[number]) or len(set(columns[number])) < len(places):
-            raise InputError(f"{path}: column {number + 1} has values but no name. Name it in the header.")
-        say(f"{path.name}: column {number + 1} has no name and numbers the rows, so it is skipped.")
-    named = [number for number in range(width) if keys[number]]
-    return Table(
-        str(path), delimiter, {keys[n]: header[n] for n in named}, {keys[n]: columns[n] for n in named}, places
-    )
+    if not is_growing:
+        if not places:
+            raise InputError(f"{path} has a header and no rows.")
+        for index, column in enumerate(columns):
+            if not keys[index] and any(column):
+                _check_unnamed_column(column, index + 1, path)
+    names = {key: name for key, name in zip(keys, header, strict=True) if key}
+    cells = {key: column for key, column in zip(keys, columns, strict=False) if key}
+    return Table(str(path), delimiter, names, cells, places)
+
+
+def _check_unnamed_column(cells: list[str], number: int, path: Path) -> None:
+    if not all(cell.isdecimal() for cell in cells) or len(set(cells)) < len(cells):
+        raise InputError(f"{path}: column {number} has values but no name. Name it in the header.")
+    say(f"{path.name}: column {number} has no name and numbers the rows, so it is skipped.")

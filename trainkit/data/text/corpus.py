@@ -15,9 +15,9 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
-from trainkit.data.io.text_files import BREAK, between, read_text
 from trainkit.data.text import tokenizer as definitions
 from trainkit.data.text.bins import Tokens, write_bin
+from trainkit.data.text.documents import BREAK, between, read_text
 from trainkit.data.text.token_stream import bpe_sample, tokenize
 from trainkit.data.text.tokenizer import Tokenizer, code_points
 

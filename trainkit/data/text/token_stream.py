@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from trainkit.base.errors import InputError
-from trainkit.data.io.text_files import BREAK
+from trainkit.data.text.documents import BREAK
 from trainkit.data.text.tokenizer import Ids, Tokenizer
 
 SPAN = 8192  # roughly how many characters go to `tokenizers` as one text

@@ -15,7 +15,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from trainkit.base.errors import InputError, TrainkitError, first_line, suggestion
 from trainkit.base.hashing import sha256_bytes
-from trainkit.data.io.text_files import BREAK, END_OF_TEXT
+from trainkit.data.text.documents import BREAK, END_OF_TEXT
 
 FILE = "tokenizer.json"
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # in order of preference
