@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping
 
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
+from trainkit.data import format1
 from trainkit.data.audio.clips import SpeechData, gather_clips, read_speech_data
 from trainkit.data.chat.dataset import ChatData, read_chat_data
 from trainkit.data.io.sources import SourceFile, Sources, gather, locations
 from trainkit.data.labelled import LabelledData, read_labelled_data
+from trainkit.data.text import prompting as promptings
 from trainkit.data.text.dataset import TextData, read_text_data
+from trainkit.data.text.prompting import Prompting
 
 Dataset = TextData | ChatData | LabelledData | SpeechData
 
@@ -40,4 +43,13 @@ def read_dataset(config: Config, sources: Sources, assets: Mapping[str, bytes], 
     """None for a task that brings its own data. `assets` are the tokenizer or labels that the model already has."""
     if config.federated and config.federated.validates_on_whole_sample and "val_path" not in sources:
         sources = sources | {f"val_{key}": files for key, files in sources.items()}
-    return READERS[config.data.kind](config, sources, assets, is_new) if sources else None
+    if not sources:
+        return None
+    if not is_new and (data := format1.language_data(config, sources, assets)):
+        return data
+    return READERS[config.data.kind](config, sources, assets, is_new)
+
+
+def stored_prompting(assets: Mapping[str, bytes]) -> Prompting:
+    """A trained model's. It gives other text the prefix that the training text had."""
+    return format1.prompting_of(assets) or Prompting.from_bytes(assets[promptings.FILE])

@@ -3,6 +3,7 @@
 Each class here is one of today's, with what was done otherwise then.
 """
 
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,19 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from trainkit.base.files import read_json
 from trainkit.config.data import DataConfig
+from trainkit.config.schema import Config
+from trainkit.data.chat.chat_tokens import ChatEncoder
+from trainkit.data.chat.conversations import Conversation, checked_messages
+from trainkit.data.chat.dataset import ChatData, ExampleMaker, prepare_chats
+from trainkit.data.chat.template import Message
 from trainkit.data.image.image_files import opened
 from trainkit.data.image.images import ImageArray, ImageFiles
 from trainkit.data.image.preprocessor import ImagePreprocessor
 from trainkit.data.io.csv_files import CsvFile
+from trainkit.data.io.records import Record
+from trainkit.data.io.sources import Sources
 from trainkit.data.io.text_files import open_text
 from trainkit.data.preprocessor import Preprocessor, SplitFiles
 from trainkit.data.table.columns import AnyColumn, CategoryColumn, NumberColumn
@@ -24,6 +33,11 @@ from trainkit.data.table.preprocessor import TablePreprocessor
 from trainkit.data.table.rows import RawRows, read_rows
 from trainkit.data.table.table import Table, tidy
 from trainkit.data.table.table_files import reader_of, table_from_csv
+from trainkit.data.text import prompting as promptings
+from trainkit.data.text import tokenizer as tokenizers
+from trainkit.data.text.dataset import TextData, prepare_text
+from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.tokenizer import Tokenizer
 
 
 def preprocessor_of(stored: Mapping[str, Any]) -> Preprocessor[Any]:
@@ -35,6 +49,58 @@ def preprocessor_of(stored: Mapping[str, Any]) -> Preprocessor[Any]:
         for column in stored["columns"]
     ]
     return _Table(columns=columns, ids=[], encoding="dense", notation=_Notation(None, ""))
+
+
+def prompting_of(assets: Mapping[str, bytes]) -> Prompting | None:
+    """None unless they have a prompting.json of schema 1."""
+    content = assets.get(promptings.FILE)
+    if content is None or json.loads(content).get("schema") != 1:
+        return None
+    return _Prompting.from_bytes(content)
+
+
+def language_data(config: Config, sources: Sources, assets: Mapping[str, bytes]) -> TextData | ChatData | None:
+    """The text or the conversations that a language model goes on training on. None for a model of another format."""
+    prompting = prompting_of(assets)
+    if prompting is None:
+        return None
+    tokenizer = Tokenizer(assets[tokenizers.FILE].decode())
+    if config.data.kind == "chat":
+        return prepare_chats(config, sources, tokenizer, prompting, _ExampleMaker)
+    return prepare_text(config, sources, tokenizer, prompting)
+
+
+def data_keys_of(export: Path) -> dict[str, str]:
+    """For a plain export whose config.json does not name its data."""
+    preprocessing = read_json(export / "labels.json").get("preprocessing")
+    if not preprocessing:
+        return {"kind": "text"}
+    return {"kind": "table", "label": "label"} if "columns" in preprocessing else {"kind": "images"}
+
+
+class _Prompting(Prompting):
+    schema = 1  # so that a resumed run's checkpoints stay in this format
+
+    @property
+    def text_prefix(self) -> list[int]:
+        """Only a prompt gets the prefix."""
+        return []
+
+
+class _ChatEncoder(ChatEncoder):
+    def check_reply(self, messages: Sequence[Message], tools: Any) -> None:
+        """An empty reply is trained on, and the template may leave out any field."""
+
+
+class _ExampleMaker(ExampleMaker):
+    version = 1
+    encoder_class = _ChatEncoder
+
+    def _conversations(self, record: Record, place: str) -> tuple[Conversation, ...]:
+        """Messages go to the template as they are: weights and tool calls are not interpreted."""
+        if "messages" in record and not self._are_pairs:
+            return (Conversation(checked_messages(record["messages"], place), record.get("tools")),)
+        return super()._conversations(record, place)
 
 
 class _Number(NumberColumn):

@@ -9,7 +9,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, read_json
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
-from trainkit.data import fitted
+from trainkit.data import format1
 from trainkit.experiment.run_code import FOLDER
 from trainkit.runs.checkpoint import WEIGHTS
 
@@ -45,18 +45,10 @@ def read_plain_export(folder: Path) -> PlainExport | None:
         raise InputError(f"{folder} has no {WEIGHTS}. Copy the whole export, or export the run again.")
     keys: dict[str, Any] = {key: stored[key] for key in ("task", "args", "objective", "model") if key in stored}
     if not stored.get("task"):
-        keys["data"] = {"path": str(folder), **(stored.get("data") or _implied_data(folder))}
-    return PlainExport(
-        load_config(keys, folder=folder), {"step": stored.get("step", 0), "shapes": stored.get("shapes")}
-    )
+        keys["data"] = {"path": str(folder), **(stored.get("data") or format1.data_keys_of(folder))}
+    info = {"step": stored.get("step", 0), "shapes": stored.get("shapes")}
+    return PlainExport(load_config(keys, folder=folder), info)
 
 
 def _in_export(spec: str) -> str:
     return f"{FOLDER}/{PureWindowsPath(spec).name}" if ".py:" in spec else spec
-
-
-def _implied_data(folder: Path) -> dict[str, str]:
-    """For an export that does not name its data, as the first release wrote them."""
-    if not (preprocessing := read_json(folder / fitted.FILE).get("preprocessing")):
-        return {"kind": "text"}
-    return {"kind": "table", "label": "label"} if fitted.data_kind_of(preprocessing) == "table" else {"kind": "images"}

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from trainkit.data.chat.conversations import is_conversation
 from trainkit.data.chat.dataset import ChatData, Chats, first_record, read_chats
 from trainkit.data.io.sources import Sources
 from trainkit.data.order import Indices
-from trainkit.data.text.prompting import SCHEMA
 from trainkit.inference.generate import generate
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
@@ -128,7 +126,7 @@ def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Ta
 
 
 def other_chats(loaded: LanguageModel, config: Config, sources: Sources, are_pairs: bool) -> ChatData:
-    prompting = replace(with_template(loaded.prompting, loaded.tokenizer, None), schema=SCHEMA)
+    prompting = with_template(loaded.prompting, loaded.tokenizer, None)
     chats = read_chats(sources["path"], config, loaded.tokenizer, prompting, are_pairs)
     return ChatData(loaded.tokenizer, prompting, chats, chats, are_pairs)
 

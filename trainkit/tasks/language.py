@@ -11,6 +11,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.data.chat.dataset import ChatData
+from trainkit.data.datasets import stored_prompting
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.dataset import TextData
@@ -40,7 +41,7 @@ class LanguageModel(LoadedModel):
 
     @cached_property
     def prompting(self) -> Prompting:
-        return Prompting.from_bytes(self.assets[promptings.FILE])
+        return stored_prompting(self.assets)
 
     def sample(
         self,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +52,14 @@ def with_template(prompting: Prompting, tokenizer: Tokenizer, file_name: str | N
         raise InputError("The model has no end-of-text token, so it cannot learn where a reply ends.")
     special = {"eos_token": tokenizer.decode(stops[:1])} | prompting.special_tokens
     stops = [*stops, *_turn_end(ChatTemplate(template or PLAIN, special), tokenizer, stops)]
-    return replace(
-        prompting,
+    return Prompting(
+        start_token=prompting.start_token,
         stop_tokens=stops,
         never=[token for token in prompting.never if token not in stops],
+        prefix=prompting.prefix,
         special_tokens=special,
         chat_template=template or PLAIN,
+        sampling=prompting.sampling,
     )
 
 
@@ -91,10 +92,7 @@ class ChatEncoder:
             raise Skipped("with no reply to train on")
         text, replies = "", list[tuple[int, int]]()
         for turn in turns:
-            if not self._prompting.is_first_release:
-                if not (messages[turn]["content"].strip() or messages[turn].get("tool_calls")):
-                    raise Skipped("with an empty reply")
-                self._check_rendered(messages[: turn + 1], tools)
+            self.check_reply(messages[: turn + 1], tools)
             before, after = render(messages[:turn], True, tools), render(messages[: turn + 1], False, tools)
             start = len(os.path.commonprefix([before, after]))  # noqa: RUF071 (text, not paths)
             if "".join(messages[turn]["content"].split())[-20:] not in "".join(after[start:].split()):
@@ -107,6 +105,13 @@ class ChatEncoder:
             text = after
             replies.append((start, len(after)))
         yield self._with_targets(text, replies)
+
+    def check_reply(self, messages: Sequence[Message], tools: Any) -> None:
+        """`messages` end with a reply to train on."""
+        reply = messages[-1]
+        if not (reply["content"].strip() or reply.get("tool_calls")):
+            raise Skipped("with an empty reply")
+        self._check_rendered(messages, tools)
 
     def _check_rendered(self, messages: Sequence[Message], tools: Any) -> None:
         """A field is rendered if the text changes without it. Each is tried once for each role."""

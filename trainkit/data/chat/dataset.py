@@ -12,6 +12,7 @@ from trainkit.base import units
 from trainkit.base.console import Progress, join_names, say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
+from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import IS_TARGET, ChatEncoder, with_template
 from trainkit.data.chat.conversations import (
@@ -19,7 +20,6 @@ from trainkit.data.chat.conversations import (
     Conversation,
     RecordReader,
     Skipped,
-    checked_messages,
     has_known_layout,
 )
 from trainkit.data.io.cache import cached
@@ -28,8 +28,8 @@ from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
 from trainkit.data.splits import GroupSplit, Hashes, HashSplit, Split, Unsplit
 from trainkit.data.text import tokenizer as tokenizers
-from trainkit.data.text.dataset import Example, stored_tokenizer
-from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.dataset import Example
+from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.tokenizer import Tokenizer
 
 
@@ -84,87 +84,16 @@ class ChatData:
         return self.sizes()
 
 
-def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
-    tokenizer, prompting = stored_tokenizer(assets, is_new)
-    tokenizer = tokenizer or Tokenizer(tokenizers.named_definition(config.data.tokenizer))
-    prompting = prompting or Prompting(tokenizer.end_of_text or 0)
-    if is_new:
-        prompting = with_template(prompting, tokenizer, config.data.chat_template)
-    splits = prepare_chats(config, sources, tokenizer, prompting)
-    return ChatData(tokenizer, prompting, *splits, are_pairs=config.objective == "preference")
-
-
-def prepare_chats(config: Config, sources: Sources, tokenizer: Tokenizer, prompting: Prompting) -> tuple[Chats, Chats]:
-    """The training and the validation examples. A conversation, and any copy of it, is in only one of the splits."""
-    data, are_pairs = config.data, config.objective == "preference"
-    chats = read_chats(sources["path"], config, tokenizer, prompting, are_pairs)
-    if "val_path" in sources:
-        files = sources["val_path"]
-        return chats, read_chats(files, config, tokenizer, prompting, are_pairs) if files else chats
-    hashes = chats.rows[:, 2].astype(np.uint64)
-    if data.split == "hash":
-        split: Split = HashSplit(data.val_fraction)
-        revision = f"{chats.revision}:{data.held_out}"
-    else:
-        if (distinct := len(np.unique(hashes))) < 2:
-            raise InputError(f"{sources['path'][0].path} has one conversation, so none can be held out. Add more.")
-        kept = min(max(1, data.training_part(distinct, "conversations")), distinct - 1)
-        split = GroupSplit(kept)
-        revision = f"{chats.revision}:{kept}"
-    train_rows, val_rows = split.divide(Unsplit([""] * len(chats), lambda: hashes))
-    return Chats(chats.stored, chats.rows[train_rows], revision), Chats(chats.stored, chats.rows[val_rows], revision)
-
-
-def first_record(file: SourceFile, encoding: str | None) -> Record:
-    """Empty for a file of plain text."""
-    suffixes = set(Path(file.name.lower()).suffixes)  # all of them, for a name such as chats.jsonl.1
-    try:
-        if file_format(file.path) == "other" and suffixes.isdisjoint(CSV_SUFFIXES + JSON_SUFFIXES):
-            return {}
-        _, record = next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", Record()))
-        return record
-    except InputError:
-        return {}
-
-
-def read_chats(
-    files: list[SourceFile], config: Config, tokenizer: Tokenizer, prompting: Prompting, are_pairs: bool
-) -> Chats:
-    encoding, context = config.data.encoding, config.model.context
-
-    def build(folder: Path) -> dict[str, Any]:
-        reader = _Reader(tokenizer, prompting, context, are_pairs)
-        rows: list[list[int]] = []
-        end = 0
-        firsts = []  # of each record's examples
-        with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
-            for place, record in progress.over(
-                one for file in files for one in read_records(file.path, encoding, EXAMPLE, has_known_layout)
-            ):
-                firsts.append(len(rows))
-                for example, conversation_hash in reader.examples(record, place):
-                    out.write(example.astype("<u4").tobytes())
-                    rows.append([end, end := end + len(example), conversation_hash])
-        if not rows:
-            raise InputError(" ".join([f"{files[0].path} holds no conversation to train on.", *reader.notes()]))
-        np.array(rows, "<i8").tofile(folder / "rows.bin")
-        return {"notes": reader.notes(), "firsts": firsts}
-
-    identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, asdict(prompting), context, are_pairs]
-    folder, facts = cached("conversations", identity, build, [file.path for file in files])
-    for note in facts["notes"]:
-        say(f"note   {note}")
-    rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
-    rows = np.column_stack([rows, np.searchsorted(facts["firsts"], np.arange(len(rows)), "right")])
-    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(facts["files"]))
-
-
-class _Reader:
+class ExampleMaker:
     """Records to examples. It keeps count of all that it leaves out."""
 
+    version = 2  # part of the cache's key, so that no two ways of making examples share their tokens
+    encoder_class = ChatEncoder
+
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting, context: int, are_pairs: bool) -> None:
-        self._encoder, self._prompting = ChatEncoder(tokenizer, prompting), prompting
-        self._context, self._are_pairs = context, are_pairs
+        self._encoder = self.encoder_class(tokenizer, prompting)
+        self._context = context
+        self._are_pairs = are_pairs
         self._skipped: dict[str, list[str]] = {}  # their places, by the reason
         self._unused: dict[str, None] = {}
         self._cut: list[int] = []  # the lengths that they had
@@ -199,8 +128,6 @@ class _Reader:
         return notes
 
     def _conversations(self, record: Record, place: str) -> tuple[Conversation, ...]:
-        if self._prompting.is_first_release and "messages" in record and not self._are_pairs:
-            return (Conversation(checked_messages(record["messages"], place), record.get("tools")),)
         reader = RecordReader(record, place)
         conversations = reader.pair() if self._are_pairs else (reader.conversation(),)
         self._unused |= dict.fromkeys(reader.unused)
@@ -221,3 +148,100 @@ class _Reader:
         if len(fitting) < len(examples):  # its later replies are lost, as when one example is cut
             self._cut.append(len(examples[-1]) - 1)
         return fitting
+
+
+def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
+    tokenizer, prompting = stored_tokenizer(assets)
+    tokenizer = tokenizer or Tokenizer(tokenizers.named_definition(config.data.tokenizer))
+    prompting = prompting or Prompting(tokenizer.end_of_text or 0)
+    if is_new:
+        prompting = with_template(prompting, tokenizer, config.data.chat_template)
+    return prepare_chats(config, sources, tokenizer, prompting)
+
+
+def prepare_chats(
+    config: Config,
+    sources: Sources,
+    tokenizer: Tokenizer,
+    prompting: Prompting,
+    maker_class: type[ExampleMaker] = ExampleMaker,
+) -> ChatData:
+    are_pairs = config.objective == "preference"
+
+    def read(files: list[SourceFile]) -> Chats:
+        return read_chats(files, config, tokenizer, prompting, are_pairs, maker_class)
+
+    train = read(sources["path"])
+    if "val_path" in sources:
+        val = read(sources["val_path"]) if sources["val_path"] else train
+    else:
+        train, val = _divided(train, config.data, sources["path"][0].path)
+    return ChatData(tokenizer, prompting, train, val, are_pairs)
+
+
+def _divided(chats: Chats, data: DataConfig, path: Path) -> tuple[Chats, Chats]:
+    """The training and the validation examples. A conversation, and any copy of it, is in only one of the splits."""
+    hashes = chats.rows[:, 2].astype(np.uint64)
+    if data.split == "hash":
+        split: Split = HashSplit(data.val_fraction)
+        revision = f"{chats.revision}:{data.held_out}"
+    else:
+        distinct = len(np.unique(hashes))
+        if distinct < 2:
+            raise InputError(f"{path} has one conversation, so none can be held out. Add more.")
+        kept = min(max(1, data.training_part(distinct, "conversations")), distinct - 1)
+        split = GroupSplit(kept)
+        revision = f"{chats.revision}:{kept}"
+    train_rows, val_rows = split.divide(Unsplit([""] * len(chats), lambda: hashes))
+    return Chats(chats.stored, chats.rows[train_rows], revision), Chats(chats.stored, chats.rows[val_rows], revision)
+
+
+def first_record(file: SourceFile, encoding: str | None) -> Record:
+    """Empty for a file of plain text."""
+    suffixes = set(Path(file.name.lower()).suffixes)  # all of them, for a name such as chats.jsonl.1
+    try:
+        if file_format(file.path) == "other" and suffixes.isdisjoint(CSV_SUFFIXES + JSON_SUFFIXES):
+            return {}
+        _, record = next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", Record()))
+        return record
+    except InputError:
+        return {}
+
+
+def read_chats(
+    files: list[SourceFile],
+    config: Config,
+    tokenizer: Tokenizer,
+    prompting: Prompting,
+    are_pairs: bool,
+    maker_class: type[ExampleMaker] = ExampleMaker,
+) -> Chats:
+    encoding = config.data.encoding
+    context = config.model.context
+
+    def build(folder: Path) -> dict[str, Any]:
+        maker = maker_class(tokenizer, prompting, context, are_pairs)
+        records = (placed for file in files for placed in read_records(file.path, encoding, EXAMPLE, has_known_layout))
+        rows: list[list[int]] = []
+        start = 0
+        firsts = []  # of each record's examples
+        with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
+            for place, record in progress.over(records):
+                firsts.append(len(rows))
+                for example, conversation_hash in maker.examples(record, place):
+                    out.write(example.astype("<u4").tobytes())
+                    rows.append([start, start + len(example), conversation_hash])
+                    start += len(example)
+        if not rows:
+            raise InputError(" ".join([f"{files[0].path} holds no conversation to train on.", *maker.notes()]))
+        np.array(rows, "<i8").tofile(folder / "rows.bin")
+        return {"notes": maker.notes(), "firsts": firsts}
+
+    settings = asdict(prompting) | {"schema": maker_class.version}
+    identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, settings, context, are_pairs]
+    folder, facts = cached("conversations", identity, build, [file.path for file in files])
+    for note in facts["notes"]:
+        say(f"note   {note}")
+    rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
+    rows = np.column_stack([rows, np.searchsorted(facts["firsts"], np.arange(len(rows)), "right")])
+    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(facts["files"]))

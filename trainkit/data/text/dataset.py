@@ -9,11 +9,10 @@ import numpy as np
 from trainkit.base import units
 from trainkit.config.schema import Config
 from trainkit.data.io.sources import Sources
-from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.bins import require_window
 from trainkit.data.text.corpus import Corpus, prepare_corpus
-from trainkit.data.text.prompting import Prompting
+from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.tokenizer import Tokenizer
 
 Example = tuple[list[int], list[bool]]  # tokens, and which of them are targets
@@ -55,17 +54,14 @@ class TextData:
         return [(prefix + ids, [n >= max(1, len(prefix)) for n in range(context + 1)]) for ids in windows]
 
 
-def stored_tokenizer(assets: Mapping[str, bytes], is_new: bool) -> tuple[Tokenizer, Prompting] | tuple[None, None]:
-    """Those that the model already has."""
-    if not assets:
-        return None, None
-    prompting = Prompting.from_bytes(assets[promptings.FILE])
-    prompting = replace(prompting, schema=promptings.SCHEMA) if is_new else prompting
-    return Tokenizer(assets[tokenizers.FILE].decode()), prompting
-
-
 def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
-    tokenizer, prompting = stored_tokenizer(assets, is_new)
+    return prepare_text(config, sources, *stored_tokenizer(assets))
+
+
+def prepare_text(
+    config: Config, sources: Sources, tokenizer: Tokenizer | None, prompting: Prompting | None
+) -> TextData:
+    """A tokenizer and a prompting that the model does not have yet are made from the text."""
     prefix = prompting.text_prefix if prompting else ()
     corpus = prepare_corpus(config.data, sources, tokenizer, prefix, is_private=config.splits_off_sample)
     for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:

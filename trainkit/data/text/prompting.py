@@ -1,15 +1,16 @@
 """How a language model is prompted, and where its text ends. It is stored with the tokenizer."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from trainkit.base.files import check_schema, json_bytes
+from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.tokenizer import Tokenizer
 
 FILE = "prompting.json"
-SCHEMA = 2
 
 
 @dataclass(frozen=True)
@@ -20,25 +21,21 @@ class Prompting:
     prefix: list[int] = field(default_factory=list)  # goes before every plain prompt, as Llama's BOS token does
     special_tokens: dict[str, str] = field(default_factory=dict)  # `eos_token` and the like, which templates use
     chat_template: str | None = None
-    sampling: dict[str, Any] = field(
-        default_factory=dict
-    )  # the pretrained model's defaults, as transformers names them
-    schema: int = SCHEMA
+    sampling: dict[str, Any] = field(default_factory=dict)  # the base model's defaults, as transformers names them
 
-    @property
-    def is_first_release(self) -> bool:
-        """Whether it is from a run of format 1, whose data must give the very tokens that it gave then."""
-        return self.schema == 1
+    schema: ClassVar[int] = 2
 
     @property
     def text_prefix(self) -> list[int]:
         """What each document and each window of training text starts with."""
-        return [] if self.is_first_release else self.prefix
+        return self.prefix
 
-    @staticmethod
-    def from_bytes(content: bytes) -> "Prompting":
-        check_schema(record := json.loads(content), SCHEMA, Path(FILE))
-        return Prompting(**record)
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        record = json.loads(content)
+        check_schema(record, Prompting.schema, Path(FILE))
+        record.pop("schema", None)
+        return cls(**record)
 
     def to_bytes(self) -> bytes:
         record = {"schema": self.schema} | asdict(self)
@@ -46,3 +43,10 @@ class Prompting:
 
     def ids(self, tokenizer: Tokenizer, prompt: str) -> list[int]:
         return self.prefix + tokenizer.encode(prompt) or [self.start_token]
+
+
+def stored_tokenizer(assets: Mapping[str, bytes]) -> tuple[Tokenizer, Prompting] | tuple[None, None]:
+    """Those that the model already has."""
+    if not assets:
+        return None, None
+    return Tokenizer(assets[tokenizers.FILE].decode()), Prompting.from_bytes(assets[FILE])
