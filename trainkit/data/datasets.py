@@ -10,7 +10,7 @@ from trainkit.data.chat.dataset import ChatData, read_chat_data
 from trainkit.data.io.sources import SourceFile, Sources, gather, locations
 from trainkit.data.labelled import LabelledData, read_labelled_data
 from trainkit.data.text import prompting as promptings
-from trainkit.data.text.dataset import TextData, read_text_data
+from trainkit.data.text.corpus import TextData, read_text_data
 from trainkit.data.text.prompting import Prompting
 
 Dataset = TextData | ChatData | LabelledData | SpeechData

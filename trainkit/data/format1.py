@@ -35,7 +35,7 @@ from trainkit.data.table.table import Table, tidy
 from trainkit.data.table.table_files import reader_of, table_from_csv
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer as tokenizers
-from trainkit.data.text.dataset import TextData, prepare_text
+from trainkit.data.text.corpus import TextData, prepare_text
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
 

@@ -6,7 +6,7 @@ from typing import Any
 from trainkit.base.errors import InputError
 from trainkit.config.load import ConfigSource, Overrides, load_config
 from trainkit.data.chat.dataset import ChatData
-from trainkit.data.text.dataset import TextData
+from trainkit.data.text.corpus import TextData
 from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.experiment.inputs import new_inputs
 

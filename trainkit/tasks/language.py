@@ -14,7 +14,7 @@ from trainkit.data.chat.dataset import ChatData
 from trainkit.data.datasets import stored_prompting
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer as tokenizers
-from trainkit.data.text.dataset import TextData
+from trainkit.data.text.corpus import TextData
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.inference.blocks import optimize_for_inference

@@ -15,9 +15,8 @@ from trainkit.config.schema import Config
 from trainkit.data import order
 from trainkit.data.io.sources import Sources
 from trainkit.data.splits import content_hashes
-from trainkit.data.text.corpus import Corpus, Split, prepare_other
-from trainkit.data.text.dataset import TextData
-from trainkit.data.text.windows import PADDING, Windows
+from trainkit.data.text.bins import PADDING, Windows
+from trainkit.data.text.corpus import Corpus, Split, TextData, prepare_other
 from trainkit.inference.generate import generate
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling

@@ -28,7 +28,7 @@ from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
 from trainkit.data.splits import GroupSplit, Hashes, HashSplit, Split, Unsplit
 from trainkit.data.text import tokenizer as tokenizers
-from trainkit.data.text.dataset import Example
+from trainkit.data.text.corpus import Example
 from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.tokenizer import Tokenizer
 

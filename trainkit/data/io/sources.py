@@ -15,8 +15,7 @@ from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
 from trainkit.data.io.cache import cached
-from trainkit.data.io.download import download
-from trainkit.data.io.hub_files import from_hub
+from trainkit.data.io.download import download, from_hub
 
 MAX_FILES = 2_000_000
 # The folders of a data set that is already split, and the key under `data` that each stands for.

@@ -7,6 +7,7 @@ import itertools
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from trainkit.base.errors import InputError, explain
 from trainkit.base.files import check_schema, json_bytes, read_json
 from trainkit.base.seeding import derive_seed
+from trainkit.data.order import Indices
 from trainkit.data.text.tokenizer import Ids
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 DTYPES = {"uint16": "<u2", "uint32": "<u4"}
 RESIDENT = 8 << 20  # bytes; a larger bin releases its pages after each read, so memory does not grow with it
+PADDING = -1
 
 
 def sidecar(path: Path) -> Path:
@@ -134,3 +137,38 @@ def _dtype_of(path: Path) -> str:
             f"{path} has {size:,} bytes, which is not {expected} {record['dtype']} tokens. Is it cut short?"
         )
     return dtype
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A text as separate records: windows that share no token, and that start anew with each document."""
+
+    tokens: Tokens
+    spans: Indices  # (windows, 2): where each starts and ends
+    length: int  # of a whole window. The last one of a document may be shorter.
+    end_of_text: int | None  # the token between documents, if the tokenizer has one
+
+    @staticmethod
+    def of(tokens: Tokens, length: int, shortest: int, end_of_text: int | None) -> "Windows":
+        """Windows of fewer than `shortest` tokens have no target, and are left out."""
+        ends, offset = [], 0
+        for ids in tokens.pieces():
+            ends += (offset + np.flatnonzero(ids == end_of_text) + 1).tolist()
+            offset += len(ids)
+        ends.append(len(tokens) + (end_of_text is not None))  # so the last document ends as the others do
+        spans = [
+            (start, min(start + length, end))
+            for first, end in zip([0, *ends], ends, strict=False)
+            for start in range(first, end - shortest + 1, length)
+        ]
+        return Windows(tokens, np.array(spans, np.int64).reshape(-1, 2), length, end_of_text)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def take(self, indices: Indices) -> Indices:
+        """(windows, length), padded at the end."""
+        positions = self.spans[indices, :1] + np.arange(self.length)
+        ids = self.tokens.take(np.minimum(positions, len(self.tokens) - 1))
+        ids[positions >= len(self.tokens)] = self.end_of_text or 0
+        return np.where(positions < self.spans[indices, 1:], ids, PADDING)

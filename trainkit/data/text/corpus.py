@@ -1,8 +1,8 @@
-"""From source files to a tokenizer and token bins, through the cache."""
+"""A language model's plain text: from source files to a tokenizer and two splits of tokens, through the cache."""
 
 import string
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.config.data import DataConfig
+from trainkit.config.schema import Config
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
-from trainkit.data.text import tokenizer as definitions
-from trainkit.data.text.bins import Tokens, write_bin
+from trainkit.data.text import tokenizer as tokenizers
+from trainkit.data.text.bins import Tokens, require_window, write_bin
 from trainkit.data.text.documents import BREAK, between, read_text
+from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.token_stream import bpe_sample, tokenize
 from trainkit.data.text.tokenizer import Tokenizer, code_points
 
@@ -32,6 +34,9 @@ class Split:
     has_breaks: bool
 
 
+Example = tuple[list[int], list[bool]]  # tokens, and which of them are targets
+
+
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
@@ -41,6 +46,67 @@ class Corpus:
     @property
     def revision(self) -> str:
         return sha256_json([self.train.revision, self.val.revision])
+
+
+@dataclass(frozen=True)
+class TextData:
+    tokenizer: Tokenizer
+    prompting: Prompting
+    corpus: Corpus
+
+    @property
+    def revision(self) -> str:
+        return self.corpus.revision
+
+    def sizes(self) -> dict[str, Any]:
+        sizes = {"train_tokens": len(self.corpus.train.tokens), "val_tokens": len(self.corpus.val.tokens)}
+        return sizes | {"vocab_size": self.tokenizer.vocab_size}
+
+    def describe(self) -> str:
+        train, val, vocabulary = self.sizes().values()
+        return f"{units.count(train)} training and {units.count(val)} validation tokens, vocabulary of {vocabulary:,}"
+
+    def summary(self) -> dict[str, Any]:
+        """What `trainkit prepare` reports."""
+        train, val = self.corpus.train.tokens.path, self.corpus.val.tokens.path
+        tokenizer = train.with_name(tokenizers.FILE)  # bins made elsewhere may have none beside them
+        return (
+            self.sizes()
+            | {"train_bin": train, "val_bin": val}
+            | ({"tokenizer": tokenizer} if tokenizer.exists() else {})
+        )
+
+    def examples(self, count: int, context: int) -> list[Example]:
+        """The first windows of the training split."""
+        tokens, prefix = self.corpus.train.tokens, self.prompting.text_prefix
+        starts = range(0, len(tokens) - context, context)[:count]
+        windows = (tokens.take(np.arange(start + len(prefix), start + context + 1)).tolist() for start in starts)
+        return [(prefix + ids, [n >= max(1, len(prefix)) for n in range(context + 1)]) for ids in windows]
+
+
+def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
+    return prepare_text(config, sources, *stored_tokenizer(assets))
+
+
+def prepare_text(
+    config: Config, sources: Sources, tokenizer: Tokenizer | None, prompting: Prompting | None
+) -> TextData:
+    """A tokenizer and a prompting that the model does not have yet are made from the text."""
+    prefix = prompting.text_prefix if prompting else ()
+    corpus = prepare_corpus(config.data, sources, tokenizer, prefix, is_private=config.splits_off_sample)
+    for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
+        advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
+        require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
+    tokenizer, end = corpus.tokenizer, corpus.tokenizer.end_of_text
+    public = corpus.val if config.splits_off_sample else corpus.train
+    if public.has_breaks and end is not None:
+        prompting = prompting or Prompting(end)
+        prompting = replace(prompting, stop_tokens=list(dict.fromkeys([*prompting.stop_tokens, end])), never=[])
+    elif prompting is None:  # a model that never saw end-of-text can neither start from it nor generate it
+        first = next(public.tokens.pieces())[:4096].tolist()
+        line_breaks = (token for token in dict.fromkeys(first) if tokenizer.decode([token]) == "\n")
+        prompting = Prompting(next(line_breaks, first[0]), never=[] if end is None else [end])
+    return TextData(tokenizer, prompting, corpus)
 
 
 def prepare_corpus(
@@ -130,7 +196,7 @@ class _Text:
 
             ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self), prefix)
             write_bin(folder / "tokens.bin", ids, tokenizer.vocab_size)
-            (folder / definitions.FILE).write_bytes(tokenizer.definition.encode())
+            (folder / tokenizers.FILE).write_bytes(tokenizer.definition.encode())
             return facts
 
         folder, facts = cached(
@@ -146,25 +212,25 @@ def _public_tokenizer(data: DataConfig, sample: _Text) -> Tokenizer:
     if data.tokenizer != "char":
         return _make_tokenizer(data, sample, sample)
     alphabet = set(string.printable).union(*sample.read("reading", sample.length))
-    return Tokenizer(definitions.char_definition(alphabet - {BREAK}))
+    return Tokenizer(tokenizers.char_definition(alphabet - {BREAK}))
 
 
 def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
     if data.tokenizer == "char":
-        return Tokenizer(definitions.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
+        return Tokenizer(tokenizers.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
     if data.tokenizer != "bpe":
-        return Tokenizer(definitions.named_definition(data.tokenizer))
+        return Tokenizer(tokenizers.named_definition(data.tokenizer))
     vocab_size = data.vocab_size
 
     def build(folder: Path) -> dict[str, Any]:
         sample = bpe_sample(train.read("sampling", train.length), train.length)
         say(f"Learning BPE merges from {units.count(sum(map(len, sample)))} characters of the training split.")
-        (folder / definitions.FILE).write_bytes(definitions.bpe_definition(sample, vocab_size).encode())
+        (folder / tokenizers.FILE).write_bytes(tokenizers.bpe_definition(sample, vocab_size).encode())
         return {}
 
     tokenizer = Tokenizer.from_file(
         cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)[0]
-        / definitions.FILE
+        / tokenizers.FILE
     )
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
@@ -173,13 +239,13 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
 
 def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) -> Corpus:
     if tokenizer is None and data.tokenizer:
-        tokenizer = Tokenizer(definitions.named_definition(data.tokenizer))
+        tokenizer = Tokenizer(tokenizers.named_definition(data.tokenizer))
     if tokenizer is None:
         vocab_size = data.vocab_size or 1 + max(
             int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
         )
         say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
-        tokenizer = Tokenizer(definitions.numbers_definition(vocab_size))
+        tokenizer = Tokenizer(tokenizers.numbers_definition(vocab_size))
     has_text = data.tokenizer is not None
     if "val_path" in sources:
         train = _bin_split(sources["path"], tokenizer, has_text=False)
