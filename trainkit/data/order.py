@@ -15,9 +15,12 @@ Indices = NDArray[np.int64]
 
 def batch_indices(seed: int, step: int, batch: int, examples: int) -> tuple[Indices, Indices]:
     """The indices of a step's examples, and the epoch that each belongs to. Steps count from 0."""
-    first, last = step * batch, (step + 1) * batch
+    first = step * batch
+    last = first + batch
     blocks = [_block(seed, examples, number) for number in range(first // BLOCK, (last - 1) // BLOCK + 1)]
-    return np.concatenate(blocks)[first % BLOCK :][:batch], np.arange(first, last) // examples
+    indices = np.concatenate(blocks)[first % BLOCK :][:batch]
+    epochs = np.arange(first, last) // examples
+    return indices, epochs
 
 
 @functools.lru_cache(maxsize=6)  # two blocks for each of the three sources that `learn` samples from
@@ -35,7 +38,8 @@ def _block(seed: int, examples: int, number: int) -> Indices:
 
 def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: int) -> NDArray[np.uint64]:
     """A different permutation of the numbers below 4**half_bits for each key."""
-    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    shift = np.uint64(half_bits)
+    mask = np.uint64((1 << half_bits) - 1)
     left, right = values >> shift, values & mask
     for round_number in range(6):
         left, right = right, left ^ (scramble(right ^ keys, round_number) & mask)

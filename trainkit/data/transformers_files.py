@@ -17,7 +17,8 @@ from trainkit.base.files import check_schema, json_bytes
 FILE = "transformers.json"
 SCHEMA = 1
 SINGLE_LABEL = "single_label_classification"
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class TransformersFiles:
     def from_assets(assets: Mapping[str, bytes]) -> "TransformersFiles | None":
         if FILE not in assets:
             return None
-        check_schema(record := json.loads(assets[FILE]), SCHEMA, Path(FILE))
+        record = json.loads(assets[FILE])
+        check_schema(record, SCHEMA, Path(FILE))
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in record["files"]):
             raise InputError(f"{FILE} names a file outside its folder.")
         return TransformersFiles(record["task"], record["files"], record["version"])
@@ -94,9 +96,8 @@ class TransformersFiles:
             )
         with quiet_transformers() as transformers, self._folder() as folder:
             find = transformers.dynamic_module_utils.get_class_from_dynamic_module
-            config, model = (
-                find(self.config["auto_map"][key], folder) for key in ("AutoConfig", "AutoModelForCausalLM")
-            )
+            config = find(self.config["auto_map"]["AutoConfig"], folder)
+            model = find(self.config["auto_map"]["AutoModelForCausalLM"], folder)
             model.config_class = config
             transformers.AutoConfig.register(self.config["model_type"], config, exist_ok=True)
             transformers.AutoModelForCausalLM.register(config, model, exist_ok=True)
@@ -106,14 +107,15 @@ class TransformersFiles:
             try:
                 return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=False, **options)
             except Exception as error:  # each class raises its own kinds
+                cause = " ".join(str(error).replace(folder, "the model").split())[:300]
                 raise InputError(
-                    f"{auto_class} cannot load this model's files, which are {', '.join(self.files)} "
-                    f"({' '.join(str(error).replace(folder, 'the model').split())[:300]})."
+                    f"{auto_class} cannot load this model's files, which are {', '.join(self.files)} ({cause})."
                 ) from error
 
     @contextmanager
     def _folder(self) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as parent:
-            (folder := Path(parent, "model")).mkdir()  # transformers names its cache of custom code after the folder
+            folder = Path(parent, "model")  # transformers names its cache of custom code after the folder
+            folder.mkdir()
             self.write(folder)
             yield str(folder)

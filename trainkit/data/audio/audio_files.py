@@ -22,7 +22,8 @@ def read_audio(file: Path | IO[bytes], name: str, longest: float) -> tuple[Sampl
     soundfile = import_extra("soundfile", "speech", "Reading audio")
     try:
         with soundfile.SoundFile(file) as audio:
-            rate, stated = audio.samplerate, audio.frames
+            rate = audio.samplerate
+            stated_frames = audio.frames
             if not 1000 <= rate <= MAX_RATE:
                 raise InputError(f"{name} has a sampling rate of {rate:,} Hz. Resample it to 16,000 Hz.")
             blocks = audio.blocks(rate, frames=math.ceil(longest * rate) + 1, dtype="float32", always_2d=True)
@@ -31,7 +32,9 @@ def read_audio(file: Path | IO[bytes], name: str, longest: float) -> tuple[Sampl
         cause = str(getattr(error, "error_string", error)).rstrip(". ")
         raise InputError(f"{name} cannot be read as wav, flac, mp3 or ogg ({cause}). Convert or replace it.") from None
     if len(samples) > longest * rate:
-        raise InputError(f"{name} lasts {stated / rate:.1f} s, and the model takes {longest:g} s at most. Split it.")
+        raise InputError(
+            f"{name} lasts {stated_frames / rate:.1f} s, and the model takes {longest:g} s at most. Split it."
+        )
     if not len(samples):
         raise InputError(f"{name} is empty: it has no samples. Replace or remove it.")
     if not np.isfinite(samples).all():

@@ -93,7 +93,8 @@ def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> lis
     def build(_: Path) -> dict[str, Any]:
         return {"seconds": durations(paths, longest)}
 
-    seconds = cached("clips", [fingerprint(files), names, longest], build)[1]["seconds"]
+    _, metadata = cached("clips", [fingerprint(files), names, longest], build)
+    seconds = metadata["seconds"]
     return [Clip(*fields) for fields in zip(paths, names, texts, groups, table.places, seconds, strict=True)]
 
 
@@ -103,7 +104,8 @@ def clip_hashes(clips: list[Clip], files: list[SourceFile]) -> Hashes:
 
 
 def durations(paths: Sequence[Path], longest: float) -> list[float]:
-    seconds, problems = [], []
+    seconds = []
+    problems = []
     with Progress("checking clips", len(paths)) as progress:
         for path in progress.over(paths):
             try:
@@ -125,7 +127,8 @@ def refuse_clips(problems: list[str]) -> None:
 
 def _table_at(location: str, key: str) -> Path:
     paths, root = list_files(Path(location), key)
-    if len(tables := _metadata([path for path in paths if root in (None, path.parent)])) != 1:
+    tables = _metadata([path for path in paths if root in (None, path.parent)])
+    if len(tables) != 1:
         has = f"several tables: {join_names([path.name for path in tables], 5)}" if tables else "no metadata.csv"
         raise InputError(
             f"data.{key}: {location} has {has}. Give a folder with a metadata.csv, or the table itself. "
@@ -165,5 +168,5 @@ def _source_name(cell: str) -> str:
 def _find(cell: str, folder: Path) -> Path:
     """It may have been written on Windows, or saved on a Mac, which stores accents decomposed."""
     written = cell.replace("\\", "/").replace("\0", "")
-    places = [folder / _source_name(cell), folder / written, folder / unicodedata.normalize("NFD", written)]
-    return next((path for path in places if os.path.isfile(path)), folder / written)  # noqa: PTH113 (never raises)
+    candidates = [folder / _source_name(cell), folder / written, folder / unicodedata.normalize("NFD", written)]
+    return next((path for path in candidates if os.path.isfile(path)), folder / written)  # noqa: PTH113 (never raises)

@@ -43,7 +43,8 @@ class SpeechProcessor:
     def language(self) -> str | None:
         """Whisper's code for it. None: the model has no choice of language, or is to detect it."""
         generation = self.files.generation
-        if not self.is_whisper or not (given := self.given_language or generation.get("language")):
+        given = self.given_language or generation.get("language")
+        if not self.is_whisper or not given:
             return None
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -69,7 +70,9 @@ class SpeechProcessor:
 
     def targets(self, clips: Sequence[Clip]) -> list[list[int]]:
         """Every transcript that the model cannot learn is named."""
-        found, problems, prompt = [], [], self._prompt() if self.is_whisper else []
+        prompt = self._prompt() if self.is_whisper else []
+        found = []
+        problems = []
         for clip in clips:
             try:
                 found.append(self._whisper_ids(clip, prompt) if self.is_whisper else self._ctc_ids(clip))
@@ -79,13 +82,13 @@ class SpeechProcessor:
         return found
 
     def text(self, ids: Sequence[int]) -> str:
-        options = (
-            {"skip_special_tokens": True} if self.is_whisper else {}
-        )  # CTC needs its blanks, to keep a double letter
+        # CTC needs its blanks, to keep a double letter.
+        options = {"skip_special_tokens": True} if self.is_whisper else {}
         return " ".join(self.files.tokenizer.decode(ids, **options).split())
 
     def _prompt(self) -> list[int]:
-        generation, middle = self.files.generation, []
+        generation = self.files.generation
+        middle = []
         if "no_timestamps_token_id" not in generation:
             raise InputError("This Whisper model has no generation_config.json. Copy that of its base model into it.")
         if generation.get("is_multilingual"):
@@ -95,7 +98,8 @@ class SpeechProcessor:
         return [generation["decoder_start_token_id"], *middle, generation["no_timestamps_token_id"]]
 
     def _whisper_ids(self, clip: Clip, prompt: list[int]) -> list[int]:
-        tokenizer, most = self.files.tokenizer, self.files.config.get("max_target_positions", 448)
+        tokenizer = self.files.tokenizer
+        most = self.files.config.get("max_target_positions", 448)
         text = " " + " ".join(clip.text.split())  # Whisper starts a transcript with a space
         ids = [*prompt, *tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)]
         if len(ids) >= most:
@@ -112,16 +116,23 @@ class SpeechProcessor:
     def _ctc_ids(self, clip: Clip) -> list[int]:
         """In the vocabulary's case, and without the punctuation that it lacks."""
         known = self._vocabulary
-        spelt = (
-            next((form for form in (one, one.upper(), one.lower()) if set(form) <= known.keys()), one)
-            for one in " ".join(clip.text.replace("\u2019", "'").split())
-        )
-        kept = "".join(one for one in "".join(spelt) if one in known or not unicodedata.category(one).startswith("P"))
+
+        def in_known_case(character: str) -> str:
+            forms = (character, character.upper(), character.lower())
+            return next((form for form in forms if set(form) <= known.keys()), character)
+
+        def is_kept(character: str) -> bool:
+            return character in known or not unicodedata.category(character).startswith("P")
+
+        text = " ".join(clip.text.replace("\u2019", "'").split())
+        spelt = "".join(map(in_known_case, text))
+        kept = "".join(filter(is_kept, spelt))
         if unknown := sorted(set(kept) - known.keys()):
             raise InputError(
                 f"{clip.place}: this model's vocabulary lacks {join_names(list(map(repr, unknown)), 8)}. "
                 "Spell numbers out, or use a model for this alphabet, or Whisper."
             )
-        if len(kept := " ".join(kept.split())) > CTC_FRAMES_A_SECOND * max(clip.seconds, SHORTEST_CLIP):
+        kept = " ".join(kept.split())
+        if len(kept) > CTC_FRAMES_A_SECOND * max(clip.seconds, SHORTEST_CLIP):
             raise InputError(f"{clip.place}: {len(kept):,} characters cannot fit into {clip.seconds:.2f} s of speech.")
-        return [known[one] for one in kept]
+        return [known[character] for character in kept]

@@ -27,7 +27,8 @@ class ChatPrompter:
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
         if prompting.chat_template is None:
             raise InputError("This model has no chat template: it only continues text. Give it a plain prompt.")
-        self._tokenizer, self._start = tokenizer, prompting.start_token
+        self._tokenizer = tokenizer
+        self._start = prompting.start_token
         self._template = ChatTemplate(prompting.chat_template, prompting.special_tokens)
 
     def text(self, messages: Any, tools: Any = None, variables: Any = None, for_reply: bool = True) -> str:
@@ -40,27 +41,33 @@ class ChatPrompter:
 
 def with_template(prompting: Prompting, tokenizer: Tokenizer, file_name: str | None) -> Prompting:
     """A model's prompting once it is trained on chats."""
-    if file_name:
-        if not Path(file_name).is_file():
-            raise InputError(f"data.chat_template: there is no file at {file_name}.")
-        if not (template := small_text(Path(file_name))).strip():
-            raise InputError(f"data.chat_template: {file_name} is empty. Write a template in it, or leave the key out.")
-    elif not (template := prompting.chat_template or ""):
+    template = _read_template(file_name) if file_name else prompting.chat_template
+    if not template:
         say('The model has no chat template, so it gets a plain one: "User: ...", then "Assistant: ...".')
+        template = PLAIN
     stops = prompting.stop_tokens or ([] if tokenizer.end_of_text is None else [tokenizer.end_of_text])
     if not stops:
         raise InputError("The model has no end-of-text token, so it cannot learn where a reply ends.")
     special = {"eos_token": tokenizer.decode(stops[:1])} | prompting.special_tokens
-    stops = [*stops, *_turn_end(ChatTemplate(template or PLAIN, special), tokenizer, stops)]
+    stops = [*stops, *_turn_end(ChatTemplate(template, special), tokenizer, stops)]
     return Prompting(
         start_token=prompting.start_token,
         stop_tokens=stops,
         never=[token for token in prompting.never if token not in stops],
         prefix=prompting.prefix,
         special_tokens=special,
-        chat_template=template or PLAIN,
+        chat_template=template,
         sampling=prompting.sampling,
     )
+
+
+def _read_template(file_name: str) -> str:
+    if not Path(file_name).is_file():
+        raise InputError(f"data.chat_template: there is no file at {file_name}.")
+    template = small_text(Path(file_name))
+    if not template.strip():
+        raise InputError(f"data.chat_template: {file_name} is empty. Write a template in it, or leave the key out.")
+    return template
 
 
 def _turn_end(template: ChatTemplate, tokenizer: Tokenizer, stops: list[int]) -> list[int]:
@@ -76,7 +83,8 @@ def _turn_end(template: ChatTemplate, tokenizer: Tokenizer, stops: list[int]) ->
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
-        self._tokenizer, self._prompting = tokenizer, prompting
+        self._tokenizer = tokenizer
+        self._stops = prompting.stop_tokens
         self._template = ChatTemplate(prompting.chat_template or PLAIN, prompting.special_tokens)
         self._checked: set[tuple[str, str]] = set()
         self.unrendered: list[str] = []  # the messages' fields that the template leaves out
@@ -86,16 +94,24 @@ class ChatEncoder:
 
         Then each reply is its own example, after exactly the prompt that the model would see when generating it.
         """
-        messages, tools, render = conversation.messages, conversation.tools, self._template.render
-        turns = [turn for turn, one in enumerate(messages) if turn and one["role"] == "assistant"]
-        if not (turns := [turn for turn in turns if turn not in conversation.untrained]):
+        messages = conversation.messages
+        tools = conversation.tools
+        turns = [
+            turn
+            for turn, message in enumerate(messages)
+            if turn and message["role"] == "assistant" and turn not in conversation.untrained
+        ]
+        if not turns:
             raise Skipped("with no reply to train on")
-        text, replies = "", list[tuple[int, int]]()
+        text = ""
+        replies: list[tuple[int, int]] = []  # where each starts and ends in the text
         for turn in turns:
             self.check_reply(messages[: turn + 1], tools)
-            before, after = render(messages[:turn], True, tools), render(messages[: turn + 1], False, tools)
+            before = self._template.render(messages[:turn], for_reply=True, tools=tools)
+            after = self._template.render(messages[: turn + 1], for_reply=False, tools=tools)
             start = len(os.path.commonprefix([before, after]))  # noqa: RUF071 (text, not paths)
-            if "".join(messages[turn]["content"].split())[-20:] not in "".join(after[start:].split()):
+            reply_end = "".join(messages[turn]["content"].split())[-20:]
+            if reply_end not in "".join(after[start:].split()):
                 raise InputError(
                     "The chat template does not put the assistant's reply after the prompt that asks for it."
                 )
@@ -131,24 +147,28 @@ class ChatEncoder:
         for turn, message in reversed(list(enumerate(messages))):
             for name in (name for name, value in message.items() if name != "role" and value):
                 changed = {key: value for key, value in message.items() if key != name}
-                changed |= {"content": _PROBE} if name == "content" else {}
+                if name == "content":
+                    changed["content"] = _PROBE
                 if is_lost(message["role"], name, [*messages[:turn], changed, *messages[turn + 1 :]], tools):
                     if name in ("content", "tool_calls"):
                         what = "tool calls" if name == "tool_calls" else f"{message['role']} messages"
                         raise InputError(f"The chat template does not render {what}. {_OTHER_TEMPLATE}")
-                    self.unrendered += [name] if name not in self.unrendered else []
+                    if name not in self.unrendered:
+                        self.unrendered.append(name)
 
     def _with_targets(self, text: str, replies: list[tuple[int, int]]) -> Indices:
         """A reply ends at its last stop token. What follows that is no target."""
-        tokenizer, stops = self._tokenizer, self._prompting.stop_tokens
+        tokenizer = self._tokenizer
         tokenizer.encode(text, "The conversation")  # refuses a character that the next line would drop
         encoded = tokenizer.backend.encode(text, add_special_tokens=False)
-        ids, ends = np.array(encoded.ids), np.array([end for _, end in encoded.offsets])
-        is_stop, last = np.isin(ids, stops), 0
+        ids = np.array(encoded.ids)
+        ends = np.array([end for _, end in encoded.offsets])
+        is_stop = np.isin(ids, self._stops)
+        last = 0
         for start, end in replies:
             reply = np.flatnonzero((ends > start) & (ends <= end))
             if not is_stop[reply].any():
-                names = ", ".join(tokenizer.decode([one]) for one in stops)
+                names = ", ".join(tokenizer.decode([token]) for token in self._stops)
                 raise InputError(
                     f"The chat template does not end a reply with {names} "
                     f"or another special token, so the model would never stop. {_OTHER_TEMPLATE}"

@@ -58,7 +58,8 @@ class RecordReader:
     """It takes fields out of one record. `unused` names those that are left."""
 
     def __init__(self, record: Record, place: str) -> None:
-        self._fields, self._place = _lower_case(record), place
+        self._fields = _lower_case(record)
+        self._place = place
         self._names = list(self._fields)
 
     @property
@@ -73,7 +74,7 @@ class RecordReader:
             if isinstance(given, str) and given.strip().lower() == name:  # of CSV files that were joined
                 raise Skipped("with the header's names as cells")
             messages = self._listed(name, given)
-            if any(one["role"] == "user" and not one["content"].strip() for one in messages):
+            if any(message["role"] == "user" and not message["content"].strip() for message in messages):
                 raise Skipped("with an empty prompt")
             return self._finish([], messages)
         if not is_conversation(self._fields):
@@ -93,8 +94,9 @@ class RecordReader:
         sides = [self._reply(name, self._fields.pop(name)) for name in ("chosen", "rejected")]
         if all(side[0]["role"] != "assistant" for side in sides):  # whole conversations, which repeat any prompt
             self._fields.pop("prompt", None)
-            shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)) - 1)
-            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+            shared = _prompt_length(*sides)
+            prompt = sides[0][:shared]
+            sides = [side[shared:] for side in sides]
             if any(side[0]["role"] != "assistant" for side in sides):
                 raise InputError(f'{self._place}: "chosen" and "rejected" should answer the same prompt, and do not.')
         elif not self._fields.keys() & {*PROMPT, *MESSAGES}:
@@ -113,8 +115,9 @@ class RecordReader:
         """With the record's system prompt and tools."""
         name, system = self._take(("system", "system_prompt"))
         first = [{"role": "system", "content": checked_text(system, name, self._place)}] if system else []
-        if first and [*prompt, *rest][0]["role"] == "system":
-            self._fields[name], first = (None if [*prompt, *rest][0] == first[0] else system), []
+        if first and (opening := [*prompt, *rest][0])["role"] == "system":  # the messages' own takes precedence
+            self._fields[name] = None if opening == first[0] else system
+            first = []
         name, tools = self._take(("tools", "functions"))
         return _conversation([*first, *prompt], rest, self._parsed(name, tools) or None, self._place)
 
@@ -131,7 +134,7 @@ class RecordReader:
         if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             raise InputError(f'{self._place}: "history" should be a list of [question, answer] pairs.')
         earlier = [
-            {"role": role, "content": one} for turn in history for role, one in zip(ROLES[1:], turn, strict=False)
+            {"role": role, "content": said} for turn in history for role, said in zip(ROLES[1:], turn, strict=False)
         ]
         return checked_messages([*earlier, {"role": "user", "content": text}], self._place)
 
@@ -142,7 +145,7 @@ class RecordReader:
 
     def _listed(self, name: str, value: Any) -> list[Message]:
         messages = self._parsed(name, value)
-        if isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
+        if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
             messages = list(map(self._message, messages))
         return checked_messages(messages, self._place)
 
@@ -160,7 +163,8 @@ class RecordReader:
 
     def _tool_call(self, call: Any) -> Record:
         whole: Record = call if isinstance(call, dict) and "function" in call else {"function": call}
-        if not isinstance(function := whole["function"], dict) or not function.get("name"):
+        function = whole["function"]
+        if not isinstance(function, dict) or not function.get("name"):
             raise InputError(f'{self._place}: a tool call should have a "function" with a "name" and "arguments".')
         arguments = self._parsed("arguments", function.get("arguments")) or {}
         return {"type": "function"} | whole | {"function": function | {"arguments": arguments}}
@@ -197,13 +201,21 @@ def read_messages(messages: Any, place: str) -> list[Message]:
     return RecordReader({}, place).messages(messages)
 
 
+def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
+    """How many messages the two start with in common. Each keeps at least one of its own."""
+    differing = (turn for turn, (first, second) in enumerate(zip(chosen, rejected, strict=False)) if first != second)
+    return next(differing, min(len(chosen), len(rejected)) - 1)
+
+
 def _conversation(prompt: list[Message], rest: list[Message], tools: Any, place: str) -> Conversation:
-    messages, untrained = list[Message](), set(range(len(prompt)))
+    messages: list[Message] = []
+    untrained = set(range(len(prompt)))
     for number, message in enumerate([*prompt, *rest]):
         for name in _MASKS.keys() & message.keys():
             if message[name] not in (0, 1):
                 raise InputError(f'{place}: a message\'s "{name}" is {message[name]!r:.20}, and can only be 0 or 1.')
-            untrained |= {number} if message[name] == _MASKS[name] else set()
+            if message[name] == _MASKS[name]:
+                untrained.add(number)
         messages.append({name: value for name, value in message.items() if name not in _MASKS})
     return Conversation(messages, tools, frozenset(untrained))
 
@@ -219,17 +231,20 @@ def _lower_case(record: Record) -> Record:
 
 def checked_messages(messages: Any, place: str) -> list[Message]:
     """Each with its `role`, and its `content` as one string. Other fields pass to the template as they are."""
-    if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
+    if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise InputError(f'{place}: "messages" should be a list of objects, each with a "role" and a "content".')
     if len(messages) > MAX_MESSAGES:
         raise InputError(f"{place} has {len(messages):,} messages, and may have {MAX_MESSAGES:,}. Split it.")
     checked: list[Message] = []
     for message in messages:
-        role, content = message.get("role"), message.get("content")
+        role = message.get("role")
         role = role.strip().lower() if isinstance(role, str) else role
-        if (role := "system" if role == "developer" else role) not in ROLES:  # OpenAI's newer name for it
+        if role == "developer":  # OpenAI's other name for it
+            role = "system"
+        if role not in ROLES:
             near = suggestion(str(role)[:40], ROLES)
             raise InputError(f"{place}: a message's role is {role!r:.40}, and not one of {', '.join(ROLES)}.{near}")
+        content = message.get("content")
         if isinstance(content, list):
             if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
                 raise InputError(f"{place}: a message's content has a part that is not text.")

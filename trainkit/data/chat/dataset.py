@@ -106,8 +106,11 @@ class ExampleMaker:
         except Skipped as reason:
             self._skipped.setdefault(str(reason), []).append(Path(place).name)
             return
-        messages = conversations[0].messages[: len(conversations[0].untrained) if self._are_pairs else None]
-        conversation_hash = int(sha256_json([[one["role"], one.get("content")] for one in messages])[:15], 16)
+        messages = conversations[0].messages
+        if self._are_pairs:  # pairs with one prompt stay together
+            messages = messages[: len(conversations[0].untrained)]
+        said = [[message["role"], message.get("content")] for message in messages]
+        conversation_hash = int(sha256_json(said)[:15], 16)
         self._cut += [len(example) - 1 for example in examples if len(example) - 1 > self._context]
         yield from ((example[: self._context + 1], conversation_hash) for example in examples)
 
@@ -135,7 +138,7 @@ class ExampleMaker:
 
     def _encoded(self, conversations: tuple[Conversation, ...], place: str) -> list[Indices]:
         try:
-            examples = [example for one in conversations for example in self._encoder.examples(one)]
+            examples = [example for conversation in conversations for example in self._encoder.examples(conversation)]
         except Skipped:
             raise
         except InputError as error:
@@ -239,9 +242,9 @@ def read_chats(
 
     settings = asdict(prompting) | {"schema": maker_class.version}
     identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, settings, context, are_pairs]
-    folder, facts = cached("conversations", identity, build, [file.path for file in files])
-    for note in facts["notes"]:
+    folder, metadata = cached("conversations", identity, build, [file.path for file in files])
+    for note in metadata["notes"]:
         say(f"note   {note}")
     rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
-    rows = np.column_stack([rows, np.searchsorted(facts["firsts"], np.arange(len(rows)), "right")])
-    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(facts["files"]))
+    rows = np.column_stack([rows, np.searchsorted(metadata["firsts"], np.arange(len(rows)), "right")])
+    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(metadata["files"]))

@@ -47,12 +47,14 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], for_reply: bool, tools: Any = None, variables: Any = None) -> str:
         """`for_reply` appends the generation prompt, which opens the assistant's next turn."""
         _steps.set(0)
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         try:
             given = {"messages": messages, "add_generation_prompt": for_reply, "tools": tools}
             for piece in self._template.generate((variables or {}) | given):
                 pieces.append(piece)
-                _check_size(size := size + len(piece))
+                size += len(piece)
+                _check_size(size)
         except Exception as error:  # a template can fail in any way that an expression can
             raise InputError(f"The chat template refuses these messages: {error}") from None
         return "".join(pieces)
@@ -95,7 +97,8 @@ class _Generation(Extension):
 
 
 def _count_step() -> None:
-    _steps.set(steps := _steps.get() + 1)
+    steps = _steps.get() + 1
+    _steps.set(steps)
     if steps > MAX_STEPS:
         raise SecurityError(f"it takes more than {MAX_STEPS:,} steps")
 

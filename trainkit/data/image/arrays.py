@@ -57,13 +57,13 @@ def _read_npz(path: Path, split: str) -> tuple[NDArray[Any], NDArray[Any] | None
             splits = [split, "test"] if split == "val" else [split]
 
             def find(choices: list[str]) -> str | None:
-                candidates = [
-                    *choices,
-                    *(form for part in splits for c in choices for form in (f"{c}_{part}", f"{part}_{c}")),
+                of_split = [
+                    form for part in splits for name in choices for form in (f"{name}_{part}", f"{part}_{name}")
                 ]
-                return next((names[name] for name in candidates if name in names), None)
+                return next((names[name] for name in choices + of_split if name in names), None)
 
-            images, labels = find(_IMAGE_NAMES), find(_LABEL_NAMES)
+            images = find(_IMAGE_NAMES)
+            labels = find(_LABEL_NAMES)
             if images is None:
                 raise InputError(
                     f"{path} should hold arrays called x and y, or images and labels. It has: {', '.join(names)}."

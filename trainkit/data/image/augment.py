@@ -27,7 +27,8 @@ class Augmentation:
             pixels = pixels[:, :, ::-1]
         if "color" in self.names:
             brightness, contrast, saturation = draws.uniform(1 - COLOUR_CHANGE, 1 + COLOUR_CHANGE, 3).tolist()
-            mean, grey = pixels.mean(), pixels.mean(axis=0, keepdims=True)
+            mean = pixels.mean()
+            grey = pixels.mean(axis=0, keepdims=True)
             pixels = brightness * (mean + contrast * (grey - mean + saturation * (pixels - grey)))
         return pixels
 
@@ -40,7 +41,8 @@ def resized(pixels: Pixels, height: int, width: int) -> Pixels:
 
 
 def _cropped(pixels: Pixels, draws: np.random.Generator) -> Pixels:
-    area, stretch = draws.uniform(SMALLEST_CROP, 1), np.exp(draws.uniform(-1, 1) * np.log(4 / 3))
+    area = draws.uniform(SMALLEST_CROP, 1)
+    stretch = np.exp(draws.uniform(-1, 1) * np.log(4 / 3))
     shares = np.sqrt([area / stretch, area * stretch]).clip(max=1)
     height, width = np.maximum(1, np.round(shares * pixels.shape[1:])).astype(int)
     top, left = draws.integers(0, np.subtract(pixels.shape[1:], (height, width)) + 1)

@@ -57,7 +57,8 @@ def thumbnail(pixels: NDArray[Any], white: float) -> str:
 
 def data_url(image: Image.Image, side: int) -> str:
     image.thumbnail((side, side))
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
@@ -112,10 +113,8 @@ def opened(path: Path | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError:
         raise InputError(f"{_name_of(path)} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
-        cause = (
-            f"its format is none of {join_names(FORMATS, 9)}, or it has float colour"
-            if isinstance(error, UnidentifiedImageError)
-            else error
-        )
+        cause = str(error)
+        if isinstance(error, UnidentifiedImageError):
+            cause = f"its format is none of {join_names(FORMATS, 9)}, or it has float colour"
         advice = "Replace or remove it." if isinstance(path, Path) else "Give another file."
         raise InputError(f"{_name_of(path)} cannot be read as an image ({cause}). {advice}") from None

@@ -20,7 +20,8 @@ def fit_ranges(images: Iterable[tuple[str, NDArray[Any]]]) -> dict[str, list[flo
     """From each image's name and pixels."""
     found: dict[str, list[tuple[str, float, float, float]]] = {}
     for name, pixels in images:
-        if len(values := pixels[np.isfinite(pixels)].astype(np.float64)):
+        values = pixels[np.isfinite(pixels)].astype(np.float64)
+        if len(values):
             low, high = values.min(), values.max()
             inner = values[(values > low) & (values < high)]  # without a value that marks missing data
             spread = np.ptp(inner) if len(inner) and np.ptp(inner) else high - low
@@ -41,11 +42,12 @@ def _range_of(names: NDArray[Any], lows: NDArray[Any], highs: NDArray[Any], spre
 
 def to_bytes(pixels: NDArray[Any], ranges: Ranges, name: object) -> NDArray[np.uint8]:
     """NaN is black. An image on another scale than the training images is refused."""
-    values, kind = pixels.astype(np.float64), _kind(pixels)
+    values = pixels.astype(np.float64)
+    kind = _kind(pixels)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if len(finite) else (0, 0)
-    usual = [0, 65535] if kind == "integer" else [0, 1] if high <= 1 else [0, 255]
-    black, white = ranges.get(kind, usual)
+    float_white = 1 if high <= 1 else 255
+    black, white = ranges.get(kind, [0, 65535 if kind == "integer" else float_white])
     margin = (white - black) / 4
     is_clipped = len(finite) and np.mean((finite < black - margin) | (finite > white + margin)) > 0.25
     is_dark = low < high <= 1 < white / 16 if kind in ranges else low < high < white / 16

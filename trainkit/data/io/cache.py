@@ -25,7 +25,7 @@ def cached(
     sources: Collection[Path] = (),
     is_private: bool = False,
 ) -> tuple[Path, dict[str, Any]]:
-    """The folder that `build` fills for these inputs, and the facts that it returned, with `files` (name to hash).
+    """The folder that `build` fills for these inputs, and the metadata that it returned, with `files` (name to hash).
 
     Of several processes that want the same entry, one builds it and the others wait. Only those who may read
     the `sources` that it is made from may open it, and only its owner if `is_private`.
@@ -33,15 +33,15 @@ def cached(
     folder = data_root() / kind / sha256_json([SCHEMA, inputs])[:24]
     if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):  # another account's private entry
         folder = folder.with_name(f"{folder.name}-{os.getuid()}")
-    if facts := _valid_entry(folder):
+    if metadata := _valid_entry(folder):
         restrict_like(folder, sources)  # they may have been made private since
-        return folder, facts
+        return folder, metadata
     import filelock
 
     files.make_folder(folder.parent)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if facts := _valid_entry(folder):
-            return folder, facts
+        if metadata := _valid_entry(folder):
+            return folder, metadata
         if folder.exists():
             say(f"The prepared data in {folder} is damaged. Building it again.")
         for stale in [folder, *folder.parent.glob(f"{files.UNFINISHED}*-{folder.name}")]:
@@ -49,15 +49,17 @@ def cached(
         with files.replacing(folder) as scratch:
             scratch.mkdir(OWNER if is_private else EVERYONE)
             restrict_like(scratch, sources)
-            facts = {"schema": SCHEMA, **build(scratch)}
-            facts["files"] = {path.name: sha256_file(path) for path in sorted(scratch.iterdir())}
-            (scratch / INDEX).write_bytes(files.json_bytes(facts))
-    return folder, facts
+            metadata = {"schema": SCHEMA, **build(scratch)}
+            metadata["files"] = {path.name: sha256_file(path) for path in sorted(scratch.iterdir())}
+            (scratch / INDEX).write_bytes(files.json_bytes(metadata))
+    return folder, metadata
 
 
 def _valid_entry(folder: Path) -> dict[str, Any]:
-    facts = files.read_json(folder / INDEX)
+    metadata = files.read_json(folder / INDEX)
     try:
-        return facts if all(sha256_file(folder / name) == sha256 for name, sha256 in facts["files"].items()) else {}
+        return (
+            metadata if all(sha256_file(folder / name) == sha256 for name, sha256 in metadata["files"].items()) else {}
+        )
     except (KeyError, FileNotFoundError):
         return {}

@@ -21,6 +21,7 @@ RETRY_DELAYS = (0.5, 1.0, 2.0)  # seconds
 TIMEOUT = 20.0  # seconds without data
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _DATA = re.compile(r"\.(jsonl|ndjson|json|parquet|csv|tsv|txt|gz|bin|npz|xlsx)$", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
 _SPLITS = {"path": "train(ing)?", "val_path": "val|valid|validation|dev", "test_path": "test(ing)?"}
 
 
@@ -33,21 +34,23 @@ def download(location: str, key: str, sha256: str | None) -> Path:
     if pin is None:
         where = "Set data.sha256" if key == "path" else "End it with #sha256=HASH"
         raise InputError(f"data.{key} is a URL, so its content must be pinned. {where}, or give a local file.")
-    name = re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path).rpartition("/")[2]).strip(".")[-100:] or "download"
+    algorithm, expected = pin.groups()
+    last_part = unquote(urlsplit(url).path).rpartition("/")[2]
+    name = re.sub(r"[^\w.-]", "_", last_part).strip(".")[-100:] or "download"
 
     def build(folder: Path) -> dict[str, Any]:
         _fetch_with_retries(url, folder / name, key)
         with (folder / name).open("rb") as file:
-            found = hashlib.file_digest(file, lambda: hashlib.new(pin[1], usedforsecurity=False)).hexdigest()
-        if found != pin[2]:
+            found = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+        if found != expected:
             raise InputError(
-                f"{url} has the {pin[1]} {found}, not {pin[2]}. The file has changed, or the network answered with "
-                f"another page. Check the address and the hash, or give a local file: data.{key}=FILE"
+                f"{url} has the {algorithm} {found}, not {expected}. The file has changed, or the network answered "
+                f"with another page. Check the address and the hash, or give a local file: data.{key}=FILE"
             )
         return {"name": name}
 
-    folder, facts = cached("downloads", pin[0], build, is_private=masked_urls(url) != url)
-    return folder / str(facts["name"])
+    folder, metadata = cached("downloads", pin[0], build, is_private=masked_urls(url) != url)
+    return folder / str(metadata["name"])
 
 
 def _fetch_with_retries(url: str, target: Path, key: str) -> None:
@@ -58,12 +61,11 @@ def _fetch_with_retries(url: str, target: Path, key: str) -> None:
             return _fetch(url, target)
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
-            cause, is_transient = (
-                f"the server answered {status} {error.response.reason_phrase}",
-                status in (408, 429) or status >= 500,
-            )
+            cause = f"the server answered {status} {error.response.reason_phrase}"
+            is_transient = status in (408, 429) or status >= 500
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            cause, is_transient = str(error) or type(error).__name__, isinstance(error, httpx.TransportError)
+            cause = str(error) or type(error).__name__
+            is_transient = isinstance(error, httpx.TransportError)
         if delay is None or not is_transient:
             break
         say(f"The download failed ({cause}). Trying again in {delay:g} s.")
@@ -93,14 +95,17 @@ def from_hub(location: str, key: str) -> dict[str, Path]:
     from huggingface_hub import errors, hf_hub_download, list_repo_files
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    if not (address := _ADDRESS.fullmatch(location)):
+    address = _ADDRESS.fullmatch(location)
+    if not address:
         raise InputError(f"data.{key} is {location}, and should be like hf://datasets/OWNER/NAME/data/train-*.parquet.")
-    name, revision, path = address[1], address[2] and unquote(address[2]), (address[3] or "").strip("/")
+    name = address[1]
+    revision = address[2] and unquote(address[2])
+    path = (address[3] or "").strip("/")
     try:
-        is_one_file = _DATA.search(path) and not re.search(r"[*?[]", path)
-        files = (
-            [path] if is_one_file else _chosen(list_repo_files(name, repo_type="dataset", revision=revision), path, key)
-        )
+        if _DATA.search(path) and not _WILDCARD.search(path):
+            files = [path]
+        else:
+            files = _chosen(list_repo_files(name, repo_type="dataset", revision=revision), path, key)
         say(f"Fetching {join_names(files, 3)} of {name} from the Hugging Face Hub.")
         with disable_progress_bars():
             found = {file: Path(hf_hub_download(name, file, repo_type="dataset", revision=revision)) for file in files}
@@ -121,13 +126,14 @@ def from_hub(location: str, key: str) -> dict[str, Path]:
 def _chosen(listed: list[str], path: str, key: str) -> list[str]:
     """Those that a glob matches. Of a folder, the files of one split."""
     data = [file for file in sorted(listed) if _DATA.search(file) and not re.search(r"dataset_infos?\.json$", file)]
-    if re.search(r"[*?[]", path):
+    if _WILDCARD.search(path):
         files = [file for file in data if fnmatchcase(file, path) or fnmatchcase(file, path.replace("**/", ""))]
     else:
         files = [file for file in data if file.startswith(f"{path}/" if path else "")]
         if any(_is_of_split(file.removeprefix(path), words) for file in files for words in _SPLITS.values()):
             files = [file for file in files if _is_of_split(file.removeprefix(path), _SPLITS.get(key, ".*"))]
-        if len({re.sub(r"\d{3,}", "", re.sub(r"-of-.*", "", file)) for file in files}) > 1:
+        without_shard_numbers = {re.sub(r"\d{3,}", "", re.sub(r"-of-.*", "", file)) for file in files}
+        if len(without_shard_numbers) > 1:
             raise InputError(f"holds several sets of files: {join_names(files, 8)}. Add a file's name or a glob.")
     if not files:
         raise InputError(f"matches no data file of this split. The data set has: {join_names(data, 8) or 'none'}.")

@@ -62,18 +62,16 @@ def locations(data: DataConfig) -> dict[str, str | None]:
 
 def with_split_folders(data: DataConfig) -> DataConfig:
     """If data.path holds only folders such as train/ and val/, the config that names each of them."""
-    if data.kind not in ("images", "audio") or not (root := Path(data.path or "")).is_dir():
+    root = Path(data.path or "")
+    if data.kind not in ("images", "audio") or not root.is_dir():
         return data
     folders = sorted(path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
     found = {SPLIT_NAMES.get(path.name.lower(), ""): path for path in folders}
     if "" in found or "path" not in found or len(found) < len(folders) or any(root.glob("metadata.*")):
         return data
     keys = {key: str(path) for key, path in found.items() if key == "path" or getattr(data, key) is None}
-    say(
-        "note   "
-        + ", ".join(f"data.{key} is {Path(path).name}/" for key, path in sorted(keys.items()))
-        + f" in {root}."
-    )
+    chosen = ", ".join(f"data.{key} is {Path(path).name}/" for key, path in sorted(keys.items()))
+    say(f"note   {chosen} in {root}.")
     return data.model_copy(update=keys)
 
 
@@ -127,9 +125,8 @@ def _matches(pattern: Path) -> tuple[Iterator[Path], Path]:
     """A glob's files. The folders that exist are taken literally, so a `[` in their names does no harm."""
     root = next(parent for parent in pattern.parents if parent.is_dir())
     names = glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
-    return (
-        root / name for name in names if (root / name).is_file() and not any(map(_is_clutter, Path(name).parts))
-    ), root
+    paths = (root / name for name in names if not any(map(_is_clutter, Path(name).parts)))
+    return filter(Path.is_file, paths), root
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -138,7 +135,8 @@ def _walk(folder: Path) -> Iterator[Path]:
 
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # a symlink cycle
+        real = Path(parent).resolve()
+        if real in visited:  # a symlink cycle
             folders.clear()
             continue
         visited.add(real)
@@ -180,4 +178,5 @@ def _built_in_corpus() -> Path:
         (folder / "python-reference.txt").write_bytes(text.encode())
         return {}
 
-    return cached("built-in", text, build)[0] / "python-reference.txt"
+    folder, _ = cached("built-in", text, build)
+    return folder / "python-reference.txt"

@@ -52,8 +52,9 @@ def open_text(path: Path, declared: str | None) -> Iterator[IO[str]]:
 def small_text(path: Path) -> str:
     """The whole text of a settings file."""
     with open_text(path, None) as file:
-        if len(text := file.read(MAX_LINE + 1)) > MAX_LINE:
-            raise InputError(f"{path} is larger than 20 MB. Is it the right file?")
+        text = file.read(MAX_LINE + 1)
+    if len(text) > MAX_LINE:
+        raise InputError(f"{path} is larger than 20 MB. Is it the right file?")
     return text
 
 

@@ -22,6 +22,7 @@ _KEYS = {"numeric": "number", "categorical": "category", "text": "text", "id": "
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|unnamed:.0|(row|serial).?(no|num|number)\.?|no\.|#)|.*[a-z]I[Dd]"
 )
+_SHOWN_AS = {"id": "id, left out", "ignored": "left out", "empty": "empty, left out"}
 _CHANGE_WITH = {
     "number": "data.categorical",
     "category": "data.text",
@@ -42,48 +43,42 @@ class Decision:
 
 def decide_columns(table: Table, data: DataConfig) -> dict[str, Decision]:
     """For each column but the label, by key. All that are ambiguous are refused together."""
-    decisions, problems = _named_in(data, table), []
-    for key in (key for key in table.cells if key not in decisions and key != column_key(data.label)):
+    decisions = _named_in(data, table)
+    problems = []
+    for key in _undecided(table, data, decisions):
         try:
             decisions[key] = _decide(table, key, data)
         except InputError as problem:
             problems.append(str(problem))
-    plain = without_units(table, [key for key, one in decisions.items() if one.kind == "number"])
-    problems += _number_problems(plain, [key for key, one in decisions.items() if one.kind == "number"], data.decimal)
+    numeric = [key for key, decision in decisions.items() if decision.kind == "number"]
+    problems += _number_problems(without_units(table, numeric), numeric, data.decimal)
     if len(problems) > 1:
-        raise InputError(f"{len(problems)} columns need a decision:" + "".join(f"\n  {one}" for one in problems))
+        raise InputError(f"{len(problems)} columns need a decision:\n  " + "\n  ".join(problems))
     if problems:
         raise InputError(problems[0])
-    if not any(one.kind in INPUT_KINDS for one in decisions.values()):  # such as names, to be told apart by spelling
-        words = [
-            key
-            for key, one in decisions.items()
-            if one.kind == "id" and not one.key and not _ID_NAME.fullmatch(table.names[key])
-        ]
-        decisions |= {
-            key: Decision("text", "the only input") for key in words if not numbers.is_number(table.cells[key][0])
-        }
+    if not any(decision.kind in INPUT_KINDS for decision in decisions.values()):
+        for key in _guessed_from_cells(table, decisions, ["id"]):  # such as names, to be told apart by spelling
+            if not numbers.is_number(table.cells[key][0]):
+                decisions[key] = Decision("text", "the only input")
     return {key: decisions[key] for key in table.cells if key in decisions}
 
 
 def text_and_id_columns(table: Table, data: DataConfig) -> tuple[list[str], list[str]]:
     """Their keys, for a model that reads only text. What the other columns are does not matter."""
     decisions = _named_in(data, table)
-    for key in (key for key in table.cells if key not in decisions and key != column_key(data.label)):
+    for key in _undecided(table, data, decisions):
         with suppress(InputError):
             decisions[key] = _decide(table, key, data)
-    texts = [key for key, one in decisions.items() if one.kind == "text" and (one.key or not data.text)]
-    words = [  # such as names or search queries
-        key
-        for key, one in decisions.items()
-        if one.kind in ("id", "category") and not one.key and not _ID_NAME.fullmatch(table.names[key])
-    ]
-    if not (texts := texts or (words if len(words) == 1 else [])):
+    texts = [key for key, decision in decisions.items() if decision.kind == "text" and (decision.key or not data.text)]
+    words = _guessed_from_cells(table, decisions, ["id", "category"])  # such as names or search queries
+    if not texts and len(words) == 1:
+        texts = words
+    if not texts:
         raise InputError(
             f"This model reads text, and no column of {table.origin} looks like free text. Name one in data.text. "
             f"The columns are: {join_names(list(table.names.values()), 30)}."
         )
-    return texts, [key for key, one in decisions.items() if one.kind == "id" and key not in texts]
+    return texts, [key for key, decision in decisions.items() if decision.kind == "id" and key not in texts]
 
 
 def without_units(table: Table, keys: Iterable[str]) -> Table:
@@ -98,21 +93,35 @@ def without_units(table: Table, keys: Iterable[str]) -> Table:
 def decisions_table(table: Table, decisions: Mapping[str, Decision]) -> str:
     """A line for each column. In a wide table, the columns that were read alike share one."""
     groups: dict[object, list[str]] = {}
-    for key, one in decisions.items():
-        groups.setdefault(key if len(decisions) <= 40 else (one.kind, one.key), []).append(key)
+    for key, decision in decisions.items():
+        groups.setdefault(key if len(decisions) <= 40 else (decision.kind, decision.key), []).append(key)
     rows = [["COLUMN", "READ AS", "", "TO CHANGE THAT"]]
     for keys in groups.values():
-        one, names = decisions[keys[0]], [table.names[key] for key in keys]
-        kind = {"id": "id, left out", "ignored": "left out", "empty": "empty, left out"}.get(one.kind, one.kind)
-        reason = one.reason if len(keys) == 1 else f"{len(keys):,} columns"
-        change = (
-            f"remove it from data.{one.key}"
-            if one.key
-            else (other := _CHANGE_WITH.get(one.kind, "")) and f"add it to {other}"
-        )
+        decision = decisions[keys[0]]
+        names = [table.names[key] for key in keys]
+        kind = _SHOWN_AS.get(decision.kind, decision.kind)
+        reason = decision.reason if len(keys) == 1 else f"{len(keys):,} columns"
+        change = ""
+        if decision.key:
+            change = f"remove it from data.{decision.key}"
+        elif decision.kind in _CHANGE_WITH:
+            change = f"add it to {_CHANGE_WITH[decision.kind]}"
         rows.append([join_names(names, 3), kind, reason, change])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("       " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _undecided(table: Table, data: DataConfig, decisions: Mapping[str, Decision]) -> list[str]:
+    return [key for key in table.cells if key not in decisions and key != column_key(data.label)]
+
+
+def _guessed_from_cells(table: Table, decisions: Mapping[str, Decision], kinds: Collection[str]) -> list[str]:
+    """The columns of these kinds that neither a config key nor a name such as `id` decided."""
+    return [
+        key
+        for key, decision in decisions.items()
+        if decision.kind in kinds and not decision.key and not _ID_NAME.fullmatch(table.names[key])
+    ]
 
 
 def _named_in(data: DataConfig, table: Table) -> dict[str, Decision]:
@@ -123,21 +132,20 @@ def _named_in(data: DataConfig, table: Table) -> dict[str, Decision]:
             if key in decisions and config_key != "ignore":
                 raise InputError(f"{name} is in both data.{decisions[key].key} and data.{config_key}. Keep one.")
             if key != column_key(data.label):
-                decisions[key] = Decision(
-                    kind, unit=column_unit(table, key) if kind == "number" else "", key=config_key
-                )
+                unit = column_unit(table, key) if kind == "number" else ""
+                decisions[key] = Decision(kind, unit=unit, key=config_key)
     return decisions
 
 
 def _decide(table: Table, key: str, data: DataConfig) -> Decision:
     counts = Counter(table.cells[key])
     counts = Counter({cell: count for cell, count in counts.items() if not numbers.is_missing(cell)})
-    if not (total := counts.total()):
+    total = counts.total()
+    if not total:
         return Decision("empty")
     is_unique = len(counts) >= max(FEW_VALUES, 0.95 * total) and total >= 0.9 * len(table.places)
-    category = Decision(
-        "category", units.plural(len(set(usual_spellings(counts).values())), "value") if not is_unique else ""
-    )
+    reason = "" if is_unique else units.plural(len(set(usual_spellings(counts).values())), "value")
+    category = Decision("category", reason)
     others = [cell for cell in counts if not numbers.is_number(numbers.split_unit(cell)[0])]
     if _ID_NAME.fullmatch(table.names[key]) and not any(re.fullmatch(r"-?\d+[.,]\d*[1-9]", cell) for cell in counts):
         return category if total >= 10 * len(counts) else Decision("id", "by its name")
@@ -145,19 +153,19 @@ def _decide(table: Table, key: str, data: DataConfig) -> Decision:
         return Decision("boolean")
     if 2 * sum(counts[cell] for cell in others) <= total:
         if any(re.fullmatch(r"0\d+", cell) for cell in counts):
-            return (
-                Decision("id", "codes, all different")
-                if is_unique
-                else replace(category, reason="codes with leading zeros")
-            )
+            if is_unique:
+                return Decision("id", "codes, all different")
+            return Decision("category", "codes with leading zeros")
         if not others and is_unique and _counts_rows(counts) and "year" not in key:
             return Decision("id", "it numbers the rows")
         if len(counts) <= FEW_VALUES and (others or len(_units_in(counts)) > 1):  # such as 0, 1, 2 and 3+
             return category
         if len(others) <= max(10, len(counts) // 10):  # the exceptions are refused later, with their lines
-            return Decision("number", f"in {unit}" if (unit := column_unit(table, key)) else "", unit)
-    if 2 * sum(map(is_date, sample := list(counts)[:200])) > len(sample):
-        order = read_dates(table, key, data.date_order, None)[1]
+            unit = column_unit(table, key)
+            return Decision("number", f"in {unit}" if unit else "", unit)
+    sample = list(counts)[:200]
+    if 2 * sum(map(is_date, sample)) > len(sample):
+        _, order = read_dates(table, key, data.date_order, None)
         return Decision("date", order.replace("_", " ") if order else "")
     return _decide_words(counts, is_unique) or category
 
@@ -172,11 +180,9 @@ def _decide_words(counts: Counter[str], is_unique: bool) -> Decision | None:
         return Decision("text", f"{words:.0f} words on average")
     if is_unique:
         return Decision("id", "all different")
-    return (
-        Decision("text", f"{len(counts):,} values, too many for categories")
-        if len(counts) > counts.total() / 2
-        else None
-    )
+    if len(counts) > counts.total() / 2:
+        return Decision("text", f"{len(counts):,} values, too many for categories")
+    return None
 
 
 def _counts_rows(cells: Collection[str]) -> bool:
@@ -196,7 +202,8 @@ def _units_in(cells: Iterable[str]) -> dict[str, str]:
 
 
 def column_unit(table: Table, key: str) -> str:
-    if len(found := _units_in(dict.fromkeys(table.cells[key]))) > 1:
+    found = _units_in(dict.fromkeys(table.cells[key]))
+    if len(found) > 1:
         first, second, *_ = found.values()
         raise InputError(
             f"{table.place_of(key, second)} is {second!r}, and another row has {first!r}. Write them in one unit, or "
@@ -206,15 +213,17 @@ def column_unit(table: Table, key: str) -> str:
 
 
 def _number_problems(table: Table, keys: list[str], decimal: str | None) -> list[str]:
-    problems, readable = [], []
+    problems = []
+    readable = []
     for key in keys:
         try:
             numbers.shown_mark(table, [key], decimal)
             readable.append(key)
         except InputError as problem:
             problems.append(str(problem))
-    mark = numbers.shown_mark(table, readable, decimal)
-    for key in readable if mark is None else ():
+    if numbers.shown_mark(table, readable, decimal) is not None:
+        return problems
+    for key in readable:
         try:
             numbers.read_numbers(table, [key], decimal, numbers.Notation(None, table.delimiter))
         except InputError as problem:

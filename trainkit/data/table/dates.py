@@ -34,16 +34,16 @@ PARTS: dict[str, Callable[[datetime], float]] = {
 
 def parse_date(cell: str, order: str) -> datetime | None:
     """The time as it is written, in its own zone. `order` matters only for dates such as 01/02/2024."""
-    if not (year_last := _YEAR_LAST.fullmatch(cell)) and not _OTHER.fullmatch(cell):
+    year_last = _YEAR_LAST.fullmatch(cell)
+    if not year_last and not _OTHER.fullmatch(cell):
         return None
     if year_last and int(year_last[3 if order == "day_first" else 1]) > 12:  # the library would swap them unasked
         return None
     with suppress(ValueError):
         return datetime.fromisoformat(cell).replace(tzinfo=None)  # the same result, a hundred times faster
     with suppress(ValueError, OverflowError):
-        return dateutil.parser.parse(
-            cell, default=EPOCH, dayfirst=bool(year_last) and order == "day_first", ignoretz=True
-        )
+        day_first = bool(year_last) and order == "day_first"
+        return dateutil.parser.parse(cell, default=EPOCH, dayfirst=day_first, ignoretz=True)
     return None
 
 
@@ -57,9 +57,11 @@ def read_dates(
     """The date of each distinct cell that is not missing, and the order of day and month if the column has one."""
     cells = [cell for cell in dict.fromkeys(table.cells[key]) if not is_missing(cell)]
     has_order = any(map(_YEAR_LAST.fullmatch, cells))
-    orders = [declared] if declared else ORDERS if has_order else ORDERS[:1]
+    possible = ORDERS if has_order else ORDERS[:1]
+    orders = [declared] if declared else possible
     tried = {order: {cell: when for cell in cells if (when := parse_date(cell, order))} for order in orders}
-    if not (whole := [order for order, dates in tried.items() if len(dates) == len(cells)]):
+    whole = [order for order, dates in tried.items() if len(dates) == len(cells)]
+    if not whole:
         likeliest = tried[max(tried, key=lambda order: (len(tried[order]), order == learnt))]
         odd = next(cell for cell in cells if cell not in likeliest)
         if is_date(odd):

@@ -85,7 +85,9 @@ def _telling_column(table: Table, column: Column, label: str) -> str | None:
         return None
     steps = np.diff(values)
     changes = sum(earlier != later for earlier, later in itertools.pairwise(labels))
-    if ((steps >= 0).all() or (steps <= 0).all()) and steps.any() and changes < min(len(set(labels)), len(labels) / 10):
+    follows_rows = ((steps >= 0).all() or (steps <= 0).all()) and steps.any()
+    is_sorted_by_label = changes < min(len(set(labels)), len(labels) / 10)
+    if follows_rows and is_sorted_by_label:
         return f"The file is sorted by the label, and {name} follows the order of its rows. {advice}"
     targets = _as_numbers(labels) if len(set(labels)) > 20 else None
     if targets is not None and np.ptp(values) and abs(np.corrcoef(values, targets)[0, 1]) > 0.999:
@@ -101,7 +103,8 @@ def _determines(values: Sequence[object], labels: list[str]) -> bool:
     right: dict[object, int] = {}
     for (value, _), count in Counter(zip(values, labels, strict=True)).most_common():
         right.setdefault(value, count)
-    errors, baseline_errors = len(labels) - sum(right.values()), len(labels) - max(Counter(labels).values())
+    errors = len(labels) - sum(right.values())
+    baseline_errors = len(labels) - max(Counter(labels).values())
     return baseline_errors >= 10 and errors <= 0.02 * baseline_errors
 
 
@@ -116,5 +119,10 @@ def _as_numbers(cells: list[str]) -> NDArray[np.float64] | None:
 
 def _as_days(cells: list[str], order: str | None) -> NDArray[np.float64] | None:
     """None unless every cell is a date."""
-    found = {cell: (when := dates.parse_date(cell, order or "")) and dates.PARTS["days"](when) for cell in set(cells)}
-    return None if None in found.values() else np.array([found[cell] for cell in cells], np.float64)
+    days = {}
+    for cell in set(cells):
+        when = dates.parse_date(cell, order or "")
+        if when is None:
+            return None
+        days[cell] = dates.PARTS["days"](when)
+    return np.array([days[cell] for cell in cells], np.float64)

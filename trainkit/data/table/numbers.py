@@ -67,7 +67,8 @@ def is_missing(cell: str) -> bool:
 def parse(cell: str, decimal: str) -> float | None:
     """The cell's value if it is a finite number with that decimal mark."""
     if isinstance(cell, TypedNumber):
-        return number if math.isfinite(number := float(cell)) else None
+        number = float(cell)
+        return number if math.isfinite(number) else None
     cell = cell.replace("\u2212", "-")
     value = float(cell.translate(_PLAIN[decimal])) if _FORMS[decimal].fullmatch(cell) else math.nan
     return value if math.isfinite(value) else None
@@ -81,13 +82,17 @@ def split_unit(cell: str) -> tuple[str, str]:
     """A number's text, and its unit or "". Brackets mean minus, as in accounts. Any other cell is returned as it is."""
     if clock := _CLOCK.fullmatch(cell):
         hours = int(clock[1]) % 12 + 12 * (clock[4] in "Pp") if clock[4] else int(clock[1])
+        minutes = 60 * hours + int(clock[2]) + float(clock[3] or 0) / 60
         # Two units, since 59:10 beside 1:02:03 is minutes and seconds.
-        return TypedNumber(60 * hours + int(clock[2]) + float(clock[3] or 0) / 60), "h:mm:ss" if clock[3] else "h:mm"
-    if isinstance(cell, TypedNumber) or not (found := _WITH_UNIT.fullmatch(cell)):
+        return TypedNumber(minutes), "h:mm:ss" if clock[3] else "h:mm"
+    found = None if isinstance(cell, TypedNumber) else _WITH_UNIT.fullmatch(cell)
+    if not found:
         return cell, ""
-    plain = ("-" if found["open"] or found["late"] else found["sign"] or found["inner"] or "") + found["digits"]
+    sign = "-" if found["open"] or found["late"] else found["sign"] or found["inner"] or ""
+    plain = sign + found["digits"]
     if found["times"]:
-        if len(values := {parse(plain, mark) for mark in MARKS} - {None}) != 1:
+        values = {parse(plain, mark) for mark in MARKS} - {None}
+        if len(values) != 1:
             return cell, ""
         plain = TypedNumber((values.pop() or 0) * _MULTIPLIERS[found["times"]])
     return plain, found["before"] + (found["symbol"] or found["period"] or found["word"] or "")
@@ -125,8 +130,10 @@ def read_numbers(
     columns = {}
     for key, found in readings.items():
         values = next(iter(found.values()))
-        if len(found) == 2 and (doubt := next((cell for cell in values if values[cell] != found["comma"][cell]), None)):
-            if not (mark := min(shown) if len(shown) == 1 else learnt.usual_mark(table, values)):
+        doubt = next((cell for cell in values if len(found) == 2 and values[cell] != found["comma"][cell]), None)
+        if doubt:
+            mark = min(shown) if len(shown) == 1 else learnt.usual_mark(table, values)
+            if not mark:
                 raise InputError(
                     f"{table.place_of(key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
                     f"{found['comma'][doubt]:g}. Name the decimal mark: data.decimal=point or data.decimal=comma."

@@ -16,7 +16,8 @@ def normal_form(value: str) -> str:
     """Without letter case, width, repeated spaces, a last full stop, or zeros after a decimal point."""
     text = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
     text = text.removesuffix(".") or text
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0+", text)) else text
+    whole = re.fullmatch(r"(-?\d+)\.0+", text)
+    return whole[1] if whole else text
 
 
 def natural_order(labels: Iterable[str]) -> list[str]:
@@ -48,9 +49,10 @@ def usual_spellings(values: Iterable[str]) -> dict[str, str]:
 
 def _is_one_pair(values: Collection[str]) -> bool:
     """Single letters such as Y, N, T and F, all in one column, are more likely four codes."""
-    return (
-        is_boolean(values) and len({normal_form(value) for value in values if len(value) == 1 and value.isalpha()}) <= 2
-    )
+    if not is_boolean(values):
+        return False
+    letters = {normal_form(value) for value in values if len(value) == 1 and value.isalpha()}
+    return len(letters) <= 2
 
 
 def loose_forms(known: Sequence[str]) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """Rows of totals at the end of a table. They are told by their values, since a word like `average` may be a label."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,10 +14,20 @@ MAX_SUMMARIES = 6  # rows
 MIN_ROWS = 5  # above them
 
 
+class _Match(NamedTuple):
+    """A number that equals some statistics of the rows above it."""
+
+    statistics: set[str]
+    is_outside: bool  # of their range
+    has_decimals: bool
+
+
 def without_summary_rows(table: Table) -> Table:
-    size, columns = len(table.places), [_values(cells) for cells in table.cells.values()]
+    size = len(table.places)
+    columns = [_values(cells) for cells in table.cells.values()]
     for count in range(min(MAX_SUMMARIES, size - MIN_ROWS), 0, -1):
-        end, evidence = size - count, list[bool | None]()
+        end = size - count
+        evidence: list[bool | None] = []
         while len(evidence) < count and None not in evidence:
             evidence.append(_summarises(table, columns, end + len(evidence), end))
         if None not in evidence and any(evidence):
@@ -41,20 +53,24 @@ def _value(cell: str, mark: str) -> float | None:
 
 def _summarises(table: Table, columns: list[NDArray[np.float64] | None], row: int, end: int) -> bool | None:
     """None unless each of its numbers is a statistic of the rows before `end`. True if that cannot be chance."""
-    matches, is_unusual = [], False
+    matches: list[_Match] = []
+    is_unusual = False
     for cells, values in zip(table.cells.values(), columns, strict=True):
-        if values is None or np.isnan(values[row]) or not len(above := values[:end][~np.isnan(values[:end])]):
+        if values is None or np.isnan(values[row]) or np.isnan(values[:end]).all():
             is_unusual |= cells.index(cells[row]) >= end  # such as the word Total, or a first empty cell
-        elif not (found := _statistics_equal_to(values[row], above)):
+            continue
+        value = values[row]
+        above = values[:end][~np.isnan(values[:end])]
+        statistics = _statistics_equal_to(value, above)
+        if not statistics:
             return None
-        else:
-            matches.append((found, not above.min() <= values[row] <= above.max(), values[row] % 1 != 0))
-    if any("sum" in found and is_outside for found, is_outside, _ in matches):
+        matches.append(_Match(statistics, not above.min() <= value <= above.max(), value % 1 != 0))
+    if any("sum" in match.statistics and match.is_outside for match in matches):
         return True if is_unusual or len(matches) > 1 else None
     if not matches or not is_unusual:
         return None
-    is_mean = all("mean" in found for found, *_ in matches) and (len(matches) > 1 or matches[0][2])
-    return is_mean or all("count" in found and is_outside for found, is_outside, _ in matches)
+    is_mean = all("mean" in match.statistics for match in matches) and (len(matches) > 1 or matches[0].has_decimals)
+    return is_mean or all("count" in match.statistics and match.is_outside for match in matches)
 
 
 def _statistics_equal_to(value: float, above: NDArray[np.float64]) -> set[str]:
@@ -63,4 +79,4 @@ def _statistics_equal_to(value: float, above: NDArray[np.float64]) -> set[str]:
     with np.errstate(all="ignore"):
         statistics = {"sum": above.sum(), "mean": above.mean(), "count": len(above), "median": np.median(above)}
         statistics |= {"min": above.min(), "max": above.max(), "std": above.std(ddof=min(1, len(above) - 1))}
-        return {name for name, one in statistics.items() if abs(one - value) <= 0.51 * 10**-decimals}
+        return {name for name, statistic in statistics.items() if abs(statistic - value) <= 0.51 * 10**-decimals}

@@ -1,1 +1,1 @@
-"""Plain text: tokenizers, token bins, and the inputs of a text encoder."""
+"""Plain text: documents, tokenizers, token bins, and the inputs of a text encoder."""

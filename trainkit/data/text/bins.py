@@ -106,14 +106,14 @@ class TokenBin(Tokens):
 
         from trainkit.base.devices import to_device
 
-        rows = to_device(
-            torch.from_numpy(self.take(starts[:, None] + np.arange(self.seq_len + 1))), torch.device(device)
-        )
+        windows = self.take(starts[:, None] + np.arange(self.seq_len + 1))
+        rows = to_device(torch.from_numpy(windows), torch.device(device))
         return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
 def require_window(tokens: Tokens, context: int, what: str, advice: str = "") -> None:
-    if (short := context + 1 - len(tokens)) > 0:
+    short = context + 1 - len(tokens)
+    if short > 0:
         raise InputError(
             f"{what} has {len(tokens):,} tokens, {short:,} too few: one window of {context:,} needs {context + 1:,}. "
             f"{advice or 'Use more text or a shorter window.'}"
@@ -151,7 +151,8 @@ class Windows:
     @staticmethod
     def of(tokens: Tokens, length: int, shortest: int, end_of_text: int | None) -> "Windows":
         """Windows of fewer than `shortest` tokens have no target, and are left out."""
-        ends, offset = [], 0
+        ends = []
+        offset = 0
         for ids in tokens.pieces():
             ends += (offset + np.flatnonzero(ids == end_of_text) + 1).tolist()
             offset += len(ids)

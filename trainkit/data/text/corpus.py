@@ -28,9 +28,7 @@ from trainkit.data.text.tokenizer import Tokenizer, code_points
 class Split:
     tokens: Tokens
     revision: str  # a hash of the tokens
-    text_bytes: (
-        int | None
-    )  # the text's size in UTF-8, with one byte for each document break; None when there is no text
+    text_bytes: int | None  # in UTF-8, with one byte for each document break; None when there is no text
     has_breaks: bool
 
 
@@ -68,20 +66,21 @@ class TextData:
 
     def summary(self) -> dict[str, Any]:
         """What `trainkit prepare` reports."""
-        train, val = self.corpus.train.tokens.path, self.corpus.val.tokens.path
-        tokenizer = train.with_name(tokenizers.FILE)  # bins made elsewhere may have none beside them
-        return (
-            self.sizes()
-            | {"train_bin": train, "val_bin": val}
-            | ({"tokenizer": tokenizer} if tokenizer.exists() else {})
-        )
+        train_bin = self.corpus.train.tokens.path
+        summary = self.sizes() | {"train_bin": train_bin, "val_bin": self.corpus.val.tokens.path}
+        tokenizer = train_bin.with_name(tokenizers.FILE)
+        if tokenizer.exists():  # bins made elsewhere may have none beside them
+            summary["tokenizer"] = tokenizer
+        return summary
 
     def examples(self, count: int, context: int) -> list[Example]:
         """The first windows of the training split."""
-        tokens, prefix = self.corpus.train.tokens, self.prompting.text_prefix
+        tokens = self.corpus.train.tokens
+        prefix = self.prompting.text_prefix
         starts = range(0, len(tokens) - context, context)[:count]
         windows = (tokens.take(np.arange(start + len(prefix), start + context + 1)).tolist() for start in starts)
-        return [(prefix + ids, [n >= max(1, len(prefix)) for n in range(context + 1)]) for ids in windows]
+        is_target = [position >= max(1, len(prefix)) for position in range(context + 1)]
+        return [(prefix + ids, is_target) for ids in windows]
 
 
 def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
@@ -97,7 +96,8 @@ def prepare_text(
     for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
         advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
         require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
-    tokenizer, end = corpus.tokenizer, corpus.tokenizer.end_of_text
+    tokenizer = corpus.tokenizer
+    end = tokenizer.end_of_text
     public = corpus.val if config.splits_off_sample else corpus.train
     if public.has_breaks and end is not None:
         prompting = prompting or Prompting(end)
@@ -127,7 +127,8 @@ def prepare_corpus(
         val = _Text(sources["val_path"] or sources["path"], data.encoding)
     else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
         cut = data.training_part(train.survey()["characters"], "characters")
-        train, val = _Text(train.files, data.encoding, 0, cut), _Text(train.files, data.encoding, cut)
+        val = replace(train, start=cut)
+        train = replace(train, stop=cut)
     tokenizer = tokenizer or (_public_tokenizer(data, val) if is_private else _make_tokenizer(data, train, val))
     return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix))
 
@@ -174,7 +175,8 @@ class _Text:
         """The character count and the alphabet of the whole files, ignoring `start` and `stop`."""
 
         def build(_: Path) -> dict[str, Any]:
-            seen, count = np.zeros(0x110000, dtype=bool), 0
+            seen = np.zeros(0x110000, dtype=bool)
+            count = 0
             for piece in _Text(self.files, self.encoding).read("reading", None):
                 seen[code_points(piece)] = True
                 count += len(piece)
@@ -186,25 +188,23 @@ class _Text:
 
     def split(self, tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
         def build(folder: Path) -> dict[str, Any]:
-            facts = {"text_bytes": 0, "has_breaks": False}
+            metadata = {"text_bytes": 0, "has_breaks": False}
 
             def measured(pieces: Iterable[str]) -> Iterator[str]:
                 for piece in pieces:
-                    facts["text_bytes"] += len(piece.encode(errors="replace"))  # a break becomes one byte
-                    facts["has_breaks"] |= BREAK in piece
+                    metadata["text_bytes"] += len(piece.encode(errors="replace"))  # a break becomes one byte
+                    metadata["has_breaks"] |= BREAK in piece
                     yield piece
 
             ids = tokenize(measured(self.read("tokenizing", self.length)), tokenizer, str(self), prefix)
             write_bin(folder / "tokens.bin", ids, tokenizer.vocab_size)
             (folder / tokenizers.FILE).write_bytes(tokenizer.definition.encode())
-            return facts
+            return metadata
 
-        folder, facts = cached(
-            "bins", [self.content, self.start, self.stop, tokenizer.sha256, *prefix], build, self.paths
-        )
-        return Split(
-            Tokens(folder / "tokens.bin"), facts["files"]["tokens.bin"], facts["text_bytes"], facts["has_breaks"]
-        )
+        identity = [self.content, self.start, self.stop, tokenizer.sha256, *prefix]
+        folder, metadata = cached("bins", identity, build, self.paths)
+        revision = metadata["files"]["tokens.bin"]
+        return Split(Tokens(folder / "tokens.bin"), revision, metadata["text_bytes"], metadata["has_breaks"])
 
 
 def _public_tokenizer(data: DataConfig, sample: _Text) -> Tokenizer:
@@ -228,10 +228,8 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         (folder / tokenizers.FILE).write_bytes(tokenizers.bpe_definition(sample, vocab_size).encode())
         return {}
 
-    tokenizer = Tokenizer.from_file(
-        cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)[0]
-        / tokenizers.FILE
-    )
+    folder, _ = cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)
+    tokenizer = Tokenizer.from_file(folder / tokenizers.FILE)
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
     return tokenizer
@@ -241,9 +239,8 @@ def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) 
     if tokenizer is None and data.tokenizer:
         tokenizer = Tokenizer(tokenizers.named_definition(data.tokenizer))
     if tokenizer is None:
-        vocab_size = data.vocab_size or 1 + max(
-            int(ids.max()) for files in sources.values() for ids in _one_bin(files).pieces()
-        )
+        pieces = (ids for files in sources.values() for ids in _one_bin(files).pieces())
+        vocab_size = data.vocab_size or 1 + max(int(ids.max()) for ids in pieces)
         say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
         tokenizer = Tokenizer(tokenizers.numbers_definition(vocab_size))
     has_text = data.tokenizer is not None
@@ -270,7 +267,9 @@ def _bin_split(
     tokens = Tokens(_one_bin(files).path, start, stop)
 
     def check(_: Path) -> dict[str, Any]:
-        position, text_bytes, breaks = start, 0, 0
+        position = start
+        text_bytes = 0
+        breaks = 0
         for ids in tokens.pieces():
             if ids.max() >= tokenizer.vocab_size:
                 first = int(np.argmax(ids >= tokenizer.vocab_size))
@@ -280,10 +279,11 @@ def _bin_split(
                     "and check that it is headerless uint16."
                 )
             is_break = ids == tokenizer.end_of_text
-            position, breaks = position + len(ids), breaks + int(is_break.sum())
+            position += len(ids)
+            breaks += int(is_break.sum())
             text_bytes += len(tokenizer.decode(ids[~is_break].tolist()).encode()) if has_text else 0
         return {"text_bytes": text_bytes + breaks if has_text else None, "has_breaks": breaks > 0}
 
     revision = sha256_json([fingerprint(files), start, len(tokens)])
-    facts = cached("checks", [revision, tokenizer.sha256, has_text], check)[1]
-    return Split(tokens, revision, facts["text_bytes"], facts["has_breaks"])
+    _, metadata = cached("checks", [revision, tokenizer.sha256, has_text], check)
+    return Split(tokens, revision, metadata["text_bytes"], metadata["has_breaks"])

@@ -27,13 +27,16 @@ def tokenize(pieces: Iterable[str], tokenizer: Tokenizer, what: str, prefix: Seq
         yield from (ids for piece in pieces if (ids := tokenizer.look_up(piece, what)) is not None)
         return
     batch: list[tuple[str, str]] = []
-    size, before = 0, ""
+    size = 0
+    before = ""
     for span in spans(pieces):
         batch.append((before, span))
-        size, before = size + len(span), "" if span.endswith(BREAK) else span[-LOOK_BACK:]
+        size += len(span)
+        before = "" if span.endswith(BREAK) else span[-LOOK_BACK:]
         if size >= BATCH:
             yield _encode_spans(batch, tokenizer, what, prefix)
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield _encode_spans(batch, tokenizer, what, prefix)
 
 
@@ -41,13 +44,18 @@ def spans(pieces: Iterable[str]) -> Iterator[str]:
     """The stream cut after every BREAK, and between words. The cuts do not depend on the sizes of the pieces."""
     text = ""
     for piece in pieces:
-        text, start = text + piece, 0
+        text += piece
+        start = 0
         while len(text) - start > 4 * SPAN:
-            yield text[start : (start := _cut(text, start))]
+            end = _cut(text, start)
+            yield text[start:end]
+            start = end
         text = text[start:]
     start = 0
     while start < len(text):
-        yield text[start : (start := _cut(text, start))]
+        end = _cut(text, start)
+        yield text[start:end]
+        start = end
 
 
 def _cut(text: str, start: int) -> int:

@@ -65,10 +65,10 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be only part of a character."""
         spelt = self.backend.id_to_token(token) or ""
-        if "\ufffd" not in (text := self.decode([token])):
-            return (
-                " " + text if spelt.startswith("▁") and spelt != text and not text.startswith(" ") else text
-            ).encode()
+        text = self.decode([token])
+        if "\ufffd" not in text:
+            lost_space = spelt.startswith("▁") and spelt != text and not text.startswith(" ")
+            return (" " + text if lost_space else text).encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelt):
             return bytes.fromhex(byte[1])
         spelling = byte_spelling()
@@ -102,7 +102,8 @@ class Tokenizer:
         if self.definition == byte_definition():
             return "byte", np.array([*range(255), 256], dtype=np.int32)
         spec = json.loads(self.definition)
-        model, added = spec["model"], [token["content"] for token in spec["added_tokens"]]
+        model = spec["model"]
+        added = [token["content"] for token in spec["added_tokens"]]
         extras = [spec["normalizer"], spec["pre_tokenizer"], *map(model.get, ("merges", "unk_token", "byte_fallback"))]
         extras += map(model.get, ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"))
         if model["type"] != "BPE" or any(extras) or added != [END_OF_TEXT]:
@@ -118,7 +119,8 @@ class Detokenizer:
     """The text that tokens add to a prompt, one token at a time."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._tokenizer, self._pending = tokenizer, list[int]()
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []
         # The stream would treat a prompt that ends in U+FFFD as incomplete, and return all of it as new text.
         self._stream = decoders.DecodeStream([] if tokenizer.decode(prompt).endswith("\ufffd") else prompt)
 
@@ -128,7 +130,8 @@ class Detokenizer:
         try:
             text = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # invalid UTF-8 changed text that was already returned; there is no narrower class
-            text, self._stream = self.rest(), decoders.DecodeStream([token])
+            text = self.rest()
+            self._stream = decoders.DecodeStream([token])
         if text is not None:
             self._pending.clear()
         return text or ""
