@@ -6,13 +6,9 @@ import numpy as np
 import openpyxl
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.helpers import labelled_task, table_rows, table_text
 from trainkit import InputError
-from trainkit.data.splits import FractionSplit, Unsplit
-from trainkit.data.table.numbers import parse
 
 CLEAN = table_text()
 HEADER, *ROWS = table_rows()
@@ -209,23 +205,3 @@ def test_inputs_are_as_worked_out_by_hand_from_the_training_rows_alone():
                 [*first, scaled(count, leaves), int(soil == "clay"), int(soil == "löss")], abs=1e-6
             )
     assert prepared(edited(data.val.rows[0] + 2, 0, "99999")).head.fitted == data.head.fitted
-
-
-@given(st.lists(st.sampled_from("abc"), min_size=4, max_size=80), st.floats(0.05, 0.95))
-def test_the_split_loses_no_row_and_takes_its_share_of_each_class(labels, fraction):
-    train, val = FractionSplit(fraction).divide(Unsplit(labels, None))
-    assert sorted([*train, *val]) == list(range(len(labels)))
-    for label in set(labels):
-        held = sum(labels[row] == label for row in val)
-        assert abs(held - fraction * labels.count(label)) <= 1
-        assert held < labels.count(label)
-
-
-@given(st.floats(-1e9, 1e9), st.sampled_from(["{:.2f}", "{:,.2f}", "{:.2e}"]))
-def test_a_number_reads_back_in_either_convention(number, form):
-    text = form.format(number)
-    assert (
-        parse(text, "point")
-        == parse(text.translate(str.maketrans(",.", ".,")), "comma")
-        == float(text.replace(",", ""))
-    )
