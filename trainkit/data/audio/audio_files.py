@@ -32,9 +32,8 @@ def read_audio(file: Path | IO[bytes], name: str, longest: float) -> tuple[Sampl
         cause = str(getattr(error, "error_string", error)).rstrip(". ")
         raise InputError(f"{name} cannot be read as wav, flac, mp3 or ogg ({cause}). Convert or replace it.") from None
     if len(samples) > longest * rate:
-        raise InputError(
-            f"{name} lasts {stated_frames / rate:.1f} s, and the model takes {longest:g} s at most. Split it."
-        )
+        seconds = stated_frames / rate
+        raise InputError(f"{name} lasts {seconds:.1f} s, and the model takes {longest:g} s at most. Split it.")
     if not len(samples):
         raise InputError(f"{name} is empty: it has no samples. Replace or remove it.")
     if not np.isfinite(samples).all():

@@ -58,8 +58,7 @@ def cached(
 def _valid_entry(folder: Path) -> dict[str, Any]:
     metadata = files.read_json(folder / INDEX)
     try:
-        return (
-            metadata if all(sha256_file(folder / name) == sha256 for name, sha256 in metadata["files"].items()) else {}
-        )
+        is_whole = all(sha256_file(folder / name) == sha256 for name, sha256 in metadata["files"].items())
     except (KeyError, FileNotFoundError):
         return {}
+    return metadata if is_whole else {}
