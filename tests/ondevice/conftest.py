@@ -74,5 +74,6 @@ def plants():
     Path("plants.csv").write_text(table_text())
     data = {"kind": "table", "path": "plants.csv", "label": "species"}
     return trainkit.train(
-        {"name": "plants", "data": data, "model": {"hidden": [8]}, "train": {"steps": 60}}, ["optim.lr=0.03"]
+        {"name": "plants", "data": data, "model": {"kind": "mlp", "hidden": [8]}, "train": {"steps": 60}},
+        ["optim.lr=0.03"],
     ).run_dir

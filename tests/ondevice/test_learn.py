@@ -11,8 +11,8 @@ from tests.helpers import table_rows
 from tests.ondevice.conftest import rotated, write_samples
 from trainkit.config.load import load_config
 from trainkit.data.fitted import Fitted
-from trainkit.ondevice.finetune import rejection_reasons
 from trainkit.ondevice.outcome import explanation, score_table
+from trainkit.ondevice.promotion import rejection_reasons
 from trainkit.tasks.heads.classes import Classes
 
 ACCURACY = Classes(Fitted(None, ["a", "b"]), load_config({})).main_metric()

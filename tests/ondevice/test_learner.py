@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 import trainkit
 from tests.helpers import flip_byte, prose
 from trainkit import InputError, Learner, TrainkitError
+from trainkit.ondevice.learner import checked_batch
 from trainkit.runs.folder import RunFolder
+from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
 
 X, Y = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 1, 2, 0, 1, 2])
 
@@ -234,3 +236,12 @@ def test_killed_and_reopened_it_ends_as_an_uninterrupted_one(plants, spawn, monk
     killed, unbroken = (RunFolder(next(Path(runs).iterdir())).store.current() for runs in ("killed", "unbroken"))
     assert killed.result() == unbroken.result()
     assert killed.receipt()["datasetRevision"] == unbroken.receipt()["datasetRevision"]
+
+
+def test_only_tokens_need_targets_of_the_inputs_shape():
+    rows = TensorSpec("inputs", torch.float32, fixed_shape(5))
+    tags = TensorSpec("targets", torch.uint8, fixed_shape(3), range(2))
+    assert checked_batch([rows, tags], [X, torch.ones(6, 3, dtype=torch.uint8)])[1].shape == (6, 3)
+    tokens = [TensorSpec(name, torch.int64, (range(1, 9),), range(4)) for name in ("inputs", "targets")]
+    with pytest.raises(InputError, match="a token for each token"):
+        checked_batch(tokens, [[[1, 2, 3]], [[1, 2]]])

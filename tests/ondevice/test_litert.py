@@ -90,7 +90,8 @@ def test_ten_steps_equal_the_learners(overrides, trainable):
             loss = device.train(x=x.numpy(), y=np.eye(3, dtype=np.float32)[y.numpy()], learning_rate=RATE)["loss"]
             assert float(loss) == pytest.approx(learner.train(x, y, reviewed=True, lr=1e-3), abs=1e-4)
         np.testing.assert_allclose(device.infer(x=x.numpy())["logits"], learner.infer(x), atol=1e-4)
-        weights = torch.cat([one.detach().flatten() for one in learner._loaded.model.parameters() if one.requires_grad])
+        trained = [parameter for parameter in learner._candidate.model.parameters() if parameter.requires_grad]
+        weights = torch.cat([parameter.detach().flatten() for parameter in trained])
     state = device.get_state()["state"]
     assert (len(state), state[-1]) == (3 * len(weights) + 1, 10)
     np.testing.assert_allclose(state[: len(weights)], weights, atol=1e-4)

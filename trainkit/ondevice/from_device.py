@@ -15,8 +15,12 @@ from trainkit.base.errors import InputError
 from trainkit.base.files import read_json
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.experiment.load import load
-from trainkit.ondevice import replay
-from trainkit.ondevice.finetune import LearnOptions, SampleLearner
+from trainkit.ondevice import promotion, replay
+from trainkit.ondevice.candidate import Candidate
+from trainkit.ondevice.finetune import LearnOptions
+from trainkit.ondevice.learner_run import LearnerRun
+from trainkit.ondevice.origin import source_id
+from trainkit.ondevice.promotion import Verdict
 from trainkit.ondevice.samples import Samples, read_samples
 from trainkit.runs.checkpoint import RECEIPT, file_problem
 from trainkit.runs.device_exports import DeviceExport, frozen_sha256
@@ -34,61 +38,122 @@ class DeviceCheckpoint:
     weights: dict[str, Tensor]
     moments: dict[str, Tensor]  # under the optimizer's names
     steps: int
-    revision: str
-    seen: int
+    dataset_revision: str
+    samples_seen: int
 
 
 def learn_from_device(
-    run: RunFolder, folder: Path, samples: Path | None, options: LearnOptions, overrides: Sequence[str] = ()
+    source: RunFolder, folder: Path, samples: Path | None, options: LearnOptions, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`samples` are only scored. Everything is read first, so a bad folder starts no run."""
-    saved = read_device_checkpoint(run, folder)
+    saved = read_device_checkpoint(source, folder)
     if options.trainable not in (None, saved.export.trainable):
         raise InputError("With --from-device, the export's own --trainable holds. Leave it out here.")
-    if run.kind != "learner" and saved.run.kind != "learner":
+    if source.kind != "learner" and saved.run.kind != "learner":
         options = replace(options, trainable=saved.export.trainable or ["*"], checkpoint=saved.export.checkpoint)
-    elif run.kind != "learner":
-        run = saved.run
-    encoding = config_for_other_data(run.config, overrides).data.encoding
-    scored = read_samples(samples, load(run.path, options.checkpoint, device="cpu"), encoding)[0] if samples else None
-    keys = {name: getattr(options, name) for name in ("trainable", "threads", "checkpoint", "runs")}
-    with _DeviceLearner(run.path, **keys) as learner:
-        return learner.adopt(saved, scored, options.tolerance, overrides)
+    elif source.kind != "learner":
+        source = saved.run
+    encoding = config_for_other_data(source.config, overrides).data.encoding
+    new = None
+    if samples:
+        new, _ = read_samples(samples, load(source.path, options.checkpoint, device="cpu"), encoding)
+    with options.open(source) as run, run.computing():
+        _check_frozen_parameters(run, saved)
+        parent = run.checkpoint
+        verdict = promotion.nothing_to_judge()
+        model = run.candidate.model
+        if not all(torch.equal(model.get_parameter(name), tensor) for name, tensor in saved.weights.items()):
+            verdict = _adopt_and_judge(run, saved, new, options.tolerance, overrides)
+        device = {"steps": saved.steps, "reviewed": saved.samples_seen}
+        return promotion.report(run, parent, options.tolerance, verdict) | {"device": device}
+
+
+def _check_frozen_parameters(run: LearnerRun, saved: DeviceCheckpoint) -> None:
+    parameters = dict(run.candidate.model.named_parameters())
+    frozen = {name: value.detach().numpy().tobytes() for name, value in parameters.items() if name not in saved.weights}
+    has_same_frozen = frozen_sha256(frozen) == saved.export.frozen_sha256
+    if not (has_same_frozen and all(parameters[name].requires_grad for name in saved.weights)):
+        raise InputError(
+            f"{run.dir.name} and the device differ in which parameters are frozen, or in their values. "
+            "Export the learner again."
+        )
+
+
+def _adopt_and_judge(
+    run: LearnerRun, saved: DeviceCheckpoint, new: Samples | None, tolerance: float, overrides: Sequence[str]
+) -> Verdict:
+    """The device's weights are saved if they pass the checks, and dropped if not."""
+    candidate = run.candidate
+    old = replay.original(run.writer, candidate.predictor, overrides)
+    earlier = replay.learnt(RunFolder(run.dir), old.held)
+    parts = {"old": old.held, "earlier": earlier.held, "new": new}
+    held = {name: samples for name, samples in parts.items() if samples}
+    verdict = promotion.judge(run, held, lambda: _copy_into(candidate, saved), tolerance)
+    if verdict["promoted"]:
+        candidate.step += max(1, saved.steps)
+        candidate.samples_seen += saved.samples_seen
+        run.save(saved.dataset_revision, promotion.checkpoint_metrics(verdict))
+    else:
+        run.go_back_to(run.checkpoint)
+    return verdict
+
+
+@torch.no_grad()
+def _copy_into(candidate: Candidate, saved: DeviceCheckpoint) -> None:
+    for name, tensor in saved.weights.items():
+        candidate.model.get_parameter(name).copy_(tensor)
+    candidate.set_optimizer_state(saved.moments, saved.steps)
 
 
 def read_device_checkpoint(run: RunFolder, given: Path) -> DeviceCheckpoint:
     folder = _checkpoint_folder(given)
-    receipt = read_json(folder / RECEIPT) if (folder / RECEIPT).stat().st_size <= _MAX_RECEIPT else {}
-    kinds = dict.fromkeys(["modelSha256", "labelSchemaSha256", "datasetRevision", "checkpointPrefix"], str)
-    for key, kind in (kinds | {"schema": int, "reviewedSamplesSeen": int, "files": dict}).items():
-        if type(value := receipt.get(key)) is not kind or (isinstance(value, int) and not 0 <= value < 2**53):
-            raise _refusal(folder, f"its {RECEIPT} has no valid {key}")
-    if receipt["schema"] != 1:
-        raise _refusal(folder, f"its receipt has the schema {receipt['schema']}, and trainkit reads 1")
-    origin, export = _export_of(run, receipt["modelSha256"], folder)
+    receipt = _read_receipt(folder)
+    exported_run, export = _export_of(run, receipt["modelSha256"], folder)
     if receipt["labelSchemaSha256"] != export.label_schema_sha256:
         raise _refusal(
             folder, "it was saved with other labels (labelSchemaSha256 differs from android_model_config.json's)"
         )
-    if problems := [
-        problem for name, sha256 in receipt["files"].items() if (problem := file_problem(folder, name, sha256))
-    ]:
+    problems = [problem for name, sha256 in receipt["files"].items() if (problem := file_problem(folder, name, sha256))]
+    if problems:
         raise _refusal(folder, "; ".join(problems[:3]))
+    state_file = receipt["checkpointPrefix"] + _DATA
+    if state_file not in receipt["files"]:
+        raise _refusal(folder, f"its receipt does not list {state_file}")
+
+    # The state is one float32 vector: the weights, Adam's two moments, and the number of steps.
     sizes = [math.prod(shape) for shape in export.tensors.values()]
-    if (name := receipt["checkpointPrefix"] + _DATA) not in receipt["files"]:
-        raise _refusal(folder, f"its receipt does not list {name}")
-    if (folder / name).stat().st_size != 4 * (3 * sum(sizes) + 1):
-        raise _refusal(folder, f"{name} does not have the size of this model's state")
-    *parts, steps = (state := torch.from_numpy(np.fromfile(folder / name, "<f4"))).split([sum(sizes)] * 3 + [1])
-    if not state.isfinite().all() or (parts[2] < 0).any() or not 0 <= steps <= 2**24:
+    if (folder / state_file).stat().st_size != 4 * (3 * sum(sizes) + 1):
+        raise _refusal(folder, f"{state_file} does not have the size of this model's state")
+    state = torch.from_numpy(np.fromfile(folder / state_file, "<f4"))
+    weights, means, squares, steps = state.split([sum(sizes)] * 3 + [1])
+    if not state.isfinite().all() or (squares < 0).any() or not 0 <= steps <= 2**24:
         raise _refusal(folder, "its state is not finite, or is not Adam's. Restore an earlier one on the device")
-    weights, means, squares = (
-        {key: one.view(shape) for (key, shape), one in zip(export.tensors.items(), part.split(sizes), strict=True)}
-        for part in parts
+
+    def by_name(vector: Tensor, suffix: str = "") -> dict[str, Tensor]:
+        parts = zip(export.tensors.items(), vector.split(sizes), strict=True)
+        return {name + suffix: part.view(shape) for (name, shape), part in parts}
+
+    return DeviceCheckpoint(
+        run=exported_run,
+        export=export,
+        weights=by_name(weights),
+        moments=by_name(means, ".exp_avg") | by_name(squares, ".exp_avg_sq"),
+        steps=int(steps),
+        dataset_revision=receipt["datasetRevision"][:999] or "device",
+        samples_seen=receipt["reviewedSamplesSeen"],
     )
-    moments = {f"{key}.exp_avg": means[key] for key in means} | {f"{key}.exp_avg_sq": squares[key] for key in squares}
-    revision = receipt["datasetRevision"][:999] or "device"
-    return DeviceCheckpoint(origin, export, weights, moments, int(steps), revision, receipt["reviewedSamplesSeen"])
+
+
+def _read_receipt(folder: Path) -> dict[str, Any]:
+    receipt = read_json(folder / RECEIPT) if (folder / RECEIPT).stat().st_size <= _MAX_RECEIPT else {}
+    kinds = dict.fromkeys(["modelSha256", "labelSchemaSha256", "datasetRevision", "checkpointPrefix"], str)
+    for key, kind in (kinds | {"schema": int, "reviewedSamplesSeen": int, "files": dict}).items():
+        value = receipt.get(key)
+        if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**53):
+            raise _refusal(folder, f"its {RECEIPT} has no valid {key}")
+    if receipt["schema"] != 1:
+        raise _refusal(folder, f"its receipt has the schema {receipt['schema']}, and trainkit reads 1")
+    return receipt
 
 
 def _checkpoint_folder(given: Path) -> Path:
@@ -106,57 +171,15 @@ def _checkpoint_folder(given: Path) -> Path:
 
 def _export_of(run: RunFolder, model_sha256: str, folder: Path) -> tuple[RunFolder, DeviceExport]:
     """It may have been made from the run, from its learner, or from the run that this learner began from."""
-
-    def source(one: RunFolder) -> str | None:
-        return one.manifest.get("learner", {}).get("source", {}).get("run_id")
-
-    related = [one for one in list_runs(run.path.parent) if source(one) == run.id or one.id == source(run)]
-    for one in [run, *related] if re.fullmatch("[0-9a-f]{64}", model_sha256) else []:
-        if export := DeviceExport.find(one.path, model_sha256):
-            return one, export
+    related = [
+        other for other in list_runs(run.path.parent) if source_id(other) == run.id or other.id == source_id(run)
+    ]
+    if re.fullmatch("[0-9a-f]{64}", model_sha256):
+        for exported_run in [run, *related]:
+            if export := DeviceExport.find(exported_run.path, model_sha256):
+                return exported_run, export
     raise _refusal(folder, f"it was saved from another model (modelSha256 is that of no LiteRT export of {run.id})")
 
 
 def _refusal(folder: Path, reason: str) -> InputError:
     return InputError(f"{folder} cannot be used: {reason}.")
-
-
-class _DeviceLearner(SampleLearner):
-    def adopt(
-        self, saved: DeviceCheckpoint, scored: Samples | None, tolerance: float, overrides: Sequence[str]
-    ) -> dict[str, Any]:
-        with self._exclusive(), torch.no_grad():
-            named, parent = dict(self._loaded.model.named_parameters()), self.generation
-            others = {name: one.detach().numpy().tobytes() for name, one in named.items() if name not in saved.weights}
-            if frozen_sha256(others) != saved.export.frozen_sha256 or not all(
-                named[name].requires_grad for name in saved.weights
-            ):
-                raise InputError(
-                    f"{self.run_dir.name} and the device differ in which parameters are frozen, or in their values. "
-                    "Export the learner again."
-                )
-            outcome: dict[str, Any] = {"promoted": False, "reasons": [], "before": {}, "after": {}}
-            if not all(torch.equal(named[name], tensor) for name, tensor in saved.weights.items()):
-                old = self.original_data(overrides)
-                held = {
-                    "old": old.held,
-                    "earlier": replay.learnt(RunFolder(self.run_dir), old.held).held,
-                    "new": scored,
-                }
-                outcome = self._judge(
-                    {name: one for name, one in held.items() if one}, lambda: self._take(saved), tolerance
-                )
-                if outcome["reasons"]:
-                    self._rewind(self._checkpoint)
-                else:
-                    self._step, self._seen = self._step + max(1, saved.steps), self._seen + saved.seen
-                    self._save(saved.revision, self._metrics(outcome))
-        return self._report(parent, tolerance, outcome) | {"device": {"steps": saved.steps, "reviewed": saved.seen}}
-
-    def _take(self, saved: DeviceCheckpoint) -> None:
-        optimizer = self._trainer.optimizer
-        for name, tensor in saved.weights.items():
-            self._loaded.model.get_parameter(name).copy_(tensor)
-        for name, tensor in optimizer.state.items():
-            tensor.copy_(saved.moments.get(name, torch.zeros(())))
-        optimizer.updates = saved.steps

@@ -46,7 +46,9 @@ class _File:
 class Inbox:
     def __init__(self, path: Path, predictor: Predictor, data: DataConfig) -> None:
         """`data` gives the encoding and the decimal mark of the CSV files."""
-        self.path, self._predictor, self._data = path, predictor, data
+        self.path = path
+        self._predictor = predictor
+        self._data = data
         self._rows = predictor.preprocessor if isinstance(predictor.preprocessor, RowPreprocessor) else None
         self._files: dict[Path, _File] = {}
         self._ends_lines: set[Path] = set()  # tables that have been seen to end with a line break
@@ -61,10 +63,13 @@ class Inbox:
 
     def scan(self) -> tuple[dict[str, Item], list[str]]:
         """The items by key, and what is wrong with each file or row that is left out. Only changed files are read."""
-        known, self._files = self._files, {}
+        known = self._files
+        self._files = {}
         if not self.path.exists():
             return {}, [f"The inbox {self.path} is no longer there."]
-        if not (paths := sorted(filter(self._is_supported, all_files := list(files_at(self.path))))) and all_files:
+        all_files = list(files_at(self.path))
+        paths = sorted(filter(self._is_supported, all_files))
+        if all_files and not paths:
             return {}, [f"This model reads {'CSV files' if self._rows else 'images'}, and the inbox holds none."]
         items: dict[str, Item] = {}
         problems: list[str] = []
@@ -72,7 +77,8 @@ class Inbox:
             if (stamp := stamp_of(path)) is None:  # it has just been moved away
                 continue
             is_known = path in known and known[path].stamp == stamp
-            file = self._files[path] = known[path] if is_known else self._read(path, stamp)
+            file = known[path] if is_known else self._read(path, stamp)
+            self._files[path] = file
             room = MAX_ITEMS - len(items)
             items |= {item.key: item for item in file.items[:room]}
             problems += file.problems
@@ -94,8 +100,8 @@ class Inbox:
                 sources = {place.replace(str(path), name): row for place, row in rows.items()}
             if sources:
                 inputs = encoded(self._predictor, list(sources.values()), list(sources), path.parent)
-                for one, (place, source) in zip(inputs, sources.items(), strict=True):
-                    items.append(Item(key_of(one), place, np.array(one), source, stamp))
+                for example, (place, source) in zip(inputs, sources.items(), strict=True):
+                    items.append(Item(key_of(example), place, np.array(example), source, stamp))
         except (TrainkitError, OSError) as error:
             problems = [explain(error), *problems]
         return _File(stamp, items, [problem.replace(str(path), name) for problem in problems])

@@ -56,7 +56,7 @@ def read_rows(
 
 
 def _without_unit(table: Table, column: NumberColumn) -> tuple[Table, dict[str, str]]:
-    """And by place, the cells that are in another unit."""
+    """The table with the column's unit removed; and by place, the cells that are in another unit."""
     key = column.name
     cells = list(map(column.plain_number, table.cells[key]))
     bad = {
@@ -68,12 +68,14 @@ def _without_unit(table: Table, column: NumberColumn) -> tuple[Table, dict[str, 
 
 
 def _with_iso_dates(table: Table, column: DateColumn, declared: str | None) -> tuple[Table, dict[str, str]]:
-    """And by place, the cells that are no dates, or may be two."""
+    """The table with the column's dates rewritten; and by place, the cells that are no dates, or are ambiguous."""
     key = column.name
     order = declared or column.order
-    cells, bad = list(table.cells[key]), {}
+    orders = [order] if order else dates.ORDERS
+    cells = list(table.cells[key])
+    bad = {}
     for row, cell in enumerate(table.cells[key]):
-        found = {dates.parse_date(cell, one) for one in ([order] if order else dates.ORDERS)} - {None}
+        found = {dates.parse_date(cell, possible) for possible in orders} - {None}
         if len(found) == 1:
             cells[row] = str(found.pop()).removesuffix(" 00:00:00")
         elif not is_missing(cell):
@@ -100,7 +102,8 @@ def _ambiguous_numbers(table: Table, keys: Iterable[str]) -> dict[str, str]:
     found = {}
     for key in keys:
         for place, cell in zip(table.places, table.cells[key], strict=True):
-            point, comma = parse(cell, "point"), parse(cell, "comma")
+            point = parse(cell, "point")
+            comma = parse(cell, "comma")
             if point is not None and comma is not None and point != comma:
                 found[place] = (
                     f"has {cell!r} in {table.names[key]}, which could be {point:g} or {comma:g}. Start "

@@ -3,37 +3,25 @@
 The table holds every score that the sentences cite.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from trainkit.base import units
+from trainkit.ondevice.promotion import DATA_NAMES, declined_classes
 from trainkit.tasks.heads.base import MainMetric
-
-DATA_NAMES = {"old": "original data", "earlier": "earlier samples", "new": "new samples"}
-RECALL_TOLERANCE = 10  # one class's recall may fall by this times --tolerance, or by one example
-
-
-def declined_classes(
-    before: dict[str, Any], after: dict[str, Any], deployed: dict[str, Any], tolerance: float
-) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """The classes whose recall fell too far, each as: the data's name, the class, and the score that was better."""
-    for name, score in after.items():
-        references = [before[name], deployed] if name == "old" else [before[name]]
-        for label, (right, count) in score.get("by_class", {}).items():
-            reference = max(references, key=lambda one: one["by_class"][label][0])
-            if reference["by_class"][label][0] - right > max(1, RECALL_TOLERANCE * tolerance * count) + 1e-9:
-                yield name, label, reference
 
 
 def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
     """The first row is the heading."""
-    before, after, deployed = outcome["before"], outcome["after"], outcome.get("deployed")
+    before = outcome["before"]
+    after = outcome["after"]
+    deployed = outcome["deployed"]
     rows = [_row(DATA_NAMES[name], before[name], after[name], metric) for name in before]
-    if deployed and deployed != before["old"]:
+    if deployed != before["old"]:
         rows.insert(1, _row("original data, against the deployed model", deployed, after["old"], metric))
-    for name, label, reference in declined_classes(before, after, deployed or before["old"], outcome["tolerance"]):
-        (then, count), now = reference["by_class"][label], after[name]["by_class"][label][0]
-        shares = [metric.format(right / count) for right in (then, now)]
+    for name, label, reference in declined_classes(before, after, deployed, outcome["tolerance"]):
+        right_before, count = reference["by_class"][label]
+        right_after, _ = after[name]["by_class"][label]
+        shares = [metric.format(right_before / count), metric.format(right_after / count)]
         rows.append([f"{DATA_NAMES[name]}, class {label}", f"{count:,}", *shares, "", ""])
     columns = [f"{name} {when}" for name in (metric.name, "loss") for when in ("before", "after")]
     return [["held-out data", "examples", *columns], *rows]
@@ -48,21 +36,27 @@ def explanation(outcome: dict[str, Any], metric: MainMetric, rerun: str) -> list
 
 
 def _row(name: str, before: dict[str, float], after: dict[str, float], metric: MainMetric) -> list[str]:
-    main = [metric.format(one[metric.key]) for one in (before, after)]
-    return [name, f"{before['examples']:,}", *main, *(units.number(one["loss"], 3) for one in (before, after))]
+    main = [metric.format(score[metric.key]) for score in (before, after)]
+    losses = [units.number(score["loss"], 3) for score in (before, after)]
+    return [name, f"{before['examples']:,}", *main, *losses]
 
 
 def _why_promoted(outcome: dict[str, Any], metric: MainMetric) -> list[str]:
-    sentences, tolerance, subject = [], outcome["tolerance"], metric.name.capitalize()
+    tolerance = outcome["tolerance"]
+    subject = metric.name[0].upper() + metric.name[1:]  # `capitalize` would turn F1 into f1
     verb, past = ("fall", "fell") if metric.metric.higher_is_better else ("rise", "rose")
+    sentences = []
     for name, before in outcome["before"].items():
-        if (worsening := metric.worsening(before, after := outcome["after"][name])) <= 0:
+        after = outcome["after"][name]
+        worsening = metric.worsening(before, after)
+        if worsening <= 0:
             continue
         if worsening <= tolerance + 1e-9:
             allowance = f"which is within the tolerance of {metric.format_change(tolerance * metric.scale)}"
         else:
             allowance = f"which is one example of {before['examples']:,}, and one is allowed"
-        was, now = (metric.format(one[metric.key]) for one in (before, after))
+        was = metric.format(before[metric.key])
+        now = metric.format(after[metric.key])
         sentences.append(f"{subject} on the {DATA_NAMES[name]} {past} from {was} to {now}, {allowance}.")
     return sentences or [f"{subject} did not {verb} on any of the held-out data."]
 

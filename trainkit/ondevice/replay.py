@@ -1,5 +1,6 @@
 """A learner's replay buffer: some of the model's original data, and the samples learnt by its checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import numpy as np
 from trainkit.base import files
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_file
-from trainkit.config.load import Overrides
 from trainkit.data.examples import Examples
 from trainkit.data.order import scramble
 from trainkit.experiment.evaluate import task_on_own_data
@@ -22,9 +22,12 @@ from trainkit.tasks.predictor import Predictor
 from trainkit.tasks.supervised import SupervisedTask
 from trainkit.training.tensors import read_arrays, write_arrays
 
-ORIGINAL, LEARNT = "data/original.safetensors", "samples.safetensors"  # in the run; in a checkpoint that `learn` made
+ORIGINAL = "data/original.safetensors"  # in the run
+LEARNT = "samples.safetensors"  # in a checkpoint that `learn` made
 ADOPTED = "adopted"  # marks a checkpoint imported from another run, which has learnt none of the earlier samples
-MAX_EXAMPLES, MAX_BYTES = 10_000, 100_000_000  # kept of each split of the original data
+MAX_EXAMPLES = 10_000  # kept of each split of the original data
+MAX_BYTES = 100_000_000  # of their inputs
+_KEYS_FOR_NEW_FILES = ("data.encoding", "data.decimal", "data.date_order", "data.columns")
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,11 @@ class Split:
     held: Samples  # never trained on
 
     def write(self, path: Path) -> None:
-        sides = {"trained": self.trained, "held": self.held}
-        write_arrays(
-            path, {f"{side}.{name}": array for side, one in sides.items() for name, array in vars(one).items()}
-        )
+        arrays = {}
+        for side, samples in {"trained": self.trained, "held": self.held}.items():
+            arrays[f"{side}.inputs"] = samples.inputs
+            arrays[f"{side}.targets"] = samples.targets
+        write_arrays(path, arrays)
 
     @staticmethod
     def read(path: Path) -> "Split":
@@ -51,16 +55,18 @@ class Split:
         return Split(self.trained + other.trained, self.held + other.held)
 
     def without(self, hashes: set[str]) -> "Split":
-        return Split(*(one[~one.among(hashes)] for one in (self.trained, self.held)))
+        return Split(self.trained[~self.trained.among(hashes)], self.held[~self.held.among(hashes)])
 
 
-def original(writer: RunWriter, loaded: Predictor, overrides: Overrides) -> Split:
+def original(writer: RunWriter, loaded: Predictor, overrides: Sequence[str]) -> Split:
     """A subset of the original data. It is copied into the run on first use, so the source's is not needed again."""
-    run, path = RunFolder(writer.dir), writer.dir / ORIGINAL
+    run = RunFolder(writer.dir)
+    path = run.path / ORIGINAL
     if sha256 := run.manifest["copies"].get(ORIGINAL):
         if problem := file_problem(run.path, ORIGINAL, sha256):
             raise TrainkitError(f"In {run.id}, {problem}. Restore it from a copy.")
         return Split.read(path)
+    overrides = [override for override in overrides if not override.startswith(_KEYS_FOR_NEW_FILES)]
     task = task_on_own_data(run, loaded, config_for(run, overrides), overrides)
     assert isinstance(task, SupervisedTask)
     # Records that were trained on under differential privacy must not be replayed without it.
@@ -86,6 +92,8 @@ def learnt(run: RunFolder, like: Samples) -> Split:
 
 
 def _subset(examples: Examples) -> Samples:
-    max_rows = max(1, min(MAX_EXAMPLES, MAX_BYTES // examples.inputs(np.zeros(1, np.int64)).nbytes))
-    rows = np.sort(np.argsort(scramble(np.arange(len(examples), dtype=np.uint64), 1))[:max_rows])
+    bytes_per_example = examples.inputs(np.zeros(1, np.int64)).nbytes
+    max_rows = max(1, min(MAX_EXAMPLES, MAX_BYTES // bytes_per_example))
+    shuffled = np.argsort(scramble(np.arange(len(examples), dtype=np.uint64), 1))
+    rows = np.sort(shuffled[:max_rows])
     return Samples(examples.inputs(rows), examples.targets(rows))

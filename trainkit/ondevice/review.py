@@ -28,19 +28,23 @@ from trainkit.data.image import image_files
 from trainkit.data.image.preprocessor import PixelPreprocessor
 from trainkit.experiment.load import load
 from trainkit.ondevice import outcome, replay
-from trainkit.ondevice.finetune import EVAL_BATCH, LearnOptions, learn
+from trainkit.ondevice.finetune import LearnOptions, learn
 from trainkit.ondevice.inbox import Inbox, Item
-from trainkit.ondevice.samples import Samples
+from trainkit.ondevice.promotion import EVAL_BATCH
+from trainkit.ondevice.samples import no_samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics_log import MetricsWriter
 from trainkit.runs.rollback import rollback
 from trainkit.tasks.predictor import Predictor
 
 SCHEMA = 1
-FOLDER, REVIEWS, OUTCOME = "reviews", "reviews.jsonl", "outcome.json"
+FOLDER = "reviews"
+REVIEWS = "reviews.jsonl"
+OUTCOME = "outcome.json"
 QUEUE_SHOWN = 24  # items of the queue that the page gets
 PAGE = 12  # past reviews at a time
 PROBLEMS_SHOWN = 5
+LABELS_SHOWN = 36  # the likeliest of each item: the page has a key for each digit and letter
 SCAN_EVERY = 2.0  # seconds between scans of the inbox, or ten times the last scan's duration
 _GONE = "That item is no longer in the inbox."
 _RERUN = "stop the server in its terminal, and start `trainkit serve review` again with"
@@ -56,12 +60,18 @@ class Review:
         predictor = load(source.path, options.checkpoint, device="cpu")
         self._inbox = Inbox(inbox, predictor, data_config)
         self._ranges = predictor.preprocessor.ranges if isinstance(predictor.preprocessor, PixelPreprocessor) else {}
-        with options.open(source) as learner:
-            restrict_like(learner.run_dir, [inbox, *filter(Path.exists, inbox.rglob("[!.]*"))])
-            learner.original_data(overrides)  # so that missing data shows now, and not after an hour of reviewing
-        self.run_dir, self._options = learner.run_dir, options.for_learner_run()
-        self._folder, self._lock, self._learning = self.run_dir / FOLDER, threading.RLock(), threading.Lock()
-        self._checkpoint, self._next_scan, self._skipped = "", 0.0, dict[str, float]()
+        with options.open(source) as run:
+            restrict_like(run.dir, [inbox, *filter(Path.exists, inbox.rglob("[!.]*"))])
+            # So that missing data shows now, and not after an hour of reviewing.
+            replay.original(run.writer, run.candidate.predictor, overrides)
+        self.run_dir = run.dir
+        self._options = options.for_learner_run()
+        self._folder = self.run_dir / FOLDER
+        self._lock = threading.RLock()
+        self._learning = threading.Lock()
+        self._checkpoint = ""  # the name of the one that made the predictions
+        self._next_scan = 0.0
+        self._skipped: dict[str, float] = {}  # when each item was skipped
         files.make_folder(self._folder)
         with ExitStack() as stack:
             try:
@@ -138,9 +148,9 @@ class Review:
         """
         with self._lock:
             self._refresh()
-            for one in (label, predicted):
-                if one is not None and one not in self._classifier.labels:
-                    raise InputError(f"The model has no label {one[:80]!r}.")
+            for given in (label, predicted):
+                if given is not None and given not in self._classifier.labels:
+                    raise InputError(f"The model has no label {given[:80]!r}.")
             review = {"id": None if label is None else review_id or secrets.token_hex(8), "label": label}
             if (status := self._status(key))["review"] == review:
                 return status
@@ -168,7 +178,8 @@ class Review:
         """As a PNG: the copy that was stored with its review, or else the inbox's file."""
         with self._lock:
             self._refresh()
-            item, stored = self._items.get(key), self._reviews.get(key, {}).get("input")
+            item = self._items.get(key)
+            stored = self._reviews.get(key, {}).get("input")
         if isinstance(stored, str) and (self._folder / stored).is_file():
             image = image_files.open_image(self._folder / stored, self._ranges)
         elif content := item and item.image_bytes():
@@ -176,14 +187,16 @@ class Review:
         else:
             return None
         image.thumbnail((640, 640))
-        image.save(file := io.BytesIO(), "PNG", compress_level=1)
+        file = io.BytesIO()
+        image.save(file, "PNG", compress_level=1)
         return file.getvalue()
 
     def learn(self) -> dict[str, Any]:
         """Reviewing can continue meanwhile."""
         with self._learning:
-            with self._lock:  # a copy, since the next review may be half written when it is read
-                files.copy(self._log.path, copy := self._folder / ".learning.jsonl")
+            copy = self._folder / ".learning.jsonl"  # the next review may be half written when the log is read
+            with self._lock:
+                files.copy(self._log.path, copy)
             report = learn(RunFolder(self.run_dir), copy, self._options)
             if report["samples"]["new"]:
                 files.write_json(self._folder / OUTCOME, {"schema": SCHEMA, **report})
@@ -203,21 +216,20 @@ class Review:
         run = RunFolder(self.run_dir)
         if (current := run.store.find("current")).name != self._checkpoint:
             self._classifier: Predictor = load(self.run_dir, current.name, device="cpu")
-            nothing = Samples(
-                np.zeros((0, *self._classifier.info["shapes"]["input_shape"]), np.float32), np.zeros(0, int)
-            )
-            known = replay.learnt(run, nothing).all
-            self._learnt = {
-                key: self._classifier.labels[one] for key, one in zip(known.hashes(), known.targets, strict=True)
-            }
-            self._checkpoint, self._probabilities = current.name, dict[str, Any]()
+            known = replay.learnt(run, no_samples(self._classifier)).all
+            labels = self._classifier.labels
+            self._learnt = {key: labels[target] for key, target in zip(known.hashes(), known.targets, strict=True)}
+            self._checkpoint = current.name
+            self._probabilities: dict[str, Any] = {}
         if (start := time.monotonic()) >= self._next_scan:
             self._items, self._problems = self._inbox.scan()
             self._next_scan = start + max(SCAN_EVERY, min(60, 10 * (time.monotonic() - start)))
         new = [item for key, item in self._items.items() if key not in self._probabilities]
-        for part in (new[start : start + EVAL_BATCH] for start in range(0, len(new), EVAL_BATCH)):
+        for first in range(0, len(new), EVAL_BATCH):
+            part = new[first : first + EVAL_BATCH]
+            inputs = torch.from_numpy(np.stack([item.inputs for item in part]))
             with torch.no_grad():
-                rows = self._classifier.model(torch.from_numpy(np.stack([item.inputs for item in part]))).softmax(-1)
+                rows = self._classifier.head.activation()(self._classifier.model(inputs))
             self._probabilities |= {item.key: row for item, row in zip(part, rows.nan_to_num().numpy(), strict=True)}
 
     def _index(self, line: dict[str, Any]) -> None:
@@ -263,9 +275,8 @@ class Review:
 
     def _queue_entry(self, item: Item) -> dict[str, Any]:
         probabilities = self._probabilities[item.key]
-        likeliest = [
-            [self._classifier.labels[one], float(probabilities[one])] for one in np.argsort(-probabilities)[:36]
-        ]
+        indices = np.argsort(-probabilities)[:LABELS_SHOWN]
+        likeliest = [[self._classifier.labels[index], float(probabilities[index])] for index in indices]
         row = item.source if isinstance(item.source, dict) else None
         return {"key": item.key, "name": item.name, "row": row, "probabilities": likeliest}
 

@@ -26,7 +26,7 @@ Inputs = NDArray[np.float32]
 @dataclass(frozen=True)
 class Samples:
     inputs: Inputs
-    targets: Targets
+    targets: Targets  # a row for each example, of the shape and type that the head gives
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -41,7 +41,7 @@ class Samples:
         return list(map(key_of, self.inputs))
 
     def among(self, hashes: Container[str]) -> NDArray[np.bool_]:
-        return np.array([one in hashes for one in self.hashes()], bool)
+        return np.array([key in hashes for key in self.hashes()], bool)
 
     def last_of_each(self) -> "Samples":
         """Keep the last sample of each input. The result is sorted by key, whatever the file's order."""
@@ -49,18 +49,20 @@ class Samples:
         return self[[rows[key] for key in sorted(rows)]]
 
 
-def key_of(one: Inputs) -> str:
+def key_of(example: Inputs) -> str:
     """An input is identified by the hash of its tensor, so a renamed file is the same sample."""
-    return hashlib.sha256(one.tobytes()).hexdigest()[:32]
+    return hashlib.sha256(example.tobytes()).hexdigest()[:32]
 
 
 def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) -> tuple[Samples, int]:
     """The reviewed samples, and how many others there are. A later line on the same input replaces an earlier one."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. It should be JSON Lines, each like {EXAMPLE}.")
-    lines, shape = {}, predictor.info["shapes"]["input_shape"]
+    bytes_per_input = 4 * int(np.prod(predictor.info["shapes"]["input_shape"]))
+    lines = {}
     for place, record in json_lines(path, encoding, EXAMPLE):
-        given, is_reviewed = field_of(record, "input", place, EXAMPLE), record.get("reviewed")
+        given = field_of(record, "input", place, EXAMPLE)
+        is_reviewed = record.get("reviewed")
         if is_reviewed is not None and type(is_reviewed) is not bool:
             raise InputError(f'{place}: "reviewed" is {is_reviewed!r:.40}. Write true or false, with no quotes.')
         if is_reviewed is None and (near := suggestion("reviewed", record.keys() - {"reviewed"}, "Is it")):
@@ -69,13 +71,20 @@ def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) 
         if is_reviewed and label is None:
             raise InputError(f"{place} is reviewed, and has no label. Give it one.")
         lines[json.dumps(given, sort_keys=True)] = (place, given, label)
-        if len(lines) * 4 * int(np.prod(shape)) > MAX_BYTES:
+        if len(lines) * bytes_per_input > MAX_BYTES:
             raise InputError(f"{path} comes to more than {units.size(MAX_BYTES)} of inputs. Learn it in parts.")
-    if not (reviewed := [line for line in lines.values() if line[2] is not None]):
-        return Samples(np.zeros((0, *shape), np.float32), predictor.head.encode([], [])), len(lines)
+    reviewed = [(place, given, label) for place, given, label in lines.values() if label is not None]
+    if not reviewed:
+        return no_samples(predictor), len(lines)
     places, inputs, labels = map(list, zip(*reviewed, strict=True))
     targets = predictor.head.encode(labels, places)
     return Samples(encoded(predictor, inputs, places, path.parent), targets), len(lines) - len(reviewed)
+
+
+def no_samples(predictor: Predictor) -> Samples:
+    """Empty arrays of the model's shapes and types."""
+    inputs = np.zeros((0, *predictor.info["shapes"]["input_shape"]), np.float32)
+    return Samples(inputs, predictor.head.encode([], []))
 
 
 def sample_files(path: Path, encoding: str | None) -> list[Path]:
@@ -98,7 +107,8 @@ def _image_path(given: Any, folder: Path, place: str) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise InputError(f"{place}: this model reads images, so the input should be an image's path.")
     spellings = [Path(given), Path(str(given).replace("\\", "/"))]  # the second, if it was written on Windows
-    found = (path for one in spellings for path in (folder / one.expanduser(), one) if os.path.isfile(path))  # noqa: PTH113
-    if (path := next(found, None)) is None:
-        raise InputError(f"{place}: there is no image at {folder / given}.")
-    return path
+    for spelling in spellings:
+        for path in (folder / spelling.expanduser(), spelling):
+            if os.path.isfile(path):  # noqa: PTH113 (Path raises on a long name)
+                return path
+    raise InputError(f"{place}: there is no image at {folder / given}.")
