@@ -148,4 +148,4 @@ def test_a_name_means_the_newest_run_of_that_name_but_not_for_rm(tiny, cli):
     newest = [cli("run", tiny, "train.steps=1", f"seed={seed}", "--json").json["run_id"] for seed in (1, 0)][-1]
     shown = cli("show", "tiny", "--json")
     assert (shown.json["run_id"], "newest of 2 runs named tiny" in shown.err) == (newest, True)
-    assert "prefix of 2 runs" in cli("rm", "tiny", status=2).err
+    assert "name of 2 runs" in cli("rm", "tiny", status=2).err

@@ -13,6 +13,7 @@ from trainkit.base.errors import InputError
 from trainkit.cli import output
 from trainkit.cli.options import COORDINATOR_PORT, Json, Overrides, RunName, Runs, TrustCode, confirm
 from trainkit.runs.locate import runs_root
+from trainkit.runs.run_ids import refuse_partial_name
 
 if TYPE_CHECKING:
     from trainkit.federated.client.site_loop import RemoteSite
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 job_app = typer.Typer(help="Manage a coordinator's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
 JobName = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="A job's id or unique prefix. Default: the newest job.")
+    str | None, typer.Argument(metavar="[JOB]", help="A job's id, name or unique prefix. Default: the newest job.")
 ]
 Url = Annotated[
     str, typer.Option("--url", metavar="URL", envvar="TRAINKIT_COORDINATOR", help="The coordinator's address.")
@@ -260,7 +261,7 @@ def cancel(job: JobName = None, url: Url = _DEFAULT_URL, as_json: Json = False) 
 
 @job_app.command()
 def delete(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="An id or a unique prefix.")],
+    job: Annotated[str, typer.Argument(metavar="JOB", help="An id, a name or a unique prefix.")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
     url: Url = _DEFAULT_URL,
     as_json: Json = False,
@@ -269,12 +270,14 @@ def delete(
     from trainkit.federated.client.admin import Admin
 
     with Admin(url) as admin:
-        job = admin.find(job)["id"]
-        if is_deleted := yes or confirm(f"Delete {job} permanently?"):
-            admin.delete(job)
+        job_id = admin.find(job)["id"]
+        if yes:
+            refuse_partial_name(job, job_id)
+        if is_deleted := yes or confirm(f"Delete {job_id} permanently?"):
+            admin.delete(job_id)
     if as_json:
-        return output.print_json({"deleted": [job] if is_deleted else []})
-    return print(f"deleted {job}" if is_deleted else "Nothing was deleted.")
+        return output.print_json({"deleted": [job_id] if is_deleted else []})
+    return print(f"deleted {job_id}" if is_deleted else "Nothing was deleted.")
 
 
 def _set_status(job: str | None, status: str, url: str, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from trainkit.base import files, units
 from trainkit.cli import output
 from trainkit.cli.options import Json, RunName, RunNames, Runs, confirm
 from trainkit.runs.locate import choose_run, command, find_run, list_runs, runs_root, short_path
+from trainkit.runs.run_ids import refuse_partial_name
 
 
 def ls(runs: Runs = None, as_json: Json = False) -> None:
@@ -37,7 +38,7 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         return output.print_json(report)
     manifest = report["manifest"]
     attempts = len(manifest.get("attempts", [])) or 1
-    facts = {
+    fields = {
         "run": report["run_id"],
         "folder": f"{short_path(folder.path)} ({units.size(report['disk_bytes'])})",
         "state": report["state"],
@@ -50,7 +51,7 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         "code": manifest.get("code_commit", "")[:12]
         + (" with uncommitted changes" if manifest.get("code_dirty") else ""),
     }
-    typer.echo(output.table([[name, value] for name, value in facts.items() if value], heading=False))
+    typer.echo(output.table([[name, value] for name, value in fields.items() if value], heading=False))
     if report["generations"]:
         rows = [_checkpoint_row(checkpoint) for checkpoint in report["generations"]]
         typer.echo("\n" + output.table([["CHECKPOINT", "STEP", "SCORE", "SIZE", "SAVED", ""], *rows], right=(1, 2, 3)))
@@ -145,9 +146,14 @@ def rm(
     """Delete runs, after asking."""
     from trainkit.runs.manage import check_removable, delete
 
-    to_delete = list({run.path: run for run in (find_run(name, runs) for name in names)}.values())
-    for run in to_delete:
+    by_path = {}
+    for name in names:
+        run = find_run(name, runs)
         check_removable(run)
+        if yes:
+            refuse_partial_name(name, run.id)
+        by_path[run.path.resolve()] = run
+    to_delete = list(by_path.values())
     if not yes:
         for run in to_delete:
             print(f"{run.path}  ({run.state}, {units.size(files.disk_use(run.path))})", file=sys.stderr)

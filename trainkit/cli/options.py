@@ -25,7 +25,7 @@ def _complete_override(incomplete: str) -> list[str]:
     return [f"{key}=" for key in all_keys() if key.startswith(incomplete) and key not in SECTIONS]
 
 
-_RUN_HELP = "A run's folder, id or unique prefix. Default: the newest run that this command applies to."
+_RUN_HELP = "A run's folder, id, name or unique prefix. Default: the newest run that this command applies to."
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
 Overrides = Annotated[
@@ -51,7 +51,10 @@ ModelName = Annotated[
     ),
 ]
 RunNames = Annotated[
-    list[str], typer.Argument(metavar="RUN...", help="Folders, ids or unique prefixes.", autocompletion=complete_run)
+    list[str],
+    typer.Argument(
+        metavar="RUN...", help="Folders, ids, or names or prefixes of one run each.", autocompletion=complete_run
+    ),
 ]
 Runs = Annotated[
     Path | None,

@@ -125,7 +125,8 @@ def compare(
         list[str] | None,
         typer.Argument(
             metavar="[RUN]...",
-            help="Folders, ids or id prefixes; a prefix selects every run that matches. Default: all runs.",
+            help="Folders, ids, names or prefixes. A name also selects its sweeps, and a prefix every match. "
+            "Default: all runs.",
             autocompletion=complete_run,
         ),
     ] = None,

@@ -15,6 +15,7 @@ from trainkit.experiment.run_code import trust
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
 from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
+from trainkit.runs.run_ids import matching_ids
 
 
 def names_run(model: PathLike | None, runs: PathLike | None) -> bool:
@@ -24,7 +25,8 @@ def names_run(model: PathLike | None, runs: PathLike | None) -> bool:
     if (folder := Path(model).expanduser()).is_dir():
         if (folder / MANIFEST).is_file() or (folder / "config.json").is_file():
             return (folder / MANIFEST).is_file()
-        return any(run.id.startswith(os.fspath(model)) for run in list_runs(runs))  # a run named after its data
+        ids = [run.id for run in list_runs(runs)]
+        return bool(matching_ids(os.fspath(model), ids))  # a run may be named after its data's folder
     return not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", os.fspath(model))
 
 

@@ -2,12 +2,10 @@
 
 import itertools
 import platform
-import re
 import shutil
 import socket
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ from trainkit.runs.code_changes import MAX_DIFF, code_changes
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, SCHEMA, STATUS
 from trainkit.runs.heartbeat import stamped
 from trainkit.runs.manifest import Manifest
+from trainkit.runs.run_ids import new_id
 
 
 def create_run(
@@ -41,8 +40,7 @@ def create_run(
     """
     files.make_folder(root)
     files.remove_abandoned(root)
-    safe_name = re.sub(r"[^\w.+-]+", "-", name).strip(".-").encode()[:120].decode(errors="ignore") or "run"
-    stem = f"{safe_name}_seed{seed:02}_{datetime.now():%Y%m%d%H%M%S}"
+    stem = new_id(name, seed)
     entries = _first_manifest(name, seed, config)
     changes = code_changes(entries["code_commit"], used_files)
     entries |= changes.manifest_entries() | manifest

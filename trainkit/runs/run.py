@@ -165,7 +165,7 @@ class RunWriter:
 
 
 class Run(RunWriter):
-    """A run folder for a training loop of your own. `resume_id` (an id, a prefix or a folder) reopens one.
+    """A run folder for a training loop of your own. `resume_id` (a folder, an id, a name or a prefix) reopens one.
 
     `metrics` says of the names that it logs whether higher is better, so that `compare` can rank by them.
     """

@@ -13,6 +13,7 @@ from trainkit.config.yaml_text import parse, typed
 from trainkit.federated.client.connection import Client
 from trainkit.federated.protocol import tickets
 from trainkit.federated.protocol.wire import ADMIN_KEY, SECRET, Refusal
+from trainkit.runs.run_ids import matching_ids
 from trainkit.web.secrets import secret
 
 DEFAULTS = {
@@ -49,10 +50,10 @@ class Admin(Client):
             raise InputError(str(refusal)) from None
 
     def find(self, name: str | None) -> dict[str, Any]:
-        """Find a job by its id or a unique prefix of it. Default: the newest job."""
+        """Find a job by its id, its name or a unique prefix. Default: the newest job."""
         jobs: list[dict[str, Any]] = self.json("GET", "jobs")
-        exact = [job for job in jobs if job["id"] == name]
-        found = exact or [job for job in jobs if job["id"].startswith(name or "")]
+        by_id = {job["id"]: job for job in jobs}
+        found = jobs if name is None else [by_id[job_id] for job_id in matching_ids(name, by_id)]
         if len(found) == 1 or (found and name is None):
             return found[0]
         if found:

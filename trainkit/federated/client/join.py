@@ -17,6 +17,7 @@ from trainkit.federated.protocol.tickets import site_in
 from trainkit.federated.protocol.wire import Refusal
 from trainkit.federated.sites.state import folder_of, opened_state
 from trainkit.federated.sites.terms import Conditions
+from trainkit.runs.run_ids import matching_ids
 
 if TYPE_CHECKING:
     from trainkit.federated.client.volunteer_loop import RemoteVolunteer
@@ -106,13 +107,12 @@ def _check_can_join(
         )
 
 
-def _choose(client: Client, prefix: str | None) -> dict[str, Any]:
-    """The job whose id starts with `prefix`; or else exactly the one that the link names; or else any."""
+def _choose(client: Client, given: str | None) -> dict[str, Any]:
+    """The job with the id, name or prefix that is `given`; or else exactly the one that the link names; or else any."""
     jobs = client.json("GET", "jobs")
-    wanted = prefix or client.job
-    named = [job for job in jobs if job["id"] == wanted]
-    if not named and (prefix or not wanted):
-        named = [job for job in jobs if job["id"].startswith(prefix or "")]
+    wanted = given or client.job
+    ids = matching_ids(given, [job["id"] for job in jobs]) if given else [client.job]
+    named = [job for job in jobs if not wanted or job["id"] in ids]
     if named:
         return dict(min(named, key=lambda job: _PREFERRED.index(job["status"])))  # they come newest first
     try:

@@ -13,7 +13,7 @@ from trainkit.federated.coordinator.registry import Coordinator
 from trainkit.federated.coordinator.templates import template_data_of
 from trainkit.federated.old_formats import stored_config_sha256
 from trainkit.runs.folder import MANIFEST, RunFolder
-from trainkit.runs.locate import find_run, list_runs
+from trainkit.runs.locate import choose_run, list_runs
 from trainkit.runs.mirror import check_place, mirrored_jobs, restore
 from trainkit.runs.run import RunWriter
 
@@ -47,7 +47,7 @@ def open_coordinator(
             say(f"{run.id} has this config, and is done. `trainkit job create {job}` makes another.")
         run = run or RunFolder(create_job(config, root, {}, config_files(str(job))))
     elif job is not None:
-        run = _mark_as_hosted(find_run(job, root), root)
+        run = _mark_as_hosted(choose_run(job, root), root)
     if trust_code:
         for hosted in _hosted(root):
             trust(hosted)

@@ -7,7 +7,7 @@ from trainkit.base.errors import InputError
 from trainkit.experiment.run_code import trust
 from trainkit.runs import requests
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.locate import PathLike, command, find_run, list_runs, runs_root, short_path
+from trainkit.runs.locate import PathLike, choose_run, command, list_runs, runs_root, short_path
 from trainkit.runs.rounds import RoundFolder
 from trainkit.runs.run import RunWriter
 
@@ -65,7 +65,7 @@ def _close_round(run: RunFolder, number: int) -> None:
 
 def _choose(name: PathLike | None, runs: PathLike | None, number: int | None) -> RunFolder:
     if name is not None:
-        run = find_run(name, runs)
+        run = choose_run(name, runs)
         if run.kind != "federated":
             raise InputError(f"{run.id} is not a federated job, so it has no rounds. {_HOW_TO_START}")
         return run
