@@ -22,6 +22,14 @@ Stamp = tuple[int, int]
 UNFINISHED = ".tmp-"  # the name prefix of anything that is still being written, or is being deleted
 # Some network and FUSE file systems cannot sync a folder. A rename there is as durable as they make it.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+# `Path` turns s3://bucket into s3:/bucket, and s3:// into s3:. A single letter is a Windows drive, and no scheme.
+_URL = r"([A-Za-z][A-Za-z0-9+.-]+):([/\\]|$)"
+
+
+def refuse_url(path: str | os.PathLike[str], what: str, fix: str) -> None:
+    """For a place to write to. A URL would make a local folder that is named after its scheme."""
+    if url := re.match(_URL, os.fspath(path)):  # only the scheme is shown, since the rest may hold a password
+        raise InputError(f"{what} is a URL ({url[1]}://...), and should be a path on this machine. {fix}")
 
 
 def scratch_path(path: Path) -> Path:

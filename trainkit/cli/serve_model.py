@@ -10,6 +10,7 @@ import typer
 
 from trainkit.base import units
 from trainkit.base.errors import InputError
+from trainkit.base.files import refuse_url
 from trainkit.base.process import share_cores
 from trainkit.cli.options import Checkpoint, Device, Host, ModelName, NoBrowser, PublicUrl, Runs, TrustCode
 
@@ -128,6 +129,7 @@ def worker(
     from trainkit.web.address import Address, checked_url
 
     checked_url(head, "--head")
+    refuse_url(cache or "", "--cache", "Give a local folder, or leave it out.")
     declared = _bytes(memory)
     address = None if port is None else Address.bind(host, port, public_url)
     share_cores()

@@ -200,6 +200,7 @@ def reproduce(
 
 
 def _check_output(plot: Path | None, has_other_form: bool, as_markdown: bool) -> None:
+    files.refuse_url(plot or "", "--plot", "Write a local file, and then upload it.")
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot {plot} should end in one of: {', '.join(PLOT_SUFFIXES)}.")
     if as_markdown and has_other_form:

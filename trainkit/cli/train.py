@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainkit.base import units
+from trainkit.base import files, units
 from trainkit.base.console import escape_controls
 from trainkit.cli import output
 from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, TrustCode, run_and_overrides
@@ -25,6 +25,7 @@ def init(
     """Write the example configs into DIR/configs, and list what each is for."""
     from trainkit.config.examples import purposes, write_examples
 
+    files.refuse_url(folder, "DIR", "Give a local folder for the project.")
     written, kept = write_examples(folder / "configs")
     if as_json:
         return output.print_json({"written": written, "kept": kept, "examples": purposes()})

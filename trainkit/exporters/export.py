@@ -1,5 +1,7 @@
 """Exporting a run's checkpoint. The folder is written atomically."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,7 @@ def export(
 
     `format` may be "onnx", "gguf" or "litert". `trainable` has the patterns of what a LiteRT model may train.
     """
+    files.refuse_url(out, "--out", _upload_advice(out))
     target = Path(out).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
         raise InputError(f"{out} is in use, and an export overwrites nothing. Name a new or an empty folder.")
@@ -51,7 +54,7 @@ def export(
         raise InputError(f"A {format} export has the adapters merged in. Leave out --adapter.")
     folder = open_trained(run, runs, trust_code=False)
     config = load_config(folder.config)
-    name = format or ("peft" if adapter else next(name for name, one in FORMATS.items() if not one.refusal(config)))
+    name = format or ("peft" if adapter else next(name for name in FORMATS if not FORMATS[name].refusal(config)))
     if refusal := (chosen := FORMATS[name]).refusal(config):
         raise InputError(f"{folder.id}: {refusal}")
     if (dtype := dtype or chosen.dtypes[0]) not in chosen.dtypes:
@@ -82,3 +85,11 @@ def export(
     written = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())
     origin = {"run_id": folder.id, "run_dir": str(folder.path), "state": folder.state}
     return origin | result | {"out": str(target), "format": name, "files": written}
+
+
+def _upload_advice(url: PathLike) -> str:
+    on_hub = re.fullmatch(
+        r"(?:hf:/+|https?:/+(?:huggingface|hf)\.co/)(?:models/)?([\w.-]+/[\w.-]+)/?", os.fspath(url).replace("\\", "/")
+    )
+    repository = on_hub[1] if on_hub else "OWNER/NAME"
+    return f"Export to a folder with --out DIR, and then upload it. For the Hub: hf upload {repository} DIR ."

@@ -39,19 +39,20 @@ def train(
     """
     leave_if_follower()
     with Rendezvous(nproc) as rendezvous, console.transcript() as transcript:
+        root = runs_root(runs)
         checked = load_config(config, overrides)
         read_from = config_files(config)
         launch = torchrun_launch(checked.sha256)
-        if earlier := launch and restarted_run(launch, runs):
+        if earlier := launch and restarted_run(launch, root):
             from trainkit.launch.resume import continue_run
 
             return continue_run(earlier, (), rendezvous, stop_at)
 
         from trainkit.experiment.inputs import new_inputs
 
-        inputs = new_inputs(checked, runs, trust_code=trust_code)
+        inputs = new_inputs(checked, root, trust_code=trust_code)
         entries: Manifest = {"torchrun_launch": launch} if launch else {}
-        return start(inputs, rendezvous, transcript, runs_root(runs), stop_at, overrides, entries, read_from)
+        return start(inputs, rendezvous, transcript, root, stop_at, overrides, entries, read_from)
 
 
 def start(
@@ -89,13 +90,14 @@ def dry_run(
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """What a run would be: its resolved config, the sizes of its data and model, and the memory to expect."""
+    root = runs_root(runs)
     checked = load_config(config, overrides)
 
     from trainkit.experiment.build import new_experiment
     from trainkit.experiment.memory import expected_memory
     from trainkit.training.runtime import Runtime
 
-    experiment = new_experiment(checked, runs, trust_code)
+    experiment = new_experiment(checked, root, trust_code)
     runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
     return {
         "config": experiment.config.to_dict(),

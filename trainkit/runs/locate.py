@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainkit.base.console import command_line, join_names, say
 from trainkit.base.errors import InputError, suggestion
-from trainkit.base.files import UNFINISHED
+from trainkit.base.files import UNFINISHED, refuse_url
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.run_ids import matching_ids, name_in, safe_name
 
@@ -18,7 +18,11 @@ class NoSuchRun(InputError):
 
 
 def runs_root(root: PathLike | None = None) -> Path:
-    return Path(root or os.environ.get("TRAINKIT_RUNS") or "experiments/runs").expanduser().absolute()
+    from_environment = os.environ.get("TRAINKIT_RUNS", "")
+    fix = "Give a local folder. To keep a copy of a run at a URL, add mirror=URL to its config."
+    refuse_url(root or "", "The runs folder", fix)
+    refuse_url(from_environment, "TRAINKIT_RUNS", fix)  # even beside `root`: later look-ups would meet it midway
+    return Path(root or from_environment or "experiments/runs").expanduser().absolute()
 
 
 def list_runs(root: PathLike | None = None) -> list[RunFolder]:

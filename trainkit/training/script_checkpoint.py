@@ -26,7 +26,9 @@ def save_checkpoint(
     path: PathLike, model: nn.Module, cfg_dict: Mapping[str, Any], extra: Mapping[str, Any] | None = None
 ) -> str:
     """Save the weights and a record into the folder `path`, and return `weights_sha256`. A crash keeps the old pair."""
-    folder, tensors = Path(path), untied(named_tensors(model))
+    files.refuse_url(path, "The checkpoint's folder", "Save to a local folder, and then upload it.")
+    folder = Path(path)
+    tensors = untied(named_tensors(model))
     if (folder / RECEIPT).exists():
         raise InputError(f"{folder} is one of a run's checkpoints, which are never changed. Save to another folder.")
     if not all_finite({name: parameter.detach() for name, parameter in model.named_parameters()}):
