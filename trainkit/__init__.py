@@ -48,7 +48,7 @@ _NAMES_BY_MODULE = {
     "ondevice.learner": ["Learner"],
     "runs.metrics": ["Metric"],
     "runs.run": ["Run"],
-    "training.script_checkpoint": ["load_checkpoint", "save_checkpoint"],
+    "training.own_loop_checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
     "training.schedules": ["cosine_lr"],
     "training.task": ["Task"],
@@ -70,8 +70,8 @@ if TYPE_CHECKING:
     from trainkit.runs.metrics import Metric
     from trainkit.runs.run import Run
     from trainkit.training.optim import make_adamw
+    from trainkit.training.own_loop_checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.schedules import cosine_lr
-    from trainkit.training.script_checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.task import Task
 else:
 

@@ -21,7 +21,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module
 from trainkit.tasks.base import PreparedTask
-from trainkit.training.checkpointing import Assets
+from trainkit.training.save_restore import Assets
 from trainkit.training.task import Task
 
 

@@ -28,7 +28,7 @@ from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.training.task import Task
-from trainkit.training.tensors import read_into, stored_tensors
+from trainkit.training.tensor_files import read_into, stored_tensors
 
 
 def load(

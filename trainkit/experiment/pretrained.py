@@ -24,7 +24,7 @@ from trainkit.models.hf.base import TransformersModel
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike
-from trainkit.training.tensors import read_into, stored_tensors, write_tensors
+from trainkit.training.tensor_files import read_into, stored_tensors, write_tensors
 
 DEFAULT_CONTEXT = 512
 _OVERRIDABLE = ("context", "dropout")  # the keys of a pretrained transformer that a config may change

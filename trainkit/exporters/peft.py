@@ -14,7 +14,7 @@ from trainkit.models.families import family_of
 from trainkit.models.lora import DOWN
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import BASE
-from trainkit.training.tensors import write_tensors
+from trainkit.training.tensor_files import write_tensors
 
 
 def _refusal(config: Config) -> str | None:

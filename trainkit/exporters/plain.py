@@ -8,7 +8,7 @@ from trainkit.experiment import plain_export, run_code
 from trainkit.exporters.source import ExportFormat, Source, check_written
 from trainkit.hub.weights import Weights
 from trainkit.runs.checkpoint import WEIGHTS
-from trainkit.training.tensors import write_tensors
+from trainkit.training.tensor_files import write_tensors
 
 
 def _write(source: Source, folder: Path) -> None:

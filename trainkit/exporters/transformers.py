@@ -16,7 +16,7 @@ from trainkit.hub.save import write_tokenizer
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of, meta_model
-from trainkit.training.tensors import named_tensors, untied, write_tensors
+from trainkit.training.tensor_files import named_tensors, untied, write_tensors
 
 SHARD_BYTES = 2_000_000_000  # one shard is in memory at a time
 

@@ -12,7 +12,7 @@ from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 from trainkit.models.families import family_of
 from trainkit.training.step import Trainer
 from trainkit.training.task import Batch
-from trainkit.training.tensors import named_tensors
+from trainkit.training.tensor_files import named_tensors
 
 
 class LocalTrainer(Trainer):

@@ -16,7 +16,7 @@ from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.model import ModelConfig
 from trainkit.models.families import family_of
 from trainkit.models.lora import DOWN, UP
-from trainkit.training.tensors import Mismatch, named_tensors, untied
+from trainkit.training.tensor_files import Mismatch, named_tensors, untied
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -26,12 +26,11 @@ from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.training import checkpointing
+from trainkit.training import save_restore
 from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
-from trainkit.training.snapshot import restore
 from trainkit.training.state import State
 from trainkit.training.step import Trainer, fresh_model
 
@@ -74,7 +73,7 @@ class Attempt:
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
         trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
-        state = restore(trainer, self.checkpoint) if self.checkpoint else State()
+        state = save_restore.restore(trainer, self.checkpoint) if self.checkpoint else State()
         logger = RunLogger(trainer, run, self.experiment.assets, signals, state, saved=self.checkpoint is not None)
         with logger.progress:
             state = fit(trainer, logger, state, self.stop_at)
@@ -90,7 +89,7 @@ class Attempt:
     def lead(self, run: RunWriter, rendezvous: Rendezvous, signals: StopSignals, overrides: dict[str, Any]) -> Result:
         """Rank 0's part: record the attempt, connect the other ranks, train, and record the end."""
         try:
-            checkpointing.begin_attempt(
+            save_restore.begin_attempt(
                 run, self.config, self.runtime, self.checkpoint, overrides, torchrun=under_torchrun()
             )
             if len(run.manifest["attempts"]) > 1:

@@ -20,7 +20,7 @@ from trainkit.tasks.predictor import Predictor
 from trainkit.training.runtime import Runtime
 from trainkit.training.step import StepResult, Trainer
 from trainkit.training.task import Batch
-from trainkit.training.tensors import all_finite, is_frozen, read_arrays, read_into, stored_tensors, write_tensors
+from trainkit.training.tensor_files import all_finite, is_frozen, read_arrays, read_into, stored_tensors, write_tensors
 
 MIN_LR = 1e-6
 MAX_LR = 1.0

@@ -21,10 +21,10 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
-from trainkit.training import checkpointing
-from trainkit.training.checkpointing import Assets
+from trainkit.training import save_restore
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
+from trainkit.training.save_restore import Assets
 from trainkit.training.state import State
 from trainkit.training.task import Batch
 
@@ -98,7 +98,7 @@ class LearnerRun:
         revision = dataset_revision or candidate.dataset_revision
         assets = Assets(revision, candidate.loaded.assets, candidate.loaded.info.get("shapes"))
         info = {"updates": candidate.optimizer.updates}
-        self.checkpoint = checkpointing.save(
+        self.checkpoint = save_restore.save(
             self.writer, candidate.config, state, assets, write, info, candidate.samples_seen
         )
         candidate.dataset_revision = revision
@@ -146,7 +146,7 @@ class LearnerRun:
         return Candidate(run, current, trainable, config, self._runtime)
 
     def _begin(self, current: Checkpoint | None) -> None:
-        checkpointing.begin_attempt(self.writer, self.candidate.config, self._runtime, current, {})
+        save_restore.begin_attempt(self.writer, self.candidate.config, self._runtime, current, {})
         if current is None:
             figures = self.candidate.loaded.info["figures"]
             self.save(metrics={name: value for name, value in figures.items() if name != "val_step"})

@@ -20,7 +20,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.run import RunWriter
 from trainkit.tasks.predictor import Predictor
 from trainkit.tasks.supervised import SupervisedTask
-from trainkit.training.tensors import read_arrays, write_arrays
+from trainkit.training.tensor_files import read_arrays, write_arrays
 
 ORIGINAL = "data/original.safetensors"  # in the run
 LEARNT = "samples.safetensors"  # in a checkpoint that `learn` made

@@ -12,7 +12,10 @@ from trainkit.base.files import check_schema, json_bytes, read_json
 from trainkit.base.hashing import sealed, sha256_file
 
 SCHEMA = 1
-WEIGHTS, OPTIMIZER, INFO, RECEIPT = "model.safetensors", "optimizer.safetensors", "checkpoint.json", "receipt.json"
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+INFO = "checkpoint.json"
+RECEIPT = "receipt.json"
 
 
 @dataclass(frozen=True)

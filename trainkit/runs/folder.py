@@ -9,10 +9,10 @@ from typing import Any, cast
 from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
 from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
+from trainkit.runs.checkpoint_store import Store
 from trainkit.runs.manifest import AttemptRecord, Manifest
 from trainkit.runs.metrics import Metric, from_records
 from trainkit.runs.metrics_log import Row, read_metrics
-from trainkit.runs.store import Store
 
 SCHEMA = 1  # of the whole folder
 MANIFEST, CONFIG, STATUS, METRICS, LOG, STOP = (

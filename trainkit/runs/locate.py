@@ -47,7 +47,7 @@ def find_runs(names: list[str], root: PathLike | None = None) -> list[RunFolder]
     A run's whole name also takes the names that go on with `_`, as a sweep's do. Any other prefix takes every match.
     """
     everything = _runs_under(runs_root(root))
-    found = {}
+    found: dict[Path, RunFolder] = {}
     passed_over = set()
     for name in names:
         runs = _matching_runs(name, root)

@@ -26,12 +26,13 @@ def rollback(run: RunFolder, to: str) -> dict[str, Any]:
 
 def move_back(run: RunFolder, to: str) -> dict[str, Any]:
     """The work of `rollback`, for the holder of the run's lock."""
-    manifest, store = run.checked_manifest(), run.store
+    manifest = run.checked_manifest()
+    store = run.store
     store.finish_interrupted_save()
     target = store.find(to)
     target.check(store.binding)
-    info, was_set_aside = target.info(), target not in store.lineage()
-    rows = read_metrics(run.path / METRICS, info["metrics_bytes"])
+    was_set_aside = target not in store.lineage()
+    rows = read_metrics(run.path / METRICS, target.info()["metrics_bytes"])
     if target != store.current():
         # Write the state first, so that after a crash `resume` still accepts the run and rewinds its metrics.
         state = "completed" if run.kind == "learner" else "paused"  # a learner has no final step to resume to

@@ -18,10 +18,9 @@ from trainkit.base.signals import StopSignals
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
 from trainkit.runs.run import RunWriter
-from trainkit.training import checkpointing
-from trainkit.training.checkpointing import Assets
+from trainkit.training import save_restore
 from trainkit.training.evaluate import Interrupted, store_predictions
-from trainkit.training.snapshot import Snapshot
+from trainkit.training.save_restore import Assets, Snapshot
 from trainkit.training.state import State
 from trainkit.training.step import StepResult, Trainer
 
@@ -125,7 +124,7 @@ class RunLogger:
             if self.trainer.runtime.ranks.all_max([not snapshot.is_finite])[0]:
                 raise Diverged.at(state.step, "the weights are no longer finite", self.trainer.config.optim.lr)
             if self.run:
-                checkpointing.save(self.run, self.trainer.config, state, self.assets, snapshot.write, snapshot.info)
+                save_restore.save(self.run, self.trainer.config, state, self.assets, snapshot.write, snapshot.info)
                 RunFolder(self.run.dir).store.prune(self.trainer.config.train.keep)
         self._saved = state
 

@@ -13,7 +13,7 @@ from trainkit.federated.protocol import secure_aggregation
 from trainkit.federated.protocol.secure_aggregation import Group
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RoundFolder
-from trainkit.training.tensors import read_arrays
+from trainkit.training.tensor_files import read_arrays
 from trainkit.web.framing import unpack
 
 SECURE = ["federated.secure_aggregation=true"]

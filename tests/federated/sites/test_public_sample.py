@@ -19,7 +19,7 @@ from trainkit.experiment.build import new_experiment
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.federated.rounds.calibration import fit_scale_and_bias, output_spans
 from trainkit.runs.folder import RunFolder
-from trainkit.training.tensors import named_tensors, read_arrays
+from trainkit.training.tensor_files import named_tensors, read_arrays
 
 PRIVATE = REPOSITORY / "configs/private.yaml"
 NOISY = ["federated.local_data=true", "federated.privacy.epsilon=3"]

@@ -22,7 +22,7 @@ from trainkit.federated.browser.decompositions import decompositions
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.models.to_onnx import to_onnx
 from trainkit.training.task import Batch, Task
-from trainkit.training.tensors import named_tensors
+from trainkit.training.tensor_files import named_tensors
 
 INPUTS = ["weights", "inputs", "targets", "noise"]
 OUTPUTS = ["loss", "gradient", "buffers"]

@@ -26,7 +26,7 @@ from trainkit.runs.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites
-from trainkit.training import checkpointing
+from trainkit.training import save_restore
 
 
 class HostedJob:
@@ -135,7 +135,7 @@ class HostedJob:
         self.config = setup.config
         changed = overridden(overrides, setup.config.to_dict())
         self.run.manifest["goes_on"] = False
-        checkpointing.begin_attempt(self.run, setup.config, setup.runtime, current, changed, hosted=True)
+        save_restore.begin_attempt(self.run, setup.config, setup.runtime, current, changed, hosted=True)
         try:
             job = self._job = Job(self.run, setup, self.mirror, self.sites)
             if current:

@@ -8,7 +8,7 @@ from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config, marks_of
 from trainkit.config.section import Sent
 from trainkit.models.families import family_of
-from trainkit.training.checkpointing import Assets
+from trainkit.training.save_restore import Assets
 
 _ORIGIN = ("pretrained", "revision", "sha256")  # a volunteer gets those weights from the coordinator
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainkit.base.errors import InputError
-from trainkit.training.tensors import is_frozen, named_tensors, untied
+from trainkit.training.tensor_files import is_frozen, named_tensors, untied
 
 Vector = NDArray[np.float32]
 Arrays = dict[str, NDArray[Any]]  # an update, in one of the forms of updates.py

@@ -15,7 +15,7 @@ from trainkit.federated.rounds.calibration import calibrated, uncalibrated
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RECORD, START, RoundFolder
-from trainkit.training.tensors import read_arrays, write_tensors
+from trainkit.training.tensor_files import read_arrays, write_tensors
 
 
 def recompute(run: RunFolder, number: int) -> dict[str, Any]:

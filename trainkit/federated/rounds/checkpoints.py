@@ -18,10 +18,10 @@ from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.run import RunWriter
-from trainkit.training import checkpointing
+from trainkit.training import save_restore
 from trainkit.training.logger import Diverged
 from trainkit.training.state import State
-from trainkit.training.tensors import read_arrays, write_arrays
+from trainkit.training.tensor_files import read_arrays, write_arrays
 
 WriteExtra = Callable[[Path], None]  # adds files to a checkpoint's folder
 
@@ -119,7 +119,7 @@ class JobCheckpoints:
 
         run.append([{"step": progress.step, "t": round(run.seconds, 3), **row, **progress.metrics}])
         self._validator.store_predictions(run.dir, progress.step, is_last=is_finished(config, progress))
-        checkpoint = checkpointing.save(run, config, progress, self._setup.assets, write, {"round": record})
+        checkpoint = save_restore.save(run, config, progress, self._setup.assets, write, {"round": record})
         return JobState(
             checkpoint=checkpoint,
             progress=progress,

@@ -33,7 +33,7 @@ from trainkit.runs.rounds import RoundFolder, set_aside
 from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites
 from trainkit.training.logger import Diverged
-from trainkit.training.tensors import mapped_arrays
+from trainkit.training.tensor_files import mapped_arrays
 
 
 class Job:

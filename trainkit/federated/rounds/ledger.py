@@ -10,7 +10,7 @@ from trainkit.base.hashing import sha256_file
 from trainkit.federated.protocol.weights import Arrays
 from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.rounds import RoundFolder, all_rounds
-from trainkit.training.tensors import write_arrays
+from trainkit.training.tensor_files import write_arrays
 
 Entry = dict[str, Any]  # a line of a round's ledger. It has `file` if the update was accepted, or else `refusal`.
 

@@ -15,9 +15,9 @@ from trainkit.models.families import family_of
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
 from trainkit.tasks.base import BuiltInTask, PreparedTask
-from trainkit.training.checkpointing import Assets
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
+from trainkit.training.save_restore import Assets
 from trainkit.training.task import Task
 
 

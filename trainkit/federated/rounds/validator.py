@@ -32,7 +32,7 @@ from trainkit.training.evaluate import (
 from trainkit.training.optim import hidden_matrices
 from trainkit.training.runtime import COMPUTE
 from trainkit.training.step import fresh_model
-from trainkit.training.tensors import named_tensors, read_into, stored_tensors, write_tensors
+from trainkit.training.tensor_files import named_tensors, read_into, stored_tensors, write_tensors
 
 PREDICTING_SHARE = 0.1  # the largest fraction of the time that is spent on storing predictions
 

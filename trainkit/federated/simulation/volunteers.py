@@ -21,7 +21,7 @@ from trainkit.federated.protocol.weights import Arrays
 from trainkit.federated.rounds.job import Job
 from trainkit.training.logger import Diverged
 from trainkit.training.step import fresh_model
-from trainkit.training.tensors import write_tensors
+from trainkit.training.tensor_files import write_tensors
 
 STATES = "volunteers.safetensors"
 

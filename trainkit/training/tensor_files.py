@@ -83,7 +83,8 @@ def all_finite(tensors: Mapping[str, Tensor]) -> bool:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Equal tensors give equal bytes: safetensors sorts the names, and there is only one metadata key to order."""
-    separate, storages = {}, set()
+    separate = {}
+    storages = set()
     for name, tensor in tensors.items():
         stored = tensor.detach().cpu().contiguous()
         storage = stored.untyped_storage().data_ptr()
@@ -96,7 +97,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     except safetensors.SafetensorError as error:
         if "I/O" not in str(error) and "Io" not in str(error):
             raise
-        number = int(found[1]) if (found := re.search(r"(?:os error|code:) (\d+)", str(error))) else errno.EIO
+        found = re.search(r"(?:os error|code:) (\d+)", str(error))
+        number = int(found[1]) if found else errno.EIO
         if found and sys.platform == "win32":  # there it is the system's own code, which Python turns into an errno
             raise OSError(0, ctypes.FormatError(number), str(path), number) from None
         raise OSError(number, os.strerror(number), str(path)) from None
@@ -125,7 +127,8 @@ def read_into(targets: Mapping[str, Tensor], path: Path, strict: bool = True) ->
         raise TrainkitError(f"{path} is not a valid safetensors file ({error}).") from None
     with file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118 (no dict)
-        if (mismatch := Mismatch.between(targets, shapes)) and strict:
+        mismatch = Mismatch.between(targets, shapes)
+        if mismatch and strict:
             raise TrainkitError(f"{path} does not fit this model. Tensors {mismatch}.")
         for name, target in targets.items():
             if shapes.get(name) == target.shape:

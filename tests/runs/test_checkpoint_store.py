@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import Crash, Saboteur, flip_byte
 from trainkit import InputError, TrainkitError
 from trainkit.runs.checkpoint import Binding
-from trainkit.runs.store import Store
+from trainkit.runs.checkpoint_store import Store
 
 BINDING = Binding("model", "labels")
 

@@ -62,14 +62,16 @@ class Store:
         """The checkpoint in the current lineage with the best train.metric. The earliest wins a tie."""
         scored = []
         for checkpoint in self.lineage():
-            if isinstance(score := (info := checkpoint.info()).get("score"), float):
+            info = checkpoint.info()
+            if isinstance(score := info.get("score"), float):
                 criterion = metric_named(_train_config(info).get("metric", LOSS.name), self._metrics)
                 scored.append((criterion.sign * score, checkpoint))
         return min(scored)[1] if scored else None
 
     def find(self, which: str | int) -> Checkpoint:
         """Look up "default", "current", "best", a step of the current lineage, or any checkpoint by its name."""
-        which, lineage = str(which), self.lineage()
+        which = str(which)
+        lineage = self.lineage()
         if not lineage:
             raise InputError(f"{self.path.parent.name} has no checkpoint yet.")
         if which == "default":

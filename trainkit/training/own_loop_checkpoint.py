@@ -17,7 +17,7 @@ from trainkit.runs.checkpoint import INFO, RECEIPT, SCHEMA, WEIGHTS, Checkpoint
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.metrics_log import plain
-from trainkit.training.tensors import all_finite, named_tensors, read_into, untied, write_tensors
+from trainkit.training.tensor_files import all_finite, named_tensors, read_into, untied, write_tensors
 
 NEXT_INFO = INFO + ".next"
 
