@@ -11,7 +11,7 @@ from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.models.lm import head_loss
 from trainkit.models.lm.packed import Packed
-from trainkit.training.activations import checkpoint_blocks
+from trainkit.training.step import checkpoint_blocks
 
 
 @pytest.fixture(autouse=True)

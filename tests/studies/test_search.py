@@ -9,8 +9,8 @@ from tests.helpers import wait_for
 from trainkit import InputError
 from trainkit.runs.locate import list_runs
 from trainkit.studies import grid
-from trainkit.studies.best_config import write_best_config
 from trainkit.studies.ranges import Range, ranges_in
+from trainkit.studies.search import write_best_config
 
 
 def ranges(config, *arguments):

@@ -11,8 +11,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.experiment.reopen import open_trained
 from trainkit.exporters import gguf, litert, onnx, peft, pipeline, plain, transformers
-from trainkit.exporters.holds import data_held
-from trainkit.exporters.model_card import model_card
+from trainkit.exporters.model_card import data_held, model_card
 from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike

@@ -1,4 +1,4 @@
-"""An export's model card: what the model is, how to load it, and where it came from."""
+"""An export's model card: how to load the model, where it came from, and what it reveals of its data."""
 
 import html
 import re
@@ -11,17 +11,23 @@ from trainkit.base.console import escape_controls
 from trainkit.base.credentials import masked_value
 from trainkit.config.load import load_config
 from trainkit.config.yaml_text import dump_yaml
+from trainkit.data import fitted
 from trainkit.experiment.run_data import has_protected_data
-from trainkit.exporters.source import ExportFormat
+from trainkit.exporters.source import ExportFormat, Source
 from trainkit.runs.checkpoint import Checkpoint
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.folder import BASE, RunFolder
+from trainkit.tasks.heads.base import head_class
+
+_TOKENIZERS = {"char": "the characters that occur in the text", "bpe": "a tokenizer learnt from the text"}
 
 
 def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
     """It is made to be published, so it holds names and hashes, and no path, host, note or password."""
     manifest = run.manifest
-    info, receipt = checkpoint.info(), checkpoint.receipt()
-    config, metrics = info["config"], info["figures"]
+    info = checkpoint.info()
+    receipt = checkpoint.receipt()
+    config = info["config"]
+    metrics = info["figures"]
     model = config.get("model", {})
     base = model.get("pretrained")
     head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header(load_config(config))}
@@ -33,7 +39,7 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
     if has_protected_data(run):
         data_hashes.clear()
         config.get("data", {}).pop("sha256", None)
-    facts = {
+    provenance = {
         "Run": f"{manifest['run_id']} ({manifest['kind']})",
         "Round" if manifest["kind"] == "federated" else "Step": info["step"],
         "Saved": info["saved_at"],
@@ -49,17 +55,20 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
         "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",
         **{name: f"{value:.6g}" for name, value in metrics.items() if value is not None},
     }
-    rows = "".join(f"| {_as_text(name)} | {as_code(value)} |\n" for name, value in facts.items() if value is not None)
+    rows = "".join(
+        f"| {_as_text(name)} | {as_code(value)} |\n" for name, value in provenance.items() if value is not None
+    )
     shown = dump_yaml(_published(config))
     made = f"fine-tuned from {_as_text(_without_paths(base))}" if base else "trained from scratch"
     if source:
         made += " and then updated from reviewed samples"
-    fence, ticks = _backticks_for(shown, 3), _backticks_for(usage, 3)
+    config_fence = _backticks_for(shown, 3)
+    usage_fence = _backticks_for(usage, 3)
     return (
         f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
-        f"With this folder's path as `folder`:\n\n{ticks}python\n{usage}\n{ticks}\n\n{notes}"
-        f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{fence}yaml\n{shown}{fence}\n"
+        f"With this folder's path as `folder`:\n\n{usage_fence}python\n{usage}\n{usage_fence}\n\n{notes}"
+        f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{config_fence}yaml\n{shown}{config_fence}\n"
     )
 
 
@@ -96,3 +105,31 @@ def _without_paths(value: Any) -> Any:
         place = re.split(r"\?|#(?=sha256=|md5=)", value, flags=re.IGNORECASE)[0].rpartition("@")[2]
         return PureWindowsPath(place).name  # it knows both kinds of slash
     return value
+
+
+def data_held(source: Source, export_format: ExportFormat) -> str:
+    """What the export reveals of the data that its model was trained on, for the terminal and the card."""
+    config = source.config
+    assets = source.checkpoint.assets()
+    parts = ["the trained weights, which can memorise examples"]
+    if fitted.FILE in assets:
+        stored = fitted.Fitted.from_assets(assets)
+        parts += head_class(config.task_kind)(stored, config).learnt_from_data()
+        parts += stored.preprocessor.learnt_from_data(export_format.has_labels_file)
+    elif config.data.tokenizer in _TOKENIZERS and not config.task:
+        parts.append(_TOKENIZERS[config.data.tokenizer])
+    elif config.data.tokenizer and (source.run.path / BASE).exists():
+        parts.append("the base run's tokenizer, which may be learnt from that run's text")
+    parts.append(f"in its card, {_in_card(source.run)}")
+    held = f"Of the data, this export holds: {'; '.join(parts)}."
+    if config.splits_off_sample:
+        held += " All but the weights come from the validation set, which epsilon does not protect."
+    return held
+
+
+def _in_card(run: RunFolder) -> str:
+    if has_protected_data(run):
+        return "the validation metrics and the data files' names"
+    if not run.manifest["data"]["sources"]:
+        return "the validation metrics and a hash of the data"
+    return "the validation metrics and the data files' names and hashes"

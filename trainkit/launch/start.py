@@ -3,20 +3,21 @@
 Imports are inside functions here so that a bad config, and then bad data, is refused before torch is imported.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainkit.base import console
+from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden
 from trainkit.config.load import ConfigSource, Overrides, config_files, load_config
 from trainkit.launch.rendezvous import Rendezvous
-from trainkit.launch.restarts import restarted_run, torchrun_launch
 from trainkit.launch.result import Result
 from trainkit.launch.roles import leave_if_follower, new_attempt
-from trainkit.runs.folder import LOG
-from trainkit.runs.locate import PathLike, runs_root
+from trainkit.runs.folder import LOG, RunFolder
+from trainkit.runs.locate import PathLike, list_runs, runs_root
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.run import RunWriter
 
@@ -42,8 +43,8 @@ def train(
         root = runs_root(runs)
         checked = load_config(config, overrides)
         read_from = config_files(config)
-        launch = torchrun_launch(checked.sha256)
-        if earlier := launch and restarted_run(launch, root):
+        launch = _torchrun_launch(checked.sha256)
+        if earlier := launch and _restarted_run(launch, root):
             from trainkit.launch.resume import continue_run
 
             return continue_run(earlier, (), rendezvous, stop_at)
@@ -98,7 +99,8 @@ def dry_run(
     from trainkit.training.runtime import Runtime
 
     experiment = new_experiment(checked, root, trust_code)
-    runtime, train = Runtime.choose(experiment.config, Rendezvous(nproc).ranks), experiment.config.train
+    runtime = Runtime.choose(experiment.config, Rendezvous(nproc).ranks)
+    train = experiment.config.train
     return {
         "config": experiment.config.to_dict(),
         "data": experiment.prepared.sizes,
@@ -109,3 +111,22 @@ def dry_run(
         "memory": expected_memory(experiment, runtime),
         **runtime.describe(),
     }
+
+
+def _torchrun_launch(config_sha256: str) -> str | None:
+    """A hash of torchrun's id and the config. None outside torchrun."""
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+    return None if run_id is None else sha256_json([run_id, config_sha256])
+
+
+def _restarted_run(launch: str, root: Path) -> RunFolder | None:
+    """The run that this launch has already started, if any: `torchrun --max-restarts` repeats the command `run`.
+
+    Only the machine on which a rank failed counts a restart. So with an id of its own, an unfinished run is enough.
+    """
+    has_restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+    may_have = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0 and os.environ["TORCHELASTIC_RUN_ID"] != "none"
+    if not (has_restarted or may_have):
+        return None
+    run = next((run for run in reversed(list_runs(root)) if run.manifest.get("torchrun_launch") == launch), None)
+    return run if run and (has_restarted or run.state != "completed") else None

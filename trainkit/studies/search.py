@@ -4,7 +4,9 @@ It keeps no state. The sampler is seeded, and is told only what the runs' folder
 the same settings again, finds their runs, and goes on from the first that is unfinished.
 """
 
+import itertools
 import math
+import os
 import random
 import statistics
 import warnings
@@ -18,13 +20,13 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from trainkit.base import console
+from trainkit.base import console, files
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import value_at
 from trainkit.config.load import config_files, load_config
 from trainkit.config.schema import Config
+from trainkit.config.yaml_text import dump_yaml
 from trainkit.studies import sweep
-from trainkit.studies.best_config import write_best_config
 from trainkit.studies.compare import Comparison
 from trainkit.studies.grid import Axes
 from trainkit.studies.ranges import Range, number_at
@@ -51,7 +53,9 @@ class Search:
         self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, rank_by: str, folds: int | None
     ) -> None:
         self.candidates: list[Candidate] = []
-        self._config, self._axes, self._ranges = config, axes, ranges
+        self._config = config
+        self._axes = axes
+        self._ranges = ranges
         self._root = root
         self._rank_by = rank_by
         self._folds = folds
@@ -100,33 +104,37 @@ class Search:
         """Write the best setting's config, if any setting has finished."""
         if not comparison.best:
             return None
-        by_run = {trial.run.path: one for one in self.candidates for trial in one.trials if trial.run}
+        by_run = {trial.run.path: candidate for candidate in self.candidates for trial in candidate.trials if trial.run}
         fixed = {key: values[0] for key, values in self._axes.items() if key != "seed"}
         return write_best_config(self._config, fixed | by_run[comparison.best.runs[0].path].values)
 
     def _enqueue_configs_own_values(self) -> None:
         """They are the first setting, as far as the search includes them. So it shows what it has gained."""
         fixed = [f"{key}={values[0]}" for key, values in self._axes.items() if key not in self._space]
-        config, own = load_config(self._config, fixed).to_dict(), dict[str, Any]()
+        config = load_config(self._config, fixed).to_dict()
+        own: dict[str, Any] = {}
         for key in self._space:
-            if one := self._ranges.get(key):
+            if bounds := self._ranges.get(key):
                 value = number_at(config, key)
-                own |= {key: value} if value is not None and one.low <= value <= one.high else {}
+                if value is not None and bounds.low <= value <= bounds.high:
+                    own[key] = value
                 continue
             for text in self._axes[key]:
                 with suppress(InputError):  # it may be valid only with other keys
-                    if value_at(load_config(self._config, [*fixed, f"{key}={text}"]).to_dict(), key) == value_at(
-                        config, key
-                    ):
+                    with_choice = load_config(self._config, [*fixed, f"{key}={text}"]).to_dict()
+                    if value_at(with_choice, key) == value_at(config, key):
                         own[key] = text
         self._starts_from_config = own.keys() == self._space.keys()
         self._study.enqueue_trial(own)
 
     def _propose(self) -> Candidate | None:
         with warnings.catch_warnings(action="ignore"):  # that it takes an infinite score as the worst finite one
-            proposal, refusal = self._study.ask(self._space), None
+            proposal = self._study.ask(self._space)
+        refusal = None
         for params in self._neighbours(proposal.params):
-            values = {key: self._ranges[key].text(one) if key in self._ranges else one for key, one in params.items()}
+            values = {
+                key: self._ranges[key].text(value) if key in self._ranges else value for key, value in params.items()
+            }
             if any(values == other.values for other in self.candidates):
                 continue
             try:
@@ -160,7 +168,8 @@ class Search:
         """Evaluating more often changes no weight, except through `patience`."""
         trials = sweep.plan(configs, self._root, self._folds, config_files(self._config), self._printed)
         for trial in trials:
-            train, often = trial.config["train"], max(1, trial.config["train"]["steps"] // 4)
+            train = trial.config["train"]
+            often = max(1, train["steps"] // 4)
             if not (train.get("patience") or "train.eval_every" in self._axes or "federated" in trial.config):
                 train["eval_every"] = min(train["eval_every"] or often, often)
         return trials
@@ -172,9 +181,9 @@ class Search:
                 return signal
             for candidate in going_on:
                 candidate.scores.append(self._score(candidate))
-            scores = sorted(one.scores[rung] for one in self.candidates if len(one.scores) > rung)
+            scores = sorted(candidate.scores[rung] for candidate in self.candidates if len(candidate.scores) > rung)
             worst = scores[math.ceil(len(scores) * kept) - 1] if scores else math.inf
-            going_on = [one for one in going_on if math.inf > one.scores[rung] <= worst]
+            going_on = [candidate for candidate in going_on if math.inf > candidate.scores[rung] <= worst]
         for candidate in batch:  # not the final score, which too few settings have
             self._study.tell(candidate.proposal, candidate.scores[-1])
         return self._train(going_on, 1, jobs)
@@ -198,16 +207,17 @@ class Search:
         return criterion.sign * statistics.fmean(scores)
 
 
-def _distribution(one: Range) -> BaseDistribution:
-    if one.is_whole:
-        return IntDistribution(int(one.low), int(one.high), log=one.is_log)
-    return FloatDistribution(one.low, one.high, log=one.is_log)
+def _distribution(bounds: Range) -> BaseDistribution:
+    if bounds.is_whole:
+        return IntDistribution(int(bounds.low), int(bounds.high), log=bounds.is_log)
+    return FloatDistribution(bounds.low, bounds.high, log=bounds.is_log)
 
 
 def _evaluation_near(fraction: float, config: dict[str, Any]) -> int | None:
     """The step nearest to that fraction of a run at which it is evaluated. None stands for the last step."""
     rounds = value_at(config, "federated.rounds")
-    last, every = (rounds, 1) if rounds else (config["train"]["steps"], config["train"]["eval_every"])
+    last = rounds or config["train"]["steps"]
+    every = 1 if rounds else config["train"]["eval_every"]
     step: int = every and every * max(1, round(fraction * last / every))
     return step if fraction < 1 and 0 < step < last else None
 
@@ -220,3 +230,19 @@ def _check_has_metric(trial: Trial, metric: str) -> None:
                 f"These runs have no {metric}.{suggestion(metric, known)} "
                 f"Choose with --metric: {', '.join(sorted(known))}."
             )
+
+
+def write_best_config(config: Path, overrides: dict[str, str]) -> Path:
+    """A file that extends `config`, beside it if that folder can be written to. No other file is replaced."""
+    config = config.expanduser()
+    folder = config.parent if os.access(config.parent, os.W_OK) else Path()
+    loaded = load_config(config, [f"{key}={value}" for key, value in overrides.items()]).to_dict()
+    keys = {key: value_at(loaded, key) for key in overrides if key != "name"}
+    if "federated" in keys:  # in a file, null makes a job
+        keys["federated"] = keys["federated"] or False
+    document = {"extends": config.name if folder == config.parent else str(config.absolute()), **keys}
+    content = f"# The best setting that `trainkit sweep` found.\n{dump_yaml(document)}".encode()
+    paths = (folder / f"{config.stem}_best{f'_{n}' if n > 1 else ''}.yaml" for n in itertools.count(1))
+    path = next(path for path in paths if not path.exists() or path.read_bytes() == content)
+    files.write_bytes(path, content)
+    return path

@@ -1,18 +1,20 @@
 """The training step."""
 
+import functools
 import os
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from trainkit.base.seeding import derive_seed, seed_all
 from trainkit.config.schema import Config
 from trainkit.data import order
-from trainkit.training.activations import checkpoint_blocks
 from trainkit.training.fsdp import local
 from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import no_gradient_sync
@@ -40,7 +42,10 @@ def fresh_model(task: Task, seed: int) -> nn.Module:
 
 class Trainer:
     def __init__(self, task: Task, model: nn.Module, config: Config, runtime: Runtime) -> None:
-        self.task, self.model, self.config, self.runtime = task, model, config, runtime
+        self.task = task
+        self.model = model
+        self.config = config
+        self.runtime = runtime
         if config.train.checkpoint_activations:
             checkpoint_blocks(model)
         gathered_as = runtime.dtype if task.tolerates_16_bits else torch.float32
@@ -72,7 +77,8 @@ class Trainer:
 
     def update(self, batch: Batch, step: int, factor: float) -> StepResult:
         """One update on `batch`, at `factor` times the peak learning rate."""
-        ranks, is_float16 = self.runtime.ranks, self.runtime.precision == "float16"
+        ranks = self.runtime.ranks
+        is_float16 = self.runtime.precision == "float16"
         scale = self.loss_scale if is_float16 else 1.0
         total, count = ranks.all_sum(self.accumulate(batch, step, scale))
         count = count.clamp_min(1)
@@ -81,7 +87,8 @@ class Trainer:
         grads = [parameter.grad for parameter in self.optimizer.parameters if parameter.grad is not None]
         to_mean = ranks.size / (count * scale)
         norm = ranks.norm(grads) * to_mean
-        clip, overflowed = self.config.optim.clip, ~norm.isfinite() if is_float16 else None
+        overflowed = ~norm.isfinite() if is_float16 else None
+        clip = self.config.optim.clip
         clipping = (clip / (norm + 1e-6)).clamp_max(1.0) if clip else 1.0
         with torch.no_grad():
             torch._foreach_mul_([local(grad) for grad in grads], to_mean * clipping)
@@ -110,3 +117,24 @@ class Trainer:
                 sums[0] += total.detach()
                 sums[1] += count
         return sums
+
+
+def checkpoint_blocks(model: nn.Module) -> None:
+    """Activation checkpointing: a block keeps only its input, and runs again in the backward pass.
+
+    The blocks are the members of the outermost `nn.ModuleList`s.
+    """
+    for block in _blocks(model):
+        if "forward" not in vars(block):
+            block.forward = functools.partial(_checkpointed, block.forward)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
