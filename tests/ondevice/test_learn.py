@@ -203,3 +203,24 @@ def test_keys_and_flags_that_would_be_ignored_are_refused(plants, cli):
     assert "not both" in cli("predict", "rows.csv", "--csv", "--json", status=2).err
     Path("one.png").write_bytes(b"\x89PNG")
     assert "reads rows" in cli("predict", "one.png", status=2).err
+
+
+def test_a_model_of_tags_learns_from_lists_and_a_changed_list_counts_as_new(cli):
+    tags = {"fern": ["green"], "moss": ["green", "low"], "oak": []}
+    lines = [line | {"label": tags[line["label"]]} for line in lines_of(table_rows(90)[1:])]
+    Path("tagged.jsonl").write_text(
+        "".join(json.dumps(line["input"] | {"tags": line["label"]}) + "\n" for line in lines[:60])
+    )
+    config = {"data": {"kind": "table", "path": "tagged.jsonl", "label": "tags"}, "model": {"kind": "mlp"}}
+    run = trainkit.train(config, ["train.steps=60", "optim.lr=0.03"]).run_dir
+    printed = cli("learn", run, write(lines[60:]), "--tolerance", 0.1).out
+    assert "Promoted" in printed
+    assert "Micro F1" in printed
+    lines[60]["label"] = ["low"]
+    counts = cli("learn", run, write(lines[60:]), "--json").json["samples"]
+    assert counts == {"new": 1, "unreviewed": 0, "already_learnt": 29}
+    with trainkit.Learner(run) as learner:
+        inputs = learner.encode([line["input"] for line in lines[:2]])
+        learner.train(inputs, [["green"], []], reviewed=True)
+        learner.train(inputs, np.array([[1, 0], [1, 1]], np.uint8), reviewed=[True, False])
+        assert learner.infer(inputs).shape == (2, 2)
