@@ -50,7 +50,7 @@ def test_an_onnx_card_quotes_no_rare_value_and_says_what_the_graph_holds(table, 
     card = Path("out/README.md").read_text()
     for text in (printed, card):
         assert "@example.org" not in text
-        assert "'bonus': np.array([0], np.float32)" in text
+        assert "'bonus': np.array([0], np.float64)" in text
         assert "'town': np.array(['Oslo'], object)" in text
         assert (
             f"{WEIGHTS}2 class names; the column names; every category's name, however rare (23 in all); "
