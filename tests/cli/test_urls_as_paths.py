@@ -54,6 +54,13 @@ def test_a_url_in_the_environment_is_refused(tiny, cli, monkeypatch, variable, l
     assert all_paths() == before
 
 
+def test_a_url_as_the_cache_is_refused(tiny, cli, monkeypatch):
+    monkeypatch.setenv("TRAINKIT_DATA", "s3://bucket")
+    before = all_paths()
+    assert "TRAINKIT_DATA" in cli("run", tiny, status=2).err
+    assert all_paths() == before
+
+
 def test_the_library_refuses_urls_too(tiny):
     run = trainkit.train(tiny, ["train.steps=1"])
     before = all_paths()

@@ -15,7 +15,9 @@ INDEX = "prepared.json"
 
 
 def data_root() -> Path:
-    return Path(os.environ.get("TRAINKIT_DATA") or "experiments/data").expanduser().absolute()
+    folder = os.environ.get("TRAINKIT_DATA") or "experiments/data"
+    files.refuse_url(folder, "TRAINKIT_DATA", "It is the cache of prepared data. Give a local folder.")
+    return Path(folder).expanduser().absolute()
 
 
 def cached(
