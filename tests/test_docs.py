@@ -90,3 +90,14 @@ def test_commands_that_are_only_shown_exist_with_their_flags(page, cli):
         words = shlex.split(line, comments=True)
         verb = words[:2] if re.match(r"(serve|job) \w", line) else words[:1]
         assert set(re.findall(r"--[\w-]+", " ".join(words))) <= set(re.findall(r"--[\w-]+", cli(*verb, "--help").out))
+
+
+def test_the_architecture_names_only_files_that_exist():
+    text = (REPOSITORY / "docs/architecture.md").read_text("utf-8")
+    package = REPOSITORY / "trainkit"
+    assert [path for path in re.findall(r"`(\w+/[\w/]+\.(?:py|js))`", text) if not (package / path).is_file()] == []
+    rows = re.findall(r"^\| (`[\w/]+/`.*?) \| (.*) \|$", text, re.MULTILINE)
+    assert len(rows) > 20
+    for folders, files in rows:
+        stems = {path.stem for folder in re.findall("`(.*?)`", folders) for path in (package / folder).rglob("*.py")}
+        assert set(re.findall(r"`([a-z_0-9]+)`", re.sub(r"\(.*?\)", "", files))) <= stems, folders
