@@ -127,9 +127,8 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
     for key in given.keys() - {*FINE_TUNING_KEYS, *overridable}:
         if given[key] != network.get(key):
             raise InputError(f"model.{key} is {given[key]}, and {base.name} has {network.get(key)}. Remove the key.")
-    load_config(
-        {"model": network | {key: given[key] for key in _OVERRIDABLE if key in given}}
-    )  # the context has to fit
+    if "context" in overridable and "context" in given:
+        load_config({"model": network | {"context": given["context"]}})  # it refuses a context that does not fit
     origin = {"pretrained": base.name, "revision": base.revision, "sha256": base.weights.sha256}
     train = config.train.model_dump(mode="json", exclude_unset=True)  # some defaults depend on the model
     return load_config(
