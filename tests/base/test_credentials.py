@@ -71,6 +71,7 @@ def url():
         server.shutdown()
 
 
+@pytest.mark.lengthy
 def test_a_data_url_s_credentials_reach_no_run_mirror_report_or_export(tiny, cli, url, monkeypatch):
     monkeypatch.setattr("trainkit.experiment.run_data.COPY_BELOW", 0)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import trainkit
@@ -71,6 +72,7 @@ def test_scrolled_tables_open_details_a_selection_and_an_open_menu_outlast_updat
             expect(menu).to_have_value(other.run_id)
 
 
+@pytest.mark.lengthy
 def test_audio_plays_on_through_the_next_evaluation(server, person):
     def evaluate(step):
         run.log_predictions(items, [f"text {step}", {"audio": (np.zeros(200_000 + step), 3000)}], step=step)
@@ -103,6 +105,7 @@ def test_audio_plays_on_through_the_next_evaluation(server, person):
         assert players.last.get_attribute("src") != source
 
 
+@pytest.mark.lengthy
 def test_the_list_keeps_the_focus_as_rows_move_and_holds_still_under_the_pointer(server, foreign, visit):
     def set_phase(name, phase):
         foreign(name, **{"status.json": json.dumps({"phase": phase})})

@@ -44,6 +44,7 @@ def root(tmp_path_factory):
             sweep.terminate()  # it pauses its trials
 
 
+@pytest.mark.lengthy
 def test_the_differing_keys_of_a_live_sweep_can_be_read(server, person):
     page = person.open(server.url)
     expect(page.locator("h1")).to_contain_text("weight_decay-0.01")

@@ -45,6 +45,7 @@ def test_only_common_categories_are_recorded_with_their_shares(table):
     assert replace(columns["town"], common={}).example() == ""
 
 
+@pytest.mark.lengthy
 def test_an_onnx_card_quotes_no_rare_value_and_says_what_the_graph_holds(table, cli):
     printed = cli("export", trainkit.train(table).run_dir, "--format", "onnx", "--out", "out").out
     card = Path("out/README.md").read_text()
@@ -114,6 +115,7 @@ def test_a_served_model_names_only_common_categories_and_the_terminal_any(table,
     assert f"Did you mean {RARE}?" in cli("predict", run, "new.jsonl").err
 
 
+@pytest.mark.lengthy
 def test_no_export_of_a_simulated_private_job_or_its_learner_holds_a_hash_of_the_records():
     Path("plants.csv").write_text(table_text(), "utf-8")
     sha256 = hashlib.sha256(Path("plants.csv").read_bytes()).hexdigest()

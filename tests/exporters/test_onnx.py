@@ -178,6 +178,7 @@ def test_an_image_model_takes_the_pixels_of_any_size(finetune, name):
     )
 
 
+@pytest.mark.lengthy
 def test_a_text_encoder_has_its_tokenizer_beside_it(finetune):
     session = exported(run := finetune("bert"))
     texts = [row["body"] for row in csv.DictReader(Path("messages.csv").read_text().splitlines())]

@@ -60,6 +60,7 @@ def test_a_signal_saves_and_prints_the_resume_command(tiny, spawn, number):
     assert ends_as_an_unbroken_run(tiny, run)
 
 
+@pytest.mark.lengthy
 def test_a_signal_cuts_a_long_evaluation_short_and_the_resume_makes_it(tiny, spawn):
     Path("val.txt").write_text(prose() * 500, "utf-8")  # minutes of evaluating, one window at a time
     process = spawn("run", tiny, "data.val_path=val.txt", "train.micro_batch=1", "train.eval_examples=4", "--json")
@@ -98,6 +99,7 @@ def test_a_second_ctrl_c_exits_at_once(tiny, spawn):
     assert (process.wait(30), newest_run().state) == (130, "interrupted")
 
 
+@pytest.mark.lengthy
 def test_pause_stops_a_run_that_no_other_command_may_change(tiny, spawn, cli):
     process = spawn("run", tiny, *ENDLESS, "train.keep=1")
     run = wait_for_checkpoint(process)

@@ -81,6 +81,7 @@ def test_a_signal_to_any_rank_stops_all_at_one_step(tiny, spawn):
     assert gone(follower)
 
 
+@pytest.mark.lengthy
 def test_divergence_is_reported_once(tiny, spawn):
     process = spawn("run", tiny, "optim.lr=1e9", "--nproc", 2)
     _, err = process.communicate(timeout=120)

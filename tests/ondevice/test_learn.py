@@ -23,6 +23,7 @@ def accuracy(cli, run, images, labels):
     return cli("eval", run, "--data", "scored.npz", "--json").json["val_acc"]
 
 
+@pytest.mark.lengthy
 def test_it_learns_rotated_digits_keeps_the_old_ones_and_can_be_undone(deployed, cli):
     run, images, labels = deployed
     samples, turned = write_samples("turned", rotated(images[:500]), labels[:500]), rotated(images[500:])
@@ -49,6 +50,7 @@ def test_it_learns_rotated_digits_keeps_the_old_ones_and_can_be_undone(deployed,
 @pytest.mark.parametrize(
     ("wrong", "turn", "count"), [("shifted", rotated, 500), ("random", rotated, 40), ("shifted", np.array, 9)]
 )
+@pytest.mark.lengthy
 def test_wrong_labels_are_not_promoted(deployed, cli, wrong, turn, count):
     run, images, labels = deployed
     shift = 1 if wrong == "shifted" else np.random.default_rng(0).integers(1, 10, count)

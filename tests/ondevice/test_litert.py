@@ -115,6 +115,7 @@ def test_a_regressor_trains_in_its_columns_unit_and_other_models_are_refused(fin
             trainkit.export(other, "refused", format="litert")
 
 
+@pytest.mark.lengthy
 def test_rotated_digits_learnt_in_the_interpreter_come_back_promoted(deployed, digits, cli):
     run, images, labels = deployed
     upright, known = read_idx(digits, "images")[:4000], read_idx(digits, "labels")[:4000]

@@ -168,6 +168,7 @@ def test_reviews_outlive_a_kill_and_are_learnt_and_rolled_back(deployed, spawn, 
     expect(count(page, "reviewed")).to_have_text("21")
 
 
+@pytest.mark.lengthy
 def test_an_image_takes_no_label_before_it_is_displayed_or_after_it_has_gone(deployed, serve, visit):
     run, images, labels = deployed
     write_samples("inbox", images[:3], labels[:3])
@@ -212,6 +213,7 @@ def test_a_double_press_saves_one_item_and_undo_takes_back_a_skip(plants, serve,
     assert saved(review) == [(first["name"], first["probabilities"][0][0])]
 
 
+@pytest.mark.lengthy
 def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stays(plants, serve, visit):
     review, url = serve(plants, rows_inbox())
     page, held = visit(url), []
@@ -237,6 +239,7 @@ def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stay
     expect(page.locator("#item")).not_to_contain_text("was not saved")
 
 
+@pytest.mark.lengthy
 def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, visit):
     review, url = serve(plants, rows_inbox())
     ada, bo = visit(url), visit(url)
@@ -255,6 +258,7 @@ def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, 
     assert saved(review) == [(name, "fern"), (name, "oak"), (name, "fern")]
 
 
+@pytest.mark.lengthy
 def test_undoing_a_review_that_was_learnt_says_that_the_model_keeps_it(plants, serve, visit):
     _, url = serve(plants, rows_inbox())
     page = visit(url)
@@ -317,6 +321,7 @@ def test_a_bad_row_is_never_taken_for_all_reviewed(plants, serve, visit):
     expect(page.locator("#item h2")).to_have_text("Part of the inbox could not be read")
 
 
+@pytest.mark.lengthy
 def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_emptied(deployed, serve, person):
     run, images, labels = deployed
     write_samples("inbox", images[:3], labels[:3])

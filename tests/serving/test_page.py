@@ -135,6 +135,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+@pytest.mark.lengthy
 def test_a_conversation_is_what_transformers_generates_for_the_whole_transcript(chat_model, head, person):
     page, reference = person.open(link(head(chat_model))), oracle(chat_model)
     make_greedy(person, page, 8, system="a dog")
@@ -356,6 +357,7 @@ def test_nodes_keep_their_colours_and_the_readers_place_as_workers_come_and_go(c
     assert table.evaluate("table => table.scrollLeft") == (0 if person.has_phone else 40)
 
 
+@pytest.mark.lengthy
 def test_a_worker_is_registered_once_and_its_death_and_the_replay_are_mentioned(chat_model, head, spawn, typist, pace):
     served, name = head(chat_model), "<b>attic</b>"
     space = {"NODE_ROLE": "worker", "NODE_ID": name, "HEAD_URL": served.url, "SECRET_TOKEN": TOKEN, "PORT": "0"}
@@ -446,6 +448,7 @@ def test_copy_calls_nothing_and_an_answer_goes_with_its_request(head, typist):
     expect(page.locator("#answer")).to_be_hidden()
 
 
+@pytest.mark.lengthy
 def test_a_frozen_server_is_not_ready_and_a_killed_one_leaves_the_reply_so_far(tiny, spawn, typist):
     server = spawn("serve", "model", trainkit.train(tiny).run_dir, "--port", 0, "--no-browser")
     page = typist.open(announced(server))

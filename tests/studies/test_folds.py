@@ -49,6 +49,7 @@ def test_folds_of_unequal_size_are_one_group(plants, cli, in_process, keys):
     assert "paired t-test over the folds" in cli(*command).out
 
 
+@pytest.mark.lengthy
 def test_compare_trains_runs_again_on_folds_once(plants, cli, in_process):
     for lr in (1e-3, 1e-2):
         trainkit.train(plants, [f"optim.lr={lr}"])

@@ -54,6 +54,7 @@ def test_a_bad_search_is_refused_before_any_run(tiny, cli, arguments, words):
     assert not list_runs()
 
 
+@pytest.mark.lengthy
 def test_weak_trials_are_paused_and_the_best_becomes_a_config(tiny, cli, in_process):
     command = ["sweep", tiny, "optim.lr=1e-5..1e-1", "optim.schedule=cosine,linear", "train.batch=2..8", "--trials", 9]
     found = cli(*command, "--json").json

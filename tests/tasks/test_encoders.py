@@ -122,6 +122,7 @@ def test_a_paused_run_resumes_to_the_unbroken_hash(finetune, name, keys):
     assert (resumed.weights_sha256, resumed.before) == (unbroken.weights_sha256, unbroken.before)
 
 
+@pytest.mark.lengthy
 def test_a_killed_run_resumes_to_the_unbroken_hash(finetune, spawn):
     keys = {"train.steps": 60, "train.save_every": 5, "train.eval_every": 0, "data.augment": True}
     config, usual = finetune.setup("dinov2")

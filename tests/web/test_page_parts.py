@@ -112,6 +112,7 @@ def test_long_names_and_wide_tables_are_whole_on_a_phone(page_with, visit):
     assert cut_off(page.locator("#plain")) != []
 
 
+@pytest.mark.lengthy
 def test_a_frozen_server_is_reported_long_before_the_request_times_out(page_with, visit):
     page = visit(
         page_with("""poll(async () => (await api("slow"), render($("main"), state("ready"))), 50, "serve");""")

@@ -108,6 +108,7 @@ def test_two_tabs_and_a_python_volunteer_finish_a_digits_job_together(hub, digit
     assert cut_off(tabs[1].locator("main")) == []
 
 
+@pytest.mark.lengthy
 def test_a_tab_trains_a_table_job_with_adamw_and_int8(hub, visit):
     Path("plants.csv").write_text(table_text(), encoding="utf-8")
     Path("job.yaml").write_text(
@@ -160,6 +161,7 @@ def test_the_job_that_was_picked_last_is_shown_and_no_other_can_start(hub, visit
     expect(page.get_by_role("button", name="Start")).to_be_enabled()
 
 
+@pytest.mark.lengthy
 def test_start_pressed_twice_starts_and_refreshes_keep_the_visitors_place(hub, person):
     outsider = hub.start()
     outsider.create(k=1, target_rounds=500)
@@ -228,6 +230,7 @@ def test_a_job_that_is_deleted_during_training_says_so_and_offers_the_others(hub
     assert page.url.endswith("job=other")
 
 
+@pytest.mark.lengthy
 def test_a_tab_sends_heartbeats_in_the_middle_of_a_long_turn(hub, visit, monkeypatch):
     monkeypatch.setattr("trainkit.federated.coordinator.turn_scheduler.HEARTBEAT_EVERY", 0.1)
     Path("plants.csv").write_text(table_text(), encoding="utf-8")

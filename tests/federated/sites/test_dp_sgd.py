@@ -81,6 +81,7 @@ def test_the_noise_and_the_sample_are_those_that_the_accountant_assumes_and_not_
     assert len({trainkit.train(plants, [*PRIVATE, "federated.rounds=1"]).weights_sha256 for _ in range(2)}) == 2
 
 
+@pytest.mark.lengthy
 def test_the_budget_is_on_disk_before_the_update_leaves_and_is_not_spent_twice(hub, plants, cli, monkeypatch):
     hub.start(plants, ALONE)
     request, sent = Client.request, []
@@ -158,6 +159,7 @@ def test_nothing_that_the_coordinator_says_lowers_the_budget_spent(hub, plants):
 
 
 @pytest.mark.parametrize(("rounds", "closed"), [(8, 8), (2, 1)])
+@pytest.mark.lengthy
 def test_after_a_site_is_dropped_the_job_finishes_on_the_budget_left(hub, plants, cli, rounds, closed):
     """The round that starts again is paid for twice. More noise makes up for that, unless it was the last."""
     shutil.copy("sample.csv", "west.csv")
@@ -189,6 +191,7 @@ def test_a_count_of_held_back_records_is_refused(hub, plants, cli):
     assert (report["examples"], report["val_examples"]) == (40, 60)
 
 
+@pytest.mark.lengthy
 def test_a_simulation_keeps_its_budget_over_a_resume(plants):
     run = trainkit.resume(trainkit.train(plants, PRIVATE, stop_at=2))
     assert 2.98 < newest_run().metrics()[-1]["epsilon"] <= 3

@@ -162,6 +162,7 @@ def test_a_site_is_told_when_another_has_a_new_key_or_has_left(hub, plants, caps
     assert "south has a new key" in said and "west has left the job" in said and "east has" not in said
 
 
+@pytest.mark.lengthy
 def test_sites_can_compare_the_fingerprint_before_they_train(hub, plants, cli, coordinator):
     hub.start(plants, [SECURE, NOISY])
     with join(hub, "south") as (south, _), join(hub, "east") as (east, _):
@@ -206,6 +207,7 @@ def test_a_state_of_format_1_still_holds_a_job_to_its_protections():
     ("keys", "asks", "are_sent"),
     [([], None, True), ([], False, False), ([SECURE], None, False), ([NOISY], None, False), ([NOISY], True, True)],
 )
+@pytest.mark.lengthy
 def test_scores_leave_a_protected_site_only_if_it_asks(hub, plants, keys, asks, are_sent):
     hub.start(plants, [*keys, "federated.rounds=1", "train.eval_examples=1"])
     sites = train_sites(hub, sends_scores=asks)

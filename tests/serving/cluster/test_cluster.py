@@ -50,6 +50,7 @@ def test_any_number_of_workers_generates_what_transformers_does(pretrained, head
         wait_for(lambda worker=worker: worker.stage.cached_tokens == 0)
 
 
+@pytest.mark.lengthy
 def test_the_stream_continues_when_a_worker_is_killed_and_when_one_is_frozen(pretrained, head, spawn, midway):
     served = head(pretrained("qwen3"), timeout=3)
     expected = served.text(temperature=1, seed=5, **LONG)
