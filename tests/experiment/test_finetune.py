@@ -96,7 +96,7 @@ def test_a_classifier_is_a_base_and_exports_its_plain_weights(cli):
     second = trainkit.train(
         config | {"model": {"pretrained": str(first.run_dir), "trainable": ["4"]}}, ["train.steps=1"]
     )
-    assert stored(second).keys() == {"4.weight", "4.bias"}
+    assert stored(second).keys() == {"mlp.4.weight", "mlp.4.bias"}
     assert "trainkit.load(folder)" in cli("export", second.run_dir, "--out", "out").out
     assert torch.equal(load_file("out/model.safetensors")["1.weight"], stored(first)["1.weight"])
     with pytest.raises(trainkit.InputError, match="is a classifier"):

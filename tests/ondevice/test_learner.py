@@ -163,7 +163,8 @@ def test_a_language_model_learns_and_its_output_is_bounded(pretrained):
         assert all("lora_" in name for name in saved(learner))
         with pytest.raises(InputError, match="128 MiB"):
             learner.infer(torch.zeros(820, 128, dtype=torch.int64))
-    assert torch.equal(trainkit.load(learner.run_dir).model(tokens), Learner(run).infer(tokens))
+    with Learner(run) as reopened:
+        assert torch.equal(trainkit.load(learner.run_dir).model(tokens), reopened.infer(tokens))
 
 
 def test_restoring_goes_to_any_checkpoint_deletes_none_and_refuses_incompatible_ones(plants, own):
