@@ -98,7 +98,7 @@ def test_a_classifier_is_a_base_and_exports_its_plain_weights(cli):
     )
     assert stored(second).keys() == {"mlp.4.weight", "mlp.4.bias"}
     assert "trainkit.load(folder)" in cli("export", second.run_dir, "--out", "out").out
-    assert torch.equal(load_file("out/model.safetensors")["1.weight"], stored(first)["1.weight"])
+    assert torch.equal(load_file("out/model.safetensors")["mlp.1.weight"], stored(first)["mlp.1.weight"])
     with pytest.raises(trainkit.InputError, match="is a classifier"):
         trainkit.train(tuning(first.run_dir))
 
