@@ -69,9 +69,27 @@ def tagger():
         json.dumps,
         repr,
         lambda tags: str(np.array(tags)),
+        lambda tags: repr(list(np.array(tags))),
+        lambda tags: repr(set(tags)),
+        lambda tags: repr(tuple(tags)),
+        lambda tags: "{" + ",".join(f'"{tag}"' if tag == "bug" else tag for tag in tags) + "}",
         lambda tags: " , ".join(tags[::-1]),
+        lambda tags: ("; " if tags == ["bug", "login"] else ", ").join(tags),
     ],
-    ids=["commas", "semicolons", "bars", "JSON", "pandas", "NumPy", "reversed"],
+    ids=[
+        "commas",
+        "semicolons",
+        "bars",
+        "JSON",
+        "pandas",
+        "NumPy",
+        "scalars",
+        "set",
+        "tuple",
+        "Postgres",
+        "reversed",
+        "mixed",
+    ],
 )
 def test_tags_give_the_same_targets_however_they_are_written(cell):
     write(rows := tickets(), cell=cell)
@@ -86,6 +104,11 @@ def test_tags_give_the_same_targets_however_they_are_written(cell):
         (["Paris, France", "Lyon, France", "Oslo, Norway", "Monaco"], "classification"),
         (["Yes", "No", "Yes, sometimes", "No, never"], "classification"),
         (["[18, 25]", "[25, 40]", "[40, 65]"], "classification"),
+        (["(18, 25)", "(25, 40)", "(40, 65)"], "classification"),
+        (["(other)", "(none given)", "cat"], "classification"),
+        (['{"animal": "cat"}', '{"animal": "dog"}'], "classification"),
+        (["College", "College, no degree", "School", "School, no degree", "PhD"], "classification"),
+        (["1", "2", "14", "1,2", "2,14", "1,2,14", ""], "multilabel"),
         (["1,5", "5,1", "1", "5", "2,5"], "classification"),
         ([f"{n % 13},{n % 17}" for n in range(200)], "regression"),
         (["cat", "dog", "cat, dog"], "multilabel"),
@@ -96,6 +119,20 @@ def test_tags_give_the_same_targets_however_they_are_written(cell):
 def test_a_comma_alone_does_not_make_tags(labels, objective):
     write([row | {"amount": "1", "tags": labels[n % len(labels)]} for n, row in enumerate(tickets())], cell=str)
     assert experiment().config.task_kind == objective
+
+
+def test_a_tag_keeps_a_comma_that_parts_no_tags():
+    labels = ["Smith, J; Lee, K", "Smith, J", "Lee, K", "Lee"]
+    write([row | {"tags": labels[n % 4]} for n, row in enumerate(tickets())], cell=str)
+    tags = experiment().task.head
+    assert tags.labels == ["Lee", "Lee, K", "Smith, J"]
+    assert tags.encode(["Lee|Smith, J", "Lee, K"], ["a", "b"]).tolist() == [[1, 0, 1], [0, 1, 0]]
+
+
+def test_a_missing_value_among_tags_is_shown():
+    write([row | {"tags": ["N/A"] if n == 7 else row["tags"]} for n, row in enumerate(tickets())])
+    with pytest.raises(trainkit.InputError, match="tickets.csv:9 has the label 'N/A'. Leave it empty if"):
+        experiment()
 
 
 def test_the_config_overrules_the_guess():

@@ -1,6 +1,7 @@
 """Multi-label classification: any number of tags for each example, each with a probability of its own."""
 
 import ast
+import csv
 import itertools
 import json
 import re
@@ -32,11 +33,14 @@ from trainkit.tasks.tensor_spec import TensorSpec
 MAX_TAGS = 10_000
 MAX_TARGETS = 2_000_000_000  # examples times tags. Each is a byte in memory.
 THRESHOLD = 0.5  # a tag is predicted if its probability is above it
-SEPARATORS = "|;,"  # the first that occurs in a file's labels parts their tags
+SEPARATORS = "|;,"  # a tag may contain a later one, as in `Smith, J; Lee, K`
 MICRO_F1 = Metric("val_micro_f1", True, "micro F1 {}", denominator="tags", baseline="the commonest tags")
 MACRO_F1 = Metric("val_macro_f1", True, "macro F1 {}")
-_RANGE = r"\[-?[\d.]+\s*[-,]\s*-?[\d.]+\]"  # classes such as [18, 25] or [0-10]
+_RANGE = r"[\[(]-?[\d.]+\s*[-,]\s*-?[\d.]+[\])]"  # classes such as [18, 25] or [0-10]
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+# A list; a set or a Postgres array, but no JSON object; a tuple, but no name such as (other).
+_LIST = re.compile(rf"\[.*\]|\{{(?!\s*(?:{_QUOTED})\s*:).*\}}|\((?:{_QUOTED}|\d+),.*\)|(?:set)?\(\)", re.DOTALL)
+_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|\d+)\)")  # as NumPy 2 prints the items of a list
 
 
 class Tags(Head):
@@ -53,17 +57,17 @@ class Tags(Head):
         cells = list(dict.fromkeys(filter(None, raw.labels)))
         if 2 * sum(map(_is_list, cells)) > len(cells):
             return None if all(re.fullmatch(_RANGE, cell) for cell in cells) else "it is a list"
-        if 2 * sum(numbers.is_number(numbers.split_unit(cell)[0]) for cell in cells) > len(cells):
+        if _are_numbers(cells):
             return None
-        separator = _separator(cells)
-        lists = [_split(cell, separator) for cell in cells]
+        separators = _separators(cells)
+        lists = [_split(cell, separators) for cell in cells]
         example = next((cell for cell, tags in zip(cells, lists, strict=True) if len(tags) > 1), None)
         return f"it lists several tags, as in {example[:60]!r}" if example and _recombine(lists) else None
 
     @staticmethod
     def strata(raw: RawExamples, known: Sequence[str]) -> list[str]:
         """Each example's rarest tag, so that rare tags are on both sides. Those with too few examples are pooled."""
-        lists = _read(raw.labels, raw.places, matcher(known))
+        lists = _read(raw.labels, raw.places, known)
         counts = Counter(itertools.chain.from_iterable(lists))
         rarest = [min(tags, key=lambda tag: (counts[tag], tag), default="") for tags in lists]
         sizes = Counter(rarest)
@@ -126,7 +130,7 @@ class Tags(Head):
     def encode(self, values: Sequence[Any], places: list[str]) -> Targets:
         find = matcher(self.labels)
         targets = np.zeros((len(values), len(self.labels)), np.uint8)
-        for row, tags in enumerate(_read(list(map(cell_of, values)), places, find)):
+        for row, tags in enumerate(_read(list(map(cell_of, values)), places, self.labels)):
             for tag in tags:
                 if (index := find(tag)) is None:
                     raise InputError(
@@ -211,20 +215,24 @@ class Tags(Head):
         return right, true, predicted
 
 
-def _read(cells: list[str], places: list[str], find: Callable[[str], int | None] = lambda _: None) -> list[list[str]]:
-    """Each cell's tags. A cell that `find` knows is one tag, even with a separator in it."""
+def _read(cells: list[str], places: list[str], known: Sequence[str] = ()) -> list[list[str]]:
+    """Each cell's tags. A known tag stays whole, even with a separator in it."""
     distinct = list(dict.fromkeys(cells))
     has_lists = any(map(_is_list, distinct))
-    separator = _separator(distinct)
+    separators = SEPARATORS if known else _separators(distinct)
+    find = matcher(known)
     by_cell = {}
     for cell in distinct:
         try:
             if find(cell) is not None:
                 by_cell[cell] = [cell]
-            elif cell.casefold() in NO_NAME and (cell or has_lists):
+            elif not cell and has_lists:
                 raise ValueError("has no tags. Write [] if it has none, or remove the row.")
+            elif cell and cell.casefold() in NO_NAME:
+                fix = "Write []" if has_lists else "Leave it empty"
+                raise ValueError(f"has the label {cell!r}. {fix} if it has no tags, or remove the row.")
             else:
-                by_cell[cell] = _listed(cell) if _is_list(cell) else _split(cell, separator)
+                by_cell[cell] = _listed(cell) if _is_list(cell) else _split(cell, separators, find)
         except ValueError as problem:
             raise InputError(f"{places[cells.index(cell)]} {problem}") from None
     listed = [tags for cell, tags in by_cell.items() if _is_list(cell)]
@@ -234,18 +242,28 @@ def _read(cells: list[str], places: list[str], find: Callable[[str], int | None]
 
 
 def _is_list(cell: str) -> bool:
-    return cell.startswith("[") and cell.endswith("]")
+    return bool(_LIST.fullmatch(cell))
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    """Such as `3,27`. Cells such as `3,27,41` beside it show that it is two tags."""
+    others = [cell for cell in cells if not numbers.is_number(numbers.split_unit(cell)[0])]
+    longer = [cell for cell in others if re.fullmatch(r"\d+(,\d+){2,}", cell)]
+    return 2 * len(others) < len(cells) and 10 * len(longer) < len(cells)
 
 
 def _listed(cell: str) -> list[str]:
-    """A list as JSON, pandas or NumPy writes it."""
+    """A list as JSON, pandas, NumPy or Postgres writes it."""
+    items = _NUMPY_SCALAR.sub(r"\1", cell.removeprefix("set")[1:-1])
     try:
-        values = json.loads(cell)
+        values = json.loads(f"[{items}]")
     except (ValueError, RecursionError):
-        if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell):
-            values = [_unquoted(quoted) for quoted in re.findall(_QUOTED, cell)]
+        if re.fullmatch(rf"\s*(?:(?:{_QUOTED})[\s,]*)+", items):
+            values = [_unquoted(quoted) for quoted in re.findall(_QUOTED, items)]
+        elif cell.startswith("{"):
+            values = next(csv.reader([items], escapechar="\\", skipinitialspace=True))
         else:
-            values = _split(cell[1:-1], "," if "," in cell else " ")
+            values = _split(items, "," if "," in items else " ")
     if not all(isinstance(value, str | int) and not re.search(r"[{}]", str(value)) for value in values):
         raise ValueError(f"has the label {cell[:60]!r}. Tags should be a list of names or of whole numbers.")
     return [tag for tag in map(cell_of, values) if tag]
@@ -258,22 +276,35 @@ def _unquoted(quoted: str) -> str:
         return quoted[1:-1]
 
 
-def _separator(cells: list[str]) -> str:
-    return next((mark for mark in SEPARATORS if any(mark in cell and not _is_list(cell) for cell in cells)), ",")
+def _separators(cells: list[str]) -> str:
+    """The first that the cells have, and each later one that parts what is left into tags."""
+    parts = [cell for cell in cells if not _is_list(cell)]
+    found = ""
+    for mark in SEPARATORS:
+        lists = [_split(part, mark) for part in parts]
+        if any(mark in part for part in parts) and (not found or _recombine(lists)):
+            found += mark
+            parts = list(dict.fromkeys(itertools.chain.from_iterable(lists)))
+    return found
 
 
-def _split(cell: str, separator: str) -> list[str]:
-    return [tag for tag in map(tidy, cell.split(separator)) if tag]
+def _split(cell: str, separators: str, find: Callable[[str], int | None] = lambda _: None) -> list[str]:
+    if not separators or find(cell) is not None:
+        return [cell] if cell else []
+    return [tag for part in cell.split(separators[0]) for tag in _split(tidy(part), separators[1:], find)]
 
 
 def _recombine(lists: list[list[str]]) -> bool:
-    """Whether most parts also stand alone, or at another position. Those of `Paris, France` do not."""
+    """Whether most parts also stand alone, or at another position.
+
+    Those of `Paris, France` do not. Nor does a qualifier, as in `College` and `College, no degree`.
+    """
     combined = [[tag.casefold() for tag in tags] for tags in lists if len(tags) > 1]
     alone = {tags[0].casefold() for tags in lists if len(tags) == 1}
     first = {tags[0] for tags in combined}
     later = {tag for tags in combined for tag in tags[1:]}
     free = (first & later) | ((first | later) & alone)
-    return 2 * len(free) > len(first | later)
+    return 2 * len(free) > len(first | later) and 2 * len(free & later) >= len(later)
 
 
 HEAD = Tags
