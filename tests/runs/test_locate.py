@@ -38,6 +38,12 @@ def test_an_exact_name_wins_over_a_longer_one(cli, other):
     assert "prefix of 2 runs" in cli("show", "plant", status=2).err
 
 
+def test_the_start_of_another_name_says_which_run_it_took(cli):
+    (longer,) = script_runs("plants2")
+    assert f"No run is named plants. Using {longer}" in cli("show", "plants").err
+    assert not cli("show", "plants2").err
+
+
 def test_every_command_on_a_model_takes_the_exact_name(cli, serve_once):
     Path("plants.csv").write_text(table_text())
     Path("plants").mkdir()  # a folder of data with the run's name

@@ -123,6 +123,8 @@ def _is_named(run: RunFolder, given: PathLike) -> bool:
 
 def _only(matches: list[RunFolder], given: PathLike) -> RunFolder:
     if len(matches) == 1:
+        if name_in(matches[0].id).startswith(os.fspath(given)) and not _is_named(matches[0], given):
+            say(f"No run is named {given}. Using {matches[0].id}")
         return matches[0]
     shown = "".join(f"\n  {run_id}" for run_id in sorted(run.id for run in matches)[-10:])
     if _is_named(matches[0], given):
