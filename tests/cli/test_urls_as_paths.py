@@ -84,6 +84,10 @@ def test_an_export_to_a_url_gives_the_command_that_uploads(cli, url, repository)
     assert f"hf upload {repository} DIR ." in cli("export", "--out", url, status=2).err
 
 
+def test_a_hub_name_without_its_slashes_makes_no_folder(cli):
+    assert "hf upload" in cli("export", "--out", "hf:me/model", status=2).err
+
+
 def test_drives_and_names_with_colons_are_paths():
     for path in (r"C:\runs", "C:/runs", "c://runs", "D:", r"\\server\share", "at-12:30/runs", "out/hf:/model"):
         refuse_url(path, "--out", "")

@@ -22,8 +22,9 @@ Stamp = tuple[int, int]
 UNFINISHED = ".tmp-"  # the name prefix of anything that is still being written, or is being deleted
 # Some network and FUSE file systems cannot sync a folder. A rename there is as durable as they make it.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+# A store's scheme counts even without its slashes, as in hf:me/model.
 # `Path` turns s3://bucket into s3:/bucket, and s3:// into s3:. A single letter is a Windows drive, and no scheme.
-_URL = r"([A-Za-z][A-Za-z0-9+.-]+):([/\\]|$)"
+_URL = r"([A-Za-z][A-Za-z0-9+.-]+(?=:([/\\]|$))|hf|s3|gs):"
 
 
 def refuse_url(path: str | os.PathLike[str], what: str, fix: str) -> None:

@@ -72,6 +72,10 @@ def check_metric(task: Task, config: TrainConfig) -> None:
         measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
     sums = {key: value if isinstance(value, list) else float(value) for key, value in measured.items()}
     figures = list(task.figures(sums))
+    if name.partition(":")[0] in figures and ":" in name:
+        raise InputError(
+            f"train.metric takes the name alone: {name.partition(':')[0]}. Its task declares the direction."
+        )
     if name not in figures:
         raise InputError(f"train.metric is {name}, and this task reports only {', '.join(figures)}.")
     if name in COUNTS or name.startswith(BASELINE):
