@@ -166,7 +166,7 @@ def test_a_request_beyond_its_limit(tiny, spawn, monkeypatch):
 
     for variable in ("TRAINKIT_SECRET", "SECRET_TOKEN"):
         monkeypatch.setenv(variable, SECRET)
-    process, http = start("coordinator", "--data", "char_lm=input.txt")
+    process, http = start("coordinator", "--data", "char_lm=input.txt", "--public-data")
     (outsider := Outsider(http)).create()
     task, before = outsider.task(), psutil.Process(process.pid).memory_info().rss
     assert flood(http, "/jobs/j/submit", **{"x-ticket": json.dumps(task["ticket"]), "x-sig": task["sig"]}) == 413

@@ -219,13 +219,15 @@ def test_a_coordinator_killed_at_random_moments_loses_no_receipted_update(spawn,
                 except httpx.TransportError:
                     return
                 unanswered[:] = [other for other in unanswered if other is not attempt]
-                assert reply.status_code in (200, 409)
+                assert reply.status_code in (200, 409), reply.text
                 if reply.status_code == 200:
                     receipts[task["ticket"]["task_id"]] = (attempt, reply.json())
                     enough.release()
 
     for life in range(4):
-        server = spawn("serve", "coordinator", "--port", 0, "--no-browser", "--data", "char_lm=text.txt")
+        server = spawn(
+            "serve", "coordinator", "--port", 0, "--no-browser", "--data", "char_lm=text.txt", "--public-data"
+        )
         url = announced(server).partition("/?")[0]
         with httpx.Client(base_url=url, timeout=60) as http, ThreadPoolExecutor(3) as pool:
             outsider, enough = Outsider(http), threading.Semaphore(0)
@@ -233,12 +235,13 @@ def test_a_coordinator_killed_at_random_moments_loses_no_receipted_update(spawn,
             assert all(outsider.submit(*attempt).json() == receipt for attempt, receipt in receipts.values())
             assert {outsider.submit(*attempt).status_code for attempt in unanswered} <= {200, 409}
             senders = [pool.submit(send, url, f"{life}-{name}", enough) for name in "abc"]
-            assert all(enough.acquire(timeout=60) for _ in range(3))
+            had_enough = all(enough.acquire(timeout=60) for _ in range(3))
             time.sleep(draws.uniform(0, 0.15))
             server.kill()
             server.wait()
             for sender in senders:
                 sender.result()
+            assert had_enough
     run = newest_run()
     run.store.recover()
     rounds = [RoundFolder.of(run.path, number) for number in range(run.store.current().step + 1)]
