@@ -6,8 +6,8 @@ release made is never made again.
 
 import json
 import os
+import platform
 import shutil
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -125,7 +125,7 @@ def site_state(folder):
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
-    socket.gethostname = lambda: "example"
+    platform.node = lambda: "example"
     machine.packages = lambda: {"torch": torch.__version__}
     names = sys.argv[2:]
     sys.argv = ["make.py"]

@@ -1,7 +1,7 @@
 """`trainkit serve model` and `trainkit serve worker`, and a node configured by environment variables."""
 
 import os
-import socket
+import platform
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -102,7 +102,7 @@ def model(
         quantize=quantize,
         batch=batch,
     )
-    name = os.environ.get("NODE_ID") or socket.gethostname()
+    name = os.environ.get("NODE_ID") or platform.node()
     raise typer.Exit(128 + run_head(model, has_model, options, address, name, not no_browser))
 
 

@@ -3,7 +3,6 @@
 import itertools
 import platform
 import shutil
-import socket
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -93,7 +92,7 @@ def _first_manifest(name: str, seed: int, config: dict[str, Any]) -> Manifest:
         "code_commit": machine.git_sha(),
         "config_sha256": sha256_json(config),
         "command": command_line(_program(), *masked_arguments(sys.argv[1:])),
-        "host": socket.gethostname(),
+        "host": platform.node(),
         "python": platform.python_version(),
         "torch": packages.get("torch"),
         "trainkit": trainkit.__version__,

@@ -1,6 +1,6 @@
 """Reading a run folder. Readers take no lock and write nothing, except the `stop` file."""
 
-import socket
+import platform
 import time
 from functools import cached_property
 from pathlib import Path
@@ -154,7 +154,7 @@ class RunFolder:
         writer, beat = self.status.get("writer"), self.status.get("updated_at", 0)
         if not isinstance(writer, dict):
             return False
-        if writer.get("host") != socket.gethostname():
+        if writer.get("host") != platform.node():
             return bool(time.time() - beat < SILENCE)
         import psutil
 

@@ -1,7 +1,7 @@
 """status.json: what the writer is doing, rewritten by a thread so that it stays fresh through a long step."""
 
 import os
-import socket
+import platform
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ EVERY = 1.0  # seconds
 
 def stamped(status: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`status`, with what a reader needs to tell whether this process still writes to `folder`."""
-    writer = {"host": socket.gethostname(), "pid": os.getpid(), "inode": folder.stat().st_ino}
+    writer = {"host": platform.node(), "pid": os.getpid(), "inode": folder.stat().st_ino}
     return {**plain(status), "updated_at": time.time(), "writer": writer}
 
 

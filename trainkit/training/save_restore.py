@@ -4,7 +4,7 @@ A local run, a federated job and a learner all use `begin_attempt` and `save`. T
 ranks.
 """
 
-import socket
+import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +48,7 @@ def begin_attempt(
         "generation": start.name if start else None,
         "continues": start.info().get("attempt") if start else None,
         "started_at": machine.now(),
-        "host": socket.gethostname(),
+        "host": platform.node(),
         "overrides": overrides,
         **runtime.describe(),
         "config": config.to_dict(),

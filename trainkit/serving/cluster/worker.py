@@ -1,6 +1,7 @@
 """A worker. It connects to the head, runs the layers that it is assigned, and reconnects when the connection drops."""
 
 import os
+import platform
 import secrets
 import socket
 import threading
@@ -45,7 +46,7 @@ class Worker:
         url: str | None,
     ) -> None:
         self.head = head
-        self.name = name or f"{socket.gethostname()}-{os.getpid()}"
+        self.name = name or f"{platform.node()}-{os.getpid()}"
         self.memory = memory
         self.stage: Stage | None = None
         self.is_connected = False
