@@ -45,7 +45,7 @@ def test_the_loss_is_the_papers_on_transformers_log_probabilities(pretrained, cl
     assert result.before["val_loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert result.after["val_loss"] == pytest.approx(-F.logsigmoid(margins).mean().item(), abs=1e-4)
     assert result.after["val_margin"] == pytest.approx(margins.mean().item(), abs=1e-4)
-    assert result.after["val_acc"] == 1
+    assert (result.before["val_acc"], result.after["val_acc"]) == (0.5, 1)
     for data in ([], ["--data", "chats.jsonl"]):
         assert cli("eval", *data, "--json").json["val_loss"] == pytest.approx(result.after["val_loss"], abs=1e-5)
 

@@ -58,7 +58,8 @@ class PreferenceTask(ChatTask):
         rewards = self._rewards(model, batch)
         chosen = rewards[:, 0]
         margin = rewards[:, 0] - rewards[:, 1]
-        each = {"loss": self._losses(rewards), "acc": margin > 0, "margin": margin, "chosen_reward": chosen}
+        wins = (margin.sign() + 1) / 2  # a tie counts as half, and before training every pair is tied
+        each = {"loss": self._losses(rewards), "acc": wins, "margin": margin, "chosen_reward": chosen}
         return {name: values.sum() for name, values in each.items()} | {"count": len(rewards)}
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
