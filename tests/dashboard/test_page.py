@@ -42,7 +42,7 @@ def test_it_watches_a_real_trainer_pauses_it_and_says_when_the_server_is_gone(ti
     [run] = list_runs(root)
     expect(page.locator("#heading code")).to_have_text(shlex.join(["trainkit", "resume", f"{root.name}/{run.id}"]))
     until(page, f"step => ({TRACES})('loss')[0].x.at(-1) === step", run.store.current().step)
-    expect(page.locator("#heading dt")).to_have_text(["step", "best val_loss", "elapsed", "parameters"])
+    expect(page.locator("#heading dt")).to_have_text(["step", "val_loss", "elapsed", "parameters"])
     last = [row for row in run.metrics() if "loss" in row][-1]
     expect(page.locator("[data-metric=loss] h2 .muted")).to_have_text(f"{last['loss']:#.4g} at step {last['step']:,}")
     page.get_by_role("tab", name="Details").click()

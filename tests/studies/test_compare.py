@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
+from scipy import stats
 
 import trainkit
+from trainkit.runs.locate import list_runs
+from trainkit.studies.compare import compare
 from trainkit.studies.significance import welch_p_value
 
 
@@ -65,6 +68,24 @@ def test_p_is_5_percent_at_the_tabulated_t_with_at_most_20_degrees_of_freedom(fr
     varying = list(range(freedom + 1))  # against a constant sample, Welch's test has len - 1 degrees of freedom
     constant = statistics.mean(varying) + critical * statistics.stdev(varying) / len(varying) ** 0.5
     assert welch_p_value(varying, [constant, constant]) == pytest.approx(0.05, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict", "oracle"),
+    [
+        ({0: 1.06, 1: 1.14, 2: 1.25}, "worse", lambda ours: stats.ttest_rel(ours, [1.0, 1.1, 1.2])),
+        ({1: 1.151, 2: 1.25}, "worse", lambda ours: stats.ttest_rel(ours, [1.1, 1.2])),
+        ({2: 1.06, 3: 1.16, 4: 1.26}, "within noise", lambda ours: stats.ttest_ind(ours, [1.0, 1.1, 1.2])),
+        ({1: 1.08, 2: 1.181}, "within noise", lambda ours: stats.ttest_rel(ours, [1.1, 1.2])),
+    ],
+    ids=["shared", "some of them", "mostly others", "ahead on the shared ones"],
+)
+def test_shared_seeds_are_compared_in_pairs(ours, verdict, oracle):
+    for name, values in (("base", {0: 1.0, 1: 1.1, 2: 1.2}), ("idea", ours)):
+        for seed, value in values.items():
+            finished({"kind": name}, seed, value)
+    idea = compare(list_runs()).groups[1]
+    assert (idea.verdict, idea.p_value) == (verdict, pytest.approx(oracle(list(ours.values())).pvalue))
 
 
 def test_a_repeated_seed_and_an_unfinished_run_are_not_counted(cli):

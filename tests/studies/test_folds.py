@@ -9,7 +9,7 @@ import trainkit
 from tests.helpers import table_rows, table_text
 from trainkit.data.splits import FoldSplit, Unsplit
 from trainkit.runs.locate import list_runs
-from trainkit.studies.significance import folds_p_value
+from trainkit.studies.significance import paired_p_value
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_each_example_is_held_out_once_and_each_fold_has_its_share_of_every_clas
 def test_the_p_value_is_that_of_the_corrected_paired_test():
     differences = [0.02, 0.05, -0.01, 0.04, 0.03]
     t = statistics.mean(differences) / (statistics.variance(differences) * (1 / 5 + 1 / 4)) ** 0.5
-    assert folds_p_value(differences, 5) == pytest.approx(2 * stats.t.sf(t, 4))
+    assert paired_p_value(differences, 5) == pytest.approx(2 * stats.t.sf(t, 4))
 
 
 @pytest.mark.parametrize("keys", [["train.class_weights=balanced"], ["data.label=leaves", "objective=regression"]])

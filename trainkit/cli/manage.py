@@ -45,6 +45,7 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         "error": report["error"],
         "step": _steps(report),
         "val loss": report["val_loss"] is not None and output.number(report["val_loss"]),
+        "best": report["best_step"] and f"step {report['best_step']:,}, which commands use and the loss is of",
         "started": f"{_local_time(report['started_at'])} on {manifest.get('host')}",
         "time": f"{units.duration(report['wall_seconds'])} in {units.plural(attempts, 'attempt')}",
         "memory": manifest.get("peak_memory_bytes") and f"{units.size(manifest['peak_memory_bytes'])} at the peak",

@@ -33,9 +33,11 @@ DEFAULT_TRIALS = 13
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".html")
 
 Metric = Annotated[
-    str,
+    str | None,
     typer.Option(
-        metavar="NAME", help="The metric to rank by, such as val_acc. NAME:max or NAME:min says which way is better."
+        metavar="NAME",
+        help="The metric to rank by, such as val_acc. NAME:max or NAME:min says which way is better. "
+        "Default: that of the runs' sweep, or train.metric, or val_loss.",
     ),
 ]
 Plot = Annotated[
@@ -70,7 +72,7 @@ def sweep(
     ] = None,
     folds: Folds = None,
     jobs: Jobs = 1,
-    metric: Metric = "val_loss",
+    metric: Metric = None,
     plot: Plot = None,
     as_markdown: Markdown = False,
     runs: Runs = None,
@@ -93,16 +95,18 @@ def sweep(
 
         search = Search(config, axes, ranges, root, metric, folds)
         signal, trials = search.run(count or DEFAULT_TRIALS, jobs), search.trials
+        rank_by = search.rank_by
     else:
         trials = sweep.plan(sweep.configs_of(config, axes), root, folds, config_files(config))
-        signal = sweep.run_all(trials, root, jobs, metric)
-    comparison = compare([trial.run for trial in trials if trial.run], metric)
-    given = {"--folds": folds, "--metric": None if metric == "val_loss" else metric, "--runs": runs}
+        rank_by = metric or sweep.shared_metric(trials)
+        signal = sweep.run_all(trials, root, jobs, rank_by)
+    comparison = compare([trial.run for trial in trials if trial.run], rank_by)
+    given = {"--folds": folds, "--metric": metric, "--runs": runs}
     options = [str(word) for pair in given.items() if pair[1] for word in pair]
     best = _save_best(search, comparison, options) if search and not signal else {}
     if as_json:
         outcomes = [
-            {"point": trial.label, "run_dir": trial.run and trial.run.path, "outcome": trial.outcome()}
+            {"point": trial.label, "run_dir": trial.run and trial.run.path, "outcome": trial.outcome(comparison.metric)}
             for trial in trials
         ]
         result: dict[str, Any] = comparison.to_dict() | {"points": outcomes}
@@ -130,7 +134,7 @@ def compare(
             autocompletion=complete_run,
         ),
     ] = None,
-    metric: Metric = "val_loss",
+    metric: Metric = None,
     plot: Plot = None,
     folds: Folds = None,
     jobs: Jobs = 1,
@@ -140,12 +144,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Rank runs by a metric, averaged over seeds, and show the config keys in which they differ."""
-    from trainkit.studies.compare import compare
+    from trainkit.studies.compare import compare, default_metric
 
     refuse_both_forms(as_json, as_csv)
     _check_output(plot, as_json or as_csv, as_markdown)
     if not (found := find_runs(names, runs) if names else list_runs(runs)):
         raise InputError(f"There are no runs in {runs_root(runs)} to compare. Start some with `trainkit sweep`.")
+    metric = metric or default_metric(found)
     if folds:
         from trainkit.studies import sweep
 

@@ -17,6 +17,8 @@ from trainkit.runs.locate import command, short_path
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
 
+STILL_IMPROVING = 0.02  # a fall of the validation loss in a run's second half, as a share of it
+
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")] = Path(),
@@ -153,6 +155,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     from trainkit.config.load import load_config
     from trainkit.config.objectives import OBJECTIVES
     from trainkit.runs.folder import RunFolder
+    from trainkit.runs.metrics_log import late_gain
     from trainkit.tasks import task_module
 
     run = RunFolder(result.run_dir)
@@ -171,14 +174,13 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     if result.before and result.after:
         yield output.before_and_after(result.before, result.after, declared)
     verb, *arguments = task_module(config.task_kind).MODEL.next_command
-    commands = [command(verb, run.path, *arguments), command("resume", run.path, f"{length}={2 * config.last_step}")]
+    commands = [command(verb, run.path, *arguments)]
     best, current = run.store.best(), run.store.current()
+    gain = 0 if config.federated else late_gain(run.metrics())
     if best and current and best.step != result.step:
-        commands.pop()  # training on is unlikely to help
-        if config.train.default_checkpoint == "best":
-            figures = output.metrics(best.result(), declared)
-            yield f"The other commands use {unit} {best.step:,}, which was best: {figures}"
-        else:
+        if run.best_figures:
+            yield f"That is the model of {unit} {best.step:,}, which was best. The other commands use it."
+        elif gain < STILL_IMPROVING:
             scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
             measure = f"better {config.train.metric}" if config.train.metric else "lower validation loss"
             yield (
@@ -186,6 +188,15 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
                 "Use that checkpoint with --checkpoint best."
             )
             commands = [command(verb, run.path, *arguments, "--checkpoint", "best")]
+    if gain >= STILL_IMPROVING:
+        longer = 4 * config.last_step
+        yield (
+            f"It was still improving: the validation loss fell by {gain:.0%} in the second half. "
+            f"{longer:,} steps may do better."
+        )
+        commands.append(command("resume", run.path, f"{length}={longer}"))
+    elif not best or best.step == result.step:
+        commands.append(command("resume", run.path, f"{length}={2 * config.last_step}"))
     fits_one_device = last["ranks"] == 1 or config.train.parallel == "ddp"
     if (
         with_sample

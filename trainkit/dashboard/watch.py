@@ -13,6 +13,7 @@ from trainkit.base.hashing import sha256_json
 from trainkit.dashboard.log import Log
 from trainkit.dashboard.tail import is_number
 from trainkit.runs.folder import MANIFEST, METRICS, SILENCE, STATUS, STOP, RunFolder
+from trainkit.runs.metrics import LOSS
 
 FOREIGN_LOG = "log.csv"
 _RUN_MARKER_FILES = (MANIFEST, FOREIGN_LOG, STATUS, "samples.json", "heard/clips.json")
@@ -119,7 +120,18 @@ class WatchedRun:
             "pause_taken": pause_taken,
             "version": sha256_json([self._stamp, state, pause_requested])[:16],
             **self._best_fields(),
+            **self._figures(),
         }
+
+    def _figures(self) -> dict[str, Any]:
+        """Of the checkpoint that commands use, the metric that chose it first. None for a script's run."""
+        if not self.folder.manifest.get("attempts"):
+            return {"figures": None, "best_step": None}
+        best = self.folder.best_figures
+        values = best or self.folder.status
+        names = [self.config().get("train", {}).get("metric"), LOSS.name]
+        figures = {name: values[name] for name in names if is_number(values.get(name))}
+        return {"figures": figures or None, "best_step": best.get("val_step")}
 
     def config(self) -> dict[str, Any]:
         with suppress(Exception):  # whatever is wrong with the file, the run's curves are still worth showing

@@ -25,7 +25,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
-from trainkit.training.evaluate import Sums, add_sums, eval_remainder, eval_subset, evaluate
+from trainkit.training.evaluate import evaluate_all
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
@@ -113,12 +113,8 @@ def _language_model_config(own: Config, overrides: Overrides, name: str) -> Conf
 
 
 def _report(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime, split: str) -> dict[str, Any]:
-    sums: Sums = {}
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
-        # In the same two parts as at the run's last step, so that the metrics match to the last digit.
-        for examples in (eval_subset(task, config.train), eval_remainder(task, config.train)):
-            if len(examples):
-                sums = add_sums(sums, evaluate(task, loaded.model, examples, config.train, runtime, progress.advance))
+        sums = evaluate_all(task, loaded.model, config.train, runtime, progress.advance)
     return {
         **loaded.origin(),
         "split": split,

@@ -3,13 +3,14 @@
 import json
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainkit.base import units
-from trainkit.base.console import record, say
+from trainkit.base.console import Progress, record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.signals import StopSignals
@@ -17,7 +18,7 @@ from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoint import WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import to_records
@@ -27,12 +28,14 @@ from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.training import save_restore
+from trainkit.training.evaluate import evaluate_all
 from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.state import State
 from trainkit.training.step import Trainer, fresh_model
+from trainkit.training.tensor_files import read_into, stored_tensors
 
 
 class Attempt:
@@ -147,12 +150,29 @@ class Attempt:
         )
 
     def _finish(self, run: RunWriter, state: str) -> None:
-        result = Result.of(run.dir)
+        folder = RunFolder(run.dir)
+        current = folder.store.current()
+        ending: dict[str, Any] = {"step": 0, "val_loss": None, "weights_sha256": None}
+        ending |= current.result() if current else {}
         if state == "completed":
-            for warning in RunFolder(run.dir).store.find("default").info()["loop"].get("warnings", []):
+            best = folder.store.best_if_default()
+            scored = self._fully_scored(best) if best else State.from_info(folder.store.find("current").info())
+            for warning in scored.warnings:
                 say(f"warning: {warning}")
-        metrics = {"step": result.step, "val_loss": result.val_loss, "weights_sha256": result.weights_sha256}
-        run.finish(state, **metrics | result.figures, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
+            if folder.kind == "train":  # a job may get further rounds on a coordinator
+                ending["best_figures"] = scored.metrics | {"val_step": scored.step} if best else {}
+        run.finish(state, **ending, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
+
+    def _fully_scored(self, best: Checkpoint) -> State:
+        """It was chosen on the evaluation subset. On the whole validation set, its metrics are those of `eval`."""
+        state, task, train = State.from_info(best.info()), self.experiment.task, self.config.train
+        is_sharded = self.runtime.ranks.size > 1 and train.parallel == "fsdp"
+        if state.covers_all or is_sharded or self.config.federated:
+            return state
+        alone = replace(self.runtime, ranks=Ranks())
+        read_into(stored_tensors(self.model, self.config.model.is_partial), best.path / WEIGHTS)
+        with alone.applied(), Progress("evaluating the best checkpoint", task.val_size) as progress:
+            return state.measured(task, evaluate_all(task, self.model, train, alone, progress.advance), covers_all=True)
 
 
 def _failure_message(error: Exception) -> str | None:

@@ -10,14 +10,16 @@ from trainkit.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Result:
+    """`step` and `weights_sha256` are where training got to. The metrics are of the checkpoint that commands use."""
+
     run_dir: Path
     state: str
     step: int = 0
     val_loss: float | None = None
     weights_sha256: str | None = None
-    figures: dict[str, Any] = field(default_factory=dict)  # the latest evaluation's other metrics, and `val_step`
+    figures: dict[str, Any] = field(default_factory=dict)  # the other metrics, and their `val_step`
     signal: int = 0  # the signal that paused the run, if one did
-    # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
+    # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at `val_step`.
     before: dict[str, Any] = field(default_factory=dict)
     after: dict[str, Any] = field(default_factory=dict)
 
@@ -26,9 +28,10 @@ class Result:
         """Read from disk, so it reports only what would survive a crash."""
         run = RunFolder(run_dir)
         current = run.store.current()
-        metrics = current.result() if current else {}
+        metrics = current.result() | run.best_figures if current else {}
         main = {name: metrics.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in metrics}
-        loop = current.info().get("loop", {}) if current else {}
+        used = run.store.best_if_default() or current
+        loop = used.info().get("loop", {}) if used else {}
         change = {name: loop.get(name, {}) for name in ("before", "after")}
         return Result(run_dir, run.state, **main, figures=metrics, signal=signal, **change)
 

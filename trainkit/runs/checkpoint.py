@@ -44,6 +44,10 @@ class Checkpoint:
     def info(self) -> dict[str, Any]:
         return read_json(self.path / INFO)
 
+    def figures(self) -> dict[str, Any]:
+        """The metrics of the latest evaluation, and its `val_step`."""
+        return dict(self.info().get("figures", {}))
+
     def result(self) -> dict[str, Any]:
         """The fields that commands report. The metrics come from the latest evaluation, made at `val_step`."""
         info = self.info()

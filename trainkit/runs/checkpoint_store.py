@@ -68,6 +68,12 @@ class Store:
                 scored.append((criterion.sign * score, checkpoint))
         return min(scored)[1] if scored else None
 
+    def best_if_default(self) -> Checkpoint | None:
+        """The best checkpoint, if commands use it in place of the current one."""
+        lineage = self.lineage()
+        prefers_best = lineage and _train_config(lineage[0].info()).get("default_checkpoint") == "best"
+        return self.best() if prefers_best else None
+
     def find(self, which: str | int) -> Checkpoint:
         """Look up "default", "current", "best", a step of the current lineage, or any checkpoint by its name."""
         which = str(which)
@@ -75,8 +81,7 @@ class Store:
         if not lineage:
             raise InputError(f"{self.path.parent.name} has no checkpoint yet.")
         if which == "default":
-            prefers_best = _train_config(lineage[0].info()).get("default_checkpoint") == "best"
-            return (prefers_best and self.best()) or self.find("current")
+            return self.best_if_default() or self.find("current")
         if which == "current":
             if self.pointer_is_damaged():
                 say(f"{self._pointer} is missing or damaged. Using the newest checkpoint, {lineage[0].name}.")

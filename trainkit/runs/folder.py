@@ -120,6 +120,15 @@ class RunFolder:
         binding = self.manifest.get("binding")
         return Store(self.path / "checkpoints", Binding(**binding) if binding else None, self.declared_metrics)
 
+    @cached_property
+    def best_figures(self) -> dict[str, Any]:
+        """If commands use the best checkpoint: its metrics, which stand for the run in place of the latest ones."""
+        if self.manifest.get("state") == "completed" and "best_figures" in self.manifest:
+            return self.manifest["best_figures"]
+        trains = (attempt["config"].get("train", {}) for attempt in self.manifest.get("attempts", []))
+        may_use_best = any(train.get("default_checkpoint") == "best" for train in trains)  # spares reading the store
+        return best.figures() if may_use_best and (best := self.store.best_if_default()) else {}
+
     def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
         """The attempts that trained these weights, oldest first, without those that a crash or a rollback undid."""
         chain, number = [], checkpoint.info().get("attempt")
@@ -145,7 +154,9 @@ class RunFolder:
             "name": self.manifest.get("name"),
             "kind": self.kind,
             "state": self.state,
-            **{key: self.status.get(key) for key in ("step", "total_steps", "loss", "val_loss")},
+            **{key: self.status.get(key) for key in ("step", "total_steps", "loss")},
+            "val_loss": (self.best_figures or self.status).get("val_loss"),
+            "best_step": self.best_figures.get("val_step"),
             "wall_seconds": self.seconds,
             "started_at": self.manifest.get("started_at"),
         }

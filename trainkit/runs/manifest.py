@@ -93,6 +93,7 @@ class Manifest(TypedDict, total=False):
     step: int  # these three describe the current checkpoint, when the last attempt ended
     val_loss: float | None
     weights_sha256: str | None
+    best_figures: dict[str, Any]  # `RunFolder.best_figures`, when a run of the kind `train` was last completed
 
     # In a federated job.
     job: dict[str, Any]  # the fields of the protocol's `job` object that never change

@@ -4,19 +4,23 @@ import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainkit.base import files
 from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.metrics import ranking_metric, split_direction
-from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
-from trainkit.studies.significance import SIGNIFICANCE, folds_p_value, welch_p_value
+from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
+from trainkit.studies.group import Group, criterion_name, data_key, final_metric, folds_of, shown
+from trainkit.studies.significance import SIGNIFICANCE, paired_p_value, welch_p_value
+
+SWEEP = "sweep.json"  # in a run that a sweep ranked
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
@@ -71,8 +75,9 @@ class Comparison:
         }
 
 
-def compare(runs: list[RunFolder], rank_by: str = "val_loss") -> Comparison:
+def compare(runs: list[RunFolder], rank_by: str | None = None) -> Comparison:
     """`rank_by` is as `--metric` gives it."""
+    rank_by = rank_by or default_metric(runs)
     metric = split_direction(rank_by)[0]
     if any(run.state == "completed" for run in runs) and all(final_metric(run, metric) is None for run in runs):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
@@ -98,8 +103,29 @@ def compare(runs: list[RunFolder], rank_by: str = "val_loss") -> Comparison:
     groups.sort(key=lambda group: _rank(group, criterion.sign))
     derived = _derived_keys(groups, keys)
     for group in groups:
-        group.derived_keys, (group.verdict, group.p_value) = derived, _verdict(group, groups[0])
+        group.derived_keys = derived
+        group.verdict, group.p_value = _verdict(group, groups[0], criterion.sign)
     return Comparison(metric, bool(criterion.higher_is_better), keys, groups, _warnings(varying, metric))
+
+
+def remember_metric(run: RunFolder, rank_by: str) -> None:
+    """A file of its own, since a sweep also takes runs that have ended, or that another process holds."""
+    record = {"schema": 1, "metric": rank_by}
+    with suppress(OSError):  # such as a colleague's run
+        if files.read_json(run.path / SWEEP) != record:
+            files.write_json(run.path / SWEEP, record)
+
+
+def default_metric(runs: list[RunFolder]) -> str:
+    """That of the runs' sweeps, or else their train.metric: if there is only one, and every finished run has it."""
+    of_sweeps = {files.read_json(run.path / SWEEP).get("metric") for run in runs} - {None}
+    finished = [run for run in runs if run.state == "completed"]
+    for names in (of_sweeps, set(map(criterion_name, runs))):
+        if len(names) == 1:
+            rank_by = str(names.pop())
+            if all(final_metric(run, split_direction(rank_by)[0]) is not None for run in finished):
+                return rank_by
+    return LOSS.name
 
 
 def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
@@ -172,7 +198,7 @@ def _code_hashes(runs: list[RunFolder]) -> dict[Path, str]:
     return hashes
 
 
-def _verdict(group: Group, best: Group) -> tuple[str, float | None]:
+def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
     """The verdict as JSON and CSV have it, and the p-value if there was a test."""
     if not group.values:
         return "no result", None
@@ -183,14 +209,17 @@ def _verdict(group: Group, best: Group) -> tuple[str, float | None]:
         ours["tokenizer"] != theirs["tokenizer"] and group.metric != "val_bits_per_byte"
     ):
         return "not comparable", None
-    if group.folds:
-        differences = [value - best.samples[fold] for fold, value in group.samples.items() if fold in best.samples]
-        p_value = folds_p_value(differences, group.folds) if len(differences) > 1 else None
-    else:
-        p_value = welch_p_value(group.values, best.values) if min(len(group.values), len(best.values)) > 1 else None
-    if p_value is None:
+    differences = [value - best.samples[key] for key, value in group.samples.items() if key in best.samples]
+    count = len(differences) if group.folds else min(len(group.values), len(best.values))
+    if count < 2:
         return f"too few {group.unit}s to tell", None
-    return "worse" if p_value < SIGNIFICANCE else "within noise", p_value
+    # Equal differences, as of accuracies that are each one example apart, would give p = 0.
+    if group.folds or (len(differences) == count and not math.isclose(min(differences), max(differences))):
+        p_value = paired_p_value(differences, group.folds)
+        is_behind = sign * sum(differences) > 0  # the means may be over further seeds
+    else:
+        p_value, is_behind = welch_p_value(group.values, best.values), True
+    return "worse" if is_behind and p_value < SIGNIFICANCE else "within noise", p_value
 
 
 def _warnings(varying: list[str], metric: str) -> list[str]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from trainkit.config.changes import value_at
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import LOSS, metric_named
 
 Curve = list[tuple[int, float]]
 
@@ -58,7 +60,11 @@ class Group:
         """If all of its runs are paused: the last step at which they were evaluated, and the metric there."""
         is_paused = all(run.state == "paused" for run in self.runs)
         curve = mean_curve([curve_of(run, self.metric) for run in self.runs]) if is_paused else []
-        return curve[-1][:2] if curve else None
+        if not curve:
+            return None
+        step = curve[-1][0]
+        values = [value for run in self.runs if (value := metric_at(run, self.metric, step)) is not None]
+        return (step, statistics.fmean(values)) if values else None
 
     @property
     def mean(self) -> float | None:
@@ -105,9 +111,24 @@ class Group:
 
 
 def final_metric(run: RunFolder, metric: str) -> float | None:
-    """The metric at the run's end. For a script, that is the value passed to `finish`, or else the last one logged."""
-    value = run.manifest.get(metric, run.status.get(metric))
+    """Of the checkpoint that commands use. For a script, the value passed to `finish`, or else the last one logged."""
+    value = run.best_figures.get(metric, run.manifest.get(metric, run.status.get(metric)))
     return float(value) if isinstance(value, int | float) else None
+
+
+def metric_at(run: RunFolder, metric: str, step: int) -> float | None:
+    """Of the checkpoint that commands would use if the run had ended at `step`. None if it was not evaluated there."""
+    values = dict(curve_of(run, metric))
+    if step in values and metric in run.best_figures:
+        criterion = metric_named(criterion_name(run), run.declared_metrics)
+        scores = [(criterion.sign * score, at) for at, score in curve_of(run, criterion.name) if 0 < at <= step]
+        step = min(scores)[1] if scores else step
+    return values.get(step)
+
+
+def criterion_name(run: RunFolder) -> str:
+    """The metric that chooses its best checkpoint."""
+    return (value_at(run.config, "train.metric") if run.can_resume else None) or LOSS.name
 
 
 def folds_of(run: RunFolder) -> int | None:

@@ -50,7 +50,7 @@ class Candidate:
 
 class Search:
     def __init__(
-        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, rank_by: str, folds: int | None
+        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, rank_by: str | None, folds: int | None
     ) -> None:
         self.candidates: list[Candidate] = []
         self._config = config
@@ -76,6 +76,10 @@ class Search:
     @property
     def trials(self) -> list[Trial]:
         return [trial for candidate in self.candidates for trial in candidate.trials]
+
+    @property
+    def rank_by(self) -> str:
+        return self._rank_by or sweep.shared_metric(self.candidates[0].trials if self.candidates else [])
 
     def run(self, count: int, jobs: int) -> int:
         """Try `count` settings. Returns the signal that stopped the search, or 0."""
@@ -193,11 +197,11 @@ class Search:
         for trial in trials:
             trial.stop_at = _evaluation_near(fraction, trial.config)
         purpose = f" to {fraction:.0%} of the steps" if fraction < 1 else " to the end"
-        return sweep.run_all(trials, self._root, jobs, self._rank_by, purpose) if trials else 0
+        return sweep.run_all(trials, self._root, jobs, self.rank_by, purpose) if trials else 0
 
     def _score(self, candidate: Candidate) -> float:
         """The mean over its seeds and folds. It is infinite if one has diverged or failed."""
-        criterion = sweep.criterion_of(candidate.trials, self._rank_by)
+        criterion = sweep.criterion_of(candidate.trials, self.rank_by)
         scores = []
         for trial in candidate.trials:
             if (score := trial.score(criterion.name)) is None:

@@ -15,9 +15,10 @@ def welch_p_value(first: list[float], second: list[float]) -> float:
     return _p_value(statistics.fmean(first) - statistics.fmean(second), sum(errors), freedom)
 
 
-def folds_p_value(differences: list[float], folds: int) -> float:
-    """A paired t-test with the correction of Nadeau and Bengio (2003), since the folds share most training examples."""
-    variance = statistics.variance(differences) * (1 / len(differences) + 1 / (folds - 1))
+def paired_p_value(differences: list[float], folds: int | None = None) -> float:
+    """A paired t-test. Folds share most training examples, so they get the correction of Nadeau and Bengio (2003)."""
+    overlap = 1 / (folds - 1) if folds else 0
+    variance = statistics.variance(differences) * (1 / len(differences) + overlap)
     return _p_value(statistics.fmean(differences), variance, len(differences) - 1)
 
 

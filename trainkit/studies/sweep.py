@@ -25,10 +25,11 @@ from trainkit.config.load import load_config
 from trainkit.config.schema import Config
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
-from trainkit.runs.metrics import Metric, ranking_metric
+from trainkit.runs.metrics import LOSS, Metric, ranking_metric
 from trainkit.runs.mirror_notice import mirror_notice
 from trainkit.studies import grid
-from trainkit.studies.group import curve_of, final_metric
+from trainkit.studies.compare import remember_metric
+from trainkit.studies.group import curve_of, final_metric, metric_at
 
 # Keys that do not change what a local run computes.
 _INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
@@ -68,11 +69,11 @@ class Trial:
         """At `stop_at` if that is set, however far the run has got since. A run may end before it, by `patience`."""
         if self.run is None:
             return None
-        if self.stop_at and (found := dict(curve_of(self.run, metric)).get(self.stop_at)) is not None:
+        if self.stop_at and (found := metric_at(self.run, metric, self.stop_at)) is not None:
             return found
         return final_metric(self.run, metric) if self.run.state == "completed" else None
 
-    def outcome(self, metric: str = "val_loss") -> str:
+    def outcome(self, metric: str) -> str:
         if (score := self.score(metric)) is not None:
             return f"{metric} {score:.4f}" + (f" at step {self.stop_at:,}" if self.stop_at else "")
         error = self.error or (self.run and self.run.manifest.get("error"))
@@ -145,6 +146,12 @@ def criterion_of(trials: list[Trial], rank_by: str) -> Metric:
     return ranking_metric(rank_by, [metric for trial in trials for metric in trial.declared_metrics])
 
 
+def shared_metric(trials: list[Trial]) -> str:
+    """What a sweep ranks by without --metric: the train.metric of its trials, if they agree."""
+    names = {trial.config["train"].get("metric") for trial in trials}
+    return (names.pop() if len(names) == 1 else None) or LOSS.name
+
+
 def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: str = "") -> int:
     """Run every trial to its end or its `stop_at`, `jobs` at a time. Returns the signal that stopped it, or 0."""
     metric = criterion_of(trials, rank_by).name
@@ -169,7 +176,9 @@ def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: s
                 continue
             progress.update(progress.done, f"{len(running)} running")
             time.sleep(0.05)
-        return signals.received
+    for run in filter(None, (trial.run for trial in trials)):
+        remember_metric(run, rank_by)
+    return signals.received
 
 
 def device_share(slot: int, jobs: int, gpus: list[str], cores: int) -> dict[str, str]:

@@ -4,13 +4,12 @@ import re
 from collections import Counter
 
 from trainkit.base.console import escape_controls
-from trainkit.config.changes import value_at
 from trainkit.studies.compare import Comparison
 from trainkit.studies.group import Group, shown
 from trainkit.studies.significance import SIGNIFICANCE
 
 _TESTS = {
-    "seed": "Welch's t-test over the seeds",
+    "seed": "a t-test over the seeds, which is paired if the two share them",
     "fold": "a paired t-test over the folds, corrected for their shared training examples",
 }
 
@@ -37,10 +36,10 @@ def method(comparison: Comparison) -> str:
     if any(group.p_value is not None for group in comparison.groups):
         test = _TESTS[comparison.groups[0].unit]
         sentences.append(f"Each row is tested against the best with {test}; significant means p < {SIGNIFICANCE}.")
-    if any(value_at(run.config, "train.default_checkpoint") == "best" for run in comparison.runs):
+    if any(run.best_figures for run in comparison.runs):
         sentences.append(
-            "The figures are of each run's last step. `eval` takes its best checkpoint, which was chosen on the same "
-            "data, and so may show a better figure."
+            "The figures are of the checkpoint that the other commands use. A best checkpoint was chosen on the same "
+            "data, so its figure is a little optimistic."
         )
     return " ".join(sentences)
 

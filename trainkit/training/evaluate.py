@@ -81,6 +81,15 @@ def evaluate(
     return dict(zip(sums, totals.tolist(), strict=True)) | joined
 
 
+def evaluate_all(
+    task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime, before_batch: Callable[[int], None]
+) -> Sums:
+    """In the same two parts as at a run's last step, so that the metrics match to the last digit."""
+    parts = [examples for examples in (eval_subset(task, config), eval_remainder(task, config)) if len(examples)]
+    sums = (evaluate(task, model, examples, config, runtime, before_batch) for examples in parts)
+    return functools.reduce(add_sums, sums, {})
+
+
 def store_predictions(task: Task, model: nn.Module, runtime: Runtime, run_dir: Path | None, step: int) -> None:
     """Every rank must call this. Only the rank that has `run_dir` writes."""
     runtime.seed_all(0)

@@ -4,7 +4,7 @@ import { $, el, render } from "./dom.js";
 import { duration, number, shown } from "./format.js";
 import { command, stats, swatch, table } from "./widgets.js";
 import { downloadButton, failureOf, pauseButton } from "./actions.js";
-import { nameOf, progressOf, stateOf } from "./labels.js";
+import { figuresOf, mainLabelOf, nameOf, progressOf, stateOf } from "./labels.js";
 import { change, colourOf, view } from "./view.js";
 
 export function showHeading(runs, missing) {
@@ -27,7 +27,8 @@ function summary(run) {
     stats({
       [run.kind === "federated" ? "round" : "step"]: progressOf(run) || null,
       "time left": known(run.seconds_left, duration),
-      [`best ${run.best_metric}`]: known(run.best_loss),
+      [mainLabelOf(run)]: known(figuresOf(run)[mainLabelOf(run)]),
+      [run.kind === "federated" ? "at its best round" : "at its best step"]: known(run.best_step, (step) => step.toLocaleString("en")),
       elapsed: known(status?.seconds, duration),
       parameters: known(manifest?.parameters, (count) => count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
     }),
@@ -48,17 +49,17 @@ function notesOn(run) {
   ];
 }
 
-/** The keys that differ come first. Each loss has a column of its own, so that no column mixes two. */
+/** The keys that differ come first. Each metric has a column of its own, so that no column mixes two. */
 function comparison(runs) {
   const configs = runs.filter((run) => run.details).map((run) => run.details.config);
   const keys = [...new Set(configs.flatMap(Object.keys))]
     .filter((key) => key !== "name" && configs.some((config) => shown(config[key]) !== shown(configs[0][key])));
-  const losses = [...new Set(runs.map((run) => run.best_metric).filter(Boolean))];
+  const labels = [...new Set(runs.map(mainLabelOf).filter(Boolean))];
   const rows = runs.map((run) => [
     [swatch(colourOf(run.name)), nameOf(run)], ...keys.map((key) => (run.details ? shown(run.details.config[key]) : "…")),
-    ...losses.map((loss) => number(run.best_losses[loss])), stateOf(run), progressOf(run),
+    ...labels.map((label) => number(figuresOf(run)[label])), stateOf(run), progressOf(run),
   ]);
-  const heading = ["run", ...keys, ...losses.map((loss) => `best ${loss}`), "state", "step"];
+  const heading = ["run", ...keys, ...labels, "state", "step"];
   return [el("h1", `${runs.length} runs`), el("div.card", table(heading, rows, { keys: runs.map((run) => run.name), stacked: true }),
     !keys.length && configs.length === runs.length && el("p.muted.small", "Their configs do not differ."))];
 }

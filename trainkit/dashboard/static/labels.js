@@ -24,3 +24,10 @@ export function shortNames(names) {
   while (names.length > 1 && parts.every((own) => own.length > shared + 1 && own[shared] === parts[0][shared])) shared++;
   return parts.map((own) => (shared ? "…" : "") + own.slice(shared).join("_"));
 }
+
+/** By label, the main one first: the metrics of the checkpoint that commands use, or else the log's lowest losses. */
+export function figuresOf(run) {
+  return run.figures ?? Object.fromEntries(Object.entries(run.best_losses).map(([name, value]) => [`best ${name}`, value]));
+}
+
+export const mainLabelOf = (run) => Object.keys(figuresOf(run))[0];

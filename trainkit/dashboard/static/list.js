@@ -3,7 +3,7 @@
 import { $, el, render } from "./dom.js";
 import { duration, number } from "./format.js";
 import { meter } from "./widgets.js";
-import { nameOf, progressOf, stateOf } from "./labels.js";
+import { figuresOf, mainLabelOf, nameOf, progressOf, stateOf } from "./labels.js";
 import { addressOf, change, colourOf, reflect, update, view } from "./view.js";
 
 const PAGE = 100; // rows added at a time
@@ -44,12 +44,13 @@ function row(run, now) {
     $("show-list").focus(); // on a narrow screen, where it is shown and the list has just closed
     change(alone);
   }
+  const label = mainLabelOf(run);
   const style = { accentColor: isChosen ? colourOf(name) : null };
   return el(isChosen ? "div.run.chosen" : "div.run", { key: name },
     el("label", el("input", { type: "checkbox", "aria-label": `Overlay ${name}`, checked: isChosen, onchange: overlay, style })),
     el("a", { href: addressOf(alone), onclick: open }, nameOf(run),
       el("div.facts.small.muted", stateOf(run), el("span", [progressOf(run), timeOf(run, now)].filter(Boolean).join(" · ")),
-        run.best_metric && el("span", `best ${run.best_metric} ${number(run.best_loss)}`)),
+        label && el("span", `${label} ${number(figuresOf(run)[label])}`)),
       run.total_steps > 0 && run.state !== "completed" && meter(run.step / run.total_steps, run.state === "running" ? null : "var(--muted)")));
 }
 
