@@ -1,6 +1,7 @@
 """Three real sites through a kill of each, with all that they send recorded on the wire."""
 
 import json
+import re
 import socket
 import socketserver
 import threading
@@ -138,6 +139,8 @@ def test_three_sites_finish_through_kills_and_send_only_what_the_manual_lists(pl
     heights = {line.partition(",")[0] for name in SITES for line in Path(f"{name}.csv").read_text("utf-8").split()}
     private = [height for height in heights if height not in Path("sample.csv").read_text("utf-8")]
     assert len(private) > 150
+    # A Unix time may end in a height's digits.
+    traffic, stored = (re.sub(rb"\d{10}\.\d+", b"", content) for content in (traffic, stored))
     assert not [height for height in private if height.encode() in traffic or f"{height},".encode() in stored]
     for name in SITES:
         assert json.loads((state_of(name) / "site.json").read_text())["private_key"].encode() not in traffic + stored
