@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,8 @@ def test_a_search_judges_a_run_at_a_step_as_if_it_had_ended_there(cli, keys):
 @pytest.mark.parametrize("choice", ["--metric val_acc", "train.metric=val_acc"])
 def test_compare_follows_the_metric_of_the_sweep(cli, in_process, values, choice):
     keys = ["data.path=noisy.csv", "data.label=y", "train.steps=4", "device=cpu"]
-    swept = cli("sweep", TABLE, *keys, *values.split(), *choice.split(), "--json").json
+    copy = shutil.copy(TABLE, ".")  # a search writes its best setting beside the config
+    swept = cli("sweep", copy, *keys, *values.split(), *choice.split(), "--json").json
     trainkit.train(TABLE, keys)
     compared = cli("compare", *(run.path for run in list_runs()[:2]), "--json").json
     assert (swept["metric"], swept["best"]["mean"]) == ("val_acc", compared["best"]["mean"])
