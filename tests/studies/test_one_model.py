@@ -56,9 +56,21 @@ def test_every_report_has_the_figure_of_eval(cli, keys):
 def test_a_run_that_an_earlier_version_stored_is_ranked_in_the_same_way(cli):
     result = trainkit.train(TABLE, OVERFITS)
     manifest = json.loads((result.run_dir / MANIFEST).read_text())
-    del manifest["best_figures"]
+    del manifest["best_figures"], manifest["best_checkpoint"]
     (result.run_dir / MANIFEST).write_text(json.dumps(manifest))
     assert cli("compare", "--json").json["best"]["mean"] == result.val_loss < manifest["val_loss"]
+
+
+def test_a_rollback_that_keeps_the_best_checkpoint_keeps_its_figure(cli):
+    result = trainkit.train(TABLE, [*OVERFITS, "train.eval_examples=16", "train.save_every=38"])
+    cli("rollback", "--to", "38")
+    assert cli("ls", "--json").json["runs"][0]["val_loss"] == result.val_loss == cli("eval", "--json").json["val_loss"]
+
+
+def test_a_row_is_named_after_the_run_whose_figure_it_shows(cli):
+    trainkit.train(TABLE, [*OVERFITS, "name=finished"])
+    trainkit.train(TABLE, [*OVERFITS, "name=later"], stop_at=4)
+    assert cli("compare").out.splitlines()[1].split()[1] == "finished"
 
 
 def test_a_rollback_and_a_longer_run_are_reported_as_they_now_are(cli):
@@ -75,7 +87,7 @@ def test_a_rollback_and_a_longer_run_are_reported_as_they_now_are(cli):
 def test_a_search_judges_a_run_at_a_step_as_if_it_had_ended_there(cli, keys):
     paused = trainkit.train(TABLE, [*OVERFITS, *keys], stop_at=20)
     used = cli("eval", "--json").json
-    assert used["step"] < 20 and f"paused; {used['val_loss']:.4f} at" in cli("compare", "--metric", "val_loss").out
+    assert used["step"] < 20 and f"paused; {used['val_loss']:.4f} by" in cli("compare", "--metric", "val_loss").out
     trainkit.resume(paused.run_dir)
     assert metric_at(RunFolder(paused.run_dir), "val_loss", 20) == used["val_loss"]
     assert metric_at(RunFolder(paused.run_dir), "val_loss", 21) is None

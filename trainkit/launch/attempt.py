@@ -161,6 +161,7 @@ class Attempt:
                 say(f"warning: {warning}")
             if folder.kind == "train":  # a job may get further rounds on a coordinator
                 ending["best_figures"] = scored.metrics | {"val_step": scored.step} if best else {}
+                ending["best_checkpoint"] = best.name if best else None
         run.finish(state, **ending, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
 
     def _fully_scored(self, best: Checkpoint) -> State:

@@ -127,7 +127,10 @@ class RunFolder:
             return self.manifest["best_figures"]
         trains = (attempt["config"].get("train", {}) for attempt in self.manifest.get("attempts", []))
         may_use_best = any(train.get("default_checkpoint") == "best" for train in trains)  # spares reading the store
-        return best.figures() if may_use_best and (best := self.store.best_if_default()) else {}
+        if not (may_use_best and (best := self.store.best_if_default())):
+            return {}
+        is_recorded = self.manifest.get("best_checkpoint") == best.name
+        return self.manifest["best_figures"] if is_recorded else best.figures()
 
     def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
         """The attempts that trained these weights, oldest first, without those that a crash or a rollback undid."""

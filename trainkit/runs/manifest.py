@@ -94,6 +94,7 @@ class Manifest(TypedDict, total=False):
     val_loss: float | None
     weights_sha256: str | None
     best_figures: dict[str, Any]  # `RunFolder.best_figures`, when a run of the kind `train` was last completed
+    best_checkpoint: str | None  # the name of the checkpoint that they are of
 
     # In a federated job.
     job: dict[str, Any]  # the fields of the protocol's `job` object that never change

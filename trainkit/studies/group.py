@@ -78,7 +78,8 @@ class Group:
     @property
     def label(self) -> str:
         chosen = (f"{key}={shown(value)}" for key, value in self.settings.items() if key not in self.derived_keys)
-        return " ".join(chosen) or str(self.runs[-1].manifest.get("name"))
+        newest = [*self.runs, *self.counted.values()][-1]  # of those whose figure is shown, if there are any
+        return " ".join(chosen) or str(newest.manifest.get("name"))
 
     @property
     def left_out(self) -> list[str]:

@@ -75,7 +75,7 @@ class Trial:
 
     def outcome(self, metric: str) -> str:
         if (score := self.score(metric)) is not None:
-            return f"{metric} {score:.4f}" + (f" at step {self.stop_at:,}" if self.stop_at else "")
+            return f"{metric} {score:.4f}" + (f" by step {self.stop_at:,}" if self.stop_at else "")
         error = self.error or (self.run and self.run.manifest.get("error"))
         return f"failed. {error}" if error else self.run.state if self.run else "not started"
 

@@ -58,7 +58,7 @@ def p_value_text(p_value: float) -> str:
 
 def _verdict(group: Group, best: Group) -> str:
     if group.paused_at:
-        return f"paused; {group.paused_at[1]:.4f} at step {group.paused_at[0]:,}"
+        return f"paused; {group.paused_at[1]:.4f} by step {group.paused_at[0]:,}"
     if group.p_value is None:
         verdict = group.verdict
     elif group.verdict == "worse":
