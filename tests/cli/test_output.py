@@ -36,7 +36,7 @@ def test_a_huge_loss_gives_a_short_line_and_no_false_perplexity():
 
 
 def test_only_a_run_that_was_still_improving_is_advised_to_train_longer(tiny, cli):
-    assert "train.steps=40" in cli("run", tiny).out
+    assert "train.steps=80" in cli("run", tiny).out
     Path("val.txt").write_text("aaa\n" * 50)  # unlike the training text, so learning that makes it worse
     out = cli("run", tiny, "data.val_path=val.txt", "train.steps=60").out
     assert "lower validation loss" in out and "--checkpoint best\n" in out and "train.steps=" not in out
