@@ -44,7 +44,10 @@ def assert_same_ids_and_text(run, tokens=10, text=TEXT):
         "--no-display-prompt",
     ]
     command = ["llama-completion", "--model", "out/model.gguf", "--special", *options]
-    written = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
+    for _ in range(5):  # on a busy machine its output may be cut short, and then lacks the two newlines at the end
+        written = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
+        if written.endswith(b"\n\n"):
+            break
     assert written.decode(errors="replace") == ours.sample("the ", tokens, temperature=0) + "\n\n"
 
 
