@@ -81,7 +81,7 @@ CASES = {
     ),
     "JSON line": ("a.jsonl.gz", lambda: endless(b'{"text": "', b"a"), "run e.yaml data.path=a.jsonl.gz", "20,000,000"),
     "messages": ("a.jsonl", lambda: json.dumps(CHAT).encode(), "run e.yaml data={kind:%chat,path:%a.jsonl}", "1,000"),
-    "CSV line": ("a.csv.gz", lambda: endless(b"size,colour\n", b"a"), f"predict {TABLE} a.csv.gz", "10,000,000"),
+    "CSV line": ("a.csv.gz", lambda: endless(b"size,colour\n", b"a"), f"predict {TABLE} a.csv.gz", "20,000,000"),
     "picture": ("p/a/1.png", vast_png, "run e.yaml data={kind:%images,path:%p}", "120,000,000"),
     "array": ("a.npz", vast_npz, "run e.yaml data={kind:%images,path:%a.npz}", "8 GB"),
     "IDX": (
@@ -100,6 +100,8 @@ def test_a_file_beyond_its_limit(case):
     name, make, command, said = CASES[case]
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(make())
+    if case == "picture":  # a single one could not be split
+        Path(name).with_stem("2").hardlink_to(name)
     Path("e.yaml").touch()
     done = run_process(*(word.replace("%", " ") for word in command.split()), preexec_fn=capped)
     assert (done.returncode, said in done.stderr) == (2, True), done.stderr[-1500:]
