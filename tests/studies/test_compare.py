@@ -84,7 +84,7 @@ def test_shared_seeds_are_compared_in_pairs(ours, verdict, oracle):
     for name, values in (("base", {0: 1.0, 1: 1.1, 2: 1.2}), ("idea", ours)):
         for seed, value in values.items():
             finished({"kind": name}, seed, value)
-    idea = compare(list_runs()).groups[1]
+    idea = compare(list_runs(), "val_loss").groups[1]
     assert (idea.verdict, idea.p_value) == (verdict, pytest.approx(oracle(list(ours.values())).pvalue))
 
 

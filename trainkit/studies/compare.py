@@ -75,9 +75,8 @@ class Comparison:
         }
 
 
-def compare(runs: list[RunFolder], rank_by: str | None = None) -> Comparison:
+def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     """`rank_by` is as `--metric` gives it."""
-    rank_by = rank_by or default_metric(runs)
     metric = split_direction(rank_by)[0]
     if any(run.state == "completed" for run in runs) and all(final_metric(run, metric) is None for run in runs):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}

@@ -10,6 +10,7 @@ from typing import Any
 from trainkit.config.changes import value_at
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, metric_named
+from trainkit.runs.metrics_log import Row
 
 Curve = list[tuple[int, float]]
 
@@ -119,10 +120,11 @@ def final_metric(run: RunFolder, metric: str) -> float | None:
 
 def metric_at(run: RunFolder, metric: str, step: int) -> float | None:
     """Of the checkpoint that commands would use if the run had ended at `step`. None if it was not evaluated there."""
-    values = dict(curve_of(run, metric))
+    rows = run.metrics()
+    values = dict(_curve(rows, metric))
     if step in values and metric in run.best_figures:
         criterion = metric_named(criterion_name(run), run.declared_metrics)
-        scores = [(criterion.sign * score, at) for at, score in curve_of(run, criterion.name) if 0 < at <= step]
+        scores = [(criterion.sign * score, at) for at, score in _curve(rows, criterion.name) if 0 < at <= step]
         step = min(scores)[1] if scores else step
     return values.get(step)
 
@@ -137,7 +139,11 @@ def folds_of(run: RunFolder) -> int | None:
 
 
 def curve_of(run: RunFolder, metric: str) -> Curve:
-    return [(row["step"], row[metric]) for row in run.metrics() if isinstance(row.get(metric), int | float)]
+    return _curve(run.metrics(), metric)
+
+
+def _curve(rows: list[Row], metric: str) -> Curve:
+    return [(row["step"], row[metric]) for row in rows if isinstance(row.get(metric), int | float)]
 
 
 def shown(value: Any) -> str:
