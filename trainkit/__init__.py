@@ -25,6 +25,7 @@ __all__ = [
     "make_adamw",
     "peak_memory_bytes",
     "pick_device",
+    "refit",
     "resume",
     "save_checkpoint",
     "seed_all",
@@ -42,6 +43,7 @@ _NAMES_BY_MODULE = {
     "config.yaml_text": ["load_yaml"],
     "data.text.bins": ["TokenBin"],
     "exporters.export": ["export"],
+    "launch.refit": ["refit"],
     "launch.resume": ["resume"],
     "launch.start": ["train"],
     "experiment.load": ["load"],
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
     from trainkit.data.text.bins import TokenBin
     from trainkit.experiment.load import load
     from trainkit.exporters.export import export
+    from trainkit.launch.refit import refit
     from trainkit.launch.resume import resume
     from trainkit.launch.start import train
     from trainkit.ondevice.learner import Learner

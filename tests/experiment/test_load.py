@@ -33,8 +33,9 @@ def test_other_data_is_scored_as_by_hand(trained, cli):
     assert (report["val_loss"], report["val_tokens"]) == (pytest.approx(expected), 7)
 
 
-def test_the_test_split_is_read_only_when_asked_for(tiny, cli):
-    trainkit.train(tiny, ["data.test_path=test.txt"])
+def test_a_test_file_that_is_missing_or_bad_loses_no_run_and_can_be_scored_later(tiny, cli):
+    ran = cli("run", tiny, "data.test_path=test.txt", "--json")
+    assert ran.json["state"] == "completed" and "test_loss" not in ran.json and "was not scored" in ran.err
     Path("test.txt").write_text("the cat Ж", "utf-8")
     assert "'Ж'" in cli("eval", "--split", "test", status=2).err
     Path("test.txt").write_text("the cat")

@@ -13,7 +13,9 @@ from tests.serving.test_page import button, link
 
 @pytest.fixture
 def recogniser(finetune):
-    return finetune("whisper", {"train.steps": 60, "train.eval_every": 0, "data.val_fraction": 0.25}).run_dir
+    return finetune(
+        "whisper", {"train.steps": 60, "train.eval_every": 0, "data.val_fraction": 0.25, "data.split": "random"}
+    ).run_dir
 
 
 def test_the_openai_client_gets_a_transcript(recogniser, head):

@@ -63,8 +63,10 @@ def test_the_p_value_is_that_of_students_t():
     assert welch_p_value([1, 1], [2, 2]) == 0
 
 
-@pytest.mark.parametrize(("freedom", "critical"), [(1, 12.706), (2, 4.303), (5, 2.571), (20, 2.086), (30, 2.086)])
-def test_p_is_5_percent_at_the_tabulated_t_with_at_most_20_degrees_of_freedom(freedom, critical):
+@pytest.mark.parametrize(
+    ("freedom", "critical"), [(1, 12.706), (2, 4.303), (5, 2.571), (20, 2.086), (30, 2.0423), (120, 1.9799)]
+)
+def test_p_is_5_percent_at_the_tabulated_t(freedom, critical):
     varying = list(range(freedom + 1))  # against a constant sample, Welch's test has len - 1 degrees of freedom
     constant = statistics.mean(varying) + critical * statistics.stdev(varying) / len(varying) ** 0.5
     assert welch_p_value(varying, [constant, constant]) == pytest.approx(0.05, abs=1e-4)

@@ -23,6 +23,7 @@ OVERFITS = [
     "optim.lr=0.02",
     "train.steps=40",
     "train.eval_every=2",
+    "train.stop_past_best=false",
     "device=cpu",
 ]
 
@@ -85,7 +86,7 @@ def test_a_rollback_and_a_longer_run_are_reported_as_they_now_are(cli):
 
 @pytest.mark.parametrize("keys", [[], ["train.metric=val_acc"]])
 def test_a_search_judges_a_run_at_a_step_as_if_it_had_ended_there(cli, keys):
-    paused = trainkit.train(TABLE, [*OVERFITS, *keys], stop_at=20)
+    paused = trainkit.train(TABLE, [*OVERFITS, *keys, "optim.lr=0.05"], stop_at=20)
     used = cli("eval", "--json").json
     assert used["step"] < 20 and f"paused; {used['val_loss']:.4f} by" in cli("compare", "--metric", "val_loss").out
     trainkit.resume(paused.run_dir)
@@ -117,9 +118,12 @@ def test_the_dashboard_shows_the_metric_that_chose_the_checkpoint(root, server, 
     result = trainkit.train(TABLE, [*OVERFITS, "train.metric=val_auc"], runs=root)
     page, auc = visit(server.url), f"{result.figures['val_auc']:#.4g}"
     expect(page.locator(".facts > :last-child")).to_have_text([f"val_auc {auc}"])
-    expect(page.locator("#heading dt")).to_have_text(["step", "val_auc", "at its best step", "elapsed", "parameters"])
+    expect(page.locator("#heading dt")).to_have_text(
+        ["step", "val_auc", "95% interval", "at its best step", "elapsed", "parameters"]
+    )
     expect(page.locator("#heading dd").nth(1)).to_have_text(auc)
-    expect(page.locator("#heading dd").nth(2)).to_have_text(str(result.figures["val_step"]))
+    expect(page.locator("#heading dd").nth(2)).to_contain_text(f"{result.intervals['val_auc'][0]:.4g}")
+    expect(page.locator("#heading dd").nth(3)).to_have_text(str(result.figures["val_step"]))
 
 
 def test_only_a_run_that_was_still_improving_says_so_and_its_advice_helps(cli):
@@ -153,3 +157,17 @@ def test_the_best_checkpoint_of_two_ranks_is_scored_on_all_examples(cli):
     result = json.loads(ran.stdout)
     assert result["val_step"] < result["step"]
     assert result["val_loss"] == pytest.approx(cli("eval", "--json").json["val_loss"], rel=1e-5)
+
+
+def test_a_run_that_is_plainly_past_its_best_stops_with_the_same_model_and_can_be_made_to_go_on(cli):
+    keys = [key for key in OVERFITS if "stop_past_best" not in key] + ["train.steps=100"]
+    stopped = cli("run", TABLE, *keys, "--json")
+    assert stopped.json["step"] < 60 and "plainly past its best" in stopped.err
+    assert "Identical" in cli("reproduce").out
+    whole = trainkit.train(TABLE, [*keys, "train.stop_past_best=false"])
+    assert (whole.step, whole.val_loss) == (100, stopped.json["val_loss"])
+    assert (
+        trainkit.resume(stopped.json["run_dir"], ["train.stop_past_best=false"]).weights_sha256 == whole.weights_sha256
+    )
+    assert trainkit.resume(trainkit.train(TABLE, keys), ["train.steps=110"]).step == 110
+    assert trainkit.train(TABLE, [*keys, "train.default_checkpoint=current"]).step == 100

@@ -79,6 +79,7 @@ def test_f1_auc_and_the_baseline_are_scikit_learns(cli):
     weights = torch.tensor(list(newest_run().config["train"]["class_weights"].values()))
     targets = torch.tensor([label == "fraud" for label in true]).long()
     log_p = torch.tensor([list(row["probabilities"].values()) for row in rows]).log()
+    log_p = (log_p + weights.log()).log_softmax(1)  # the loss is of the weighted probabilities, which choose the label
     assert report["val_loss"] == pytest.approx(-(log_p[range(400), targets] * weights[targets]).mean().item(), rel=1e-4)
 
 

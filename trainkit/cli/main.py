@@ -14,7 +14,13 @@ from trainkit.base.process import exit_fast, prepare_streams, tune_allocator
 from trainkit.cli import chat, federate, learn, manage, output, serve, study, train, use
 
 GROUPS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
-    "Train": {"init": train.init, "prepare": train.prepare, "run": train.run, "resume": train.resume},
+    "Train": {
+        "init": train.init,
+        "prepare": train.prepare,
+        "run": train.run,
+        "resume": train.resume,
+        "refit": train.refit,
+    },
     "Use a model": {
         "eval": use.evaluate,
         "predict": use.predict,

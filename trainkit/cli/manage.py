@@ -21,8 +21,7 @@ def ls(runs: Runs = None, as_json: Json = False) -> None:
     if not found:
         return print(f"No runs in {short_path(runs_root(runs))} yet. Start one with: trainkit run CONFIG")
     rows = [
-        [run["run_id"], run["state"], _steps(run), output.number(run["val_loss"]), units.duration(run["wall_seconds"])]
-        for run in found
+        [run["run_id"], run["state"], _steps(run), _val_loss(run), units.duration(run["wall_seconds"])] for run in found
     ]
     return typer.echo(output.table([["RUN", "STATE", "STEP", "VAL LOSS", "TIME"], *rows], right=(2, 3, 4)))
 
@@ -44,7 +43,13 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         "state": report["state"],
         "error": report["error"],
         "step": _steps(report),
-        "val loss": report["val_loss"] is not None and output.number(report["val_loss"]),
+        "val loss": _val_loss(report).removesuffix("-"),
+        "parent": report.get("parent", {}).get("run_id"),
+        "intervals": (intervals := folder.scores.get("intervals"))
+        and output.intervals(intervals, folder.declared_metrics),
+        "test": (test := folder.scores.get("test"))
+        and output.metrics(test["figures"], folder.declared_metrics, "test"),
+        "split": manifest.get("data", {}).get("split", {}).get("description"),
         "best": report["best_step"] and f"step {report['best_step']:,}, which commands use and the loss is of",
         "started": f"{_local_time(report['started_at'])} on {manifest.get('host')}",
         "time": f"{units.duration(report['wall_seconds'])} in {units.plural(attempts, 'attempt')}",
@@ -165,6 +170,10 @@ def rm(
     if as_json:
         return output.print_json({"deleted": [run.id for run in to_delete]})
     return print("\n".join(f"deleted {run.id}" for run in to_delete) or "Nothing was deleted.")
+
+
+def _val_loss(run: dict[str, Any]) -> str:
+    return f"{output.number(run['parent']['val_loss'])} (parent)" if "parent" in run else output.number(run["val_loss"])
 
 
 def _steps(run: dict[str, Any]) -> str:

@@ -81,12 +81,33 @@ Checkpoint = Annotated[
         "For a Hub model, a revision.",
     ),
 ]
+Thresholds = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[LABEL=]P",
+        help="For two classes or tags: predict LABEL if its probability is above P. Default LABEL: every tag; of two "
+        "classes the yes, or else the rarer one. Repeat it for several tags.",
+    ),
+]
 Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="The address to listen on. 0.0.0.0 opens it to the network.")
 ]
 Port = Annotated[int, typer.Option(metavar="N", help="The port to listen on; 0 picks a free one.")]
 PublicUrl = Annotated[str | None, typer.Option(metavar="URL", help="The address of a proxy in front of this server.")]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open the page in a browser.")]
+
+
+def threshold_of(given: list[str] | None) -> float | dict[str, float] | None:
+    found = {}
+    for word in given or []:
+        label, _, number = word.rpartition("=")
+        try:
+            found[label] = float(number)
+        except ValueError:
+            raise InputError(f"--threshold takes a probability, as in 0.2 or fraud=0.2, not {word!r}.") from None
+    if "" in found and len(given or []) > 1:
+        raise InputError("Give one --threshold for all, or name the label in each, as in fraud=0.2.")
+    return found.get("", found or None)
 
 
 def is_override(word: str) -> bool:

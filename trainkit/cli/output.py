@@ -64,6 +64,15 @@ def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], declar
     return "\n".join(lines)
 
 
+def intervals(
+    by_name: Mapping[str, Sequence[float]], declared: Sequence[Metric], groups: int = 0, unit: str = "examples"
+) -> str:
+    """`groups` and `unit` say what they are over, where that is not single examples."""
+    over = f", over {groups:,} {unit}" if " of " in unit else ""
+    shown = [metric_named(name, declared).format(*ends) for name, ends in by_name.items()]
+    return f"95% intervals{over}: {', '.join(shown)}"
+
+
 def metrics(values: Mapping[str, Any], declared: Sequence[Metric] = (), label: str = "validation") -> str:
     shown = []
     by_guess: dict[str, list[str]] = {}

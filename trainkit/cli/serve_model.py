@@ -12,7 +12,18 @@ from trainkit.base import units
 from trainkit.base.errors import InputError
 from trainkit.base.files import refuse_url
 from trainkit.base.process import share_cores
-from trainkit.cli.options import Checkpoint, Device, Host, ModelName, NoBrowser, PublicUrl, Runs, TrustCode
+from trainkit.cli.options import (
+    Checkpoint,
+    Device,
+    Host,
+    ModelName,
+    NoBrowser,
+    PublicUrl,
+    Runs,
+    Thresholds,
+    TrustCode,
+    threshold_of,
+)
 
 NODE_PORT = 7860
 
@@ -62,6 +73,7 @@ def model(
     batch: Annotated[
         bool, typer.Option("--batch", help="Batch requests even where a reply's rounding then depends on the load.")
     ] = False,
+    threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
@@ -101,6 +113,7 @@ def model(
         trust_code=trust_code,
         quantize=quantize,
         batch=batch,
+        threshold=threshold_of(threshold),
     )
     name = os.environ.get("NODE_ID") or platform.node()
     raise typer.Exit(128 + run_head(model, has_model, options, address, name, not no_browser))

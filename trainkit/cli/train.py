@@ -16,6 +16,7 @@ from trainkit.runs.locate import command, short_path
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
+    from trainkit.runs.folder import RunFolder
 
 STILL_IMPROVING = 0.02  # a fall of the validation loss in a run's second half, as a share of it
 
@@ -81,6 +82,20 @@ def resume(
         resume(*run_and_overrides(run, overrides), runs=runs, stop_at=stop_at, nproc=nproc, trust_code=trust_code),
         as_json,
     )
+
+
+def refit(
+    run: RunName = None,
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    trust_code: TrustCode = False,
+    runs: Runs = None,
+    as_json: Json = False,
+) -> None:
+    """Train a run's setting again, on its training and validation data together."""
+    from trainkit.launch.refit import refit
+
+    _report(refit(*run_and_overrides(run, overrides), runs=runs, nproc=nproc, trust_code=trust_code), as_json)
 
 
 def prepare(
@@ -151,6 +166,22 @@ def _report(result: "Result", as_json: bool) -> None:
     raise typer.Exit(128 + result.signal if result.signal else 0)
 
 
+def _figures(result: "Result", run: "RunFolder") -> Iterator[str]:
+    declared = run.declared_metrics
+    if result.val_loss is not None:
+        yield output.metrics(result.to_dict(), declared)
+    else:
+        yield "trained on all the data, with no validation of its own."
+    if result.parent:
+        yield f"Its parent, {result.parent['run_id']}, had {output.metrics(result.parent, declared)}"
+    if intervals := run.scores.get("intervals") or result.parent.get("intervals"):
+        yield output.intervals(intervals, declared, run.scores.get("groups", 0), run.scores.get("unit", ""))
+    if test := run.scores.get("test"):
+        yield f"On data.test_path, which decided nothing: {output.metrics(test['figures'], declared, 'test')}"
+        if test["intervals"]:
+            yield output.intervals(test["intervals"], declared)
+
+
 def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     from trainkit.config.load import load_config
     from trainkit.config.objectives import OBJECTIVES
@@ -169,12 +200,13 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         yield f"  {command('resume', run.path, *ranks)}"
         return
     declared = run.declared_metrics
-    figures = output.metrics(result.to_dict(), declared)
-    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: {figures}"
+    yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: " + "\n".join(_figures(result, run))
     if result.before and result.after:
         yield output.before_and_after(result.before, result.after, declared)
     verb, *arguments = task_module(config.task_kind).MODEL.next_command
-    commands = [command(verb, run.path, *arguments)]
+    commands = [
+        command(verb, run.path, *arguments, *(["--data", "FILE"] if config.is_refit and verb == "eval" else []))
+    ]
     best, current = run.store.best(), run.store.current()
     gain = 0 if config.federated else late_gain(run.metrics())
     if best and current and best.step != result.step:
@@ -195,7 +227,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
             f"{longer:,} steps may do better."
         )
         commands.append(command("resume", run.path, f"{length}={longer}"))
-    elif not best or best.step == result.step:
+    elif not config.is_refit and (not best or best.step == result.step):
         commands.append(command("resume", run.path, f"{length}={2 * config.last_step}"))
     fits_one_device = last["ranks"] == 1 or config.train.parallel == "ddp"
     if (
@@ -208,6 +240,8 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
 
         lines = load(run.path, device=config.device).example_text().strip("\n").splitlines()
         yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in lines)
+    if config.data.is_labelled and not (config.is_refit or config.federated):
+        commands.append(command("refit", run.path))
     if "serve model" in OBJECTIVES[config.task_kind].commands:
         commands.append(command("serve model", run.path))
     last_round = ["--round", str(result.step - 1)]

@@ -3,11 +3,11 @@
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainkit.base import units
+from trainkit.base import files, units
 from trainkit.base.console import escape_controls, say
 from trainkit.base.errors import InputError
 from trainkit.cli import output
@@ -19,17 +19,22 @@ from trainkit.cli.options import (
     ModelName,
     RunName,
     Runs,
+    Thresholds,
     TrustCode,
     complete_run,
     is_override,
     refuse_both_forms,
     refuse_other_keys,
     run_and_overrides,
+    threshold_of,
 )
 from trainkit.runs.locate import short_path
-from trainkit.runs.metrics import from_records
+
+if TYPE_CHECKING:
+    from trainkit.experiment.evaluate import Scored
 
 MAX_MATRIX = 30  # classes
+WORST = 12  # examples in a report
 
 
 class Split(StrEnum):
@@ -47,6 +52,15 @@ def evaluate(
     labels: Annotated[
         str | None, typer.Option(metavar="FILE", help="For images: the labels of --data, as a table or an IDX file.")
     ] = None,
+    worst: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help=f"List the N worst examples. Default: none, or {WORST} in a report."),
+    ] = None,
+    page: Annotated[
+        Path | None,
+        typer.Option("--report", metavar="FILE", help="Also write one HTML file that explains the result to anyone."),
+    ] = None,
+    threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     trust_code: TrustCode = False,
     runs: Runs = None,
@@ -55,6 +69,9 @@ def evaluate(
     """Evaluate a checkpoint on the whole validation set, or on other data."""
     from trainkit.experiment.reopen import open_if_run
 
+    files.refuse_url(page or "", "--report", "Write a local file, and then send it.")
+    if page and page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report {page} should end in .html.")
     run, overrides = run_and_overrides(run, overrides)
     if folder := open_if_run(run, runs, trust_code):
         refuse_other_keys("eval", overrides, "device", "train.micro_batch", "train.batch", "train.threads")
@@ -63,20 +80,67 @@ def evaluate(
 
     other = OtherData(data, labels) if data else None
     if folder:
-        report = evaluate_run(folder, overrides, checkpoint, split.value, other)
+        scored = evaluate_run(folder, overrides, checkpoint, split.value, other, threshold_of(threshold))
     else:
-        report = evaluate_model(str(run), overrides, checkpoint, other, trust_code)
+        scored = evaluate_model(str(run), overrides, checkpoint, other, trust_code, threshold_of(threshold))
+    if worst and not scored.loaded.lists_mistakes:
+        raise InputError(f"--worst is for classes, tags, numbers and speech, and {scored.loaded.name} is for none.")
+    report = scored.to_dict()
+    if count := (WORST if page and worst is None else worst):
+        report["worst"] = scored.mistakes(count)
     for warning in report["warnings"]:
         say(f"warning: {warning}")
+    if page:
+        _write_report(scored, report, page, data or (scored.config.data.test_path if split == Split.test else None))
     if as_json:
         return output.print_json(report)
     amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
     label = f"{data}:" if data else {"val": "validation", "test": "test"}[split]
-    figures = output.metrics(report, from_records(report["declared_metrics"]), label)
-    print(", ".join([f"step {report['step']:,}" if folder else str(run), *amounts, figures]))
+    declared = scored.task.declared_metrics
+    print(
+        ", ".join(
+            [f"step {report['step']:,}" if folder else str(run), *amounts, output.metrics(report, declared, label)]
+        )
+    )
+    if report["intervals"]:
+        print(
+            escape_controls(output.intervals(report["intervals"], declared, scored.spread.groups, scored.spread.unit))
+        )
     if "normalisation" in report:
         print(f"WER and CER are on normalised text: {report['normalisation']}.")
-    return _print_classes(report) if "per_class" in report else None
+    if "range_coverage" in report:
+        print(f"The 90% ranges hold {report['range_coverage']:.1%} of the true values.")
+    if "per_class" in report:
+        _print_classes(report)
+    return _print_mistakes(report["worst"]) if worst else None
+
+
+def _write_report(scored: "Scored", report: dict[str, Any], path: Path, data_name: str | None) -> None:
+    """It adds the columns' `importance` to `report`."""
+    from trainkit.base.permissions import restrict_like
+    from trainkit.experiment.importance import column_importance
+    from trainkit.studies.model_report import page
+
+    if importance := column_importance(scored):
+        report["importance"] = importance
+    files.make_folder(path.parent)
+    with files.replacing(path) as scratch:
+        scratch.touch()
+        sources = [scored.loaded.run and scored.loaded.run.path, data_name and Path(data_name)]
+        restrict_like(scratch, [source for source in sources if source and source.exists()])
+        scratch.write_bytes(page(scored, report, data_name).encode(errors="replace"))
+    quoted = len(report.get("worst", []))
+    say(
+        f"Wrote {path}."
+        + (f" It shows {units.plural(quoted, 'example')} of the data; --worst 0 shows none." if quoted else "")
+    )
+
+
+def _print_mistakes(mistakes: list[dict[str, Any]]) -> None:
+    from trainkit.experiment.evaluate import truth_and_answer
+
+    rows = [[short_path(mistake["input"]), *truth_and_answer(mistake)] for mistake in mistakes]
+    typer.echo("\n" + (output.table([["WORST", "TRUE", "PREDICTED"], *rows]) if rows else "No example is wrong."))
 
 
 def _print_classes(report: dict[str, Any]) -> None:
@@ -108,6 +172,7 @@ def predict(
         ),
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every class's probability.")] = False,
+    threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
     trust_code: TrustCode = False,
@@ -134,6 +199,9 @@ def predict(
 
     loaded = load(folder.path if folder else model, checkpoint, device=device, trust_code=trust_code)
     check_applies("predict", loaded.config.task_kind, loaded.name)
+    if threshold:
+        loaded = loaded.with_threshold(threshold_of(threshold))
+        say(f"note   {loaded.head.decision_rule() or 'That is the usual threshold.'}")
     predictions = loaded.predict(source, overrides)
     if as_json:
         return output.print_json(loaded.origin() | {"predictions": predictions})
@@ -217,6 +285,7 @@ def export(
             metavar="NAME", help="float32, bfloat16 or float16. For gguf also f16, its default, q8_0 and q4_0."
         ),
     ] = None,
+    threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     runs: Runs = None,
     as_json: Json = False,
@@ -224,13 +293,21 @@ def export(
     """Export a model for transformers, ONNX, llama.cpp or LiteRT, with its preprocessing and a model card."""
     from trainkit.exporters.export import export
 
-    report = export(run, out, checkpoint, adapter=adapter, dtype=dtype, runs=runs, format=format, trainable=trainable)
+    report = export(
+        run,
+        out,
+        checkpoint,
+        adapter=adapter,
+        dtype=dtype,
+        runs=runs,
+        format=format,
+        trainable=trainable,
+        threshold=threshold_of(threshold),
+    )
     if as_json:
         return output.print_json(report)
     folder = short_path(report["out"])
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
-    if "check" in report:
-        print(report["check"])
-    print(report["holds"])
+    print(*(report[name] for name in ("check", "decision", "holds") if name in report), sep="\n")
     code = f"folder = {folder!r}\n{report['usage']}"
     return print("Load it in Python:", *(f"  {escape_controls(line)}" for line in code.splitlines() if line), sep="\n")

@@ -42,18 +42,29 @@ class DataConfig(Section):
     val_path: Annotated[Location | None, MAY_CHANGE] = key(
         None, "Separate validation data, in place of `val_fraction`."
     )
-    test_path: Annotated[Location | None, MAY_CHANGE] = key(None, "Test data. It is read only by `eval --split test`.")
+    test_path: Annotated[Location | None, MAY_CHANGE] = key(
+        None, "Test data. It is scored once, when the run ends, and decides nothing."
+    )
     val_fraction: Annotated[float, Sent.TO_SITES] = key(
-        0.1, "The fraction held out for validation: the end of a text, or that fraction of each class.", gt=0, lt=1
+        0.1, "The fraction held out for validation. `split` says which.", gt=0, lt=1
     )
     val_size: Count | None = key(
         None,
         "The amount held out as a count, in place of `val_fraction`: characters of text, tokens of a bin, or examples.",
     )
-    split: Literal["hash"] | None = key(
+    split: Annotated[Literal["auto", "random", "group", "time", "end", "hash"] | None, Sent.TO_SITES] = key(
         None,
-        "`hash` holds out an example by a hash of its content, so that adding or removing one moves no other. It is "
-        "set under `federated.privacy`. Default: a fixed shuffle.",
+        "What is held out. `auto`, the default, chooses from the data. `group` keeps groups and copies on one side, "
+        "`time` holds out the latest, `random` ignores both, and `end` is the end of a text. `hash` goes by each "
+        "example's content alone, and is set under `federated.privacy`.",
+    )
+    group: Annotated[str | None, Sent.TO_SITES] = key(
+        None,
+        "The column or field whose examples stay on one side of the split, such as a patient's id. For images also "
+        "`folder`. Default: an id that repeats, or `speaker`.",
+    )
+    time: Annotated[str | None, Sent.TO_SITES] = key(
+        None, "The column of dates or numbers by which the latest rows are held out. Default: the date of the events."
     )
     folds: int | None = key(
         None,
@@ -115,14 +126,11 @@ class DataConfig(Section):
     language: Annotated[str | None, Sent.TO_SITES] = key(
         None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`."
     )
-    group: str | None = key(
-        None, "The column by which the dashboard groups audio clips. Default: `speaker`, if there is one."
-    )
 
     KINDS: ClassVar[Kinds] = {
-        "text": {"tokenizer": "char", "encoding": None, "vocab_size": None},
+        "text": {"tokenizer": "char", "encoding": None, "vocab_size": None, "split": None, "group": None},
         "tokens": {"tokenizer": None, "vocab_size": None},
-        "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None, "split": None},
+        "chat": {"tokenizer": "byte", "encoding": None, "chat_template": None, "split": None, "group": None},
         "table": dict.fromkeys(
             [
                 "encoding",
@@ -138,6 +146,8 @@ class DataConfig(Section):
                 "decimal",
                 "date_order",
                 "split",
+                "group",
+                "time",
                 *FOLD_KEYS,
             ]
         ),
@@ -152,6 +162,7 @@ class DataConfig(Section):
                 "augment",
                 "encoding",
                 "split",
+                "group",
                 *FOLD_KEYS,
             ]
         ),
@@ -165,7 +176,7 @@ class DataConfig(Section):
     @property
     def held_out(self) -> object:
         """What fixes the validation split."""
-        if self.split:
+        if self.split == "hash":
             return [self.split, self.val_fraction]
         return [self.folds, self.fold or 0] if self.folds else self.val_size or self.val_fraction
 
@@ -206,7 +217,12 @@ class DataConfig(Section):
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise Conflict("fold", "counts from 0, and should be below data.folds.")
         self.fold = (self.fold or 0) if self.folds else None
-        if self.split and (self.val_size or self.folds):
+        possible = ("auto", "end", "group") if self.kind == "text" else ("auto", "random", "group", "time", "hash")
+        if self.kind == "text" and self.split == "group" and not self.group:
+            raise Conflict("split", "is group, which for a text needs data.group: a field of its records.")
+        if self.split and self.split not in possible:
+            raise Conflict("split", f"should be one of {', '.join(possible)} for data.kind {self.kind}.")
+        if self.split == "hash" and (self.val_size or self.folds):
             raise Conflict("split", "holds out data.val_fraction. Remove data.val_size and data.folds.")
         if self.val_labels and not self.val_path:
             raise Conflict("val_labels", "needs a data.val_path to belong to.")

@@ -22,6 +22,7 @@ CODE_KEYS = [("task",), ("model", "kind")]
 _NULLS = ("", "null", "~")
 _JOB = ("federated",)
 _PRETRAINED = ("model", "pretrained")
+_TEST_PATH = ("data", "test_path")
 _SITE_PATHS = ("federated", "site_paths")
 # Keys with keys under them.
 BLOCK_KEYS = [("args",), ("model", "args"), ("model", "lora"), ("model", "rope_scaling"), ("federated", "privacy")]
@@ -173,6 +174,8 @@ def _apply(layer: _Layer, merged: _Layer) -> None:
     for path, value in values.items():
         if path not in merged.values or value != merged.values[path]:
             stale = [path, *_belonging_to_old_value(path, value)]
+            if path == ("data", "path") and all(is_url(str(merged.values.get(key))) for key in (path, _TEST_PATH)):
+                stale += [_TEST_PATH, *_DROPS[_TEST_PATH]]  # the test set of a published data set
             merged.values = {
                 key: kept for key, kept in merged.values.items() if not any(key[: len(s)] == s for s in stale)
             }

@@ -126,6 +126,8 @@ class Config(Section):
         has_reference_model = OBJECTIVES[self.task_kind].has_reference_model
         if has_reference_model and not self.model.pretrained:
             raise Conflict("objective", f"is {self.objective}, which needs a model.pretrained as its reference.")
+        if self.is_refit and (self.federated or self.task or self.data.folds):
+            raise Conflict("train.refit_steps", "cannot go with `federated`, `task` or data.folds. Remove it.")
         if self.federated and self.data.folds:
             raise Conflict("data.folds", "cannot go with `federated`. Add federated=false to cross-validate the model.")
         has_shards = self.federated and not self.federated.local_data
@@ -178,13 +180,18 @@ class Config(Section):
     @property
     def last_step(self) -> int:
         """A job's step is its round."""
-        return self.federated.rounds if self.federated else self.train.steps
+        return self.federated.rounds if self.federated else self.train.last_step
 
     @property
     def job(self) -> FederatedConfig:
         """The `federated` block, for code that only ever sees federated configs."""
         assert self.federated, "this config has no federated block"
         return self.federated
+
+    @property
+    def is_refit(self) -> bool:
+        """Whether it trains on its validation data too, and so has no score of its own."""
+        return bool(self.train.refit_steps)
 
     @property
     def splits_off_sample(self) -> bool:

@@ -40,6 +40,15 @@ class TrainConfig(ObjectiveKeys):
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
     patience: Count | None = key(None, "Early stopping: stop after this many evaluations in a row without a new best.")
+    stop_past_best: bool | None = key(
+        None,
+        "Stop once the run is plainly past its best. Default: true with `default_checkpoint: best` and no `patience`, "
+        "until you resume with more steps.",
+    )
+    refit_steps: Count | None = key(
+        None,
+        "Train on the validation data too, evaluate nothing, and stop after this many of `steps`. `refit` sets it.",
+    )
     metric: Annotated[str | None, Fixed("the best checkpoint is chosen by one metric")] = key(
         None,
         "The validation metric that chooses the best checkpoint and that `patience` follows, such as `val_f1`. "
@@ -69,6 +78,10 @@ class TrainConfig(ObjectiveKeys):
     def rows_at_once(self) -> int:
         """The most examples that the config allows in one forward pass."""
         return self.micro_batch or self.batch
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.refit_steps or self.steps)
 
     @field_validator("metric")
     @classmethod

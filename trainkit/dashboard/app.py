@@ -179,6 +179,8 @@ def _details(run: WatchedRun) -> dict[str, Any]:
         "config": flatten(run.config()),
         "manifest": run.folder.manifest,
         "status": run.folder.status,
+        "intervals": run.folder.scores.get("intervals", {}),
+        "test": run.folder.scores.get("test", {}).get("figures", {}),
         "generations": kept,
         "sites": sites,
         "error": run.folder.manifest.get("error"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from trainkit.config.data import DataConfig
+from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.schema import Config
 from trainkit.data import format1
 from trainkit.data.audio.clips import SpeechData, gather_clips, read_speech_data
@@ -40,11 +40,13 @@ def gather_all(data: DataConfig) -> Sources:
 
 
 def read_dataset(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> Dataset | None:
-    """None for a task that brings its own data. `assets` are the tokenizer or labels that the model already has."""
+    """None for a task that brings its own data. `assets` are the tokenizer, labels or split that a run already has."""
     if config.federated and config.federated.validates_on_whole_sample and "val_path" not in sources:
         sources = sources | {f"val_{key}": files for key, files in sources.items()}
     if not sources:
         return None
+    if config.is_refit and config.data.kind in TOKEN_KINDS:
+        sources = {"path": sources["path"] + sources.get("val_path", []), "val_path": []}
     if not is_new and (data := format1.language_data(config, sources, assets)):
         return data
     return READERS[config.data.kind](config, sources, assets, is_new)

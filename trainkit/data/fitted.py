@@ -18,7 +18,7 @@ from trainkit.data.text.preprocessor import TextPreprocessor
 from trainkit.data.transformers_files import TransformersFiles
 
 FILE = "labels.json"
-SCHEMA = 2
+SCHEMA = 3
 
 # By data.kind: for a model of trainkit's or the user's, and for a pretrained one that transformers builds.
 _PREPROCESSORS: dict[str, tuple[type[Preprocessor[Any]], type[Preprocessor[Any]]]] = {

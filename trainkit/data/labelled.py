@@ -7,6 +7,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data import fitted
+from trainkit.data.choose_split import KeptSplit
 from trainkit.data.fitted import Fitted, preprocessor_for
 from trainkit.data.io.sources import Sources
 from trainkit.data.preprocessor import RawExamples, SplitFiles
@@ -22,6 +23,7 @@ class LabelledData:
     pretrained: TransformersFiles | None
     fitted: Fitted | None = None  # what the model already has
     fitted_file: bytes | None = None  # and the file that holds it
+    split: KeptSplit | None = None  # its run's
 
     @property
     def revision(self) -> str:
@@ -42,8 +44,10 @@ def read_labelled_data(config: Config, sources: Sources, assets: Mapping[str, by
     pretrained = TransformersFiles.from_assets(assets)
     if pretrained and (data.image_size or data.standardise is not None):
         raise InputError("A pretrained model has its own preprocessing. Remove data.image_size and data.standardise.")
-    files = SplitFiles.of(sources, "train")
-    if fitted.FILE not in assets:
-        return LabelledData(data, sources, preprocessor_for(data.kind, pretrained).read_to_fit(files, data), pretrained)
-    stored = Fitted.from_assets(assets)
-    return LabelledData(data, sources, stored.preprocessor.read(files, data), pretrained, stored, assets[fitted.FILE])
+    stored = Fitted.from_assets(assets) if fitted.FILE in assets else None
+    read = stored.preprocessor.read if stored else preprocessor_for(data.kind, pretrained).read_to_fit
+    raw = read(SplitFiles.of(sources, "train"), data)
+    raw.check_named_columns()
+    if config.is_refit and sources.get("val_path"):
+        raw = raw.joined(read(SplitFiles.of(sources, "val"), data))
+    return LabelledData(data, sources, raw, pretrained, stored, assets.get(fitted.FILE), KeptSplit.from_assets(assets))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainkit.config.data import DataConfig
 from trainkit.data.examples import Examples, InputArray
 from trainkit.data.io.sources import SourceFile, Sources
 from trainkit.data.order import Indices
+from trainkit.data.relations import Relations
 from trainkit.data.splits import Hashes
 from trainkit.data.transformers_files import TransformersFiles
 
@@ -63,6 +65,16 @@ class RawExamples(ABC):
     @abstractmethod
     def part(self, rows: Sequence[int]) -> Self:
         """These examples, read as if there were no others."""
+
+    @abstractmethod
+    def joined(self, other: Self) -> Self: ...
+
+    @cached_property
+    def relations(self) -> Relations:
+        return Relations()
+
+    def check_named_columns(self) -> None:  # noqa: B027
+        """Refuse a data.group or a data.time that these examples lack. Later files may lack them."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +166,10 @@ class Preprocessor(ABC, Generic[Raw]):
     def byte_images(self) -> dict[str, Any] | None:
         """If an input is an image of bytes, standardised: its `shape`, `mean` and `std`."""
         return None
+
+    def input_positions(self, raw: Raw) -> dict[str, list[int]]:
+        """By column name, where its values are in an encoded example."""
+        return {}
 
     def id_columns(self, raw: Raw) -> dict[str, list[str]]:
         """By name, the values that `predict` copies beside each prediction."""

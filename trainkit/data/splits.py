@@ -27,7 +27,20 @@ class Unsplit:
     """What a split may go by."""
 
     strata: Sequence[str]  # for each example, its class or the like. Each should give the same share.
-    hashes: Callable[[], Hashes]  # computed only if a split asks
+    hashes: Callable[[], Hashes] = lambda: np.empty(0, np.uint64)  # computed only if a split asks
+
+
+@dataclass(frozen=True)
+class Share:
+    """How much is held out: a fraction, or one of some folds."""
+
+    fraction: float
+    folds: int | None = None
+    fold: int = 0
+
+
+class CannotSplit(Exception):
+    """Its message can follow "since"."""
 
 
 class Split(ABC):
@@ -107,7 +120,7 @@ class HashSplit(Split):
 
 
 @dataclass(frozen=True)
-class GroupSplit(Split):
+class ConversationSplit(Split):
     """Examples with the same hash stay on one side. There must be two such groups or more."""
 
     training_groups: int
@@ -119,8 +132,80 @@ class GroupSplit(Split):
         return np.flatnonzero(is_train), np.flatnonzero(~is_train)
 
 
-def split_of(data: DataConfig, sources: Sources) -> Split:
-    """The one that a config asks for."""
+@dataclass(frozen=True)
+class GroupSplit(Split):
+    """Whole groups, with about the same share of each stratum. A stratum's last group in training stays there."""
+
+    share: Share
+    groups: Indices
+    name: str  # of one group
+
+    def divide(self, examples: Unsplit) -> Sides:
+        sizes = Counter(examples.strata)
+        members: dict[int, list[int]] = {}
+        for row, group in enumerate(self.groups.tolist()):
+            members.setdefault(group, []).append(row)
+        in_order = list(members.values())
+        shuffled = [in_order[number] for number in _shuffled(len(in_order))]
+        # By each group's rarest stratum. What one stratum gives too much or too little, the next makes up for.
+        shuffled.sort(key=lambda rows: min((sizes[examples.strata[row]], examples.strata[row]) for row in rows))
+        held = self._fold(shuffled, self.share.folds) if self.share.folds else self._part(shuffled, examples.strata)
+        return _holding_out(held, len(self.groups))
+
+    def _part(self, groups: list[list[int]], strata: Sequence[str]) -> list[int]:
+        left = Counter(strata)
+        held: list[int] = []
+        possible = []
+        seen = 0
+        for rows in groups:
+            seen += len(rows)
+            own = Counter(strata[row] for row in rows)
+            if len(rows) > 0.6 * len(strata) or any(left[stratum] == count for stratum, count in own.items()):
+                continue
+            possible.append(rows)
+            if len(held) + len(rows) / 2 <= self.share.fraction * seen:
+                held += rows
+                left -= own
+        if not possible:
+            raise CannotSplit(f"holding out any one {self.name} would leave a class, or most data, out of training")
+        return held or min(possible, key=len)
+
+    def _fold(self, groups: list[list[int]], folds: int) -> list[int]:
+        if len(groups) < folds:
+            raise CannotSplit(f"there are only {len(groups)} groups by {self.name} for {folds} folds")
+        parts: list[list[int]] = [[] for _ in range(folds)]
+        for rows in groups:
+            min(parts, key=len).extend(rows)
+        return parts[self.share.fold]
+
+
+@dataclass(frozen=True)
+class TimeSplit(Split):
+    """The groups that begin last. Folds divide the later half, and each trains on all that is before it."""
+
+    share: Share
+    groups: Indices
+    times: NDArray[np.float64]  # a row with none trains
+    name: str  # of their column
+
+    def divide(self, examples: Unsplit) -> Sides:
+        starts = np.full(self.groups.max() + 1, np.inf)
+        np.minimum.at(starts, self.groups, np.nan_to_num(self.times, nan=-np.inf))
+        times = starts[self.groups]
+        folds = self.share.folds
+        edges = np.linspace(0.5, 1, folds + 1) if folds else np.array([1 - self.share.fraction, 1])
+        distinct, counts = np.unique(times, return_counts=True)
+        shares_before = np.append(0, counts.cumsum()) / len(times)
+        cuts = np.abs(shares_before - edges[:, None]).argmin(1)  # rows of one time stay together
+        sizes = np.diff(shares_before[cuts]) / np.diff(edges)
+        if not cuts[0] or sizes.min() < 1 / 3 or sizes.max() > 3:
+            raise CannotSplit(f"too many examples begin at the same {self.name} to hold out the latest")
+        first, last = np.append(distinct, np.inf)[cuts[self.share.fold :][:2]]
+        return np.flatnonzero(times < first), np.flatnonzero((times >= first) & (times < last))
+
+
+def plain_split(data: DataConfig, sources: Sources) -> Split:
+    """One that follows from the config alone."""
     if "val_path" in sources:
         if data.folds:
             raise InputError(

@@ -1,5 +1,6 @@
 """An experiment: a config with its inputs, made into a task that is ready to train."""
 
+import re
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -9,6 +10,7 @@ from trainkit.base.hashing import sha256_bytes, sha256_json
 from trainkit.config.load import DATA_PLACES
 from trainkit.config.schema import Config
 from trainkit.data import transformers_files
+from trainkit.data.choose_split import NOTHING_HELD_OUT
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
 from trainkit.experiment.model_check import check_metric, check_model, trainable_count
@@ -100,9 +102,13 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     if files:
         assets = prepared.assets | {transformers_files.FILE: files.to_bytes()}
         prepared = replace(prepared, shapes=(prepared.shapes or {}) | network, assets=assets)
-    if config.federated and config.federated.validates_on_whole_sample:
+    if config.is_refit:
+        sizes = {name: 0 if name.startswith("val_") else size for name, size in prepared.sizes.items()}
+        description = re.sub(r"training and \S+ validation", "training", prepared.description)
+        prepared = replace(prepared, sizes=sizes, description=description, split=NOTHING_HELD_OUT)
+    elif config.federated and config.federated.validates_on_whole_sample:
         role = "This is the sample, which only validates. The sites train on their own data."
-        prepared = replace(prepared, description=f"{prepared.description}\n       {role}")
+        prepared = replace(prepared, description=f"{prepared.description}\n       {role}", split=None)
     elif config.splits_off_sample:
         role = (
             "The validation set stands for the public sample, and has no epsilon. The sites get the training set.\n"

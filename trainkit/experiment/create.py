@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from trainkit.base.hashing import sha256_bytes
+from trainkit.data import choose_split
 from trainkit.experiment import run_data
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.reopen import names_run
@@ -26,6 +27,9 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
     code = experiment.inputs.code
     contents = run_data.source_copies(sources)
     contents |= {f"data/{name}": content for name, content in experiment.prepared.assets.items()}
+    split = experiment.prepared.split
+    if split and config.data.split:
+        contents[f"data/{choose_split.FILE}"] = split.to_bytes()
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
     data_paths = [file.path for files in sources.values() for file in files]
@@ -34,6 +38,8 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
         copies[BASE] = base.sha256
         data_paths.append(base.files[0].parent)
     data = {"revision": experiment.prepared.revision, **experiment.prepared.sizes, "sources": run_data.summary(sources)}
+    if split:
+        data["split"] = {"kind": split.kind, "description": split.description}
     manifest: Manifest = {
         "parameters": experiment.size.parameters,
         "data": cast(DataRecord, data),

@@ -1,9 +1,11 @@
 """Scoring a checkpoint on the whole validation set, on the test set, or on other data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trainkit.base import units
 from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
@@ -14,18 +16,19 @@ from trainkit.config.load import Overrides, absolute, is_url, load_config
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
-from trainkit.data.io.sources import Sources, list_files
+from trainkit.data.io.sources import SourceFile, Sources, list_files
 from trainkit.experiment.load import config_of, load, load_stored, revision_of
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model
 from trainkit.experiment.reopen import config_for
-from trainkit.experiment.run_data import sources_of
+from trainkit.experiment.run_data import kept_split, sources_of
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
-from trainkit.training.evaluate import evaluate_all
+from trainkit.training.evaluate import Sums, evaluate_all, evaluation_order
+from trainkit.training.intervals import Spread, spread_of
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
@@ -45,9 +48,59 @@ class OtherData:
         }
 
 
+@dataclass(frozen=True)
+class Scored:
+    """A model's result on a task's validation set."""
+
+    loaded: LoadedModel
+    task: Task
+    config: Config
+    runtime: Runtime
+    sums: Sums
+    figures: dict[str, Any]
+    spread: Spread
+    split: str = "val"  # val, test or other; or train, for files that the model was trained on
+
+    @property
+    def intervals(self) -> dict[str, list[float]]:
+        return self.spread.intervals(self.figures, self.task)
+
+    @property
+    def warnings(self) -> list[str]:
+        seen = "The model was trained on this data, so these figures say nothing of new data."
+        return ([seen] if self.split == "train" else []) + self.task.validation_warnings(self.sums)
+
+    def mistakes(self, count: int) -> list[dict[str, Any]]:
+        return self.loaded.mistakes(self.task, self.sums, evaluation_order(self.task, self.config.train), count)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.loaded.origin(),
+            "split": self.split,
+            **self.figures,
+            "intervals": self.intervals,
+            "weights_sha256": self.loaded.info["weights_sha256"],
+            **self.loaded.details(self.sums),
+            "declared_metrics": to_records(self.task.declared_metrics),
+            "warnings": self.warnings,
+        }
+
+
+def truth_and_answer(mistake: Mapping[str, Any]) -> tuple[str, str]:
+    """Of one of `Scored.mistakes`, in words."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(value) or "no tag"
+        return value if isinstance(value, str) else units.significant(value)
+
+    said = shown(next(mistake[name] for name in ("label", "labels", "value", "text") if name in mistake))
+    return shown(mistake["true"]), said + (f" ({mistake['confidence']:.0%})" if "confidence" in mistake else "")
+
+
 def evaluate_run(
-    run: RunFolder, overrides: Overrides, checkpoint: str, split: str, other: OtherData | None
-) -> dict[str, Any]:
+    run: RunFolder, overrides: Overrides, checkpoint: str, split: str, other: OtherData | None, threshold: Any = None
+) -> Scored:
     config = config_for_other_data(run.config, overrides, ["data.language"]) if other else config_for(run, overrides)
     if "device" not in overridden(overrides, {}) and config.device != "cpu":
         config.device = "auto"  # the run may have come from a machine with other devices
@@ -61,24 +114,38 @@ def evaluate_run(
         other = OtherData(config.data.test_path, config.data.test_labels)
     elif other:
         split = "other"
+    elif config.is_refit:
+        parent = f" Its parent's figures stand for it: trainkit eval {run.parent['run_id']}" if run.parent else ""
+        raise InputError(f"{run.id} was trained on all its data. Score it on new data, with --data PATH.{parent}")
     runtime = Runtime.choose(config, Ranks())
     loaded = load(run.path, checkpoint, device=str(runtime.device))
-    if other:
-        return _report(loaded, _on_other_data(loaded, config, other.sources(config.data)), config, runtime, split)
-    task = task_on_own_data(run, loaded, config, overrides)
-    return _report(loaded, task, config, runtime, split)
+    loaded = loaded if threshold is None else loaded.with_threshold(threshold)
+    if not other:
+        return score(loaded, task_on_own_data(run, loaded, config, overrides), config, runtime)
+    sources = other.sources(config.data)
+    split = "train" if _was_trained_on(run, sources["path"], config) else split
+    return replace(score(loaded, task_on_other_data(loaded, config, sources), config, runtime), split=split)
+
+
+def _was_trained_on(run: RunFolder, files: list[SourceFile], config: Config) -> bool:
+    """Whether most of these files are among those of its data.path. One .npz can hold the test images as well."""
+    listing = run.listing() or {}
+    keys = ("path", "val_path") if config.is_refit else ("path",)
+    known = {sha256 for key in keys for name, sha256, _ in listing.get(key, []) if not name.endswith(".npz")}
+    is_sample = bool(config.federated and config.federated.validates_on_whole_sample)
+    return not is_sample and 2 * sum(file.sha256 in known for file in files) > len(files)
 
 
 def task_on_own_data(run: RunFolder, loaded: LoadedModel, config: Config, overrides: Overrides) -> Task:
     """The run's data, read with the loaded checkpoint's own tokenizer or labels."""
     sources = sources_of(run, config.data, overridden(overrides, {}), refuse_edits=False)
-    data = read_dataset(config, sources, loaded.assets, is_new=False)
+    data = read_dataset(config, sources, loaded.assets | kept_split(run), is_new=False)
     return loaded.task_on_own_data(config, data)
 
 
 def evaluate_model(
-    name: str, overrides: Overrides, checkpoint: str, other: OtherData | None, trust_code: bool
-) -> dict[str, Any]:
+    name: str, overrides: Overrides, checkpoint: str, other: OtherData | None, trust_code: bool, threshold: Any = None
+) -> Scored:
     """A model from the Hub, a Hugging Face folder or an export."""
     if other is None:
         raise InputError(f"{name} is not a run, so it has no validation set. Name the data to score: --data PATH")
@@ -100,8 +167,9 @@ def evaluate_model(
         runtime = Runtime.choose(config, Ranks())
         loaded = load_stored(stored, runtime.device, trust_code)
         loaded.info["weights_sha256"] = stored.weights.sha256  # it reads every byte, and only this report shows it
-    scored = _on_other_data(loaded, config, other.sources(config.data))
-    return _report(loaded, scored, config.resolved(1), runtime, "other")
+    loaded = loaded if threshold is None else loaded.with_threshold(threshold)
+    task = task_on_other_data(loaded, config, other.sources(config.data))
+    return replace(score(loaded, task, config.resolved(1), runtime), split="other")
 
 
 def _language_model_config(own: Config, overrides: Overrides, name: str) -> Config:
@@ -112,21 +180,14 @@ def _language_model_config(own: Config, overrides: Overrides, name: str) -> Conf
     return config
 
 
-def _report(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime, split: str) -> dict[str, Any]:
+def score(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime) -> Scored:
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
         sums = evaluate_all(task, loaded.model, config.train, runtime, progress.advance)
-    return {
-        **loaded.origin(),
-        "split": split,
-        **task.figures(sums),
-        "weights_sha256": loaded.info["weights_sha256"],
-        **loaded.details(sums),
-        "declared_metrics": to_records(task.declared_metrics),
-        "warnings": task.validation_warnings(sums),
-    }
+        spread = spread_of(task, loaded.model, sums, config.train, runtime)
+    return Scored(loaded, task, config, runtime, sums, task.figures(sums), spread)
 
 
-def _on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> Task:
+def task_on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> Task:
     """A language model is scored on pairs, on chats or on plain text: the first of these that the files hold."""
     own = OBJECTIVES[config.task_kind]
     names = [name for name in reversed(OBJECTIVES) if OBJECTIVES[name].has_same_outputs(own)]

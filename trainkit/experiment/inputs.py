@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.data import TOKEN_KINDS, DataConfig
+from trainkit.config.load import is_url
 from trainkit.config.schema import Config
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
-from trainkit.data.io.sources import Sources, with_split_folders
+from trainkit.data.io.sources import Sources, is_present, with_split_folders
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import code_of, register_code_of
-from trainkit.experiment.run_data import sources_of, without_credentials, without_skipped_files
+from trainkit.experiment.run_data import kept_split, sources_of, without_credentials, without_skipped_files
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
@@ -55,7 +57,9 @@ def new_inputs(
         config = config.model_copy(update={"data": _with_private_split(config.data)})
     found = {} if config.task else gather_all(config.data)
     sources = {key: without_skipped_files(config.data, files) for key, files in found.items()}
-    config = without_credentials(config)
+    if (test := config.data.test_path) and not (is_url(test) or is_present(test)):
+        say(f"warning: There is no file at {test}. If data.test_path is still missing at the end, it is not scored.")
+    config = _with_defaults_of_new_runs(without_credentials(config), sources)
     assets = dict[str, bytes]()
     base = None
     if config.model.pretrained:
@@ -71,6 +75,20 @@ def new_inputs(
     return Inputs(config, sources, data, code, base, files)
 
 
+def _with_defaults_of_new_runs(config: Config, sources: Sources) -> Config:
+    """A stored run that lacks these keys keeps its random split and its length, so that it resumes exactly."""
+    config = config.model_copy(deep=True)
+    data = config.data
+    train = config.train
+    is_one_text = data.kind == "text" and len(sources.get("path", [])) < 2 and not data.group
+    is_private = bool(config.federated and config.federated.privacy)
+    if "split" in DataConfig.KINDS[data.kind] and sources and not (is_one_text or is_private):
+        data.split = data.split or "auto"
+    if train.default_checkpoint == "best" and train.stop_past_best is None and not (train.patience or config.federated):
+        train.stop_past_best = True
+    return config
+
+
 def _with_private_split(data: DataConfig) -> DataConfig:
     """No protected record may decide the fate of another, or anything that the model stores."""
     if data.kind == "tokens" and not (data.tokenizer or data.vocab_size):
@@ -78,8 +96,10 @@ def _with_private_split(data: DataConfig) -> DataConfig:
             "Under federated.privacy the vocabulary cannot come from the protected tokens. "
             "Set data.tokenizer or data.vocab_size."
         )
-    if data.val_path or "split" not in DataConfig.KINDS[data.kind]:  # the sample is given, or is the end of a text
+    if data.val_path or data.kind == "tokens":  # the sample is given, or is the end of the tokens
         return data
+    if data.kind == "text":
+        return data.model_copy(update={"split": data.split and "end"})
     if data.val_size:
         raise InputError(
             "Under federated.privacy, data.val_size would let one record push another out of the validation set. "
@@ -111,5 +131,5 @@ def inputs_of(
     code = code_of(run, config.code)
     assets = checkpoint.assets() if checkpoint else read_assets(run.path / "data")
     register_code_of(run, assets)
-    data = read_dataset(config, sources, assets, is_new=False)
+    data = read_dataset(config, sources, assets | kept_split(run), is_new=False)
     return Inputs(config, sources, data, code, base, transformers_files=TransformersFiles.from_assets(assets))

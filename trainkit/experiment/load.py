@@ -66,12 +66,20 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     register_code_of(run, assets)
     with preserved_rng_state():
         model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
+    return loaded_from(run, checkpoint, model.to(device), task)
+
+
+def loaded_from(run: RunFolder, checkpoint: Checkpoint, model: nn.Module, task: Task) -> LoadedModel:
+    """For a model that has the checkpoint's weights already."""
+    info = checkpoint.info()
+    assets = checkpoint.assets()
+    config = load_config(info["config"])
     model_class = task_module(config.task_kind).MODEL
 
     def build_base() -> nn.Module:
         return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
 
-    return model_class(model.to(device), config, run.id, run, info, assets, task, build_base)
+    return model_class(model, config, run.id, run, info, assets, task, build_base)
 
 
 def config_of(stored: StoredModel) -> Config:

@@ -21,9 +21,12 @@ from trainkit.hub.stored import StoredModel, read_folder
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
 from trainkit.models.hf.base import TransformersModel
+from trainkit.models.hf.classifiers import Classifier
+from trainkit.models.lora import merge_adapters
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike
+from trainkit.tasks.heads.base import head_of
 from trainkit.training.tensor_files import read_into, stored_tensors, write_tensors
 
 DEFAULT_CONTEXT = 512
@@ -86,6 +89,11 @@ def save_as_transformers(
         model = make_model(config.model, info["shapes"], None, base)
     assert isinstance(model, TransformersModel)
     read_into(stored_tensors(model, config.model.is_partial), checkpoint.path / WEIGHTS)
+    if isinstance(model, Classifier):  # transformers has no place for a calibration, or for a number's unit
+        merge_adapters(model)
+        scale, offsets = head_of(config, assets).linear_part()
+        model.output_layer.weight.data.mul_(scale)
+        model.output_layer.bias.data.mul_(scale).add_(offsets)
     save_pretrained(model.eval(), config, assets, folder, dtype, one_file)
     return model
 

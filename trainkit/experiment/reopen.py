@@ -92,6 +92,8 @@ def config_for(run: RunFolder, overrides: Overrides) -> Config:
     config = load_config(run.config if problem else run.path / CONFIG, overrides)
     if bool(config.federated) != (run.kind == "federated"):
         raise InputError(f"{run.id} was started without a federated block, and cannot become a job. Start a new run.")
+    if config.is_refit != bool(run.config.get("train", {}).get("refit_steps")):
+        raise InputError(f"A run's validation set cannot change. To train on it too: trainkit refit {run.id}")
     refuse_fixed_changes(run.config, config, overrides)
     return config
 

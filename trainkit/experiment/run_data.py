@@ -13,9 +13,11 @@ from trainkit.base.hashing import sha256_file
 from trainkit.config.data import DataConfig
 from trainkit.config.load import DATA_PLACES, is_url, load_config
 from trainkit.config.schema import Config
+from trainkit.data import choose_split
 from trainkit.data.datasets import gather_for
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint, is_image_file, is_present, locations
 from trainkit.data.text.bins import sidecar
+from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.folder import LISTING, RunFolder
 
 COPY_BELOW = 10_000_000  # bytes
@@ -121,6 +123,16 @@ def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str
             say(f"{problem}. Using the run's own copy.")
         sources[key] = _checked(copy)
     return sources
+
+
+def kept_split(run: RunFolder) -> dict[str, bytes]:
+    """Its split.json by that name, if it has one."""
+    name = f"data/{choose_split.FILE}"
+    if name not in run.manifest.get("copies", {}):
+        return {}
+    if problem := file_problem(run.path, name, run.manifest["copies"][name]):
+        raise TrainkitError(f"In {run.id}, {problem}. Restore it from a copy.")
+    return {choose_split.FILE: (run.path / name).read_bytes()}
 
 
 def _recorded(run: RunFolder) -> Sources:

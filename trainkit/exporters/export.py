@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.experiment.reopen import open_trained
 from trainkit.exporters import gguf, litert, onnx, peft, pipeline, plain, transformers
-from trainkit.exporters.model_card import data_held, model_card
+from trainkit.exporters.model_card import as_text, data_held, model_card
 from trainkit.exporters.source import Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
@@ -38,10 +39,12 @@ def export(
     runs: PathLike | None = None,
     format: str | None = None,
     trainable: Sequence[str] | None = None,
+    threshold: float | Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
     """What `trainkit export` does. `adapter` writes LoRA adapters by themselves, as peft loads them.
 
     `format` may be "onnx", "gguf" or "litert". `trainable` has the patterns of what a LiteRT model may train.
+    `threshold` is the probability above which a class or a tag is predicted.
     """
     files.refuse_url(out, "--out", _upload_advice(out))
     target = Path(out).expanduser().resolve()
@@ -60,10 +63,13 @@ def export(
         raise InputError(f"--dtype should be {' or '.join(chosen.dtypes)} for a {name} export, not {dtype}.")
     if trainable and not chosen.learns:
         raise InputError(f"--trainable is for --format litert. A {name} export does not train.")
+    if threshold is not None and not OBJECTIVES[config.task_kind].head:
+        raise InputError("A threshold is for a model with two classes or with tags. Leave it out.")
     patterns = [trainable] if isinstance(trainable, str) else list(trainable or []) or None
 
     def write(found: Checkpoint) -> dict[str, Any]:
-        source = Source(folder, found, config, dtype, target, patterns)
+        source = Source(folder, found, config, dtype, target, patterns, threshold)
+        rule = source.head.decision_rule() if source.head else ""
         holds = data_held(source, chosen)
         files.make_folder(target.parent)
         files.remove_abandoned(target.parent)
@@ -73,12 +79,13 @@ def export(
             usage, notes = (
                 (written.usage, f"{written.notes}\n\n{written.check}\n\n") if written else (chosen.usage(config), "")
             )
+            notes += f"{as_text(rule)}\n\n" if rule else ""
             card = model_card(folder, found, chosen, usage, f"{notes}{holds}\n\n")
             (scratch / "README.md").write_bytes(card.encode())
             if target.exists():
                 target.rmdir()  # Windows cannot rename a folder onto an existing one
         check = {"check": written.check, "difference": written.difference} if written else {}
-        return found.result() | {"usage": usage, "holds": holds} | check
+        return found.result() | {"usage": usage, "holds": holds} | check | ({"decision": rule} if rule else {})
 
     result = folder.store.read(checkpoint, write)
     written = sorted(path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file())

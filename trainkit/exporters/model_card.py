@@ -55,17 +55,21 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
         "Versions": f"trainkit {manifest['trainkit']}, torch {manifest['torch']}",
         **{name: f"{value:.6g}" for name, value in metrics.items() if value is not None},
     }
+    if parent := manifest.get("parent"):  # this run was trained on the validation set too
+        own = parent["figures"].items()
+        provenance["Refit of"] = parent["run_id"]
+        provenance |= {f"{name} of that run": f"{value:.6g}" for name, value in own if value is not None}
     rows = "".join(
-        f"| {_as_text(name)} | {as_code(value)} |\n" for name, value in provenance.items() if value is not None
+        f"| {as_text(name)} | {as_code(value)} |\n" for name, value in provenance.items() if value is not None
     )
     shown = dump_yaml(_published(config))
-    made = f"fine-tuned from {_as_text(_without_paths(base))}" if base else "trained from scratch"
+    made = f"fine-tuned from {as_text(_without_paths(base))}" if base else "trained from scratch"
     if source:
         made += " and then updated from reviewed samples"
     config_fence = _backticks_for(shown, 3)
     usage_fence = _backticks_for(usage, 3)
     return (
-        f"---\n{dump_yaml(head)}---\n\n# {_as_text(_without_paths(config['name']))}\n\n"
+        f"---\n{dump_yaml(head)}---\n\n# {as_text(_without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
         f"With this folder's path as `folder`:\n\n{usage_fence}python\n{usage}\n{usage_fence}\n\n{notes}"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{config_fence}yaml\n{shown}{config_fence}\n"
@@ -77,7 +81,7 @@ def _published(config: dict[str, Any]) -> Any:
     return _without_paths(kept)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Escaped, so that Markdown shows it as it is. An underscore within a word marks nothing."""
     escaped = html.escape(escape_controls(text), quote=False)
     return re.sub(r"[\\`*\[\]#|~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escaped)

@@ -10,6 +10,7 @@ from trainkit.config.schema import Config
 from trainkit.experiment.pretrained import save_as_transformers
 from trainkit.exporters.source import ExportFormat, Source, check_written
 from trainkit.models.families import family_of
+from trainkit.training.calibration import as_asset
 
 # By data.kind. Any other kind is a language model's.
 _PIPELINES = {"images": "image-classification", "table": "text-classification", "audio": "automatic-speech-recognition"}
@@ -17,6 +18,10 @@ _PIPELINES = {"images": "image-classification", "table": "text-classification", 
 
 def _write(source: Source, folder: Path) -> None:
     model = save_as_transformers(source.run, source.checkpoint, folder, source.dtype)
+    if source.head:  # its scale and its offsets are in the weights
+        decisions = {name: value for name, value in source.head.calibration.items() if name not in ("scale", "offsets")}
+        for name, content in as_asset(decisions).items():
+            (folder / name).write_bytes(content)
     with quiet_transformers():
         written = type(model.network).from_pretrained(folder, dtype=getattr(torch, source.dtype)).state_dict()
     check_written(written, expected := model.network.state_dict(), expected)

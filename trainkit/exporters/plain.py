@@ -19,7 +19,7 @@ def _write(source: Source, folder: Path) -> None:
         shutil.copyfile(checkpoint.path / WEIGHTS, folder / WEIGHTS)
         weights = Weights.in_files(checkpoint.path / WEIGHTS)
     settings = files.json_bytes(plain_export.plain_config(source.config, checkpoint.info()))
-    for name, content in (checkpoint.assets() | {plain_export.FILE: settings}).items():
+    for name, content in (source.assets | {plain_export.FILE: settings}).items():
         (folder / name).write_bytes(content)
     for name in source.run.manifest["copies"]:
         if name.startswith(f"{run_code.FOLDER}/"):

@@ -1,14 +1,16 @@
 """What every export format is given."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.experiment.load import load_checkpoint_of
 from trainkit.experiment.pretrained import stored_in
@@ -16,7 +18,9 @@ from trainkit.hub.stored import StoredModel
 from trainkit.models.lora import merge_adapters
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
+from trainkit.tasks.heads.base import Head, head_of
 from trainkit.tasks.loaded import LoadedModel
+from trainkit.training.calibration import as_asset
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,20 @@ class Source:
     dtype: str
     out: Path  # where the folder will be once it is complete
     trainable: list[str] | None = None  # for a format that learns: patterns of the parameters that may change
+    threshold: Any = None
+
+    @cached_property
+    def head(self) -> Head | None:
+        """With the threshold, and with no need of the config to choose a label."""
+        if not OBJECTIVES[self.config.task_kind].head:
+            return None
+        head = head_of(self.config, self.checkpoint.assets())
+        head.calibration = head.for_export(self.threshold)
+        return head
+
+    @property
+    def assets(self) -> dict[str, bytes]:
+        return self.checkpoint.assets() | as_asset(self.head.calibration if self.head else {})
 
     @cached_property
     def model(self) -> StoredModel:
@@ -38,7 +56,7 @@ class Source:
         """The whole model in memory, on the CPU, with any adapters merged in."""
         loaded = load_checkpoint_of(self.run, self.checkpoint, torch.device("cpu"))
         merge_adapters(loaded.model)
-        return loaded
+        return replace(loaded, assets=self.assets)
 
 
 @dataclass(frozen=True)

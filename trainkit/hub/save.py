@@ -78,14 +78,9 @@ def save_pretrained(
         path.chmod(usual_mode)
 
 
-@torch.no_grad()
 def _name_outputs(model: Classifier, stored: Fitted, problem_type: str | None) -> None:
-    """transformers applies the activation that `problem_type` names. It has none that rescales a number."""
-    names = stored.labels
-    if target := stored.target:
-        names = [target.name]
-        model.output_layer.weight.mul_(target.std)
-        model.output_layer.bias.mul_(target.std).add_(target.mean)
+    """transformers applies the activation that `problem_type` names."""
+    names = [stored.target.name] if stored.target else stored.labels
     settings = model.network.config
     settings.problem_type = problem_type
     settings.id2label = dict(enumerate(names))

@@ -22,6 +22,7 @@ from trainkit.hub import transformers_folder
 from trainkit.hub.model_config import format_of, from_hugging_face
 from trainkit.hub.weights import Weights
 from trainkit.models.families import meta_model
+from trainkit.training import calibration
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
@@ -59,7 +60,7 @@ def small_files(folder: Path, name: str) -> list[str]:
     """The patterns of all that the model needs beside its weights. A model that is not supported is refused here."""
     if read_config(folder, name):
         return SMALL_FILES
-    return [*SMALL_FILES, fitted.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
+    return [*SMALL_FILES, fitted.FILE, calibration.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
 
 
 def read_config(folder: Path, name: str) -> ModelConfig | None:
@@ -120,6 +121,8 @@ def _read_with_transformers(folder: Path, name: str, revision: str | None, paths
         assets |= _language_assets(folder, name, config.vocab_size)
     elif labels_file := transformers_folder.own_labels_file(folder, files, config.longest):
         assets[fitted.FILE] = labels_file
+        if (folder / calibration.FILE).is_file():
+            assets[calibration.FILE] = (folder / calibration.FILE).read_bytes()
         stored = Fitted.from_assets(assets)
         task_kind = transformers_folder.objective_of(files) or task_kind
         shapes |= {"input_shape": stored.preprocessor.to_json()["shape"], "keeps_head": True}

@@ -3,39 +3,39 @@
 import json
 import re
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainkit.base import units
-from trainkit.base.console import Progress, record, say
+from trainkit.base import files, units
+from trainkit.base.console import record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
+from trainkit.launch.final_scores import final_scores
 from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
-from trainkit.runs.checkpoint import WEIGHTS, Checkpoint
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.folder import SCORES, RunFolder
+from trainkit.runs.locate import command
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import to_records
+from trainkit.runs.metrics_log import plain
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.tensorboard import Events, require_tensorboard
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.training import save_restore
-from trainkit.training.evaluate import evaluate_all
 from trainkit.training.logger import Diverged, RunLogger
 from trainkit.training.loop import fit
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.state import State
 from trainkit.training.step import Trainer, fresh_model
-from trainkit.training.tensor_files import read_into, stored_tensors
 
 
 class Attempt:
@@ -76,13 +76,18 @@ class Attempt:
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
         trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
+        if run and (parent := run.manifest.get("parent")):  # it has no validation set to fit one on
+            trainer.task.calibration = parent["calibration"]
         state = save_restore.restore(trainer, self.checkpoint) if self.checkpoint else State()
         logger = RunLogger(trainer, run, self.experiment.assets, signals, state, saved=self.checkpoint is not None)
         with logger.progress:
             state = fit(trainer, logger, state, self.stop_at)
         finished = state.is_finished(self.config.train)
         if finished and state.step < self.config.last_step:
-            say(f"Stopping early: {units.plural(state.evaluations_since_best, 'evaluation')} without a new best.")
+            evaluations = units.plural(state.evaluations_since_best, "evaluation")
+            is_own_rule = not state.is_out_of_patience(self.config.train)
+            advice = " It is plainly past its best. train.stop_past_best=false trains on." if is_own_rule else ""
+            say(f"Stopping early: {evaluations} without a new best.{advice}")
         return finished, logger.signal
 
     def manifest_entries(self) -> Manifest:
@@ -131,10 +136,12 @@ class Attempt:
         )
         if runtime.ranks.size > 1:
             place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
+        prepared = self.experiment.prepared
+        split = f"split  {prepared.split.description}\n" if prepared.split else ""
         return (
-            f"data   {self.experiment.prepared.description}\n"
+            f"data   {prepared.description}\n{split}"
             f"model  {model}, {size}\n"
-            f"train  {train.steps:,} steps of {train.batch:,} "
+            f"train  {train.last_step:,} steps of {train.batch:,} "
             f"with {self.config.optim.kind}, {runtime.precision}, {place}"
         )
 
@@ -156,7 +163,7 @@ class Attempt:
         ending |= current.result() if current else {}
         if state == "completed":
             best = folder.store.best_if_default()
-            scored = self._fully_scored(best) if best else State.from_info(folder.store.find("current").info())
+            scored = self._scored(folder, best or folder.store.find("current"))
             for warning in scored.warnings:
                 say(f"warning: {warning}")
             if folder.kind == "train":  # a job may get further rounds on a coordinator
@@ -164,16 +171,14 @@ class Attempt:
                 ending["best_checkpoint"] = best.name if best else None
         run.finish(state, **ending, peak_memory_bytes=peak_memory_bytes(self.runtime.device))
 
-    def _fully_scored(self, best: Checkpoint) -> State:
-        """It was chosen on the evaluation subset. On the whole validation set, its metrics are those of `eval`."""
-        state, task, train = State.from_info(best.info()), self.experiment.task, self.config.train
-        is_sharded = self.runtime.ranks.size > 1 and train.parallel == "fsdp"
-        if state.covers_all or is_sharded or self.config.federated:
-            return state
-        alone = replace(self.runtime, ranks=Ranks())
-        read_into(stored_tensors(self.model, self.config.model.is_partial), best.path / WEIGHTS)
-        with alone.applied(), Progress("evaluating the best checkpoint", task.val_size) as progress:
-            return state.measured(task, evaluate_all(task, self.model, train, alone, progress.advance), covers_all=True)
+    def _scored(self, run: RunFolder, checkpoint: Checkpoint) -> State:
+        if self.runtime.ranks.size > 1 and self.config.train.parallel == "fsdp":  # no rank holds the whole model
+            say(f"note   For intervals, and figures on the test data: {command('eval', run.path)} [--split test]")
+            return State.from_info(checkpoint.info())
+        state, scores = final_scores(self.experiment, self.model, run, checkpoint, self.runtime)
+        record = {"schema": 1, "attempts": len(run.manifest["attempts"]), "warnings": state.warnings, **scores}
+        files.write_bytes(run.path / SCORES, json.dumps(plain(record)).encode())
+        return state
 
 
 def _failure_message(error: Exception) -> str | None:

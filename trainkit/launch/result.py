@@ -22,6 +22,9 @@ class Result:
     # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at `val_step`.
     before: dict[str, Any] = field(default_factory=dict)
     after: dict[str, Any] = field(default_factory=dict)
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, by metric, once the run is complete
+    test: dict[str, Any] = field(default_factory=dict)  # the metrics on data.test_path, as `test_loss` and so on
+    parent: dict[str, Any] = field(default_factory=dict)  # for a refit, the run that it came from, with its metrics
 
     @staticmethod
     def of(run_dir: Path, signal: int = 0) -> "Result":
@@ -33,7 +36,10 @@ class Result:
         used = run.store.best_if_default() or current
         loop = used.info().get("loop", {}) if used else {}
         change = {name: loop.get(name, {}) for name in ("before", "after")}
-        return Result(run_dir, run.state, **main, figures=metrics, signal=signal, **change)
+        test = run.scores.get("test", {})
+        intervals = run.scores.get("intervals", {}) | _as_test(test.get("intervals", {}))
+        scores = {"intervals": intervals, "test": _as_test(test.get("figures", {})), "parent": run.parent}
+        return Result(run_dir, run.state, **main, figures=metrics, signal=signal, **change, **scores)
 
     def __fspath__(self) -> str:
         """A result can be passed wherever a run's folder is expected."""
@@ -47,7 +53,17 @@ class Result:
             "weights_sha256": self.weights_sha256,
         }
         change = {"before": self.before, "after": self.after} if self.before else {}
-        return {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), **main, **self.figures, **change}
+        scores = {
+            **self.figures,
+            **self.test,
+            "intervals": self.intervals,
+            **({"parent": self.parent} if self.parent else {}),
+        }
+        return {"run_id": self.run_dir.name, "run_dir": str(self.run_dir), **main, **scores, **change}
+
+
+def _as_test(by_name: dict[str, Any]) -> dict[str, Any]:
+    return {f"test_{name.removeprefix('val_')}": value for name, value in by_name.items()}
 
 
 class RunFailed(TrainkitError):

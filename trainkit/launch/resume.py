@@ -21,6 +21,8 @@ from trainkit.runs.lock import is_locked
 from trainkit.runs.mirror import catch_up, is_mirror, restore
 from trainkit.runs.run import RunWriter
 
+_LENGTH_KEYS = {"train.steps", "train.epochs", "train.patience", "train.stop_past_best", "federated.rounds"}
+
 
 def resume(
     run: PathLike | None = None,
@@ -36,9 +38,7 @@ def resume(
     with Rendezvous(nproc) as rendezvous:
         if run is not None and is_mirror(os.fspath(run)):
             run = restore(os.fspath(run), runs_root(runs)).path
-        extends = bool(
-            {"train.steps", "train.epochs", "train.patience", "federated.rounds"} & overridden(overrides, {}).keys()
-        )
+        extends = bool(_LENGTH_KEYS & overridden(overrides, {}).keys())
         excluded = ("running", "damaged") if extends else ("running", "damaged", "completed")
         wanted = "run that is not running" if extends else "unfinished run"
         folder = open_run(run, runs, trust_code, lambda run: run.can_resume and run.state not in excluded, wanted)
@@ -56,11 +56,20 @@ def continue_run(
     with console.transcript() as transcript, RunWriter(run.path) as writer:
         run = RunFolder(run.path)  # read again, now that nobody else can change it
         config = config_for(run, overrides)
+        named = overridden(overrides, {}).keys()
+        if (
+            config.train.stop_past_best
+            and named & {"train.steps", "train.epochs"}
+            and "train.stop_past_best" not in named
+        ):
+            config.train.stop_past_best = False  # the user asks for that many
         if run.config_problem():
             writer.write_config(run.config)
         checkpoint = run.store.recover()
         if _is_complete(run, checkpoint) and config.to_dict() == run.config:
-            length = "federated.rounds" if config.federated else "train.steps"
+            length = (
+                "federated.rounds" if config.federated else "train.refit_steps" if config.is_refit else "train.steps"
+            )
             console.say(f"{run.id} is already complete. To train it further, add a larger {length}=N.")
             if config.mirror:
                 catch_up(run, config.mirror)

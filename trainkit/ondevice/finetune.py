@@ -103,7 +103,7 @@ def _train_and_judge(run: LearnerRun, new: Samples, old: Split, earlier: Split, 
         run.go_back_to(run.checkpoint)
     else:
         run.candidate.count_samples(len(new), new.inputs.tobytes(), new.targets.tobytes())
-        metrics = promotion.checkpoint_metrics(verdict)
+        metrics = None if run.candidate.config.is_refit else promotion.checkpoint_metrics(verdict)  # it trained on them
         run.save(metrics=metrics, write_extra=lambda folder: new_split.write(folder / replay.LEARNT))
     return verdict | {"promoted": not reasons, "reasons": reasons, "doubts_labels": bool(label_problems)}
 

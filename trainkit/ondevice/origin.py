@@ -95,7 +95,7 @@ class Origin:
     def learner_config(self) -> Config:
         source_config = load_config(self.source.config)
         lr = min(source_config.optim.lr, DEFAULT_LR) if source_config.model.pretrained else DEFAULT_LR
-        kept_keys = {"steps", "batch", "micro_batch", "eval_examples", *ObjectiveKeys.model_fields}
+        kept_keys = {"steps", "batch", "micro_batch", "eval_examples", "refit_steps", *ObjectiveKeys.model_fields}
         own = {
             "name": f"learner-{source_config.name[:180]}",  # so that no prefix of the source's id matches this run
             "device": "cpu",

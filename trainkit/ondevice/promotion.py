@@ -118,10 +118,9 @@ def declined_classes(
 def _score(candidate: Candidate, samples: Samples, weights: Mapping[str, Tensor] | None = None) -> Score:
     head = candidate.predictor.head
     measured = head.measure(_outputs(candidate, samples, weights), torch.from_numpy(samples.targets))
-    sums = {name: value if isinstance(value, list) else float(value) for name, value in measured.items()}
-    score = {name.removeprefix("val_"): value for name, value in head.figures(sums).items()}
+    score = {name.removeprefix("val_"): value for name, value in head.figures(measured).items()}
     score["examples"] = len(samples)
-    if by_class := head.recalls(sums):
+    if by_class := head.recalls(measured):
         score["by_class"] = by_class
     return score
 

@@ -261,21 +261,24 @@ class Review:
     def _first_line(self, key: str) -> dict[str, Any]:
         if (item := self._items.get(key)) is None:
             raise InputError(_GONE)
-        predicted = self._classifier.labels[int(self._probabilities[key].argmax())]
         return {
             "schema": SCHEMA,
             "key": key,
             "name": item.name,
             "input": self._stored_input(item),
-            "predicted": predicted,
+            "predicted": self._predicted(key),
         }
+
+    def _predicted(self, key: str) -> str:
+        return str(self._classifier.head.predictions(torch.from_numpy(self._probabilities[key][None]))[0]["label"])
 
     def _queue_order(self, key: str) -> tuple[float, float, str]:
         return self._skipped.get(key, 0), self._probabilities[key].max(), key
 
     def _queue_entry(self, item: Item) -> dict[str, Any]:
         probabilities = self._probabilities[item.key]
-        indices = np.argsort(-probabilities)[:LABELS_SHOWN]
+        predicted = self._classifier.labels.index(self._predicted(item.key))  # with class weights, not the likeliest
+        indices = list(dict.fromkeys([predicted, *np.argsort(-probabilities).tolist()]))[:LABELS_SHOWN]
         likeliest = [[self._classifier.labels[index], float(probabilities[index])] for index in indices]
         row = item.source if isinstance(item.source, dict) else None
         return {"key": item.key, "name": item.name, "row": row, "probabilities": likeliest}

@@ -129,5 +129,6 @@ def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision:
 
 def read_assets(folder: Path) -> dict[str, bytes]:
     """The tokenizer or the labels, from a checkpoint, a run's data/ or a plain export."""
-    paths = (folder / name for name in ("tokenizer.json", "prompting.json", "labels.json", "transformers.json"))
+    names = ("tokenizer", "prompting", "labels", "transformers", "calibration")
+    paths = (folder / f"{name}.json" for name in names)
     return {path.name: path.read_bytes() for path in paths if path.is_file()}

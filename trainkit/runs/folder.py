@@ -24,6 +24,7 @@ MANIFEST, CONFIG, STATUS, METRICS, LOG, STOP = (
     "stop",
 )
 DIFF, LISTING = "code.diff", "data/sources.json"
+SCORES = "scores.json"
 BASE = "base/model.safetensors"  # in a run that was fine-tuned from another run, which may be pruned or deleted
 MIRROR_MARK = "mirror.json"  # in a mirror's copy, and in no run that is trained in place
 UNTRUSTED = "untrusted"  # in a run that came from a mirror, until the user passes --trust-code
@@ -132,6 +133,15 @@ class RunFolder:
         is_recorded = self.manifest.get("best_checkpoint") == best.name
         return self.manifest["best_figures"] if is_recorded else best.figures()
 
+    @cached_property
+    def scores(self) -> dict[str, Any]:
+        """The intervals, warnings and test figures of the checkpoint that commands use. Empty until the run ends."""
+        scores = read_json(self.path / SCORES)
+        if scores.get("schema") != 1 or self.manifest.get("state") != "completed":
+            return {}
+        is_same_attempt = scores.get("attempts") == len(self.manifest.get("attempts", []))
+        return scores if is_same_attempt else {}
+
     def attempts_behind(self, checkpoint: Checkpoint) -> list[AttemptRecord]:
         """The attempts that trained these weights, oldest first, without those that a crash or a rollback undid."""
         chain, number = [], checkpoint.info().get("attempt")
@@ -149,6 +159,13 @@ class RunFolder:
     def metrics(self) -> list[Row]:
         return read_metrics(self.path / METRICS)
 
+    @property
+    def parent(self) -> dict[str, Any]:
+        """For a run that `refit` made: the `run_id` that it came from, with that run's metrics and `intervals`."""
+        if not (parent := self.manifest.get("parent")):
+            return {}
+        return {"run_id": parent["run_id"], **parent["figures"], "intervals": parent["intervals"]}
+
     def summary(self) -> dict[str, Any]:
         """The line that `ls` shows."""
         return {
@@ -160,6 +177,7 @@ class RunFolder:
             **{key: self.status.get(key) for key in ("step", "total_steps", "loss")},
             "val_loss": (self.best_figures or self.status).get("val_loss"),
             "best_step": self.best_figures.get("val_step"),
+            **({"parent": self.parent} if self.parent else {}),
             "wall_seconds": self.seconds,
             "started_at": self.manifest.get("started_at"),
         }

@@ -31,6 +31,7 @@ def checkpoints(run: RunFolder) -> list[dict[str, Any]]:
 
 def describe(run: RunFolder) -> dict[str, Any]:
     return run.summary() | {
+        "intervals": run.scores.get("intervals", {}),
         "error": run.manifest.get("error"),
         "disk_bytes": files.disk_use(run.path),
         "generations": checkpoints(run),

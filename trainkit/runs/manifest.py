@@ -36,6 +36,7 @@ class DataRecord(TypedDict):
 
     revision: str
     sources: dict[str, SourceRecord]  # by the key under `data`
+    split: NotRequired[dict[str, str]]  # its `kind` and its `description`
 
 
 class LearnerSource(TypedDict):
@@ -47,6 +48,15 @@ class LearnerRecord(TypedDict):
     source: LearnerSource
     trainable: list[str] | None
     has_protected_data: NotRequired[bool]  # that of the source, under differential privacy
+
+
+class ParentRecord(TypedDict):
+    """The run that `refit` trained again, and what was measured on its validation set."""
+
+    run_id: str
+    figures: dict[str, Any]
+    intervals: dict[str, list[float]]
+    calibration: dict[str, Any]
 
 
 class Manifest(TypedDict, total=False):
@@ -89,6 +99,7 @@ class Manifest(TypedDict, total=False):
     copies: dict[str, str]  # the hashes of the files that were copied into the run
     attempts: list[AttemptRecord]
     reproduces: str
+    parent: ParentRecord
     torchrun_launch: str  # by which a restart finds the run
     step: int  # these three describe the current checkpoint, when the last attempt ended
     val_loss: float | None

@@ -22,6 +22,7 @@ class Metric:
     denominator: str | None = None  # the sum that weights it when its values on several parts of the data are combined
     baseline: str | None = None  # the constant guess that it is compared with, such as "the mean"
     is_printed_each_time: bool = True  # at every evaluation, and not only in the summary
+    bounds: Sequence[float | None] | None = None  # its lowest and highest possible value, which an interval respects
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and isinstance(self.higher_is_better, bool | None)):
@@ -38,24 +39,31 @@ class Metric:
     def short_name(self) -> str:
         return self.name.removeprefix("val_")
 
-    def format(self, value: float) -> str:
+    def number(self, value: float) -> str:
         if self.is_share:
-            shown = f"{value:.2%}"
-        elif self.decimals is None:
-            shown = units.significant(value)
-        else:
-            shown = units.number(value, self.decimals)
+            return f"{value:.2%}"
+        return units.significant(value) if self.decimals is None else units.number(value, self.decimals)
+
+    def format(self, *values: float) -> str:
+        """One value, or an interval."""
+        shown = " to ".join(map(self.number, values))
         return self.text.replace("{}", shown) if self.text else f"{self.short_name} {shown}"
 
 
-LOSS = Metric("val_loss", False, denominator="count")
-ACCURACY = Metric("val_acc", True, "accuracy {}", is_share=True, denominator="count", baseline="the commonest class")
-MAE = Metric("val_mae", False, denominator="count", baseline="the mean")
-RMSE = Metric("val_rmse", False, baseline="the mean")
-WER = Metric("val_wer", False, "WER {}", is_share=True, denominator="words")
-CER = Metric("val_cer", False, "CER {}", is_share=True)
-PERPLEXITY = Metric("val_perplexity", False, "perplexity {}", decimals=2, is_printed_each_time=False)
-BITS_PER_BYTE = Metric("val_bits_per_byte", False, "{} bits per byte", decimals=3, is_printed_each_time=False)
+POSITIVE = (0, None)
+UP_TO_ONE = (0, 1)
+LOSS = Metric("val_loss", False, denominator="count", bounds=POSITIVE)
+ACCURACY = Metric(
+    "val_acc", True, "accuracy {}", is_share=True, denominator="count", baseline="the commonest class", bounds=UP_TO_ONE
+)
+MAE = Metric("val_mae", False, denominator="count", baseline="the mean", bounds=POSITIVE)
+RMSE = Metric("val_rmse", False, baseline="the mean", bounds=POSITIVE)
+WER = Metric("val_wer", False, "WER {}", is_share=True, denominator="words", bounds=UP_TO_ONE)  # but for insertions
+CER = Metric("val_cer", False, "CER {}", is_share=True, bounds=UP_TO_ONE)
+PERPLEXITY = Metric("val_perplexity", False, "perplexity {}", decimals=2, is_printed_each_time=False, bounds=POSITIVE)
+BITS_PER_BYTE = Metric(
+    "val_bits_per_byte", False, "{} bits per byte", decimals=3, is_printed_each_time=False, bounds=POSITIVE
+)
 COUNTS = ("val_tokens", "val_examples")  # they say what the metrics were measured on
 
 # These need no declaration. Nor does a name that ends in one of these words.

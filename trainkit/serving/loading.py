@@ -37,6 +37,7 @@ from trainkit.serving.openai.schemas import ModelInfo
 from trainkit.serving.predict import ServedPredictor
 from trainkit.serving.served_model import ServedModel
 from trainkit.serving.speech import ServedTranscriber
+from trainkit.tasks.heads.base import Threshold
 from trainkit.tasks.predictor import Predictor
 from trainkit.tasks.transcribe import Transcriber
 
@@ -59,6 +60,7 @@ class Options:
     trust_code: bool = False
     quantize: str | None = None
     batch: bool = False
+    threshold: Threshold | None = None
 
 
 @contextmanager
@@ -92,6 +94,8 @@ def _whole(source: PathLike, options: Options, name: str | None = None) -> Serve
         )
     loaded = load(source, options.checkpoint, device=options.device, trust_code=options.trust_code)
     check_applies("serve model", loaded.config.task_kind, loaded.name)
+    if options.threshold is not None:
+        loaded = loaded.with_threshold(options.threshold)
     if name:
         loaded = replace(loaded, name=name)
     if isinstance(loaded, Predictor):
@@ -106,6 +110,8 @@ def _whole(source: PathLike, options: Options, name: str | None = None) -> Serve
 
 
 def _in_layers(name: str, stored: StoredModel, options: Options) -> ServedModel:
+    if options.threshold is not None:
+        raise InputError(f"--threshold is for a model with two classes or with tags, and {name} writes text.")
     context = _context(name, stored.config, options)
     cache_tokens = _cache_tokens(context, options)
     spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens, options.quantize, options.batch)

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import copy
 import io
 import threading
 from typing import Any
@@ -37,29 +38,33 @@ class ServedPredictor(ServedModel):
     def describe(self) -> dict[str, Any]:
         predictor = self._predictor
         outputs = {"labels": predictor.labels or None, "target": predictor.config.data.label}
+        outputs["decision"] = predictor.head.decision_rule()
         return {"name": self.name, "step": predictor.info["step"], **outputs, **predictor.preprocessor.form()}
 
     def _predict(self, body: bytes) -> dict[str, Any]:
         predictor = self._predictor
-        inputs = request_inputs(body, predictor.preprocessor.file_kind)
+        inputs, options = request_inputs(body, predictor.preprocessor.file_kind)
+        head = copy.copy(predictor.head)
+        if options.get("threshold") is not None:
+            head.calibration = head.for_export(options["threshold"])
         names = [f"input {number}" for number in range(len(inputs))]
         warnings: list[str] = []
         with self._lock:
             scores = predictor.scores_of(inputs, names, warnings.append)
-        return {"predictions": predictor.head.predictions(scores), "warnings": warnings[:MAX_WARNINGS]}
+        return {"predictions": head.predictions(scores), "warnings": warnings[:MAX_WARNINGS]}
 
 
-def request_inputs(body: bytes, file_kind: str | None) -> list[Any]:
-    """Rows; or files, for a model that takes a `file_kind`."""
+def request_inputs(body: bytes, file_kind: str | None) -> tuple[list[Any], dict[str, Any]]:
+    """Rows, or files for a model that takes a `file_kind`; and the whole request, if it is JSON."""
     if file_kind and not body.lstrip().startswith(b"{"):
-        return [io.BytesIO(body)]
+        return [io.BytesIO(body)], {}
     each = f"each {file_kind} in base64; or one file's raw bytes" if file_kind else "rows as objects"
     expected = f'The body should be {{"inputs": [...]}}, with {each}'
     request_json = json_object(body, f"{expected}, and")
     inputs = [request_json["input"]] if "input" in request_json else request_json.get("inputs")
     if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
         raise InputError(f"{expected}. Give 1 to {MAX_INPUTS:,} inputs.")
-    return [_decode_file(given, file_kind) for given in inputs] if file_kind else inputs
+    return [_decode_file(given, file_kind) for given in inputs] if file_kind else inputs, request_json
 
 
 def _decode_file(given: Any, file_kind: str) -> io.BytesIO:

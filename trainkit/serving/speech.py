@@ -38,7 +38,7 @@ class ServedTranscriber(ServedModel):
         @app.post("/predict")
         async def predict(request: Request) -> Response:
             predictions = []
-            for number, file in enumerate(request_inputs(await request.body(), "audio file")):
+            for number, file in enumerate(request_inputs(await request.body(), "audio file")[0]):
                 transcript = await run_in_threadpool(self._transcribe, file, f"input {number}")
                 predictions.append({"text": transcript["text"]})
             step = self._transcriber.info["step"]

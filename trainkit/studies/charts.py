@@ -25,7 +25,7 @@ def curves(comparison: Comparison, metrics: list[str]) -> Figure:
             curve = np.array(mean_curve(group.curves(metric))).reshape(-1, 4)
             if len(curve) > MAX_POINTS:
                 curve = np.array([part.mean(axis=0) for part in np.array_split(curve, MAX_POINTS)])
-            label = _as_text(f"{rank}. {group.label}", 62)
+            label = as_text(f"{rank}. {group.label}", 62)
             [line] = axes.plot(
                 curve[:, 0],
                 curve[:, 1],
@@ -39,7 +39,7 @@ def curves(comparison: Comparison, metrics: list[str]) -> Figure:
         low, high = axes.dataLim.intervaly
         if "loss" in metric and 0 < 30 * low < high:
             axes.set_yscale("log")
-        _tidy(axes)
+        tidy(axes)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower left", frameon=False, fontsize=9)
     return figure
 
@@ -53,7 +53,7 @@ def key_against_metric(comparison: Comparison, key: str) -> Figure:
     if not all(type(value) in (int, float) for value in settings):
         names = sorted({shown(value) for value in settings})
         settings = [names.index(shown(value)) for value in settings]
-        axes.set_xticks(range(len(names)), [_as_text(name, 24) for name in names], rotation=30 if len(names) > 3 else 0)
+        axes.set_xticks(range(len(names)), [as_text(name, 24) for name in names], rotation=30 if len(names) > 3 else 0)
         axes.margins(x=0.2)
     elif 0 < LOG_SPAN / 5 * min(settings) <= max(settings):
         axes.set_xscale("log")
@@ -66,8 +66,8 @@ def key_against_metric(comparison: Comparison, key: str) -> Figure:
             axes.plot(setting, np.mean(group.values), "o", color=colour, label=label)
     by_label = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(by_label.values(), by_label, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
-    axes.set(xlabel=_as_text(key, 60), ylabel=_as_text(comparison.metric, 40))
-    _tidy(axes)
+    axes.set(xlabel=as_text(key, 60), ylabel=as_text(comparison.metric, 40))
+    tidy(axes)
     return figure
 
 
@@ -76,11 +76,11 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return image.getvalue()
 
 
-def _tidy(axes: Axes) -> None:
+def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
 
 
-def _as_text(text: str, longest: int) -> str:
+def as_text(text: str, longest: int) -> str:
     """matplotlib reads what is between two dollar signs as a formula."""
     return (text if len(text) <= longest else f"{text[: longest - 1]}…").replace("$", r"\$")

@@ -13,19 +13,20 @@ from trainkit.base import files
 from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
+from trainkit.base.student import SIGNIFICANCE
 from trainkit.config.changes import changes, flatten
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
 from trainkit.studies.group import Group, criterion_name, data_key, final_metric, folds_of, shown
-from trainkit.studies.significance import SIGNIFICANCE, paired_p_value, welch_p_value
+from trainkit.studies.significance import examples_p_value, paired_p_value, welch_p_value
 
 SWEEP = "sweep.json"  # in a run that a sweep ranked
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
 _HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_labels")}
-_HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard")}
+_HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard", "stop_past_best")}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _DERIVED_KEYS = {"train.steps", "train.eval_every", "optim.warmup", "optim.adamw_lr", "optim.embedding_lr"}
 _DERIVED_KEYS |= {"model.kv_heads", "model.mlp_width", "federated.k", "federated.shards"}
@@ -78,13 +79,17 @@ class Comparison:
 def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     """`rank_by` is as `--metric` gives it."""
     metric = split_direction(rank_by)[0]
-    if any(run.state == "completed" for run in runs) and all(final_metric(run, metric) is None for run in runs):
+    if any(run.state == "completed" and not run.parent for run in runs) and all(
+        final_metric(run, metric) is None for run in runs
+    ):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
         raise InputError(
             f"None of these runs has {metric}.{suggestion(metric, known)} "
             f"Choose with --metric: {', '.join(sorted(known))}."
         )
     criterion = ranking_metric(rank_by, [declared for run in runs for declared in run.declared_metrics])
+    refits = [run for run in runs if run.parent]
+    runs = [run for run in runs if not run.parent] or refits
     code = _code_hashes(runs)
     origins = {run.path: _origin(run) | {"code": code[run.path]} for run in runs}
     varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins.values()}) > 1]
@@ -104,7 +109,9 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     for group in groups:
         group.derived_keys = derived
         group.verdict, group.p_value = _verdict(group, groups[0], criterion.sign)
-    return Comparison(metric, bool(criterion.higher_is_better), keys, groups, _warnings(varying, metric))
+    warnings = _warnings(varying, metric)
+    warnings += [f"{run.id} has no figure of its own. It is a refit of {run.parent['run_id']}." for run in refits]
+    return Comparison(metric, bool(criterion.higher_is_better), keys, groups, warnings)
 
 
 def remember_metric(run: RunFolder, rank_by: str) -> None:
@@ -118,7 +125,7 @@ def remember_metric(run: RunFolder, rank_by: str) -> None:
 def default_metric(runs: list[RunFolder]) -> str:
     """That of the runs' sweeps, or else their train.metric: if there is only one, and every finished run has it."""
     of_sweeps = {files.read_json(run.path / SWEEP).get("metric") for run in runs} - {None}
-    finished = [run for run in runs if run.state == "completed"]
+    finished = [run for run in runs if run.state == "completed" and not run.parent]
     for names in (of_sweeps, set(map(criterion_name, runs))):
         if len(names) == 1:
             rank_by = str(names.pop())
@@ -132,6 +139,8 @@ def settings_of(run: RunFolder, with_data_paths: bool) -> dict[str, Any]:
     own = {"learner": run.id} if run.kind == "learner" else {}  # each has learnt from samples of its own
     hidden = hidden - {"data.fold"} if run.kind == "script" else hidden
     settings = flatten(run.config) | _changed_by_resume(run)
+    if settings.get("data.split") == "auto":  # a stored run that lacks the key may have the same split
+        del settings["data.split"]
     return own | {key: masked_value(key, value) for key, value in settings.items() if key not in hidden}
 
 
@@ -175,6 +184,8 @@ def _origin(run: RunFolder) -> dict[str, str]:
     record = manifest.get("data", {})
     sources = [source["sha256"] for source in record.get("sources", {}).values()]
     split = [folds] if folds else data_key(run, "val_size") or data_key(run, "val_fraction")
+    if (kind := record.get("split", {}).get("kind")) in ("group", "time", "files", "none"):
+        split = [split, kind, data_key(run, "group"), data_key(run, "time")]
     return {
         "data": sha256_json([sources or record.get("revision"), split]),
         "tokenizer": "" if folds else manifest.get("binding", {}).get("label_schema_sha256", ""),
@@ -211,7 +222,7 @@ def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
     differences = [value - best.samples[key] for key, value in group.samples.items() if key in best.samples]
     count = len(differences) if group.folds else min(len(group.values), len(best.values))
     if count < 2:
-        return f"too few {group.unit}s to tell", None
+        return _verdict_on_examples(group, best)
     # Equal differences, as of accuracies that are each one example apart, would give p = 0.
     if group.folds or (len(differences) == count and not math.isclose(min(differences), max(differences))):
         p_value = paired_p_value(differences, group.folds)
@@ -219,6 +230,19 @@ def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
     else:
         p_value, is_behind = welch_p_value(group.values, best.values), True
     return "worse" if is_behind and p_value < SIGNIFICANCE else "within noise", p_value
+
+
+def _verdict_on_examples(group: Group, best: Group) -> tuple[str, float | None]:
+    """Between two single runs that were scored on the same examples."""
+    runs = [*group.counted.values(), *best.counted.values()]
+    if len(runs) == 2 and len({run.manifest.get("data", {}).get("revision") for run in runs}) == 1:
+        ours, theirs = (run.scores for run in runs)
+        deviations = [scores.get("deviations", {}).get(group.metric) for scores in (ours, theirs)]
+        if all(deviations) and ours["groups"] == theirs["groups"] and len(deviations[0]) == len(deviations[1]):
+            group.is_tested_on_examples = True
+            p_value = examples_p_value(group.values[0] - best.values[0], *deviations)
+            return "worse" if p_value < SIGNIFICANCE else "within noise", p_value
+    return f"too few {group.unit}s to tell", None
 
 
 def _warnings(varying: list[str], metric: str) -> list[str]:

@@ -26,6 +26,7 @@ class Group:
     metric: str
     verdict: str = ""
     p_value: float | None = None  # against the best group, if the two could be tested
+    is_tested_on_examples: bool = False  # and not over seeds or folds
     derived_keys: Collection[str] = ()  # among the settings: those that only follow from the others
 
     @cached_property
@@ -105,11 +106,12 @@ class Group:
                 **({"fold": data_key(run, "fold")} if self.folds else {}),
                 "state": run.state,
                 self.metric: final_metric(run, self.metric),
+                "intervals": run.scores.get("intervals", {}),
             }
             for run in self.runs
         ]
         summary = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
-        return {"settings": self.settings, **summary, "verdict": self.verdict, "runs": runs}
+        return {"settings": self.settings, **summary, "verdict": self.verdict, "p_value": self.p_value, "runs": runs}
 
 
 def final_metric(run: RunFolder, metric: str) -> float | None:

@@ -1,46 +1,20 @@
 """A comparison as a page that needs no other file: the result in words, its evidence, and the runs' origin."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Iterable
 from pathlib import PurePath
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from trainkit.base import units
 from trainkit.base.credentials import masked_arguments
 from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
-from trainkit.studies import charts, table
+from trainkit.studies import charts, html, table
 from trainkit.studies.compare import Comparison, settings_of
 from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from trainkit.studies.html import tag
 
 MAX_LISTED = 10  # verdicts in words, commands, data sets, and keys with a chart
-
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<style>
-:root { color-scheme: light dark; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem;
-  overflow-wrap: anywhere; }
-h1 { font-size: 1.4rem; }
-h2 { font-size: 1.1rem; margin-top: 2rem; }
-pre { white-space: pre-wrap; background: #8882; padding: .6rem; border-radius: 6px; }
-.rows { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
-th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid #8884; }
-.warning { border-left: 3px solid #d90; padding-left: .7rem; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem;
-  margin-top: 1rem; }
-svg { width: 100%; height: auto; border-radius: 6px; }
-summary { cursor: pointer; margin: 1rem 0; }
-</style>
-"""
 
 
 def page(comparison: Comparison) -> str:
@@ -51,27 +25,25 @@ def page(comparison: Comparison) -> str:
     by_key = [charts.key_against_metric(comparison, key) for key in comparison.chosen_keys[:MAX_LISTED] if has_points]
     commands = _first(map(_command, runs))
     parts = [
-        _tag("title", title),
-        _tag("h1", title),
-        *(f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings),
-        *(_tag("p", sentence) for sentence in verdicts(comparison)),
-        _table(
+        *map(html.warning, comparison.warnings),
+        *(tag("p", sentence) for sentence in verdicts(comparison)),
+        html.table(
             [[row[0], *row[-4:], *row[1:-4]] for row in table.rows(comparison)]
         ),  # on a phone, the result comes first
-        _tag("p", f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. {table.method(comparison)}"),
-        _tag("h2", "What differs"),
-        _table(_differences(comparison)) if comparison.keys else _tag("p", "No setting differs between the runs."),
-        _charts(by_key),
-        f"<details>{_tag('summary', 'The settings that all runs share')}{_table(_shared(comparison))}</details>",
-        _tag("h2", "Curves"),
-        _charts(charts.curves(comparison, [name]) for name in dict.fromkeys([metric, "loss"])),
-        _tag("h2", "Data"),
-        *(_tag("p", words) for words in _first(_data(group.runs[0]) for group in comparison.groups)),
-        _tag("h2", "Command"),
-        _tag("pre", "\n".join(commands)),
-        *(_tag("p", words) for words in _first(map(_environment, runs))),
+        tag("p", f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. {table.method(comparison)}"),
+        tag("h2", "What differs"),
+        html.table(_differences(comparison)) if comparison.keys else tag("p", "No setting differs between the runs."),
+        html.charts(by_key),
+        f"<details>{tag('summary', 'The settings that all runs share')}{html.table(_shared(comparison))}</details>",
+        tag("h2", "Curves"),
+        html.charts(charts.curves(comparison, [name]) for name in dict.fromkeys([metric, "loss"])),
+        tag("h2", "Data"),
+        *(tag("p", words) for words in _first(_data(group.runs[0]) for group in comparison.groups)),
+        tag("h2", "Command"),
+        tag("pre", "\n".join(commands)),
+        *(tag("p", words) for words in _first(map(_environment, runs))),
     ]
-    return _HEAD + "\n".join(parts) + "\n</html>\n"
+    return html.document(title, parts)
 
 
 def verdicts(comparison: Comparison) -> list[str]:
@@ -99,7 +71,10 @@ def verdicts(comparison: Comparison) -> list[str]:
 
 def _evidence(group: Group) -> str:
     if group.spread is None:
-        return f"{group.mean:.4f} on one {group.unit}"
+        interval = next(iter(group.counted.values())).scores.get("intervals", {}).get(group.metric)
+        return f"{group.mean:.4f} on one {group.unit}" + (
+            f" (95% interval {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
+        )
     extent = f"{min(group.values):.4f} to {max(group.values):.4f}"
     return f"{group.mean:.4f} (the mean of {len(group.values)} {group.unit}s, from {extent})"
 
@@ -181,19 +156,3 @@ def _environment(run: RunFolder) -> str:
 def _first(texts: Iterable[str]) -> list[str]:
     distinct = list(dict.fromkeys(texts))
     return distinct[:MAX_LISTED] + ([f"... and {more:,} more"] if (more := len(distinct[MAX_LISTED:])) else [])
-
-
-def _tag(name: str, text: str) -> str:
-    return f"<{name}>{escape(text)}</{name}>"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = ("".join(_tag("td" if number else "th", cell) for cell in row) for number, row in enumerate(rows))
-    return (
-        '<div class="rows" tabindex="0"><table>\n' + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table></div>"
-    )
-
-
-def _charts(figures: Iterable["Figure"]) -> str:
-    images = (charts.rendered(figure, "svg").decode() for figure in figures)
-    return f'<div class="charts">{"".join(image[image.index("<svg") :] for image in images)}</div>'

@@ -109,8 +109,10 @@ def configs_of(config: Path, axes: grid.Axes, named: Collection[str] = ()) -> li
 def configs_of_runs(runs: list[RunFolder]) -> list[tuple[str, Config]]:
     """To train them again on folds."""
     for run in runs:
-        if not run.can_resume:
-            raise InputError(f"{run.id} was not trained from a config, so it cannot have folds. Name other runs.")
+        if not run.can_resume or run.parent:
+            raise InputError(
+                f"{run.id} is a refit, or was not trained from a config, so it cannot have folds. Name other runs."
+            )
         if (run.path / UNTRUSTED).exists():
             raise InputError(
                 f"{run.id} came from a mirror. If you trust it: {command('eval', run.path, '--trust-code')}"

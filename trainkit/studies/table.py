@@ -4,9 +4,9 @@ import re
 from collections import Counter
 
 from trainkit.base.console import escape_controls
+from trainkit.base.student import SIGNIFICANCE
 from trainkit.studies.compare import Comparison
 from trainkit.studies.group import Group, shown
-from trainkit.studies.significance import SIGNIFICANCE
 
 _TESTS = {
     "seed": "a t-test over the seeds, which is paired if the two share them",
@@ -33,7 +33,12 @@ def number_columns(table: list[list[str]]) -> tuple[int, ...]:
 def method(comparison: Comparison) -> str:
     """What a reader has to know about the figures. It may be empty."""
     sentences = []
-    if any(group.p_value is not None for group in comparison.groups):
+    if any(group.is_tested_on_examples for group in comparison.groups):
+        sentences.append(
+            f"A single run is tested against the best, example by example; significant means p < {SIGNIFICANCE}. "
+            "That compares two models. To compare their settings, add seeds."
+        )
+    if any(group.p_value is not None and not group.is_tested_on_examples for group in comparison.groups):
         test = _TESTS[comparison.groups[0].unit]
         sentences.append(f"Each row is tested against the best with {test}; significant means p < {SIGNIFICANCE}.")
     if any(run.best_figures for run in comparison.runs):
@@ -63,6 +68,8 @@ def _verdict(group: Group, best: Group) -> str:
         verdict = group.verdict
     elif group.verdict == "worse":
         verdict = f"worse ({p_value_text(group.p_value)})"
+    elif group.is_tested_on_examples:
+        verdict = f"not significant on these examples ({p_value_text(group.p_value)})"
     else:
         count = min(len(group.values), len(best.values))
         verdict = f"not significant with {count} {group.unit}s ({p_value_text(group.p_value)})"

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainkit.config.schema import Config
+from trainkit.data.choose_split import KeptSplit
 from trainkit.data.examples import Targets
 from trainkit.data.order import Indices
 from trainkit.data.splits import Hashes
@@ -54,6 +56,7 @@ class PreparedTask:
     output_shape: tuple[int, ...] | None = None  # for one example; a model is checked against it
     config: Config | None = None  # with the objective and its keys, if they follow from the data
     summary: dict[str, Any] = field(default_factory=dict)  # what `trainkit prepare` reports beside `sizes`
+    split: KeptSplit | None = None
 
 
 class BuiltInTask(Task):
@@ -95,3 +98,11 @@ class LossOnly(BuiltInTask):
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return self._loss(model, batch)
+
+
+def one_group_warning(task: Task) -> list[str]:
+    groups, unit = task.val_groups()
+    if not unit.startswith("values of ") or len(np.unique(groups)) > 1:
+        return []
+    name = unit.removeprefix("values of ")
+    return [f"These examples all have one {name}. The intervals are for that one, and another may differ far more."]

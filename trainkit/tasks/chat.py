@@ -64,6 +64,9 @@ class ChatTask(TokenTask):
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
         return token_metrics(sums)
 
+    def val_groups(self) -> tuple[Indices, str]:
+        return self.val.rows[:: len(self.val) // self.val_size, 2], "conversations"
+
     def items(self) -> list[dict[str, Any]]:
         return [
             {"prompt": self.tokenizer.decode(prompt_ids), "reference": self._text(reply_ids)}

@@ -120,6 +120,7 @@ def prepared_language_task(
         {tokenizers.FILE: data.tokenizer.definition.encode(), promptings.FILE: data.prompting.to_bytes()},
         shapes,
         output_shape=(config.model.context, data.tokenizer.vocab_size) if config.code else None,
+        split=data.split,
     )
 
 

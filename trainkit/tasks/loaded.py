@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
+from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
+from trainkit.data.order import Indices
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks import task_module
 from trainkit.tasks.tensor_spec import TensorSpec
@@ -28,6 +30,7 @@ class LoadedModel(ABC):
     task: Task  # a built-in one has its loss, and no data
     build_base: Callable[[], nn.Module] | None = None  # builds the pretrained model that its run started from
 
+    lists_mistakes: ClassVar[bool] = False
     next_command: ClassVar[tuple[str, ...]] = ("eval",)  # suggested at the end of a run
 
     def __repr__(self) -> str:
@@ -56,6 +59,13 @@ class LoadedModel(ABC):
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""
         return {}
+
+    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+        """Its worst examples, each with its place as `input`, and `true`. `order` is that of the lists in `sums`."""
+        return []
+
+    def with_threshold(self, threshold: Any) -> Self:
+        raise InputError(f"A threshold is for a model with two classes or with tags, and {self.name} is neither.")
 
     @abstractmethod
     def batch_spec(self) -> list[TensorSpec]:

@@ -1,8 +1,9 @@
 """A trained model with a preprocessor and a head: it predicts from rows, texts or images."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,20 +13,25 @@ from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides
+from trainkit.config.schema import Config
 from trainkit.data.examples import Examples
-from trainkit.data.fitted import Fitted
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, Warn
 from trainkit.runs.locate import PathLike, short_path
-from trainkit.tasks.heads.base import Head, head_class
+from trainkit.tasks.heads.base import Head, Threshold, head_of
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
+from trainkit.training.calibration import as_asset
+from trainkit.training.task import Task
 
 
 class Predictor(LoadedModel):
+    lists_mistakes = True
+    next_command = ("eval", "--report", "report.html")
+
     @cached_property
     def head(self) -> Head:
-        return head_class(self.config.task_kind)(Fitted.from_assets(self.assets), self.config)
+        return head_of(self.config, self.assets)
 
     @property
     def preprocessor(self) -> Preprocessor[Any]:
@@ -34,6 +40,15 @@ class Predictor(LoadedModel):
     @property
     def labels(self) -> list[str]:
         return self.head.labels
+
+    def with_threshold(self, threshold: Threshold) -> Self:
+        """A copy that predicts a class or a tag if its probability is above the threshold."""
+        return replace(self, assets=self.assets | as_asset(self.head.for_export(threshold)))
+
+    def task_on_own_data(self, config: Config, data: Any) -> Task:
+        task = super().task_on_own_data(config, data)
+        task.calibration = self.head.calibration
+        return task
 
     def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
         """For each row or image in a file, folder or glob: its place as `input`, any `ids`, and the prediction."""
@@ -66,7 +81,26 @@ class Predictor(LoadedModel):
         return scores
 
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return self.head.details(sums)
+        return self.head.details(self.head.measure(*stacked(sums)))
+
+    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+        outputs, targets = stacked(sums)
+        measured = self.head.measure(outputs, targets)
+        losses = measured["loss"]
+        is_wrong = (measured["true"] != measured["predicted"]).reshape(len(losses), -1).any(1)
+        worst = np.argsort(-np.where(is_wrong, losses, -np.inf), kind="stable")[: min(count, is_wrong.sum())]
+        rows = task.val.rows[order[worst]].tolist()
+        predictions = self.head.predictions(self.head.activation()(outputs[worst]))
+        return [
+            {
+                "input": task.val_raw.places[row],
+                "true": self.head.reference(targets[position].tolist())["reference"],
+                **{name: value for name, value in prediction.items() if name != "probabilities"},
+                "loss": float(losses[position]),
+                **task.val.show(row),
+            }
+            for position, row, prediction in zip(worst.tolist(), rows, predictions, strict=True)
+        ]
 
     def batch_spec(self) -> list[TensorSpec]:
         inputs = TensorSpec("inputs", torch.float32, fixed_shape(*self.info["shapes"]["input_shape"]))
@@ -87,6 +121,11 @@ class Predictor(LoadedModel):
     @cached_property
     def _preprocessor_for_strangers(self) -> Preprocessor[Any]:
         return self.preprocessor.for_strangers()
+
+
+def stacked(sums: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """The outputs and the targets that a supervised task's evaluation has listed."""
+    return torch.from_numpy(np.array(sums["outputs"])), torch.from_numpy(np.array(sums["targets"]))
 
 
 @torch.no_grad()

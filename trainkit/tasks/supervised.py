@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,39 +17,58 @@ from trainkit.base.user_code import Code
 from trainkit.config.objectives import OBJECTIVES, misplaced_key, objective_of_key, objectives_for
 from trainkit.config.schema import Config
 from trainkit.data import fitted as fitted_files
+from trainkit.data.choose_split import divide
 from trainkit.data.examples import Examples, Targets
 from trainkit.data.fitted import Fitted, preprocessor_for
 from trainkit.data.io.sources import Sources
 from trainkit.data.labelled import LabelledData
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, RawExamples, SplitFiles
-from trainkit.data.splits import Unsplit, split_of
+from trainkit.data.splits import Unsplit
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
-from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, ShardFormat
+from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, ShardFormat, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.heads.base import Head, head_class, sort_keys
-from trainkit.tasks.predictor import Predictor, outputs_on
+from trainkit.tasks.heads.base import Head, Measured, head_class, sort_keys
+from trainkit.tasks.predictor import Predictor, outputs_on, stacked
+from trainkit.training.calibration import Calibration
 from trainkit.training.task import Batch, Task
 
 ITEMS = 60  # validation examples whose predictions are stored at each evaluation
+FEWEST_GROUPS = 8  # for a warning to count groups, and not examples. With fewer, no model would pass.
+MAX_OUTPUT = 1e6  # beyond it, or if one is not finite, training has diverged
 FEWEST_ROWS_IF_PROTECTED = 3  # that must share a value for it to be stored, in a sample that was split off
 
 
 class SupervisedTask(ExamplesTask):
+    keeps_outputs = True
+
     def __init__(
-        self, head: Head, raw: RawExamples, train: Examples, val: Examples, build: Callable[[], nn.Module]
+        self,
+        head: Head,
+        raws: tuple[RawExamples, RawExamples],
+        train: Examples,
+        val: Examples,
+        build: Callable[[], nn.Module],
     ) -> None:
-        """`raw` is what `train` was encoded from."""
+        """`raws` are what `train` and `val` were encoded from."""
         super().__init__(train, val, build, head.config)
         self.head = head
-        self._raw = raw
+        self._raw, self.val_raw = raws
         self.has_plain_cross_entropy = head.has_plain_cross_entropy
         self.loss_ceiling = head.loss_ceiling
         self.declared_metrics = head.declared_metrics
         self.prefetch = head.fitted.preprocessor.is_slow(self.config.data)
         self.data_warnings: list[str] = []
         self._shown = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(np.int64))
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.head.calibration
+
+    @calibration.setter
+    def calibration(self, calibration: Calibration) -> None:
+        self.head.calibration = calibration
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
         return _batch(self.train, np.array(indices), self._augmentation_seeds(indices, epochs))
@@ -82,13 +101,40 @@ class SupervisedTask(ExamplesTask):
         return self.head.loss(self._forward(model)(batch[0]), batch[1])
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
-        return self.head.measure(self._forward(model)(batch[0]), batch[1])
+        """The outputs are kept, since they are calibrated once all are known."""
+        outputs = self._forward(model)(batch[0]).float()
+        loss, count = self.head.loss(outputs, batch[1])
+        lists = {"outputs": list(outputs.cpu().numpy()), "targets": list(batch[1].cpu().numpy())}
+        return {"loss": loss, "count": count, **self.head.counts(outputs, batch[1]), **lists}
+
+    def fit_calibration(self, sums: Mapping[str, Any]) -> Calibration:
+        outputs, targets = stacked(sums)
+        return self.head.fit_calibration(outputs, targets) if outputs.abs().max() < MAX_OUTPUT else {}
+
+    def measured(self, sums: Mapping[str, Any]) -> Measured:
+        return self.head.measure(*stacked(sums))
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return self.head.figures(sums) | {"val_examples": int(sums["count"])}
+        return self.head.figures(self.measured(sums)) | {"val_examples": int(sums["count"])}
+
+    def figures_of_part(self, sums: Mapping[str, Any]) -> Callable[[Indices], dict[str, Any]]:
+        measured = self.measured(sums)
+        return lambda rows: self.head.figures({name: values[rows] for name, values in measured.items()})
+
+    def val_groups(self) -> tuple[Indices, str]:
+        return self._val_groups
+
+    @cached_property
+    def _val_groups(self) -> tuple[Indices, str]:
+        return self.val_raw.relations.clusters(self.val.rows, len(self.val_raw.places))
 
     def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
-        return [*self.data_warnings, *self.head.warnings(sums)]
+        measured = self.measured(sums)
+        groups, unit = self.val_groups()
+        count = len(measured["loss"])
+        independent = len(np.unique(groups)) if unit.startswith("values of") else count
+        independent = min(count, independent if independent >= FEWEST_GROUPS else count)
+        return [*self.data_warnings, *self.head.warnings(measured, independent), *one_group_warning(self)]
 
     def items(self) -> list[dict[str, Any]]:
         pairs = zip(self.val.rows[self._shown].tolist(), self.val.targets(self._shown).tolist(), strict=True)
@@ -119,7 +165,8 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
         if not (config.objective or data.fitted):
             config = _with_objective(config, public)
     strata = head_class(config.task_kind).strata(data.raw, data.fitted.labels if data.fitted else ())
-    train_rows, val_rows = split_of(data.config, data.sources).divide(Unsplit(strata, data.raw.hashes))
+    unsplit = Unsplit(strata, data.raw.hashes)
+    (train_rows, val_rows), split = divide(config, data.sources, unsplit, lambda: data.raw.relations, data.split)
 
     with _explaining_sample() if is_protected else nullcontext():
         options = FitOptions(train_rows, family_of(config).table_encoding, config.model.context, data.pretrained)
@@ -134,7 +181,7 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
     train = replace(examples, rows=train_rows)
     val = replace(examples, rows=val_rows)
     val_raw = data.raw
-    if data.sources.get("val_path"):
+    if data.sources.get("val_path") and not config.is_refit:
         val_raw = preprocessor.read(SplitFiles.of(data.sources, "val"), data.config)
         val = _encoded(val_raw, head)
     input_shape = list(train.inputs(np.zeros(1, np.int64)).shape[1:])
@@ -143,14 +190,13 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
     if data.pretrained and data.pretrained.has_head_for(head.labels, OBJECTIVES[config.task_kind].problem_type):
         shapes["keeps_head"] = True
 
-    task = SupervisedTask(head, data.raw, train, val, lambda: build(shapes))
-    task.data_warnings = head.data_warnings()
-    if len(val) and not is_sample:  # nothing trains on a sample
-        task.data_warnings += preprocessor.leak_warnings(data.raw, train_rows, val_raw, val.rows)
+    task = SupervisedTask(head, (data.raw, val_raw), train, val, lambda: build(shapes))
+    if len(val) and not (is_sample or config.is_refit):  # nothing trains on a sample
+        task.data_warnings = preprocessor.leak_warnings(data.raw, train_rows, val_raw, val.rows)
     amount = f"{len(val):,}" if is_sample else f"{len(train):,} training and {len(val):,} validation"
     return PreparedTask(
         task,
-        data.revision,
+        split.revision(data.revision),
         {"train_examples": len(train), "val_examples": len(val), **output_sizes, "input_shape": input_shape},
         f"{amount} examples {head.describe()}\n       {preprocessor.describe()}",
         head.sha256(),
@@ -159,6 +205,7 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
         output_shape=(output_size(shapes),),
         config=head.config,
         summary={key: value for key, value in fitted.to_json().items() if value},
+        split=split,
     )
 
 
@@ -168,10 +215,10 @@ def without_data(config: Config, code: Code | None, build: Callable[[], nn.Modul
 
 
 def on_other_data(loaded: Predictor, config: Config, sources: Sources) -> Task:
-    head = type(loaded.head)(loaded.head.fitted, config)
+    head = type(loaded.head)(loaded.head.fitted, config, loaded.head.calibration)
     raw = loaded.preprocessor.read(SplitFiles.of(sources, "test"), config.data)
     examples = _encoded(raw, head)
-    return SupervisedTask(head, raw, examples, examples, lambda: loaded.model)
+    return SupervisedTask(head, (raw, raw), examples, examples, lambda: loaded.model)
 
 
 def _with_objective(config: Config, raw: RawExamples) -> Config:
@@ -185,6 +232,8 @@ def _with_objective(config: Config, raw: RawExamples) -> Config:
                 )
             say(f"note   The label gets objective={name}, because {evidence}. objective={default} changes that.")
             return config.model_copy(update={"objective": name})
+    if "regression" in others and (evidence := head_class(default).evidence(raw)):
+        say(f"note   The label gets objective={default}, because {evidence}. objective=regression changes that.")
     return config
 
 

@@ -97,6 +97,9 @@ class TextTask(TokenTask):
             metrics["val_bits_per_byte"] = metrics["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
         return metrics
 
+    def val_groups(self) -> tuple[range, str]:
+        return range(self.val_size), "passages"
+
     def items(self) -> list[dict[str, Any]]:
         decode = self.corpus.tokenizer.decode
         pairs = zip(*(part.tolist() for part in self._prompts()), strict=True)

@@ -21,17 +21,19 @@ from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config
 from trainkit.data.audio import audio_files
-from trainkit.data.audio.clips import Clip, SpeechData, clip_hashes, durations, read_clips
+from trainkit.data.audio.clips import Clip, SpeechData, clip_hashes, clip_relations, durations, read_clips
 from trainkit.data.audio.preprocessor import SpeechProcessor
+from trainkit.data.choose_split import divide
 from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.sources import Sources, list_files
 from trainkit.data.order import Indices
-from trainkit.data.splits import Hashes, Unsplit, split_of
+from trainkit.data.relations import first_of
+from trainkit.data.splits import Hashes, Unsplit
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.hf.speech import PADDING, SpeechModel
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import CER, LOSS, WER
-from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records
+from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
 from trainkit.tasks.loaded import LoadedModel, Prediction
@@ -80,8 +82,18 @@ class SpeechTask(ExamplesTask):
         encoded = self._encoded(model, batch[0])
         total, count = model(nn.utils.rnn.pad_sequence(encoded, True, np.nan), batch[1], is_encoded=True)
         references = [self.clips[row].text for row in batch[2].tolist()]
-        errors = error_sums(references, transcripts(model, encoded, self.processor))
-        return {"loss": total, "count": count, "clips": len(references), **errors}
+        heard = transcripts(model, encoded, self.processor)
+        return {
+            "loss": total,
+            "count": count,
+            "clips": len(references),
+            "heard": heard,
+            **error_sums(references, heard),
+        }
+
+    def val_groups(self) -> tuple[Indices, str]:
+        groups = [self.clips[row].group for row in self.val.rows.tolist()]
+        return first_of(groups), f"values of {self.config.data.group or 'speaker'}" if any(groups) else "examples"
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -92,11 +104,11 @@ class SpeechTask(ExamplesTask):
         }
 
     def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
-        if (words := int(sums["words"])) >= FEW_WORDS:
-            return []
-        return [
-            f"The validation clips hold only {units.plural(words, 'word')}, so the word error rate is a rough figure."
-        ]
+        found = []
+        if (words := int(sums["words"])) < FEW_WORDS:
+            amount = units.plural(words, "word")
+            found.append(f"The validation clips hold only {amount}, so the word error rate is a rough figure.")
+        return found + one_group_warning(self)
 
     def items(self) -> list[dict[str, Any]]:
         return [self._show(row) for row in self.val.rows[self._shown].tolist()]
@@ -151,6 +163,8 @@ def transcripts(model: nn.Module, encoded: list[Tensor], processor: SpeechProces
 
 
 class Transcriber(LoadedModel):
+    lists_mistakes = True
+
     @cached_property
     def processor(self) -> SpeechProcessor:
         files = TransformersFiles.from_assets(self.assets)
@@ -180,6 +194,14 @@ class Transcriber(LoadedModel):
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {"normalisation": NORMALISATION}
 
+    def mistakes(self, task: SpeechTask, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+        found = []
+        for row, text in zip(task.val.rows[order].tolist(), sums["heard"], strict=True):
+            clip = task.clips[row]
+            if errors := error_sums([clip.text], [text])["word_errors"]:
+                found.append({"input": str(clip.path), "true": clip.text, "text": text, "word_errors": errors})
+        return sorted(found, key=lambda mistake: -int(mistake["word_errors"]))[:count]
+
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         return prediction | {"input": short_path(prediction["input"])}
 
@@ -201,21 +223,27 @@ def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildMod
     processor = SpeechProcessor(data.pretrained, config.data.language)
     clips = read_clips(data.sources["path"], config.data, processor.longest)
     hashes = clip_hashes(clips, data.sources["path"])
-    train, val = split_of(config.data, data.sources).divide(Unsplit(_strata(clips), lambda: hashes))
+    relations = clip_relations(clips, data.sources["path"], config.data)
+    strata = _strata(clips)
+    if config.data.split in ("auto", "group", "time") and relations.groups is not None:
+        strata = [""] * len(clips)
+    (train, val), split = divide(config, data.sources, Unsplit(strata, lambda: hashes), lambda: relations, data.split)
     if val_files := data.sources.get("val_path"):
         clips += read_clips(val_files, config.data, processor.longest)
         val = np.arange(len(train), len(clips))
+        train = np.arange(len(clips)) if config.is_refit else train
     seconds = sum(clip.seconds for clip in clips)
     task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
     task.hashes = hashes
     return PreparedTask(
         task,
-        data.revision,
+        split.revision(data.revision),
         {"train_examples": len(train), "val_examples": len(val), "seconds": round(seconds)},
         f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all\n"
         f"       WER and CER are on normalised text: {NORMALISATION}",
         sha256_json(processor.files.tokenizer.get_vocab()),
         shapes={},
+        split=split,
     )
 
 
@@ -235,7 +263,7 @@ def _loss(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
 
 
 def _strata(clips: list[Clip]) -> list[str]:
-    """Each group gives its share of the validation clips. Groups too small for that are pooled."""
+    """In a random split, each group gives its share of the validation clips. Groups too small for that are pooled."""
     if len(clips) < 2:
         raise InputError(f"{clips[0].place} is the only clip. Training and validation need one each, at least.")
     counts = Counter(clip.group for clip in clips)

@@ -47,6 +47,11 @@ def eval_remainder(task: Task, config: TrainConfig) -> Indices:
     return np.delete(np.arange(task.val_size), eval_subset(task, config))
 
 
+def evaluation_order(task: Task, config: TrainConfig) -> Indices:
+    """The examples, in the order of the lists that `evaluate_all` returns on one rank."""
+    return np.concatenate([eval_subset(task, config), eval_remainder(task, config)])
+
+
 def evaluate(
     task: Task,
     model: nn.Module,

@@ -49,13 +49,13 @@ class RunLogger:
         self.trainer, self.run, self.assets = trainer, run, assets
         self.signal = 0  # the signal that any rank has received
         self.stop_requested = False
-        self.progress = Progress("step", trainer.config.train.steps, state.step)
+        self.progress = Progress("step", trainer.config.train.last_step, state.step)
         self._signals = signals
         self._saved = state if saved else None
         self._pending: list[tuple[int, float, StepResult]] = []
         self._flushed_at = time.monotonic()
         self._set_status(
-            step=state.step, total_steps=trainer.config.train.steps, val_loss=state.metrics.get("val_loss")
+            step=state.step, total_steps=trainer.config.train.last_step, val_loss=state.metrics.get("val_loss")
         )
 
     def poll(self) -> None:

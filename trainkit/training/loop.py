@@ -14,13 +14,8 @@ def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) 
     config = trainer.config.train
     while True:
         logger.poll()
-        with suppress(Interrupted):  # an interrupted evaluation is repeated when the run resumes
-            if trainer.config.model.pretrained and state.step == 0 and not state.before:
-                state = _score_pretrained(trainer, logger, state)
-            if not state.is_evaluated and (state.is_multiple_of(config.eval_every) or state.is_at_end(config)):
-                state = _score_subset(trainer, logger, state)
-            if state.is_at_end(config) and not state.covers_all:
-                state = _score_remainder(trainer, logger, state)
+        if not config.refit_steps:  # it trains on its validation set, so a score on that would mean nothing
+            state = _evaluate_if_due(trainer, logger, state)
         stopping = state.is_finished(config) or logger.stop_requested or state.step == stop_at
         if stopping or state.is_best or state.is_multiple_of(config.save_every):
             logger.save(state)
@@ -31,6 +26,18 @@ def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) 
         result = trainer.step(state.step)
         state = state.stepped()
         logger.stepped(state, result)
+
+
+def _evaluate_if_due(trainer: Trainer, logger: RunLogger, state: State) -> State:
+    config = trainer.config.train
+    with suppress(Interrupted):  # an interrupted evaluation is repeated when the run resumes
+        if trainer.config.model.pretrained and state.step == 0 and not state.before:
+            state = _score_pretrained(trainer, logger, state)
+        if not state.is_evaluated and (state.is_multiple_of(config.eval_every) or state.is_at_end(config)):
+            state = _score_subset(trainer, logger, state)
+        if state.is_at_end(config) and not state.covers_all:
+            state = _score_remainder(trainer, logger, state)
+    return state
 
 
 def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> State:
@@ -48,6 +55,7 @@ def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:
     examples = eval_subset(task, config)
     with logger.evaluation(len(examples)) as before_batch:
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
+        task.calibration = task.fit_calibration(sums)
         state = state.scored(task, sums, config.metric, covers_all=len(examples) == task.val_size)
         logger.evaluated(state)
     return state

@@ -18,6 +18,7 @@ from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import AttemptRecord
 from trainkit.runs.run import RunWriter
+from trainkit.training.calibration import as_asset, calibration_in
 from trainkit.training.fsdp import full_tensor
 from trainkit.training.runtime import Runtime
 from trainkit.training.state import State
@@ -90,6 +91,7 @@ class Snapshot:
     optimizer: dict[str, Tensor]
     info: dict[str, Any]
     buffers: set[str]  # the names in `weights` that are buffers. These may hold -inf, as a mask does.
+    files: dict[str, bytes]  # the calibration
 
     @staticmethod
     def take(trainer: Trainer) -> "Snapshot":
@@ -102,7 +104,9 @@ class Snapshot:
         info = {"updates": trainer.optimizer.updates, "loss_scale": float(trainer.loss_scale)}
         weights = stored_tensors(trainer.model, trainer.config.model.is_partial)
         buffers = {name for name, tensor in weights.items() if not isinstance(tensor, nn.Parameter)}
-        return Snapshot(gathered(weights), gathered(trainer.optimizer.state), info, buffers)
+        return Snapshot(
+            gathered(weights), gathered(trainer.optimizer.state), info, buffers, as_asset(trainer.task.calibration)
+        )
 
     @property
     def is_finite(self) -> bool:
@@ -114,6 +118,8 @@ class Snapshot:
     def write(self, folder: Path) -> None:
         write_tensors(folder / WEIGHTS, self.weights)
         write_tensors(folder / OPTIMIZER, self.optimizer)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
@@ -122,5 +128,6 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
     read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), checkpoint.path / WEIGHTS)
     read_into(trainer.optimizer.state, checkpoint.path / OPTIMIZER)
     trainer.optimizer.updates = info["updates"]
+    trainer.task.calibration = calibration_in(checkpoint.assets())
     trainer.loss_scale.fill_(info["loss_scale"])
     return State.from_info(info)

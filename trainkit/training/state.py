@@ -8,6 +8,9 @@ from trainkit.runs.metrics import LOSS, metric_named
 from trainkit.training.evaluate import Sums
 from trainkit.training.task import Task
 
+FAR_BEHIND = 0.05  # as a share of the best score
+PAST_BEST_EVALUATIONS = 6
+
 
 @dataclass(frozen=True)
 class State:
@@ -20,6 +23,7 @@ class State:
     score: float | None = None  # its train.metric on the evaluation subset, which chooses the best checkpoint
     best_score: float | None = None
     evaluations_since_best: int = 0
+    evaluations_far_behind: int = 0  # the latest ones, in a row, whose score was FAR_BEHIND the best
     # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
@@ -34,6 +38,8 @@ class State:
         score = state.metrics.get(criterion.name)
         sign = criterion.sign
         is_best = score is not None and (self.best_score is None or sign * score < sign * self.best_score)
+        best = self.best_score
+        is_far_behind = score is not None and best is not None and sign * (score - best) > FAR_BEHIND * abs(best)
         return replace(
             state,
             val_step=self.step,
@@ -42,6 +48,7 @@ class State:
             score=None if score is None else float(score),
             best_score=score if is_best else self.best_score,
             evaluations_since_best=0 if is_best else self.evaluations_since_best + 1,
+            evaluations_far_behind=self.evaluations_far_behind + 1 if is_far_behind else 0,
         )
 
     def measured(self, task: Task, sums: Sums, covers_all: bool) -> Self:
@@ -69,10 +76,15 @@ class State:
         return config.patience is not None and self.evaluations_since_best >= config.patience
 
     def is_at_end(self, config: TrainConfig) -> bool:
-        return self.step >= config.steps or self.is_out_of_patience(config)
+        return self.step >= config.last_step or self.is_out_of_patience(config) or self.is_past_best(config)
+
+    def is_past_best(self, config: TrainConfig) -> bool:
+        """Plainly so: the best is in the first half of the steps so far, and the score has stayed well behind it."""
+        is_long_ago = 2 * self.evaluations_since_best * config.eval_every >= self.step
+        return bool(config.stop_past_best) and is_long_ago and self.evaluations_far_behind >= PAST_BEST_EVALUATIONS
 
     def is_finished(self, config: TrainConfig) -> bool:
-        return self.is_at_end(config) and self.is_evaluated and self.covers_all
+        return self.is_at_end(config) and (bool(config.refit_steps) or (self.is_evaluated and self.covers_all))
 
     def is_multiple_of(self, every: int) -> bool:
         return bool(every and self.step and self.step % every == 0)

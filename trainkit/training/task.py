@@ -2,16 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from trainkit.base.devices import to_device
+from trainkit.data.order import Indices
 from trainkit.runs.metrics import Metric
+from trainkit.training.calibration import Calibration
 
 Batch = tuple[Tensor, ...]  # the first dimension of each tensor is the batch
 NO_TARGET = -100
@@ -44,6 +48,8 @@ class Task(ABC):
     # Whether mixed precision may also apply to evaluation on a GPU, and to the weights that FSDP gathers.
     tolerates_16_bits: bool = False
     moves_batches: bool = False  # `loss` and `measure` get their batch on the CPU, and move what they need
+    keeps_outputs: bool = False  # `measure` lists each example's outputs, and `figures_of_part` uses them
+    calibration: Mapping[str, Any] = MappingProxyType({})  # the latest from `fit_calibration`
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -73,6 +79,18 @@ class Task(ABC):
     def validation_warnings(self, sums: Mapping[str, Any]) -> list[str]:
         """Reasons why the metrics from these sums may flatter the model. `run` and `eval` print them."""
         return []
+
+    def fit_calibration(self, sums: Mapping[str, Any]) -> Calibration:
+        """A correction of the model's outputs. It is fitted before `figures`, and stored with the weights."""
+        return {}
+
+    def val_groups(self) -> tuple[ArrayLike, str]:
+        """For each validation example, a value that related ones share; and what those values are, in the plural."""
+        return range(self.val_size), "examples"
+
+    def figures_of_part(self, sums: Mapping[str, Any]) -> Callable[[Indices], dict[str, Any]]:
+        """With `keeps_outputs`: a function from some positions in the lists of `sums` to those examples' metrics."""
+        raise NotImplementedError
 
     def items(self) -> list[dict[str, Any]]:
         """Fixed validation items, each with its `reference`, on which to show the model's output."""

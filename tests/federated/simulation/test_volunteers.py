@@ -147,7 +147,8 @@ def test_one_volunteer_with_no_outer_step_takes_the_steps_of_a_plain_run(cli, mo
     monkeypatch.setattr("trainkit.federated.simulation.volunteers.seed_of", lambda config, *_: config.seed)
     alone = ["federated.volunteers=1", "federated.local_steps=4", "federated.outer_lr=1", "federated.outer_momentum=0"]
     plain, job = (cli("run", "plain.yaml", *extra, "--json").json for extra in ([], alone))
-    assert job["step"] == 3 and job["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-5)
+    ours, theirs = (trainkit.load(result["run_dir"]).model.state_dict() for result in (job, plain))
+    assert job["step"] == 3 and all(ours[name].allclose(theirs[name], atol=1e-5) for name in theirs)
 
 
 def test_statistics_are_averaged_and_counters_stay(cli):

@@ -15,7 +15,9 @@ import trainkit
 from tests.dashboard.conftest import client, root  # noqa: F401 (fixtures)
 from tests.helpers import REPOSITORY, announced, newest_run, table_text
 from tests.serving.conftest import head  # noqa: F401 (a fixture)
-from trainkit.runs.folder import RunFolder
+from trainkit.config.load import load_config
+from trainkit.experiment.build import prepare_task
+from trainkit.experiment.inputs import new_inputs
 
 CONFIG = """\
 device: cpu
@@ -77,10 +79,32 @@ def test_the_metrics_are_those_of_the_predictions_in_the_columns_unit(config, cl
     assert cli("eval", "--data", "one.csv", "--json").json["val_r2"] is None
 
 
-def test_few_distinct_numbers_stay_classes_unless_regression_is_asked_for(config, cli):
-    Path("houses.csv").write_text(table_text([houses()[0], *([*row[:2], row[2][0]] for row in houses()[1:])]))
-    assert "objective" not in RunFolder(trainkit.train(config, ["train.steps=1"]).run_dir).config
-    assert "val_mae" in trainkit.train(config, ["train.steps=1", "objective=regression"]).figures
+@pytest.mark.parametrize(
+    ("name", "values", "objective"),
+    [
+        ("price", [1, 2, 3], "regression"),
+        ("fee", [9.99, 19.99, 29.99], "regression"),
+        ("fee", ["$5", "$10", "$20"], "regression"),
+        ("dose", [100, 250, 500], "regression"),
+        ("rings", [min(n, 25, n * n % 31) for n in range(60)], "regression"),
+        ("label", range(18, 70), "regression"),
+        ("quality", [3, 4, 5, 6, 7], "classification"),
+        ("price", [0, 1], "classification"),
+        ("status", [200, 404, 500], "classification"),
+        ("label", range(40), "classification"),
+        ("target", range(30), "classification"),
+        ("area", ["020", "0161", "0131"], "classification"),
+        ("rooms", [1, 2, "3+"], "classification"),
+    ],
+)
+def test_a_quantity_is_a_number_however_few_its_values_and_codes_are_classes(name, values, objective, capsys):
+    Path("a.csv").write_text(
+        f"x,{name}\n" + "".join(f"{n * 0.37 % 5:.2f},{values[n % len(values)]}\n" for n in range(240))
+    )
+    config = load_config({"data": {"kind": "table", "path": "a.csv", "label": name}})
+    assert prepare_task(new_inputs(config))[0].task_kind == objective
+    is_plain = len(values) == 2 or name == "rooms"
+    assert is_plain or f"objective={objective}, because" in capsys.readouterr().err
 
 
 def test_the_target_is_read_in_the_files_own_notation(config):
@@ -130,7 +154,7 @@ def test_it_is_served_and_shown_on_the_dashboard(config, head, client, visit):  
     assert (sea, hill) == pytest.approx((350_000, 150_000), abs=8000)
     served = head(run.run_dir)
     [found] = served.http.post("/predict", json={"input": {"area": 100, "town": "sea"}}).json()["predictions"]
-    assert found == {"value": pytest.approx(sea, abs=2)}
+    assert found["low"] < found["value"] == pytest.approx(sea, abs=2) and found["value"] < found["high"]
 
     page = visit(f"{served.url}/?token={served.http.headers['authorization'].removeprefix('Bearer ')}")
     page.get_by_label("area").click()
@@ -138,10 +162,11 @@ def test_it_is_served_and_shown_on_the_dashboard(config, head, client, visit):  
     page.keyboard.press("Tab")
     page.keyboard.type("sea\n")
     expect(page.locator("#result")).to_contain_text(f"Predicted price{int(sea) // 1000},")
+    expect(page.locator("#result")).to_contain_text(f"90% range: {int(found['low']) // 10_000}")
 
     page = visit(f"{client.base_url}/?tab=predictions")
     expect(page.locator(".item")).to_have_count(12)
-    reference, output = (float(text) for text in page.locator(".item").first.locator(".pair p").all_text_contents())
+    reference, output = (float(text) for text in page.locator(".item").first.locator(".pair p").all_text_contents()[:2])
     assert output == pytest.approx(reference, abs=20_000)
 
 

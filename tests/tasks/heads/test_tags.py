@@ -109,7 +109,7 @@ def test_tags_give_the_same_targets_however_they_are_written(cell):
         (['{"animal": "cat"}', '{"animal": "dog"}'], "classification"),
         (["College", "College, no degree", "School", "School, no degree", "PhD"], "classification"),
         (["1", "2", "14", "1,2", "2,14", "1,2,14", ""], "multilabel"),
-        (["1,5", "5,1", "1", "5", "2,5"], "classification"),
+        (["1,5", "5,1", "1", "5", "2,5"], "regression"),
         ([f"{n % 13},{n % 17}" for n in range(200)], "regression"),
         (["cat", "dog", "cat, dog"], "multilabel"),
         (["Smith, J; Lee, K", "Smith, J", "Lee, K"], "multilabel"),

@@ -19,7 +19,7 @@ function missingNote(name) {
 
 /** The latest loss is left to its chart. The one in status.json is a mean over several steps, and would not match it. */
 function summary(run) {
-  const { status, manifest } = run.details ?? {}, known = (value, form = number) => (typeof value === "number" ? form(value) : null);
+  const { status, manifest, intervals, test } = run.details ?? {}, known = (value, form = number) => (typeof value === "number" ? form(value) : null);
   const phase = run.state === "running" && run.phase !== "running" && el("span.muted.small", run.phase);
   return el("div.stack", { key: `run ${run.name}` },
     el("div.row", el("div.row.grow", { id: "title" }, el("h1", nameOf(run)), stateOf(run), phase),
@@ -28,6 +28,9 @@ function summary(run) {
       [run.kind === "federated" ? "round" : "step"]: progressOf(run) || null,
       "time left": known(run.seconds_left, duration),
       [mainLabelOf(run)]: known(figuresOf(run)[mainLabelOf(run)]),
+      "95% interval": intervals?.[mainLabelOf(run)]?.map((end) => number(end)).join(" to ") ?? null,
+      "on the test data": known(test?.[mainLabelOf(run)]),
+      "val_loss of its parent": known(manifest?.parent?.figures?.val_loss),
       [run.kind === "federated" ? "at its best round" : "at its best step"]: known(run.best_step, (step) => step.toLocaleString("en")),
       elapsed: known(status?.seconds, duration),
       parameters: known(manifest?.parameters, (count) => count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),

@@ -16,10 +16,13 @@ from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
 from trainkit.config.schema import Config
 from trainkit.data.audio import audio_files
+from trainkit.data.choose_split import KeptSplit
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files
+from trainkit.data.relations import Relations, names_person, repeating
 from trainkit.data.splits import Hashes, content_hashes, split_revision
 from trainkit.data.table import table_files
+from trainkit.data.table.relations import group_numbers
 from trainkit.data.table.table import Table, column_key
 from trainkit.data.transformers_files import TransformersFiles
 
@@ -43,6 +46,7 @@ class SpeechData:
     config: DataConfig
     sources: Sources
     pretrained: TransformersFiles
+    split: KeptSplit | None  # its run's
 
     @property
     def revision(self) -> str:
@@ -52,7 +56,7 @@ class SpeechData:
 def read_speech_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> SpeechData:
     pretrained = TransformersFiles.from_assets(assets)
     assert pretrained, "audio needs a pretrained model"
-    return SpeechData(config.data, sources, pretrained)
+    return SpeechData(config.data, sources, pretrained, KeptSplit.from_assets(assets))
 
 
 def gather_clips(data: DataConfig, location: str, key: str, sha256: str | None) -> list[SourceFile]:
@@ -79,7 +83,8 @@ def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> lis
     table = _read(_metadata([file.path for file in files if "/" not in file.name])[0], data)
     names = table.cells[_column(table, None, FILE_COLUMNS, "names the audio files")]
     texts = table.cells[_column(table, data.label, TEXT_COLUMNS, "holds the transcripts; data.label names another")]
-    group = table.key_of(data.group, "data.group") if data.group else "speaker"
+    speakers = [key for key, name in table.names.items() if data.split == "auto" and names_person(name, ())]
+    group = table.key_of(data.group, "data.group") if data.group else [*speakers, "speaker"][0]
     groups = table.cells.get(group, [""] * len(names))
     refuse_clips(
         [
@@ -101,6 +106,12 @@ def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> lis
 def clip_hashes(clips: list[Clip], files: list[SourceFile]) -> Hashes:
     by_path = {file.path: file.sha256 for file in files}
     return content_hashes(by_path[clip.path] + clip.text for clip in clips)
+
+
+def clip_relations(clips: list[Clip], files: list[SourceFile], data: DataConfig) -> Relations:
+    by_path = {file.path: file.sha256 for file in files}
+    groups = group_numbers([clip.group for clip in clips]) if len({clip.group for clip in clips}) > 1 else None
+    return Relations(data.group or "speaker", groups, repeating(by_path[clip.path] for clip in clips))
 
 
 def durations(paths: Sequence[Path], longest: float) -> list[float]:

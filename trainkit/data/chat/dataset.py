@@ -1,7 +1,8 @@
 """Files of conversations or preference pairs as tokenized examples, through the cache."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 
 from trainkit.base import units
 from trainkit.base.console import Progress, join_names, say
-from trainkit.base.errors import InputError
+from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
+from trainkit.config.changes import flatten
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import IS_TARGET, ChatEncoder, with_template
@@ -22,15 +24,19 @@ from trainkit.data.chat.conversations import (
     Skipped,
     has_known_layout,
 )
+from trainkit.data.choose_split import GIVEN, KeptSplit, choose
 from trainkit.data.io.cache import cached
 from trainkit.data.io.records import CSV_SUFFIXES, JSON_SUFFIXES, Record, file_format, read_records
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
-from trainkit.data.splits import GroupSplit, Hashes, HashSplit, Split, Unsplit
+from trainkit.data.relations import Relations, names_person, repeating
+from trainkit.data.splits import ConversationSplit, Hashes, HashSplit, Split, Unsplit
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.corpus import Example
 from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.tokenizer import Tokenizer
+
+_CONVERSATION_ID = re.compile(r"(.*\.)?(conversation|dialog(ue)?|session|thread|chat)_?id", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class ChatData:
     train: Chats
     val: Chats
     are_pairs: bool
+    split: KeptSplit | None = None
 
     @property
     def revision(self) -> str:
@@ -159,7 +166,7 @@ def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes]
     prompting = prompting or Prompting(tokenizer.end_of_text or 0)
     if is_new:
         prompting = with_template(prompting, tokenizer, config.data.chat_template)
-    return prepare_chats(config, sources, tokenizer, prompting)
+    return prepare_chats(config, sources, tokenizer, prompting, kept=KeptSplit.from_assets(assets))
 
 
 def prepare_chats(
@@ -168,6 +175,7 @@ def prepare_chats(
     tokenizer: Tokenizer,
     prompting: Prompting,
     maker_class: type[ExampleMaker] = ExampleMaker,
+    kept: KeptSplit | None = None,
 ) -> ChatData:
     are_pairs = config.objective == "preference"
 
@@ -177,9 +185,42 @@ def prepare_chats(
     train = read(sources["path"])
     if "val_path" in sources:
         val = read(sources["val_path"]) if sources["val_path"] else train
+        return ChatData(tokenizer, prompting, train, val, are_pairs, GIVEN)
+    split = kept or _chosen_split(train, config.data, sources)
+    if split.validation:
+        is_held_out = np.isin(train.rows[:, 3], split.validation)
+        revision = split.revision(train.revision)
+        train, val = (Chats(train.stored, train.rows[side], revision) for side in (~is_held_out, is_held_out))
     else:
         train, val = _divided(train, config.data, sources["path"][0].path)
-    return ChatData(tokenizer, prompting, train, val, are_pairs)
+    return ChatData(tokenizer, prompting, train, val, are_pairs, split)
+
+
+def _chosen_split(chats: Chats, data: DataConfig, sources: Sources) -> KeptSplit:
+    """It lists the held-out records by their numbers, from 1."""
+    examples, hashes = chats.records()
+    numbers = np.array([chats.rows[own[0], 3] for own in examples])
+    name, values = _group_field(sources["path"], data) if data.split in ("auto", "group", "time") else (None, [])
+    groups = repeating(values[number - 1] for number in numbers.tolist()) if name else None
+    if groups is None and data.split not in ("time", "hash"):
+        return KeptSplit("random", "at random, with the copies of a conversation on one side")
+    relations = Relations(name, groups, repeating(hashes.tolist()))
+    split = choose(data, sources, Unsplit([""] * len(numbers)), lambda: relations)
+    return replace(split, validation=numbers[split.validation].tolist())
+
+
+def _group_field(files: list[SourceFile], data: DataConfig) -> tuple[str | None, list[str]]:
+    """The field that says whose conversation a record is, or which one it is part of; and each record's value."""
+    fields = flatten(first_record(files[0], data.encoding))
+    if data.group and data.group not in fields:
+        raise InputError(f"data.group: {files[0].path} has no field {data.group!r}.{suggestion(data.group, fields)}")
+    found = (name for name in fields if names_person(name, ()) or _CONVERSATION_ID.fullmatch(name))
+    if not (name := data.group or next(found, None)):
+        return None, []
+    records = (
+        record for file in files for _, record in read_records(file.path, data.encoding, EXAMPLE, has_known_layout)
+    )
+    return name, ["" if (value := flatten(record).get(name)) is None else str(value) for record in records]
 
 
 def _divided(chats: Chats, data: DataConfig, path: Path) -> tuple[Chats, Chats]:
@@ -193,7 +234,7 @@ def _divided(chats: Chats, data: DataConfig, path: Path) -> tuple[Chats, Chats]:
         if distinct < 2:
             raise InputError(f"{path} has one conversation, so none can be held out. Add more.")
         kept = min(max(1, data.training_part(distinct, "conversations")), distinct - 1)
-        split = GroupSplit(kept)
+        split = ConversationSplit(kept)
         revision = f"{chats.revision}:{kept}"
     train_rows, val_rows = split.divide(Unsplit([""] * len(chats), lambda: hashes))
     return Chats(chats.stored, chats.rows[train_rows], revision), Chats(chats.stored, chats.rows[val_rows], revision)

@@ -62,9 +62,11 @@ def data_url(image: Image.Image, side: int) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def open_image(path: Path | IO[bytes], ranges: Ranges) -> Image.Image:
-    """The image as a viewer shows it, in RGB."""
+def open_image(path: Path | IO[bytes], ranges: Ranges, least_side: int | None = None) -> Image.Image:
+    """The image as a viewer shows it, in RGB. With `least_side`, a JPEG is decoded faster, at a smaller size."""
     with opened(path) as stored:
+        if least_side:
+            stored.draft(None, (least_side, least_side))
         has_16_bit_colour = stored.mode in ("RGB", "RGBA") and ";16" in str(stored.tile)
         image = ImageOps.exif_transpose(stored)
         if _is_deep(image):

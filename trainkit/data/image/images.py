@@ -13,13 +13,14 @@ from trainkit.base import units
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_bytes
-from trainkit.data.image import image_files
+from trainkit.data.image import copies, image_files
 from trainkit.data.image.arrays import read_arrays
 from trainkit.data.image.image_files import Shape
 from trainkit.data.image.pixel_ranges import Ranges, fit_ranges, to_bytes
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, fingerprint, is_image_file
 from trainkit.data.order import Indices
+from trainkit.data.relations import connected, first_of, repeating
 from trainkit.data.table.table import tidy
 
 
@@ -37,6 +38,15 @@ class ImageArray:
 
     def hashes(self) -> list[str]:
         return [sha256_bytes(image.tobytes()) for image in self.pixels]
+
+    def joined(self, other: "ImageArray") -> "ImageArray":
+        other.require_shape(self.pixels.shape[1:])
+        pixels = np.concatenate([self.pixels, other.pixels])
+        labels = self.labels and other.labels and self.labels + other.labels
+        return replace(self, pixels=pixels, labels=labels, names=self.names + other.names)
+
+    def copies(self) -> Indices | None:
+        return repeating(self.hashes())
 
     def fit_ranges(self) -> Ranges:
         return {} if self.pixels.dtype == np.uint8 else fit_ranges(zip(self.names, self.pixels, strict=True))
@@ -67,15 +77,43 @@ class ImageFiles:
     def hashes(self) -> list[str]:
         return [file.sha256 for file in self.sources]
 
+    def joined(self, other: "ImageFiles") -> "ImageFiles":
+        labels = self.labels and other.labels and self.labels + other.labels
+        return image_files_of(self.origin, self.sources + other.sources, labels)
+
+    def copies(self) -> Indices | None:
+        """With near-copies, unless so many images look alike that they are the task itself."""
+        count = len(self.files)
+        exact = first_of(self.hashes())
+
+        def build(_: Path) -> dict[str, Any]:
+            ranges = self._ranges()
+            shape = (count, len(copies.CROPS), 3, copies.FREQUENCIES, copies.FREQUENCIES)
+            signatures = np.empty(shape, np.float32)
+            is_small = np.empty(count, bool)
+            with Progress("looking for copies", count) as progress:
+                for row in progress.over(range(count)):
+                    image = image_files.open_image(self.files[row], ranges, 4 * copies.SIDE)
+                    signatures[row] = copies.signature(image)
+                    is_small[row] = min(image.size) < copies.SMALLEST_SIDE
+            pairs = np.concatenate([copies.near_copies(signatures, is_small), np.column_stack([range(count), exact])])
+            return {"firsts": connected(count, pairs).tolist()}
+
+        near = np.array(cached("copies", fingerprint(self.sources), build)[1]["firsts"])
+        return repeating((near if np.bincount(near).max() <= max(8, count / 8) else exact).tolist())
+
     def fit_ranges(self) -> Ranges:
+        for kind, (black, white) in (ranges := self._ranges()).items():
+            say(f"note   The {kind} pixel values run from {black:g} to {white:g}. These are read as black and white.")
+        return ranges
+
+    def _ranges(self) -> Ranges:
         def build(_: Path) -> dict[str, Any]:
             with Progress("reading image headers", len(self.sources)) as progress:
                 found = ((str(file.path), image_files.deep_pixels(file.path)) for file in progress.over(self.sources))
                 return {"ranges": fit_ranges((name, pixels) for name, pixels in found if pixels is not None)}
 
         ranges: Ranges = cached("pixel-ranges", fingerprint(self.sources), build)[1]["ranges"]
-        for kind, (black, white) in ranges.items():
-            say(f"note   The {kind} pixel values run from {black:g} to {white:g}. These are read as black and white.")
         return ranges
 
     def open(self, row: int, ranges: Ranges) -> Image.Image:

@@ -8,14 +8,14 @@ from trainkit.base.console import join_names, say
 from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
 from trainkit.data.io.sources import SourceFile
-from trainkit.data.table.table import Table, tidy
+from trainkit.data.table.table import Table, column_key, tidy
 from trainkit.data.table.table_files import read_table
 
 FILE_COLUMNS = ("file_name", "filename", "file", "file_path", "path", "image", "image_name", "image_id", "name", "id")
 
 
 def labels_from_table(images: list[SourceFile], table_files: list[SourceFile], data: DataConfig) -> Table:
-    """A row for each image, in their order, with only the label's column."""
+    """A row for each image, in their order. The label's column is the first, and the file names are left out."""
     table = read_table([file.path for file in table_files], data, FILE_COLUMNS)
     file_key = next(key for key in FILE_COLUMNS if key in table.cells)
     label_key = _label_key(table, file_key, data)
@@ -38,14 +38,15 @@ def labels_from_table(images: list[SourceFile], table_files: list[SourceFile], d
     if unused := len(table.places) - len(rows):
         say(f"note   {table.origin} also has {units.plural(unused, 'row')} for images that are not in this folder.")
     chosen = table.select([rows[image] for image in range(len(images))])
-    names = {label_key: table.names[label_key]}
-    return Table(table.origin, table.delimiter, names, {label_key: chosen.cells[label_key]}, chosen.places)
+    keys = [label_key, *(key for key in table.cells if key not in (label_key, file_key))]
+    names = {key: table.names[key] for key in keys}
+    return Table(table.origin, table.delimiter, names, {key: chosen.cells[key] for key in keys}, chosen.places)
 
 
 def _label_key(table: Table, file_key: str, data: DataConfig) -> str:
     if data.label:
         return table.key_of(data.label, "data.label")
-    others = [key for key in table.cells if key != file_key]
+    others = [key for key in table.cells if key not in (file_key, column_key(data.group or ""))]
     if len(others) != 1:
         columns = join_names(list(table.names.values()), 20)
         raise InputError(f"Name the column of {table.origin} that has the labels, as data.label. It has: {columns}.")

@@ -1,9 +1,11 @@
 """From images to a model's inputs: standardised at one size, or through a pretrained backbone's own preprocessing."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, Self, cast
 
 import numpy as np
 from PIL import Image
@@ -20,10 +22,12 @@ from trainkit.data.image.label_table import labels_from_table
 from trainkit.data.io.sources import SPLIT_NAMES, gather
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, Preprocessor, RawExamples, SplitFiles, Warn
+from trainkit.data.relations import Relations, names_person, repeating
 from trainkit.data.splits import Hashes, content_hashes
 from trainkit.data.table.rows import RawRows
 from trainkit.data.transformers_files import TransformersFiles
 
+FOLDER = "folder"  # as data.group: the folder that an image is in, below that of its class
 SHOWN_SIDE = 160  # pixels, of a backbone's images on the dashboard
 
 
@@ -75,6 +79,34 @@ class RawImages(RawExamples):
     def part(self, rows: Sequence[int]) -> Self:
         return replace(self, images=self.images.select(rows), label_rows=self.label_rows and self.label_rows.part(rows))
 
+    def joined(self, other: Self) -> Self:
+        if type(self.images) is not type(other.images) or bool(self.label_rows) != bool(other.label_rows):
+            raise InputError(f"{self.origin} and {other.origin} store their images or labels in different ways.")
+        label_rows = self.label_rows and other.label_rows and self.label_rows.joined(other.label_rows)
+        return replace(self, images=self.images.joined(cast(Any, other.images)), label_rows=label_rows)
+
+    @cached_property
+    def relations(self) -> Relations:
+        of_table = self.label_rows.relations if self.label_rows else Relations()
+        name, groups = of_table.group_name, of_table.groups
+        if not name and isinstance(self.images, ImageFiles):
+            paths = [PurePosixPath(file.name) for file in self.images.sources]
+            folders = [path.parent.name if len(path.parts) > 1 + (not self.label_rows) else "" for path in paths]
+            are_people = all(names_person(re.sub(r"\d+$", " id", folder), ()) for folder in set(folders))
+            if self.data.group == FOLDER or (are_people and not self.data.group):
+                name, groups = FOLDER, repeating(folders)
+        return Relations(name, groups, self.images.copies())
+
+    def check_named_columns(self) -> None:
+        if self.data.group in (None, FOLDER):
+            return
+        if not self.label_rows:
+            raise InputError(
+                f"data.group is {self.data.group}, and no table of labels has such a column. Give one as data.labels. "
+                f"For images in folders such as ill/anna/1.jpg, set data.group={FOLDER}."
+            )
+        self.label_rows.check_named_columns()
+
 
 @dataclass(frozen=True, kw_only=True)
 class PixelPreprocessor(Preprocessor[RawImages]):
@@ -92,7 +124,7 @@ class PixelPreprocessor(Preprocessor[RawImages]):
         if not (files.labels and isinstance(images, ImageFiles)):
             return RawImages(images, data, files.split)
         table = labels_from_table(images.sources, files.labels, data)
-        (label,) = table.names.values()
+        label, *_ = table.names.values()
         return RawImages(images, data, files.split, RawRows(table, data.model_copy(update={"label": label})))
 
     def read(self, files: SplitFiles, data: DataConfig) -> RawImages:

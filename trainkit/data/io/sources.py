@@ -61,16 +61,19 @@ def locations(data: DataConfig) -> dict[str, str | None]:
 
 
 def with_split_folders(data: DataConfig) -> DataConfig:
-    """If data.path holds only folders such as train/ and val/, the config that names each of them."""
+    """If data.path holds only folders or files such as train/ and val.csv, the config that names each of them."""
     root = Path(data.path or "")
-    if data.kind not in ("images", "audio") or not root.is_dir():
+    if data.kind == "tokens" or not data.path or data.sha256 or not root.is_dir():
         return data
-    folders = sorted(path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
-    found = {SPLIT_NAMES.get(path.name.lower(), ""): path for path in folders}
-    if "" in found or "path" not in found or len(found) < len(folders) or any(root.glob("metadata.*")):
+    entries = sorted(path for path in root.iterdir() if not _is_clutter(path.name))
+    if data.kind in ("images", "audio"):  # other files may lie beside their folders
+        entries = [path for path in entries if path.is_dir() or path.stem == "metadata"]
+    entries = [path for path in entries if not path.name.lower().startswith(("readme", "license"))]
+    found = {SPLIT_NAMES.get(path.name.lower().partition(".")[0], ""): path for path in entries}
+    if "" in found or "path" not in found or len(found) < len(entries):
         return data
     keys = {key: str(path) for key, path in found.items() if key == "path" or getattr(data, key) is None}
-    chosen = ", ".join(f"data.{key} is {Path(path).name}/" for key, path in sorted(keys.items()))
+    chosen = ", ".join(f"data.{key} is {found[key].name}{'/' if found[key].is_dir() else ''}" for key in sorted(keys))
     say(f"note   {chosen} in {root}.")
     return data.model_copy(update=keys)
 

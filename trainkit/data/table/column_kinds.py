@@ -4,13 +4,14 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from trainkit.base import units
 from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
+from trainkit.data.relations import MANY_PEOPLE, names_person
 from trainkit.data.table import numbers
 from trainkit.data.table.dates import is_date, read_dates
 from trainkit.data.table.spellings import is_boolean, usual_spellings
@@ -22,6 +23,7 @@ _KEYS = {"numeric": "number", "categorical": "category", "text": "text", "id": "
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|unnamed:.0|(row|serial).?(no|num|number)\.?|no\.|#)|.*[a-z]I[Dd]"
 )
+_BY_NAME = "by its name"
 _SHOWN_AS = {"id": "id, left out", "ignored": "left out", "empty": "empty, left out"}
 _CHANGE_WITH = {
     "number": "data.categorical",
@@ -29,7 +31,7 @@ _CHANGE_WITH = {
     "boolean": "data.ignore",
     "date": "data.categorical",
     "text": "data.categorical",
-    "id": "data.numeric or data.text",
+    "id": "data.categorical, data.numeric or data.text",
 }
 
 
@@ -41,17 +43,27 @@ class Decision:
     key: str | None = None  # the config key that decided it, if one did
 
 
-def decide_columns(table: Table, data: DataConfig) -> dict[str, Decision]:
-    """For each column but the label, by key. All that are ambiguous are refused together."""
+class Guesses(NamedTuple):
+    decisions: dict[str, Decision]  # by key, for each column but the label and those that are ambiguous
+    problems: list[str]  # with the ambiguous ones
+
+
+def guess_columns(table: Table, data: DataConfig) -> Guesses:
     decisions = _named_in(data, table)
     problems = []
-    for key in _undecided(table, data, decisions):
+    for key in [key for key in table.cells if key not in decisions and key != column_key(data.label)]:
         try:
             decisions[key] = _decide(table, key, data)
         except InputError as problem:
             problems.append(str(problem))
+    return Guesses(decisions, problems)
+
+
+def decide_columns(table: Table, data: DataConfig, guesses: Guesses) -> dict[str, Decision]:
+    """For each column but the label, by key. All that are ambiguous are refused together."""
+    decisions = dict(guesses.decisions)
     numeric = [key for key, decision in decisions.items() if decision.kind == "number"]
-    problems += _number_problems(without_units(table, numeric), numeric, data.decimal)
+    problems = guesses.problems + _number_problems(without_units(table, numeric), numeric, data.decimal)
     if len(problems) > 1:
         raise InputError(f"{len(problems)} columns need a decision:\n  " + "\n  ".join(problems))
     if problems:
@@ -63,12 +75,9 @@ def decide_columns(table: Table, data: DataConfig) -> dict[str, Decision]:
     return {key: decisions[key] for key in table.cells if key in decisions}
 
 
-def text_and_id_columns(table: Table, data: DataConfig) -> tuple[list[str], list[str]]:
+def text_and_id_columns(table: Table, data: DataConfig, guesses: Guesses) -> tuple[list[str], list[str]]:
     """Their keys, for a model that reads only text. What the other columns are does not matter."""
-    decisions = _named_in(data, table)
-    for key in _undecided(table, data, decisions):
-        with suppress(InputError):
-            decisions[key] = _decide(table, key, data)
+    decisions = guesses.decisions
     texts = [key for key, decision in decisions.items() if decision.kind == "text" and (decision.key or not data.text)]
     words = _guessed_from_cells(table, decisions, ["id", "category"])  # such as names or search queries
     if not texts and len(words) == 1:
@@ -111,8 +120,8 @@ def decisions_table(table: Table, decisions: Mapping[str, Decision]) -> str:
     return "\n".join("       " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _undecided(table: Table, data: DataConfig, decisions: Mapping[str, Decision]) -> list[str]:
-    return [key for key in table.cells if key not in decisions and key != column_key(data.label)]
+def is_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name))
 
 
 def _guessed_from_cells(table: Table, decisions: Mapping[str, Decision], kinds: Collection[str]) -> list[str]:
@@ -120,7 +129,10 @@ def _guessed_from_cells(table: Table, decisions: Mapping[str, Decision], kinds: 
     return [
         key
         for key, decision in decisions.items()
-        if decision.kind in kinds and not decision.key and not _ID_NAME.fullmatch(table.names[key])
+        if decision.kind in kinds
+        and not decision.key
+        and decision.reason != _BY_NAME
+        and not is_id_name(table.names[key])
     ]
 
 
@@ -134,6 +146,8 @@ def _named_in(data: DataConfig, table: Table) -> dict[str, Decision]:
             if key != column_key(data.label):
                 unit = column_unit(table, key) if kind == "number" else ""
                 decisions[key] = Decision(kind, unit=unit, key=config_key)
+    if data.group and (group := column_key(data.group)) in table.cells and group != column_key(data.label):
+        decisions.setdefault(group, Decision("id", key="group"))
     return decisions
 
 
@@ -147,8 +161,8 @@ def _decide(table: Table, key: str, data: DataConfig) -> Decision:
     reason = "" if is_unique else units.plural(len(set(usual_spellings(counts).values())), "value")
     category = Decision("category", reason)
     others = [cell for cell in counts if not numbers.is_number(numbers.split_unit(cell)[0])]
-    if _ID_NAME.fullmatch(table.names[key]) and not any(re.fullmatch(r"-?\d+[.,]\d*[1-9]", cell) for cell in counts):
-        return category if total >= 10 * len(counts) else Decision("id", "by its name")
+    if as_id := _decide_id(table, key, counts, data):
+        return as_id if as_id.kind == "id" else category
     if is_boolean(counts) and others:
         return Decision("boolean")
     if 2 * sum(counts[cell] for cell in others) <= total:
@@ -168,6 +182,31 @@ def _decide(table: Table, key: str, data: DataConfig) -> Decision:
         _, order = read_dates(table, key, data.date_order, None)
         return Decision("date", order.replace("_", " ") if order else "")
     return _decide_words(counts, is_unique) or category
+
+
+def _decide_id(table: Table, key: str, counts: Counter[str], data: DataConfig) -> Decision | None:
+    """None unless it looks like an id. One with many rows for each value, such as a shop's, is a category."""
+    if any(re.fullmatch(r"-?\d+[.,]\d*[1-9]", cell) for cell in counts):
+        return None
+    if names_person(table.names[key], counts):
+        return Decision("id", _BY_NAME)
+    is_named = is_id_name(table.names[key])
+    if not (is_named or _are_serial_numbers(counts)):
+        return None
+    if counts.total() < 10 * len(counts):
+        return Decision("id", _BY_NAME if is_named else "serial numbers")
+    labels = table.cells.get(column_key(data.label), [])
+    pairs = {pair for pair in zip(table.cells[key], labels, strict=False) if pair[0] in counts}
+    if len(pairs) == len(counts) >= MANY_PEOPLE:  # as an input it would only be learnt by heart
+        return Decision("id", "each has one label")
+    return Decision("category")
+
+
+def _are_serial_numbers(cells: Collection[str]) -> bool:
+    """Such as P001, P002 and so on."""
+    first = re.fullmatch(r"([^\W\d]+[-# ]?)\d{3,}", next(iter(cells)))
+    pattern = first and re.compile(rf"{re.escape(first[1])}\d{{3,}}")
+    return len(cells) > FEW_VALUES and pattern is not None and all(map(pattern.fullmatch, cells))
 
 
 def _decide_words(counts: Counter[str], is_unique: bool) -> Decision | None:

@@ -16,7 +16,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import Annotated, Literal, Self
@@ -69,6 +69,13 @@ class Reading:
     warn: Callable[[str], None]
 
 
+@dataclass(frozen=True)
+class ScaleOptions:
+    bins: int
+    fewest_rows: int  # that must share a value for it to be stored
+    margin: float  # how far beyond the training range a value still counts, as a share of that range
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scale:
     """What is learnt of a number, or of one part of a date."""
@@ -79,9 +86,12 @@ class Scale:
     range: tuple[float, float] | None = None
     edges: list[float] = field(default_factory=list)  # of its bins
     is_discrete: bool = False  # the edges are its distinct values
+    bounds: tuple[float, float] | None = None  # a value beyond them counts as the nearer one
 
     @staticmethod
-    def fit(values: Values, bins: int, fewest_rows: int) -> "Scale":
+    def fit(values: Values, options: ScaleOptions) -> "Scale":
+        bins = options.bins
+        fewest_rows = options.fewest_rows
         known = values[~np.isnan(values)].clip(-1e150, 1e150)  # beyond which a square overflows
         if len(known) >= 2 * fewest_rows - 1:
             known = known.clip(*np.sort(known)[[fewest_rows - 1, -fewest_rows]])
@@ -93,6 +103,7 @@ class Scale:
         is_discrete = has_bins and len(edges) <= bins
         if has_bins and not is_discrete:
             edges = np.unique(np.quantile(known, np.linspace(0, 1, bins + 1)))
+        margin = options.margin * np.ptp(known)
         return Scale(
             mean=float(known.mean()),
             std=float(known.std()) if np.ptp(known) else 1.0,
@@ -100,7 +111,14 @@ class Scale:
             range=(float(known.min()), float(known.max())),
             edges=edges.tolist() if has_bins else [],
             is_discrete=is_discrete,
+            bounds=(float(known.min() - margin), float(known.max() + margin)),
         )
+
+    def as_trend(self, is_used: bool) -> Self:
+        """For a value that only grows with time. Every later row counts as the last, or else all rows count alike."""
+        if is_used:
+            return replace(self, bounds=self.range)
+        return replace(self, bounds=(self.mean, self.mean), edges=[], is_discrete=False)
 
     @property
     def typical(self) -> float:
@@ -111,6 +129,7 @@ class Scale:
     def scaled(self, values: Values) -> list[Block]:
         """A missing number is the mean."""
         is_missing = np.isnan(values)
+        values = values.clip(*self.bounds) if self.bounds else values
         with np.errstate(over="ignore"):
             parts = [(Slot.NUMBERS, np.nan_to_num((values - self.mean) / self.std).clip(-1e6, 1e6))]
         if self.flags_missing:
@@ -120,10 +139,10 @@ class Scale:
             parts.append((Slot.BIN_POSITIONS, np.interp(filled, self.edges, np.arange(len(self.edges)))))
         return [Block(slot, part[:, None].astype(np.float32)) for slot, part in parts]
 
-    def warn_if_far_outside(self, reading: Reading, key: str, values: Values) -> None:
-        """By more than ten times the training range, as a value in another unit would be."""
+    def warn_if_far_outside(self, reading: Reading, key: str, values: Values, ranges: float) -> None:
+        """By more than so many times the training range."""
         low, high = self.range or (0, 0)
-        far = np.flatnonzero((values < low - 10 * (high - low)) | (values > high + 10 * (high - low)))
+        far = np.flatnonzero((values < low - ranges * (high - low)) | (values > high + ranges * (high - low)))
         if high > low and far.size:
             table = reading.table
             others = f", and so are {units.plural(far.size - 1, 'more row')}" if far.size > 1 else ""
@@ -162,8 +181,8 @@ class NumberColumn(Scale, Column):
     unit: str = ""
 
     @classmethod
-    def fitted(cls, key: str, values: Values, unit: str, bins: int, fewest_rows: int) -> Self:
-        return cls(name=key, kind="number", unit=unit, **vars(Scale.fit(values, bins, fewest_rows)))
+    def fitted(cls, key: str, values: Values, unit: str, options: ScaleOptions) -> Self:
+        return cls(name=key, kind="number", unit=unit, **vars(Scale.fit(values, options)))
 
     @property
     def scales(self) -> list[Scale]:
@@ -171,7 +190,8 @@ class NumberColumn(Scale, Column):
 
     def blocks(self, reading: Reading) -> list[Block]:
         values = reading.numbers[self.name]
-        self.warn_if_far_outside(reading, self.name, values)
+        is_trend = self.bounds in (self.range, (self.mean, self.mean))
+        self.warn_if_far_outside(reading, self.name, values, 10 if is_trend else 1)
         return self.scaled(values)
 
     def example(self, least_share: float = COMMON_SHARE) -> str | float:
@@ -216,13 +236,13 @@ class DateColumn(Column):
     parts: dict[str, Scale]  # those of `dates.PARTS` that varied, and always `days`
 
     @classmethod
-    def fitted(cls, table: Table, key: str, rows: Indices, declared: str | None, bins: int, fewest_rows: int) -> Self:
+    def fitted(cls, table: Table, key: str, rows: Indices, declared: str | None, options: ScaleOptions) -> Self:
         found, order = dates.read_dates(table, key, declared, None)
         parts = {}
         for name in dates.PARTS:
-            values = _date_part(table.cells[key], found, name)[rows]
+            values = date_part(table.cells[key], found, name)[rows]
             if name == "days" or len(np.unique(values[~np.isnan(values)])) > 1:
-                parts[name] = Scale.fit(values, bins, fewest_rows)
+                parts[name] = Scale.fit(values, options)
         return cls(name=key, kind="date", order=order, parts=parts)
 
     @property
@@ -231,8 +251,8 @@ class DateColumn(Column):
 
     def blocks(self, reading: Reading) -> list[Block]:
         found, _ = dates.read_dates(reading.table, self.name, reading.date_order, self.order)
-        values = {name: _date_part(reading.table.cells[self.name], found, name) for name in self.parts}
-        self.parts["days"].warn_if_far_outside(reading, self.name, values["days"])
+        values = {name: date_part(reading.table.cells[self.name], found, name) for name in self.parts}
+        self.parts["days"].warn_if_far_outside(reading, self.name, values["days"], 10)
         return [block for name, scale in self.parts.items() for block in scale.scaled(values[name])]
 
     def example(self, least_share: float = COMMON_SHARE) -> str:
@@ -352,6 +372,6 @@ def _is_typed_share(cell: str) -> bool:
     return isinstance(cell, TypedNumber) and abs(float(cell)) <= 1
 
 
-def _date_part(cells: list[str], found: Mapping[str, datetime], name: str) -> Values:
+def date_part(cells: list[str], found: Mapping[str, datetime], name: str) -> Values:
     by_cell = {cell: dates.PARTS[name](when) for cell, when in found.items()}
     return np.array([by_cell.get(cell, math.nan) for cell in cells], np.float64)

@@ -1,15 +1,16 @@
 """Signs that a table's validation metrics will flatter the model, because something gives the label away."""
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.data.table import dates, numbers
 from trainkit.data.table.columns import Column, DateColumn, NumberColumn
+from trainkit.data.table.relations import copies_of
 from trainkit.data.table.table import Table
 
 MIN_ROWS = 50  # with fewer, any of these may be chance
@@ -28,32 +29,16 @@ def leak_warnings(train: Table, val: Table, label: str, columns: Sequence[Column
 
 
 def _repeated_rows(train: Table, val: Table, keys: list[str]) -> str | None:
-    """Not if the columns have so few values that rows repeat by chance."""
-    seen = {row: number for number, row in enumerate(_row_hashes(train, keys))}
-    repeated = sum(row in seen for row in _row_hashes(val, keys))
     size = len(train.places)
-    # The chance that two rows agree in a column, counting only pairs that are not wholly the same row.
-    distinct = train.select(list(seen.values()))
-    agreeing = math.prod(_agreement(distinct.cells[key]) for key in keys)
-    is_chance = (
-        size * agreeing > 0.01
-        or len(seen) < size / 20
-        or (len(keys) == 1 and max(map(len, distinct.cells[keys[0]])) < 30)
-    )
-    if repeated < max(3, 0.05 * len(val.places)) or is_chance:
+    both = replace(train, cells={key: train.cells[key] + val.cells[key] for key in keys})
+    firsts = copies_of(both, keys)
+    repeated = 0 if firsts is None else int((firsts[size:] < size).sum())
+    if repeated < max(3, 0.05 * len(val.places)):
         return None
     return (
         f"{repeated:,} of the {len(val.places):,} validation rows have the same inputs as a training row, so the model "
         "may only remember them. If new data will not repeat old rows, remove the duplicates."
     )
-
-
-def _row_hashes(table: Table, keys: list[str]) -> Iterator[int]:
-    return map(hash, zip(*(table.cells[key] for key in keys), strict=True))
-
-
-def _agreement(cells: list[str]) -> float:
-    return sum(count * (count - 1) for count in Counter(cells).values()) / max(1, len(cells) * (len(cells) - 1))
 
 
 def _shared_ids(train: Table, val: Table, key: str, label: str) -> str | None:
@@ -65,7 +50,7 @@ def _shared_ids(train: Table, val: Table, key: str, label: str) -> str | None:
         return None
     return (
         f"{len(pairs):,} of the {len(val.places):,} validation rows share their {train.names[key]} and their label "
-        "with a training row, so the model may only recognise them. Hold out whole groups with data.val_path."
+        "with a training row, so the model may only recognise them. Hold out whole groups, as data.split=group does."
     )
 
 
@@ -80,7 +65,7 @@ def _telling_column(table: Table, column: Column, label: str) -> str | None:
         return f"{name} alone gives the label away. {advice}"
     if not isinstance(column, NumberColumn | DateColumn):
         return None
-    values = _as_days(cells, column.order) if isinstance(column, DateColumn) else _as_numbers(cells)
+    values = _as_days(cells, column.order) if isinstance(column, DateColumn) else numbers.as_numbers(cells)
     if values is None:
         return None
     steps = np.diff(values)
@@ -89,7 +74,7 @@ def _telling_column(table: Table, column: Column, label: str) -> str | None:
     is_sorted_by_label = changes < min(len(set(labels)), len(labels) / 10)
     if follows_rows and is_sorted_by_label:
         return f"The file is sorted by the label, and {name} follows the order of its rows. {advice}"
-    targets = _as_numbers(labels) if len(set(labels)) > 20 else None
+    targets = numbers.as_numbers(labels) if len(set(labels)) > 20 else None
     if targets is not None and np.ptp(values) and abs(np.corrcoef(values, targets)[0, 1]) > 0.999:
         return f"{name} is almost exactly proportional to the label. {advice}"
     return None
@@ -106,15 +91,6 @@ def _determines(values: Sequence[object], labels: list[str]) -> bool:
     errors = len(labels) - sum(right.values())
     baseline_errors = len(labels) - max(Counter(labels).values())
     return baseline_errors >= 10 and errors <= 0.02 * baseline_errors
-
-
-def _as_numbers(cells: list[str]) -> NDArray[np.float64] | None:
-    """None unless every cell is one."""
-    for mark in numbers.MARKS:
-        found = {cell: numbers.parse(numbers.split_unit(cell)[0], mark) for cell in set(cells)}
-        if None not in found.values():
-            return np.array([found[cell] for cell in cells], np.float64).clip(-1e100, 1e100)
-    return None
 
 
 def _as_days(cells: list[str], order: str | None) -> NDArray[np.float64] | None:

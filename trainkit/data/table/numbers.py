@@ -98,6 +98,15 @@ def split_unit(cell: str) -> tuple[str, str]:
     return plain, found["before"] + (found["symbol"] or found["period"] or found["word"] or "")
 
 
+def as_numbers(cells: list[str]) -> NDArray[np.float64] | None:
+    """None unless every cell is one."""
+    for mark in MARKS:
+        found = {cell: parse(split_unit(cell)[0], mark) for cell in set(cells)}
+        if None not in found.values():
+            return np.array([found[cell] for cell in cells], np.float64).clip(-1e100, 1e100)
+    return None
+
+
 def unambiguous(value: float) -> str:
     """A cell that reads as this value with no other cell to show the decimal mark."""
     text = repr(value).removesuffix(".0")

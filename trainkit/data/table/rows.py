@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,10 +19,13 @@ from trainkit.config.load import absolute
 from trainkit.data.io.sources import SourceFile, gather, is_image_file
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, RawExamples, SplitFiles
+from trainkit.data.relations import Relations
 from trainkit.data.splits import Hashes, content_hashes
 from trainkit.data.table import numbers
+from trainkit.data.table.column_kinds import Guesses, guess_columns
 from trainkit.data.table.columns import AnyColumn, NumberColumn, Values
 from trainkit.data.table.leaks import leak_warnings
+from trainkit.data.table.relations import table_relations
 from trainkit.data.table.spellings import NO_NAME, note_spellings, usual_spellings
 from trainkit.data.table.table import Table, cell_of, column_key
 from trainkit.data.table.table_files import ReadFile, read_table
@@ -81,6 +85,22 @@ class RawRows(RawExamples):
 
     def part(self, rows: Sequence[int]) -> Self:
         return replace(self, table=self.table.select(rows))
+
+    def joined(self, other: Self) -> Self:
+        return replace(self, table=self.table.joined(other.table))
+
+    @cached_property
+    def guesses(self) -> Guesses:
+        return guess_columns(self.table.with_missing(self.data.missing or []), self.data)
+
+    @cached_property
+    def relations(self) -> Relations:
+        return table_relations(self.table.with_missing(self.data.missing or []), self.guesses.decisions, self.data)
+
+    def check_named_columns(self) -> None:
+        for key in ("group", "time"):
+            if name := getattr(self.data, key):
+                self.table.key_of(name, f"data.{key}")
 
 
 @dataclass(frozen=True, kw_only=True)

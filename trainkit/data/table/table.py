@@ -34,6 +34,12 @@ class Table:
         cells = {key: [column[row] for row in rows] for key, column in self.cells.items()}
         return replace(self, cells=cells, places=[self.places[row] for row in rows])
 
+    def joined(self, other: "Table") -> "Table":
+        if differing := self.names.keys() ^ other.names.keys():
+            raise InputError(f"{other.origin} and {self.origin} have different columns: only one has {min(differing)}.")
+        cells = {key: column + other.cells[key] for key, column in self.cells.items()}
+        return replace(self, cells=cells, places=self.places + other.places)
+
     def with_missing(self, markers: Collection[str]) -> "Table":
         """With these cells emptied."""
         folded = {marker.casefold() for marker in markers}

@@ -1,5 +1,6 @@
 """A language model's plain text: from source files to a tokenizer and two splits of tokens, through the cache."""
 
+import itertools
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +15,13 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
+from trainkit.data.choose_split import GIVEN, KeptSplit
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.bins import Tokens, require_window, write_bin
-from trainkit.data.text.documents import BREAK, between, read_text
+from trainkit.data.text.documents import BREAK, Span, read_text, within
+from trainkit.data.text.held_out import choose_held_out, others_than
 from trainkit.data.text.prompting import Prompting, stored_tokenizer
 from trainkit.data.text.token_stream import bpe_sample, tokenize
 from trainkit.data.text.tokenizer import Tokenizer, code_points
@@ -40,6 +43,7 @@ class Corpus:
     tokenizer: Tokenizer
     train: Split
     val: Split
+    held_out: KeptSplit | None = None
 
     @property
     def revision(self) -> str:
@@ -55,6 +59,10 @@ class TextData:
     @property
     def revision(self) -> str:
         return self.corpus.revision
+
+    @property
+    def split(self) -> KeptSplit | None:
+        return self.corpus.held_out
 
     def sizes(self) -> dict[str, Any]:
         sizes = {"train_tokens": len(self.corpus.train.tokens), "val_tokens": len(self.corpus.val.tokens)}
@@ -84,15 +92,20 @@ class TextData:
 
 
 def read_text_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> TextData:
-    return prepare_text(config, sources, *stored_tokenizer(assets))
+    tokenizer, prompting = stored_tokenizer(assets)
+    return prepare_text(config, sources, tokenizer, prompting, KeptSplit.from_assets(assets))
 
 
 def prepare_text(
-    config: Config, sources: Sources, tokenizer: Tokenizer | None, prompting: Prompting | None
+    config: Config,
+    sources: Sources,
+    tokenizer: Tokenizer | None,
+    prompting: Prompting | None,
+    kept: KeptSplit | None = None,
 ) -> TextData:
     """A tokenizer and a prompting that the model does not have yet are made from the text."""
     prefix = prompting.text_prefix if prompting else ()
-    corpus = prepare_corpus(config.data, sources, tokenizer, prefix, is_private=config.splits_off_sample)
+    corpus = prepare_corpus(config.data, sources, tokenizer, prefix, config.splits_off_sample, kept)
     for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
         advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
         require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
@@ -115,6 +128,7 @@ def prepare_corpus(
     tokenizer: Tokenizer | None = None,
     prefix: Sequence[int] = (),
     is_private: bool = False,
+    kept: KeptSplit | None = None,
 ) -> Corpus:
     """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document.
 
@@ -125,12 +139,15 @@ def prepare_corpus(
     train = _Text(sources["path"], data.encoding)
     if "val_path" in sources:
         val = _Text(sources["val_path"] or sources["path"], data.encoding)
+        kept = GIVEN
     else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
-        cut = data.training_part(train.survey()["characters"], "characters")
-        val = replace(train, start=cut)
-        train = replace(train, stop=cut)
+        kept = kept or choose_held_out(data, sources["path"])
+        spans: list[Span] = [(start, stop) for start, stop in kept.validation]
+        spans = spans or [(data.training_part(train.survey()["characters"], "characters"), None)]
+        val = replace(train, spans=spans)
+        train = replace(train, spans=others_than(spans))
     tokenizer = tokenizer or (_public_tokenizer(data, val) if is_private else _make_tokenizer(data, train, val))
-    return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix))
+    return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix), kept)
 
 
 def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
@@ -142,12 +159,11 @@ def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenize
 
 @dataclass(frozen=True)
 class _Text:
-    """The characters of some files from `start` up to `stop`."""
+    """Some spans of the characters of some files."""
 
     files: list[SourceFile]
     encoding: str | None
-    start: int = 0
-    stop: int | None = None
+    spans: Sequence[Span] = ((0, None),)
 
     def __str__(self) -> str:
         first = self.files[0]
@@ -163,16 +179,16 @@ class _Text:
 
     @property
     def length(self) -> int:
-        return int(self.survey()["characters"] if self.stop is None else self.stop) - self.start
+        return sum((self.survey()["characters"] if stop is None else stop) - start for start, stop in self.spans)
 
     def read(self, label: str, length: int | None) -> Iterator[str]:
         with Progress(label, length, unit=units.count) as progress:
-            for piece in between(read_text(self.paths, self.encoding), self.start, self.stop):
+            for piece in within(read_text(self.paths, self.encoding), self.spans):
                 yield piece
                 progress.advance(len(piece))
 
     def survey(self) -> dict[str, Any]:
-        """The character count and the alphabet of the whole files, ignoring `start` and `stop`."""
+        """The character count and the alphabet of the whole files, ignoring `spans`."""
 
         def build(_: Path) -> dict[str, Any]:
             seen = np.zeros(0x110000, dtype=bool)
@@ -201,7 +217,7 @@ class _Text:
             (folder / tokenizers.FILE).write_bytes(tokenizer.definition.encode())
             return metadata
 
-        identity = [self.content, self.start, self.stop, tokenizer.sha256, *prefix]
+        identity = [self.content, *itertools.chain(*self.spans), tokenizer.sha256, *prefix]
         folder, metadata = cached("bins", identity, build, self.paths)
         revision = metadata["files"]["tokens.bin"]
         return Split(Tokens(folder / "tokens.bin"), revision, metadata["text_bytes"], metadata["has_breaks"])
@@ -228,7 +244,7 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         (folder / tokenizers.FILE).write_bytes(tokenizers.bpe_definition(sample, vocab_size).encode())
         return {}
 
-    folder, _ = cached("tokenizers", [train.content, train.start, train.stop, vocab_size], build, train.paths)
+    folder, _ = cached("tokenizers", [train.content, *itertools.chain(*train.spans), vocab_size], build, train.paths)
     tokenizer = Tokenizer.from_file(folder / tokenizers.FILE)
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")

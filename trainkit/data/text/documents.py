@@ -1,6 +1,6 @@
 """A corpus's documents as one stream of text, a piece at a time: whole files, or the "text" fields of records."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trainkit.base.errors import InputError
@@ -15,6 +15,8 @@ PIECE = 1 << 19  # characters
 _EXAMPLE = '{"text": "..."}'
 _CHAT_FIELDS = ("messages", "conversations", "instruction", "completion", "chosen")
 
+Span = tuple[int, int | None]  # characters from, and up to. None is the end.
+
 
 def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
     """The files' text in pieces, with BREAK between documents. Line ends become "\\n"; empty documents are skipped."""
@@ -22,7 +24,7 @@ def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
     size = 0
     started = False
     for path in paths:
-        for document in _documents(path, encoding):
+        for _, document in _documents(path, encoding):
             separator = BREAK if started else ""
             for piece in document:
                 pending += (separator, piece)
@@ -37,24 +39,44 @@ def read_text(paths: Iterable[Path], encoding: str | None) -> Iterator[str]:
         yield "".join(pending)
 
 
-def between(pieces: Iterable[str], start: int, stop: int | None) -> Iterator[str]:
-    """The characters of a stream from `start` up to `stop`."""
+def within(pieces: Iterable[str], spans: Sequence[Span]) -> Iterator[str]:
+    """The characters of a stream in these spans, which are in order. A gap between two becomes a BREAK."""
     position = 0
+    number = 0
+    last = BREAK  # that was yielded
     for piece in pieces:
-        if stop is not None and position >= stop:
+        end = position + len(piece)
+        while number < len(spans) and spans[number][0] < end:
+            start, stop = spans[number]
+            if part := piece[max(0, start - position) : None if stop is None else stop - position]:
+                if start >= position and number and BREAK not in (last, part[0]):
+                    yield BREAK
+                yield part
+                last = part[-1]
+            if stop is None or stop > end:
+                break
+            number += 1
+        if number == len(spans):
             return
-        if part := piece[max(0, start - position) : None if stop is None else stop - position]:
-            yield part
-        position += len(piece)
+        position = end
 
 
-def _documents(path: Path, encoding: str | None) -> Iterator[Iterator[str]]:
+def document_lengths(path: Path, encoding: str | None, field: str | None) -> Iterator[tuple[int, str]]:
+    """For each document that is not empty: its characters, and its record's value of `field` if one is named."""
+    for record, document in _documents(path, encoding):
+        if field and field not in record:
+            raise InputError(f"data.group: a document of {path} has no field {field!r}. Use JSON Lines or Parquet.")
+        if length := sum(map(len, document)):
+            yield length, str(record[field]) if field and record[field] is not None else ""
+
+
+def _documents(path: Path, encoding: str | None) -> Iterator[tuple[Record, Iterator[str]]]:
     stored_as = file_format(path)
     if stored_as == "parquet":
         return _text_fields(parquet_records(path), skips_nulls=True)
     if stored_as == "json" and _holds_documents(path, encoding):
         return _text_fields(json_lines(path, encoding, _EXAMPLE), skips_nulls=False)
-    return iter([_plain_pieces(path, encoding)])
+    return iter([({}, _plain_pieces(path, encoding))])
 
 
 def _holds_documents(path: Path, encoding: str | None) -> bool:
@@ -81,7 +103,7 @@ def _plain_pieces(path: Path, encoding: str | None) -> Iterator[str]:
             yield held
 
 
-def _text_fields(records: Iterable[tuple[str, Record]], skips_nulls: bool) -> Iterator[Iterator[str]]:
+def _text_fields(records: Iterable[tuple[str, Record]], skips_nulls: bool) -> Iterator[tuple[Record, Iterator[str]]]:
     for place, record in records:
         chat_fields = [name for name in _CHAT_FIELDS if name in record]
         if chat_fields and "text" not in record:
@@ -90,4 +112,4 @@ def _text_fields(records: Iterable[tuple[str, Record]], skips_nulls: bool) -> It
         if value is None and skips_nulls:
             continue
         text = checked_text(value, "text", place).replace(END_OF_TEXT, BREAK)
-        yield (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+        yield record, (text[start : start + PIECE] for start in range(0, len(text), PIECE))

@@ -33,7 +33,7 @@ class TextPreprocessor(RowPreprocessor):
     @classmethod
     def fit(cls, raw: RawRows, options: FitOptions) -> Self:
         table = raw.table
-        texts, ids = text_and_id_columns(table, raw.data)
+        texts, ids = text_and_id_columns(table, raw.data, raw.guesses)
         say(f"note   Text columns: {join_names([table.names[key] for key in texts], 8)}. data.text changes that.")
         if unused := [name for key, name in table.names.items() if key not in (*texts, *ids, raw.label_key)]:
             say(f"note   The model takes only text, so these columns are left out: {join_names(unused, 8)}.")

@@ -100,6 +100,8 @@ def _app_config(predictor: Predictor, record: DeviceExport, model_sha256: str) -
         "scope": ", ".join(record.trainable or ["all"]),
     }
     outputs = {"labels": predictor.labels, "scoreActivation": head.score_activation}
+    if weights := predictor.head.calibration.get("decision_weights"):
+        outputs["decisionWeights"] = weights
     bindings = {"modelSha256": model_sha256, "labelSchemaSha256": record.label_schema_sha256}
     return {"schema": 1, "task": predictor.config.task_kind, **inputs, **outputs, **bindings, "training": training}
 

@@ -44,7 +44,9 @@ class _Classes(DeviceHead):
     head: Classes
 
     def infer(self, graph: Subgraph, outputs: Value) -> dict[str, Value]:
-        return {"logits": outputs, "probabilities": _softmax(graph, outputs)}
+        scale, offsets = self.head.linear_part()
+        calibrated = graph.binary("Add", graph.binary("Mul", outputs, scale), offsets.numpy())
+        return {"logits": outputs, "probabilities": _softmax(graph, calibrated)}
 
     def loss(self, graph: Subgraph, outputs: Value, y: Value) -> tuple[Value, Value]:
         do = graph.binary

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from trainkit.models.to_onnx import OPSET
 
 ML_OPSET = 2
-OUTPUTS = ("probabilities", "label", "value")
+OUTPUTS = ("probabilities", "label", "value", "is_predicted")
 Arrays = dict[str, NDArray[Any]]
 
 

@@ -101,8 +101,13 @@ def _outputs(graph: Graph, scores: str, expected: Tensor, head: Head) -> list[on
     graph.op("Identity", scores, output=head.score_name)
     outputs = [value_info(head.score_name, expected.numpy().dtype, *expected.shape[1:])]
     if head.picks_one_label:
+        if weights := head.calibration.get("decision_weights"):
+            scores = graph.op("Mul", graph.cast(scores, np.float64), weights)
         graph.op("Gather", text(head.labels), graph.op("ArgMax", scores, axis=1, keepdims=0), output="label")
         outputs.append(value_info("label", object))
+    elif thresholds := head.calibration.get("thresholds"):
+        graph.op("Greater", scores, np.array(thresholds, np.float32), output="is_predicted")
+        outputs.append(value_info("is_predicted", bool, len(thresholds)))
     return outputs
 
 

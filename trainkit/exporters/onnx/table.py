@@ -124,6 +124,8 @@ def _scaled(graph: Graph, values: str, scale: Scale) -> Blocks:
     x = op("Unsqueeze", values, [1])
     is_missing = op("IsNaN", x)
     x = op("Where", is_missing, float(scale.mean), x)
+    if scale.bounds:
+        x = op("Clip", x, *map(float, scale.bounds))
     blocks = [(Slot.NUMBERS, op("Clip", op("Div", op("Sub", x, float(scale.mean)), float(scale.std)), -1e6, 1e6))]
     if scale.flags_missing:
         blocks.append((Slot.NUMBERS, is_missing))

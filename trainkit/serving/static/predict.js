@@ -152,10 +152,12 @@ function resultView() {
   if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
   if (result.error) return el("p.note.bad", result.error);
   if (!result.predictions) return el("p.muted", "Predicting…");
-  const [{ label, labels, value, text, probabilities }] = result.predictions;
+  const [{ label, labels, value, low, high, text, probabilities }] = result.predictions;
   if (text != null) return text ? el("p.prediction.text", { dir: "auto" }, text) : el("p.muted", "The model heard no words.");
   return [
     el("p.prediction.text", label ?? (labels ? labels.join(", ") || "No tag" : number(value, 6))),
+    low != null && el("p.muted", `90% range: ${number(low, 4)} to ${number(high, 4)}`),
+    model.decision && el("p.muted.text", model.decision),
     result.warnings.map((text) => el("p.note", text)),
     probabilities && probabilitiesView(probabilities),
   ];

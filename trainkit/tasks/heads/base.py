@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainkit.base import units
+from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
@@ -18,11 +21,15 @@ from trainkit.data.examples import Targets
 from trainkit.data.fitted import Fitted
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, RawExamples
+from trainkit.data.table.spellings import matcher
 from trainkit.runs.metrics import Metric
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.calibration import Calibration, calibration_in
 
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | int]]
+Measured = Mapping[str, NDArray[Any]]  # each array has a row for each example
+Threshold = float | Mapping[str, float]  # a probability; or one for each of some labels
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,9 @@ class Head(ABC):
     picks_one_label: ClassVar[bool] = False  # whether the prediction is the label with the highest score
     loss_ceiling = math.inf  # a mean loss above it counts as divergence
 
-    def __init__(self, fitted: Fitted, config: Config) -> None:
+    def __init__(self, fitted: Fitted, config: Config, calibration: Calibration | None = None) -> None:
         self.fitted = fitted
+        self.calibration = calibration or {}  # of its model's outputs, with any threshold
         self.labels = fitted.labels
         self.config = config
         self.loss = self.loss_function(config)
@@ -72,7 +80,7 @@ class Head(ABC):
 
     @staticmethod
     def evidence(raw: RawExamples) -> str | None:
-        """Why the labels call for this head and not for classes, when the config names no objective."""
+        """Why the labels call for this head, when the config names no objective. Classes need no reason."""
         return None
 
     @staticmethod
@@ -88,9 +96,6 @@ class Head(ABC):
     def resolve_keys(self, raw: RawExamples, rows: Indices) -> dict[str, Any]:
         """The keys under `train` whose values depend on the labels of the training `rows`."""
         return {}
-
-    def data_warnings(self) -> list[str]:
-        return []
 
     # The model's outputs
 
@@ -108,7 +113,25 @@ class Head(ABC):
 
     @abstractmethod
     def activation(self) -> nn.Module:
-        """From outputs to scores. `predict`, the server and every export use this module."""
+        """From outputs to scores, with the calibration. `predict`, the server and the ONNX export use this module."""
+
+    @abstractmethod
+    def fit_calibration(self, outputs: Tensor, targets: Tensor) -> Calibration:
+        """From the outputs on validation examples."""
+
+    def linear_part(self) -> tuple[float, Tensor]:
+        """The scale and the offsets that `activation` applies first. An export may fold them into the last layer."""
+        return self.calibration.get("scale", 1.0), torch.zeros(len(self.labels))
+
+    def for_export(self, threshold: Threshold | None = None) -> Calibration:
+        """The calibration, with `threshold` and with what else the config decides about a prediction."""
+        if threshold is not None:
+            raise InputError("A threshold is for a model with two classes or with tags. Leave it out.")
+        return self.calibration
+
+    def decision_rule(self) -> str:
+        """For an export's README: how scores become a prediction, if not in the usual way."""
+        return ""
 
     @property
     def score_scale(self) -> float:
@@ -159,19 +182,27 @@ class Head(ABC):
         return False
 
     @abstractmethod
-    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
-        """Sums over the examples, with `loss` and `count`; and lists, which are joined over the batches."""
+    def measure(self, outputs: Tensor, targets: Tensor) -> Measured:
+        """Of the calibrated predictions, on the CPU. It has each example's `loss`, `true` and `predicted`."""
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        """The sums, beside `count`, that its metrics name as their denominators."""
+        return {}
 
     @abstractmethod
-    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]: ...
+    def figures(self, measured: Measured) -> dict[str, Any]: ...
 
     @abstractmethod
-    def warnings(self, sums: Mapping[str, Any]) -> list[str]:
-        """Reasons why the metrics may flatter the model."""
+    def warnings(self, measured: Measured, independent: int) -> list[str]:
+        """Reasons why the metrics may flatter the model. The examples count for as many as are `independent`."""
 
-    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def details(self, measured: Measured) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""
         return {}
+
+    def in_own_unit(self, measured: Measured) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        """The predicted values and the true ones, if they are quantities."""
+        return None
 
     # For `learn`
 
@@ -182,7 +213,7 @@ class Head(ABC):
     def unlikely(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """For each example, whether the model all but rules out its target."""
 
-    def recalls(self, sums: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    def recalls(self, measured: Measured) -> dict[str, tuple[int, int]]:
         """For each label that occurs: its examples that are predicted right, and all its examples."""
         return {}
 
@@ -194,6 +225,38 @@ class Head(ABC):
 def head_class(objective: str) -> type[Head]:
     head: type[Head] = importlib.import_module(f"trainkit.tasks.heads.{OBJECTIVES[objective].head}").HEAD
     return head
+
+
+def head_of(config: Config, assets: Mapping[str, bytes]) -> Head:
+    """A trained model's."""
+    return head_class(config.task_kind)(Fitted.from_assets(assets), config, calibration_in(assets))
+
+
+class Calibrated(nn.Module):
+    """From outputs to probabilities."""
+
+    offsets: Tensor
+
+    def __init__(self, scale: float, offsets: Tensor, last: nn.Module) -> None:
+        super().__init__()
+        self.scale = scale
+        self.register_buffer("offsets", offsets)
+        self.last = last
+
+    def forward(self, outputs: Tensor) -> Any:
+        return self.last(outputs * self.scale + self.offsets.to(outputs.device))
+
+
+def thresholds_by_index(threshold: Mapping[str, float], labels: list[str]) -> dict[int, float]:
+    find = matcher(labels)
+    found = {}
+    for label, value in threshold.items():
+        if (index := find(label)) is None:
+            raise InputError(f"The threshold names {label!r:.80}, which is no label.{suggestion(label, labels)}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1:
+            raise InputError(f"A threshold is a probability above 0 and below 1, such as 0.2. {value!r:.80} is not.")
+        found[index] = float(value)
+    return found
 
 
 def sort_keys(targets: Targets) -> Targets:

@@ -5,7 +5,9 @@ is the mean squared error on that scale. Predictions and the other metrics are i
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,17 +24,21 @@ from trainkit.data.fitted import Fitted, NumericTarget
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, RawExamples
 from trainkit.data.table import numbers
-from trainkit.data.table.column_kinds import column_unit
+from trainkit.data.table.column_kinds import FEW_VALUES, column_unit
 from trainkit.data.table.columns import Values
 from trainkit.data.table.rows import RawRows, RowPreprocessor
 from trainkit.data.table.table import Table, cell_of
 from trainkit.runs.metrics import LOSS, MAE, RMSE, Metric
-from trainkit.tasks.heads.base import Head, Loss, MainMetric, numbered
-from trainkit.tasks.heads.classes import could_be_classes
+from trainkit.tasks.heads.base import Head, Loss, MainMetric, Measured, numbered
+from trainkit.tasks.heads.calibration import fit_range, radius
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.calibration import Calibration
 
 MAX_VALUE = 1e100  # well below where a square overflows
+HANDFUL = 12  # of small whole numbers, which may be classes
+_CLASS_NAME = re.compile(r"class|label|categor|cluster|intent|topic|\b(type|code|id|status|zip|digit|kind|group)\b")
+_QUANTITY_NAME = re.compile(r"price|cost|amount|salary|weight|height|\b(age|count|total|number|num|n|qty|quantity)\b")
 
 
 class Rescale(nn.Module):
@@ -51,21 +57,26 @@ class Rescale(nn.Module):
 
 
 class Number(Head):
-    declared_metrics = (LOSS, MAE, RMSE, Metric("val_r2", True))
+    declared_metrics = (LOSS, MAE, RMSE, Metric("val_r2", True, bounds=(None, 1)))
     score_name = "value"
 
-    def __init__(self, fitted: Fitted, config: Config) -> None:
-        super().__init__(fitted, config)
+    def __init__(self, fitted: Fitted, config: Config, calibration: Calibration | None = None) -> None:
+        super().__init__(fitted, config, calibration)
         assert fitted.target
         self.target = fitted.target
 
     @staticmethod
     def evidence(raw: RawExamples) -> str | None:
-        """Mostly numbers. The exceptions are then refused, each with its line."""
-        labels = raw.single_labels()
-        if could_be_classes(labels) or 2 * sum(map(_is_number, labels)) <= len(labels):
+        """Numbers that are no codes. If there are many, the cells that are not numbers are refused with their lines."""
+        assert isinstance(raw, RawRows)
+        counts = Counter(raw.single_labels())
+        numeric = [label for label in counts if _is_number(label)]
+        if len(numeric) < len(counts):
+            is_mostly = len(counts) > FEW_VALUES and 2 * sum(counts[label] for label in numeric) > counts.total()
+            return f"it has {len(numeric):,} different numbers" if is_mostly else None
+        if len(counts) <= 2 or _are_codes(counts, raw.data.label):
             return None
-        return f"it has {len(set(labels)):,} different numbers"
+        return f"it has {len(counts):,} different numbers"
 
     @staticmethod
     def fit(raw: RawExamples, rows: Indices, preprocessor: Preprocessor[Any]) -> Fitted:
@@ -96,12 +107,32 @@ class Number(Head):
     def score_scale(self) -> float:
         return self.target.std
 
+    def linear_part(self) -> tuple[float, Tensor]:
+        return self.target.std, torch.tensor([self.target.mean], dtype=torch.float64)
+
+    def fit_calibration(self, outputs: Tensor, targets: Tensor) -> Calibration:
+        predicted, true = (self.activation()(values).numpy() for values in (outputs, targets[:, None]))
+        line = fit_range(predicted, true)
+        return {"range": line} if line else {}
+
     def predictions(self, scores: Tensor) -> list[Prediction]:
-        return [{"value": self._rounded(value)} for value in scores.tolist()]
+        """With a `low` and a `high`, between which nine true values in ten lie, if the model has a range."""
+        columns = {"value": scores.numpy(), **self._range(scores.numpy())}
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, map(self._rounded, row), strict=True)) for row in rows]
+
+    def _range(self, values: Values) -> dict[str, Values]:
+        if not (line := self.calibration.get("range")):
+            return {}
+        return {"low": values - radius(line, values), "high": values + radius(line, values)}
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         decimals = max(0, 3 - math.floor(math.log10(self.target.std)))  # the same for every row
-        return {"value": prediction["value"] if for_csv else f"{prediction['value']:,.{decimals}f}"}
+        values = {name: value for name, value in prediction.items() if name not in ("input", "ids")}
+        if for_csv:
+            return values
+        value, *ends = (f"{number:,.{decimals}f}" for number in values.values())
+        return {"value": value} | ({"90% range": " to ".join(ends)} if ends else {})
 
     def learnt_from_data(self) -> list[str]:
         return ["the target's mean and deviation"]
@@ -130,37 +161,44 @@ class Number(Head):
     def loss_function(config: Config) -> Loss:
         return lambda outputs, targets: (F.mse_loss(outputs[:, 0].float(), targets, reduction="sum"), len(targets))
 
-    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Tensor | float]:
-        predicted = outputs[:, 0].cpu().double()
-        true = targets.cpu().double()
-        return {
-            "loss": (predicted - true).square().sum(),
-            "error": (predicted - true).abs().sum(),
-            "baseline_error": true.abs().sum(),  # the training mean is 0 on this scale
-            "target": true.sum(),
-            "target_squared": true.square().sum(),
-            "count": len(true),
-        }
+    def measure(self, outputs: Tensor, targets: Tensor) -> Measured:
+        """On the model's scale, where the training mean is 0."""
+        predicted = outputs[:, 0].double().numpy()
+        true = targets.double().numpy()
+        return {"loss": np.square(predicted - true), "predicted": predicted, "true": true}
 
-    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def figures(self, measured: Measured) -> dict[str, Any]:
         std = self.target.std
-        mean = {name: value / sums["count"] for name, value in sums.items()}
-        variance = mean["target_squared"] - mean["target"] ** 2
-        has_spread = variance > 1e-12 * mean["target_squared"]  # R squared is undefined if all targets are equal
+        true = measured["true"]
+        loss = float(measured["loss"].mean())
+        mean_square = float(true @ true / len(true))
+        variance = mean_square - float(true.mean()) ** 2
+        has_spread = variance > 1e-12 * mean_square  # R squared is undefined if all targets are equal
         return {
-            "val_loss": mean["loss"],
-            "val_mae": std * mean["error"],
-            "val_rmse": std * math.sqrt(mean["loss"]),
-            "val_r2": 1 - mean["loss"] / variance if has_spread else None,
-            "val_baseline_mae": std * mean["baseline_error"],
-            "val_baseline_rmse": std * math.sqrt(mean["target_squared"]),
+            "val_loss": loss,
+            "val_mae": std * float(np.sqrt(measured["loss"]).mean()),
+            "val_rmse": std * math.sqrt(loss),
+            "val_r2": 1 - loss / variance if has_spread else None,
+            "val_baseline_mae": std * float(np.abs(true).mean()),
+            "val_baseline_rmse": std * math.sqrt(mean_square),
         }
 
-    def warnings(self, sums: Mapping[str, Any]) -> list[str]:
-        if sums["loss"] < 0.95 * sums["target_squared"]:
+    def warnings(self, measured: Measured, independent: int) -> list[str]:
+        error, baseline = (self.figures(measured)[name] for name in ("val_rmse", "val_baseline_rmse"))
+        if error**2 < 0.95 * baseline**2:
             return []
-        error, baseline = (units.significant(self.figures(sums)[name]) for name in ("val_rmse", "val_baseline_rmse"))
+        error, baseline = map(units.significant, (error, baseline))
         return [f"The RMSE, {error}, is not clearly better than the {baseline} of always guessing the mean."]
+
+    def in_own_unit(self, measured: Measured) -> tuple[Values, Values]:
+        predicted, true = (measured[name] * self.target.std + self.target.mean for name in ("predicted", "true"))
+        return predicted, true
+
+    def details(self, measured: Measured) -> dict[str, Any]:
+        predicted, true = self.in_own_unit(measured)
+        if not (ends := self._range(predicted)):
+            return {}
+        return {"range_coverage": float(np.mean((ends["low"] <= true) & (true <= ends["high"])))}
 
     def main_metric(self) -> MainMetric:
         return MainMetric(MAE, "mean absolute error", self.target.std)
@@ -183,6 +221,26 @@ class Number(Head):
 
 def _is_number(cell: str) -> bool:
     return numbers.is_number(numbers.split_unit(cell)[0])
+
+
+def _are_codes(counts: Counter[str], name: str) -> bool:
+    """Whether numbers stand for classes, as 0 to 9 do for digits, and not for a quantity."""
+    if not all(re.fullmatch(r"-?\d{1,18}(\.0)?", label) for label in counts):
+        return False
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).lower()
+    values = [int(label.removesuffix(".0")) for label in counts]
+    recur = len(counts) <= max(FEW_VALUES, counts.total() // 3)
+    is_numbered = min(values) in (0, 1) and max(values) < 1.1 * len(values)
+    if any(re.match(r"0\d", label) for label in counts):
+        return recur
+    if _QUANTITY_NAME.search(name):
+        return False
+    if _CLASS_NAME.search(name):  # `label` is also a usual name for a quantity
+        return recur and (is_numbered or len(counts) <= FEW_VALUES or "label" not in name)
+    if len(counts) <= HANDFUL:
+        return max(map(abs, values)) <= FEW_VALUES
+    is_even = max(counts.values()) <= 4 * min(counts.values())  # a count or a score is rarer at its ends
+    return recur and is_numbered and is_even and name in ("target", "y")
 
 
 def _read(raw: RawExamples, preprocessor: Preprocessor[Any], unit: str) -> Values:

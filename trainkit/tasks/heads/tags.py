@@ -25,17 +25,35 @@ from trainkit.data.preprocessor import Preprocessor, RawExamples
 from trainkit.data.table import numbers
 from trainkit.data.table.spellings import NO_NAME, matcher, natural_order, note_spellings, usual_spellings
 from trainkit.data.table.table import cell_of, tidy
-from trainkit.runs.metrics import LOSS, Metric
-from trainkit.tasks.heads.base import Head, Loss, MainMetric, label_figures, macro_f1, numbered
+from trainkit.runs.metrics import LOSS, UP_TO_ONE, Metric
+from trainkit.tasks.heads.base import (
+    Calibrated,
+    Head,
+    Loss,
+    MainMetric,
+    Measured,
+    Threshold,
+    label_figures,
+    macro_f1,
+    numbered,
+    thresholds_by_index,
+)
+from trainkit.tasks.heads.calibration import MAX_LOGITS, fit_temperature
+from trainkit.tasks.heads.curves import by_threshold, reliability
 from trainkit.tasks.loaded import Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.calibration import Calibration
 
 MAX_TAGS = 10_000
 MAX_TARGETS = 2_000_000_000  # examples times tags. Each is a byte in memory.
-THRESHOLD = 0.5  # a tag is predicted if its probability is above it
+THRESHOLD = 0.5  # a tag is predicted if its probability is above it, unless the user gives another
+MAX_CURVES = 30  # of the commonest tags, by threshold
+ALL_TAGS = ""  # as a label among the curves
 SEPARATORS = "|;,"  # a tag may contain a later one, as in `Smith, J; Lee, K`
-MICRO_F1 = Metric("val_micro_f1", True, "micro F1 {}", denominator="tags", baseline="the commonest tags")
-MACRO_F1 = Metric("val_macro_f1", True, "macro F1 {}")
+MICRO_F1 = Metric(
+    "val_micro_f1", True, "micro F1 {}", denominator="tags", baseline="the commonest tags", bounds=UP_TO_ONE
+)
+MACRO_F1 = Metric("val_macro_f1", True, "macro F1 {}", bounds=UP_TO_ONE)
 _RANGE = r"[\[(]-?[\d.]+\s*[-,]\s*-?[\d.]+[\])]"  # classes such as [18, 25] or [0-10]
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 # A list; a set or a Postgres array, but no JSON object; a tuple, but no name such as (other).
@@ -48,8 +66,8 @@ class Tags(Head):
 
     declared_metrics = (LOSS, MICRO_F1, MACRO_F1)
 
-    def __init__(self, fitted: Fitted, config: Config) -> None:
-        super().__init__(fitted, config)
+    def __init__(self, fitted: Fitted, config: Config, calibration: Calibration | None = None) -> None:
+        super().__init__(fitted, config, calibration)
         self.loss_ceiling = 1000 * len(self.labels)
 
     @staticmethod
@@ -103,15 +121,44 @@ class Tags(Head):
         return {"classes": len(self.labels), "are_binary": True}
 
     def activation(self) -> nn.Module:
-        return nn.Sigmoid()
+        return Calibrated(*self.linear_part(), nn.Sigmoid())
+
+    def fit_calibration(self, outputs: Tensor, targets: Tensor) -> Calibration:
+        """One scale for all tags, each of which is a choice between a logit of 0 and its own."""
+        rows = slice(None, None, 1 + 2 * outputs.numel() // MAX_LOGITS)
+        logits = F.pad(outputs[rows].double().reshape(-1, 1), (1, 0)).numpy()
+        return {"scale": fit_temperature(logits, targets[rows].long().flatten().numpy(), np.zeros(2))[0]}
+
+    @property
+    def thresholds(self) -> list[float]:
+        return list(self.calibration.get("thresholds", [THRESHOLD] * len(self.labels)))
+
+    def for_export(self, threshold: Threshold | None = None) -> Calibration:
+        if threshold is None:
+            return self.calibration
+        named = threshold if isinstance(threshold, Mapping) else dict.fromkeys(self.labels, threshold)
+        by_index = dict(enumerate(self.thresholds)) | thresholds_by_index(named, self.labels)
+        return {**self.calibration, "thresholds": list(by_index.values())}
+
+    def decision_rule(self) -> str:
+        usual, _ = Counter(self.thresholds).most_common(1)[0]
+        others = [
+            f"{value:g} for {tag!r}" for tag, value in zip(self.labels, self.thresholds, strict=True) if value != usual
+        ]
+        if usual == THRESHOLD and not others:
+            return ""
+        return (
+            f"A tag is predicted if its probability is above {usual:g}{''.join(f', or {other}' for other in others)}."
+        )
 
     def predictions(self, scores: Tensor) -> list[Prediction]:
-        predictions = []
-        for row in scores.tolist():
-            probabilities = dict(zip(self.labels, row, strict=True))
-            tags = [tag for tag in self.labels if probabilities[tag] > THRESHOLD]
-            predictions.append({"labels": tags, "probabilities": probabilities})
-        return predictions
+        return [
+            {
+                "labels": list(itertools.compress(self.labels, is_chosen)),
+                "probabilities": dict(zip(self.labels, row, strict=True)),
+            }
+            for row, is_chosen in zip(scores.tolist(), (scores > torch.tensor(self.thresholds)).tolist(), strict=True)
+        ]
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         separator = "; " if any("," in tag for tag in self.labels) else ", "
@@ -161,40 +208,57 @@ class Tags(Head):
 
         return loss
 
-    def measure(self, outputs: Tensor, targets: Tensor) -> Mapping[str, Any]:
-        """Each list has a tag's index for each time that it is true, predicted, or both."""
-        loss, count = self.loss(outputs, targets)
-        true = targets.bool()
-        predicted = self.activation()(outputs.float()) > THRESHOLD
-        masks = {"true": true, "predicted": predicted, "right": true & predicted}
-        lists = {name: mask.nonzero()[:, 1].tolist() for name, mask in masks.items()}
-        return {"loss": loss, "count": count, "tags": true.sum() + predicted.sum(), **lists}
-
-    def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        right, true, predicted = self._counts(sums)
-        found = np.sort(true)[::-1].cumsum()  # by always guessing the commonest tag, the two commonest, and so on
-        guessed = np.arange(1, len(true) + 1) * sums["count"]
+    def measure(self, outputs: Tensor, targets: Tensor) -> Measured:
+        logits = outputs * self.linear_part()[0]
+        losses = F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").sum(1)
+        probabilities = logits.sigmoid()
         return {
-            "val_loss": sums["loss"] / sums["count"],
-            "val_micro_f1": float(2 * right.sum() / max(1, sums["tags"])),
+            "loss": losses.double().numpy(),
+            "true": targets.bool().numpy(),
+            "predicted": (probabilities > torch.tensor(self.thresholds)).numpy(),
+            "probabilities": probabilities.numpy(),
+        }
+
+    def counts(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        return {"tags": targets.sum() + (outputs > 0).sum()}
+
+    def figures(self, measured: Measured) -> dict[str, Any]:
+        right, true, predicted = self._counts(measured)
+        found = np.sort(true)[::-1].cumsum()  # by always guessing the commonest tag, the two commonest, and so on
+        guessed = np.arange(1, len(true) + 1) * len(measured["loss"])
+        return {
+            "val_loss": float(measured["loss"].mean()),
+            "val_micro_f1": float(2 * right.sum() / max(1, true.sum() + predicted.sum())),
             "val_macro_f1": macro_f1(right, true, predicted) or 0.0,
             "val_baseline_micro_f1": float((2 * found / (true.sum() + guessed)).max()),
         }
 
-    def warnings(self, sums: Mapping[str, Any]) -> list[str]:
-        figures = self.figures(sums)
+    def warnings(self, measured: Measured, independent: int) -> list[str]:
+        figures = self.figures(measured)
         found = []
         if (f1 := figures["val_micro_f1"]) < 1.05 * (baseline := figures["val_baseline_micro_f1"]):
             found.append(
                 f"The micro F1, {f1:.3f}, is not clearly better than the {baseline:.3f} of always guessing the "
                 "commonest tags."
             )
-        if never := [repr(self.labels[index]) for index in np.setdiff1d(sums["true"], sums["predicted"]).astype(int)]:
+        _, true, predicted = self._counts(measured)
+        if never := [repr(self.labels[index]) for index in np.flatnonzero((true > 0) & (predicted == 0))]:
             found.append(f"The model never predicts {join_names(never, 8)}, so it finds no example of that.")
         return found
 
-    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return {"labels": self.labels, "per_class": label_figures(self.labels, *self._counts(sums))}
+    def details(self, measured: Measured) -> dict[str, Any]:
+        probabilities = measured["probabilities"]
+        true = measured["true"]
+        curves = {ALL_TAGS: by_threshold(probabilities.ravel(), true.ravel())}
+        for index in np.argsort(-true.sum(0), kind="stable")[:MAX_CURVES]:
+            curves[self.labels[index]] = by_threshold(probabilities[:, index], true[:, index])
+        is_possible = probabilities >= min(0.02, probabilities.max())  # the rest would fill nearly every bin
+        return {
+            "labels": self.labels,
+            "per_class": label_figures(self.labels, *self._counts(measured)),
+            "calibration": reliability(probabilities[is_possible], true[is_possible]),
+            "thresholds": curves,
+        }
 
     def main_metric(self) -> MainMetric:
         return MainMetric(MICRO_F1, "micro F1")
@@ -203,16 +267,14 @@ class Tags(Head):
         """It has tags, and the model gives each of them under 1%."""
         return targets.bool().any(1) & ((outputs.sigmoid() * targets).amax(1) < 0.01)
 
-    def recalls(self, sums: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-        right, true, _ = self._counts(sums)
+    def recalls(self, measured: Measured) -> dict[str, tuple[int, int]]:
+        right, true, _ = self._counts(measured)
         return {self.labels[index]: (int(right[index]), int(true[index])) for index in np.flatnonzero(true)}
 
-    def _counts(self, sums: Mapping[str, Any]) -> tuple[Indices, Indices, Indices]:
-        right, true, predicted = (
-            np.bincount(np.array(sums[name], np.int64), minlength=len(self.labels))
-            for name in ("right", "true", "predicted")
-        )
-        return right, true, predicted
+    def _counts(self, measured: Measured) -> tuple[Indices, Indices, Indices]:
+        true = measured["true"]
+        predicted = measured["predicted"]
+        return (true & predicted).sum(0), true.sum(0), predicted.sum(0)
 
 
 def _read(cells: list[str], places: list[str], known: Sequence[str] = ()) -> list[list[str]]:

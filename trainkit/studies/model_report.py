@@ -1,0 +1,256 @@
+"""One model's result as a page that needs no other file, for a reader who knows no machine learning."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from trainkit.base import units
+from trainkit.base.console import command_line
+from trainkit.experiment.evaluate import Scored, truth_and_answer
+from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, metric_named
+from trainkit.studies import model_charts
+from trainkit.studies.html import charts, document, table, tag, warning
+from trainkit.tasks.predictor import Predictor, stacked
+
+MAX_MATRIX = 12  # classes. With more, the commonest confusions are listed.
+MAX_LISTED = 15  # columns, and confusions
+SHOWN_COLUMNS = 3  # of a row that the model got wrong
+
+_MEANINGS = {
+    "val_acc": "The share of its answers that are right.",
+    "val_f1": "How well it finds each class, averaged so that rare ones count fully. 1 is perfect.",
+    "val_auc": "How well it ranks one class above the other. 0.5 is a coin toss, and 1 is perfect.",
+    "val_mae": "How far off it is, on average.",
+    "val_rmse": "The same, but large misses count for more.",
+    "val_r2": "The share of the variation that it explains. 1 is perfect.",
+    "val_micro_f1": "How well it finds the tags without giving wrong ones. 1 is perfect.",
+    "val_macro_f1": "The same, averaged so that rare tags count fully.",
+    "val_wer": "The share of words that are wrong.",
+    "val_cer": "The share of characters that are wrong.",
+    "val_perplexity": "Among how many equally likely continuations it seems to choose. Lower is better.",
+    "val_loss": "What training lowers. It serves to compare models on the same data.",
+}
+_HEADLINES = {
+    "val_acc": "The model is right on {} of these examples.",
+    "val_mae": "The model is off by {} on average.",
+    "val_micro_f1": "The model's score is {}, where 1 means every tag found and none wrong.",
+    "val_wer": "The model gets {} of the words wrong.",
+    "val_loss": "The model's loss is {}. Lower is better.",
+}
+
+Report = Mapping[str, Any]  # as `eval --json` prints it
+
+
+def page(scored: Scored, report: Report, data_name: str | None) -> str:
+    """`data_name` is the file that was scored, unless that is the validation set."""
+    loaded = scored.loaded
+    name = loaded.run.manifest["name"] if loaded.run else PurePath(loaded.name).name
+    label = scored.config.data.label
+    parts = [
+        *map(warning, report["warnings"]),
+        *_result(scored, report),
+        *_thresholds(report, name),
+        *_classes(report),
+        *_calibration(report),
+        *_number(scored, report),
+        *_importance(report),
+        *_mistakes(report),
+        tag("h2", "How it was tested"),
+        *(tag("p", words) for words in _method(scored, report, data_name)),
+    ]
+    return document(f"How well {name} predicts {label}" if label else f"How well {name} does", parts)
+
+
+def _result(scored: Scored, report: Report) -> list[str]:
+    rows = [["Measure", "Model", "95% interval", "Constant guess", "Meaning"]]
+    shown = {}
+    for name in sorted(scored.figures, key=lambda name: name == LOSS.name):
+        if name in COUNTS or name.startswith(BASELINE) or report[name] is None:
+            continue
+        metric = metric_named(name, scored.task.declared_metrics)
+        baseline = report.get(name.replace("val_", BASELINE))
+        interval = " to ".join(map(metric.number, report["intervals"].get(name, [])))
+        shown[name] = (metric.number(report[name]), interval, "" if baseline is None else metric.number(baseline))
+        rows.append([metric.format().strip(), *shown[name], _MEANINGS.get(name, "")])
+    main = next(name for name in _HEADLINES if name in shown)
+    value, interval, baseline = shown[main]
+    words = [_HEADLINES[main].format(value)]
+    if interval:
+        words.append(f"On more data of the same kind, expect {interval}.")
+    if baseline:
+        words.append(f"Always guessing {metric_named(main, scored.task.declared_metrics).baseline} gives {baseline}.")
+    if isinstance(scored.loaded, Predictor):
+        words.append(scored.loaded.head.decision_rule())
+    return [tag("p", " ".join(words).strip(), "lead"), table(rows, "stacked")]
+
+
+def _thresholds(report: Report, model_name: str) -> list[str]:
+    if not (curves := report.get("thresholds")):
+        return []
+    parts = [
+        tag("h2", "Choosing a threshold"),
+        tag(
+            "p",
+            "The model gives each example a probability, and flags those above a threshold. A lower threshold finds "
+            "more, and raises more false alarms. Pick the row whose misses and false alarms you can best afford.",
+        ),
+    ]
+    for number, (label, rows) in enumerate(curves.items()):
+        support = (
+            report["per_class"][label]["support"]
+            if label
+            else sum(own["support"] for own in report["per_class"].values())
+        )
+        title = f"Flagging “{label}”" if label else "All tags together"
+        title += f": {support:,} to find in {units.plural(report['val_examples'], 'example')}"
+        lines = [
+            [
+                f"{row['threshold']:g}",
+                f"{row['right']:,} ({_share(row['recall'])})",
+                f"{row['flagged'] - row['right']:,}",
+                _share(row["precision"]),
+            ]
+            for row in rows
+            if row["flagged"] or row["threshold"] <= 0.5
+        ]
+        body = table([["Threshold", "Found", "False alarms", "Flags that are right"], *lines])
+        best = max(rows, key=lambda row: row["right"] / max(1, row["flagged"] + support))["threshold"]
+        option = f"{label}={best:g}" if label else f"{best:g}"
+        usage = tag("p", f"{best:g} balances the two best (by F1). To use it:")
+        usage += tag("pre", command_line("trainkit", "predict", model_name, "FILE", "--threshold", option))
+        if number:
+            parts.append(f"<details>{tag('summary', title)}{body}{usage}</details>")
+        else:
+            chart = charts([model_charts.by_threshold(rows)])
+            parts += [tag("h3", title), f'<div class="beside">{body}{chart}</div>', usage]
+    return parts
+
+
+def _classes(report: Report) -> list[str]:
+    if "per_class" not in report:
+        return []
+    rows = [
+        [label, f"{own['support']:,}", _share(own["recall"]), _share(own["precision"]), _share(own["f1"])]
+        for label, own in report["per_class"].items()
+    ]
+    heading = ["Label", "Examples", "Found (recall)", "Right when given (precision)", "F1"]
+    parts = [tag("h2", "Each label"), table([heading, *rows])]
+    if "confusion" not in report:
+        return parts
+    labels = report["labels"]
+    confusion = np.array(report["confusion"])
+    parts.append(tag("h2", "What it confuses"))
+    if len(labels) <= MAX_MATRIX:
+        words = "Each row is the truth, and each column is the model's answer. Green cells are right."
+        return [*parts, tag("p", words), _matrix(labels, confusion)]
+    np.fill_diagonal(confusion, 0)
+    cells = zip(*np.unravel_index(np.argsort(-confusion, axis=None)[:MAX_LISTED], confusion.shape), strict=True)
+    mixed = [
+        [labels[true], labels[said], f"{confusion[true, said]:,}"] for true, said in cells if confusion[true, said]
+    ]
+    return [*parts, table([["Truth", "The model's answer", "Examples"], *mixed]) if mixed else tag("p", "Nothing.")]
+
+
+def _matrix(labels: Sequence[str], confusion: Any) -> str:
+    lines = ["".join(tag("th", label) for label in ("", *labels))]
+    for true, (label, counts) in enumerate(zip(labels, confusion.tolist(), strict=True)):
+        shades = [
+            f"rgb({'40 160 90' if said == true else '220 70 50'} / {0.55 * count / max(1, sum(counts)):.2f})"
+            for said, count in enumerate(counts)
+        ]
+        cells = (f'<td style="background: {shade}">{count:,}</td>' for shade, count in zip(shades, counts, strict=True))
+        lines.append(tag("th", label) + "".join(cells))
+    rows = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<div class="rows" tabindex="0"><table class="matrix">{rows}</table></div>'
+
+
+def _calibration(report: Report) -> list[str]:
+    if not (curve := report.get("calibration")):
+        return []
+    of = f"of “{curve['label']}”" if "label" in curve else "that it gives"
+    words = (
+        f"Of the examples for which the probability {of} is 30%, about 30% should come true. Each point is a set of "
+        "examples with similar probabilities. If its bar reaches the dashed line, they can be taken at face value."
+    )
+    return [tag("h2", "Can its probabilities be trusted?"), tag("p", words), charts([model_charts.calibration(curve)])]
+
+
+def _number(scored: Scored, report: Report) -> list[str]:
+    if not isinstance(scored.loaded, Predictor):
+        return []
+    head = scored.loaded.head
+    if not (values := head.in_own_unit(head.measure(*stacked(scored.sums)))):
+        return []
+    words = "Each point is an example. On the dashed line, the model is exactly right. Above it, it is too high."
+    if "range_coverage" in report:
+        words += (
+            " Each prediction comes with a range that should hold the true value nine times in ten. "
+            f"Here it does for {_share(report['range_coverage'])} of the examples."
+        )
+    figures = model_charts.against_truth(*values, scored.config.data.label)
+    return [tag("h2", "Predictions against the truth"), tag("p", words), charts(figures)]
+
+
+def _importance(report: Report) -> list[str]:
+    if not (importance := report.get("importance")):
+        return []
+    largest = max(*importance.values(), 0.05)
+    lines = [
+        f'<tr>{tag("td", name)}<td>{max(0, growth):+.1%}</td><td><div style="width: {max(0, growth) / largest:.1%}">'
+        "</div></td></tr>"
+        for name, growth in list(importance.items())[:MAX_LISTED]
+    ]
+    words = (
+        "How much the model's error grows when a column's values are shuffled among the examples. This shows what the "
+        "model relies on, and not what causes what. Columns that say the same thing can each seem unimportant."
+    )
+    if len(importance) > MAX_LISTED:
+        words += f" These are the first {MAX_LISTED} of {len(importance):,}."
+    return [tag("h2", "Which columns matter"), tag("p", words), f'<table class="bars">{"".join(lines)}</table>']
+
+
+def _mistakes(report: Report) -> list[str]:
+    if not (mistakes := report.get("worst")):
+        return []
+    ranked = list(report.get("importance", {}))
+    cards = []
+    for mistake in mistakes:
+        true, said = truth_and_answer(mistake)
+        row = mistake.get("row", {})
+        names = sorted(row, key=lambda name: ranked.index(name) if name in ranked else 0)[:SHOWN_COLUMNS]
+        place = "/".join(PurePath(mistake["input"]).parts[-2 if "image" in mistake else -1 :])
+        picture = f'<img src="{escape(mistake["image"])}" alt="">' if "image" in mistake else ""
+        lines = [tag("b", f"Truth: {true}"), tag("span", f"Model: {said}")]
+        lines += [tag("small", words[:300]) for words in (*(f"{name}: {row[name]}" for name in names), place)]
+        cards.append(f"<li>{picture}<div>{''.join(lines)}</div></li>")
+    words = "Look at these first: a wrong label in the data often shows up here."
+    return [tag("h2", "Where it is furthest off"), tag("p", words), f'<ol class="cards">{"".join(cards)}</ol>']
+
+
+def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
+    run = scored.loaded.run
+    amount = next((f"{report[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in report), "examples")
+    if data_name:
+        sentences = [f"The model was scored on {amount} from {PurePath(data_name).name}."]
+    else:
+        how = run.manifest["data"].get("split", {}).get("description", "").partition(". data.")[0] if run else ""
+        sentences = [
+            f"The model was scored on {amount} that it was not trained on{f', chosen {how}' if how else ''}. "
+            "They also served to choose and to calibrate the model, so the figures are slightly optimistic."
+        ]
+    sentences.append(
+        f"The intervals show how much chance matters with {scored.spread.groups:,} {scored.spread.unit}. "
+        "They do not cover data that differs from this, such as that of another season or another site."
+    )
+    origin = f"step {report['step']:,} of the run {run.id}" if run else PurePath(scored.loaded.name).name
+    return [
+        *sentences,
+        f"The model is {origin}. The SHA-256 of its weights starts with {report['weights_sha256'][:16]}.",
+    ]
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"
