@@ -10,6 +10,7 @@ import audit
 import batching
 import federation
 import finetuning
+import honesty
 import learning
 import lora
 import pages
@@ -48,6 +49,8 @@ BENCHMARKS = {
     "kernels": pages.kernels,
     "tables": tables.accuracy,
     "tags": tables.tags,
+    "coverage": honesty.coverage,
+    "later": honesty.later_months,
     "categories": tables.many_categories,
     "photos": finetuning.photos,
     "texts": finetuning.texts,
@@ -71,7 +74,7 @@ parser.add_argument(
 parser.add_argument(
     "--data",
     type=Path,
-    help="a folder with adult.csv.gz, sms.csv, diabetes.csv, tags.jsonl, insects.zip and spoken_digits.zip",
+    help="a folder with the data sets that docs/performance.md names",
 )
 parser.add_argument("--device", default="cpu", help="for lora")
 parser.add_argument("--seeds", type=int, default=3)
