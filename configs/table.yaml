@@ -1,16 +1,12 @@
-# Predicts a column of a table: its class or, for a measurement, its value.
+# Predicts a column of a table: its class, its tags or its value.
 # For your own CSV, Parquet, Excel or JSON Lines file, add: data.path=my.csv data.label=COLUMN
 # yaml-language-server: $schema=schema.json
 data:
   kind: table
   path: fruit.csv       # made-up measurements, to show the format
   label: fruit
-  val_fraction: 0.2
+  val_fraction: 0.2     # each of the five networks holds out another fifth
 model:
-  kind: tabular         # the number of steps follows from the table's size
-  dropout: 0.2
-optim:
-  lr: 1e-3
+  kind: ensemble        # it brings its optimizer, and its batch and steps follow from the table's size
 train:
-  batch: 128
   default_checkpoint: best

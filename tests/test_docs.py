@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import httpx
+import pandas as pd
 import pytest
 
 from tests.helpers import REPOSITORY, announced, table_text
@@ -60,7 +61,10 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, fine
 
 def test_the_notebook_example_works(cli, capsys):
     cli("init")
-    exec(blocks(REPOSITORY / "docs/library.md", "python")[0], {})
+    notebook, frames = blocks(REPOSITORY / "docs/library.md", "python")[:2]
+    houses = pd.DataFrame({"area": range(30, 150, 4), "price": [9000 + 3000 * (n + n % 3) for n in range(30)]})
+    exec(notebook + frames, found := {"houses": houses.sample(frac=1, random_state=0), "new_houses": houses[:3]})
+    assert list(found["model"].predict(houses)) == ["value", "low", "high"]
     assert capsys.readouterr().out.startswith("completed ")
 
 

@@ -22,8 +22,9 @@ every_run = pytest.mark.parametrize(
 )
 
 WRITERS = {"text", "ranks", "job", "tuned", "sparse", "preference"}
-CLASSIFIERS = {"table", "learner-table", "tabular", "private", "encoder"}
-MODELS = {*WRITERS, *CLASSIFIERS, "regressor", "own"}
+CLASSIFIERS = {"table", "learner-table", "tabular", "private", "encoder", "ensemble"}
+REGRESSORS = {"regressor", "finished"}
+MODELS = {*WRITERS, *CLASSIFIERS, *REGRESSORS, "own"}
 # A command, the kinds that it applies to, and words of its refusal for the others.
 COMMANDS = [
     ("show", {*MODELS, "script"}, ""),
@@ -31,10 +32,10 @@ COMMANDS = [
     ("pause", set(), "nothing to pause"),
     ("eval", MODELS, "script of your own"),
     ("sample --tokens 3", WRITERS, "Use `trainkit|script of your own"),
-    ("predict rows.csv", {*CLASSIFIERS, "regressor"}, "Use `trainkit|script of your own"),
+    ("predict rows.csv", CLASSIFIERS | REGRESSORS, "Use `trainkit|script of your own"),
     ("export --out out", MODELS, "script of your own"),
     ("aggregate --round 1", {"job", "sparse", "private"}, "not a federated job"),
-    ("learn samples.jsonl", {*CLASSIFIERS, "regressor"}, "Use `trainkit|script of your own"),
+    ("learn samples.jsonl", CLASSIFIERS | REGRESSORS, "Use `trainkit|script of your own"),
     ("rollback --to current", MODELS, "script of your own"),
     ("rm --yes", {*MODELS, "script"}, ""),
 ]
@@ -63,7 +64,8 @@ def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
             learner.save()
     else:
         moved = [f"model.pretrained={stored.parent / '.bert'}"] if kind == "encoder" else []
-        assert cli("resume", run, *moved, "--json").json["state"] == "completed"
+        further = ["train.steps=8"] if kind == "finished" else []
+        assert cli("resume", run, *moved, *further, "--json").json["state"] == "completed"
     assert RunFolder(run).store.current().step > was["step"]
     cli("verify", run)
 
@@ -73,7 +75,7 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
     run, kind = copied(stored)
     row = {"size": 3, "colour": "b", "kind": "a"}
     Path("rows.csv").write_text("size,colour,kind\n3,r,a\n")
-    label = row.pop("size" if kind == "regressor" else "kind")
+    label = row.pop("size" if kind in REGRESSORS else "kind")
     Path("samples.jsonl").write_text(json.dumps({"input": row, "label": label, "reviewed": True}))
     with Machine() as machine:
         page = host(lambda address: dashboard(run.parent, machine, address, None))

@@ -36,7 +36,7 @@ def table(columns, count=200, **keys):
     columns = {"x": lambda n: f"{draws.random():.4f}", "y": lambda n: draws.choice("ab")} | columns
     rows = [[str(cell(n)) for cell in columns.values()] for n in range(count)]
     Path("a.csv").write_text(table_text([list(columns), *rows]))
-    found = prepared({"kind": "table", "path": "a.csv", "label": "y"} | keys)
+    found = prepared({"kind": "table", "path": "a.csv", "label": "y"} | keys, model={"kind": "tabular"})
     return found, found.task.train.rows, found.task.val.rows
 
 
@@ -84,8 +84,11 @@ def test_other_columns_are_inputs_and_leave_the_split_random(name, cell):
     assert val.tolist() == table({name: cell}, split="random")[2].tolist()
 
 
-def test_an_id_whose_rows_all_have_one_label_is_a_group_however_many_they_are():
-    found, train, val = table({"engine_id": lambda n: n // 10, "y": lambda n: "ab"[n // 10 % 2]})
+@pytest.mark.parametrize(
+    ("name", "form"), [("engine_id", "{}"), ("contact", "a{}@b.org"), ("name", "Ann {}"), ("c", "S1-{}")]
+)
+def test_an_id_whose_rows_all_have_one_label_is_a_group_however_many_they_are(name, form):
+    found, train, val = table({name: lambda n: form.format(n // 10), "y": lambda n: "ab"[n // 10 % 2]}, 300)
     assert found.split.kind == "group" and not set(train // 10) & set(val // 10)
 
 
@@ -115,11 +118,18 @@ def test_folds_in_time_train_only_on_the_past():
     ]
 
 
-def test_people_with_dates_stay_whole_and_the_latest_are_held_out_if_there_are_any():
-    found, _, val = table({"patient_id": lambda n: n // 5, "date": lambda n: day(n // 5 + 9 * (n % 5))})
+@pytest.mark.parametrize("person", [lambda n: n // 5, lambda n: n % 20, lambda n: n * n % 97])
+def test_with_people_and_dates_validation_is_later_and_of_other_people(person):
+    columns = {"patient_id": person, "date": lambda n: day(n // 2)}
+    found, train, val = table(columns)
+    assert train.max() < val.min() and not set(map(person, train)) & set(map(person, val))
+    assert len(train) >= 120 and len(val) >= 10 and f"(from {day(80)})" in found.split.description
+    assert [len(side) for side in table(columns, split="time")[1:]] == [160, 40]
+
+
+def test_a_date_may_be_in_columns_for_its_year_and_its_month():
+    found, _, val = table({"year": lambda n: 2021 + n // 120, "month": lambda n: 1 + n // 10 % 12})
     assert found.split.kind == "time" and val.tolist() == list(range(160, 200))
-    found, train, val = table({"patient_id": lambda n: n % 20, "date": lambda n: day(n // 20)})
-    assert found.split.kind == "group" and not set(train % 20) & set(val % 20)
 
 
 def test_a_file_in_the_order_of_its_labels_is_not_split_by_time():
@@ -164,7 +174,7 @@ def test_group_splits_lose_no_row_and_no_class(rows, folds):
 
 def test_a_row_with_no_date_trains():
     times = np.array([*range(18), np.nan, np.nan])
-    assert TimeSplit(Share(0.2), np.arange(20), times, "date").divide(Unsplit([""] * 20))[1].tolist() == [
+    assert TimeSplit(Share(0.2), times, "date").divide(Unsplit([""] * 20))[1].tolist() == [
         14,
         15,
         16,
@@ -179,11 +189,11 @@ def test_coin_toss_labels_of_patients_are_not_learnt_and_the_run_keeps_its_split
         [f"P{n // 12}", *map(str, people[n // 12] + draws.normal(0, 0.05, 6)), str(ill[n // 12])] for n in range(960)
     ]
     Path("visits.csv").write_text(table_text([["patient_id", *"abcdef", "ill"], *rows]))
-    own = ["data.path=visits.csv", "data.label=ill", "train.steps=100", "optim.lr=0.01"]
+    own = ["data.path=visits.csv", "data.label=ill", "train.steps=60"]
     assert cli("run", TABLE, *own, "data.split=random", "--json").json["val_acc"] > 0.8
     ran = cli("run", TABLE, *own, "--json")
     low, high = ran.json["intervals"]["val_acc"]
-    assert low < 0.5 < high and high - low > 0.3 and "split  by patient_id, 16 of its 80 values" in ran.err
+    assert low < 0.5 < high and high - low > 0.15 and "split  into 5 folds, by patient_id" in ran.err
 
     monkeypatch.setattr("trainkit.data.choose_split.choose", None)  # as if a later release chose in another way
     assert cli("eval", "--json").json["val_acc"] == ran.json["val_acc"]

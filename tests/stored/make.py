@@ -87,13 +87,17 @@ def make():
     tuned = {"pretrained": str(first.run_dir), "lora": {"rank": 1}}
     trainkit.train(short | {"name": "tuned", "data": chat, "model": tuned}, stop_at=4)
     trainkit.train(short | {"name": "own", "task": "line.py:Line"}, stop_at=4)
-    table = {"data": {"kind": "table", "path": "table.csv", "label": "kind"}, "model": {"hidden": [4]}}
+    table = {"data": {"kind": "table", "path": "table.csv", "label": "kind"}}
+    table["model"] = {"kind": "mlp", "hidden": [4]}
     trainkit.train(short | table | {"name": "table"}, ["optim.lr=0.1"], stop_at=4)
     assert execute(["learn", "table", "samples.jsonl", "--epochs", "1"]) == 0
     assert execute(["export", "table", "--format", "litert", "--out", "litert"]) == 0
     tabular = {"data": table["data"], "model": {"kind": "tabular", "hidden": [4]}}
     trainkit.train(short | tabular | {"name": "tabular"}, ["data.folds=3", "data.fold=1"], stop_at=4)
     trainkit.train(short | table | {"name": "regressor"}, ["data.label=size", "objective=regression"], stop_at=4)
+    ensemble = {"name": "ensemble", "data": table["data"], "model": {"hidden": [4]}}
+    trainkit.train(short | ensemble, ["train.default_checkpoint=current"], stop_at=4)
+    trainkit.train(short | ensemble | {"name": "finished"}, ["data.label=size", "train.default_checkpoint=current"])
     sites = job | {"volunteers": 3, "compress": "none", "local_data": True, "secure_aggregation": True}
     trainkit.train(
         short | table | {"name": "private", "federated": sites},

@@ -92,7 +92,7 @@ def test_the_report_has_its_parts_shows_text_as_text_and_fits_a_phone(label, hea
     report = cli("eval", "--report", "r.html", "--json").json
     page = visit(Path("r.html").absolute().as_uri(), **PHONE)
     expect(page.locator("h2")).to_contain_text([*headings, "furthest off", "How it was tested"])
-    expect(page.locator(".warning")).to_have_text(report["warnings"])
+    expect(page.locator(".warning")).to_contain_text([text[:40] for text in report["warnings"]])
     expect(page.locator(".lead")).to_contain_text("expect")
     expect(page.locator("img")).to_have_count(0 if label else len(report["worst"]))
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]

@@ -20,6 +20,7 @@ TABLE = REPOSITORY / "configs/table.yaml"
 OVERFITS = [
     "data.path=noisy.csv",
     "data.label=y",
+    "model.kind=tabular",
     "optim.lr=0.02",
     "train.steps=40",
     "train.eval_every=2",

@@ -118,3 +118,14 @@ def test_two_single_runs_are_compared_example_by_example(cli):
     scores = Path(runs[1].run_dir, "scores.json")
     scores.write_text(json.dumps(json.loads(scores.read_text()) | {"groups": 7}))
     assert cli("compare", "--json").json["groups"][1]["verdict"] == "too few seeds to tell"
+
+
+def test_training_rows_are_not_taken_for_test_data_nor_weighted_losses_compared(cli):
+    write("a.csv", 100, 0)
+    Path("some.csv").write_text("".join(Path("a.csv").read_text().splitlines(keepends=True)[:40]))
+    ran = cli("run", TABLE, *OWN, "data.test_path=some.csv", "--json")
+    assert "test_acc" not in ran.json and "was trained on that data" in ran.err
+    assert cli("eval", "--data", "some.csv", "--json").json["split"] == "train"
+    trainkit.train(TABLE, [*OWN, "train.class_weights={1: 5}"])
+    assert {group["verdict"] for group in cli("compare", "--json").json["groups"]} == {"not comparable"}
+    assert cli("compare", "--metric", "val_auc", "--json").json["groups"][1]["p_value"] > 0

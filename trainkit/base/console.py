@@ -71,6 +71,19 @@ def unrecorded() -> Iterator[None]:
         _transcripts[:] = paused
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Within the block, messages are neither shown nor recorded."""
+    global _muted
+    was_muted = _muted
+    _muted = True
+    try:
+        with unrecorded():
+            yield
+    finally:
+        _muted = was_muted
+
+
 def mute() -> None:
     """Silence this process: with several ranks, only rank 0 prints."""
     global _muted

@@ -40,6 +40,8 @@ def explain(error: BaseException) -> str:
 
 def suggestion(word: str, choices: Iterable[str], question: str = "Did you mean") -> str:
     """A sentence that names the nearest choice, or "" when none is near."""
+    if len(word) > 1000:  # no slip of the pen, and slow to compare
+        return ""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" {question} {escape_controls(by_lower_case[nearest[0]])}?" if nearest else ""

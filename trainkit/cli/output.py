@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import typer
@@ -10,6 +10,7 @@ import typer
 from trainkit.base import units
 from trainkit.base.console import escape_controls
 from trainkit.base.csv_out import csv_text
+from trainkit.base.errors import TrainkitError
 from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, Metric, metric_named
 
 _COLOURS = {
@@ -28,6 +29,28 @@ def print_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(plain(value), allow_nan=False))
 
 
+def print_json_with_list(start: Mapping[str, Any], name: str, parts: Iterator[list[Any]]) -> None:
+    """One object, whose last entry is a list that is printed as its parts come. If one fails, `error` follows it."""
+    from trainkit.runs.metrics_log import plain
+
+    def items(part: list[Any]) -> str:
+        try:
+            return json.dumps(part, allow_nan=False)[1:-1]
+        except ValueError:  # `plain` is slow, and makes null of what is not finite
+            return json.dumps(plain(part), allow_nan=False)[1:-1]
+
+    first = next(parts)
+    print(json.dumps({**plain(start), name: []})[:-2] + items(first), end="")
+    try:
+        for part in parts:
+            print(", " + items(part), end="")
+    except TrainkitError as error:
+        print(f'], "error": {json.dumps(str(error))}}}')
+        print("error:", escape_controls(str(error), keep="\n\t"), file=sys.stderr)
+        raise typer.Exit(error.exit_status) from None
+    print("]}")
+
+
 def print_text(text: str) -> None:
     """Print text unchanged to a pipe or a file, and with control characters escaped to a terminal."""
     print(escape_controls(text.replace("\r\n", "\n"), keep="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
@@ -39,12 +62,16 @@ def print_csv(rows: Iterable[Sequence[Any]]) -> None:
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), heading: bool = True) -> str:
     """Aligned columns; those in `right` hold numbers. Nothing is cut short, so an id can always be copied."""
-    rows = [list(map(escape_controls, row)) for row in rows]
+    rows = [row if "".join(row).isprintable() else list(map(escape_controls, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for number, row in enumerate(rows):
         cells = [cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)]
-        cells = [typer.style(cell, fg=_COLOURS[cell.strip()]) if cell.strip() in _COLOURS else cell for cell in cells]
+        if not _COLOURS.keys().isdisjoint(row):
+            cells = [
+                typer.style(cell, fg=_COLOURS[own]) if own in _COLOURS else cell
+                for cell, own in zip(cells, row, strict=True)
+            ]
         line = "  ".join(cells).rstrip()
         lines.append(typer.style(line, bold=True) if heading and number == 0 else line)
     return "\n".join(lines)

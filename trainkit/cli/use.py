@@ -1,5 +1,6 @@
 """The commands that use a trained model."""
 
+import itertools
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -108,7 +109,7 @@ def evaluate(
         )
     if "normalisation" in report:
         print(f"WER and CER are on normalised text: {report['normalisation']}.")
-    if "range_coverage" in report:
+    if "range_coverage" in report and scored.split != "val":
         print(f"The 90% ranges hold {report['range_coverage']:.1%} of the true values.")
     if "per_class" in report:
         _print_classes(report)
@@ -202,21 +203,24 @@ def predict(
     if threshold:
         loaded = loaded.with_threshold(threshold_of(threshold))
         say(f"note   {loaded.head.decision_rule() or 'That is the usual threshold.'}")
-    predictions = loaded.predict(source, overrides)
+    parts = loaded.predict_in_parts(source, overrides)
     if as_json:
-        return output.print_json(loaded.origin() | {"predictions": predictions})
-    return _print_predictions([loaded.as_row(one, as_csv) for one in predictions], as_csv)
+        return output.print_json_with_list(loaded.origin(), "predictions", parts)
+    for number, part in enumerate(parts):
+        _print_predictions([loaded.as_row(prediction, as_csv) for prediction in part], as_csv, not number)
+    return None
 
 
-def _print_predictions(records: list[dict[str, Any]], as_csv: bool) -> None:
-    columns = list(dict.fromkeys(name for record in records for name in record))
-    rows = [[record.get(name, "") for name in columns] for record in records]
+def _print_predictions(records: list[dict[str, Any]], as_csv: bool, has_heading: bool) -> None:
+    columns = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    rows = [list(map(record.get, columns, itertools.repeat(""))) for record in records]
     if as_csv:
-        return output.print_csv([columns, *rows])
+        return output.print_csv([columns, *rows] if has_heading else rows)
     cells = [[units.significant(cell) if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     ends_in_numbers = all(re.fullmatch(r"[-+\d.,e%]+", row[-1]) for row in cells)
     heading = [name.upper() for name in columns]
-    return typer.echo(output.table([heading, *cells], right=[len(columns) - 1] if ends_in_numbers else []))
+    text = output.table([heading, *cells], right=[len(columns) - 1] if ends_in_numbers else [])
+    return typer.echo(text if has_heading else text.partition("\n")[2])
 
 
 def sample(

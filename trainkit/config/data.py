@@ -89,6 +89,7 @@ class DataConfig(Section):
         "file names."
     )
     columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
+    sheet: Names | None = key(None, "The sheets of a workbook to read. Default: all that have the same columns.")
     id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
     numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
     text: Names | None = key(None, "Columns that are free text, whatever they look like.")
@@ -136,6 +137,7 @@ class DataConfig(Section):
                 "encoding",
                 "label",
                 "columns",
+                "sheet",
                 "id",
                 "ignore",
                 "numeric",

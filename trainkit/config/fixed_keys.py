@@ -9,7 +9,7 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config, marks_of, task_kind_of
 from trainkit.config.section import Fixed
 
-_FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order")  # under `data`: how the run's own files were saved
+_FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order", "sheet")  # under `data`: how the run's own files were saved
 
 
 def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrides, free: Collection[str] = ()) -> None:

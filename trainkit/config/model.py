@@ -87,9 +87,10 @@ _TRANSFORMER: dict[str, Any] = dict.fromkeys(
 class ModelConfig(Section):
     kind: str = key(
         "decoder",
-        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `tabular` for tables, and their default; `cnn` "
-        "for images; `mlp` for any data, and the default for images; or your own, as `file.py:name`. "
-        "A pretrained model outside these has the kind `transformers`.",
+        "`decoder` (the Llama and Qwen3 layout) or `gpt2` for text; `ensemble` for tables, and their default; "
+        "`tabular`, a single network for tables, and their default in a job; `cnn` for images; `mlp` for any data, and "
+        "the default for images; or your own, as `file.py:name`. A pretrained model outside these has the kind "
+        "`transformers`.",
     )
     pretrained: Annotated[Location | None, MAY_CHANGE] = key(
         None,
@@ -140,6 +141,10 @@ class ModelConfig(Section):
     bias: bool = derived("Use biases in linear layers and norms.")
     tie_embeddings: bool | None = key(None, "Use the embedding matrix as the output head.")
     hidden: Widths = derived("The widths of the hidden layers.")
+    members: Count = derived(
+        "The networks whose outputs are averaged. If `data.val_fraction` is one over this, each holds out a fold.",
+        le=32,
+    )
     he_init: bool | None = key(None, "Initialise with He-normal weights and zero biases, instead of torch's defaults.")
     channels: Widths = derived("The output channels of each convolution and pooling stage.")
     args: Arguments | None = key(None, "Keyword arguments for your own model's function or class.")
@@ -151,6 +156,7 @@ class ModelConfig(Section):
         "gpt2": _TRANSFORMER | {"bias": True, "tie_embeddings": True, "gelu": None},
         "mlp": {"dropout": None, "hidden": [256], "he_init": None, "context": None},
         "tabular": {"dropout": None, "hidden": [128, 128]},
+        "ensemble": {"dropout": None, "hidden": [64, 64, 64], "members": 5},
         "cnn": {"dropout": None, "hidden": [128], "channels": [16, 32]},
         "transformers": dict.fromkeys(["width", "context", "positions", "vocab_size"]),
         OWN: {"context": None, "args": None},

@@ -33,6 +33,12 @@ class OptimConfig(Section):
     weight_decay: NotNegative = derived("Applied to weight matrices only. With `muon`, only to those that Muon trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's beta1 and beta2.")
+    average: Annotated[float | None, Fixed("the saved state belongs to that optimizer")] = key(
+        None,
+        "The model is a moving average of the weights, over this share of the steps so far. A job ignores it.",
+        ge=0,
+        le=1,
+    )
     head_lr: Positive | None = key(
         None, "The peak learning rate of the last linear layer, which needs a higher one if it is new. Default: `lr`."
     )

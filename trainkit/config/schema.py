@@ -38,7 +38,7 @@ MODELS = {
     "text": ("decoder", "gpt2", "mlp"),
     "tokens": ("decoder", "gpt2", "mlp"),
     "chat": ("decoder", "gpt2"),
-    "table": ("tabular", "mlp"),
+    "table": ("ensemble", "tabular", "mlp"),
     "images": ("mlp", "cnn"),
     "audio": (),
 }
@@ -62,7 +62,7 @@ class Config(Section):
     objective: Annotated[str | None, Fixed("the saved weights belong to that objective"), Sent.TO_ALL] = key(
         None,
         f"What the model learns: {', '.join(f'`{name}`' for name in BUILT_IN)}. Default: it follows from the data. "
-        "A table gets `regression` if its label is a number with too many values to be classes. "
+        "A table gets `regression` if its label is a number that does not look like a code. "
         "A label that lists several tags gets `multilabel`.",
     )
     data: Annotated[DataConfig, Fixed("a run has one data set")] = Field(default_factory=DataConfig)
@@ -103,7 +103,9 @@ class Config(Section):
             has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS
             return given | {"data": {"tokenizer": PRETRAINED} | data} if has_tokens else given
         if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in LABELLED_KINDS:
-            return given | {"model": {"kind": MODELS[data["kind"]][0]} | model}
+            is_job = data["kind"] == "table" and given.get("federated") is not None
+            given = given | {"model": {"kind": "tabular" if is_job else MODELS[data["kind"]][0]} | model}
+            return _with_ensemble_recipe(given) if given["model"]["kind"] == "ensemble" else given
         if isinstance(model, dict) and model.get("kind") == "mlp":
             return given | {"model": {"context": 8} | model}
         return given
@@ -128,6 +130,8 @@ class Config(Section):
             raise Conflict("objective", f"is {self.objective}, which needs a model.pretrained as its reference.")
         if self.is_refit and (self.federated or self.task or self.data.folds):
             raise Conflict("train.refit_steps", "cannot go with `federated`, `task` or data.folds. Remove it.")
+        if self.optim.average and self.train.parallel == "fsdp":
+            raise Conflict("optim.average", "cannot go with train.parallel=fsdp. Remove one of them.")
         if self.federated and self.data.folds:
             raise Conflict("data.folds", "cannot go with `federated`. Add federated=false to cross-validate the model.")
         has_shards = self.federated and not self.federated.local_data
@@ -211,6 +215,9 @@ class Config(Section):
         config = self.model_copy(deep=True)
         train = config.train
         job = config.federated
+        if self.model.kind in _TABLE_STEPS and "batch" not in train.model_fields_set:
+            is_ensemble = self.model.kind == "ensemble"
+            train.batch = min(192, max(32, 16 * (train_examples // 80))) if is_ensemble else 128
         if train.epochs:
             at_once = train.batch * (job.k if job else 1)
             train.steps = math.ceil(train.epochs * train_examples / at_once)
@@ -218,8 +225,8 @@ class Config(Section):
         if job:  # the schedule runs over the steps of a volunteer who takes part in every round
             job.rounds = job.rounds or (math.ceil(train.steps / job.local_steps) if train.steps else 20)
             train.steps = job.rounds * job.local_steps
-        if self.model.kind == "tabular" and not job:
-            train.steps = train.steps or _tabular_steps(train_examples, train.batch)
+        if self.model.kind in _TABLE_STEPS and not job:
+            train.steps = train.steps or _TABLE_STEPS[self.model.kind](train_examples, train.batch)
             if "eval_every" not in train.model_fields_set:
                 train.eval_every = max(1, train.steps // 20)
         train.steps = train.steps or 2000
@@ -240,6 +247,32 @@ def _tabular_steps(examples: int, batch: int) -> int:
     """A small table needs many passes, and a large one few. The rule was fitted on tables of 300 to 30,000 rows."""
     epochs = 40 * (300 / examples) ** 0.3
     return 20 * math.ceil(min(20_000, max(100, epochs * examples / batch)) / 20)
+
+
+def _ensemble_steps(examples: int, batch: int) -> int:
+    """A run on a noisy table stops long before that, once it is past its best."""
+    steps = max(600 * (examples / 3000) ** 0.25, 4 * examples / batch)
+    return 20 * math.ceil(min(20_000, 2 * examples, steps) / 20)
+
+
+_TABLE_STEPS = {"tabular": _tabular_steps, "ensemble": _ensemble_steps}
+
+
+def _with_ensemble_recipe(given: dict[str, Any]) -> dict[str, Any]:
+    """Its defaults in the other blocks. With another optimizer or FSDP, that has its usual ones."""
+    optim, train = (given.get(name, {}) for name in ("optim", "train"))
+    if not (isinstance(optim, dict) and isinstance(train, dict)):
+        return given
+    recipe: dict[str, dict[str, Any]] = {
+        "data": {"val_fraction": 0.2},
+        "model": {"dropout": 0.1},
+        "train": {"default_checkpoint": "best"},
+        "optim": {"lr": 0.005} if "kind" not in optim else {},
+    }
+    if optim.get("kind", "muon") == "muon" and train.get("parallel") != "fsdp":
+        recipe["optim"] = {"kind": "muon", "weight_decay": 0.45, "newton_schulz_steps": 3}
+        recipe["optim"] |= {"min_ratio": 0, "clip": 0, "average": 0.1}
+    return given | {name: defaults | given.get(name, {}) for name, defaults in recipe.items()}
 
 
 SECTIONS: dict[str, type[Section]] = {

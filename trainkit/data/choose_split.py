@@ -1,6 +1,8 @@
 """Choosing the split that imitates the model's use, and split.json, in which a run keeps it."""
 
 import json
+import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,10 +18,21 @@ from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.io.sources import Sources
 from trainkit.data.relations import Relations
-from trainkit.data.splits import CannotSplit, GroupSplit, Share, Sides, TimeSplit, Unsplit, plain_split
+from trainkit.data.splits import (
+    CannotSplit,
+    FoldSplit,
+    GroupSplit,
+    Share,
+    Sides,
+    TimeSplit,
+    Unsplit,
+    plain_split,
+    without_shared_groups,
+)
 
 FILE = "split.json"
 SCHEMA = 1
+_FOLDABLE = ("random", "group")
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,8 @@ class KeptSplit:
     description: str
     # The held-out rows; for a text, spans of characters. Empty if they follow from the config alone.
     validation: list[Any] = field(default_factory=list)
-    unused: list[int] = field(default_factory=list)  # the rows that come after a fold in time
+    unused: list[int] = field(default_factory=list)  # the rows on neither side of a split by time
+    folds: list[int] = field(default_factory=list)  # for each row, the member that holds it out, from 1; or 0 for none
 
     @staticmethod
     def from_assets(assets: Mapping[str, bytes]) -> "KeptSplit | None":
@@ -44,9 +58,12 @@ class KeptSplit:
         return json.dumps({"schema": SCHEMA, **asdict(self)}, separators=(",", ":")).encode()
 
     def revision(self, of_data: str) -> str:
-        return sha256_json([of_data, self.validation, self.unused]) if self.validation else of_data
+        rows = self.folds or (self.validation and [self.validation, self.unused])
+        return sha256_json([of_data, *rows]) if rows else of_data
 
     def sides(self, count: int) -> Sides:
+        if self.folds:
+            return np.arange(count), np.flatnonzero(self.folds)
         return np.setdiff1d(np.arange(count), self.validation + self.unused), np.array(self.validation)
 
 
@@ -65,8 +82,10 @@ def divide(
     data = config.data
     if config.is_refit:
         return (np.arange(len(examples.strata)),) * 2, NOTHING_HELD_OUT
-    kept = kept or choose(data, sources, examples, relations)
-    if kept.validation:
+    if kept is None:
+        kept = choose(data, sources, examples, relations)
+        kept = _for_each_member(config, kept, examples, relations) or kept
+    if kept.validation or kept.folds:
         return kept.sides(len(examples.strata)), kept
     return plain_split(data, sources).divide(examples), kept
 
@@ -81,6 +100,8 @@ def choose(data: DataConfig, sources: Sources, examples: Unsplit, relations: Cal
     found = relations()
     if data.split == "time" and found.times is None:
         found = replace(found, time_name="the order of the file", times=np.arange(len(examples.strata), dtype=float))
+    if data.split == "time" and not data.group:
+        found = replace(found, groups=None, copies=None)
     if data.split == "group" and found.groups is None and found.copies is None:
         raise InputError("data.split is group, and no id repeats. Name the column that has the groups in data.group.")
     candidates = []
@@ -98,9 +119,35 @@ def choose(data: DataConfig, sources: Sources, examples: Unsplit, relations: Cal
             advice = " data.split=random changes that." if data.split == "auto" else ""
             return replace(chosen, description=f"{chosen.description}.{advice}")
     if problems and (data.split != "auto" or data.group or data.time):
-        raise InputError(f"The data cannot be split as asked: {problems[-1]}. Set data.val_path, or data.split=random.")
+        raise InputError(
+            f"The data cannot be split as asked: {problems[-1]}. Set data.val_path, or data.split=random. "
+            "If the file is in order of time, set only data.split=time."
+        )
     why = "; ".join(problems) or "no id repeats, and the examples are neither copies nor events in time"
     return KeptSplit("random", f"at random, since {why}")
+
+
+def _for_each_member(
+    config: Config, chosen: KeptSplit, examples: Unsplit, relations: Callable[[], Relations]
+) -> KeptSplit | None:
+    """A fold for each member of an ensemble, so that every row trains and validates. None if that does not apply."""
+    data = config.data
+    members = config.model.members
+    is_one_fold = members and math.isclose(data.val_fraction * members, 1, abs_tol=0.02) and not data.val_size
+    # A job's rows go to other machines, and a pretrained model may have seen any row.
+    if not is_one_fold or data.folds or config.federated or config.model.pretrained or chosen.kind not in _FOLDABLE:
+        return None
+    folds = np.zeros(len(examples.strata), np.int64)
+    found = relations() if chosen.kind == "group" else None
+    groups = found.together(len(folds)) if found else None
+    try:
+        for fold in range(members):
+            split = FoldSplit(members, fold) if groups is None else GroupSplit(Share(0, members, fold), groups, "")
+            folds[split.divide(examples)[1]] = fold + 1
+    except (CannotSplit, InputError):
+        return None
+    how = re.sub(r", [\d,]+ of its [\d,]+ values", "", chosen.description)
+    return KeptSplit(chosen.kind, f"into {members} folds, {how}", folds=folds.tolist())
 
 
 def _share(data: DataConfig, count: int) -> Share:
@@ -112,21 +159,25 @@ def _share(data: DataConfig, count: int) -> Share:
 def _by_time(found: Relations, examples: Unsplit, share: Share, is_guess: bool) -> KeptSplit:
     assert found.times is not None
     count = len(examples.strata)
-    groups = found.together(count)
     name = str(found.time_name)
-    train, val = TimeSplit(share, groups, found.times, name).divide(examples)
-    strata = np.array(examples.strata)
+    train, val = TimeSplit(share, found.times, name).divide(examples)
     # Judged on the same rows for every fold, so that all folds choose alike.
-    early, late = TimeSplit(Share(0.25), groups, found.times, name).divide(examples) if share.folds else (train, val)
+    early, late = TimeSplit(Share(0.25), found.times, name).divide(examples) if share.folds else (train, val)
+    strata = np.array(examples.strata)
     has_new_classes = np.isin(strata[late], strata[early]).mean() < 0.8
     has_one_class = len(set(strata[late])) == 1 < len(set(strata))
     if is_guess and (has_new_classes or has_one_class):
-        raise CannotSplit(f"the latest rows by {found.time_name} do not have the same classes as the others")
-    unused = np.setdiff1d(np.arange(count), np.concatenate([train, val]))
-    which = "a late period" if share.folds else "the latest"
-    description = f"{which} by {found.time_name}, as the model will be used on later data"
+        raise CannotSplit(f"the latest rows by {name} do not have the same classes as the others")
+    description = f"by time, with {'a late period' if share.folds else 'the latest rows'} by {name} held out"
+    if found.time_cells:
+        description += f" (from {found.time_cells[val[found.times[val].argmin()]]})"
+    before = len(train) + len(val)
+    train, val = without_shared_groups(train, val, found.together(count))
     if found.groups is not None:
-        description += f", with all the examples of one {found.group_name} on one side"
+        description += f"; no {found.group_name} is on both sides"
+    if left_out := before - len(train) - len(val):
+        description += f"; {units.plural(left_out, 'row')} that would tie the sides together wait for `trainkit refit`"
+    unused = np.setdiff1d(np.arange(count), np.concatenate([train, val]))
     return KeptSplit("time", description, val.tolist(), unused.tolist())
 
 
@@ -140,5 +191,5 @@ def _by_group(found: Relations, examples: Unsplit, share: Share, is_guess: bool)
         reasons.append(f"by {name}, {held:,} of its {total:,} values, as the model will meet new ones")
     if found.copies is not None:
         copies = units.plural(count - len(np.unique(found.copies)), "repeated example")
-        reasons.append(f"with copies on one side ({copies} found)")
+        reasons.append(f"with each set of copies kept together ({copies})")
     return KeptSplit("group", "; ".join(reasons) if name else f"at random, {reasons[0]}", val.tolist())

@@ -1,7 +1,7 @@
 """`Examples`: inputs and targets as a model takes them, made batch by batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,17 @@ class Examples:
 
     def targets(self, indices: Indices) -> Targets:
         return np.asarray(self.targets_by_row[self.rows[indices]])
+
+    def with_folds(self, folds: Sequence[int]) -> "Examples":
+        """With each row's fold as its last input, which is 0 otherwise."""
+        by_row = np.array(folds, np.float32)
+
+        def read(rows: Indices) -> InputArray:
+            inputs = self.read(rows)
+            inputs[:, -1] = by_row[rows]
+            return inputs
+
+        return replace(self, read=read)
 
 
 def padded(arrays: Sequence[NDArray[Any]], padding: float = np.nan) -> NDArray[Any]:

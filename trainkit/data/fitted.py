@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, json_bytes
-from trainkit.data import format1
+from trainkit.data import format1, format2
 from trainkit.data.image.preprocessor import BackbonePreprocessor, ImagePreprocessor
 from trainkit.data.preprocessor import Preprocessor
 from trainkit.data.table.preprocessor import TablePreprocessor
@@ -42,9 +42,10 @@ class NumericTarget:
     mean: float
     std: float
     unit: str = ""
+    lowest: float | None = None  # that a prediction can be: 0, if no training value is negative
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "unit" or value}
+        return {key: value for key, value in asdict(self).items() if value not in ("", None)}
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Fitted:
             stored = record["preprocessing"]
             if record["schema"] == 1:
                 preprocessor = format1.preprocessor_of(stored)
+            elif record["schema"] == 2 and data_kind_of(stored) == "table":
+                preprocessor = format2.preprocessor_of(stored, pretrained)
             else:
                 preprocessor = preprocessor_for(data_kind_of(stored), pretrained).from_json(stored, pretrained)
             target = NumericTarget(**stored["target"]) if "target" in stored else None

@@ -19,6 +19,7 @@ from trainkit.data.chat.chat_tokens import ChatEncoder
 from trainkit.data.chat.conversations import Conversation, checked_messages
 from trainkit.data.chat.dataset import ChatData, ExampleMaker, prepare_chats
 from trainkit.data.chat.template import Message
+from trainkit.data.format2 import read_first_sheet
 from trainkit.data.image.image_files import opened
 from trainkit.data.image.images import ImageArray, ImageFiles
 from trainkit.data.image.preprocessor import ImagePreprocessor
@@ -131,7 +132,6 @@ class _Rows(RawRows):
     """Each spelling is a class."""
 
     def single_labels(self, known: Sequence[str] = ()) -> list[str]:
-        self.refuse_missing_labels(known)
         return self.labels
 
 
@@ -143,8 +143,8 @@ class _Table(TablePreprocessor):
 
 def _read_every_row(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
     """Rows of totals stay, and so do rows that stray quotes join."""
-    if read := reader_of(path):
-        return read(path, data, wanted)
+    if reader_of(path):
+        return read_first_sheet(path, data, wanted)
     with open_text(path, data.encoding) as text:
         return table_from_csv(_CsvFile(path, text, tidy), data, wanted)
 

@@ -1,7 +1,7 @@
 """`Preprocessor`: all that depends on the kind of input. Each kind has a subclass, in its own folder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -54,6 +54,14 @@ class RawExamples(ABC):
     def single_labels(self, known: Sequence[str] = ()) -> list[str]:
         """The labels, where each example must have exactly one. `known` are the classes that a model already has."""
         return self.labels
+
+    def missing_labels(self, known: Sequence[str] = ()) -> list[int]:
+        """The examples that have none. `known` are the classes that a model already has."""
+        return []
+
+    def present_labels(self) -> list[str]:
+        missing = set(self.missing_labels())
+        return [label for row, label in enumerate(self.single_labels()) if row not in missing]
 
     def note_label_spellings(self) -> None:  # noqa: B027 (only a table's labels are typed by hand)
         """Say which labels `single_labels` reads as others."""
@@ -124,8 +132,11 @@ class Preprocessor(ABC, Generic[Raw]):
         """Labelled examples."""
 
     @abstractmethod
-    def read_inputs(self, location: str, data: DataConfig) -> Raw:
-        """The examples to predict, in a file, a folder or a glob."""
+    def read_inputs(self, location: str, data: DataConfig) -> Iterator[tuple[Self, Raw]]:
+        """The examples to predict, in a file, a folder or a glob, a part at a time.
+
+        Each part comes with the preprocessor for it, which knows what the whole file shows of its notation.
+        """
 
     @abstractmethod
     def from_values(self, values: Sequence[Any], places: list[str]) -> Raw:

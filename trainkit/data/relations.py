@@ -1,7 +1,7 @@
 """What ties examples together: a shared person or id, being copies, or their times. A split respects these."""
 
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ _PEOPLE = (
     "employee|household|family|account|author|reviewer|donor|visitor|borrower|applicant|child|player|driver|animal"
 )
 _PERSON_ID = re.compile(rf"(.* )?({_PEOPLE}) ?(id|uuid|guid|no|nr|nbr|num|number|code|key|ref|hash|name|#)")
-_PERSON = re.compile(rf"{_PEOPLE}|pid|uid|mrn|ssn")
+_PERSON = re.compile(rf"{_PEOPLE}|pid|uid|mrn|ssn|u?subjid|login|e ?mail( address)?|(tele)?phone( number)?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Relations:
     copies: Indices | None = None  # the same, for copies
     time_name: str | None = None
     times: NDArray[np.float64] | None = None  # NaN where missing
+    time_cells: Sequence[str] = ()  # the same, as they are written
 
     def together(self, count: int) -> Indices:
         """For each example, a number that it shares with all that must be on its side of a split."""

@@ -181,17 +181,14 @@ class GroupSplit(Split):
 
 @dataclass(frozen=True)
 class TimeSplit(Split):
-    """The groups that begin last. Folds divide the later half, and each trains on all that is before it."""
+    """The latest examples. Folds divide the later half, and each trains on all that is before it."""
 
     share: Share
-    groups: Indices
     times: NDArray[np.float64]  # a row with none trains
     name: str  # of their column
 
     def divide(self, examples: Unsplit) -> Sides:
-        starts = np.full(self.groups.max() + 1, np.inf)
-        np.minimum.at(starts, self.groups, np.nan_to_num(self.times, nan=-np.inf))
-        times = starts[self.groups]
+        times = np.nan_to_num(self.times, nan=-np.inf)
         folds = self.share.folds
         edges = np.linspace(0.5, 1, folds + 1) if folds else np.array([1 - self.share.fraction, 1])
         distinct, counts = np.unique(times, return_counts=True)
@@ -199,9 +196,26 @@ class TimeSplit(Split):
         cuts = np.abs(shares_before - edges[:, None]).argmin(1)  # rows of one time stay together
         sizes = np.diff(shares_before[cuts]) / np.diff(edges)
         if not cuts[0] or sizes.min() < 1 / 3 or sizes.max() > 3:
-            raise CannotSplit(f"too many examples begin at the same {self.name} to hold out the latest")
+            raise CannotSplit(f"too many examples have the same {self.name} to hold out the latest")
         first, last = np.append(distinct, np.inf)[cuts[self.share.fold :][:2]]
         return np.flatnonzero(times < first), np.flatnonzero((times >= first) & (times < last))
+
+
+def without_shared_groups(train: Indices, val: Indices, groups: Indices) -> Sides:
+    """A group that has rows on both sides loses those of one side.
+
+    Those with the fewest training rows for their validation rows validate, until they have half of the validation
+    rows, or have cost a quarter of the training rows.
+    """
+    in_train, in_val = (np.bincount(groups[rows], minlength=groups.max() + 1) for rows in (train, val))
+    present = np.flatnonzero(in_val)[_shuffled(int(np.count_nonzero(in_val)))]
+    ranked = present[np.argsort(in_train[present] / in_val[present], kind="stable")]
+    is_needed = in_val[ranked].cumsum() - in_val[ranked] < len(val) / 2
+    is_affordable = in_train[ranked].cumsum() <= len(train) / 4
+    validating = ranked[(in_train[ranked] == 0) | (is_needed & is_affordable)]
+    if not len(validating):
+        raise CannotSplit("each group has too many of the training rows")
+    return train[~np.isin(groups[train], validating)], val[np.isin(groups[val], validating)]
 
 
 def plain_split(data: DataConfig, sources: Sources) -> Split:

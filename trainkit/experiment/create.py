@@ -39,7 +39,7 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
         data_paths.append(base.files[0].parent)
     data = {"revision": experiment.prepared.revision, **experiment.prepared.sizes, "sources": run_data.summary(sources)}
     if split:
-        data["split"] = {"kind": split.kind, "description": split.description}
+        data["split"] = {"kind": split.kind, "description": split.description, "has_folds": bool(split.folds)}
     manifest: Manifest = {
         "parameters": experiment.size.parameters,
         "data": cast(DataRecord, data),

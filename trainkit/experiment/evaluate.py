@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.base import units
+import numpy as np
+
+from trainkit.base import console, units
 from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
@@ -16,7 +18,9 @@ from trainkit.config.load import Overrides, absolute, is_url, load_config
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
-from trainkit.data.io.sources import SourceFile, Sources, list_files
+from trainkit.data.io.sources import SourceFile, Sources, gather, list_files
+from trainkit.data.preprocessor import SplitFiles
+from trainkit.data.table.rows import RawRows
 from trainkit.experiment.load import config_of, load, load_stored, revision_of
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model
@@ -27,6 +31,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
+from trainkit.tasks.supervised import SupervisedTask
 from trainkit.training.evaluate import Sums, evaluate_all, evaluation_order
 from trainkit.training.intervals import Spread, spread_of
 from trainkit.training.ranks import Ranks
@@ -122,9 +127,34 @@ def evaluate_run(
     loaded = loaded if threshold is None else loaded.with_threshold(threshold)
     if not other:
         return score(loaded, task_on_own_data(run, loaded, config, overrides), config, runtime)
+    return score_on_other_data(loaded, config, runtime, other, split)
+
+
+def score_on_other_data(loaded: LoadedModel, config: Config, runtime: Runtime, other: OtherData, split: str) -> Scored:
     sources = other.sources(config.data)
-    split = "train" if _was_trained_on(run, sources["path"], config) else split
-    return replace(score(loaded, task_on_other_data(loaded, config, sources), config, runtime), split=split)
+    task = task_on_other_data(loaded, config, sources)
+    is_seen = loaded.run and (_was_trained_on(loaded.run, sources["path"], config) or _has_own_rows(loaded.run, task))
+    return replace(score(loaded, task, config, runtime), split="train" if is_seen else split)
+
+
+def _has_own_rows(run: RunFolder, task: Task) -> bool:
+    """Whether most of a table's rows are in the run's copy of its data.path. Rows that recur by chance do not count."""
+    if not (
+        isinstance(task, SupervisedTask) and isinstance(task.val_raw, RawRows) and (run.path / "data/path").is_dir()
+    ):
+        return False
+    config = load_config(run.config)
+    if config.federated:
+        return False
+    try:
+        with console.silenced():
+            files = SplitFiles("train", gather(str(run.path / "data/path"), "path"))
+            own = task.head.fitted.preprocessor.read(files, config.data)
+    except InputError:
+        return False
+    rows = task.val_raw.hashes()
+    distinct = set(zip(*own.table.cells.values(), strict=True))
+    return bool(len(distinct) > 0.8 * len(own.places) and np.isin(rows, own.hashes()).mean() > 0.9)
 
 
 def _was_trained_on(run: RunFolder, files: list[SourceFile], config: Config) -> bool:
@@ -168,8 +198,7 @@ def evaluate_model(
         loaded = load_stored(stored, runtime.device, trust_code)
         loaded.info["weights_sha256"] = stored.weights.sha256  # it reads every byte, and only this report shows it
     loaded = loaded if threshold is None else loaded.with_threshold(threshold)
-    task = task_on_other_data(loaded, config, other.sources(config.data))
-    return replace(score(loaded, task, config.resolved(1), runtime), split="other")
+    return score_on_other_data(loaded, config.resolved(1), runtime, other, "other")
 
 
 def _language_model_config(own: Config, overrides: Overrides, name: str) -> Config:

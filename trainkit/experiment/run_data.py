@@ -16,6 +16,7 @@ from trainkit.config.schema import Config
 from trainkit.data import choose_split
 from trainkit.data.datasets import gather_for
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint, is_image_file, is_present, locations
+from trainkit.data.table import frames
 from trainkit.data.text.bins import sidecar
 from trainkit.runs.checkpoint import file_problem
 from trainkit.runs.folder import LISTING, RunFolder
@@ -65,7 +66,9 @@ def without_skipped_files(data: DataConfig, files: list[SourceFile], kept: Colle
 
 
 def is_copied(sources: Sources) -> bool:
-    return sum(file.size for files in sources.values() for file in files) < COPY_BELOW
+    """A DataFrame always is, since the user has no file of it."""
+    files = [file for listed in sources.values() for file in listed]
+    return sum(file.size for file in files) < COPY_BELOW or any(file.name == frames.FILE for file in files)
 
 
 def source_copies(sources: Sources) -> dict[str, Path | bytes]:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from trainkit.base.console import Progress
-from trainkit.base.errors import TrainkitError, explain
+from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.experiment.build import Experiment
-from trainkit.experiment.evaluate import OtherData, score, task_on_other_data
+from trainkit.experiment.evaluate import OtherData, score_on_other_data
 from trainkit.experiment.load import loaded_from
 from trainkit.runs.checkpoint import WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
@@ -57,5 +57,7 @@ def _test_scores(
     config = experiment.config
     loaded = loaded_from(run, checkpoint, model, experiment.task)
     other = OtherData(str(config.data.test_path), config.data.test_labels)
-    scored = score(loaded, task_on_other_data(loaded, config, other.sources(config.data)), config, runtime)
+    scored = score_on_other_data(loaded, config, runtime, other, "test")
+    if scored.split == "train":
+        raise InputError("The model was trained on that data. Give other data.")
     return {"figures": scored.figures, "intervals": scored.intervals}

@@ -65,7 +65,7 @@ def _config(parent: RunFolder, config: Config, used_step: int) -> Config:
     sizes = dict(parent.manifest["data"])
     unit = "examples" if "train_examples" in sizes else "tokens"
     train, val = (int(str(sizes[f"{side}_{unit}"])) for side in ("train", "val"))
-    growth = 1 + val / train
+    growth = 1 if parent.manifest["data"].get("split", {}).get("has_folds") else 1 + val / train
     keys = {
         "name": f"refit-{config.name[:190]}",  # so that no prefix of the parent's id matches this run
         "objective": config.task_kind if config.data.is_labelled else config.objective,

@@ -63,6 +63,8 @@ def continue_run(
             and "train.stop_past_best" not in named
         ):
             config.train.stop_past_best = False  # the user asks for that many
+        if config.is_refit and named & {"train.steps", "train.epochs"} and "train.refit_steps" not in named:
+            raise InputError(f"{run.id} is a refit, which stops at train.refit_steps. Raise that too.")
         if run.config_problem():
             writer.write_config(run.config)
         checkpoint = run.store.recover()

@@ -3,8 +3,9 @@
 Imports are inside functions here so that a bad config, and then bad data, is refused before torch is imported.
 """
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 
 
 def train(
-    config: ConfigSource,
+    config: ConfigSource | Any,
     overrides: Overrides = (),
     *,
+    data: Any = None,
+    label: str | None = None,
     runs: PathLike | None = None,
     stop_at: int | None = None,
     nproc: int = 1,
@@ -36,11 +39,15 @@ def train(
 ) -> Result:
     """What `trainkit run` does. `config` is a YAML file or a dict; `overrides` is ["optim.lr=3e-4"] or a dict.
 
+    `data` and `label` stand for data.path and data.label. Any data path may be a DataFrame, and a DataFrame in place of
+    `config` gets the default model for tables.
+
     Under torchrun only rank 0 returns: the others exit when their part is done.
     """
     leave_if_follower()
     with Rendezvous(nproc) as rendezvous, console.transcript() as transcript:
         root = runs_root(runs)
+        config, overrides = _with_frames_as_files(config, overrides, data, label)
         checked = load_config(config, overrides)
         read_from = config_files(config)
         launch = _torchrun_launch(checked.sha256)
@@ -111,6 +118,27 @@ def dry_run(
         "memory": expected_memory(experiment, runtime),
         **runtime.describe(),
     }
+
+
+def _with_frames_as_files(
+    config: Any, overrides: Overrides, data: Any, label: str | None
+) -> tuple[ConfigSource, Overrides]:
+    if isinstance(config, str | os.PathLike) and not isinstance(overrides, Mapping) and data is None and label is None:
+        return config, overrides
+    from trainkit.data.table.frames import frame_as_file, is_frame
+
+    def as_files(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: as_files(inner) for name, inner in value.items()}
+        return frame_as_file(value) if is_frame(value) else value
+
+    if is_frame(config):
+        config, data = {"name": "table"}, config
+    named = {"data.kind": "table" if is_frame(data) else None, "data.path": as_files(data), "data.label": label}
+    named = {key: str(value) for key, value in named.items() if value is not None}
+    if isinstance(overrides, Mapping):
+        return as_files(config), named | as_files(overrides)
+    return as_files(config), [*(f"{key}={json.dumps(value)}" for key, value in named.items()), *overrides]
 
 
 def _torchrun_launch(config_sha256: str) -> str | None:

@@ -12,6 +12,7 @@ from trainkit.config.model import ModelConfig
 from trainkit.config.schema import Config
 from trainkit.config.section import OWN
 from trainkit.models.cnn import build_cnn
+from trainkit.models.ensemble import Ensemble
 from trainkit.models.hf.build import build_transformers
 from trainkit.models.lm.decoder import Decoder
 from trainkit.models.lm.gpt2 import GPT2
@@ -64,6 +65,7 @@ FAMILIES = {
     "gpt2": _transformer(GPT2, gpt2_size, GPT2_FORMAT),
     "mlp": Family(build_mlp, predicts_last_token_only=True, mlp_widths=mlp_widths),
     "tabular": Family(TabularModel, table_encoding="indexed"),
+    "ensemble": Family(Ensemble, table_encoding="members"),
     "cnn": Family(build_cnn),
     "transformers": Family(build_transformers, table_encoding="tokens", from_pretrained=build_transformers),
     OWN: Family(None),

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 # `vocab_size` and `context` for text. Otherwise `input_shape`, and `classes` or `outputs`; and
-# `are_binary` if each output is a yes or a no of its own.
+# `are_binary` if each output is a yes or a no of its own; and for a positive, long-tailed number, its
+# `relative_spread`: the deviation over the mean.
 Shapes = Mapping[str, Any]
 
 

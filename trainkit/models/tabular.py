@@ -1,4 +1,4 @@
-"""A model for tables: an MLP beside a linear model, over an encoding of each column.
+"""A single network for tables, as jobs use by default: an MLP beside a linear model.
 
 Numbers get the piecewise-linear encoding of Gorishniy et al. (2022), categories an embedding each, and a text the
 sum of its n-grams' embeddings. A number with few distinct values is also one-hot encoded, so that one particular value
@@ -80,14 +80,15 @@ class TabularModel(nn.Module):
             rows = (categories.long() + self.category_offsets) * (categories > 0)
             features.append(EMBEDDING_GAIN * self.categories(rows).flatten(1))
         for embedding, ids in zip(self.texts, texts, strict=True):
-            weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
-            weights = self.text_gain * F.dropout(weights, NGRAM_DROPOUT, self.training)
-            table = cast(Tensor, embedding.weight)
-            if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
-                features.append((table[ids.long()] * weights[..., None]).sum(1))
-            else:
-                features.append(
-                    F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0)
-                )
+            features.append(embed_ngrams(cast(Tensor, embedding.weight), ids, self.text_gain, self.training))
         x = torch.cat(features, dim=1)
         return self.linear(x) + self.mlp(x)
+
+
+def embed_ngrams(table: Tensor, ids: Tensor, gain: float, is_training: bool) -> Tensor:
+    """The weighted sum of each text's rows of the table. `ids` is (batch, n-grams), padded with 0."""
+    weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
+    weights = gain * F.dropout(weights, NGRAM_DROPOUT, is_training)
+    if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
+        return (table[ids.long()] * weights[..., None]).sum(1)
+    return F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0)

@@ -82,7 +82,8 @@ def _train_and_judge(run: LearnerRun, new: Samples, old: Split, earlier: Split, 
     """The candidate is saved if it passes the checks, and dropped if not."""
     new = new[np.argsort(sort_keys(new.targets), kind="stable")]  # so that the held-out part is stratified
     validation_hashes = set(old.held.hashes())
-    is_held_out = (np.arange(len(new)) % HOLD_OUT_EVERY == 4) | new.among(validation_hashes)
+    new, has_fold = new.in_folds_of(old.held)
+    is_held_out = (np.arange(len(new)) % HOLD_OUT_EVERY == 4) | (new.among(validation_hashes) & ~has_fold)
     if is_held_out.all():
         raise InputError(
             "All the new samples are in the model's validation set, which is never trained on. Add others."

@@ -24,6 +24,8 @@ def score_table(outcome: dict[str, Any], metric: MainMetric) -> list[list[str]]:
         shares = [metric.format(right_before / count), metric.format(right_after / count)]
         rows.append([f"{DATA_NAMES[name]}, class {label}", f"{count:,}", *shares, "", ""])
     columns = [f"{name} {when}" for name in (metric.name, "loss") for when in ("before", "after")]
+    if outcome.get("trained_on_original"):
+        rows = [[row[0].replace("original data", "original data (trained on)"), *row[1:]] for row in rows]
     return [["held-out data", "examples", *columns], *rows]
 
 

@@ -55,6 +55,7 @@ def report(run: LearnerRun, parent: Checkpoint, tolerance: float, verdict: Verdi
         "generation": run.checkpoint.name,
         "parent": parent.name,
         "tolerance": tolerance,
+        **({"trained_on_original": True} if run.candidate.config.is_refit else {}),
         **verdict,
     }
 

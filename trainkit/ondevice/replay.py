@@ -27,13 +27,13 @@ LEARNT = "samples.safetensors"  # in a checkpoint that `learn` made
 ADOPTED = "adopted"  # marks a checkpoint imported from another run, which has learnt none of the earlier samples
 MAX_EXAMPLES = 10_000  # kept of each split of the original data
 MAX_BYTES = 100_000_000  # of their inputs
-_KEYS_FOR_NEW_FILES = ("data.encoding", "data.decimal", "data.date_order", "data.columns")
+_KEYS_FOR_NEW_FILES = ("data.encoding", "data.decimal", "data.date_order", "data.columns", "data.sheet")
 
 
 @dataclass(frozen=True)
 class Split:
     trained: Samples
-    held: Samples  # never trained on
+    held: Samples  # never trained on; in an ensemble, by the member that scores them
 
     def write(self, path: Path) -> None:
         arrays = {}
@@ -43,9 +43,10 @@ class Split:
         write_arrays(path, arrays)
 
     @staticmethod
-    def read(path: Path) -> "Split":
+    def read(path: Path, has_folds: bool) -> "Split":
         arrays = read_arrays(path)
-        return Split(*(Samples(arrays[f"{side}.inputs"], arrays[f"{side}.targets"]) for side in ("trained", "held")))
+        sides = ("trained", "held")
+        return Split(*(Samples(arrays[f"{side}.inputs"], arrays[f"{side}.targets"], has_folds) for side in sides))
 
     @property
     def all(self) -> Samples:
@@ -62,10 +63,11 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Sequence[str]) -> 
     """A subset of the original data. It is copied into the run on first use, so the source's is not needed again."""
     run = RunFolder(writer.dir)
     path = run.path / ORIGINAL
+    has_folds = bool(loaded.config.model.members)
     if sha256 := run.manifest["copies"].get(ORIGINAL):
         if problem := file_problem(run.path, ORIGINAL, sha256):
             raise TrainkitError(f"In {run.id}, {problem}. Restore it from a copy.")
-        return Split.read(path)
+        return Split.read(path, has_folds)
     overrides = [override for override in overrides if not override.startswith(_KEYS_FOR_NEW_FILES)]
     task = task_on_own_data(run, loaded, config_for(run, overrides), overrides)
     assert isinstance(task, SupervisedTask)
@@ -74,7 +76,7 @@ def original(writer: RunWriter, loaded: Predictor, overrides: Sequence[str]) -> 
     with files.replacing(path) as scratch:
         kept.write(scratch)
     writer.update_manifest({"copies": run.manifest["copies"] | {ORIGINAL: sha256_file(path)}})
-    return kept
+    return Split.read(path, has_folds)
 
 
 def learnt(run: RunFolder, like: Samples) -> Split:
@@ -86,7 +88,7 @@ def learnt(run: RunFolder, like: Samples) -> Split:
         if sha256 := checkpoint.receipt().get("files", {}).get(LEARNT):
             if problem := file_problem(checkpoint.path, LEARNT, sha256):
                 raise TrainkitError(f"In {checkpoint.path}, {problem}. Restore it, or roll back to before it.")
-            own = Split.read(checkpoint.path / LEARNT)
+            own = Split.read(checkpoint.path / LEARNT, like.has_folds)
             found = found.without(set(own.all.hashes())) + own
     return found
 

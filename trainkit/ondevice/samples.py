@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,30 @@ Inputs = NDArray[np.float32]
 class Samples:
     inputs: Inputs
     targets: Targets  # a row for each example, of the shape and type that the head gives
+    has_folds: bool = False  # their last input names the member of an ensemble that holds them out
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, rows: Any) -> "Samples":
-        return Samples(self.inputs[rows], self.targets[rows])
+        return Samples(self.inputs[rows], self.targets[rows], self.has_folds)
 
     def __add__(self, other: "Samples") -> "Samples":
-        return Samples(np.concatenate([self.inputs, other.inputs]), np.concatenate([self.targets, other.targets]))
+        inputs = np.concatenate([self.inputs, other.inputs])
+        return Samples(inputs, np.concatenate([self.targets, other.targets]), self.has_folds or other.has_folds)
 
     def hashes(self) -> list[str]:
-        return list(map(key_of, self.inputs))
+        """The same in any fold."""
+        return list(map(key_of, np.pad(self.inputs[:, :-1], [(0, 0), (0, 1)]) if self.has_folds else self.inputs))
+
+    def in_folds_of(self, others: "Samples") -> tuple["Samples", NDArray[np.bool_]]:
+        """Those that are among `others` get the folds that they have there. Also returns which have one."""
+        if not self.has_folds:
+            return self, np.zeros(len(self), bool)
+        folds = dict(zip(others.hashes(), others.inputs[:, -1], strict=True))
+        inputs = self.inputs.copy()
+        inputs[:, -1] = [folds.get(key, 0) for key in self.hashes()]
+        return Samples(inputs, self.targets, True), inputs[:, -1] > 0
 
     def among(self, hashes: Container[str]) -> NDArray[np.bool_]:
         return np.array([key in hashes for key in self.hashes()], bool)
@@ -78,13 +90,14 @@ def read_samples(path: Path, predictor: Predictor, encoding: str | None = None) 
         return no_samples(predictor), len(lines)
     places, inputs, labels = map(list, zip(*reviewed, strict=True))
     targets = predictor.head.encode(labels, places)
-    return Samples(encoded(predictor, inputs, places, path.parent), targets), len(lines) - len(reviewed)
+    samples = replace(no_samples(predictor), inputs=encoded(predictor, inputs, places, path.parent), targets=targets)
+    return samples, len(lines) - len(reviewed)
 
 
 def no_samples(predictor: Predictor) -> Samples:
     """Empty arrays of the model's shapes and types."""
     inputs = np.zeros((0, *predictor.info["shapes"]["input_shape"]), np.float32)
-    return Samples(inputs, predictor.head.encode([], []))
+    return Samples(inputs, predictor.head.encode([], []), has_folds=bool(predictor.config.model.members))
 
 
 def sample_files(path: Path, encoding: str | None) -> list[Path]:

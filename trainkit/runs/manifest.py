@@ -36,7 +36,7 @@ class DataRecord(TypedDict):
 
     revision: str
     sources: dict[str, SourceRecord]  # by the key under `data`
-    split: NotRequired[dict[str, str]]  # its `kind` and its `description`
+    split: NotRequired[dict[str, Any]]  # its `kind` and its `description`; and `has_folds`, one for each member
 
 
 class LearnerSource(TypedDict):

@@ -14,7 +14,7 @@ from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.base.student import SIGNIFICANCE
-from trainkit.config.changes import changes, flatten
+from trainkit.config.changes import changes, flatten, value_at
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
@@ -110,6 +110,12 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
         group.derived_keys = derived
         group.verdict, group.p_value = _verdict(group, groups[0], criterion.sign)
     warnings = _warnings(varying, metric)
+    if {group.verdict for group in groups[1:] if group.values} == {"not comparable"}:
+        groups[0].verdict = "not comparable"
+    if metric == LOSS.name and len({str(_loss_weights(run)) for run in runs}) > 1:
+        warnings.append(
+            "The class weights differ, and so do the losses that they weight. Use --metric val_auc or val_f1."
+        )
     warnings += [f"{run.id} has no figure of its own. It is a refit of {run.parent['run_id']}." for run in refits]
     return Comparison(metric, bool(criterion.higher_is_better), keys, groups, warnings)
 
@@ -186,6 +192,8 @@ def _origin(run: RunFolder) -> dict[str, str]:
     split = [folds] if folds else data_key(run, "val_size") or data_key(run, "val_fraction")
     if (kind := record.get("split", {}).get("kind")) in ("group", "time", "files", "none"):
         split = [split, kind, data_key(run, "group"), data_key(run, "time")]
+    if record.get("split", {}).get("has_folds"):
+        split = [split, "all rows"]
     return {
         "data": sha256_json([sources or record.get("revision"), split]),
         "tokenizer": "" if folds else manifest.get("binding", {}).get("label_schema_sha256", ""),
@@ -219,6 +227,8 @@ def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
         ours["tokenizer"] != theirs["tokenizer"] and group.metric != "val_bits_per_byte"
     ):
         return "not comparable", None
+    if group.metric == LOSS.name and _loss_weights(group.runs[0]) != _loss_weights(best.runs[0]):
+        return "not comparable", None
     differences = [value - best.samples[key] for key, value in group.samples.items() if key in best.samples]
     count = len(differences) if group.folds else min(len(group.values), len(best.values))
     if count < 2:
@@ -230,6 +240,12 @@ def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
     else:
         p_value, is_behind = welch_p_value(group.values, best.values), True
     return "worse" if is_behind and p_value < SIGNIFICANCE else "within noise", p_value
+
+
+def _loss_weights(run: RunFolder) -> Any:
+    """Those of `balanced` differ a little between folds."""
+    weights = value_at(run.config, "train.class_weights") if run.can_resume else None
+    return [f"{weight:.1g}" for weight in weights.values()] if isinstance(weights, dict) else weights
 
 
 def _verdict_on_examples(group: Group, best: Group) -> tuple[str, float | None]:

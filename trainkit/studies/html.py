@@ -42,7 +42,8 @@ h3 { font-size: 1rem; }
 .cards img { width: 7rem; height: 7rem; object-fit: contain; flex: none; }
 .stacked td:not(:last-child) { white-space: nowrap; }
 @media (max-width: 40rem) {
-  .stacked tr { display: grid; grid-template-columns: 1fr 1fr 2.2fr 1.2fr; border-bottom: 1px solid #8884; }
+  table { font-size: .85rem; }
+  .stacked tr { display: grid; grid-template-columns: 1.3fr 1.1fr 2.2fr 1.2fr; border-bottom: 1px solid #8884; }
   .stacked :is(td, th) { border: 0; padding-right: .3rem; font-size: .85rem; }
   .stacked td:not(:last-child) { white-space: normal; }
   .stacked td:last-child { grid-column: 1 / -1; padding-top: 0; opacity: .7; }

@@ -13,6 +13,7 @@ from trainkit.experiment.evaluate import Scored, truth_and_answer
 from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, metric_named
 from trainkit.studies import model_charts
 from trainkit.studies.html import charts, document, table, tag, warning
+from trainkit.tasks.heads.classes import THRESHOLD_ADVICE
 from trainkit.tasks.predictor import Predictor, stacked
 
 MAX_MATRIX = 12  # classes. With more, the commonest confusions are listed.
@@ -50,7 +51,7 @@ def page(scored: Scored, report: Report, data_name: str | None) -> str:
     name = loaded.run.manifest["name"] if loaded.run else PurePath(loaded.name).name
     label = scored.config.data.label
     parts = [
-        *map(warning, report["warnings"]),
+        *(warning(text.replace(THRESHOLD_ADVICE, "Choose one below.")) for text in report["warnings"]),
         *_result(scored, report),
         *_thresholds(report, name),
         *_classes(report),
@@ -82,6 +83,11 @@ def _result(scored: Scored, report: Report) -> list[str]:
         words.append(f"On more data of the same kind, expect {interval}.")
     if baseline:
         words.append(f"Always guessing {metric_named(main, scored.task.declared_metrics).baseline} gives {baseline}.")
+    if main == "val_acc" and len(report.get("labels", [])) == 2 and report["val_baseline_acc"] > 0.8:
+        rare, own = min(report["per_class"].items(), key=lambda item: item[1]["support"])
+        words.append(
+            f"What matters more: of the {own['support']:,} that are “{rare}”, it finds {_share(own['recall'])}."
+        )
     if isinstance(scored.loaded, Predictor):
         words.append(scored.loaded.head.decision_rule())
     return [tag("p", " ".join(words).strip(), "lead"), table(rows, "stacked")]
@@ -109,7 +115,7 @@ def _thresholds(report: Report, model_name: str) -> list[str]:
         lines = [
             [
                 f"{row['threshold']:g}",
-                f"{row['right']:,} ({_share(row['recall'])})",
+                f"{row['right']:,}\N{NO-BREAK SPACE}({_share(row['recall'])})",
                 f"{row['flagged'] - row['right']:,}",
                 _share(row["precision"]),
             ]
@@ -118,8 +124,9 @@ def _thresholds(report: Report, model_name: str) -> list[str]:
         ]
         body = table([["Threshold", "Found", "False alarms", "Flags that are right"], *lines])
         best = max(rows, key=lambda row: row["right"] / max(1, row["flagged"] + support))["threshold"]
+        doubt = f" With only {support} to find, the rows near it may be as good." if support < 100 else ""
         option = f"{label}={best:g}" if label else f"{best:g}"
-        usage = tag("p", f"{best:g} balances the two best (by F1). To use it:")
+        usage = tag("p", f"{best:g} balances the two best (by F1).{doubt} To use it:")
         usage += tag("pre", command_line("trainkit", "predict", model_name, "FILE", "--threshold", option))
         if number:
             parts.append(f"<details>{tag('summary', title)}{body}{usage}</details>")
@@ -136,7 +143,7 @@ def _classes(report: Report) -> list[str]:
         [label, f"{own['support']:,}", _share(own["recall"]), _share(own["precision"]), _share(own["f1"])]
         for label, own in report["per_class"].items()
     ]
-    heading = ["Label", "Examples", "Found (recall)", "Right when given (precision)", "F1"]
+    heading = ["Label", "Examples", "Found (recall)", "Right (precision)", "F1"]
     parts = [tag("h2", "Each label"), table([heading, *rows])]
     if "confusion" not in report:
         return parts
@@ -185,7 +192,7 @@ def _number(scored: Scored, report: Report) -> list[str]:
     if not (values := head.in_own_unit(head.measure(*stacked(scored.sums)))):
         return []
     words = "Each point is an example. On the dashed line, the model is exactly right. Above it, it is too high."
-    if "range_coverage" in report:
+    if "range_coverage" in report and scored.split != "val":  # the ranges are fitted on the validation set
         words += (
             " Each prediction comes with a range that should hold the true value nine times in ten. "
             f"Here it does for {_share(report['range_coverage'])} of the examples."
@@ -238,7 +245,7 @@ def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
     else:
         how = run.manifest["data"].get("split", {}).get("description", "").partition(". data.")[0] if run else ""
         sentences = [
-            f"The model was scored on {amount} that it was not trained on{f', chosen {how}' if how else ''}. "
+            f"The model was scored on {amount} that it was not trained on{f', split off {how}' if how else ''}. "
             "They also served to choose and to calibrate the model, so the figures are slightly optimistic."
         ]
     sentences.append(

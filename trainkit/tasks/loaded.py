@@ -1,17 +1,19 @@
 """A trained model, ready to use: what `trainkit.load` returns. Each kind of task has a subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import nn
 
 from trainkit.base.errors import InputError
+from trainkit.config.load import Overrides
 from trainkit.config.schema import Config
 from trainkit.data.order import Indices
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
@@ -78,6 +80,10 @@ class LoadedModel(ABC):
     def decode_output(self, output: Any) -> Any:
         """The model's output as `Learner.infer` returns it."""
         return output
+
+    def predict_in_parts(self, source: PathLike, overrides: Overrides = ()) -> Iterator[list[Prediction]]:
+        """For a model that predicts: what its `predict` returns for a file, a part at a time."""
+        yield cast(Any, self).predict(source, overrides)
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         """The columns in which `trainkit predict` prints a prediction."""

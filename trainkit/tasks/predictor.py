@@ -1,28 +1,36 @@
 """A trained model with a preprocessor and a head: it predicts from rows, texts or images."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.base.console import Progress
+from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides
 from trainkit.config.schema import Config
 from trainkit.data.examples import Examples
 from trainkit.data.order import Indices
-from trainkit.data.preprocessor import Preprocessor, Warn
-from trainkit.runs.locate import PathLike, short_path
+from trainkit.data.preprocessor import Preprocessor, RawExamples, Warn
+from trainkit.data.table.frames import frame_as_table, frame_like, is_frame
+from trainkit.data.table.rows import RawRows
+from trainkit.models.families import family_of
+from trainkit.runs.locate import PathLike
 from trainkit.tasks.heads.base import Head, Threshold, head_of
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
 from trainkit.training.calibration import as_asset
 from trainkit.training.task import Task
+
+MAX_NOTES = 50  # on one file
 
 
 class Predictor(LoadedModel):
@@ -50,25 +58,61 @@ class Predictor(LoadedModel):
         task.calibration = self.head.calibration
         return task
 
-    def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
-        """For each row or image in a file, folder or glob: its place as `input`, any `ids`, and the prediction."""
+    def predict(self, source: Any, overrides: Overrides = ()) -> Any:
+        """For each row or image in a file, folder or glob: its place as `input`, any `ids`, and the prediction.
+
+        A list of rows as dicts, or of images' paths, gets a list of such dicts too. A DataFrame gets a DataFrame.
+        """
+        if isinstance(source, str | os.PathLike):
+            return [prediction for part in self.predict_in_parts(source, overrides) for prediction in part]
         config = config_for_other_data(self.config.to_dict(), overrides)
-        raw = self.preprocessor.read_inputs(str(source), config.data)
-        examples = self.preprocessor.encode(raw)
-        with Progress("predicting", len(examples)) as progress:
+        if is_frame(source) and not self.preprocessor.file_kind:
+            predictions = self._predict(self.preprocessor, RawRows(frame_as_table(source), config.data), config, say)
+            return frame_like(source, [self.head.as_columns(prediction) for prediction in predictions])
+        if not isinstance(source, list | tuple):
+            raise InputError(f"predict takes a path, a DataFrame or a list, and not a {type(source).__name__}.")
+        places = [f"row {number}" for number in range(len(source))]
+        return (
+            self._predict(self.preprocessor, self.preprocessor.from_values(source, places), config, say)
+            if source
+            else []
+        )
 
-            def forward(inputs: Tensor) -> Tensor:
-                progress.advance(len(inputs))
-                outputs: Tensor = self.model(inputs)
-                return outputs
+    def predict_in_parts(self, source: PathLike, overrides: Overrides = ()) -> Iterator[list[Prediction]]:
+        config = config_for_other_data(self.config.to_dict(), overrides)
+        notes = itertools.count(1)
 
-            outputs = outputs_on(self.model, examples, np.arange(len(examples)), config.train.rows_at_once, forward)
-        ids = self.preprocessor.id_columns(raw)
-        predictions = []
-        for row, prediction in enumerate(self.head.predictions(self.head.activation()(outputs))):
-            own_ids = {"ids": {name: cells[row] for name, cells in ids.items()}} if ids else {}
-            predictions.append({"input": raw.places[row], **own_ids, **prediction})
-        return predictions
+        def warn(note: str) -> None:
+            if (number := next(notes)) <= MAX_NOTES + 1:
+                say(note if number <= MAX_NOTES else "Further notes on the inputs are left out.")
+
+        with Progress("predicting", None) as progress:
+            for preprocessor, raw in self.preprocessor.read_inputs(os.fspath(source), config.data):
+                yield self._predict(preprocessor, raw, config, warn, progress.advance)
+
+    def _predict(
+        self,
+        preprocessor: Preprocessor[Any],
+        raw: RawExamples,
+        config: Config,
+        warn: Warn,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> list[Prediction]:
+        examples = preprocessor.encode(raw, warn)
+
+        def forward(inputs: Tensor) -> Tensor:
+            advance(len(inputs))
+            outputs: Tensor = self.model(inputs)
+            return outputs
+
+        outputs = outputs_on(self.model, examples, np.arange(len(examples)), _rows_at_once(config), forward)
+        predictions = self.head.predictions(self.head.activation()(outputs))
+        if not (ids := preprocessor.id_columns(raw)):
+            return [{"input": place, **prediction} for place, prediction in zip(raw.places, predictions, strict=True)]
+        rows = zip(raw.places, zip(*ids.values(), strict=True), predictions, strict=True)
+        return [
+            {"input": place, "ids": dict(zip(ids, own, strict=True)), **prediction} for place, own, prediction in rows
+        ]
 
     def scores_of(self, values: Sequence[Any], places: list[str], warn: Warn) -> Tensor:
         """For inputs that are given one by one, perhaps by a stranger."""
@@ -114,13 +158,24 @@ class Predictor(LoadedModel):
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         row = self.head.as_row(prediction, for_csv)
-        taken = ("input", *row)
-        ids = {f"{name} (id)" if name in taken else name: cell for name, cell in prediction.get("ids", {}).items()}
-        return {"input": short_path(prediction["input"]), **ids, **row}
+        if ids := prediction.get("ids", {}):
+            ids = {f"{name} (id)" if name in row or name == "input" else name: cell for name, cell in ids.items()}
+        return {"input": prediction["input"].removeprefix(self._here), **ids, **row}
+
+    @cached_property
+    def _here(self) -> str:
+        """The working folder, as the start of a path."""
+        return f"{Path.cwd()}{os.sep}"
 
     @cached_property
     def _preprocessor_for_strangers(self) -> Preprocessor[Any]:
         return self.preprocessor.for_strangers()
+
+
+def _rows_at_once(config: Config) -> int:
+    """The small models for tables spend most of a small batch on overhead."""
+    is_small = family_of(config).table_encoding in ("indexed", "members")
+    return config.train.micro_batch or max(config.train.batch, 4096 if is_small else 1)
 
 
 def stacked(sums: Mapping[str, Any]) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.base import units
 from trainkit.base.console import say, unrecorded
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import derive_seed
@@ -25,17 +26,19 @@ from trainkit.data.labelled import LabelledData
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, RawExamples, SplitFiles
 from trainkit.data.splits import Unsplit
+from trainkit.models.ensemble import holds_out
 from trainkit.models.families import family_of
 from trainkit.models.shapes import output_size
 from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, ShardFormat, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.heads.base import Head, Measured, head_class, sort_keys
+from trainkit.tasks.heads.base import Head, Loss, Measured, head_class, sort_keys
 from trainkit.tasks.predictor import Predictor, outputs_on, stacked
 from trainkit.training.calibration import Calibration
 from trainkit.training.task import Batch, Task
 
 ITEMS = 60  # validation examples whose predictions are stored at each evaluation
 FEWEST_GROUPS = 8  # for a warning to count groups, and not examples. With fewer, no model would pass.
+FEW = 10  # validation examples
 MAX_OUTPUT = 1e6  # beyond it, or if one is not finite, training has diverged
 FEWEST_ROWS_IF_PROTECTED = 3  # that must share a value for it to be stored, in a sample that was split off
 
@@ -98,7 +101,7 @@ class SupervisedTask(ExamplesTask):
         return train, val
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        return self.head.loss(self._forward(model)(batch[0]), batch[1])
+        return _loss(self.config, self.head.loss, self._forward(model), batch)
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         """The outputs are kept, since they are calibrated once all are known."""
@@ -134,7 +137,8 @@ class SupervisedTask(ExamplesTask):
         count = len(measured["loss"])
         independent = len(np.unique(groups)) if unit.startswith("values of") else count
         independent = min(count, independent if independent >= FEWEST_GROUPS else count)
-        return [*self.data_warnings, *self.head.warnings(measured, independent), *one_group_warning(self)]
+        too_few = [f"With only {units.plural(count, 'example')}, these figures say little."] if count < FEW else []
+        return [*too_few, *self.data_warnings, *self.head.warnings(measured, independent), *one_group_warning(self)]
 
     def items(self) -> list[dict[str, Any]]:
         pairs = zip(self.val.rows[self._shown].tolist(), self.val.targets(self._shown).tolist(), strict=True)
@@ -164,6 +168,9 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
         public = data.validation_part() if is_protected else data.raw
         if not (config.objective or data.fitted):
             config = _with_objective(config, public)
+    with unrecorded() if config.splits_off_sample else nullcontext():
+        data = replace(data, raw=_labelled(data.raw, config, data.fitted))
+        public = _labelled(public, config, data.fitted) if is_protected else data.raw
     strata = head_class(config.task_kind).strata(data.raw, data.fitted.labels if data.fitted else ())
     unsplit = Unsplit(strata, data.raw.hashes)
     (train_rows, val_rows), split = divide(config, data.sources, unsplit, lambda: data.raw.relations, data.split)
@@ -178,11 +185,12 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
             examples = _encoded(data.raw, head)
 
     preprocessor = fitted.preprocessor
+    examples = examples.with_folds(split.folds) if split.folds else examples
     train = replace(examples, rows=train_rows)
     val = replace(examples, rows=val_rows)
     val_raw = data.raw
     if data.sources.get("val_path") and not config.is_refit:
-        val_raw = preprocessor.read(SplitFiles.of(data.sources, "val"), data.config)
+        val_raw = _labelled(preprocessor.read(SplitFiles.of(data.sources, "val"), data.config), config, fitted)
         val = _encoded(val_raw, head)
     input_shape = list(train.inputs(np.zeros(1, np.int64)).shape[1:])
     shapes = {**head.model_shapes(), "input_shape": input_shape, **preprocessor.model_shapes()}
@@ -192,13 +200,17 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
 
     task = SupervisedTask(head, (data.raw, val_raw), train, val, lambda: build(shapes))
     if len(val) and not (is_sample or config.is_refit):  # nothing trains on a sample
-        task.data_warnings = preprocessor.leak_warnings(data.raw, train_rows, val_raw, val.rows)
+        is_first = np.array(split.folds) == 1
+        sides = (np.flatnonzero(~is_first), np.flatnonzero(is_first)) if split.folds else (train_rows, val.rows)
+        task.data_warnings = preprocessor.leak_warnings(data.raw, sides[0], val_raw, sides[1])
     amount = f"{len(val):,}" if is_sample else f"{len(train):,} training and {len(val):,} validation"
+    amount = f"{len(train):,}" if split.folds else amount
+    roles = "\n       Each is scored by the one network that does not train on it." if split.folds else ""
     return PreparedTask(
         task,
         split.revision(data.revision),
         {"train_examples": len(train), "val_examples": len(val), **output_sizes, "input_shape": input_shape},
-        f"{amount} examples {head.describe()}\n       {preprocessor.describe()}",
+        f"{amount} examples {head.describe()}\n       {preprocessor.describe()}{roles}",
         head.sha256(),
         {fitted_files.FILE: data.fitted_file or fitted.to_bytes()},
         shapes,
@@ -211,14 +223,25 @@ def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildM
 
 def without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
     loss = head_class(config.task_kind).loss_function(config)
-    return LossOnly(config, build, lambda model, batch: loss(model(batch[0]), batch[1]))
+    return LossOnly(config, build, partial(_loss, config, loss))
 
 
 def on_other_data(loaded: Predictor, config: Config, sources: Sources) -> Task:
     head = type(loaded.head)(loaded.head.fitted, config, loaded.head.calibration)
-    raw = loaded.preprocessor.read(SplitFiles.of(sources, "test"), config.data)
+    raw = _labelled(loaded.preprocessor.read(SplitFiles.of(sources, "test"), config.data), config, head.fitted)
     examples = _encoded(raw, head)
     return SupervisedTask(head, (raw, raw), examples, examples, lambda: loaded.model)
+
+
+def _loss(config: Config, loss: Loss, model: Callable[..., Tensor], batch: Batch) -> tuple[Tensor, Tensor | int]:
+    """An ensemble's members each learn by themselves, from the rows that are not in their fold."""
+    inputs, targets = batch[:2]
+    if not (members := config.model.members):
+        return loss(model(inputs), targets)
+    outputs = model(inputs, each_member=True)
+    outputs = torch.where(holds_out(inputs, members)[..., None], outputs.detach(), outputs)
+    total, count = loss(outputs.flatten(0, 1), targets.expand(members, *targets.shape).flatten(0, 1))
+    return total / members, count // members
 
 
 def _with_objective(config: Config, raw: RawExamples) -> Config:
@@ -235,6 +258,22 @@ def _with_objective(config: Config, raw: RawExamples) -> Config:
     if "regression" in others and (evidence := head_class(default).evidence(raw)):
         say(f"note   The label gets objective={default}, because {evidence}. objective=regression changes that.")
     return config
+
+
+def _labelled(raw: RawExamples, config: Config, fitted: Fitted | None) -> RawExamples:
+    """Without the examples that have no label."""
+    if not (missing := head_class(config.task_kind).unlabelled(raw, fitted.labels if fitted else ())):
+        return raw
+    if len(missing) == len(raw.places):
+        raise InputError(f"No row of {raw.origin} has a label. To get predictions for it, use `trainkit predict`.")
+    marker = next((raw.labels[row] for row in missing if raw.labels[row]), None)
+    advice = (
+        f" If {marker!r} is a class, add data.not_missing=[{marker}]."
+        if marker and config.task_kind == "classification"
+        else ""
+    )
+    say(f"note   Skipping {units.plural(len(missing), 'row')} with no label, such as {raw.places[missing[0]]}.{advice}")
+    return raw.part(np.setdiff1d(np.arange(len(raw.places)), missing).tolist())
 
 
 def _fit(config: Config, raw: RawExamples, options: FitOptions) -> Fitted:

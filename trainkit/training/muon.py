@@ -28,32 +28,28 @@ def orthogonalise(stack: Tensor, steps: int) -> Tensor:
     return x.to(stack.dtype)
 
 
-def _as_wide_matrix(tensor: Tensor) -> Tensor:
-    """A view of a weight as a matrix with no more rows than columns. A convolution's filters become rows."""
-    matrix = tensor.flatten(1)
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-
-
 class Muon:
-    """`transposed` holds the weights that are stored as (inputs, outputs)."""
+    """`transposed` holds the weights that are stored as (inputs, outputs), and `stacked` those of several members."""
 
     def __init__(
         self,
         named: dict[str, nn.Parameter],
         transposed: Container[Tensor],
+        stacked: Container[Tensor],
         lr: float,
         weight_decay: float,
         momentum: float,
         steps: int,
     ) -> None:
         self.lr, self.weight_decay, self.momentum, self.steps = lr, weight_decay, momentum, steps
+        self._stacked = stacked
         self.state = {f"{name}.momentum": torch.zeros_like(parameter) for name, parameter in named.items()}
         self._groups: dict[torch.Size, list[tuple[nn.Parameter, Tensor, float]]] = defaultdict(list)
         for name, parameter in named.items():
-            rows, columns = parameter.flatten(1).shape
+            rows, columns = self._as_stack(parameter).shape[1:]
             aspect_ratio = columns / rows if parameter in transposed else rows / columns
             slot = (parameter, self.state[f"{name}.momentum"], math.sqrt(max(1.0, aspect_ratio)))
-            self._groups[_as_wide_matrix(parameter).shape].append(slot)
+            self._groups[self._as_wide_stack(parameter).shape].append(slot)
 
     def update(self, factor: float, number: Tensor, overflowed: Tensor | None) -> None:
         lr = self.lr * factor
@@ -66,11 +62,21 @@ class Muon:
                 grads = [torch.where(overflowed, buffer, grad) for buffer, grad in zip(momenta, grads, strict=True)]
             torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
             torch._foreach_lerp_(grads, momenta, self.momentum)  # Nesterov's look-ahead, in place in the gradient
-            updates = orthogonalise(torch.stack([_as_wide_matrix(grad) for grad in grads]), self.steps)
+            updates = orthogonalise(torch.cat(list(map(self._as_wide_stack, weights, grads))), self.steps)
             decay: Any = 1 - lr * self.weight_decay
             if overflowed is not None:
                 updates, decay = updates.masked_fill_(overflowed, 0), torch.where(overflowed, 1.0, decay)
             if self.weight_decay:
                 torch._foreach_mul_(weights, decay)
-            for weight, update, scale in zip(weights, updates, scales, strict=True):
-                _as_wide_matrix(weight).sub_(update, alpha=lr * scale)
+            for weight, update, scale in zip(weights, updates.chunk(len(weights)), scales, strict=True):
+                self._as_wide_stack(weight).sub_(update, alpha=lr * scale)
+
+    def _as_stack(self, weight: Tensor, values: Tensor | None = None) -> Tensor:
+        """A view of a weight, or of `values` of its shape, as (matrices, rows, columns). A filter becomes a row."""
+        values = weight if values is None else values
+        return values if weight in self._stacked else values.flatten(1)[None]
+
+    def _as_wide_stack(self, weight: Tensor, values: Tensor | None = None) -> Tensor:
+        """With no more rows than columns."""
+        stack = self._as_stack(weight, values)
+        return stack.mT if stack.shape[1] > stack.shape[2] else stack

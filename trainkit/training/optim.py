@@ -5,13 +5,15 @@ seconds, and keys its state by position; here state is keyed by parameter name, 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from trainkit.config.optim import OptimConfig
+from trainkit.models.ensemble import StackedLinear
 from trainkit.models.lm.linear import Projection
 from trainkit.training.fsdp import local
 from trainkit.training.muon import Muon
@@ -98,12 +100,31 @@ class SGD:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, averages: bool = False) -> None:
+        """If it `averages`, the model holds a moving average of the weights, and the weights that train are state."""
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.parameters = list(named.values())
         device = self.parameters[0].device
         self.count = torch.zeros((), dtype=torch.int64, device=device)  # of the updates that were not skipped
         self._rules = _rules(model, named, config)
+        self._window = (config.average or 0) if averages else 0
+        self._trained = {f"{name}.trained": named[name].detach().clone() for name in named if self._window}
+
+    @contextmanager
+    def training(self, step: int) -> Iterator[None]:
+        """Within the block, the model has the weights that train. After it, the average has moved towards them."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+        if self._trained:
+            averages = [parameter.detach() for parameter in self.parameters]
+            torch._foreach_lerp_(averages, list(self._trained.values()), 1 / (1 + self._window * step))
+
+    def _swap(self) -> None:
+        for parameter, other in zip(self.parameters, self._trained.values(), strict=False):
+            parameter.data, other.data = other.data, parameter.data
 
     @property
     def updates(self) -> int:
@@ -125,7 +146,7 @@ class Optimizer:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        return {name: tensor for rule in self._rules for name, tensor in rule.state.items()}
+        return {name: tensor for rule in self._rules for name, tensor in rule.state.items()} | self._trained
 
 
 def _head(model: nn.Module) -> list[nn.Linear]:
@@ -135,6 +156,9 @@ def _head(model: nn.Module) -> list[nn.Linear]:
 
 def hidden_matrices(model: nn.Module) -> Named:
     """The trained weights that Muon is for. In an embedding or the output layer, each row belongs to one token."""
+    if stacks := [module for module in model.modules() if isinstance(module, StackedLinear)]:
+        hidden = {module.weight for module in stacks if module.is_hidden}
+        return {name: p for name, p in model.named_parameters() if p.requires_grad and p in hidden}
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     excluded = {module.weight for module in (*embeddings, *_head(model))}
     return {name: p for name, p in model.named_parameters() if p.requires_grad and decays(p) and p not in excluded}
@@ -153,12 +177,13 @@ def _rules(model: nn.Module, named: Named, config: OptimConfig) -> list[Rule]:
         return [AdamW(group, *settings, betas) for settings, group in groups.items()]
     modules = list(model.modules())
     embedding_weights = {module.weight for module in modules if isinstance(module, nn.Embedding)}
-    transposed = {module.weight for module in modules if isinstance(module, Projection)}
+    stacked = {module.weight for module in modules if isinstance(module, StackedLinear)}
+    transposed = {module.weight for module in modules if isinstance(module, Projection)} | stacked
     embeddings = {name: p for name, p in named.items() if p in embedding_weights}
     hidden = hidden_matrices(model)
     others = {name: p for name, p in named.items() if name not in embeddings and name not in hidden}
     return [
-        Muon(hidden, transposed, lr, weight_decay, config.momentum, config.newton_schulz_steps),
+        Muon(hidden, transposed, stacked, lr, weight_decay, config.momentum, config.newton_schulz_steps),
         AdamW(embeddings, config.embedding_lr, 0.0, betas),
         AdamW(others, config.adamw_lr, 0.0, betas),
     ]

@@ -8,8 +8,8 @@ from trainkit.runs.metrics import LOSS, metric_named
 from trainkit.training.evaluate import Sums
 from trainkit.training.task import Task
 
-FAR_BEHIND = 0.05  # as a share of the best score
-PAST_BEST_EVALUATIONS = 6
+FAR_BEHIND = 0.02  # as a share of the best score
+PAST_BEST_EVALUATIONS = 5
 
 
 @dataclass(frozen=True)

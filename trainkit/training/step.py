@@ -51,7 +51,7 @@ class Trainer:
         gathered_as = runtime.dtype if task.tolerates_16_bits else torch.float32
         self._wrapped = runtime.ranks.wrap(model, config.train.parallel, runtime.device, gathered_as)
         self._forward = cast(nn.Module, torch.compile(self._wrapped)) if config.train.compile else self._wrapped
-        self.optimizer = Optimizer(model, config.optim)
+        self.optimizer = Optimizer(model, config.optim, averages=not config.federated)
         # Small float16 gradients underflow, so the loss is scaled up as far as the gradients stay finite.
         self.loss_scale = torch.full((), 16.0, device=runtime.device)
         self._loader = ThreadPoolExecutor(PREFETCH) if task.prefetch else None
@@ -73,7 +73,8 @@ class Trainer:
 
     def step(self, step: int) -> StepResult:
         """Make the update that takes the weights from `step` to `step + 1`."""
-        return self.update(self.batch(step), step, lr_factor(self.config.optim, step, self.config.train.steps))
+        with self.optimizer.training(step):
+            return self.update(self.batch(step), step, lr_factor(self.config.optim, step, self.config.train.steps))
 
     def update(self, batch: Batch, step: int, factor: float) -> StepResult:
         """One update on `batch`, at `factor` times the peak learning rate."""

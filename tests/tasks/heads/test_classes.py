@@ -75,7 +75,10 @@ def test_a_command_for_another_kind_of_model_says_what_to_use(plants, tiny, cli)
     assert "Use `trainkit predict`" in cli("sample", plants.run_dir, status=2).err
     assert "Use `trainkit sample`" in cli("predict", language.run_dir, "plants.csv", status=2).err
     assert plants.run_dir.name in cli("predict", "plants.csv").err
-    assert "needs tabular or mlp" in cli("run", REPOSITORY / "configs/table.yaml", "model.kind=cnn", status=2).err
+    assert (
+        "needs ensemble or tabular or mlp"
+        in cli("run", REPOSITORY / "configs/table.yaml", "model.kind=cnn", status=2).err
+    )
 
 
 def test_a_cnn_learns_a_folder_of_pictures_and_labels_new_ones(cli):

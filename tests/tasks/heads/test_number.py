@@ -118,8 +118,6 @@ def test_the_target_is_read_in_the_files_own_notation(config):
     ("price", "override", "words"),
     [
         ("sold", "seed=0", r"houses.csv:6: price is 'sold', and regression needs a plain number"),
-        ("-", "seed=0", "houses.csv:6: price is '-'"),
-        ("", "seed=0", "houses.csv:6 has no price"),
         ("1e200", "data.val_path=houses.csv", "beyond 1e"),
         ("1", "objective=classification", "No class has two examples.*objective=regression"),
         ("1", "objective=chat", "needs classification or regression"),
@@ -178,10 +176,13 @@ def write_samples(rows):
 
 
 def test_learn_promotes_true_samples_and_rejects_those_in_another_unit(config, cli):
-    run = trainkit.train(config, ["train.steps=8"]).run_dir
+    run = trainkit.train(config, ["train.steps=20"]).run_dir
     write_samples([[area, town, 100 * float(price)] for area, town, price in houses(30, seed=1)[1:]])
-    assert "its mean absolute error on the original data" in cli("learn", run, "samples.jsonl").out.lower()
-    write_samples(houses(60, seed=2)[1:])
+    assert "labels very unlikely" in cli("learn", run, "samples.jsonl").out
+    forced = cli("learn", run, "samples.jsonl", "--trust-labels", "--lr", 0.03)
+    assert "its mean absolute error on the original data" in forced.out.lower()
+    known = [row[:2] for row in houses()]  # a sample with such an input would correct its label
+    write_samples([row for row in houses(60, seed=2) if row[:2] not in known])
     report = cli("learn", run, "samples.jsonl", "--json").json
     assert report["promoted"] and report["after"]["old"]["mae"] < 0.9 * report["before"]["old"]["mae"]
     assert cli("eval", report["run_dir"], "--json").json["val_mae"] == pytest.approx(report["val_mae"], rel=1e-5)

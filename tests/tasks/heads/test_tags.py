@@ -57,7 +57,7 @@ def experiment(*keys):
 @pytest.fixture
 def tagger():
     write(tickets())
-    return trainkit.train(TABLE, [*KEYS, "optim.lr=0.01", "train.steps=40"])
+    return trainkit.train(TABLE, [*KEYS, "train.steps=40"])
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,6 @@ def test_the_config_overrules_the_guess():
 @pytest.mark.parametrize(
     ("tags", "message"),
     [
-        (lambda n: None if n == 7 else ["a", "b"][: n % 3], r"tickets.jsonl:8 has no tags. Write \[\]"),
         (lambda n: [n % 2, n % 3 // 2, 1], "a 0 or a 1 for each tag"),
         (lambda n: [{"start": n % 3, "label": "a"}], "list of names"),
         (lambda n: [n / 7, 0.5, 0.25], "list of names"),
@@ -158,7 +157,9 @@ def test_a_list_that_is_not_of_tags_is_refused(tags, message):
         experiment("data.path=tickets.jsonl")
 
 
-def test_the_figures_are_scikit_learns_on_the_predictions(tagger, cli):
+def test_the_figures_are_scikit_learns_on_the_predictions(cli):
+    write(tickets())
+    trainkit.train(TABLE, [*KEYS, "model.kind=tabular", "optim.lr=0.01", "train.steps=40"])  # it stays short of 100%
     write(rows := tickets(300, seed=1, noise=0.15), "new.csv")
     predictions = cli("predict", "new.csv", "--json").json["predictions"]
     probabilities = np.array([[prediction["probabilities"][tag] for tag in TAGS] for prediction in predictions])
@@ -184,7 +185,7 @@ def test_the_figures_are_scikit_learns_on_the_predictions(tagger, cli):
 
 
 def test_it_resumes_exactly(tagger):
-    paused = trainkit.train(TABLE, [*KEYS, "optim.lr=0.01", "train.steps=40"], stop_at=13)
+    paused = trainkit.train(TABLE, [*KEYS, "train.steps=40"], stop_at=13)
     assert trainkit.resume(paused).weights_sha256 == tagger.weights_sha256
 
 
@@ -207,7 +208,7 @@ def test_a_sweep_ranks_by_micro_f1_over_folds(cli):
 )
 def test_a_federated_job_learns_them(job):
     write(tickets(600))
-    result = trainkit.train(TABLE, [*KEYS, "optim.lr=0.01", "federated.rounds=4", *job])
+    result = trainkit.train(TABLE, [*KEYS, "federated.rounds=4", *job])
     assert result.figures["val_micro_f1"] > 0.9
     assert not newest_run().manifest["job"]["layers"]  # a browser knows only the loss of classes
     if "federated.label_skew=0.3" in job:

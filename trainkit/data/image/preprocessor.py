@@ -1,7 +1,7 @@
 """From images to a model's inputs: standardised at one size, or through a pretrained backbone's own preprocessing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -69,6 +69,9 @@ class RawImages(RawExamples):
     def single_labels(self, known: Sequence[str] = ()) -> list[str]:
         return self.label_rows.single_labels(known) if self.label_rows else self.labels
 
+    def missing_labels(self, known: Sequence[str] = ()) -> list[int]:
+        return self.label_rows.missing_labels(known) if self.label_rows else []
+
     def note_label_spellings(self) -> None:
         if self.label_rows:
             self.label_rows.note_label_spellings()
@@ -130,8 +133,8 @@ class PixelPreprocessor(Preprocessor[RawImages]):
     def read(self, files: SplitFiles, data: DataConfig) -> RawImages:
         return self.read_to_fit(files, data)
 
-    def read_inputs(self, location: str, data: DataConfig) -> RawImages:
-        return self.read(SplitFiles("test", gather(absolute(location, Path.cwd()), "path")), data)
+    def read_inputs(self, location: str, data: DataConfig) -> Iterator[tuple[Self, RawImages]]:
+        yield self, self.read(SplitFiles("test", gather(absolute(location, Path.cwd()), "path")), data)
 
     def from_values(self, values: Sequence[Any], places: list[str]) -> RawImages:
         """Each is a path, or a file that is open."""

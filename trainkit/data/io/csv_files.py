@@ -75,8 +75,13 @@ class CsvFile:
         )
         return max(counts, key=lambda cut: (counts[cut], cut[0] != ","), default=(",", 1))
 
-    def rows(self, start: Start) -> Rows:
-        """The rows that hold anything, from `start` on."""
+    def rows(self, start: Start, keeps_empty_rows: bool = False) -> Rows:
+        """The rows that hold anything, from `start` on.
+
+        With `keeps_empty_rows`, also those between them that have all their cells, and nothing in them.
+        """
+        width = 0
+        empty: list[int] = []
         for row in self._parse(itertools.chain(self.top[start.lines_above :], self._rest), start):
             if row.ends_in_quote:
                 self.refuse_open_quote(row.first_line)
@@ -86,7 +91,13 @@ class CsvFile:
                 self.multiline[row.first_line] = start.delimiter.join(row.cells)
             cells = self._tidied(row.cells)
             if any(map(str.strip, cells)):
+                if empty:
+                    yield from ((line, [""] * width) for line in empty)
+                    empty.clear()
+                width = width or len(cells)
                 yield row.first_line, cells
+            elif keeps_empty_rows and max(1, len(cells)) == width:
+                empty.append(row.first_line)
 
     def refuse_open_quote(self, line: int) -> None:
         raise InputError(f"{self.path}:{line} has a quote that is never closed. {QUOTE_ADVICE}")
@@ -127,7 +138,9 @@ class CsvFile:
             yield _Row(first_line, start.lines_above + reader.line_num, [], has_ended, str(error))
 
     def _tidied(self, cells: list[str]) -> list[str]:
-        return list(map(self._tidy, cells)) if self._tidy else cells
+        if not self._tidy:
+            return cells
+        return list(map(str.strip if "".join(cells).isascii() else self._tidy, cells))  # the same, and faster
 
     def _cells_of(self, line: str, delimiter: str) -> list[str]:
         try:

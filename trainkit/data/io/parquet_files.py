@@ -25,12 +25,30 @@ def parquet_rows(
             stored = parquet.ParquetFile(file)
             if check_cells:
                 check_cells(stored.metadata.num_rows * stored.metadata.num_columns)
-            batches = stored.iter_batches(ROWS_AT_ONCE)
+            batches = (_in_microseconds(batch, arrow) for batch in stored.iter_batches(ROWS_AT_ONCE))
             if shortest_floats:
-                batches = map(_with_shortest_floats, batches)
+                batches = (_with_shortest_floats(batch) for batch in batches)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
-    except (arrow.ArrowException, OSError) as error:
+    except (arrow.ArrowException, OSError, OverflowError) as error:
         raise InputError(f"{path} is a damaged or incomplete Parquet file ({error}). Fetch it again.") from None
+
+
+def _in_microseconds(batch: Any, arrow: Any) -> Any:
+    """Python's times have no nanoseconds, which are what pandas writes."""
+
+    def coarser(kind: Any) -> Any:
+        if arrow.types.is_struct(kind):
+            return arrow.struct([field.with_type(coarser(field.type)) for field in kind])
+        if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
+            return kind if (inner := coarser(kind.value_type)) == kind.value_type else arrow.large_list(inner)
+        if getattr(kind, "unit", None) != "ns":
+            return kind
+        if arrow.types.is_timestamp(kind):
+            return arrow.timestamp("us", kind.tz)
+        return arrow.duration("us") if arrow.types.is_duration(kind) else arrow.time64("us")
+
+    schema = arrow.schema([field.with_type(coarser(field.type)) for field in batch.schema])
+    return batch if schema == batch.schema else batch.cast(schema, safe=False)
 
 
 def _with_shortest_floats(batch: Any) -> Any:

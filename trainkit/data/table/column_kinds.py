@@ -13,7 +13,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.data import DataConfig
 from trainkit.data.relations import MANY_PEOPLE, names_person
 from trainkit.data.table import numbers
-from trainkit.data.table.dates import is_date, read_dates
+from trainkit.data.table.dates import are_compact_dates, is_date, read_dates
 from trainkit.data.table.spellings import is_boolean, usual_spellings
 from trainkit.data.table.table import Table, column_key
 
@@ -94,8 +94,9 @@ def without_units(table: Table, keys: Iterable[str]) -> Table:
     """With these columns' cells as plain numbers."""
     cells = dict(table.cells)
     for key in keys:
-        plain = {cell: numbers.split_unit(cell)[0] for cell in set(cells[key])}
-        cells[key] = [plain[cell] for cell in cells[key]]
+        if numbers.simple_values(cells[key]) is None:
+            plain = {cell: numbers.split_unit(cell)[0] for cell in set(cells[key])}
+            cells[key] = [plain[cell] for cell in cells[key]]
     return replace(table, cells=cells)
 
 
@@ -160,11 +161,14 @@ def _decide(table: Table, key: str, data: DataConfig) -> Decision:
     is_unique = len(counts) >= max(FEW_VALUES, 0.95 * total) and total >= 0.9 * len(table.places)
     reason = "" if is_unique else units.plural(len(set(usual_spellings(counts).values())), "value")
     category = Decision("category", reason)
-    others = [cell for cell in counts if not numbers.is_number(numbers.split_unit(cell)[0])]
+    is_simple = numbers.simple_values(list(counts)) is not None
+    others = [] if is_simple else [cell for cell in counts if not numbers.is_number(numbers.split_unit(cell)[0])]
     if as_id := _decide_id(table, key, counts, data):
         return as_id if as_id.kind == "id" else category
     if is_boolean(counts) and others:
         return Decision("boolean")
+    if are_compact_dates(counts):
+        return Decision("date")
     if 2 * sum(counts[cell] for cell in others) <= total:
         if any(re.fullmatch(r"0\d+", cell) for cell in counts):
             if is_unique:
@@ -175,7 +179,7 @@ def _decide(table: Table, key: str, data: DataConfig) -> Decision:
         if len(counts) <= FEW_VALUES and (others or len(_units_in(counts)) > 1):  # such as 0, 1, 2 and 3+
             return category
         if len(others) <= max(10, len(counts) // 10):  # the exceptions are refused later, with their lines
-            unit = column_unit(table, key)
+            unit = "" if is_simple else column_unit(table, key)
             return Decision("number", f"in {unit}" if unit else "", unit)
     sample = list(counts)[:200]
     if 2 * sum(map(is_date, sample)) > len(sample):
@@ -191,15 +195,21 @@ def _decide_id(table: Table, key: str, counts: Counter[str], data: DataConfig) -
     if names_person(table.names[key], counts):
         return Decision("id", _BY_NAME)
     is_named = is_id_name(table.names[key])
-    if not (is_named or _are_serial_numbers(counts)):
-        return None
-    if counts.total() < 10 * len(counts):
+    is_id = is_named or _are_serial_numbers(counts)
+    if is_id and counts.total() < 10 * len(counts):
         return Decision("id", _BY_NAME if is_named else "serial numbers")
-    labels = table.cells.get(column_key(data.label), [])
-    pairs = {pair for pair in zip(table.cells[key], labels, strict=False) if pair[0] in counts}
-    if len(pairs) == len(counts) >= MANY_PEOPLE:  # as an input it would only be learnt by heart
-        return Decision("id", "each has one label")
-    return Decision("category")
+    if is_id or (counts.total() >= 3 * len(counts) and _may_identify(key, counts)):
+        labels = table.cells.get(column_key(data.label), [])
+        pairs = {pair for pair in zip(table.cells[key], labels, strict=False) if pair[0] in counts}
+        if len(pairs) == len(counts) >= MANY_PEOPLE:  # as an input it would only be learnt by heart
+            return Decision("id", "each has one label")
+    return Decision("category") if is_id else None
+
+
+def _may_identify(key: str, cells: Collection[str]) -> bool:
+    """Names, e-mail addresses, or codes of letters and digits."""
+    are_codes = all(re.fullmatch(r"\S+@\S+|(?=.*[A-Za-z])(?=.*\d)[\w-]+", cell) and not is_date(cell) for cell in cells)
+    return len(cells) > FEW_VALUES and (are_codes or key in ("name", "full_name"))
 
 
 def _are_serial_numbers(cells: Collection[str]) -> bool:

@@ -2,12 +2,13 @@
 
 Scales, bins and categories are learnt from the training rows alone.
 
-| Column   | Dense, for an MLP or your own model  | Indexed, for the tabular model                       |
+| Column   | Dense, for an MLP or your own model  | Indexed, for the ensemble and the tabular model      |
 | number   | standardised; a flag if missing      | the same, and its position among quantile bins       |
 | date     | as the numbers in `dates.PARTS`      | the same                                             |
 | category | one-hot                              | its index from 1; 0 if training never saw it         |
 | text     | a 1 for each hashed n-gram           | the n-grams' ids from 1, padded with 0               |
 
+The encoding `members` is the indexed one, with a last input for the row's fold.
 One-hot vectors and padding are made batch by batch, so memory grows with the file and not with the categories.
 """
 
@@ -250,7 +251,8 @@ class DateColumn(Column):
         return list(self.parts.values())
 
     def blocks(self, reading: Reading) -> list[Block]:
-        found, _ = dates.read_dates(reading.table, self.name, reading.date_order, self.order)
+        middle = dates.EPOCH + timedelta(days=sum(self.parts["days"].range or (0, 0)) / 2)
+        found, _ = dates.read_dates(reading.table, self.name, reading.date_order, self.order, middle.year)
         values = {name: date_part(reading.table.cells[self.name], found, name) for name in self.parts}
         self.parts["days"].warn_if_far_outside(reading, self.name, values["days"], 10)
         return [block for name, scale in self.parts.items() for block in scale.scaled(values[name])]

@@ -62,7 +62,7 @@ def _telling_column(table: Table, column: Column, label: str) -> str | None:
     if _determines([numbers.is_missing(cell) for cell in cells], labels):
         return f"Whether {name} is missing gives the label away. {advice}"
     if _determines(cells, labels):
-        return f"{name} alone gives the label away. {advice}"
+        return f"{name} alone gives the label away. {advice} If it names a person or a thing, set data.group={name}."
     if not isinstance(column, NumberColumn | DateColumn):
         return None
     values = _as_days(cells, column.order) if isinstance(column, DateColumn) else numbers.as_numbers(cells)
@@ -83,7 +83,7 @@ def _telling_column(table: Table, column: Column, label: str) -> str | None:
 def _determines(values: Sequence[object], labels: list[str]) -> bool:
     """Whether each value's commonest label is right nearly always, where the commonest of all is not."""
     groups = Counter(values)
-    if len(groups) < 2 or len(groups) > len(values) / 10:
+    if len(groups) < 2 or len(groups) > len(values) / 3:
         return False
     right: dict[object, int] = {}
     for (value, _), count in Counter(zip(values, labels, strict=True)).most_common():

@@ -28,6 +28,10 @@ _PLAIN = {
     "comma": str.maketrans(",", ".", "." + _GROUPING),
 }
 
+_SIMPLE = str.maketrans("", "", "0123456789.-+eE\n")
+_DECIMAL_POINT = re.compile(r"\.(\d{1,2}|\d{4,})(?![\d.])|(?<!\d)0\.")  # and not one that groups thousands
+MAX_LENGTH = 400  # characters of a number
+
 _CODES = "USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|AED|SAR|SGD|HKD|KRW|TRY|RUB"
 _CURRENCY = rf"(?:[A-Z]{{0,2}}\$|[€£¥₹₩₽₺₪₦₱₫฿₴]|(?:{_CODES}|Rs\.?|Rp|kr\.?)(?=\s))"
 _PERIOD = r"(?:second|minute|hour|day|week|month|year)"
@@ -69,6 +73,8 @@ def parse(cell: str, decimal: str) -> float | None:
     if isinstance(cell, TypedNumber):
         number = float(cell)
         return number if math.isfinite(number) else None
+    if len(cell) > MAX_LENGTH:
+        return None
     cell = cell.replace("\u2212", "-")
     value = float(cell.translate(_PLAIN[decimal])) if _FORMS[decimal].fullmatch(cell) else math.nan
     return value if math.isfinite(value) else None
@@ -85,7 +91,7 @@ def split_unit(cell: str) -> tuple[str, str]:
         minutes = 60 * hours + int(clock[2]) + float(clock[3] or 0) / 60
         # Two units, since 59:10 beside 1:02:03 is minutes and seconds.
         return TypedNumber(minutes), "h:mm:ss" if clock[3] else "h:mm"
-    found = None if isinstance(cell, TypedNumber) else _WITH_UNIT.fullmatch(cell)
+    found = None if isinstance(cell, TypedNumber) or len(cell) > MAX_LENGTH else _WITH_UNIT.fullmatch(cell)
     if not found:
         return cell, ""
     sign = "-" if found["open"] or found["late"] else found["sign"] or found["inner"] or ""
@@ -100,10 +106,37 @@ def split_unit(cell: str) -> tuple[str, str]:
 
 def as_numbers(cells: list[str]) -> NDArray[np.float64] | None:
     """None unless every cell is one."""
+    if (simple := simple_values(cells)) is not None:
+        return None if np.isnan(simple).any() else simple.clip(-1e100, 1e100)
     for mark in MARKS:
         found = {cell: parse(split_unit(cell)[0], mark) for cell in set(cells)}
         if None not in found.values():
             return np.array([found[cell] for cell in cells], np.float64).clip(-1e100, 1e100)
+    return None
+
+
+def simple_values(cells: list[str]) -> NDArray[np.float64] | None:
+    """A fast way for a column of numbers such as -12.5, and empty cells. None for any other, or if it is ambiguous."""
+    text = "\n".join(cells)
+    if text.translate(_SIMPLE) or ("." in text and not _DECIMAL_POINT.search(text)):
+        return None
+    try:
+        values = np.fromiter(map(float, [cell or "nan" for cell in cells] if "" in cells else cells), np.float64)
+    except ValueError:
+        return None
+    return None if np.isinf(values).any() else values
+
+
+def has_mark(cells: list[str]) -> bool:
+    return bool(re.search("[.,]", "".join(cells)))
+
+
+def proven_mark(table: Table, keys: Iterable[str]) -> str | None:
+    """The decimal mark of the first cell that is a number with only one of them."""
+    for key in keys:
+        for cell in table.cells[key] if has_mark(table.cells[key]) else ():
+            if len(marks := [mark for mark in MARKS if parse(split_unit(cell)[0], mark) is not None]) == 1:
+                return marks[0]
     return None
 
 
@@ -155,6 +188,13 @@ def read_numbers(
 def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[str, float]]:
     """For each decimal mark under which the whole column is numbers, the value of each distinct cell."""
     cells = [cell for cell in dict.fromkeys(table.cells[key]) if not is_missing(cell)]
+    if (
+        declared != "comma"
+        and (simple := simple_values(cells)) is not None
+        and not any(isinstance(cell, TypedNumber) for cell in cells)
+    ):
+        values = dict(zip(cells, simple.tolist(), strict=True))
+        return dict.fromkeys(["point"] if declared or has_mark(cells) else MARKS, values)
     tried = {
         decimal: {cell: value for cell in cells if (value := parse(cell, decimal)) is not None}
         for decimal in ([declared] if declared else _FORMS)

@@ -24,6 +24,7 @@ from trainkit.data.table.columns import (
     NumberColumn,
     Reading,
     ScaleOptions,
+    Slot,
     TextColumn,
     Values,
     date_part,
@@ -37,14 +38,14 @@ ROWS_A_BIN = 100
 ROWS_A_SAMPLED_ROW = 10  # that a job's sample is taken to stand for
 MARGIN = 0.25  # how far beyond the training range a number still counts, as a share of that range
 SAMPLE_MARGIN = 2.0  # a job's sample shows less of the range
-MAX_BUCKETS = {"dense": 2**12, "indexed": 2**16}  # into which a text's n-grams are hashed
+MAX_BUCKETS = {"dense": 2**12, "indexed": 2**16, "members": 2**14}  # into which a text's n-grams are hashed
 
 
 @dataclass(frozen=True, kw_only=True)
 class TablePreprocessor(RowPreprocessor):
     @property
     def is_indexed(self) -> bool:
-        return self.encoding == "indexed"
+        return self.encoding in ("indexed", "members")
 
     @classmethod
     def fit(cls, raw: RawRows, options: FitOptions) -> Self:
@@ -89,6 +90,8 @@ class TablePreprocessor(RowPreprocessor):
 
     def encode(self, raw: RawRows, warn: Warn = say) -> Examples:
         blocks = [block for _, block in self._blocks(raw, warn)]
+        if self.encoding == "members":  # see `Examples.with_folds`
+            blocks.append(Block(Slot.TEXTS, np.zeros((len(raw.places), 1), np.float32)))
         return Examples(np.arange(len(raw.places)), _joined(blocks), lambda row: self.show(raw.table, row))
 
     def input_positions(self, raw: RawRows) -> dict[str, list[int]]:
@@ -119,7 +122,7 @@ class TablePreprocessor(RowPreprocessor):
         return replace(self, columns=columns)
 
     def model_shapes(self) -> dict[str, Any]:
-        """Where the tabular model finds what in an indexed row."""
+        """Where the model finds what in an indexed row."""
         if not self.is_indexed:
             return {}
         scales = [scale for column in self.columns for scale in column.scales]
@@ -201,9 +204,11 @@ def _as_targets(labels: list[str]) -> Values:
 
 
 def _bins(options: FitOptions, numeric_columns: int) -> int:
-    if options.table_encoding != "indexed":
+    if options.table_encoding == "dense":
         return 0
     rows = len(options.rows) * (ROWS_A_SAMPLED_ROW if options.is_sample else 1)
+    if options.table_encoding == "members":
+        return min(MAX_BINS, max(4, min(48, rows // 40), rows // 200), max(4, MAX_BINS_IN_ALL // (numeric_columns + 1)))
     return min(MAX_BINS, rows // ROWS_A_BIN, MAX_BINS_IN_ALL // (numeric_columns + 1))
 
 

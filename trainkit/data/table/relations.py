@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,11 +20,11 @@ from trainkit.data.table.table import Table, column_key
 FEWEST_TIMES = 5  # distinct values of a column that orders events
 LONGEST_UNSORTED_DAYS = 15 * 365  # dates of birth span more
 
-_BIRTH = re.compile(r"birth|born|\bdob\b|\bb(day|date)\b|geb(urt|oren|oorte)|naissance|nacim|nasci|f[öø]d")
 _ATTRIBUTE = re.compile(  # dates that describe a person or a thing
     r"hire|sign.?up|join|since|regist|enrol|found|buil[dt]|expir|due|valid|death|died|\blast|\bfirst|updated|modified"
 )
 _EVENT = re.compile(r"date|time|day|created|\b(ts|dt|ds|at|on|when|week|month|period|epoch)\b")
+_MONTHS = {name: number for number, name in enumerate(dates.MONTHS.split("|"), start=1)}
 _UNIX_TIMES = [(5e8 * unit, 5e9 * unit) for unit in (1, 1e3, 1e6, 1e9)]
 
 
@@ -31,9 +32,13 @@ def table_relations(table: Table, decisions: Mapping[str, Decision], data: DataC
     group = _group_column(table, decisions, data)
     groups = group_numbers(table.cells[group]) if group else None
     time, times = _event_times(table, decisions, data)
+    time_cells = table.cells[time] if time else []
     inputs = [key for key, decision in decisions.items() if decision.kind in INPUT_KINDS]
     names = table.names
-    return Relations(group and names[group], groups, copies_of(table, inputs), time and names[time], times)
+    found = Relations(group and names[group], groups, copies_of(table, inputs), time and names[time], times, time_cells)
+    if (time or "year") == "year" and (in_parts := _times_in_parts(table, data)) is not None:
+        return replace(found, time_name="year and month", times=in_parts, time_cells=[])
+    return found
 
 
 def group_numbers(cells: Sequence[str]) -> Indices | None:
@@ -93,7 +98,7 @@ def _event_times(table: Table, decisions: Mapping[str, Decision], data: DataConf
     found = []
     for key, decision in decisions.items():
         name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", table.names[key]).lower()
-        times = None if _BIRTH.search(name) else _times(table, key, decision, name, data)
+        times = None if dates.is_birth(name) else _times(table, key, decision, name, data)
         if times is None:
             continue
         known = times[~np.isnan(times)]
@@ -107,6 +112,19 @@ def _event_times(table: Table, decisions: Mapping[str, Decision], data: DataConf
             found.append(((not is_sorted, decision.kind != "date", not is_named), key, times))
     _, time, values = min(found, key=lambda candidate: candidate[0], default=(None, None, None))
     return time, values
+
+
+def _times_in_parts(table: Table, data: DataConfig) -> Values | None:
+    """From columns `year` and `month`, and any `day`."""
+    keys = [key for key in ("year", "month", "day") if key in table.cells and key != column_key(data.label)]
+    if keys[:2] != ["year", "month"]:
+        return None
+    parts = [
+        [numbers.parse(cell, "point") or _MONTHS.get(cell[:3].lower()) for cell in table.cells[key]] for key in keys
+    ]
+    year, month, *day = np.array(parts, np.float64)
+    times = 372 * year + 31 * month + (np.nan_to_num(day[0]) if day else 0)
+    return times if len(np.unique(times[~np.isnan(times)])) >= FEWEST_TIMES else None
 
 
 def _times(table: Table, key: str, decision: Decision, name: str, data: DataConfig) -> Values | None:

@@ -1,17 +1,18 @@
 """A table's rows as examples: what the preprocessors of tables and of texts share."""
 
+import itertools
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from trainkit.base import units
-from trainkit.base.console import join_names, say
+from trainkit.base.console import join_names, say, silenced
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.changes import flatten
 from trainkit.config.data import DataConfig
@@ -21,14 +22,15 @@ from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, RawExamples, SplitFiles
 from trainkit.data.relations import Relations
 from trainkit.data.splits import Hashes, content_hashes
-from trainkit.data.table import numbers
+from trainkit.data.table import dates, numbers
 from trainkit.data.table.column_kinds import Guesses, guess_columns
-from trainkit.data.table.columns import AnyColumn, NumberColumn, Values
+from trainkit.data.table.columns import AnyColumn, DateColumn, NumberColumn, Values
 from trainkit.data.table.leaks import leak_warnings
 from trainkit.data.table.relations import table_relations
 from trainkit.data.table.spellings import NO_NAME, note_spellings, usual_spellings
+from trainkit.data.table.summary_rows import without_words_for_totals
 from trainkit.data.table.table import Table, cell_of, column_key
-from trainkit.data.table.table_files import ReadFile, read_table
+from trainkit.data.table.table_files import ReadFile, read_in_parts, read_table
 
 
 @dataclass(frozen=True)
@@ -54,23 +56,15 @@ class RawRows(RawExamples):
 
     def single_labels(self, known: Sequence[str] = ()) -> list[str]:
         """Each in its commonest spelling."""
-        self.refuse_missing_labels(known)
         usual = usual_spellings(self.labels)
         return [usual[cell] for cell in self.labels]
 
-    def refuse_missing_labels(self, known: Sequence[str]) -> None:
+    def missing_labels(self, known: Sequence[str] = ()) -> list[int]:
         cells = self.labels
         classes = {*(self.data.not_missing or []), *known, *(["NA"] if _are_codes(set(cells)) else [])} - {""}
         markers = NO_NAME | {marker.casefold() for marker in self.data.missing or []}
-        if not (missing := {cell for cell in set(cells) - classes if cell.casefold() in markers}):
-            return
-        rows = [row for row, cell in enumerate(cells) if cell in missing]
-        first = cells[rows[0]]
-        others = f", and neither have {len(rows) - 1:,} more rows" if len(rows) > 1 else ""
-        as_class = f" If {first!r} is a class, add data.not_missing=[{first}]." if first else ""
-        raise InputError(
-            f"{self.places[rows[0]]} has no {self.data.label}{others}. Fill it in or remove the row.{as_class}"
-        )
+        missing = {cell for cell in set(cells) - classes if cell.casefold() in markers}
+        return [row for row, cell in enumerate(cells) if cell in missing] if missing else []
 
     def note_label_spellings(self) -> None:
         usual = usual_spellings(self.labels)
@@ -129,13 +123,45 @@ class RowPreprocessor(Preprocessor[RawRows]):
     def read(self, files: SplitFiles, data: DataConfig) -> RawRows:
         return self.read_to_fit(files, data)
 
-    def read_inputs(self, location: str, data: DataConfig) -> RawRows:
+    def read_inputs(self, location: str, data: DataConfig) -> Iterator[tuple[Self, RawRows]]:
         is_there = os.path.exists(Path(location).expanduser())  # noqa: PTH110 (Path raises on a long name)
         is_glob_or_url = re.search(r"[*[]|\?.*\.\w+$|://", location)
         if not (is_there or is_glob_or_url):
             names = join_names(self.keys, 12)
             raise InputError(f"There is no file at {location!r:.200}. Give a table with the columns: {names}.")
-        return RawRows(read_rows(gather(absolute(location, Path.cwd()), "path"), data, self.keys), data)
+        files = gather(absolute(location, Path.cwd()), "path")
+        _refuse_images(files)
+        typed = [column.name for column in self.columns if isinstance(column, NumberColumn | DateColumn)]
+        for file in files:
+            parts = read_in_parts(file.path, data, self.keys)
+            ahead = list(itertools.islice(parts, 2))
+            own = self if len(ahead) < 2 else self._with_notation_of(file.path, data)
+            for table in itertools.chain((ahead.pop(0) for _ in range(len(ahead))), parts):
+                yield own, RawRows(without_words_for_totals(table, typed), data)
+
+    def _with_notation_of(self, path: Path, data: DataConfig) -> Self:
+        """One part of a file may show the decimal mark, or the order of day and month, that the others leave open."""
+        numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
+        columns = {column.name: column for column in self.columns}
+        undecided = {key for key, column in columns.items() if isinstance(column, DateColumn)}
+        notation = None
+        with silenced():
+            for table in read_in_parts(path, data, self.keys):
+                if not columns.keys() <= table.cells.keys():
+                    break
+                if notation is None and (mark := numbers.proven_mark(table, numeric)):
+                    notation = numbers.Notation(mark, table.delimiter)
+                for key in list(undecided):
+                    if order := dates.proven_order(table.cells[key]):
+                        columns[key] = replace(cast(DateColumn, columns[key]), order=order)
+                        undecided.remove(key)
+                    elif not any(map(dates.has_order, table.cells[key][:100])):
+                        undecided.remove(key)
+                if not undecided and (
+                    notation or not any(map(numbers.has_mark, (table.cells[key] for key in numeric)))
+                ):
+                    break
+        return replace(self, columns=list(columns.values()), notation=notation or self.notation)
 
     def from_values(self, values: Sequence[Any], places: list[str]) -> RawRows:
         """Each is an object with a value for every column."""
@@ -146,6 +172,10 @@ class RowPreprocessor(Preprocessor[RawRows]):
 
     def read_numbers(self, table: Table, columns: Sequence[NumberColumn], decimal: str | None) -> dict[str, Values]:
         """Each column in the unit that it had in training."""
+        simple = {column.name: numbers.simple_values(table.cells[column.name]) for column in columns if not column.unit}
+        found = {key: values for key, values in simple.items() if values is not None and decimal != "comma"}
+        if len(found) == len(columns):
+            return found
         plain = replace(table, cells=table.cells | {column.name: column.plain_cells(table) for column in columns})
         return numbers.read_numbers(plain, [column.name for column in columns], decimal, self.notation)
 
@@ -181,9 +211,13 @@ class RowPreprocessor(Preprocessor[RawRows]):
 
 
 def read_rows(files: list[SourceFile], data: DataConfig, wanted: list[str], read: ReadFile | None = None) -> Table:
+    _refuse_images(files)
+    return read_table([file.path for file in files], data, wanted, read)
+
+
+def _refuse_images(files: list[SourceFile]) -> None:
     if image := next((file.path for file in files if is_image_file(file.path.name)), None):
         raise InputError(f"{image} is an image, and with data.kind table a model reads rows. Give it a table.")
-    return read_table([file.path for file in files], data, wanted, read)
 
 
 def _are_codes(labels: Collection[str]) -> bool:

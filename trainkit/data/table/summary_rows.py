@@ -1,5 +1,9 @@
 """Rows of totals at the end of a table. They are told by their values, since a word like `average` may be a label."""
 
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +16,13 @@ from trainkit.data.table.table import Table
 
 MAX_SUMMARIES = 6  # rows
 MIN_ROWS = 5  # above them
+_WORD = re.compile(
+    r"(grand |sub ?)?(total[es]?|totaal|sum(ma|me)?|gesamt(summe)?|somme|suma|mean|average|avg|mittelwert|moyenne|"
+    r"promedio|median|count|anzahl|min|max|std|合计|合計|итого):?",
+    re.IGNORECASE,
+)
+
+StandsOut = Callable[[str, list[str]], bool]
 
 
 class _Match(NamedTuple):
@@ -22,19 +33,38 @@ class _Match(NamedTuple):
     has_decimals: bool
 
 
-def without_summary_rows(table: Table) -> Table:
+def _stands_out(cell: str, above: list[str]) -> bool:
+    """Of a cell that no row above has: whether ordinary data would not have it. A name or a text is always new."""
+    return (
+        not cell
+        or bool(_WORD.fullmatch(cell))
+        or (len(set(above)) <= len(above) / 5 and min(Counter(above).values()) > 1)
+    )
+
+
+def without_summary_rows(table: Table, stands_out: StandsOut = _stands_out) -> Table:
     size = len(table.places)
     columns = [_values(cells) for cells in table.cells.values()]
     for count in range(min(MAX_SUMMARIES, size - MIN_ROWS), 0, -1):
         end = size - count
         evidence: list[bool | None] = []
         while len(evidence) < count and None not in evidence:
-            evidence.append(_summarises(table, columns, end + len(evidence), end))
+            evidence.append(_summarises(table, columns, end + len(evidence), end, stands_out))
         if None not in evidence and any(evidence):
             rows = units.plural(count, "row")
             say(f"{table.places[end]}: skipping {rows} of totals, means or counts of the rows above.")
             return table.select(range(end))
     return table
+
+
+def without_words_for_totals(table: Table, keys: Iterable[str]) -> Table:
+    """For `predict`, which answers every row: a word such as Total at the end of these columns counts as missing."""
+    cells = dict(table.cells)
+    for key in cells.keys() & keys:
+        if word := next(filter(_WORD.fullmatch, last := cells[key][-MAX_SUMMARIES:]), None):
+            say(f"{table.place_of(key, word)} is {word!r}, which counts as missing. If the row is a total, ignore it.")
+            cells[key] = cells[key][:-MAX_SUMMARIES] + ["" if _WORD.fullmatch(cell) else cell for cell in last]
+    return replace(table, cells=cells)
 
 
 def _values(cells: list[str]) -> NDArray[np.float64] | None:
@@ -43,6 +73,8 @@ def _values(cells: list[str]) -> NDArray[np.float64] | None:
     mark = max(numbers.MARKS, key=lambda mark: sum(_value(cell, mark) is not None for cell in last))
     if 2 * sum(_value(cell, mark) is not None for cell in last) < sum(map(bool, last)) or not any(last):
         return None
+    if mark == "point" and (simple := numbers.simple_values(cells)) is not None:
+        return simple
     by_cell = {cell: _value(cell, mark) for cell in set(cells)}
     return np.array([by_cell[cell] for cell in cells], np.float64)
 
@@ -51,13 +83,16 @@ def _value(cell: str, mark: str) -> float | None:
     return numbers.parse(numbers.split_unit(cell)[0], mark)
 
 
-def _summarises(table: Table, columns: list[NDArray[np.float64] | None], row: int, end: int) -> bool | None:
+def _summarises(
+    table: Table, columns: list[NDArray[np.float64] | None], row: int, end: int, stands_out: StandsOut
+) -> bool | None:
     """None unless each of its numbers is a statistic of the rows before `end`. True if that cannot be chance."""
     matches: list[_Match] = []
     is_unusual = False
     for cells, values in zip(table.cells.values(), columns, strict=True):
         if values is None or np.isnan(values[row]) or np.isnan(values[:end]).all():
-            is_unusual |= cells.index(cells[row]) >= end  # such as the word Total, or a first empty cell
+            is_new = cells.index(cells[row]) >= end
+            is_unusual |= is_new and ((values is not None and bool(cells[row])) or stands_out(cells[row], cells[:end]))
             continue
         value = values[row]
         above = values[:end][~np.isnan(values[:end])]

@@ -1,6 +1,7 @@
 """A table in memory, as cells of text, whatever file it came from. Nothing here decides what a cell means."""
 
 import decimal
+import itertools
 import json
 import re
 import sys
@@ -16,6 +17,8 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.data.io.csv_files import refuse_repeated_names, width_problem
 
 MAX_CELLS = 100_000_000  # a table is held in memory
+CELLS_AT_ONCE = 20_000
+MANY_CELLS = 200_000  # from which a repeated text is held once
 
 
 class TypedNumber(str):
@@ -29,16 +32,23 @@ class Table:
     names: dict[str, str]  # by key, as the header spells them
     cells: dict[str, list[str]]  # by key
     places: list[str] = field(default_factory=list)  # each row's file and line
+    sheet: str = ""  # of a workbook
 
     def select(self, rows: Sequence[int]) -> "Table":
         cells = {key: [column[row] for row in rows] for key, column in self.cells.items()}
         return replace(self, cells=cells, places=[self.places[row] for row in rows])
 
-    def joined(self, other: "Table") -> "Table":
-        if differing := self.names.keys() ^ other.names.keys():
-            raise InputError(f"{other.origin} and {self.origin} have different columns: only one has {min(differing)}.")
-        cells = {key: column + other.cells[key] for key, column in self.cells.items()}
-        return replace(self, cells=cells, places=self.places + other.places)
+    def joined(self, *others: "Table") -> "Table":
+        for other in others:
+            if differing := self.names.keys() ^ other.names.keys():
+                raise InputError(
+                    f"{other.origin} and {self.origin} have different columns: only one has {min(differing)}."
+                )
+        tables = (self, *others)
+        cells = {key: list(itertools.chain.from_iterable(table.cells[key] for table in tables)) for key in self.cells}
+        return (
+            replace(self, cells=cells, places=[place for table in tables for place in table.places]) if others else self
+        )
 
     def with_missing(self, markers: Collection[str]) -> "Table":
         """With these cells emptied."""
@@ -85,6 +95,10 @@ def cell_of(value: Any) -> str:
     return tidy(str(value))
 
 
+def names_any(cells: Iterable[str], wanted: Collection[str]) -> bool:
+    return not set(map(column_key, wanted)).isdisjoint(map(column_key, cells))
+
+
 def names_for(width: int, columns: list[str], label: str, origin: Path) -> list[str]:
     """The header that data.columns gives a file. One that is only to be predicted may lack the label's column."""
     unlabelled = [name for name in columns if column_key(name) != column_key(label)]
@@ -121,7 +135,12 @@ def refuse_too_many_cells(count: int, path: Path) -> None:
 
 
 def table_from_rows(
-    header: list[str], rows: Iterable[tuple[str, list[str]]], delimiter: str, path: Path, is_growing: bool = False
+    header: list[str],
+    rows: Iterable[tuple[str, list[str]]],
+    delimiter: str,
+    path: Path,
+    is_growing: bool = False,
+    skips_headers: bool = True,
 ) -> Table:
     """Each row comes with its place.
 
@@ -132,16 +151,22 @@ def table_from_rows(
     width = header_width(header)
     columns: list[list[str]] = [[] for _ in range(width)]
     places: list[str] = []
-    for place, row in rows:
-        if problem := width_problem(row, width, delimiter, place):
-            raise InputError(problem)
-        if column_key(row[0]) == keys[0] and [column_key(cell) for cell in row[:width]] == keys[:width]:
-            say(f"{path.name}{place.removeprefix(str(path))} repeats the header, and is skipped.")
-            continue
-        refuse_too_many_cells(len(places) * width, path)
-        places.append(place)
-        for column, cell in zip(columns, row, strict=False):
-            column.append(sys.intern(cell) if type(cell) is str else cell)  # a repeated value is held once
+    rows = iter(rows)
+    while part := list(itertools.islice(rows, max(1, CELLS_AT_ONCE // width))):
+        kept = []
+        starts = {row[0] for _, row in part if skips_headers and (keys[0][:1].isdigit() or not row[0][:1].isdigit())}
+        first_cells = {cell for cell in starts if column_key(cell) == keys[0]}
+        for place, row in part:
+            if len(row) != width and (problem := width_problem(row, width, delimiter, place)):
+                raise InputError(problem)
+            if row[0] in first_cells and [column_key(cell) for cell in row[:width]] == keys[:width]:
+                say(f"{path.name}{place.removeprefix(str(path))} repeats the header, and is skipped.")
+                continue
+            places.append(place)
+            kept.append(row)
+        refuse_too_many_cells((len(places) - 1) * width, path)
+        for column, cells in zip(columns, zip(*kept, strict=False), strict=False):
+            column += map(_interned, cells) if len(places) * width > MANY_CELLS else cells
     if not is_growing:
         if not places:
             raise InputError(f"{path} has a header and no rows.")
@@ -149,8 +174,13 @@ def table_from_rows(
             if not keys[index] and any(column):
                 _check_unnamed_column(column, index + 1, path)
     names = {key: name for key, name in zip(keys, header, strict=True) if key}
-    cells = {key: column for key, column in zip(keys, columns, strict=False) if key}
-    return Table(str(path), delimiter, names, cells, places)
+    return Table(
+        str(path), delimiter, names, {key: column for key, column in zip(keys, columns, strict=False) if key}, places
+    )
+
+
+def _interned(cell: str) -> str:
+    return sys.intern(cell) if type(cell) is str else cell
 
 
 def _check_unnamed_column(cells: list[str], number: int, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Reading tables from CSV, Parquet, spreadsheets and JSON."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -7,21 +8,21 @@ from typing import Any, TypeVar
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
-from trainkit.base.extras import import_extra
 from trainkit.config.changes import flatten
 from trainkit.config.data import DataConfig
-from trainkit.data.io.csv_files import DELIMITERS, HEADER_WITHIN, QUOTE_ADVICE, CsvFile, GrowingCsvFile, Start
+from trainkit.data.io.csv_files import DELIMITERS, QUOTE_ADVICE, CsvFile, GrowingCsvFile, Rows, Start
 from trainkit.data.io.json_files import json_objects
 from trainkit.data.io.parquet_files import parquet_rows
 from trainkit.data.io.records import CSV_SUFFIXES, JSON_SUFFIXES, file_format
-from trainkit.data.io.text_files import open_bytes, open_text
+from trainkit.data.io.text_files import open_text
+from trainkit.data.table.spreadsheets import read_workbook
 from trainkit.data.table.summary_rows import without_summary_rows
 from trainkit.data.table.table import (
     Table,
     cell_of,
-    column_key,
     header_width,
     missing_column,
+    names_any,
     names_for,
     refuse_too_many_cells,
     table_from_rows,
@@ -29,6 +30,8 @@ from trainkit.data.table.table import (
 )
 
 SUFFIXES = (*CSV_SUFFIXES, ".txt", ".gz", ".parquet", ".xlsx", ".xls", ".ods", *JSON_SUFFIXES)
+
+PART_CELLS = 100_000  # about, in one part of a file to predict
 
 ReadFile = Callable[[Path, DataConfig, Collection[str]], Table]
 _Row = TypeVar("_Row")
@@ -38,13 +41,7 @@ def read_table(paths: list[Path], data: DataConfig, wanted: Collection[str], rea
     """The rows of the files, one after another. Their headers name at least one column in `wanted`."""
     read = read or _read_file
     table, *others = [read(path, data, wanted) for path in paths]
-    for other in others:
-        if differing := table.names.keys() ^ other.names.keys():
-            raise InputError(f"{other.origin} and {paths[0]} have different columns: only one has {min(differing)}.")
-        table.places += other.places
-        for key, cells in other.cells.items():
-            table.cells[key] += cells
-    return table
+    return table.joined(*others)
 
 
 def read_good_rows(path: Path, data: DataConfig, wanted: Collection[str]) -> tuple[Table, list[str]]:
@@ -60,13 +57,47 @@ def read_good_rows(path: Path, data: DataConfig, wanted: Collection[str]) -> tup
 
 def reader_of(path: Path) -> ReadFile | None:
     """None for CSV, as which a file of any other name is read."""
-    readers = {"parquet": _read_parquet, "spreadsheet": _read_spreadsheet, "json": _read_json}
+    readers = {"parquet": _read_records, "spreadsheet": read_workbook, "json": _read_records}
     return readers.get(file_format(path))
 
 
+def read_every_row(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
+    return (reader_of(path) or _read_csv)(path, data, wanted)
+
+
+def read_in_parts(path: Path, data: DataConfig, wanted: Collection[str]) -> Iterator[Table]:
+    """Every row, in memory that does not grow with the file. A workbook or a JSON array is read whole."""
+    size = max(100, PART_CELLS // (len(wanted) + 2))
+    stored_as = file_format(path)
+    if stored_as == "spreadsheet":
+        yield read_workbook(path, data, wanted)
+    elif stored_as in ("parquet", "json"):
+        known: list[str] = []
+        for records in _parts(_records(path, data, wanted), size):
+            table = _from_records(records, path, wanted, known)
+            known = list(table.names.values())
+            yield table
+    else:
+        with open_text(path, data.encoding) as text:
+            file = CsvFile(path, text, tidy)
+            header, start, rows = _header_and_rows(file, data, wanted, keeps_empty_rows=True)
+            for part in _parts(rows, size):
+                table = table_from_rows(header, _with_places(part, path), start.delimiter, path)
+                _refuse_swallowed_rows(table, file.multiline)
+                file.multiline.clear()
+                yield table
+
+
+def _parts(rows: Iterable[_Row], size: int) -> Iterator[list[_Row]]:
+    """The first may be empty."""
+    rows = iter(rows)
+    yield list(itertools.islice(rows, size))
+    while part := list(itertools.islice(rows, size)):
+        yield part
+
+
 def _read_file(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    read = reader_of(path) or _read_csv
-    return without_summary_rows(read(path, data, wanted))
+    return without_summary_rows(read_every_row(path, data, wanted))
 
 
 def _read_csv(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
@@ -78,19 +109,26 @@ def _read_csv(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
 
 
 def table_from_csv(file: CsvFile, data: DataConfig, wanted: Collection[str]) -> Table:
+    header, start, rows = _header_and_rows(file, data, wanted)
+    return table_from_rows(header, _with_places(rows, file.path), start.delimiter, file.path)
+
+
+def _header_and_rows(
+    file: CsvFile, data: DataConfig, wanted: Collection[str], keeps_empty_rows: bool = False
+) -> tuple[list[str], Start, Rows]:
     start, header = _find_start(file, data, wanted)
     above = file.top[: start.lines_above]
     if any(line.strip(DELIMITERS + ' \n"') and not line.lower().startswith("sep=") for line in above):
         say(f"{file.path.name}: the table starts on line {len(above) + 1}, and what stands above it is skipped.")
-    rows = file.rows(start)
+    rows = file.rows(start, keeps_empty_rows)
     if header is None:
         _, header = next(rows)
-    return table_from_rows(header, _with_places(rows, file.path), start.delimiter, file.path)
+    return header, start, rows
 
 
 def _find_start(file: CsvFile, data: DataConfig, wanted: Collection[str]) -> tuple[Start, list[str] | None]:
     """Where the table starts and, if it has no header, the names that data.columns gives its columns."""
-    if start := file.find_header(lambda cells: _names_any(cells, wanted)):
+    if start := file.find_header(lambda cells: names_any(cells, wanted)):
         return start, None
     delimiter, width = file.usual_row()
     rows = file.top_rows(delimiter)
@@ -98,10 +136,6 @@ def _find_start(file: CsvFile, data: DataConfig, wanted: Collection[str]) -> tup
         raise missing_column(file.path, wanted, rows)
     lines_above = [len(row) for row in rows].index(width)
     return Start(lines_above, delimiter), names_for(width, data.columns, data.label, file.path)
-
-
-def _names_any(cells: Iterable[str], wanted: Collection[str]) -> bool:
-    return not set(map(column_key, wanted)).isdisjoint(map(column_key, cells))
 
 
 def _with_places(numbered: Iterable[tuple[int, _Row]], path: Path) -> Iterator[tuple[str, _Row]]:
@@ -133,19 +167,23 @@ def _shape(cell: str) -> str:
     return "0" if re.fullmatch(r"[-+]?[\d.,]+", cell) else cell
 
 
-def _read_parquet(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    rows = parquet_rows(path, shortest_floats=True, check_cells=lambda count: refuse_too_many_cells(count, path))
-    return _from_records(_with_places(rows, path), path, wanted)
+def _read_records(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
+    return _from_records(_records(path, data, wanted, lambda count: refuse_too_many_cells(count, path)), path, wanted)
 
 
-def _read_json(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    example = f'{{"{next(iter(wanted))}": ..., "another column": ...}}'
-    return _from_records(json_objects(path, data.encoding, example), path, wanted)
+def _records(
+    path: Path, data: DataConfig, wanted: Collection[str], check_cells: Callable[[int], None] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    if file_format(path) == "parquet":
+        return _with_places(parquet_rows(path, shortest_floats=True, check_cells=check_cells), path)
+    return json_objects(path, data.encoding, f'{{"{next(iter(wanted))}": ..., "another column": ...}}')
 
 
-def _from_records(records: Iterable[tuple[str, Mapping[str, Any]]], path: Path, wanted: Collection[str]) -> Table:
+def _from_records(
+    records: Iterable[tuple[str, Mapping[str, Any]]], path: Path, wanted: Collection[str], known: Iterable[str] = ()
+) -> Table:
     """Nested fields get dotted names, and a field that a record lacks is missing."""
-    positions: dict[str, int] = {}
+    positions = {name: position for position, name in enumerate(known)}
     rows = []
     for place, record in records:
         cells = {
@@ -156,44 +194,7 @@ def _from_records(records: Iterable[tuple[str, Mapping[str, Any]]], path: Path, 
         rows.append((place, [cells.get(position, "") for position in range(len(positions))]))
         refuse_too_many_cells(len(rows) * len(positions), path)
     header = list(map(tidy, positions))
-    if not _names_any(header, wanted):
+    if not names_any(header, wanted):
         raise missing_column(path, wanted, [header])
     padded = ((place, row + [""] * (len(header) - len(row))) for place, row in rows)
     return table_from_rows(header, padded, "", path)
-
-
-def _read_spreadsheet(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    """The first sheet that has a wanted column."""
-    sheets = _sheets(path)
-    for name, rows in sheets.items():
-        headers = {number: row for number, row in rows[:HEADER_WITHIN] if _names_any(row, wanted)}
-        if headers:
-            start = max(headers, key=lambda number: sum(map(bool, headers[number])))
-            if len(sheets) > 1 or start > rows[0][0]:
-                say(f"{path.name}: reading the sheet {name!r}, from its header in row {start}.")
-            below = ((number, row) for number, row in rows if number > start)
-            return table_from_rows(headers[start], _with_places(below, path), "", path)
-    rows = next(iter(sheets.values()), [])
-    if not (data.columns and rows):
-        raise missing_column(path, wanted, [row for _, row in rows[:HEADER_WITHIN]])
-    header = names_for(len(rows[0][1]), data.columns, data.label, path)
-    return table_from_rows(header, _with_places(rows, path), "", path)
-
-
-def _sheets(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
-    """By name, those that hold anything: their rows, each with its number."""
-    calamine = import_extra("python_calamine", "tables", "Reading a spreadsheet")
-    try:
-        with open_bytes(path) as file:
-            workbook = calamine.CalamineWorkbook.from_filelike(file)
-        sheets = {}
-        for name in workbook.sheet_names:
-            sheet = workbook.get_sheet_by_name(name)
-            numbered = enumerate(sheet.to_python(), start=1 + (sheet.start or [0])[0])
-            sheets[name] = [(number, cells) for number, row in numbered if any(cells := list(map(cell_of, row)))]
-    except calamine.CalamineError as error:
-        raise InputError(
-            f"{path} is an archive, or a spreadsheet that cannot be read ({error}). "
-            "Unpack it, or save the sheet as CSV."
-        ) from None
-    return {name: rows for name, rows in sheets.items() if rows}

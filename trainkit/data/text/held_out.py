@@ -40,7 +40,7 @@ def choose_held_out(data: DataConfig, files: list[SourceFile]) -> KeptSplit:
         edges = np.linspace(0, total, MAX_PARTS + 1).astype(np.int64).tolist()
         parts = f"{MAX_PARTS} equal parts of the {len(files):,} files"
     ends = [[stop - round(fraction * (stop - start)), stop] for start, stop in itertools.pairwise(edges)]
-    description = f"the end of each of {parts}, so that all count. data.split=end changes that."
+    description = f"the end of each of {parts}. data.split=end takes the end of the last one only."
     return KeptSplit("files", description, [end for end in ends if end[0] < end[1]])
 
 

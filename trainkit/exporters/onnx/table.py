@@ -66,6 +66,9 @@ def table_front(graph: Graph, preprocessor: TablePreprocessor) -> Front:
     blocks = [block for given in inputs.values() for block in given.blocks]
     if preprocessor.is_indexed:
         blocks.sort(key=lambda block: block[0])
+    if preprocessor.encoding == "members":  # the row is in no member's fold
+        first = graph.op("Slice", graph.cast(blocks[0][1], np.float32), [0], [1], [1])
+        blocks.append((Slot.TEXTS, graph.op("Expand", np.float32(0), graph.op("Shape", first))))
     features = graph.op("Concat", *(graph.cast(block, np.float32) for _, block in blocks), axis=1)
 
     columns = [given.values for given in inputs.values()]

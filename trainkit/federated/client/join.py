@@ -25,7 +25,15 @@ if TYPE_CHECKING:
 FIRST_PATIENCE = 10.0  # seconds for a coordinator that is just starting
 _PREFERRED = ("running", "paused", "done", "cancelled")
 _VOLUNTEER_KEYS = ("device", "train.threads", "train.micro_batch", "train.precision", "train.compile")
-_FILE_KEYS = ("encoding", "decimal", "date_order", "columns", "missing", "labels")  # how a site's files were saved
+_FILE_KEYS = (
+    "encoding",
+    "decimal",
+    "date_order",
+    "columns",
+    "sheet",
+    "missing",
+    "labels",
+)  # how a site's files were saved
 _HELD_BACK_KEYS = ("val_fraction", "val_size", "val_path", "val_labels", "split", "group", "time")
 _SITE_KEYS = (*(f"data.{key}" for key in (*_FILE_KEYS, *_HELD_BACK_KEYS)), "train.eval_examples")
 

@@ -84,6 +84,11 @@ class Head(ABC):
         return None
 
     @staticmethod
+    def unlabelled(raw: RawExamples, known: Sequence[str]) -> list[int]:
+        """The examples to skip. `known` are the labels that a model already has."""
+        return raw.missing_labels(known)
+
+    @staticmethod
     def strata(raw: RawExamples, known: Sequence[str]) -> list[str]:
         """For each example, its group. The validation set takes the same share of every group."""
         return [""] * len(raw.places)
@@ -103,7 +108,7 @@ class Head(ABC):
     def describe(self) -> str:
         """Words to follow "N examples"."""
 
-    def model_shapes(self) -> dict[str, int]:
+    def model_shapes(self) -> dict[str, Any]:
         """The size of the output, as `classes` or `outputs`."""
         return {"classes": len(self.labels)}
 
@@ -144,6 +149,11 @@ class Head(ABC):
     @abstractmethod
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         """The columns in which `trainkit predict` prints a prediction."""
+
+    def as_columns(self, prediction: Prediction) -> dict[str, Any]:
+        """A row of the DataFrame that `predict` returns."""
+        own = {name: value for name, value in prediction.items() if name not in ("input", "ids", "probabilities")}
+        return own | {f"p({label})": value for label, value in prediction.get("probabilities", {}).items()}
 
     def learnt_from_data(self) -> list[str]:
         """What it reveals of the training data."""

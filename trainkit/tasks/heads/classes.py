@@ -42,6 +42,7 @@ from trainkit.training.calibration import Calibration
 from trainkit.training.task import cross_entropy
 
 MAX_CLASSES = 10_000
+THRESHOLD_ADVICE = "`trainkit eval --report FILE.html` shows what each one finds, and `predict --threshold` applies it."
 
 
 class Classes(Head):
@@ -67,7 +68,7 @@ class Classes(Head):
 
     @staticmethod
     def evidence(raw: RawExamples) -> str | None:
-        labels = set(raw.single_labels())
+        labels = set(raw.present_labels())
         return f"its {len(labels)} numbers look like codes" if len(labels) > 2 and all(map(is_number, labels)) else None
 
     @staticmethod
@@ -249,11 +250,11 @@ class Classes(Head):
             len(set(true)) > 1 and gains.sum() <= 2 * noise * np.linalg.norm(gains) and (predicted != true).any()
         )
         if (is_no_better or never) and (auc := _clear_auc(measured, noise)):
-            rare = self.labels[1 - commonest]
-            finds = "never predicts" if never else "is no more accurate than a constant guess at finding"
+            if np.ptp(self.decision_weights) and not never:  # the user has chosen where the line is
+                return []
             return [
-                f"The model {finds} {rare!r}, but it does rank the examples (AUC {auc:.2f}). It needs a threshold. "
-                "`trainkit eval --report FILE.html` shows what each one finds, and `predict --threshold` applies it."
+                f"The model {'never' if never else 'seldom'} finds {self.labels[1 - commonest]!r}, but it does rank "
+                f"the examples (AUC {auc:.2f}). It needs a threshold. {THRESHOLD_ADVICE}"
             ]
         found = []
         if is_no_better:

@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,12 @@ from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.calibration import Calibration
 
 MAX_VALUE = 1e100  # well below where a square overflows
-HANDFUL = 12  # of small whole numbers, which may be classes
+LONG_TAIL = 0.75  # the deviation of a positive target, as a share of its mean
+HANDFUL = 7  # of small whole numbers, which may be classes
 _CLASS_NAME = re.compile(r"class|label|categor|cluster|intent|topic|\b(type|code|id|status|zip|digit|kind|group)\b")
-_QUANTITY_NAME = re.compile(r"price|cost|amount|salary|weight|height|\b(age|count|total|number|num|n|qty|quantity)\b")
+_QUANTITY_NAME = re.compile(
+    r"price|rooms|cost|amount|salary|weight|height|\b(age|count|total|number|num|n|qty|quantity|units|sold|sales)\b"
+)
 
 
 class Rescale(nn.Module):
@@ -47,13 +51,15 @@ class Rescale(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: float, std: float) -> None:
+    def __init__(self, mean: float, std: float, lowest: float | None = None) -> None:
         super().__init__()
+        self.lowest = lowest
         self.register_buffer("mean", torch.tensor([mean], dtype=torch.float64))
         self.register_buffer("std", torch.tensor([std], dtype=torch.float64))
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return outputs[:, 0].double() * self.std + self.mean
+        values = outputs[:, 0].double() * self.std + self.mean
+        return values if self.lowest is None else values.clamp_min(self.lowest)
 
 
 class Number(Head):
@@ -64,19 +70,26 @@ class Number(Head):
         super().__init__(fitted, config, calibration)
         assert fitted.target
         self.target = fitted.target
+        self._lowest = -math.inf if self.target.lowest is None else self.target.lowest
 
     @staticmethod
     def evidence(raw: RawExamples) -> str | None:
         """Numbers that are no codes. If there are many, the cells that are not numbers are refused with their lines."""
         assert isinstance(raw, RawRows)
-        counts = Counter(raw.single_labels())
+        counts = Counter(raw.present_labels())
         numeric = [label for label in counts if _is_number(label)]
         if len(numeric) < len(counts):
             is_mostly = len(counts) > FEW_VALUES and 2 * sum(counts[label] for label in numeric) > counts.total()
             return f"it has {len(numeric):,} different numbers" if is_mostly else None
         if len(counts) <= 2 or _are_codes(counts, raw.data.label):
             return None
-        return f"it has {len(counts):,} different numbers"
+        return f"its {len(counts):,} different numbers look like a quantity"
+
+    @staticmethod
+    def unlabelled(raw: RawExamples, known: Sequence[str]) -> list[int]:
+        return sorted(
+            {*raw.missing_labels(()), *(row for row, cell in enumerate(raw.labels) if numbers.is_missing(cell))}
+        )
 
     @staticmethod
     def fit(raw: RawExamples, rows: Indices, preprocessor: Preprocessor[Any]) -> Fitted:
@@ -88,20 +101,22 @@ class Number(Head):
             raise InputError(f"{name} is {values[0]:g} in every training row, so there is nothing to learn.")
         if np.abs(values).max() > MAX_VALUE:
             raise InputError(f"{name} has values beyond {MAX_VALUE:g}. Divide them, or take their logarithm.")
-        return Fitted(preprocessor, target=NumericTarget(name, float(values.mean()), float(values.std()), unit))
+        lowest = 0.0 if values.min() >= 0 else None
+        return Fitted(preprocessor, target=NumericTarget(name, float(values.mean()), float(values.std()), unit, lowest))
 
     def describe(self) -> str:
         mean, std = map(units.significant, (self.target.mean, self.target.std))
         return f"for regression on {self.target.name} (mean {mean}, deviation {std})"
 
-    def model_shapes(self) -> dict[str, int]:
-        return {"outputs": 1}
+    def model_shapes(self) -> dict[str, Any]:
+        spread = self.target.std / self.target.mean if self.target.lowest == 0 else 0
+        return {"outputs": 1} | ({"relative_spread": float(f"{spread:.6g}")} if spread > LONG_TAIL else {})
 
     def sha256(self) -> str:
         return sha256_json(self.target.to_json())
 
     def activation(self) -> nn.Module:
-        return Rescale(self.target.mean, self.target.std)
+        return Rescale(self.target.mean, self.target.std, self.target.lowest)
 
     @property
     def score_scale(self) -> float:
@@ -111,23 +126,22 @@ class Number(Head):
         return self.target.std, torch.tensor([self.target.mean], dtype=torch.float64)
 
     def fit_calibration(self, outputs: Tensor, targets: Tensor) -> Calibration:
-        predicted, true = (self.activation()(values).numpy() for values in (outputs, targets[:, None]))
-        line = fit_range(predicted, true)
+        line = fit_range(*self.in_own_unit(self.measure(outputs, targets)))
         return {"range": line} if line else {}
 
     def predictions(self, scores: Tensor) -> list[Prediction]:
         """With a `low` and a `high`, between which nine true values in ten lie, if the model has a range."""
         columns = {"value": scores.numpy(), **self._range(scores.numpy())}
-        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-        return [dict(zip(columns, map(self._rounded, row), strict=True)) for row in rows]
+        rows = zip(*(column.round(self._decimals).tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def _range(self, values: Values) -> dict[str, Values]:
         if not (line := self.calibration.get("range")):
             return {}
-        return {"low": values - radius(line, values), "high": values + radius(line, values)}
+        return {"low": (values - radius(line, values)).clip(self._lowest), "high": values + radius(line, values)}
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
-        decimals = max(0, 3 - math.floor(math.log10(self.target.std)))  # the same for every row
+        decimals = max(0, self._decimals - 2)  # the same for every row
         values = {name: value for name, value in prediction.items() if name not in ("input", "ids")}
         if for_csv:
             return values
@@ -155,7 +169,7 @@ class Number(Head):
         return self.encode(values, numbered(len(values)))
 
     def reference(self, target: Any) -> dict[str, Any]:
-        return {"reference": self._rounded(target * self.target.std + self.target.mean)}
+        return {"reference": round(target * self.target.std + self.target.mean, self._decimals)}
 
     @staticmethod
     def loss_function(config: Config) -> Loss:
@@ -163,7 +177,8 @@ class Number(Head):
 
     def measure(self, outputs: Tensor, targets: Tensor) -> Measured:
         """On the model's scale, where the training mean is 0."""
-        predicted = outputs[:, 0].double().numpy()
+        lowest = (self._lowest - self.target.mean) / self.target.std
+        predicted = outputs[:, 0].double().numpy().clip(lowest)
         true = targets.double().numpy()
         return {"loss": np.square(predicted - true), "predicted": predicted, "true": true}
 
@@ -187,8 +202,9 @@ class Number(Head):
         error, baseline = (self.figures(measured)[name] for name in ("val_rmse", "val_baseline_rmse"))
         if error**2 < 0.95 * baseline**2:
             return []
+        verdict = "worse" if error > 1.05 * baseline else "not clearly better"
         error, baseline = map(units.significant, (error, baseline))
-        return [f"The RMSE, {error}, is not clearly better than the {baseline} of always guessing the mean."]
+        return [f"The RMSE, {error}, is {verdict} than the {baseline} of always guessing the mean."]
 
     def in_own_unit(self, measured: Measured) -> tuple[Values, Values]:
         predicted, true = (measured[name] * self.target.std + self.target.mean for name in ("predicted", "true"))
@@ -208,15 +224,16 @@ class Number(Head):
         return (outputs[:, 0] - targets).abs() > 3
 
     def infer(self, outputs: Tensor) -> Tensor:
-        values: Tensor = self.activation()(outputs)
+        values: Tensor = Rescale(self.target.mean, self.target.std)(outputs)
         return values[:, None]
 
     def _scaled(self, values: Values) -> Targets:
         return np.asarray((values - self.target.mean) / self.target.std, np.float32)
 
-    def _rounded(self, value: float) -> float:
-        """Without the digits that a float32 on the model's scale never had."""
-        return round(value, 5 - math.floor(math.log10(self.target.std)))
+    @cached_property
+    def _decimals(self) -> int:
+        """Further ones are digits that a float32 on the model's scale never had."""
+        return 5 - math.floor(math.log10(self.target.std))
 
 
 def _is_number(cell: str) -> bool:
@@ -233,14 +250,16 @@ def _are_codes(counts: Counter[str], name: str) -> bool:
     is_numbered = min(values) in (0, 1) and max(values) < 1.1 * len(values)
     if any(re.match(r"0\d", label) for label in counts):
         return recur
-    if _QUANTITY_NAME.search(name):
+    if _QUANTITY_NAME.search(name) and not _CLASS_NAME.search(name):
         return False
     if _CLASS_NAME.search(name):  # `label` is also a usual name for a quantity
         return recur and (is_numbered or len(counts) <= FEW_VALUES or "label" not in name)
     if len(counts) <= HANDFUL:
         return max(map(abs, values)) <= FEW_VALUES
     is_even = max(counts.values()) <= 4 * min(counts.values())  # a count or a score is rarer at its ends
-    return recur and is_numbered and is_even and name in ("target", "y")
+    if name in ("target", "y"):
+        return recur and is_numbered and (is_even or len(counts) <= 10)
+    return is_numbered and is_even and len(counts) <= 10
 
 
 def _read(raw: RawExamples, preprocessor: Preprocessor[Any], unit: str) -> Values:
@@ -250,7 +269,6 @@ def _read(raw: RawExamples, preprocessor: Preprocessor[Any], unit: str) -> Value
 
 def _numeric_labels(raw: RawRows) -> Table:
     """The table, once all its labels are known to be numbers."""
-    raw.refuse_missing_labels(())
     _require_numbers(raw.table, raw.label_key)
     return raw.table.with_missing(raw.data.missing or [])
 

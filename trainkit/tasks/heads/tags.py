@@ -83,6 +83,11 @@ class Tags(Head):
         return f"it lists several tags, as in {example[:60]!r}" if example and _recombine(lists) else None
 
     @staticmethod
+    def unlabelled(raw: RawExamples, known: Sequence[str]) -> list[int]:
+        """An empty cell has no tags, unless the others are lists, where that is written []."""
+        return [row for row, cell in enumerate(raw.labels) if not cell] if any(map(_is_list, set(raw.labels))) else []
+
+    @staticmethod
     def strata(raw: RawExamples, known: Sequence[str]) -> list[str]:
         """Each example's rarest tag, so that rare tags are on both sides. Those with too few examples are pooled."""
         lists = _read(raw.labels, raw.places, known)
