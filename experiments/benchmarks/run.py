@@ -8,6 +8,7 @@ from pathlib import Path
 
 import audit
 import batching
+import boosting
 import federation
 import finetuning
 import honesty
@@ -48,10 +49,12 @@ BENCHMARKS = {
     "tabs": tabs.measure,
     "kernels": pages.kernels,
     "tables": tables.accuracy,
+    "boosting": boosting.measure,
     "tags": tables.tags,
     "coverage": honesty.coverage,
     "later": honesty.later_months,
     "categories": tables.many_categories,
+    "predicting": tables.predicting,
     "photos": finetuning.photos,
     "texts": finetuning.texts,
     "speech": finetuning.speech,
@@ -69,7 +72,7 @@ parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHM
 parser.add_argument("--text", type=Path, help="Tiny Shakespeare. Default: download it")
 parser.add_argument("--nanogpt", type=Path, help="a nanoGPT checkout; without one, the baseline is nanogpt_cpu.yaml")
 parser.add_argument(
-    "--peers", type=Path, help="a Python that has trainkit, trackio, flwr and llama-cpp-python, to run them beside us"
+    "--peers", type=Path, help="a Python that has trainkit and the peers that docs/performance.md names"
 )
 parser.add_argument(
     "--data",

@@ -3,9 +3,7 @@
 import csv
 import gzip
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bench import CONFIGS, TRAINKIT, Setting, train
+from bench import CONFIGS, TRAINKIT, Setting, timed, train
 from sklearn import datasets, metrics
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -70,13 +68,39 @@ def many_categories(setting: Setting) -> dict[str, float]:
     shops = rng.integers(5000, size=200_000)
     is_sold = rng.random(len(shops)) < rng.random(5000)[shops]
     write_rows(path, [{"shop": f"s{shop}", "sold": str(int(sold))} for shop, sold in zip(shops, is_sold, strict=True)])
-    command = [*TRAINKIT, "run", str(CONFIGS / "table.yaml"), f"data.path={path}", "data.label=sold", "device=cpu"]
-    start = time.perf_counter()
-    process = subprocess.Popen([*command, "--runs", str(setting.scratch)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
+    keys = [f"data.path={path}", "data.label=sold", "device=cpu"]
+    return _cost("run", str(CONFIGS / "table.yaml"), *keys, "--runs", str(setting.scratch))
+
+
+def predicting(setting: Setting) -> dict[str, Any]:
+    """`predict --csv` on rows of an id, four numbers, two categories and a date. One row shows the cost of starting."""
+    rng = np.random.default_rng(0)
+    for count in (1, 3000, 20_000, 200_000):
+        columns: dict[str, Any] = {"id": np.arange(count), **{name: rng.normal(size=count).round(3) for name in "abcd"}}
+        columns |= {name: rng.choice(["north", "south", "west"], count) for name in ("from", "to", "y")}
+        columns["day"] = np.datetime64("2024-01-01") + rng.integers(365, size=count)
+        cells = zip(*(column.astype(str) for column in columns.values()), strict=True)
+        write_rows(setting.scratch / f"{count}.csv", [dict(zip(columns, row, strict=True)) for row in cells])
+    found = {}
+    for kind in ("tabular", "ensemble"):
+        keys = [f"data.path={setting.scratch / '3000.csv'}", "data.label=y", f"model.kind={kind}", "train.steps=20"]
+        _, run = train(setting.scratch, "table", *keys)
+        files = {count: str(setting.scratch / f"{count}.csv") for count in (1, 20_000, 200_000)}
+        found[kind] = {count: _cost("predict", str(run), path, "--csv") for count, path in files.items()}
+    return found
+
+
+def _cost(*arguments: str) -> dict[str, float]:
+    """Of a whole command. It is started by a small process, since a child's peak memory starts at its parent's."""
+    code = (
+        "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL);"
+        "_, status, usage = os.wait4(child.pid, 0); print(status, usage.ru_maxrss, usage.ru_utime + usage.ru_stime)"
+    )
+    seconds, printed = timed([sys.executable, "-c", code, *TRAINKIT, *arguments])
+    status, peak_kb, cpu_seconds = map(float, printed.split())
     if status:
-        sys.exit(f"{' '.join(command)} failed.")
-    return {"peak_mb": usage.ru_maxrss * 1024 / 1e6, "seconds": time.perf_counter() - start}
+        sys.exit(f"trainkit {' '.join(arguments)} failed.")
+    return {"peak_mb": peak_kb * 1024 / 1e6, "seconds": seconds, "cpu_seconds": cpu_seconds}
 
 
 def _compare(
