@@ -99,8 +99,8 @@ class DataConfig(Section):
     not_missing: Annotated[Names | None, Sent.TO_SITES] = key(
         None, "Labels such as `NA` that are classes, and not missing."
     )
-    date_order: Literal["day_first", "month_first"] | None = key(
-        None, "`day_first` or `month_first`, for a file whose dates do not show it."
+    date_order: Literal["day_first", "month_first", "year_first"] | None = key(
+        None, "`day_first`, `month_first` or `year_first`, for a file whose dates do not show it."
     )
     ignore: Names | None = key(None, "Columns that are not inputs, such as ids.")
     categorical: Names | None = key(None, "Columns to treat as categorical, even if they look numeric.")

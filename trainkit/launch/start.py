@@ -132,6 +132,8 @@ def _with_frames_as_files(
             return {name: as_files(inner) for name, inner in value.items()}
         return frame_as_file(value) if is_frame(value) else value
 
+    if isinstance(config, list) or isinstance(data, list) or not isinstance(label, str | int | None):
+        raise InputError("train takes a path or a DataFrame as its data, and the name of a column as its label.")
     if is_frame(config):
         config, data = {"name": "table"}, config
     named = {"data.kind": "table" if is_frame(data) else None, "data.path": as_files(data), "data.label": label}

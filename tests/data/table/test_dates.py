@@ -60,3 +60,11 @@ def test_other_numbers_of_eight_digits_stay_numbers():
     Path("a.csv").write_text(table_text([["n", "y"], *([str(19_500_000 + n * 9973), "ab"[n % 2]] for n in range(60))]))
     task = labelled_task({"kind": "table", "path": "a.csv", "label": "y", "numeric": []})
     assert [column.kind for column in task.head.fitted.preprocessor.columns] == ["number"]
+
+
+@pytest.mark.parametrize("first_year", [1998, 2015])
+def test_a_short_year_may_come_first(first_year):
+    days = [date(first_year, 1, 1) + timedelta(n * 47) for n in range(60)]
+    for name, form in (("a.csv", "%Y-%m-%d"), ("b.csv", "%y-%m-%d"), ("c.csv", "%d-%m-%y")):
+        Path(name).write_text(table_text([["d", "y"], *([f"{day:{form}}", "ab"[day.day % 2]] for day in days)]))
+    assert inputs_of("b.csv") == inputs_of("a.csv") == inputs_of("c.csv")

@@ -11,6 +11,8 @@ import polars as pl
 import pytest
 
 import trainkit
+from trainkit.data.table.frames import frame_as_table
+from trainkit.data.table.numbers import as_numbers
 
 SHORT = ["train.steps=20", "device=cpu"]
 
@@ -75,3 +77,14 @@ def test_neither_library_is_needed_for_a_file():
         "trainkit.load(run).predict([{'area': 1, 'town': 'sea', 'built': '2004-01-01', 'has_lift': True}])"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_durations_keep_their_sign_and_their_fractions():
+    waits = pd.Series(pd.to_timedelta([-240, 0.25, 10.725, 999 * 86400, 60] * 6, "s"))
+    frame = pd.DataFrame({"wait": waits, "y": list("ab") * 15})
+    for cells in (frame_as_table(frame).cells["wait"], list(map(str, waits))):
+        assert as_numbers(cells) == pytest.approx(waits.dt.total_seconds().to_numpy() / 60)
+    model = trainkit.load(trainkit.train(frame, SHORT, label="y"))
+    assert model.predict([{"wait": pd.NA}]) == model.predict([{"wait": None}])
+    with pytest.raises(trainkit.InputError, match="a path or a DataFrame"):
+        trainkit.train(frame.to_dict("records"), label="y")

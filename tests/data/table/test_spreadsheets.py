@@ -42,3 +42,11 @@ def test_sheets_with_one_header_are_one_table_and_the_others_are_named(capsys):
     assert read(sheets, sheet=["Feb", "Old"]).cells["x"] == ["2", "9"]
     with pytest.raises(InputError, match="no sheet 'Febr'. Did you mean Feb"):
         read(sheets, sheet="Febr")
+
+
+def test_totals_are_skipped_wherever_they_stand_and_a_name_is_no_total():
+    north, south = [["a", 2, 1500], ["b", 3, 2250]], [["Total Recall", 1, 900], ["d", 4, 1200], ["e", 2, 800]]
+    subtotals = [*north, ["North total", 5, 3750], *south, ["Subtotal", 7, 2900], ["Grand Total", None, 6650]]
+    header = ["name", "rooms", "y"]
+    table = read({"A": [header, *subtotals], "B": [header, *north, ["Total", 5, 3750], ["Source: a survey"]]})
+    assert table.cells["name"] == ["a", "b", "Total Recall", "d", "e", "a", "b", "Source: a survey"]

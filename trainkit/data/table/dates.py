@@ -14,6 +14,7 @@ from trainkit.data.table.numbers import is_missing
 from trainkit.data.table.table import Table
 
 ORDERS = ("day_first", "month_first")
+YEAR_FIRST = "year_first"
 EPOCH = datetime(2000, 1, 1)
 _TIME = r"(?:[ T,]+\d{1,2}:\d\d.*)?"
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -26,7 +27,8 @@ _OTHER = re.compile(
     re.IGNORECASE,
 )
 
-_COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:[T _]?(\d\d)(\d\d)(\d\d)?Z?)?")
+_COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:\.0|[T _]?(\d\d)(\d\d)(\d\d)?Z?)?")
+_SHORT = re.compile(rf"(\d\d)([/.-])(\d\d?)\2(\d\d?)({_TIME})")  # it may have the year first
 _BIRTH = re.compile(r"birth|born|(\b|_)(dob|bday|bdate)(\b|_)|geb(urt|oren|oorte)|naissance|nacim|nasci|föd|fød")
 MAX_LENGTH = 100  # characters of a date
 LATEST_YEAR = 2049  # that two digits stand for in training
@@ -62,6 +64,8 @@ def parse_date(cell: str, order: str) -> datetime | None:
         with suppress(ValueError):
             return datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*compact.groups("00")))
         return None
+    if order == YEAR_FIRST and (short := _SHORT.fullmatch(cell)):
+        return parse_date("20{0}-{2}-{3}{4}".format(*short.groups()), "")
     year_last = _YEAR_LAST.fullmatch(cell)
     if not year_last and not _OTHER.fullmatch(cell):
         return None
@@ -76,7 +80,7 @@ def parse_date(cell: str, order: str) -> datetime | None:
 
 
 def is_date(cell: str) -> bool:
-    return any(parse_date(cell, order) for order in ORDERS)
+    return any(parse_date(cell, order) for order in (*ORDERS, YEAR_FIRST))
 
 
 def are_compact_dates(cells: Collection[str]) -> bool:
@@ -134,7 +138,11 @@ def _read_in_one_order(
     table: Table, key: str, declared: str | None, learnt: str | None
 ) -> tuple[dict[str, datetime], str | None]:
     cells = [cell for cell in dict.fromkeys(table.cells[key]) if not is_missing(cell)]
-    is_ordered = any(map(has_order, cells))
+    if learnt == YEAR_FIRST and not any(map(_SHORT.fullmatch, cells)):
+        learnt = None
+    if not declared and (learnt == YEAR_FIRST or (not learnt and _have_year_first(cells))):
+        declared = YEAR_FIRST
+    is_ordered = declared == YEAR_FIRST or any(map(has_order, cells))
     possible = ORDERS if is_ordered else ORDERS[:1]
     orders = [declared] if declared else possible
     tried = {order: {cell: when for cell in cells if (when := parse_date(cell, order))} for order in orders}
@@ -162,6 +170,15 @@ def _read_in_one_order(
             "Set data.date_order=day_first or data.date_order=month_first."
         )
     return tried[learnt or ORDERS[0]], learnt
+
+
+def _have_year_first(cells: list[str]) -> bool:
+    """Whether dates such as 15-09-25 have. Days spread over the month, and a table's years rarely do."""
+    found = [short for cell in cells if len(cell) <= MAX_LENGTH and (short := _SHORT.fullmatch(cell))]
+    if not found or not all(parse_date(short[0], YEAR_FIRST) for short in found):
+        return False
+    firsts, lasts = ({int(short[part]) for short in found} for part in (1, 4))
+    return not firsts <= set(range(1, 32)) or (len(lasts) >= 20 and len(firsts) < len(lasts) - 5)
 
 
 def _check_other_order(table: Table, key: str, own: dict[str, datetime], as_trained: dict[str, datetime]) -> None:

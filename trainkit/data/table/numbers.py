@@ -35,7 +35,10 @@ MAX_LENGTH = 400  # characters of a number
 _CODES = "USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|AED|SAR|SGD|HKD|KRW|TRY|RUB"
 _CURRENCY = rf"(?:[A-Z]{{0,2}}\$|[€£¥₹₩₽₺₪₦₱₫฿₴]|(?:{_CODES}|Rs\.?|Rp|kr\.?)(?=\s))"
 _PERIOD = r"(?:second|minute|hour|day|week|month|year)"
-_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?:\s?([AaPp])[Mm])?")
+_CLOCK = re.compile(
+    r"(?:(?P<days>-?\d{1,6}) days?,? \+?|(?P<minus>-))?"  # the days as pandas and Python write them
+    r"(?P<hours>\d{1,7}):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?(?:\s?(?P<half>[AaPp])[Mm])?"
+)
 _MULTIPLIERS = {"k": 1e3, "K": 1e3, "M": 1e6}
 _DIGITS = rf"[.,]?\d(?:[\d.,{_GROUPING}]*\d)?"
 _WITH_UNIT = re.compile(
@@ -87,10 +90,11 @@ def is_number(cell: str) -> bool:
 def split_unit(cell: str) -> tuple[str, str]:
     """A number's text, and its unit or "". Brackets mean minus, as in accounts. Any other cell is returned as it is."""
     if clock := _CLOCK.fullmatch(cell):
-        hours = int(clock[1]) % 12 + 12 * (clock[4] in "Pp") if clock[4] else int(clock[1])
-        minutes = 60 * hours + int(clock[2]) + float(clock[3] or 0) / 60
+        hours = int(clock["hours"]) % 12 + 12 * (clock["half"] in "Pp") if clock["half"] else int(clock["hours"])
+        hours += 24 * int(clock["days"] or 0)
+        minutes = 60 * hours + int(clock["minutes"]) + float(clock["seconds"] or 0) / 60
         # Two units, since 59:10 beside 1:02:03 is minutes and seconds.
-        return TypedNumber(minutes), "h:mm:ss" if clock[3] else "h:mm"
+        return TypedNumber(-minutes if clock["minus"] else minutes), "h:mm:ss" if clock["seconds"] else "h:mm"
     found = None if isinstance(cell, TypedNumber) or len(cell) > MAX_LENGTH else _WITH_UNIT.fullmatch(cell)
     if not found:
         return cell, ""

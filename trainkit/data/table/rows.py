@@ -143,7 +143,8 @@ class RowPreprocessor(Preprocessor[RawRows]):
         """One part of a file may show the decimal mark, or the order of day and month, that the others leave open."""
         numeric = [column.name for column in self.columns if isinstance(column, NumberColumn)]
         columns = {column.name: column for column in self.columns}
-        undecided = {key for key, column in columns.items() if isinstance(column, DateColumn)}
+        dated = [column for column in self.columns if isinstance(column, DateColumn)]
+        undecided = {column.name for column in dated if column.order != dates.YEAR_FIRST}
         notation = None
         with silenced():
             for table in read_in_parts(path, data, self.keys):

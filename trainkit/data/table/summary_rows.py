@@ -1,4 +1,4 @@
-"""Rows of totals at the end of a table. They are told by their values, since a word like `average` may be a label."""
+"""Rows of totals in a table. They are told by their values, since a word like `average` may be a label."""
 
 import re
 from collections import Counter
@@ -15,11 +15,15 @@ from trainkit.data.table import numbers
 from trainkit.data.table.table import Table
 
 MAX_SUMMARIES = 6  # rows
+MAX_SECTIONS = 50  # that one total may cover, unless it covers all
 MIN_ROWS = 5  # above them
 _WORD = re.compile(
     r"(grand |sub ?)?(total[es]?|totaal|sum(ma|me)?|gesamt(summe)?|somme|suma|mean|average|avg|mittelwert|moyenne|"
     r"promedio|median|count|anzahl|min|max|std|合计|合計|итого):?",
     re.IGNORECASE,
+)
+_TOTAL = re.compile(
+    r"(?i)\b(sub)?(total[es]?|totaal|sum(ma|me)?|gesamt\w*|zwischensumme|somme|suma|all|итого)\b|合[计計]"
 )
 
 StandsOut = Callable[[str, list[str]], bool]
@@ -55,6 +59,39 @@ def without_summary_rows(table: Table, stands_out: StandsOut = _stands_out) -> T
             say(f"{table.places[end]}: skipping {rows} of totals, means or counts of the rows above.")
             return table.select(range(end))
     return table
+
+
+def without_subtotals(table: Table) -> Table:
+    """Rows anywhere with a word such as Total, whose numbers all sum the rows since an earlier such row, or all rows."""
+    worded: set[int] = set()
+    for cells in table.cells.values():
+        words = {cell for cell in set(cells) if len(cell) < 60 and _TOTAL.search(cell)}
+        worded |= {row for row, cell in enumerate(cells) if cell in words} if words else set()
+    if not worded or not (columns := [one for one in map(_values, table.cells.values()) if one is not None]):
+        return table
+    values = np.column_stack(columns)
+    running = np.nancumsum(values, axis=0) - np.nan_to_num(values)  # of the rows above each
+    totals: list[int] = []
+    skipped = np.zeros(len(columns))
+    starts = [(0, skipped)]  # the row at which a section may start, and the sums of the ordinary rows above it
+    for row in sorted(worded):
+        above = running[row] - skipped
+        is_given = ~np.isnan(values[row])
+        given = values[row, is_given]
+        is_sum = any(
+            row - start >= 2
+            and (np.abs((above - before)[is_given] - given) <= 0.0051 + 1e-9 * np.abs(given)).all()
+            and (given > np.nan_to_num(values[row - 2 : row, is_given]).max(0)).any()
+            for start, before in (starts[0], *starts[-MAX_SECTIONS:])
+        )
+        if is_sum and (np.abs(given).max() >= 1000 or (given % 1).any()):  # small counts may match by chance
+            totals.append(row)
+            skipped = skipped + np.nan_to_num(values[row])
+            starts.append((row + 1, above))
+    if not totals:
+        return table
+    say(f"{table.places[totals[0]]}: skipping {units.plural(len(totals), 'row')} of totals of the rows above.")
+    return table.select(np.setdiff1d(np.arange(len(values)), totals).tolist())
 
 
 def without_words_for_totals(table: Table, keys: Iterable[str]) -> Table:

@@ -81,15 +81,16 @@ def column_key(name: str) -> str:
 
 def cell_of(value: Any) -> str:
     """A value from JSON, Parquet or a spreadsheet, as a cell."""
-    if value is None or value != value:  # NaN
+    if value is None or type(value).__name__ == "NAType" or value != value:  # pandas' NA, and NaN
         return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | decimal.Decimal):
         return TypedNumber(str(value).removesuffix(".0"))
     if isinstance(value, timedelta):  # `str` would count the days apart
-        minutes, seconds = divmod(round(value.total_seconds()), 60)
-        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        minutes, seconds = divmod(round(abs(value.total_seconds()), 6), 60)
+        clock = f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}".rstrip("0").removesuffix(".")
+        return "-" * (value < timedelta(0)) + clock
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return tidy(str(value))

@@ -16,7 +16,7 @@ from trainkit.data.io.parquet_files import parquet_rows
 from trainkit.data.io.records import CSV_SUFFIXES, JSON_SUFFIXES, file_format
 from trainkit.data.io.text_files import open_text
 from trainkit.data.table.spreadsheets import read_workbook
-from trainkit.data.table.summary_rows import without_summary_rows
+from trainkit.data.table.summary_rows import without_subtotals, without_summary_rows
 from trainkit.data.table.table import (
     Table,
     cell_of,
@@ -97,7 +97,7 @@ def _parts(rows: Iterable[_Row], size: int) -> Iterator[list[_Row]]:
 
 
 def _read_file(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:
-    return without_summary_rows(read_every_row(path, data, wanted))
+    return without_summary_rows(without_subtotals(read_every_row(path, data, wanted)))
 
 
 def _read_csv(path: Path, data: DataConfig, wanted: Collection[str]) -> Table:

@@ -103,6 +103,7 @@ def _number(
         made_up = np.abs(made_up).round()
         values = [as_cell(value, column.unit) for value in made_up.tolist()]
     unit = f"; the number without its {as_code(column.unit)}" if column.unit else ""
+    unit = "; in minutes" if column.unit.startswith("h:mm") else unit
     return _Input(
         _scaled(graph, graph.cast(given, np.float64), column),
         [None, *values],

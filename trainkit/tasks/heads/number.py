@@ -106,6 +106,7 @@ class Number(Head):
 
     def describe(self) -> str:
         mean, std = map(units.significant, (self.target.mean, self.target.std))
+        mean += " minutes" if self.target.unit.startswith("h:mm") else ""
         return f"for regression on {self.target.name} (mean {mean}, deviation {std})"
 
     def model_shapes(self) -> dict[str, Any]:
