@@ -5,14 +5,15 @@
 data:
   kind: audio
   path: clips
-  language: en
   val_fraction: 0.2
 model:
   pretrained: openai/whisper-tiny   # or, for CTC, facebook/wav2vec2-base-960h
   freeze_encoder: true
 optim:
-  lr: 1e-4
+  lr: 5e-5
+  warmup: 4
   weight_decay: 0.01
 train:
   epochs: 2
   batch: 8
+  rehearsal: 2          # so that Whisper keeps what it knows of other speech

@@ -1,4 +1,4 @@
-# Predicts a class or a number from a column of text, with a pretrained encoder.
+# Predicts a class, tags or a number from a column of text, with a pretrained encoder.
 # It needs the extra: pip install ".[transformers]"
 # Give your table: data.path=my.csv data.label=COLUMN
 # yaml-language-server: $schema=schema.json
@@ -12,9 +12,9 @@ model:
   context: 128          # longer texts are cut, with a note
 optim:
   lr: 1e-4              # for a larger model 5e-5; with model.lora or model.freeze_encoder 1e-3
-  head_lr: 5e-3         # the output layer starts at zero
+  head_lr: 5e-3
   weight_decay: 0.01
 train:
-  epochs: 1.25          # with under a thousand rows, 3 or more
+  fit_head_first: true  # then everything trains, for a number of steps that follows from the table's size
   batch: 16
   default_checkpoint: best

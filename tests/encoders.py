@@ -159,6 +159,18 @@ def tone(word, seconds=0.4, rate=16_000):
     return 0.5 * np.sin(2 * np.pi * (300 + 700 * word) * np.arange(int(seconds * rate)) / rate).astype(np.float32)
 
 
+def write_with_ffmpeg(path, samples, codec, rate=48_000):
+    import av
+
+    with av.open(str(path), "w") as media:
+        stream = media.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.asarray(samples, np.float32)[None], "fltp", "mono")
+        frame.rate = rate
+        media.mux(stream.encode(frame))
+        media.mux(stream.encode(None))
+    return Path(path)
+
+
 def write_clips(folder="clips", count=24, words=WORDS):
     """Each word is a tone of its own pitch."""
     import soundfile
@@ -175,7 +187,7 @@ def write_clips(folder="clips", count=24, words=WORDS):
 def overrides_for(name, folder):
     """A shipped config, and the keys with which a tiny model learns its data in a few steps."""
     if name in ("whisper", "wav2vec2"):
-        config, keys = SPEECH, {"data.path": write_clips()}
+        config, keys = SPEECH, {"data.path": write_clips(), "data.language": "en"}
     elif name in ("bert", "distilbert"):
         config, keys = TEXTS, {"data.path": write_messages()}
     else:

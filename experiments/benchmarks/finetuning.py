@@ -1,16 +1,17 @@
-"""The three pretrained configs, with only their data's path, scored on examples that the run never saw."""
+"""The configs for photos and texts, with only their data's path, scored on examples that the run never saw."""
 
+import json
 import shutil
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import jiwer
 from bench import Setting, train
+from sklearn.metrics import accuracy_score, f1_score
+from sklearn.preprocessing import MultiLabelBinarizer
 from tables import every_fifth, read_rows, spam_f1, tfidf, write_rows
 
 import trainkit
-from trainkit.tasks.error_rates import normalised
 
 
 def photos(setting: Setting) -> dict[str, Any]:
@@ -52,33 +53,26 @@ def texts(setting: Setting) -> dict[str, Any]:
     return {"spam_f1": scores, "held_out": len(rows), "seconds": times}
 
 
-def speech(setting: Setting) -> dict[str, Any]:
-    """Each speaker said each digit five times. One of the five is held out."""
+def requests(setting: Setting) -> dict[str, Any]:
+    """Intents and tags of customers' requests. Every fifth is held out."""
     if not setting.data:
         return {"skipped": "name the folder of the data sets with --data"}
-    shutil.unpack_archive(setting.data / "spoken_digits.zip", setting.scratch)
-    folder = setting.scratch / "spoken_digits"
-    given, held = every_fifth(read_rows(folder / "metadata.csv"))
-    write_rows(folder / "metadata.csv", given)
-    (held_folder := setting.scratch / "held").mkdir()
-    references = {shutil.move(folder / row["file_name"], held_folder): row["text"] for row in held}
+    given, held = every_fifth(read_rows(setting.data / "banking.csv"))
+    write_rows(path := setting.scratch / "given.csv", given)
+    seconds, run = train(setting.scratch, "text_classifier", f"data.path={path}", "data.label=category")
+    predicted = [one["label"] for one in _predict(run, held)]
+    found = {"banking": {"accuracy": accuracy_score([row["category"] for row in held], predicted), "seconds": seconds}}
 
-    def word_error_rate(model: str | Path, *overrides: str) -> float:
-        heard = {one["input"]: normalised(one["text"]) for one in _predict(model, held_folder, *overrides)}
-        return float(jiwer.wer(list(references.values()), [heard[path] for path in references]))
-
-    runs = [
-        train(setting.scratch / str(seed), "speech", f"data.path={folder}", f"seed={seed}")
-        for seed in range(setting.seeds)
-    ]
-    return {
-        "wer_before": word_error_rate("openai/whisper-tiny", "data.language=en"),
-        "wer_after": [word_error_rate(run) for _, run in runs],
-        "held_out": len(held),
-        "seconds": [seconds for seconds, _ in runs],
-    }
+    given, held = every_fifth(list(map(json.loads, (setting.data / "tags.jsonl").read_text("utf-8").splitlines())))
+    (path := setting.scratch / "given.jsonl").write_text("\n".join(map(json.dumps, given)))
+    seconds, run = train(setting.scratch, "text_classifier", f"data.path={path}", "data.label=tags")
+    tags = MultiLabelBinarizer().fit(row["tags"] for row in given + held)
+    true, predicted = (
+        tags.transform(row[key] for row in rows) for rows, key in ((held, "tags"), (_predict(run, held), "labels"))
+    )
+    return found | {"tags": {"micro_f1": f1_score(true, predicted, average="micro"), "seconds": seconds}}
 
 
-def _predict(model: str | Path, source: Path, *overrides: str) -> Any:
+def _predict(model: str | Path, source: Any) -> Any:
     loaded: Any = trainkit.load(model, device="cpu")
-    return loaded.predict(source, overrides)
+    return loaded.predict(source)

@@ -20,6 +20,7 @@ import scaling
 import searching
 import serving
 import sites
+import speech
 import tables
 import tabs
 import throughput
@@ -57,7 +58,9 @@ BENCHMARKS = {
     "predicting": tables.predicting,
     "photos": finetuning.photos,
     "texts": finetuning.texts,
-    "speech": finetuning.speech,
+    "requests": finetuning.requests,
+    "speech": speech.digits,
+    "long": speech.long_recording,
     "lora": lora.measure,
     "rotated": learning.rotated,
     "decoding": serving.decoding,

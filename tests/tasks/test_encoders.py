@@ -205,3 +205,12 @@ def test_a_sweep_trains_each_trial_from_the_pretrained_model(finetune, cli):
     keys = usual | {"train.steps": 2, "optim.lr": "0.01,0.001"}
     cli("sweep", config, *(f"{key}={value}" for key, value in keys.items()))
     assert [run["state"] for run in cli("ls", "--json").json["runs"]] == ["completed"] * 2
+
+
+def test_the_head_is_fitted_before_the_first_step_and_the_length_follows_from_the_data(finetune):
+    fitted, plain = (finetune("bert", {"train.steps": 1, "train.fit_head_first": one}) for one in (True, False))
+    assert fitted.before["val_loss"] < 0.3 and plain.before["val_loss"] == pytest.approx(np.log(2), abs=1e-4)
+    config = trainkit.load(fitted).config.model_copy(deep=True)
+    config.train.steps = None
+    epochs = [config.resolved(rows).train.steps * config.train.batch / rows for rows in (200, 2000, 20_000)]
+    assert epochs == pytest.approx([12, 3, 1], rel=0.01)

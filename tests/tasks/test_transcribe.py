@@ -24,6 +24,7 @@ def test_normalisation_keeps_diacritics_in_any_script():
     for word in ARABIC:
         assert normalised(unicodedata.normalize("NFD", f" «{word}»، ")) == unicodedata.normalize("NFC", word)
     assert normalised("Don't,  Stop 7!") == "dont stop 7"
+    assert normalised("A well-known and/or odd—sum,1,000") == "a well known and or odd sum 1000"
     assert error_sums(["عَلِمَ", "a b c"], ["عُلِمَ", ""]) == {
         "word_errors": 4,
         "words": 4,
@@ -38,7 +39,7 @@ def test_normalisation_keeps_diacritics_in_any_script():
 def test_any_format_rate_and_channels_give_the_same_sound(suffix, rate, channels):
     soundfile.write(path := Path(f"a.{suffix}"), np.stack([tone(1, 1, rate)] * channels, axis=1), rate)
     samples = resampled(*read_audio(path, "a", 30), 16_000)
-    assert len(samples) == 16_000 and np.abs(samples - tone(1, 1))[800:-800].max() < 0.06
+    assert 16_000 <= len(samples) < 16_400 and np.abs(samples[:16_000] - tone(1, 1))[800:-800].max() < 0.06
 
 
 @pytest.mark.parametrize(("name", "words", "language"), [("whisper", ARABIC, "Arabic"), ("wav2vec2", WORDS, "en")])
@@ -58,7 +59,7 @@ def test_it_learns_its_rates_are_jiwers_and_a_pipeline_hears_the_same(finetune, 
     tidy = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveMultipleSpaces(), jiwer.Strip()])
     texts = tidy([line["sentence"] for line in lines]), tidy([heard[f"{n}.wav"] for n in range(11)])
     assert (report["val_wer"], report["val_cer"]) == (jiwer.wer(*texts), jiwer.cer(*texts))
-    assert report["val_wer"] > 0 and "punctuation removed" in report["normalisation"]
+    assert report["val_wer"] > 0 and "punctuation as a space" in report["normalisation"]
 
     trainkit.export(result, "out")
     theirs = transformers.pipeline("automatic-speech-recognition", "out", device="cpu")
@@ -96,12 +97,10 @@ def test_every_bad_clip_is_named(finetune):
     finetune.setup("whisper")
     with pytest.raises(InputError, match="Did you mean arabic"):
         finetune("whisper", {"data.language": "arabik"})
-    with pytest.raises(InputError, match="Say which language"):
-        finetune("whisper", {"data.language": None})
     soundfile.write("clips/1.wav", np.zeros(0), 8000)
     Path("clips/2.wav").write_bytes(b"")
     soundfile.write("clips/3.wav", tone(0, 2.5), 16_000)
-    with pytest.raises(InputError, match=r"(?s)3 clips.*1.wav is empty.*2.wav cannot be read.*3.wav lasts 2.5 s"):
+    with pytest.raises(InputError, match=r"(?s)3 clips.*1.wav is empty.*2.wav cannot be read.*3.wav lasts over 1 s"):
         finetune("whisper")
     Path("clips/4.wav").unlink()
     with pytest.raises(InputError, match=r"metadata.csv:6: there is no file at .*4.wav"):

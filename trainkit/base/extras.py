@@ -12,7 +12,7 @@ from trainkit.base.errors import InputError
 
 _MODULES = {
     "transformers": ["transformers"],
-    "speech": ["transformers", "soundfile", "soxr", "jiwer"],
+    "speech": ["transformers", "av", "soxr", "jiwer"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "privacy": ["opacus"],
     "search": ["optuna", "scipy"],

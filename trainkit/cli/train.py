@@ -103,9 +103,7 @@ def prepare(
     overrides: Overrides = None,
     show: Annotated[
         int,
-        typer.Option(
-            metavar="N", min=0, help="Print N examples as the model sees them, with the trained tokens marked."
-        ),
+        typer.Option(metavar="N", min=0, help="Show N examples as the model gets them: texts, images or clips."),
     ] = 0,
     as_json: Json = False,
 ) -> None:
@@ -117,6 +115,9 @@ def prepare(
         return output.print_json(facts)
     for example in facts.pop("examples", []):
         _print_example(example["title"], example["spans"])
+    if shown := facts.pop("shown", []):
+        heading = [name.replace("_", " ").upper() for name in shown[0]]
+        typer.echo(output.table([heading, *(list(map(str, row.values())) for row in shown)]) + "\n")
     rows = [[name.replace("_", " "), _fact(value)] for name, value in facts.items() if name != "preprocessing"]
     return typer.echo(output.table(rows, heading=False))
 

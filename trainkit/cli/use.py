@@ -173,6 +173,8 @@ def predict(
         ),
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every class's probability.")] = False,
+    as_srt: Annotated[bool, typer.Option("--srt", help="Print one recording's subtitles as SRT.")] = False,
+    as_vtt: Annotated[bool, typer.Option("--vtt", help="Print one recording's subtitles as WebVTT.")] = False,
     threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
@@ -193,6 +195,8 @@ def predict(
     *name, source = places
     refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "task")
     refuse_both_forms(as_json, as_csv)
+    if as_srt + as_vtt + (as_json or as_csv) > 1:
+        raise InputError("Choose one of --srt, --vtt, --csv and --json.")
     model = name[0] if name else None
     folder = open_if_run(model, runs, trust_code, "predict")
 
@@ -203,6 +207,8 @@ def predict(
     if threshold:
         loaded = loaded.with_threshold(threshold_of(threshold))
         say(f"note   {loaded.head.decision_rule() or 'That is the usual threshold.'}")
+    if as_srt or as_vtt:
+        return output.print_text(loaded.subtitles(source, "srt" if as_srt else "vtt", overrides))
     parts = loaded.predict_in_parts(source, overrides)
     if as_json:
         return output.print_json_with_list(loaded.origin(), "predictions", parts)

@@ -34,7 +34,8 @@ class DataConfig(Section):
         "text", "`tokens` reads token bins that were tokenized elsewhere."
     )
     path: Annotated[Location | None, MAY_CHANGE] = key(
-        None, "A file, folder, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus."
+        None,
+        "A file, folder, archive, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus.",
     )
     sha256: Annotated[Sha256 | None, MAY_CHANGE] = key(
         None, "The hash that the file at `path` must have. A URL needs one."
@@ -108,10 +109,17 @@ class DataConfig(Section):
         None, "The decimal mark, `point` or `comma`, for a file in which it is ambiguous."
     )
     labels: Annotated[Location | None, MAY_CHANGE] = key(
-        None, "The labels of `path`: an IDX file, or a table of file names and labels."
+        None,
+        "The labels of `path`: an IDX file, or a table of file names and labels. Default: such a table in its folder.",
     )
     val_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The labels of `val_path`.")
     test_labels: Annotated[Location | None, MAY_CHANGE] = key(None, "The labels of `test_path`.")
+    class_level: Annotated[int | None, Sent.TO_SITES] = key(
+        None,
+        "Which folder of an image's path is its class: 1 for the top one, the default, or 2 for the next.",
+        ge=1,
+        le=9,
+    )
     image_size: Annotated[Widths, Field(min_length=1, max_length=2)] | None = key(
         None,
         "The size to resize image files to: one number, or [height, width]. Default: their most common size, at most "
@@ -125,7 +133,7 @@ class DataConfig(Section):
         None, "Random changes to the training images: any of `crop`, `flip` and `color`, or `true` for all three."
     )
     language: Annotated[str | None, Sent.TO_SITES] = key(
-        None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`."
+        None, "The language that a multilingual Whisper model hears, such as `en` or `arabic`. Default: it is detected."
     )
 
     KINDS: ClassVar[Kinds] = {
@@ -159,6 +167,8 @@ class DataConfig(Section):
                 "labels",
                 "val_labels",
                 "test_labels",
+                "class_level",
+                "decimal",
                 "image_size",
                 "standardise",
                 "augment",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from trainkit.config.data import LABELLED_KINDS, TOKEN_KINDS
-from trainkit.config.section import Fixed, Positive, Section, Sent, key
+from trainkit.config.section import Fixed, NotNegative, Positive, Section, Sent, key
 
 CUSTOM = "custom"  # stands for the objective of a config with `task:`
 _IN_THE_LOSS = Fixed("it is part of the loss by which the best checkpoint is chosen")
@@ -27,7 +27,13 @@ class PreferenceKeys(Section):
     )
 
 
-class ObjectiveKeys(PreferenceKeys, ClassificationKeys):
+class TranscriptionKeys(Section):
+    rehearsal: Annotated[NotNegative | None, Fixed("it is part of the loss")] = key(
+        None, "The weight of a term in the loss that keeps Whisper from forgetting other speech. A job ignores it."
+    )
+
+
+class ObjectiveKeys(TranscriptionKeys, PreferenceKeys, ClassificationKeys):
     """They are written under `train`."""
 
 
@@ -74,9 +80,9 @@ OBJECTIVES = {
     "classification": _with_head(
         "classes", LABELLED_KINDS, "classifier", "single_label_classification", ("serve review",), ClassificationKeys
     ),
-    "regression": _with_head("number", ("table",), "regressor", "regression"),
+    "regression": _with_head("number", LABELLED_KINDS, "regressor", "regression"),
     "multilabel": _with_head("tags", LABELLED_KINDS, "tagger", "multi_label_classification"),
-    "transcription": Objective("transcribe", ("audio",), "speech recogniser", _PREDICTS),
+    "transcription": Objective("transcribe", ("audio",), "speech recogniser", _PREDICTS, TranscriptionKeys),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
 }
 BUILT_IN = [name for name in OBJECTIVES if name != CUSTOM]

@@ -218,6 +218,9 @@ class Config(Section):
         if self.model.kind in _TABLE_STEPS and "batch" not in train.model_fields_set:
             is_ensemble = self.model.kind == "ensemble"
             train.batch = min(192, max(32, 16 * (train_examples // 80))) if is_ensemble else 128
+        if self.model.kind == "transformers" and self.data.kind == "table" and not (train.steps or train.epochs or job):
+            passes = 6 if self.objective == "multilabel" else 3  # for 2,000 texts. Fewer need more, as do rare tags.
+            train.epochs = min(12, max(1, passes * (2000 / train_examples) ** 0.7))
         if train.epochs:
             at_once = train.batch * (job.k if job else 1)
             train.steps = math.ceil(train.epochs * train_examples / at_once)

@@ -20,7 +20,8 @@ from trainkit.config.section import (
 class TrainConfig(ObjectiveKeys):
     steps: Annotated[Count, Sent.TO_ALL] = derived(
         "Optimizer steps. Default: computed from `epochs` if that is set, or else 2000. "
-        "For an `ensemble` or a `tabular` model it follows from the table's size, and so does `eval_every`."
+        "For a text encoder, an `ensemble` or a `tabular` model it follows from the table's size, "
+        "and so does `eval_every`."
     )
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
     batch: Annotated[Count, Sent.TO_ALL] = key(
@@ -28,6 +29,10 @@ class TrainConfig(ObjectiveKeys):
         "The global batch size: examples per step, over all ranks and micro-batches. For an `ensemble` it follows "
         "from the table's size, and for a `tabular` model it is 128.",
         le=2**24,
+    )
+    fit_head_first: Annotated[bool | None, Fixed("it is done before the first step")] = key(
+        None,
+        "Before step 0, fit a pretrained text encoder's new output layer on the encoder as it is. A job ignores it.",
     )
     micro_batch: Annotated[Count | None, Sent.TO_ALL] = key(
         None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."

@@ -62,7 +62,7 @@ class Fitted:
             stored = record["preprocessing"]
             if record["schema"] == 1:
                 preprocessor = format1.preprocessor_of(stored)
-            elif record["schema"] == 2 and data_kind_of(stored) == "table":
+            elif record["schema"] == 2:
                 preprocessor = format2.preprocessor_of(stored, pretrained)
             else:
                 preprocessor = preprocessor_for(data_kind_of(stored), pretrained).from_json(stored, pretrained)

@@ -19,10 +19,9 @@ from trainkit.data.chat.chat_tokens import ChatEncoder
 from trainkit.data.chat.conversations import Conversation, checked_messages
 from trainkit.data.chat.dataset import ChatData, ExampleMaker, prepare_chats
 from trainkit.data.chat.template import Message
-from trainkit.data.format2 import read_first_sheet
+from trainkit.data.format2 import Images, read_first_sheet
 from trainkit.data.image.image_files import opened
 from trainkit.data.image.images import ImageArray, ImageFiles
-from trainkit.data.image.preprocessor import ImagePreprocessor
 from trainkit.data.io.csv_files import CsvFile
 from trainkit.data.io.records import Record
 from trainkit.data.io.sources import Sources
@@ -155,7 +154,7 @@ class _CsvFile(CsvFile):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Images(ImagePreprocessor):
+class _Images(Images):
     def resized(self, files: ImageFiles, split: str) -> ImageArray:
         if split == "test":
             return super().resized(files, split)

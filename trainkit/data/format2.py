@@ -1,12 +1,14 @@
-"""Tables in runs of format 2. Their own files must give the very rows that they gave then, for an exact resume."""
+"""Tables and images in runs of format 2. For an exact resume, their files must give the examples that they gave."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trainkit.config.data import DataConfig
+from trainkit.data.image.preprocessor import BackbonePreprocessor, ImagePreprocessor, PixelPreprocessor, RawImages
 from trainkit.data.io.records import file_format
+from trainkit.data.io.sources import is_later_image_format
 from trainkit.data.preprocessor import Preprocessor, SplitFiles
 from trainkit.data.table.preprocessor import TablePreprocessor
 from trainkit.data.table.rows import RawRows, RowPreprocessor, read_rows
@@ -19,7 +21,9 @@ from trainkit.data.transformers_files import TransformersFiles
 
 
 def preprocessor_of(stored: Mapping[str, Any], pretrained: TransformersFiles | None) -> Preprocessor[Any]:
-    """From a table's `preprocessing` in a labels.json of schema 2."""
+    """From the `preprocessing` in a labels.json of schema 2."""
+    if "columns" not in stored:
+        return (_Backbone if pretrained else Images).from_json(stored, pretrained)
     return (_Texts if pretrained else _Table).from_json(stored, pretrained)
 
 
@@ -47,4 +51,20 @@ class _Table(_Rows, TablePreprocessor):
 
 @dataclass(frozen=True, kw_only=True)
 class _Texts(_Rows, TextPreprocessor):
+    pass
+
+
+class _Pixels(PixelPreprocessor):
+    def read(self, files: SplitFiles, data: DataConfig) -> RawImages:
+        inputs = [file for file in files.inputs if files.split == "test" or not is_later_image_format(file.name)]
+        return super().read(replace(files, inputs=inputs), data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images(_Pixels, ImagePreprocessor):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Backbone(_Pixels, BackbonePreprocessor):
     pass

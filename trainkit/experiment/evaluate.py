@@ -19,6 +19,7 @@ from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
 from trainkit.data.io.sources import SourceFile, Sources, gather, list_files
+from trainkit.data.layout import other_images, with_layout
 from trainkit.data.preprocessor import SplitFiles
 from trainkit.data.table.rows import RawRows
 from trainkit.experiment.load import config_of, load, load_stored, revision_of
@@ -48,6 +49,11 @@ class OtherData:
 
     def sources(self, data: DataConfig) -> Sources:
         places = {"path": self.path, "labels": self.labels}
+        if data.kind == "images" and not self.labels:
+            places["path"], places["labels"] = other_images(absolute(self.path, Path.cwd()), data)
+        elif data.kind == "audio":
+            found = with_layout(data.model_copy(update={"path": absolute(self.path, Path.cwd()), "test_path": None}))
+            places["path"] = found.test_path or found.path
         return {
             key: gather_for(data, absolute(place, Path.cwd()), f"test_{key}") for key, place in places.items() if place
         }

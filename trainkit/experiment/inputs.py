@@ -15,8 +15,12 @@ from trainkit.base.user_code import Code, load_code
 from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.load import is_url
 from trainkit.config.schema import Config
+from trainkit.data import transformers_files
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
-from trainkit.data.io.sources import Sources, is_present, with_split_folders
+from trainkit.data.image.class_folders import refuse_doubtful_classes, refuse_lost_images
+from trainkit.data.image.whole_picture import without_crop
+from trainkit.data.io.sources import Sources, is_present
+from trainkit.data.layout import with_layout
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import code_of, register_code_of
@@ -52,10 +56,12 @@ def new_inputs(
         require_extra("speech", "Speech recognition")
     elif name and config.data.kind not in TOKEN_KINDS and not names_run(name, runs) and not Path(name).is_dir():
         require_extra("transformers", f"Fine-tuning {name}")
-    config = config.model_copy(update={"data": with_split_folders(config.data)})
+    config = config.model_copy(update={"data": with_layout(config.data)})
     if config.splits_off_sample:
         config = config.model_copy(update={"data": _with_private_split(config.data)})
     found = {} if config.task else gather_all(config.data)
+    if config.data.kind == "images":
+        _check_image_folders(config.data, found)
     sources = {key: without_skipped_files(config.data, files) for key, files in found.items()}
     if (test := config.data.test_path) and not (is_url(test) or is_present(test)):
         say(f"warning: There is no file at {test}. If data.test_path is still missing at the end, it is not scored.")
@@ -67,12 +73,22 @@ def new_inputs(
 
         config, pretrained = starting_from(config, config.model.pretrained, runs)
         assets = pretrained.assets
+        if config.data.kind == "images" and (backbone := TransformersFiles.from_assets(assets)):
+            assets = assets | {transformers_files.FILE: without_crop(backbone).to_bytes()}
         base = pretrained.weights
     if (files := TransformersFiles.from_assets(assets)) and with_code:
         files.register_code(str(name), trust_code)
     code = load_code(config.code) if config.code and with_code else None
     data = read_dataset(config, sources, assets, is_new=True)
     return Inputs(config, sources, data, code, base, files)
+
+
+def _check_image_folders(data: DataConfig, sources: Sources) -> None:
+    for key in sorted(sources.keys() & {"path", "val_path"}):
+        has_class_folders = key.replace("path", "labels") not in sources
+        refuse_lost_images(sources[key], getattr(data, key), has_class_folders)
+        if has_class_folders and not data.class_level:
+            refuse_doubtful_classes(sources[key], getattr(data, key))
 
 
 def _with_defaults_of_new_runs(config: Config, sources: Sources) -> Config:
@@ -123,7 +139,7 @@ def inputs_of(
     sources = sources_of(run, config.data, overridden_keys, refuse_edits)
     base = None
     config = without_credentials(config)
-    keeps_base = config.model.is_partial or OBJECTIVES[config.task_kind].has_reference_model
+    keeps_base = config.model.is_partial or config.train.rehearsal or OBJECTIVES[config.task_kind].has_reference_model
     if config.model.pretrained and (from_start or keeps_base or not run.store.lineage()):
         from trainkit.experiment.pretrained import base_of
 

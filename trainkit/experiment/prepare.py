@@ -22,13 +22,16 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
         titles = (f"example {number} {side}".strip() for number in itertools.count(1) for side in sides)
         shown = [{"title": title, "spans": spans} for spans, title in zip(examples, titles, strict=False)]
         return data.summary() | ({"examples": shown} if show else {})
-    if show:
-        raise InputError(f"--show prints tokens, and data.kind is {inputs.config.data.kind}. Leave it out.")
+    if show and inputs.config.data.kind == "table":
+        raise InputError(
+            "--show is for text, images and clips. For a table, `prepare` prints how it reads each column."
+        )
 
     from trainkit.experiment.build import prepare_task
+    from trainkit.experiment.preview import preview
 
     prepared = prepare_task(inputs)[1]
-    return prepared.sizes | prepared.summary
+    return prepared.sizes | prepared.summary | (preview(prepared.task, show) if show else {})
 
 
 def _spans(tokenizer: Tokenizer, ids: list[int], is_target: list[bool]) -> list[dict[str, Any]]:

@@ -15,7 +15,15 @@ from trainkit.config.load import DATA_PLACES, is_url, load_config
 from trainkit.config.schema import Config
 from trainkit.data import choose_split
 from trainkit.data.datasets import gather_for
-from trainkit.data.io.sources import SourceFile, Sources, fingerprint, is_image_file, is_present, locations
+from trainkit.data.io.sources import (
+    SourceFile,
+    Sources,
+    fingerprint,
+    is_image_file,
+    is_later_image_format,
+    is_present,
+    locations,
+)
 from trainkit.data.table import frames
 from trainkit.data.text.bins import sidecar
 from trainkit.runs.checkpoint import file_problem
@@ -60,7 +68,11 @@ def without_skipped_files(data: DataConfig, files: list[SourceFile], kept: Colle
     """
     if data.kind != "images" or not any(is_image_file(file.name) for file in files):
         return files
-    if skipped := [file.name for file in files if not is_image_file(file.name) and file.name not in kept]:
+    if kept:  # it may have started before these could be read
+        files = [file for file in files if file.name in kept or not is_later_image_format(file.name)]
+    tables = {Path(place).name for place in (data.labels, data.val_labels) if place}
+    unlisted = (file.name for file in files if file.name not in kept and file.name not in tables)
+    if skipped := [name for name in unlisted if not is_image_file(name)]:
         say(f"Skipping {units.plural(len(skipped), 'file')} without an image extension, such as {skipped[0]}.")
     return [file for file in files if is_image_file(file.name) or file.name in kept]
 

@@ -71,7 +71,7 @@ class Attempt:
         with self.runtime.applied():
             self.model = fresh_model(experiment.task, self.config.seed)
             if isinstance(experiment.task, ExamplesTask) and not self.config.federated:
-                experiment.task.encode_once(self.model, self.runtime, experiment.inputs_identity)
+                experiment.task.before_training(self.model, self.runtime, experiment.inputs_identity, not checkpoint)
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""

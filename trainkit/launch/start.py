@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainkit.base import console
+from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_json
 from trainkit.base.signals import StopSignals
 from trainkit.config.changes import overridden

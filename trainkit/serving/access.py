@@ -66,7 +66,9 @@ def _is_open_to_keys(path: str) -> bool:
 
 
 def _max_body(path: str) -> int:
-    return MAX_PROMPT if path.startswith("/v1/") and path != speech.ROUTE else testmodel.MAX_BODY
+    if path == speech.ROUTE:
+        return speech.MAX_UPLOAD
+    return MAX_PROMPT if path.startswith("/v1/") else testmodel.MAX_BODY
 
 
 def open_api_keys(token: str) -> tuple[ApiKeys, Path | None]:

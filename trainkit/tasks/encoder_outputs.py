@@ -36,6 +36,10 @@ class ExamplesTask(BuiltInTask):
         self.val_size = len(val)
         self.rows_at_once = config.train.rows_at_once
 
+    def before_training(self, model: nn.Module, runtime: Runtime, identity: Any, is_start: bool) -> None:
+        """`model` has its first weights. Unless this `is_start`, a checkpoint will replace them."""
+        self.encode_once(model, runtime, identity)
+
     def encode_once(self, model: nn.Module, runtime: Runtime, identity: Any) -> None:
         """Only if the encoder's outputs are the same in every epoch. `identity` is of the model and the data."""
         if not (isinstance(model, TransformersModel) and model.has_frozen_encoder) or self.config.data.augment:

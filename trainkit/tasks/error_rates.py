@@ -1,15 +1,17 @@
 """Word and character error rates, as jiwer counts them."""
 
+import re
 import unicodedata
 
 from trainkit.base.extras import import_extra
 
-NORMALISATION = "NFC, lower case, punctuation removed, spaces collapsed; diacritics and digits are kept"
+NORMALISATION = "NFC, lower case, apostrophes removed, other punctuation as a space; diacritics and digits are kept"
+_WITHIN_WORDS = re.compile(r"['\u2019\u00ad]|(?<=\d)[.,](?=\d)")  # as in don't and 1,000
 
 
 def normalised(text: str) -> str:
-    kept = (letter for letter in text.lower() if not unicodedata.category(letter).startswith("P"))
-    return " ".join(unicodedata.normalize("NFC", "".join(kept)).split())
+    letters = _WITHIN_WORDS.sub("", unicodedata.normalize("NFC", text.lower()))
+    return " ".join("".join(" " if unicodedata.category(one).startswith("P") else one for one in letters).split())
 
 
 def error_sums(references: list[str], hypotheses: list[str]) -> dict[str, int]:

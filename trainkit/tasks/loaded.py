@@ -85,6 +85,9 @@ class LoadedModel(ABC):
         """For a model that predicts: what its `predict` returns for a file, a part at a time."""
         yield cast(Any, self).predict(source, overrides)
 
+    def subtitles(self, source: PathLike, form: str = "srt", overrides: Overrides = ()) -> str:
+        raise InputError(f"Subtitles need a speech recogniser, and {self.name} is none. Leave out --{form}.")
+
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
         """The columns in which `trainkit predict` prints a prediction."""
         return prediction

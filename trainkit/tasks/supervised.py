@@ -28,12 +28,15 @@ from trainkit.data.preprocessor import FitOptions, RawExamples, SplitFiles
 from trainkit.data.splits import Unsplit
 from trainkit.models.ensemble import holds_out
 from trainkit.models.families import family_of
+from trainkit.models.hf.classifiers import TextClassifier
 from trainkit.models.shapes import output_size
 from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, ShardFormat, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.heads.base import Head, Loss, Measured, head_class, sort_keys
+from trainkit.tasks.linear_probe import fit_output_layer
 from trainkit.tasks.predictor import Predictor, outputs_on, stacked
 from trainkit.training.calibration import Calibration
+from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task
 
 ITEMS = 60  # validation examples whose predictions are stored at each evaluation
@@ -57,7 +60,7 @@ class SupervisedTask(ExamplesTask):
         """`raws` are what `train` and `val` were encoded from."""
         super().__init__(train, val, build, head.config)
         self.head = head
-        self._raw, self.val_raw = raws
+        self.train_raw, self.val_raw = raws
         self.has_plain_cross_entropy = head.has_plain_cross_entropy
         self.loss_ceiling = head.loss_ceiling
         self.declared_metrics = head.declared_metrics
@@ -80,7 +83,7 @@ class SupervisedTask(ExamplesTask):
         return _batch(self.val, np.array(indices))
 
     def records(self) -> Records:
-        hashes = self._raw.hashes()[self.train.rows]
+        hashes = self.train_raw.hashes()[self.train.rows]
 
         def batch(indices: Indices, step: int | None) -> Batch:
             if step is None:
@@ -99,6 +102,13 @@ class SupervisedTask(ExamplesTask):
     def label_order(self) -> tuple[Targets, Targets]:
         train, val = (sort_keys(split.targets_by_row[split.rows]) for split in (self.train, self.val))
         return train, val
+
+    def before_training(self, model: nn.Module, runtime: Runtime, identity: Any, is_start: bool) -> None:
+        is_wanted = is_start and self.config.train.fit_head_first
+        if is_wanted and isinstance(model, TextClassifier) and not model.output_layer.weight.any():
+            fit_output_layer(model.to(runtime.device), self.train, self.head.loss)
+            model.cpu()
+        super().before_training(model, runtime, identity, is_start)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return _loss(self.config, self.head.loss, self._forward(model), batch)

@@ -1,7 +1,8 @@
 """Speech recognition: a transcript for each clip."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,44 +13,56 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.base import units
-from trainkit.base.console import Progress, say
+from trainkit.base.console import Progress, join_names, say
 from trainkit.base.errors import InputError
 from trainkit.base.extras import quiet_transformers
 from trainkit.base.hashing import sha256_json
+from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.user_code import Code
 from trainkit.config.fixed_keys import config_for_other_data
 from trainkit.config.load import Overrides, absolute
 from trainkit.config.schema import Config
 from trainkit.data.audio import audio_files
-from trainkit.data.audio.clips import Clip, SpeechData, clip_hashes, clip_relations, durations, read_clips
-from trainkit.data.audio.preprocessor import SpeechProcessor
+from trainkit.data.audio.clips import Clip, SpeechData, clip_hashes, clip_relations, read_clips, refuse_clips
+from trainkit.data.audio.preprocessor import AUTO, SpeechProcessor, language_name
 from trainkit.data.choose_split import divide
 from trainkit.data.examples import Examples, InputArray, padded
 from trainkit.data.io.sources import Sources, list_files
 from trainkit.data.order import Indices
 from trainkit.data.relations import first_of
 from trainkit.data.splits import Hashes, Unsplit
+from trainkit.data.table import table_files
 from trainkit.data.transformers_files import TransformersFiles
-from trainkit.models.hf.speech import PADDING, SpeechModel
+from trainkit.models.hf.speech import PADDING, SpeechModel, Whisper
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import CER, LOSS, WER
 from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.error_rates import NORMALISATION, error_sums
 from trainkit.tasks.loaded import LoadedModel, Prediction
+from trainkit.tasks.long_form import Listener
+from trainkit.tasks.rehearsal import EVERY, Rehearsal, rehearsal_for
+from trainkit.tasks.spoken_language import detect_language
+from trainkit.tasks.subtitles import subtitles
 from trainkit.tasks.tensor_spec import TensorSpec
+from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task
 
 ITEMS = 24  # validation clips whose transcripts are stored at each evaluation
 FEW_WORDS = 50  # in the validation set
+SILENT = 1e-4  # the highest sample of a clip
+PIECES_AT_ONCE = 8
+FILES_IN_A_PART = 50
+_KNOWN_FILES = (*audio_files.SUFFIXES, *table_files.SUFFIXES)
 
 
 class SpeechTask(ExamplesTask):
-    """A batch is the inputs, the target ids, and each clip's index in `clips`."""
+    """A batch is the inputs, the target ids, each clip's index in `clips`, and any babble that it brings."""
 
     declared_metrics = (LOSS, WER, CER)
     prefetch = True
     hashes: Hashes  # of the clips of data.path
+    _rehearsal: Rehearsal | None = None
 
     def __init__(
         self,
@@ -66,7 +79,21 @@ class SpeechTask(ExamplesTask):
         super().__init__(examples, replace(examples, rows=rows[1]), build, config)
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        return self._batch(self.train, np.array(indices))
+        batch = self._batch(self.train, np.array(indices))
+        return (*batch, self._rehearsal.chosen(indices, epochs)) if self._rehearsal else batch
+
+    def before_training(self, model: nn.Module, runtime: Runtime, identity: Any, is_start: bool) -> None:
+        super().before_training(model, runtime, identity, is_start)
+        if self.config.train.rehearsal and isinstance(model, Whisper):
+            rows = self.train.rows.tolist()
+
+            def clip(index: int) -> tuple[audio_files.Samples, str | None]:
+                return self._samples(rows[index]), self.processor.language_of(self.clips[rows[index]])
+
+            key = [identity, runtime.describe(), self.processor.language]
+            model.to(runtime.device)
+            self._rehearsal = rehearsal_for(model, self.processor, clip, len(rows), self.is_encoded, key)
+            model.cpu()
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return self._batch(self.val, np.array(indices))
@@ -76,13 +103,18 @@ class SpeechTask(ExamplesTask):
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         total, count = model(batch[0], batch[1], is_encoded=self.is_encoded)
+        if self._rehearsal and len(batch) > 3 and (is_chosen := batch[3] >= 0).any():
+            tokens = (batch[1][is_chosen] != PADDING).sum(1) - self._rehearsal.prompt_length
+            divergences = self._rehearsal.divergences(model, batch[3][is_chosen])
+            total = total + cast(float, self.config.train.rehearsal) * EVERY * (divergences * tokens).sum()
         return total, count
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         encoded = self._encoded(model, batch[0])
         total, count = model(nn.utils.rnn.pad_sequence(encoded, True, np.nan), batch[1], is_encoded=True)
-        references = [self.clips[row].text for row in batch[2].tolist()]
-        heard = transcripts(model, encoded, self.processor)
+        clips = [self.clips[row] for row in batch[2].tolist()]
+        references = [clip.text for clip in clips]
+        heard = transcripts(model, encoded, clips, self.processor)
         return {
             "loss": total,
             "count": count,
@@ -117,8 +149,9 @@ class SpeechTask(ExamplesTask):
         device = next(model.parameters()).device
         texts = []
         for start in range(0, len(self._shown), self.rows_at_once):
-            inputs = torch.from_numpy(self.val.inputs(self._shown[start : start + self.rows_at_once]))
-            texts += transcripts(model, self._encoded(model, inputs.to(device)), self.processor)
+            indices = self._shown[start : start + self.rows_at_once]
+            encoded = self._encoded(model, torch.from_numpy(self.val.inputs(indices)).to(device))
+            texts += transcripts(model, encoded, [self.clips[row] for row in self.val.rows[indices]], self.processor)
         return texts
 
     @cached_property
@@ -157,9 +190,10 @@ class SpeechTask(ExamplesTask):
         return self.processor.samples(self.clips[row].path, str(self.clips[row].path))
 
 
-def transcripts(model: nn.Module, encoded: list[Tensor], processor: SpeechProcessor) -> list[str]:
+def transcripts(model: nn.Module, encoded: list[Tensor], clips: list[Clip], processor: SpeechProcessor) -> list[str]:
     with quiet_transformers():
-        return list(map(processor.text, cast(SpeechModel, model).transcribe(encoded, processor.language)))
+        heard = cast(SpeechModel, model).transcribe(encoded, list(map(processor.language_of, clips)))
+        return list(map(processor.text, heard))
 
 
 class Transcriber(LoadedModel):
@@ -171,25 +205,37 @@ class Transcriber(LoadedModel):
         assert files
         return SpeechProcessor(files, self.config.data.language)
 
-    def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
-        """For an audio file, or each one in a folder or a glob: its path as `input`, and its `text`."""
-        config = config_for_other_data(self.config.to_dict(), overrides, free=["data.language"])
-        processor = replace(self.processor, given_language=config.data.language)
-        paths = _audio_files(str(source))
-        size = config.train.rows_at_once
-        texts = []
-        durations(paths, processor.longest)
-        with Progress("transcribing", len(paths)) as progress:
-            for start in range(0, len(paths), size):
-                clips = [processor.samples(path, str(path)) for path in paths[start : start + size]]
-                texts += self.transcribe(clips, processor)
-                progress.advance(len(clips))
-        return [{"input": str(path), "text": text} for path, text in zip(paths, texts, strict=True)]
+    def listener(self, language: str | None = None, batch: int = PIECES_AT_ONCE) -> Listener:
+        processor = replace(self.processor, given_language=language) if language else self.processor
+        return Listener(cast(SpeechModel, self.model), processor, batch)
 
-    @torch.no_grad()
-    def transcribe(self, clips: list[audio_files.Samples], processor: SpeechProcessor) -> list[str]:
-        inputs = torch.from_numpy(padded(list(map(processor.features, clips)))).to(self.device)
-        return transcripts(self.model, cast(SpeechModel, self.model).encode(inputs), processor)
+    def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
+        """For a recording, or each in a folder or a glob: its path as `input`, its `text`, and its timed `segments`."""
+        return [prediction for part in self.predict_in_parts(source, overrides) for prediction in part]
+
+    def predict_in_parts(self, source: PathLike, overrides: Overrides = ()) -> Iterator[list[Prediction]]:
+        config = config_for_other_data(self.config.to_dict(), overrides, free=["data.language"])
+        listener = self.listener(config.data.language, config.train.micro_batch or PIECES_AT_ONCE)
+        paths = recordings_at(str(source))
+        refuse_clips([problem for path in paths if (problem := audio_files.problem_with(path))])
+        named = {listener.processor.language, None}
+        with Progress("transcribing", None, unit=units.duration) as progress:
+            found = listener.transcripts(((path, str(path)) for path in paths), progress.advance)
+            while part := list(itertools.islice(found, FILES_IN_A_PART)):
+                for transcript in part:
+                    if transcript.language not in named:
+                        named.add(transcript.language)
+                        name = language_name(str(transcript.language))
+                        say(f"note   {short_path(transcript.name)} sounds like {name}. data.language changes that.")
+                yield [{"input": transcript.name, **transcript.to_dict()} for transcript in part]
+
+    def subtitles(self, source: PathLike, form: str = "srt", overrides: Overrides = ()) -> str:
+        """For one recording. `form` is srt or vtt."""
+        if form not in ("srt", "vtt"):
+            raise InputError(f"Subtitles are srt or vtt, and not {form!r:.40}.")
+        if (count := len(recordings_at(str(source)))) > 1:
+            raise InputError(f"Subtitles are for one recording, and {source} has {count:,}. Name one, or use --json.")
+        return subtitles(self.predict(source, overrides)[0]["segments"], form)
 
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {"normalisation": NORMALISATION}
@@ -203,19 +249,19 @@ class Transcriber(LoadedModel):
         return sorted(found, key=lambda mistake: -int(mistake["word_errors"]))[:count]
 
     def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
-        return prediction | {"input": short_path(prediction["input"])}
+        return {"input": short_path(prediction["input"]), "text": prediction["text"]}
 
     def batch_spec(self) -> list[TensorSpec]:
         raise InputError(f"{self.name} is a speech recogniser, which a Learner does not take.")
 
 
-def _audio_files(source: str) -> list[Path]:
+def recordings_at(source: str) -> list[Path]:
     paths, root = list_files(Path(absolute(source, Path.cwd())), "path")
     clips = sorted(path for path in paths if root is None or path.suffix.lower() in audio_files.SUFFIXES)
-    if others := [path.name for path in paths if root and path.suffix.lower() in audio_files.OTHER_SUFFIXES]:
-        say(f"Skipping {units.plural(len(others), 'file')} such as {others[0]}. Convert them to wav, flac, mp3 or ogg.")
     if not clips:
-        raise InputError(f"{source} holds no wav, flac, mp3 or ogg files.")
+        raise InputError(f"{source} holds no audio files, such as wav, mp3 or m4a.")
+    if others := [path.name for path in paths if root and not path.name.lower().endswith(_KNOWN_FILES)]:
+        say(f"Skipping {units.plural(len(others), 'file')} without an audio extension, such as {others[0]}.")
     return clips
 
 
@@ -233,18 +279,41 @@ def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildMod
         val = np.arange(len(train), len(clips))
         train = np.arange(len(clips)) if config.is_refit else train
     seconds = sum(clip.seconds for clip in clips)
+    if data.is_new:
+        config = _with_language(config, processor, clips, build)
+        processor = replace(processor, given_language=config.data.language)
+        if silent := [clip.name for clip in clips if clip.peak < SILENT]:
+            amount = units.plural(len(silent), "clip")
+            say(f"warning: There is no sound in {amount}, such as {silent[0]}. The model would learn to invent words.")
+    languages = sorted({language_name(code) for code in map(processor.language_of, clips) if code})
+    spoken = f", in {join_names(languages, 5)}" if languages else ""
     task = SpeechTask(clips, (train, val), processor, lambda: build({}), config)
     task.hashes = hashes
     return PreparedTask(
         task,
         split.revision(data.revision),
         {"train_examples": len(train), "val_examples": len(val), "seconds": round(seconds)},
-        f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all\n"
+        f"{len(train):,} training and {len(val):,} validation clips, {units.duration(seconds)} in all{spoken}\n"
         f"       WER and CER are on normalised text: {NORMALISATION}",
         sha256_json(processor.files.tokenizer.get_vocab()),
         shapes={},
+        config=config,
         split=split,
     )
+
+
+def _with_language(config: Config, processor: SpeechProcessor, clips: list[Clip], build: BuildModel) -> Config:
+    """It stays unset only if the table gives several."""
+    if not processor.is_multilingual or config.data.language not in (None, AUTO):
+        return config
+    if any(clip.language for clip in clips):
+        codes = {processor.code_of(language) for language in {clip.language for clip in clips} if language}
+        language = codes.pop() if len(codes) == 1 else None
+    else:
+        with preserved_rng_state():
+            language = detect_language(cast(Whisper, build({})), processor, clips)
+        say(f"note   The clips seem to be in {language_name(language)}. data.language changes that.")
+    return config.model_copy(update={"data": config.data.model_copy(update={"language": language})})
 
 
 def without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
@@ -254,6 +323,9 @@ def without_data(config: Config, code: Code | None, build: Callable[[], nn.Modul
 def on_other_data(loaded: Transcriber, config: Config, sources: Sources) -> Task:
     processor = replace(loaded.processor, given_language=config.data.language)
     clips = read_clips(sources["path"], config.data.model_copy(update={"group": None}), processor.longest)
+    if not (processor.language or all(clip.language for clip in clips)):
+        config = _with_language(config, processor, clips, lambda _: loaded.model)
+        processor = replace(processor, given_language=config.data.language)
     return SpeechTask(clips, (np.arange(len(clips)),) * 2, processor, lambda: loaded.model, config)
 
 

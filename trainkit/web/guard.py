@@ -21,7 +21,7 @@ TOKEN = "TRAINKIT_TOKEN"  # the environment variable
 
 # A page can load and send nothing beyond its own server.
 _POLICY = (
-    "default-src 'self'; img-src 'self' data:; media-src 'self' data:; "
+    "default-src 'self'; img-src 'self' data:; media-src 'self' data: blob:; "
     "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
 _HEADERS = {

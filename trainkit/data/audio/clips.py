@@ -15,7 +15,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
 from trainkit.config.schema import Config
-from trainkit.data.audio import audio_files
+from trainkit.data.audio import audio_files, corpora
 from trainkit.data.choose_split import KeptSplit
 from trainkit.data.io.cache import cached
 from trainkit.data.io.sources import SourceFile, Sources, checked, fingerprint, hashed, list_files
@@ -28,6 +28,9 @@ from trainkit.data.transformers_files import TransformersFiles
 
 FILE_COLUMNS = ("file_name", "path", "audio_filepath", "audio", "audio.path", "file", "filename", "file_path", "wav")
 TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence")
+LANGUAGE_COLUMNS = ("language", "locale", "lang")
+_CLIP_FOLDERS = ("clips", "wavs", "audio")  # beside the table, which may leave them out of its names
+_PARTS = ("offset", "start", "start_time", "begin_time")  # columns that name a part of a file
 MAX_LISTED = 10  # bad clips in one message
 
 
@@ -39,6 +42,8 @@ class Clip:
     group: str
     place: str  # its line in the table
     seconds: float = 0.0
+    peak: float = 0.0  # of its samples, from 0 to 1
+    language: str = ""  # if the table says
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class SpeechData:
     sources: Sources
     pretrained: TransformersFiles
     split: KeptSplit | None  # its run's
+    is_new: bool  # whether its run is
 
     @property
     def revision(self) -> str:
@@ -56,17 +62,17 @@ class SpeechData:
 def read_speech_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> SpeechData:
     pretrained = TransformersFiles.from_assets(assets)
     assert pretrained, "audio needs a pretrained model"
-    return SpeechData(config.data, sources, pretrained, KeptSplit.from_assets(assets))
+    return SpeechData(config.data, sources, pretrained, KeptSplit.from_assets(assets), is_new)
 
 
 def gather_clips(data: DataConfig, location: str, key: str, sha256: str | None) -> list[SourceFile]:
     """The table at a location, and each clip that it names."""
     if is_url(location):
         raise InputError(f"data.{key}: audio cannot come from a URL. Download the clips with their table.")
-    path = _table_at(location, key)
+    path, folder = _table_at(location, key, data)
     table = _read(path, data)
     cells = table.cells[_column(table, None, FILE_COLUMNS, "names the audio files")]
-    found = {_source_name(cell): _find(cell, path.parent) for cell in cells}
+    found = {_source_name(cell): _find(cell, folder) for cell in cells}
     refuse_clips(
         [
             f"{place}: there is no file at {found[_source_name(cell)]}." if cell else f"{place} names no file."
@@ -93,14 +99,13 @@ def read_clips(files: list[SourceFile], data: DataConfig, longest: float) -> lis
             if not text
         ]
     )
+    if len(set(names)) < len(names) and (part := next(filter(table.cells.__contains__, _PARTS), None)):
+        raise InputError(f"{table.origin} names parts of files, by its column {part}. Save each part as a clip.")
     paths = [by_name[_source_name(name)] for name in names]
-
-    def build(_: Path) -> dict[str, Any]:
-        return {"seconds": durations(paths, longest)}
-
-    _, metadata = cached("clips", [fingerprint(files), names, longest], build)
-    seconds = metadata["seconds"]
-    return [Clip(*fields) for fields in zip(paths, names, texts, groups, table.places, seconds, strict=True)]
+    _, found = cached("clip-levels", [fingerprint(files), names, longest], lambda _: _measured(paths, longest))
+    languages = next((table.cells[key] for key in LANGUAGE_COLUMNS if key in table.cells), [""] * len(names))
+    columns = (paths, names, texts, groups, table.places, found["seconds"], found["peaks"], languages)
+    return [Clip(*fields) for fields in zip(*columns, strict=True)]
 
 
 def clip_hashes(clips: list[Clip], files: list[SourceFile]) -> Hashes:
@@ -114,18 +119,20 @@ def clip_relations(clips: list[Clip], files: list[SourceFile], data: DataConfig)
     return Relations(data.group or "speaker", groups, repeating(by_path[clip.path] for clip in clips))
 
 
-def durations(paths: Sequence[Path], longest: float) -> list[float]:
+def _measured(paths: Sequence[Path], longest: float) -> dict[str, Any]:
     seconds = []
+    peaks = []
     problems = []
     with Progress("checking clips", len(paths)) as progress:
         for path in progress.over(paths):
             try:
                 samples, rate = audio_files.read_audio(path, str(path), longest)
                 seconds.append(len(samples) / rate)
+                peaks.append(float(abs(samples).max()))
             except InputError as problem:
                 problems.append(str(problem))
     refuse_clips(problems)
-    return seconds
+    return {"seconds": seconds, "peaks": peaks}
 
 
 def refuse_clips(problems: list[str]) -> None:
@@ -136,16 +143,20 @@ def refuse_clips(problems: list[str]) -> None:
         raise InputError(problems[0])
 
 
-def _table_at(location: str, key: str) -> Path:
+def _table_at(location: str, key: str, data: DataConfig) -> tuple[Path, Path]:
+    """The table, and the folder that its names start from."""
     paths, root = list_files(Path(location), key)
     tables = _metadata([path for path in paths if root in (None, path.parent)])
+    are_texts = all(table.suffix.lower() == ".txt" for table in tables)
+    if root and are_texts and (written := corpora.from_transcript_files(paths, root, data.encoding)):
+        return written, root
     if len(tables) != 1:
         has = f"several tables: {join_names([path.name for path in tables], 5)}" if tables else "no metadata.csv"
         raise InputError(
             f"data.{key}: {location} has {has}. Give a folder with a metadata.csv, or the table itself. "
             "It needs the columns file_name and text."
         )
-    return tables[0]
+    return (None if data.columns else corpora.from_lj_speech(tables[0], data.encoding)) or tables[0], tables[0].parent
 
 
 def _metadata(paths: list[Path]) -> list[Path]:
@@ -155,7 +166,7 @@ def _metadata(paths: list[Path]) -> list[Path]:
 
 
 def _read(path: Path, data: DataConfig) -> Table:
-    return table_files.read_table([path], data, FILE_COLUMNS)
+    return table_files.read_table([path], data, FILE_COLUMNS, corpora.common_voice_reader(path))
 
 
 def _column(table: Table, named: str | None, usual: Sequence[str], role: str) -> str:
@@ -180,4 +191,5 @@ def _find(cell: str, folder: Path) -> Path:
     """It may have been written on Windows, or saved on a Mac, which stores accents decomposed."""
     written = cell.replace("\\", "/").replace("\0", "")
     candidates = [folder / _source_name(cell), folder / written, folder / unicodedata.normalize("NFD", written)]
+    candidates += [folder / below / f"{written}{suffix}" for below in (*_CLIP_FOLDERS, "") for suffix in ("", ".wav")]
     return next((path for path in candidates if os.path.isfile(path)), folder / written)  # noqa: PTH113 (never raises)

@@ -1,5 +1,6 @@
 """From clips and transcripts to a speech model's inputs and targets, through its own preprocessor and tokenizer."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,14 @@ from trainkit.data.transformers_files import TransformersFiles
 LONGEST_CTC_CLIP = 60  # seconds; attention's memory grows with the square of the length
 CTC_FRAMES_A_SECOND = 50
 SHORTEST_CLIP = 0.1  # seconds. A shorter one is padded with silence, since the convolutions need some length.
+AUTO = "auto"  # as data.language
+_STARTS_WORD = re.compile(r"[\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # a space; Thai, Lao, Japanese, Chinese
+
+
+def language_name(code: str) -> str:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return str(LANGUAGES.get(code, code)).title()
 
 
 @dataclass(frozen=True)
@@ -39,24 +48,40 @@ class SpeechProcessor:
         """In seconds."""
         return float(self.files.feature_extractor.chunk_length if self.is_whisper else LONGEST_CTC_CLIP)
 
+    @property
+    def is_multilingual(self) -> bool:
+        return self.is_whisper and bool(self.files.generation.get("is_multilingual"))
+
     @cached_property
     def language(self) -> str | None:
         """Whisper's code for it. None: the model has no choice of language, or is to detect it."""
-        generation = self.files.generation
-        given = self.given_language or generation.get("language")
-        if not self.is_whisper or not given:
+        given = self.given_language or self.files.generation.get("language")
+        return self.code_of(given) if given and given != AUTO else None
+
+    def language_of(self, clip: Clip) -> str | None:
+        if self.is_multilingual and clip.language and self.given_language in (None, AUTO):
+            return self.code_of(clip.language)
+        if self.is_multilingual and not self.language:
+            raise InputError(f"Say which language {clip.place} is in: in a column `language`, or as data.language=en")
+        return self.language
+
+    def code_of(self, language: str) -> str | None:
+        if not self.is_whisper:
             return None
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        given = given.lower().strip("<|>")
+        given = language.lower().strip("<|>")
         code = TO_LANGUAGE_CODE.get(given, given.replace("_", "-").partition("-")[0])
-        if not generation.get("is_multilingual"):
+        if not self.is_multilingual:
             if code != "en":
                 raise InputError(f"The language is {given}, and this model knows only English. Use a multilingual one.")
             return None
-        if f"<|{code}|>" not in generation["lang_to_id"]:
+        if f"<|{code}|>" not in self.files.generation["lang_to_id"]:
             near = suggestion(given, TO_LANGUAGE_CODE)
-            raise InputError(f"Whisper does not know the language {given!r}.{near} Give a code or a name: ar, arabic.")
+            raise InputError(
+                f"Whisper does not know the language {given!r:.60}.{near} Give a code or a name as data.language: "
+                "ar, arabic."
+            )
         return str(code)
 
     def samples(self, file: Path | IO[bytes], name: str) -> audio_files.Samples:
@@ -70,12 +95,13 @@ class SpeechProcessor:
 
     def targets(self, clips: Sequence[Clip]) -> list[list[int]]:
         """Every transcript that the model cannot learn is named."""
-        prompt = self._prompt() if self.is_whisper else []
+        languages = list(map(self.language_of, clips))
+        prompts = {language: self._prompt(language) for language in set(languages) if self.is_whisper}
         found = []
         problems = []
-        for clip in clips:
+        for clip, language in zip(clips, languages, strict=True):
             try:
-                found.append(self._whisper_ids(clip, prompt) if self.is_whisper else self._ctc_ids(clip))
+                found.append(self._whisper_ids(clip, prompts[language]) if self.is_whisper else self._ctc_ids(clip))
             except InputError as problem:
                 problems.append(str(problem))
         refuse_clips(problems)
@@ -86,22 +112,43 @@ class SpeechProcessor:
         options = {"skip_special_tokens": True} if self.is_whisper else {}
         return " ".join(self.files.tokenizer.decode(ids, **options).split())
 
-    def _prompt(self) -> list[int]:
+    def text_ids(self, text: str) -> list[int]:
+        """For Whisper, which starts a transcript with a space."""
+        spaced = " " + " ".join(text.split())
+        return list(self.files.tokenizer.encode(spaced, add_special_tokens=False, split_special_tokens=True))
+
+    def words(self, ids: list[int], times: list[float]) -> list[tuple[str, float, float]]:
+        """Each with the space before it, its start and its end. In a script with no spaces, a token is a word."""
+        tokenizer = self.files.tokenizer
+        if not self.is_whisper:
+            found = tokenizer.decode(ids, output_word_offsets=True).word_offsets
+            return [(f" {one['word']}", times[one["start_offset"]], times[one["end_offset"]]) for one in found]
+        words: list[tuple[str, float, float]] = []
+        first = 0
+        for last in range(1, len(ids) + 1):
+            text = tokenizer.decode(ids[first:last])
+            if text.endswith("\ufffd") and last < len(ids):  # a character's other bytes follow
+                continue
+            if words and not _STARTS_WORD.match(text):
+                words[-1] = (words[-1][0] + text, words[-1][1], times[last])
+            else:
+                words.append((text if words or _STARTS_WORD.match(text) else f" {text}", times[first], times[last]))
+            first = last
+        return [word for word in words if word[0].strip()]
+
+    def _prompt(self, language: str | None) -> list[int]:
         generation = self.files.generation
         middle = []
         if "no_timestamps_token_id" not in generation:
             raise InputError("This Whisper model has no generation_config.json. Copy that of its base model into it.")
-        if generation.get("is_multilingual"):
-            if not self.language:
-                raise InputError("This model is multilingual. Say which language the clips are in: data.language=en")
-            middle = [generation["lang_to_id"][f"<|{self.language}|>"], generation["task_to_id"]["transcribe"]]
+        if language:
+            middle = [generation["lang_to_id"][f"<|{language}|>"], generation["task_to_id"]["transcribe"]]
         return [generation["decoder_start_token_id"], *middle, generation["no_timestamps_token_id"]]
 
     def _whisper_ids(self, clip: Clip, prompt: list[int]) -> list[int]:
         tokenizer = self.files.tokenizer
         most = self.files.config.get("max_target_positions", 448)
-        text = " " + " ".join(clip.text.split())  # Whisper starts a transcript with a space
-        ids = [*prompt, *tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)]
+        ids = [*prompt, *self.text_ids(clip.text)]
         if len(ids) >= most:
             raise InputError(
                 f"{clip.place}: the transcript has {len(ids):,} tokens, over the {most} that fit. Split it."

@@ -5,7 +5,7 @@ import io
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,9 +15,11 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trainkit.base.console import join_names
 from trainkit.base.errors import InputError
+from trainkit.base.extras import import_extra
 from trainkit.data.image.pixel_ranges import Ranges, to_bytes
 
-FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
+FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000"]
+_HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 MAX_PIXELS = 120_000_000
 DEFAULT_SIDE = 64
 SAMPLE_SIZE = 500  # evenly spaced images that decide the set's image size and whether it has colour
@@ -87,6 +89,14 @@ def deep_pixels(path: Path) -> NDArray[Any] | None:
         return np.asarray(stored) if _is_deep(stored) else None
 
 
+def has_frames(path: Path) -> bool:
+    """Whether it is an animation, or has pages. A phone's JPEG or HEIC may hold further versions of one photo."""
+    if path.suffix.lower() not in (".gif", ".tif", ".tiff", ".webp"):
+        return False
+    with opened(path) as stored:
+        return getattr(stored, "is_animated", False)
+
+
 def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
@@ -103,10 +113,22 @@ def _name_of(path: Path | IO[bytes]) -> object:
     return path if isinstance(path, Path) else "The input"
 
 
+def _formats_for(path: Path | IO[bytes]) -> list[str]:
+    """HEIC needs a plugin, and is told by its content: a phone may call it .jpg."""
+    with path.open("rb") if isinstance(path, Path) else nullcontext(path) as file:
+        file.seek(0)
+        start = file.read(12)
+        file.seek(0)
+    if not start[4:].startswith(_HEIF_BRANDS):
+        return FORMATS
+    import_extra("pillow_heif", "heic", f"{_name_of(path)} is a HEIC photo, and reading it").register_heif_opener()
+    return ["HEIF", "AVIF"]
+
+
 @contextmanager
 def opened(path: Path | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as stored:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats_for(path)) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield stored
@@ -114,9 +136,9 @@ def opened(path: Path | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
         raise
     except Image.DecompressionBombError:
         raise InputError(f"{_name_of(path)} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         cause = str(error)
         if isinstance(error, UnidentifiedImageError):
-            cause = f"its format is none of {join_names(FORMATS, 9)}, or it has float colour"
+            cause = f"its format is none of {join_names([*FORMATS, 'HEIC'], 12)}, or it has float colour"
         advice = "Replace or remove it." if isinstance(path, Path) else "Give another file."
         raise InputError(f"{_name_of(path)} cannot be read as an image ({cause}). {advice}") from None

@@ -103,18 +103,28 @@ class ImageFiles:
         return repeating((near if np.bincount(near).max() <= max(8, count / 8) else exact).tolist())
 
     def fit_ranges(self) -> Ranges:
+        if paged := self._headers()["with_frames"]:
+            amount = units.plural(len(paged), "image")
+            say(f"note   Only the first frame or page is read of {amount} with several, such as {paged[0]}.")
         for kind, (black, white) in (ranges := self._ranges()).items():
             say(f"note   The {kind} pixel values run from {black:g} to {white:g}. These are read as black and white.")
         return ranges
 
     def _ranges(self) -> Ranges:
+        ranges: Ranges = self._headers()["ranges"]
+        return ranges
+
+    def _headers(self) -> dict[str, Any]:
         def build(_: Path) -> dict[str, Any]:
             with Progress("reading image headers", len(self.sources)) as progress:
                 found = ((str(file.path), image_files.deep_pixels(file.path)) for file in progress.over(self.sources))
-                return {"ranges": fit_ranges((name, pixels) for name, pixels in found if pixels is not None)}
+                ranges = fit_ranges((name, pixels) for name, pixels in found if pixels is not None)
+            return {
+                "ranges": ranges,
+                "with_frames": [one.name for one in self.sources if image_files.has_frames(one.path)],
+            }
 
-        ranges: Ranges = cached("pixel-ranges", fingerprint(self.sources), build)[1]["ranges"]
-        return ranges
+        return cached("image-headers", fingerprint(self.sources), build)[1]
 
     def open(self, row: int, ranges: Ranges) -> Image.Image:
         return image_files.open_image(self.files[row], ranges)
@@ -161,17 +171,20 @@ def image_files_of(origin: str, sources: list[SourceFile], labels: list[str] | N
     return ImageFiles(origin, list(map(str, paths)), labels, paths, sources)
 
 
-def read_images(files: list[SourceFile], label_files: list[SourceFile] | None, split: str) -> ImageArray | ImageFiles:
-    """Image files are only listed. Each has the name of its top folder as its label."""
+def read_images(
+    files: list[SourceFile], label_files: list[SourceFile] | None, split: str, class_level: int = 1
+) -> ImageArray | ImageFiles:
+    """Image files are only listed. Each has the name of one of its folders as its label."""
     if len(files) == 1 and not is_image_file(files[0].name):
         return _from_arrays(files[0], label_files, split)
     origin = str(files[0].path).removesuffix(str(Path(files[0].name)))
-    if others := [file.name for file in files if not is_image_file(file.name)]:
+    tables = {file.path for file in label_files or []}
+    if others := [file.name for file in files if not is_image_file(file.name) and file.path not in tables]:
         say(f"Skipping {units.plural(len(others), 'file')} without an image extension, such as {others[0]}.")
     files = [file for file in files if is_image_file(file.name)]
     if not files:
         raise InputError(f"{origin} holds no images. For IDX or .npz, name the file itself.")
-    labels = [tidy(file.name.partition("/")[0]) if "/" in file.name else "" for file in files]
+    labels = [tidy("".join(file.name.split("/")[:-1][class_level - 1 : class_level])) for file in files]
     return image_files_of(origin, files, labels)
 
 

@@ -1,6 +1,6 @@
 """From images to a model's inputs: standardised at one size, or through a pretrained backbone's own preprocessing."""
 
-import re
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,15 +16,18 @@ from trainkit.config.data import DataConfig
 from trainkit.config.load import absolute
 from trainkit.data.examples import Examples, InputArray
 from trainkit.data.image.augment import Augmentation, resized
+from trainkit.data.image.class_folders import is_person
 from trainkit.data.image.image_files import data_url, thumbnail
 from trainkit.data.image.images import ImageArray, ImageFiles, channel_statistics, read_images
 from trainkit.data.image.label_table import labels_from_table
+from trainkit.data.image.whole_picture import preprocessed
 from trainkit.data.io.sources import SPLIT_NAMES, gather
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import FitOptions, Preprocessor, RawExamples, SplitFiles, Warn
-from trainkit.data.relations import Relations, names_person, repeating
+from trainkit.data.relations import Relations, repeating
 from trainkit.data.splits import Hashes, content_hashes
 from trainkit.data.table.rows import RawRows
+from trainkit.data.table.table import Table
 from trainkit.data.transformers_files import TransformersFiles
 
 FOLDER = "folder"  # as data.group: the folder that an image is in, below that of its class
@@ -66,6 +69,10 @@ class RawImages(RawExamples):
             )
         return labels
 
+    def label_table(self) -> RawRows:
+        table = Table(self.origin, "", {"label": "label"}, {"label": self.labels}, self.places)
+        return self.label_rows or RawRows(table, self.data.model_copy(update={"label": "label"}))
+
     def single_labels(self, known: Sequence[str] = ()) -> list[str]:
         return self.label_rows.single_labels(known) if self.label_rows else self.labels
 
@@ -95,7 +102,7 @@ class RawImages(RawExamples):
         if not name and isinstance(self.images, ImageFiles):
             paths = [PurePosixPath(file.name) for file in self.images.sources]
             folders = [path.parent.name if len(path.parts) > 1 + (not self.label_rows) else "" for path in paths]
-            are_people = all(names_person(re.sub(r"\d+$", " id", folder), ()) for folder in set(folders))
+            are_people = all(map(is_person, set(folders)))
             if self.data.group == FOLDER or (are_people and not self.data.group):
                 name, groups = FOLDER, repeating(folders)
         return Relations(name, groups, self.images.copies())
@@ -123,7 +130,7 @@ class PixelPreprocessor(Preprocessor[RawImages]):
 
     @classmethod
     def read_to_fit(cls, files: SplitFiles, data: DataConfig) -> RawImages:
-        images = read_images(files.inputs, files.labels, files.split)
+        images = read_images(files.inputs, files.labels, files.split, data.class_level or 1)
         if not (files.labels and isinstance(images, ImageFiles)):
             return RawImages(images, data, files.split)
         table = labels_from_table(images.sources, files.labels, data)
@@ -145,6 +152,16 @@ class PixelPreprocessor(Preprocessor[RawImages]):
 
     def describe(self) -> str:
         return f"images of {' x '.join(map(str, self.shape))}"
+
+    def as_seen(self, inputs: InputArray) -> Image.Image:
+        """One of the model's inputs as a picture, with its standardisation undone."""
+        mean, std = (np.reshape(values, (-1, 1, 1)) for values in self.statistics())
+        levels = ((inputs * std + mean) * 255).round().clip(0, 255).astype(np.uint8)
+        return Image.fromarray(levels.transpose(1, 2, 0) if len(levels) == 3 else levels[0]).convert("RGB")
+
+    @abstractmethod
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and the deviation of each channel, by which it is standardised."""
 
     def form(self) -> dict[str, Any]:
         return {"row": None, "columns": None, "image": self.shape}
@@ -195,6 +212,9 @@ class ImagePreprocessor(PixelPreprocessor):
 
         return Examples(np.arange(len(images.names)), read, lambda row: {"image": thumbnail(images.pixels[row], white)})
 
+    def statistics(self) -> tuple[list[float], list[float]]:
+        return self.mean, self.std
+
     def resized(self, files: ImageFiles, split: str) -> ImageArray:
         return files.at_shape(self.shape, lambda row: files.open(row, self.ranges), self.ranges)
 
@@ -217,7 +237,7 @@ class BackbonePreprocessor(PixelPreprocessor):
 
     @classmethod
     def of_backbone(cls, pretrained: TransformersFiles) -> Self:
-        wide, tall = (_preprocessed(pretrained, Image.new("RGB", size)) for size in ((96, 64), (64, 96)))
+        wide, tall = (preprocessed(pretrained, Image.new("RGB", size)) for size in ((96, 64), (64, 96)))
         if wide.shape != tall.shape:
             raise InputError("This model's image processor gives images of differing sizes, which cannot form a batch.")
         return cls(shape=list(wide.shape), ranges={}, pretrained=pretrained)
@@ -236,7 +256,7 @@ class BackbonePreprocessor(PixelPreprocessor):
                 image = images.open(row, self.ranges)
                 if seeds:
                     image = self._augmented(image, Augmentation(raw.data.augment or [], seeds[number]))
-                inputs.append(_preprocessed(pretrained, image))
+                inputs.append(preprocessed(pretrained, image))
             return np.stack(inputs)
 
         def show(row: int) -> dict[str, Any]:
@@ -244,11 +264,14 @@ class BackbonePreprocessor(PixelPreprocessor):
 
         return Examples(np.arange(len(images.names)), read, show)
 
+    def statistics(self) -> tuple[list[float], list[float]]:
+        assert self.pretrained
+        black, white = (
+            preprocessed(self.pretrained, Image.new("RGB", (64, 64), one))[:, 0, 0] for one in ("black", "white")
+        )
+        return (-black / (white - black)).tolist(), (1 / (white - black)).tolist()
+
     def _augmented(self, image: Image.Image, augment: Augmentation) -> Image.Image:
         image = image.reduce(max(1, min(image.size) // (2 * max(self.shape))))  # a photo's full size is slow
         pixels = augment(np.asarray(image, np.float32).transpose(2, 0, 1))
         return Image.fromarray(pixels.transpose(1, 2, 0).clip(0, 255).round().astype(np.uint8))
-
-
-def _preprocessed(pretrained: TransformersFiles, image: Image.Image) -> InputArray:
-    return np.asarray(pretrained.image_processor(image, return_tensors="np")["pixel_values"][0], np.float32)

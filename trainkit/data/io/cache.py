@@ -52,7 +52,8 @@ def cached(
             scratch.mkdir(OWNER if is_private else EVERYONE)
             restrict_like(scratch, sources)
             metadata = {"schema": SCHEMA, **build(scratch)}
-            metadata["files"] = {path.name: sha256_file(path) for path in sorted(scratch.iterdir())}
+            written = filter(Path.is_file, sorted(scratch.rglob("*")))
+            metadata["files"] = {path.relative_to(scratch).as_posix(): sha256_file(path) for path in written}
             (scratch / INDEX).write_bytes(files.json_bytes(metadata))
     return folder, metadata
 

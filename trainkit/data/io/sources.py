@@ -3,21 +3,22 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainkit.base import units
-from trainkit.base.console import Progress, say
+from trainkit.base.console import Progress
 from trainkit.base.errors import InputError, explain, suggestion
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.data import DataConfig
 from trainkit.config.load import is_url
+from trainkit.data.io.archives import MAX_FILES, on_disk
 from trainkit.data.io.cache import cached
 from trainkit.data.io.download import download, from_hub
 
-MAX_FILES = 2_000_000
 # The folders of a data set that is already split, and the key under `data` that each stands for.
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "path"),
@@ -25,6 +26,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test_path"),
 }
 _IMAGES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+_LATER_IMAGES = {".heic", ".heif", ".hif", ".avif", ".jp2", ".mpo", ".pbm", ".pnm"}  # runs of formats 1 and 2 skip them
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
@@ -41,7 +43,11 @@ Sources = dict[str, list[SourceFile]]
 
 
 def is_image_file(name: str) -> bool:
-    return Path(name).suffix.lower() in _IMAGES
+    return Path(name).suffix.lower() in _IMAGES or is_later_image_format(name)
+
+
+def is_later_image_format(name: str) -> bool:
+    return Path(name).suffix.lower() in _LATER_IMAGES
 
 
 def fingerprint(files: list[SourceFile]) -> str:
@@ -60,22 +66,9 @@ def locations(data: DataConfig) -> dict[str, str | None]:
     return found
 
 
-def with_split_folders(data: DataConfig) -> DataConfig:
-    """If data.path holds only folders or files such as train/ and val.csv, the config that names each of them."""
-    root = Path(data.path or "")
-    if data.kind == "tokens" or not data.path or data.sha256 or not root.is_dir():
-        return data
-    entries = sorted(path for path in root.iterdir() if not _is_clutter(path.name))
-    if data.kind in ("images", "audio"):  # other files may lie beside their folders
-        entries = [path for path in entries if path.is_dir() or path.stem == "metadata"]
-    entries = [path for path in entries if not path.name.lower().startswith(("readme", "license"))]
-    found = {SPLIT_NAMES.get(path.name.lower().partition(".")[0], ""): path for path in entries}
-    if "" in found or "path" not in found or len(found) < len(entries):
-        return data
-    keys = {key: str(path) for key, path in found.items() if key == "path" or getattr(data, key) is None}
-    chosen = ", ".join(f"data.{key} is {found[key].name}{'/' if found[key].is_dir() else ''}" for key in sorted(keys))
-    say(f"note   {chosen} in {root}.")
-    return data.model_copy(update=keys)
+def split_key(name: str) -> str:
+    """The key under `data` that a name such as train, seg_test or val2017 stands for, or ""."""
+    return next((SPLIT_NAMES[word] for word in re.split(r"[\W\d_]+", name.lower()) if word in SPLIT_NAMES), "")
 
 
 def gather(location: str | None, key: str, sha256: str | None = None) -> list[SourceFile]:
@@ -99,7 +92,12 @@ def checked(files: list[SourceFile], location: str, sha256: str | None) -> list[
 
 def is_present(location: str) -> bool:
     """Whether anything is at a local location."""
-    return Path(location).exists() or any(_matches(Path(location))[0])
+    path = on_disk(Path(location))
+    return path.exists() or any(_matches(path)[0])
+
+
+def entries_of(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not _is_clutter(path.name))
 
 
 def files_at(location: Path) -> Iterator[Path]:
@@ -108,6 +106,7 @@ def files_at(location: Path) -> Iterator[Path]:
 
 
 def list_files(location: Path, key: str) -> tuple[list[Path], Path | None]:
+    location = on_disk(location)
     if location.is_file():
         return [location], None
     if location.exists() and not location.is_dir():

@@ -62,7 +62,7 @@ def without_summary_rows(table: Table, stands_out: StandsOut = _stands_out) -> T
 
 
 def without_subtotals(table: Table) -> Table:
-    """Rows anywhere with a word such as Total, whose numbers all sum the rows since an earlier such row, or all rows."""
+    """Rows with a word such as Total, whose numbers all sum the rows since an earlier such row, or all rows."""
     worded: set[int] = set()
     for cells in table.cells.values():
         words = {cell for cell in set(cells) if len(cell) < 60 and _TOTAL.search(cell)}

@@ -16,7 +16,7 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
-from trainkit.data.io.sources import with_split_folders
+from trainkit.data.layout import with_layout
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.federated.local_training import LocalTrainer, Volunteer
@@ -81,7 +81,7 @@ class Builder:
                 WeightSpec.of(model, is_mlp=False).load(model, np.frombuffer(download("initial"), "<f4"))
             return model
 
-        config = config.model_copy(update={"data": with_split_folders(config.data)})
+        config = config.model_copy(update={"data": with_layout(config.data)})
         prepared = read_site(config, assets, build)
         if not prepared.assets.keys() <= assets.keys() or config.train.class_weights == "balanced":
             raise TrainkitError("The job's recipe would have this site fit the model's inputs or loss to its own data.")

@@ -9,7 +9,7 @@ from trainkit.base.console import Progress, show, unrecorded
 from trainkit.base.errors import InputError
 from trainkit.base.extras import require_extra
 from trainkit.config.federated import DEFAULT_LABEL_SKEW
-from trainkit.data.io.sources import with_split_folders
+from trainkit.data.layout import with_layout
 from trainkit.experiment.build import Experiment
 from trainkit.federated.protocol.site_reports import Scores
 from trainkit.federated.protocol.tickets import TaskTicket
@@ -60,7 +60,7 @@ def read_sites(experiment: Experiment) -> SiteData:
 def _read(experiment: Experiment, path: str) -> PreparedTask:
     config = experiment.config
     own = dict.fromkeys(["sha256", "labels", "val_path", "val_labels", "val_size"]) | {"path": path}
-    data = with_split_folders(config.data.model_copy(update=own))
+    data = with_layout(config.data.model_copy(update=own))
     config = config.model_copy(update={"data": data, "federated": config.job.model_copy(update={"site_paths": None})})
     with unrecorded():  # a note may quote a cell, and the log is the coordinator's
         return read_site(config, experiment.prepared.assets, experiment.task.build_model)

@@ -29,7 +29,7 @@ function headSummary({ model, state, problem }) {
   return summary(model?.name ?? "No model", state, {
     layers: model?.layers, precision: model?.dtype, context: model?.context && number(model.context),
     predicts: model?.target, classes: model?.labels && number(model.labels.length), columns: model?.columns?.length,
-    language: model?.audio?.language, "longest clip": model?.audio && `${model.audio.longest} s`,
+    language: model?.audio?.language,
     "image size": model?.image && `${model.image[2]} × ${model.image[1]}`, step: model?.step && number(model.step),
     workers: cluster?.workers.length || null,
   }, model || cluster ? problem : NO_MODEL);

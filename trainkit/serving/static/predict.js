@@ -7,7 +7,7 @@ import { meter } from "./widgets.js";
 
 const TOP_LABELS = 10; // shown until all are asked for
 let model = null, showsAll = false;
-let chosen = null; // the image or audio file: {name, url, isUnviewable}
+let chosen = null; // the image or audio file: {name, url, isUnviewable}, and for audio its `file`
 let result = null; // {} while it is awaited; then the server's reply, or {error}
 
 /** `latest` is null unless the served model takes rows, images or audio. */
@@ -18,13 +18,21 @@ export function showPredict(latest) {
   draw();
 }
 
+/** A recording goes as a form, which the server takes at any size. */
+async function transcribe(file) {
+  const body = new FormData();
+  body.append("file", file);
+  body.append("response_format", "verbose_json");
+  return { predictions: [await api("v1/audio/transcriptions", { method: "POST", body, timeout: 6 * 3600e3 })] };
+}
+
 /** `read` returns the input. The reply is dropped if the inputs or the model have changed in the meantime. */
 async function predict(read) {
   const pending = (result = {});
   draw();
   let reply;
   try {
-    reply = await api("predict", { json: { inputs: [await read()] } });
+    reply = await (model.audio ? transcribe(read()) : api("predict", { json: { inputs: [await read()] } }));
   } catch (error) {
     reply = { error: error.message };
   }
@@ -76,8 +84,8 @@ function rowForm() {
 // Images and audio
 
 const FILE_KINDS = {
-  image: { noun: "an image", accept: "image/*,.pgm,.ppm" },
-  audio: { noun: "an audio file", accept: "audio/*,.flac,.ogg,.opus" },
+  image: { noun: "an image", accept: "image/*,.heic,.heif,.pgm,.ppm" },
+  audio: { noun: "an audio file", accept: "audio/*,video/*,.flac,.ogg,.opus" },
 };
 const fileKind = () => FILE_KINDS[model?.audio ? "audio" : model?.image && "image"];
 
@@ -92,7 +100,9 @@ function dataUrl(file) {
 
 function takeFile(file) {
   if (!file) return;
-  const taken = (chosen = { name: file.name });
+  if (chosen?.file) URL.revokeObjectURL(chosen.url);
+  const taken = (chosen = model.audio ? { name: file.name, url: URL.createObjectURL(file), file } : { name: file.name });
+  if (model.audio) return predict(() => file);
   predict(async () => {
     taken.url = await dataUrl(file);
     draw();
@@ -118,7 +128,7 @@ function fileForm() {
     el("input", { id: "file", type: "file", accept, hidden: true, onchange }),
     el("div.row",
       el("button.primary", { onclick: () => $("file").click() }, `Choose ${noun}`),
-      el("button", { onclick: () => predict(() => chosen.url), "aria-disabled": !chosen?.url }, model.audio ? "Transcribe" : "Predict")));
+      el("button", { onclick: () => predict(() => chosen.file ?? chosen.url), "aria-disabled": !chosen?.url }, model.audio ? "Transcribe" : "Predict")));
 }
 
 /** The whole page takes files, because the browser would open one that is dropped beside the box in place of the page. */
@@ -148,11 +158,17 @@ function probabilitiesView(probabilities) {
   ];
 }
 
+function segmentView({ id, start, text }) {
+  const clock = `${Math.floor(start / 60)}:${String(Math.floor(start % 60)).padStart(2, "0")}`;
+  return el("p.text", { key: id, dir: "auto" }, el("span.muted", clock), " ", text);
+}
+
 function resultView() {
   if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
   if (result.error) return el("p.note.bad", result.error);
   if (!result.predictions) return el("p.muted", "Predicting…");
-  const [{ label, labels, value, low, high, text, probabilities }] = result.predictions;
+  const [{ label, labels, value, low, high, text, segments, probabilities }] = result.predictions;
+  if (segments?.length > 1) return segments.map(segmentView);
   if (text != null) return text ? el("p.prediction.text", { dir: "auto" }, text) : el("p.muted", "The model heard no words.");
   return [
     el("p.prediction.text", label ?? (labels ? labels.join(", ") || "No tag" : number(value, 6))),

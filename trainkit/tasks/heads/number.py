@@ -22,11 +22,13 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.schema import Config
 from trainkit.data.examples import Targets
 from trainkit.data.fitted import Fitted, NumericTarget
+from trainkit.data.image.preprocessor import RawImages
 from trainkit.data.order import Indices
 from trainkit.data.preprocessor import Preprocessor, RawExamples
 from trainkit.data.table import numbers
 from trainkit.data.table.column_kinds import FEW_VALUES, column_unit
 from trainkit.data.table.columns import Values
+from trainkit.data.table.preprocessor import TablePreprocessor
 from trainkit.data.table.rows import RawRows, RowPreprocessor
 from trainkit.data.table.table import Table, cell_of
 from trainkit.runs.metrics import LOSS, MAE, RMSE, Metric
@@ -75,7 +77,9 @@ class Number(Head):
     @staticmethod
     def evidence(raw: RawExamples) -> str | None:
         """Numbers that are no codes. If there are many, the cells that are not numbers are refused with their lines."""
-        assert isinstance(raw, RawRows)
+        if isinstance(raw, RawImages) and not raw.label_rows:  # folders are classes, whatever they are called
+            return None
+        raw = _rows_of(raw)
         counts = Counter(raw.present_labels())
         numeric = [label for label in counts if _is_number(label)]
         if len(numeric) < len(counts):
@@ -93,7 +97,7 @@ class Number(Head):
 
     @staticmethod
     def fit(raw: RawExamples, rows: Indices, preprocessor: Preprocessor[Any]) -> Fitted:
-        assert isinstance(raw, RawRows)
+        raw = _rows_of(raw)
         name = raw.data.label
         unit = column_unit(_numeric_labels(raw), raw.label_key)
         values = _read(raw, preprocessor, unit)[rows]
@@ -158,9 +162,7 @@ class Number(Head):
     def encode(self, values: Sequence[Any], places: list[str]) -> Targets:
         table = Table("the labels", "", {"": "the label"}, {"": list(map(cell_of, values))}, places)
         _require_numbers(table, "")
-        preprocessor = self.fitted.preprocessor
-        assert isinstance(preprocessor, RowPreprocessor)
-        return self._scaled(preprocessor.read_target(table, "", self.target.unit, None))
+        return self._scaled(_values(table, "", self.fitted.preprocessor, self.target.unit, None))
 
     def targets(self, raw: RawExamples) -> Targets:
         return self._scaled(_read(raw, self.fitted.preprocessor, self.target.unit))
@@ -264,8 +266,19 @@ def _are_codes(counts: Counter[str], name: str) -> bool:
 
 
 def _read(raw: RawExamples, preprocessor: Preprocessor[Any], unit: str) -> Values:
-    assert isinstance(raw, RawRows) and isinstance(preprocessor, RowPreprocessor)
-    return preprocessor.read_target(_numeric_labels(raw), raw.label_key, unit, raw.data.decimal)
+    rows = _rows_of(raw)
+    return _values(_numeric_labels(rows), rows.label_key, preprocessor, unit, rows.data.decimal)
+
+
+def _rows_of(raw: RawExamples) -> RawRows:
+    assert isinstance(raw, RawRows | RawImages)
+    return raw.label_table() if isinstance(raw, RawImages) else raw
+
+
+def _values(table: Table, key: str, preprocessor: Preprocessor[Any], unit: str, decimal: str | None) -> Values:
+    if not isinstance(preprocessor, RowPreprocessor):  # no other column shows how the table writes numbers
+        preprocessor = TablePreprocessor(columns=[], ids=[], encoding="", notation=numbers.Notation(None, ""))
+    return preprocessor.read_target(table, key, unit, decimal)
 
 
 def _numeric_labels(raw: RawRows) -> Table:
