@@ -62,7 +62,7 @@ def long_recording(setting: Setting) -> dict[str, Any]:
         return _SKIPPED
     texts = _spoken(setting.data, setting.scratch / "sentences", 75)
     draws = np.random.default_rng(0)
-    parts = []
+    parts: list[Any] = []
     for number, path in enumerate(texts):
         pause = np.zeros(int(RATE * (20 if number == 30 else draws.uniform(0, 0.5))))
         parts += [resampled(*read_audio(path, "", 30), RATE), pause]

@@ -67,7 +67,7 @@ def test_a_block_given_twice_is_refused_with_both_lines():
         ("optim.lr=nan", "finite"),
         ("optim.lr=0,001", "should be a number"),
         ("optim.betas=0.9", "optim.betas needs more values"),
-        ("model.kind=gpt3", "decoder, gpt2, mlp, tabular, cnn"),
+        ("model.kind=gpt3", "decoder, gpt2, mlp, tabular, ensemble, cnn"),
         ("model.heads=3", "does not divide model.width (128)"),
         ("model.heads=128", "even size"),
         ("model.bias=false", "belongs to kind gpt2"),

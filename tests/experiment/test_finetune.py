@@ -92,7 +92,7 @@ def test_a_run_is_a_base_and_may_then_be_deleted(tiny, cli):
 def test_a_classifier_is_a_base_and_exports_its_plain_weights(cli):
     Path("plants.csv").write_text(table_text())
     config = {"data": {"kind": "table", "path": "plants.csv", "label": "species"}, "train": {"steps": 30}}
-    first = trainkit.train(config)
+    first = trainkit.train(config, ["model.kind=tabular"])
     second = trainkit.train(
         config | {"model": {"pretrained": str(first.run_dir), "trainable": ["4"]}}, ["train.steps=1"]
     )

@@ -106,10 +106,10 @@ def write_rows(name, rows):
         writer.writerows(rows)
 
 
-def trained_on(rows, **data):
+def trained_on(rows, kind="ensemble", **data):
     write_rows("rows.csv", rows)
     config = {"data": {"kind": "table", "path": "rows.csv", "label": "y", **data}, "optim": {"lr": 0.005}}
-    return trainkit.train(config, ["train.steps=30", "train.batch=64"])
+    return trainkit.train(config, ["train.steps=30", "train.batch=64", f"model.kind={kind}"])
 
 
 def test_unix_times_keep_their_seconds_and_ordinary_numbers_stay_float32():
@@ -140,7 +140,7 @@ RESPELT += [" 東京\u3000", "n/A", " NULL ", "UNKNOWN", "NewYork", "\ufeffx"]
 )
 def test_a_category_is_known_in_every_spelling_that_predict_knows(known, others):
     rows = [{"c": known[n % len(known)], "y": f"y{n % len(known)}"} for n in range(20 * len(known))]
-    session = exported(run := trained_on(rows, categorical=["c"], missing=["unknown"]))
+    session = exported(run := trained_on(rows, "tabular", categorical=["c"], missing=["unknown"]))
     write_rows("new.csv", new := [{"c": cell, "id": "1"} for cell in known + others])
     predictions = trainkit.load(run).predict("new.csv")
     assert len({prediction["label"] for prediction in predictions[: len(known)]}) == len(known)

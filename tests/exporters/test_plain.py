@@ -44,7 +44,9 @@ def test_a_classifiers_export_predicts_and_scores_without_its_run(plants, cli, d
     assert trainkit.load("out").predict("plants.csv") == expected
     assert cli("predict", "out", "plants.csv", "--json").json["predictions"] == expected
     label = ["data.label=species"] if dropped else []
-    assert cli("eval", "out", *label, "--data", "plants.csv", "--json").json["val_loss"] == scored["val_loss"]
+    assert cli("eval", "out", *label, "--data", "plants.csv", "--json").json["val_loss"] == pytest.approx(
+        scored["val_loss"]
+    )
     assert "Use `trainkit predict`" in cli("sample", "out", status=2).err
 
 

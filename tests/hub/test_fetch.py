@@ -2,9 +2,12 @@
 
 import os
 
+import pytest
+
 from tests.helpers import run_process
 
 
+@pytest.mark.lengthy
 def test_a_download_that_breaks_off_gives_a_message_and_the_next_one_works(pretrained, hub):
     hub.add("models", "someone/tiny", pretrained("llama"))
     environment = os.environ | hub.environment

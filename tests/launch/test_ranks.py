@@ -31,6 +31,7 @@ def gone(process):
 
 
 @pytest.mark.parametrize("overrides", ["optim.kind=muon", "train.parallel=fsdp model.kind=gpt2"])
+@pytest.mark.lengthy
 def test_two_ranks_follow_one_and_save_the_same_format(tiny, overrides):
     # Five rows, one at a time: the ranks' shares are uneven, and so are those of the validation set.
     overrides = [*overrides.split(), "model.dropout=0", "train.batch=5", "train.micro_batch=1", "train.eval_examples=3"]

@@ -55,6 +55,7 @@ def test_it_trains_on_every_row_for_as_many_epochs_and_shows_its_parents_figure(
     assert "already" in cli("refit", run.id, status=2).err
 
 
+@pytest.mark.lengthy
 def test_it_is_an_ordinary_run(parent, cli):
     refit = trainkit.refit(parent, ["train.save_every=1", "train.keep=all"])
     cli("rollback", refit.run_dir, "--to", 1)

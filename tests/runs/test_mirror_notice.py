@@ -45,6 +45,7 @@ def test_a_task_of_your_own_sends_only_what_it_shows(cli):
     assert notices(printed) == ["gets the weights, and of your task's data only what its items() and predict() return."]
 
 
+@pytest.mark.lengthy
 def test_a_sweep_says_it_once_before_its_trials_start(tiny, cli, full_copy):
     printed = cli("sweep", tiny, "seed=0,1", "train.steps=1", "mirror=backup").err
     assert notices(printed[: printed.index("2 trials")]) == [full_copy]

@@ -30,7 +30,7 @@ def test_the_openai_client_gets_a_transcript(recogniser, head):
     assert transcribe().text == transcribe(response_format="text").strip() == WORDS[1]
     assert transcribe(response_format="verbose_json", language="ar").language == "ar"
     assert [model.id for model in client.models.list()] == [recogniser.name]
-    cases = {"cannot be read": {"path": "clips/metadata.csv"}, "one of json": {"response_format": "srt"}}
+    cases = {"cannot be read": {"path": "clips/metadata.csv"}, "one of json": {"response_format": "xml"}}
     for words, options in (cases | {"support prompt": {"prompt": "a"}, "not know": {"language": "xx"}}).items():
         with pytest.raises(openai.BadRequestError, match=words):
             transcribe(**options)

@@ -38,6 +38,7 @@ def test_every_trial_is_checked_before_the_first_starts(tiny, cli, axis, words):
     assert not Path("experiments/runs").exists()
 
 
+@pytest.mark.lengthy
 def test_a_sweep_reuses_resumes_outlives_a_divergence_and_ends_with_the_comparison(tiny, cli):
     expected = trainkit.train(tiny, ["seed=1"], runs="elsewhere").weights_sha256
     done, paused = trainkit.train(tiny), trainkit.train(tiny, ["seed=1"], stop_at=7)
@@ -55,6 +56,7 @@ def test_a_sweep_reuses_resumes_outlives_a_divergence_and_ends_with_the_comparis
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.lengthy
 def test_a_stopped_sweep_leaves_its_trials_paused(tiny, spawn, number):
     process = spawn("sweep", tiny, "seed=0,1", "train.steps=1000000")
     wait_for_checkpoint(process)

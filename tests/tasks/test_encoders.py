@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -58,7 +59,7 @@ def test_photos_train_and_export_to_a_pipeline_with_the_same_probabilities(finet
 def test_text_trains_and_exports_to_a_pipeline_with_the_same_probabilities(finetune, name, keys, cli):
     result = finetune(name, keys | {"train.steps": 50})
     assert result.figures["val_acc"] == 1
-    assert cli("eval", "--checkpoint", "current", "--json").json["val_loss"] == pytest.approx(result.val_loss, abs=1e-5)
+    assert cli("eval", "--json").json["val_loss"] == pytest.approx(result.val_loss, abs=1e-5)
     trainkit.export(result, "out")
     ours, theirs = trainkit.load(result).predict("messages.csv")[1], pipeline("text-classification", "out")
     assert (ours["ids"], ours["label"]) == ({"id": "m1"}, "spam")
@@ -134,6 +135,7 @@ def test_a_killed_run_resumes_to_the_unbroken_hash(finetune, spawn):
     assert trainkit.resume(run.path).weights_sha256 == finetune("dinov2", keys).weights_sha256
 
 
+@pytest.mark.lengthy
 def test_two_ranks_and_micro_batches_train_as_one_does(finetune):
     keys = {"model.freeze_encoder": False, "train.steps": 4, "optim.lr": 1e-3}
     one, two = finetune("resnet", keys), finetune("resnet", keys | {"train.micro_batch": 3}, nproc=2)

@@ -80,6 +80,7 @@ def test_parts_give_the_result_of_the_whole_file(model, cli, monkeypatch, form):
         ]
 
 
+@pytest.mark.lengthy
 def test_ten_times_the_rows_take_no_more_memory(model, monkeypatch):
     monkeypatch.setattr(table_files, "PART_CELLS", 1)
     peaks = []

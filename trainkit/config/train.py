@@ -32,7 +32,8 @@ class TrainConfig(ObjectiveKeys):
     )
     fit_head_first: Annotated[bool | None, Fixed("it is done before the first step")] = key(
         None,
-        "Before step 0, fit a pretrained text encoder's new output layer on the encoder as it is. A job ignores it.",
+        "Before step 0, fit a text encoder's new output layer for classes or tags, on the encoder as it is. "
+        "A job ignores it.",
     )
     micro_batch: Annotated[Count | None, Sent.TO_ALL] = key(
         None, "The most examples in one forward pass on each rank. Gradients are accumulated up to `batch`."

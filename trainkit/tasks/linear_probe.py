@@ -17,7 +17,6 @@ from trainkit.training.evaluate import evaluating
 MAX_EXAMPLES = 5000
 BATCH = 32
 L2 = 0.05  # beside the summed loss, for features whose mean squared length is 1
-L2_FOR_A_NUMBER = 2.0
 
 
 def fit_output_layer(model: TextClassifier, examples: Examples, loss: Loss) -> None:
@@ -48,7 +47,7 @@ def _fitted(features: Tensor, targets: Tensor, outputs: int, loss: Loss) -> tupl
 
     def cost() -> Tensor:
         optimizer.zero_grad()
-        penalty = (L2 if outputs > 1 else L2_FOR_A_NUMBER) * weight.square().sum() / 2
+        penalty = L2 * weight.square().sum() / 2
         value = (loss(standardised @ weight.T + bias, targets)[0] + penalty) / len(features)
         value.backward()
         return value

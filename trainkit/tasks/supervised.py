@@ -104,7 +104,7 @@ class SupervisedTask(ExamplesTask):
         return train, val
 
     def before_training(self, model: nn.Module, runtime: Runtime, identity: Any, is_start: bool) -> None:
-        is_wanted = is_start and self.config.train.fit_head_first
+        is_wanted = is_start and self.config.train.fit_head_first and self.head.labels
         if is_wanted and isinstance(model, TextClassifier) and not model.output_layer.weight.any():
             fit_output_layer(model.to(runtime.device), self.train, self.head.loss)
             model.cpu()

@@ -143,7 +143,9 @@ def test_the_open_round_of_a_paused_job_is_closed_with_the_updates_that_are_in(j
 
 def test_one_volunteer_with_no_outer_step_takes_the_steps_of_a_plain_run(cli, monkeypatch):
     Path("plants.csv").write_text(table_text())
-    Path("plain.yaml").write_text("data: {kind: table, path: plants.csv, label: species}\ntrain: {steps: 12}\n")
+    Path("plain.yaml").write_text(
+        "data: {kind: table, path: plants.csv, label: species}\ntrain: {steps: 12}\nmodel: {kind: tabular}"
+    )
     monkeypatch.setattr("trainkit.federated.simulation.volunteers.seed_of", lambda config, *_: config.seed)
     alone = ["federated.volunteers=1", "federated.local_steps=4", "federated.outer_lr=1", "federated.outer_momentum=0"]
     plain, job = (cli("run", "plain.yaml", *extra, "--json").json for extra in ([], alone))

@@ -69,6 +69,7 @@ def test_the_clipped_sum_is_opacuss(plants):
     assert trainer._is_vectorised
 
 
+@pytest.mark.lengthy
 def test_the_noise_and_the_sample_are_those_that_the_accountant_assumes_and_not_from_the_seed(plants):
     from scipy import stats
 

@@ -113,6 +113,7 @@ def case(kind, pretrained, tiny_model):
         *(pytest.param(name, marks=pytest.mark.lengthy) for name in ("dinov2", "bert", "whisper", "wav2vec2")),
     ],
 )
+@pytest.mark.lengthy
 def test_one_record_moves_a_sites_clipped_sum_by_the_clip_at_most(hub, pretrained, tiny_model, kind):
     config, keys = case(kind, pretrained, tiny_model)
     job = {"extends": REPOSITORY / f"configs/{config}.yaml", "device": "cpu", "federated": PRIVATE}

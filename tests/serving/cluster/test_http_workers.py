@@ -69,6 +69,7 @@ def test_workers_are_listed_until_they_fall_silent(head, join, monkeypatch):
     assert served.http.post("/api/heartbeat", json={"worker_id": "old"}).json() == {"success": False}
 
 
+@pytest.mark.lengthy
 def test_the_test_model_gives_one_answer_on_any_workers_and_an_older_one_is_refused(head, host, addressed):
     older = FastAPI()
     older.post("/api/store_shard")(lambda: {"success": True})

@@ -110,6 +110,7 @@ def test_the_table_example_learns(cli):
     assert cli("run", REPOSITORY / "configs/table.yaml", "--json").json["val_acc"] > 0.85
 
 
+@pytest.mark.lengthy
 def test_the_real_penguins_and_digits_reach_95_percent(shared_data):
     penguins = {"data.path": shared_data / "penguins.csv", "data.label": "species"}
     assert trainkit.train(REPOSITORY / "configs/table.yaml", penguins).figures["val_acc"] >= 0.95
