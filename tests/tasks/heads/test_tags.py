@@ -158,8 +158,8 @@ def test_a_list_that_is_not_of_tags_is_refused(tags, message):
 
 
 def test_the_figures_are_scikit_learns_on_the_predictions(cli):
-    write(tickets())
-    trainkit.train(TABLE, [*KEYS, "model.kind=tabular", "optim.lr=0.01", "train.steps=40", "train.batch=32"])
+    write(tickets(noise=0.1))  # so that no probability rounds to 1
+    trainkit.train(TABLE, [*KEYS, "train.steps=40"])
     write(rows := tickets(300, seed=1, noise=0.15), "new.csv")
     predictions = cli("predict", "new.csv", "--json").json["predictions"]
     probabilities = np.array([[prediction["probabilities"][tag] for tag in TAGS] for prediction in predictions])
@@ -170,16 +170,16 @@ def test_the_figures_are_scikit_learns_on_the_predictions(cli):
     report = cli("eval", "--data", "new.csv", "--json").json
     assert 0.6 < report["val_micro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="micro"))
     assert report["val_macro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="macro"))
-    # A probability near 1 is coarse in float32, and these predictions are sure.
-    assert report["val_loss"] == pytest.approx(sum(map(metrics.log_loss, true.T, probabilities.T)), rel=0.05)
+    assert report["val_loss"] == pytest.approx(sum(map(metrics.log_loss, true.T, probabilities.T)), rel=1e-4)
     each = np.array([list(figures.values()) for figures in report["per_class"].values()])
     np.testing.assert_allclose(each.T, metrics.precision_recall_fscore_support(true, predicted))
     guesses = (np.tile(np.array(list(f"{bits:03b}"), int), (len(true), 1)) for bits in range(1, 8))
     best_guess = max(metrics.f1_score(true, guess, average="micro") for guess in guesses)
     assert report["val_baseline_micro_f1"] == pytest.approx(best_guess)
 
-    shown = cli("eval").out
-    assert "micro F1 1, macro F1 1; always guessing the commonest tags" in shown and "\nlogin " in shown
+    shown = cli("eval", "--data", "new.csv").out
+    assert f"micro F1 {report['val_micro_f1']:.4g}, macro F1 " in shown
+    assert "; always guessing the commonest tags" in shown and "\nlogin " in shown
     assert cli("predict", "new.csv", "--csv").out.startswith("input,labels,p(billing),p(bug),p(login)")
     write([rows[0] | {"tags": ["bug", "logn"]}], "typo.csv")
     assert "Did you mean login" in cli("eval", "--data", "typo.csv", status=2).err
