@@ -9,6 +9,7 @@ data:
   val_fraction: 0.1
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2   # or distilbert/distilbert-base-uncased, ...
+  mean_pooling: true
   context: 128          # longer texts are cut, with a note
 optim:
   lr: 1e-4              # for a larger model 5e-5; with model.lora or model.freeze_encoder 1e-3

@@ -216,3 +216,16 @@ def test_the_head_is_fitted_before_the_first_step_and_the_length_follows_from_th
     config.train.steps = None
     epochs = [config.resolved(rows).train.steps * config.train.batch / rows for rows in (200, 2000, 20_000)]
     assert epochs == pytest.approx([12, 3, 1], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert"])
+def test_the_first_token_of_the_pooling_layer_is_the_normalised_mean_of_the_encoders_tokens(finetune, tiny_model, name):
+    import transformers
+
+    network = trainkit.load(finetune(name, {"model.freeze_encoder": True, "train.steps": 1})).model.network
+    ids = torch.tensor([[2, 5, 6, 7, 8, 3], [2, 9, 3, 0, 0, 0]])
+    mask = (ids > 0).long()
+    tokens = transformers.AutoModel.from_pretrained(tiny_model(name))(ids, attention_mask=mask).last_hidden_state
+    mean = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    first = network.base_model(ids, attention_mask=mask).last_hidden_state[:, 0]
+    assert torch.cosine_similarity(first, mean - mean.mean(1, keepdim=True)).min() > 0.9999

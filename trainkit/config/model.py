@@ -25,7 +25,7 @@ from trainkit.config.section import (
 )
 
 # Keys that say where the weights come from and which of them train. The others describe the network.
-FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable", "freeze_encoder")
+FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable", "freeze_encoder", "mean_pooling")
 
 
 class Lora(Section):
@@ -106,6 +106,11 @@ class ModelConfig(Section):
         None,
         "Do not train a pretrained image, text or speech encoder: only the head, or Whisper's decoder. Of a CTC model, "
         "it freezes the convolutional feature encoder. `trainable` and `lora` take precedence.",
+    )
+    mean_pooling: bool | None = key(
+        None,
+        "Give a text classifier's head the mean of all tokens, and not the first token. It applies to BERT, DistilBERT, "
+        "ELECTRA, MPNet and RoBERTa encoders that are not classifiers yet.",
     )
     layers: Count = key(4, "The number of transformer blocks.", le=1024)
     heads: Count = key(4, "The number of attention heads.")

@@ -13,6 +13,7 @@ from trainkit.config.model import ModelConfig
 from trainkit.models.hf.base import TransformersModel
 from trainkit.models.hf.causal import CausalModel
 from trainkit.models.hf.classifiers import Classifier, ImageClassifier, TextClassifier
+from trainkit.models.hf.mean_pooling import set_up_pooling_layer, with_pooling_layer
 from trainkit.models.hf.speech import CTCModel, Whisper
 from trainkit.models.shapes import Shapes, initial_bias, output_size
 
@@ -37,9 +38,10 @@ def build_transformers(
     given |= {key: value for key, value in _SPEECH_OVERRIDES.items() if key in given and spec["task"] == "ctc"}
     if issubclass(wrapper, Classifier):
         given["id2label"] = {number: str(number) for number in range(output_size(shapes))}
+    pooled = with_pooling_layer(given) if config.mean_pooling else None
     with quiet_transformers() as transformers:
         try:
-            settings = transformers.CONFIG_MAPPING[given["model_type"]].from_dict(given)
+            settings = transformers.CONFIG_MAPPING[given["model_type"]].from_dict(pooled or given)
             network, report = _network(getattr(transformers, wrapper.auto_class), settings, weights)
         except Exception as error:  # each model checks its config in its own way
             raise InputError(
@@ -49,8 +51,9 @@ def build_transformers(
         if spec["generation"]:
             network.generation_config = transformers.GenerationConfig.from_dict(spec["generation"])
     model = wrapper(network)
+    new_modules = [*model.head(), *(set_up_pooling_layer(network) if pooled else [])]
     if weights is not None:
-        _check_loaded(model, report, config.pretrained or "The model")
+        _check_loaded(network, new_modules, report, config.pretrained or "The model")
         if isinstance(model, Classifier):
             _initialise_output(model.output_layer, shapes)
     return model.train()
@@ -85,11 +88,11 @@ def _without_kernels(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check_loaded(model: TransformersModel, report: Mapping[str, Any], name: str) -> None:
-    """transformers fills in what is missing with random values. Only a new head may be."""
-    head = {module for part in model.head() for module in part.modules()}
+def _check_loaded(network: nn.Module, new_modules: list[nn.Module], report: Mapping[str, Any], name: str) -> None:
+    """transformers fills in what is missing with random values. Only new modules, such as a head, may be."""
+    new = {module for part in new_modules for module in part.modules()}
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if wrong := sorted(key for key in absent if model.network.get_submodule(key.rpartition(".")[0]) not in head):
+    if wrong := sorted(key for key in absent if network.get_submodule(key.rpartition(".")[0]) not in new):
         raise InputError(
             f"The weights of {name} do not fit its config.json. Missing, or of another shape: {join_names(wrong, 5)}."
         )
