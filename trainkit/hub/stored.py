@@ -131,7 +131,10 @@ def _read_with_transformers(folder: Path, name: str, revision: str | None, paths
             data = data | {"label": stored.target.name}
         else:
             shapes["classes"] = len(stored.labels)
-    return StoredModel(name, revision, config, shapes, Weights.in_files(*paths), assets, task_kind, data)
+    weights = Weights.in_files(*paths)
+    if _json(folder / CONFIG)["model_type"] in transformers_folder.TEXT_PART_ONLY:
+        weights = Weights({key.replace("language_model.", ""): place for key, place in weights.locations.items()})
+    return StoredModel(name, revision, config, shapes, weights, assets, task_kind, data)
 
 
 def _require_files(paths: list[Path], name: str) -> None:
@@ -144,9 +147,27 @@ def _require_files(paths: list[Path], name: str) -> None:
 
 def _language_assets(folder: Path, name: str, vocab_size: int) -> dict[str, bytes]:
     definition, prefix = tokenizer.pretrained_definition(folder / tokenizer.FILE)
-    if (size := (own := Tokenizer(definition)).vocab_size) > vocab_size:
-        raise InputError(f"The tokenizer of {name} has {size:,} tokens, and its model only {vocab_size:,}.")
-    return {tokenizer.FILE: definition.encode(), prompting.FILE: _prompting(folder, own, prefix).to_bytes()}
+    own = Tokenizer(definition)
+    prompts = _prompting(folder, own, prefix)
+    if own.vocab_size > vocab_size:
+        definition = _without_unused_tokens(definition, prompts, vocab_size)
+        if Tokenizer(definition).vocab_size > vocab_size:
+            raise InputError(
+                f"The tokenizer of {name} has {own.vocab_size:,} tokens, and its model only {vocab_size:,}."
+            )
+    return {tokenizer.FILE: definition.encode(), prompting.FILE: prompts.to_bytes()}
+
+
+def _without_unused_tokens(definition: str, prompts: Prompting, vocab_size: int) -> str:
+    """Gemma 3's text models have no row for their tokenizer's image token. Its spelling becomes ordinary text."""
+    spec = json.loads(definition)
+    used = [prompts.start_token, *prompts.prefix, *prompts.stop_tokens]
+
+    def is_kept(token: dict[str, Any]) -> bool:
+        is_used = token["id"] in used or token["content"] in (prompts.chat_template or "")
+        return token["id"] < vocab_size or is_used or not token["special"]
+
+    return json.dumps(spec | {"added_tokens": list(filter(is_kept, spec["added_tokens"]))}, ensure_ascii=False)
 
 
 def _with_our_names(weights: Weights, config: ModelConfig) -> Weights:

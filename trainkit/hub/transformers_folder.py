@@ -1,5 +1,6 @@
 """A Hugging Face folder whose network transformers builds: what the model is for, and its small files."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ _DATA = {
     "ctc": ("transcription", {"kind": "audio"}),
 }
 _DEFAULT_POSITIONS = 2048  # for a language model whose config names no limit
+# Models that also see images, and whose language model works by itself. Only that part is loaded.
+TEXT_PART_ONLY = ("mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
@@ -54,7 +57,9 @@ def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
         return "causal", [CONFIG, GENERATION, "*.py"]
     if is_speech and is_known:
         task = "whisper" if model_type == "whisper" else "ctc"
-    elif architecture and names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type) == architecture:
+    elif (model_type in TEXT_PART_ONLY and architecture.endswith("ForConditionalGeneration") and is_known) or (
+        architecture and names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type) == architecture
+    ):
         task = "causal"
     elif model_type in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         task = "image"
@@ -76,8 +81,13 @@ def read_files(folder: Path, config: Mapping[str, Any], name: str) -> Transforme
         raise InputError(f"{name} needs custom code, and has no Python files.")
     if task == "text" and not any(path.name.startswith(("tokenizer.", "vocab.")) for path in paths):
         raise InputError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
+    texts = {path.name: small_text(path) for path in paths}
+    if config["model_type"] in TEXT_PART_ONLY and "text_config" in config:
+        texts[CONFIG] = json.dumps(
+            config["text_config"] | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+        )
     with quiet_transformers() as transformers:
-        return TransformersFiles(task, {path.name: small_text(path) for path in paths}, transformers.__version__)
+        return TransformersFiles(task, texts, transformers.__version__)
 
 
 def model_config(files: TransformersFiles) -> ModelConfig:

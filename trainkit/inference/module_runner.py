@@ -24,6 +24,7 @@ class ModuleRunner:
         self._model = model
         self._device = next(model.parameters()).device
         self._takes_cache = getattr(model, "takes_cache", False)
+        self._cache_valid_until: int | None = getattr(model, "cache_valid_until", None)
         self._caches: dict[Batch, KVCache] = {}
 
     def start(self, reply: Reply) -> None:
@@ -66,6 +67,8 @@ class ModuleRunner:
             self._caches[batch] = KVCache(max(reply.capacity for reply in batch))
         cache = self._caches[batch]
         cache.length = min(cache.length, *(reply.computed for reply in batch))  # 0 once a window has slid
+        if self._cache_valid_until and cache.length <= self._cache_valid_until < len(batch[0].window):
+            cache.length = 0
         return cache
 
     def _tokens_from(self, start: int, batch: Batch) -> Tensor:

@@ -29,7 +29,7 @@ class ChatPrompter:
             raise InputError("This model has no chat template: it only continues text. Give it a plain prompt.")
         self._tokenizer = tokenizer
         self._start = prompting.start_token
-        self._template = ChatTemplate(prompting.chat_template, prompting.special_tokens)
+        self._template = ChatTemplate(prompting.chat_template, prompting.special_tokens, uses_today=True)
 
     def text(self, messages: Any, tools: Any = None, variables: Any = None, for_reply: bool = True) -> str:
         """`variables` are further ones for the template, such as Qwen3's `enable_thinking`."""

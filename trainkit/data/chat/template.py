@@ -1,8 +1,10 @@
 """Chat templates. They come with untrusted models, so they run in Jinja's sandbox, with limits on steps and size."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -20,6 +22,7 @@ Message = Mapping[str, Any]
 
 MAX_STEPS = 1_000_000  # loop iterations and calls in one rendering
 MAX_TEXT = 30_000_000  # characters in the result, or items in any intermediate value
+TRAINING_DATE = datetime(2025, 1, 1)
 
 # For a model with no template of its own. The only special token that it needs is end-of-text.
 PLAIN = (
@@ -32,12 +35,17 @@ _steps: ContextVar[int] = ContextVar("steps")
 
 
 class ChatTemplate:
-    """Renders as transformers does, but without the date, so a conversation always has the same tokens."""
+    """Renders as transformers does. In training the date is fixed, so a conversation always has the same tokens."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], uses_today: bool = False) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
         sandbox.filters |= {"tojson": _to_json, "_metered": _metered, "_bounded": _bounded}
         sandbox.globals |= {"raise_exception": _refuse, "tools": None, "documents": None, **special_tokens}
+        has_own_date = re.search(r"strftime_now\s+is\s+(not\s+)?defined", source)  # as Llama 3.2's has
+        if uses_today or not has_own_date:
+            sandbox.globals["strftime_now"] = lambda form: (datetime.now() if uses_today else TRAINING_DATE).strftime(
+                form
+            )
         try:
             tree = _Budgeted().visit(sandbox.parse(source))
             self._template = sandbox.from_string(tree.set_environment(sandbox))

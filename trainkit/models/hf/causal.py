@@ -16,6 +16,12 @@ class CausalModel(TransformersModel):
     auto_class = "AutoModelForCausalLM"
     takes_cache = True
 
+    @property
+    def cache_valid_until(self) -> int | None:
+        """LongRoPE changes its frequencies for all positions once a text is longer than this."""
+        rope = getattr(self.network.config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
     def forward(self, ids: Tensor, cache: NetworkCache | None = None) -> Tensor:
         """Logits (batch, time, vocabulary). With a cache, only those of the last position."""
         if cache is None:
