@@ -1,19 +1,22 @@
-"""llama.cpp is the oracle. `.ci/run` installs conda-forge's build."""
+"""llama.cpp and Ollama are the oracles. `.ci/run` installs conda-forge's builds."""
 
 import json
 import os
 import shutil
+import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
+import httpx
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, trainers
 
 import trainkit
 from tests.experiment.test_finetune import tuning
 from tests.exporters.readme import example
-from tests.helpers import REPOSITORY, prose
+from tests.helpers import REPOSITORY, prose, wait_for
 from tests.pretrained import FAMILIES, on_hub, write_chats
 from tests.tasks.test_chat import chatting
 from trainkit.exporters.gguf import check, file
@@ -21,10 +24,39 @@ from trainkit.exporters.gguf import check, file
 TEXT = "the cat  sat on\n\na café naïve. "
 
 
+def require(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("TRAINKIT_REQUIRE_RUNTIMES") else pytest.skip)(f"{program} is not on the PATH")
+
+
 @pytest.fixture
 def llama_cpp():
-    if not shutil.which(check.SERVER):
-        (pytest.fail if os.environ.get("TRAINKIT_REQUIRE_RUNTIMES") else pytest.skip)("llama.cpp is not on the PATH")
+    require(check.SERVER)
+
+
+@pytest.fixture
+def ollama(tmp_path, monkeypatch):
+    """A client of a server on loopback, which has the model in `out` once that is exported."""
+    require("ollama")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = os.environ | {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+    client = httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=120)
+
+    def is_up():
+        with suppress(httpx.TransportError):
+            return client.get("/").is_success
+
+    def create():
+        subprocess.run(["ollama", "create", "ours"], cwd="out", env=env, check=True, capture_output=True)
+        return client
+
+    with subprocess.Popen(["ollama", "serve"], env=env) as server:
+        try:
+            wait_for(is_up)
+            yield create
+        finally:
+            server.terminate()
 
 
 def assert_same_ids_and_text(run, tokens=10, text=TEXT):
@@ -98,6 +130,33 @@ def test_a_quantised_chat_model_has_its_template_and_stops(llama_cpp, pretrained
     modelfile = Path("out/Modelfile").read_text()
     assert 'PARAMETER stop "</s>"' in modelfile
     assert "<|system|>\n{{ .System }}</s>\n<|user|>\n" in modelfile
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("tokenizer", ["char", "byte", "bpe data.vocab_size=330"])
+def test_ollama_counts_the_same_tokens_and_writes_the_same_text(llama_cpp, ollama, tiny, tokenizer):
+    code = "def f(x):\n    if x > 1234:\n        return 'é日本語🙂'\n\n"
+    Path("code.txt").write_text(f"{code}the end\n" * 60, "utf-8")
+    keys = ["data.path=code.txt", *f"data.tokenizer={tokenizer}".split(), "model.context=96", "train.steps=80"]
+    assert_same_ids_and_text(run := trainkit.train(tiny, keys), text=code)
+    client, ours = ollama(), trainkit.load(run)
+    for prompt in (code, code[: code.index("é")]):
+        request = {"model": "ours", "prompt": prompt, "stream": False, "options": {"temperature": 0, "num_predict": 16}}
+        answer = client.post("/api/generate", json=request).json()
+        assert answer["prompt_eval_count"] == len(ours.tokenizer.encode(prompt))
+        assert answer["response"].strip("\ufffd") == ours.sample(prompt, 16, temperature=0).strip("\ufffd")
+
+
+@pytest.mark.lengthy
+def test_ollama_chats_through_the_modelfiles_template(ollama, pretrained):
+    write_chats(Path("chats.jsonl"))
+    run = trainkit.train(chatting(pretrained("qwen3")), ["train.steps=60", "optim.lr=0.02"])
+    trainkit.export(run, "out", format="gguf")
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "the cat 3"}]
+    request = {"model": "ours", "messages": messages, "stream": False, "options": {"temperature": 0, "num_predict": 20}}
+    answer, ours = ollama().post("/api/chat", json=request).json(), trainkit.load(run)
+    assert answer["prompt_eval_count"] == len(ours.chat_ids(messages))
+    assert answer["message"]["content"] == ours.chat(messages, 20, temperature=0)
 
 
 def test_a_file_that_disagrees_leaves_no_folder(llama_cpp, pretrained, monkeypatch):

@@ -244,7 +244,8 @@ def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
         (folder / tokenizers.FILE).write_bytes(tokenizers.bpe_definition(sample, vocab_size).encode())
         return {}
 
-    folder, _ = cached("tokenizers", [train.content, *itertools.chain(*train.spans), vocab_size], build, train.paths)
+    identity = [train.content, *itertools.chain(*train.spans), vocab_size, tokenizers.WORDS]
+    folder, _ = cached("tokenizers", identity, build, train.paths)
     tokenizer = Tokenizer.from_file(folder / tokenizers.FILE)
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")

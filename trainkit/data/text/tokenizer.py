@@ -19,6 +19,10 @@ from trainkit.data.text.documents import BREAK, END_OF_TEXT
 
 FILE = "tokenizer.json"
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # in order of preference
+# Qwen's way to split text into words. Ollama before 0.30 applies it to any model with QK-norm, whatever the file says.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 Ids = NDArray[np.integer[Any]]
 
@@ -180,20 +184,22 @@ def byte_spelling() -> dict[str, int]:
 
 def byte_definition() -> str:
     """A token's id is its byte."""
-    return _to_definition(_byte_level(models.BPE(byte_spelling(), []), split_words=False))
+    return _to_definition(_byte_level(models.BPE(byte_spelling(), [])))
 
 
 def bpe_definition(texts: Iterable[str], vocab_size: int) -> str:
-    backend = _byte_level(models.BPE(), split_words=True)
+    backend = _byte_level(models.BPE())
+    words = pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, backend.pre_tokenizer])
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=vocab_size - 1, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(texts, trainer)
     return _to_definition(backend)
 
 
-def _byte_level(model: models.Model, split_words: bool) -> tokenizers.Tokenizer:
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split_words)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return backend
 

@@ -18,7 +18,7 @@ def modelfile(file: str, model: StoredModel) -> str:
     ]
     lines += [
         f"PARAMETER {key} {prompting.sampling[key]}"
-        for key in ("temperature", "top_k", "top_p")
+        for key in ("temperature", "top_k", "top_p", "min_p")
         if key in prompting.sampling
     ]
     lines.append(f"PARAMETER repeat_penalty {prompting.sampling.get('repetition_penalty', 1)}")

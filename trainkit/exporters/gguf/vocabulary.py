@@ -8,7 +8,7 @@ import gguf
 from gguf import TokenType
 
 from trainkit.base.errors import InputError
-from trainkit.data.text.tokenizer import Tokenizer
+from trainkit.data.text.tokenizer import Tokenizer, byte_spelling
 from trainkit.hub.stored import StoredModel
 
 Json = dict[str, Any]
@@ -25,10 +25,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: StoredModel) -> None:
     if spec["model"]["type"] != "BPE":
         raise InputError(f"llama.cpp needs a BPE, char or byte tokenizer, and this one is {spec['model']['type']}.")
     merges = [one.split(" ") if isinstance(one, str) else one for one in spec["model"]["merges"]]
-    if not merges:  # chars or bytes. llama.cpp's tokenizer for RWKV takes the longest match, and needs no merges.
-        writer.add_tokenizer_model("rwkv")
-        tokens = [_escaped(tokenizer, n) if types[n] == TokenType.NORMAL else one for n, one in enumerate(tokens)]
-        writer.add_unk_token_id(prompting.start_token)
+    if not merges:
+        _add_characters(writer, tokenizer, tokens, types)
     elif spec["model"].get("byte_fallback"):
         _add_sentencepiece(writer, spec, merges, tokens, types)
     else:
@@ -50,8 +48,24 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: StoredModel) -> None:
         writer.add_chat_template(prompting.chat_template)
 
 
-def _escaped(tokenizer: Tokenizer, token: int) -> str:
-    return "".join(f"\\x{byte:02x}" for byte in tokenizer.token_bytes(token))
+def _add_characters(writer: gguf.GGUFWriter, tokenizer: Tokenizer, tokens: list[str], types: list[TokenType]) -> None:
+    """Chars or bytes as a byte-level BPE, which is all that Ollama before 0.30 reads for a model with QK-norm.
+
+    A character of two bytes is one merge. A longer one would need a token for its start, so it is matched as it is.
+    """
+    spelling = {byte: letter for letter, byte in byte_spelling().items()}
+    merges = ["▁ ▁"]  # the list may not be empty, and no byte is spelt so
+    for number in [number for number, kind in enumerate(types) if kind == TokenType.NORMAL]:
+        letters = [spelling[byte] for byte in tokenizer.token_bytes(number)]
+        if len(letters) > 2:
+            types[number] = TokenType.USER_DEFINED
+            continue
+        tokens[number] = "".join(letters)
+        if len(letters) == 2:
+            merges.append(" ".join(letters))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_merges(merges)
 
 
 def _pre_tokenizer(spec: Json) -> str:
