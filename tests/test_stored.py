@@ -81,7 +81,7 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
         page = host(lambda address: dashboard(run.parent, machine, address, None))
         assert page.get(f"/api/run/{run.name}").json()["log"]["step"]
     if kind in MODELS - {"own"}:
-        with opened(str(run), Options(10**9)) as served:
+        with opened([str(run)], Options(10**9)) as served:
             assert served.name == run.name
     else:
         assert "of your own" in cli("serve", "model", run, "--port", 0, status=2).err

@@ -26,13 +26,17 @@ def decode(context: Any, rows: list[tuple[int, int, int, bool]]) -> None:
     lib.llama_batch_free(batch)
 
 
-def measure(path: str, prompts: list[list[int]], tokens: int) -> float:
-    """Tokens a second for greedy replies, with their prompts. With no `tokens`, the prompts' perplexity."""
+def measure(path: str, prompts: list[list[int]], tokens: int) -> list[float]:
+    """The seconds for the prompts, and for the rest of their greedy replies. With no `tokens`, their perplexity."""
     model, settings = (
         lib.llama_model_load_from_file(path.encode(), lib.llama_model_default_params()),
         lib.llama_context_default_params(),
     )
-    settings.n_ctx, settings.n_seq_max, settings.n_batch = 512 * len(prompts), len(prompts), 4096
+    settings.n_ctx, settings.n_seq_max, settings.n_batch = (
+        max(512, 256 + len(prompts[0])) * len(prompts),
+        len(prompts),
+        4096,
+    )
     settings.n_threads = settings.n_threads_batch = THREADS
     context, size = (
         lib.llama_init_from_model(model, settings),
@@ -51,22 +55,22 @@ def measure(path: str, prompts: list[list[int]], tokens: int) -> float:
     ]
     start = time.perf_counter()
     decode(context, rows)
+    prompted = time.perf_counter()
     if tokens:
         for _ in range(tokens - 1):
             rows = [
                 (n, at + 1, int(logits(row).argmax()), True) for row, (n, at, _, is_last) in enumerate(rows) if is_last
             ]
             decode(context, rows)
-        result = tokens * len(prompts) / (time.perf_counter() - start)
+        result = [prompted - start, time.perf_counter() - prompted]
     else:
         scored = [(logits(row - 1).astype(float), token) for row, (_, at, token, _) in enumerate(rows) if at]
-        result = np.exp(
-            np.mean([np.log(np.exp(one - one.max()).sum()) + one.max() - one[token] for one, token in scored])
-        )
+        losses = [np.log(np.exp(row - row.max()).sum()) + row.max() - row[token] for row, token in scored]
+        result = [float(np.exp(np.mean(losses)))]
     lib.llama_free(context)
     lib.llama_model_free(model)
-    return float(result)
+    return result
 
 
 for line in sys.stdin:
-    print(measure(*json.loads(line)), flush=True)
+    print(json.dumps(measure(*json.loads(line))), flush=True)

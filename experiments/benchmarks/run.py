@@ -65,6 +65,8 @@ BENCHMARKS = {
     "rotated": learning.rotated,
     "decoding": serving.decoding,
     "batching": batching.measure,
+    "larger": batching.larger,
+    "adapters": batching.adapters,
     "sampling": batching.sampling,
     "endurance": batching.endurance,
     "pipeline": serving.pipeline,

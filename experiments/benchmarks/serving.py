@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from typing import Any
 import httpx
 import psutil
 import torch
+from batching import imports_bytes
 from bench import TRAINKIT, Setting, served
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
@@ -97,7 +97,7 @@ def pipeline(setting: Setting) -> dict[str, Any]:
         )
         share = split.get("/api/cluster").json()["workers"][0]["needs"]
         used, peak = psutil.Process(pids[0]).memory_info().rss, _peak(pids[0])
-    imports = int(subprocess.check_output([sys.executable, "-c", _IMPORTS]))
+    imports = imports_bytes()
     found["a worker's MB"] = {
         "span and cache": share / 1e6,
         "beyond its imports": (used - imports) / 1e6,
@@ -108,9 +108,6 @@ def pipeline(setting: Setting) -> dict[str, Any]:
             {"one": lambda: bool(_ask(slow)), "four": lambda: len(list(pool.map(_ask, [slow] * 4)))}
         )
     return found
-
-
-_IMPORTS = "import psutil, trainkit.cli.main, trainkit.serving.nodes; print(psutil.Process().memory_info().rss)"
 
 
 def _peak(pid: int) -> int:

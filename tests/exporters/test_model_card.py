@@ -101,7 +101,7 @@ def test_an_image_classifier_holds_its_classes_and_the_pixel_statistics():
 def test_a_served_model_names_only_common_categories_and_the_terminal_any(table, cli, host):
     run = trainkit.train(table).run_dir
     row = {"desk": "aaron.planted@example.com", "town": "Rom", "age": 30, "bonus": None}
-    with opened(str(run), Options(10**9)) as served:
+    with opened([str(run)], Options(10**9)) as served:
         client = host(lambda address: head_app(served, Options(10**9), address, "token", "head"))
         page = client.get("/api/cluster", headers={"authorization": "Bearer token"}).json()["model"]
         near = client.post("/predict", json={"inputs": [row]}).text

@@ -99,7 +99,7 @@ def test_a_config_cannot_name_a_kernel_to_download(tiny_model):
 
 def test_it_is_served_on_one_machine(tiny_model, host):
     folder, options = tiny_model("phi3"), Options(memory=10**9, device="cpu")
-    with opened(str(folder), options) as served:
+    with opened([str(folder)], options) as served:
         http = host(lambda address: head_app(served, options, address, "a token", "the head"))
         reply = http.post("/v1/completions", json={"prompt": "the cat", "max_tokens": 12, "temperature": 0}).json()
     assert reply["choices"][0]["text"] == greedy(*oracle(folder), "the cat", 12)

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -6,10 +7,13 @@ from torch import nn
 
 from tests.models.test_models import VOCAB, randomised
 from trainkit import TrainkitError
+from trainkit.config.model import Lora
 from trainkit.data.text.tokenizer import Tokenizer, byte_definition
-from trainkit.inference.generate import generate, stream_text
+from trainkit.inference.compiled_model import CompiledModel
+from trainkit.inference.generate import Generator, generate
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampler, Sampling
+from trainkit.models.lora import adapters_disabled, with_adapters
 
 
 def sampled(model, prompt, count, sampling, suppressed=()):
@@ -31,7 +35,7 @@ class Uncached(nn.Module):
 
 
 def streamed(model):
-    return "".join(stream_text(model, [1], Settings(5, Sampling()), 16, Tokenizer(byte_definition())))
+    return "".join(Generator(model).stream([1], Settings(5, Sampling()), 16, Tokenizer(byte_definition())))
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
@@ -99,3 +103,45 @@ def test_a_models_own_error_reaches_the_caller():
         sampled(model, [1], 3, Sampling())
     with pytest.raises(ZeroDivisionError):
         streamed(model)
+
+
+@pytest.fixture
+def compiled_models(monkeypatch):
+    """Models of any size are compiled. Counts the copies."""
+    made, init = [], CompiledModel.__init__
+    monkeypatch.setattr("trainkit.inference.generate.COMPILE_FROM", 0)
+    monkeypatch.setattr(CompiledModel, "__init__", lambda *given, **more: made.append(init(*given, **more)))
+    return made
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
+def test_the_compiled_copy_generates_what_the_module_does_as_replies_slide(compiled_models, variant):
+    config, model = randomised(variant)
+    model = with_adapters(model, config.model_copy(update={"lora": Lora(rank=3)})).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.2)
+    prompts = [torch.randint(VOCAB, (length,)).tolist() for length in (2, 15, 9, 30)]
+    for switch in (nullcontext(), adapters_disabled(model)):
+        with switch:
+            found = generate(model, prompts, Settings(20, Sampling(0)), 16)
+            assert found == generate(Uncached(model), prompts, Settings(20, Sampling(0)), 16)
+    assert len(compiled_models) == 2
+
+
+def test_a_generator_keeps_its_copy_until_the_weights_change_or_a_hook_is_added(compiled_models):
+    _, model = randomised("qwen3")
+    generator = Generator(model)
+
+    def text(source):
+        return "".join(source.stream([1], Settings(12, Sampling(0)), 16, Tokenizer(byte_definition())))
+
+    before = text(generator)
+    assert (text(generator), len(compiled_models)) == (before, 1)
+    model.lm_head.weight.data.neg_()
+    assert text(generator) == text(Generator(Uncached(model))) != before
+    with model.lm_head.register_forward_hook(lambda _module, _inputs, logits: -logits):
+        assert text(generator) == text(Generator(Uncached(model)))
+    expected = text(generator)
+    generator.take_weights()
+    assert (text(generator), sum(map(torch.numel, model.parameters()))) == (expected, 0)

@@ -38,10 +38,27 @@ def test_tokens_are_sampled_as_often_as_they_should_be_and_rounding_changes_none
     assert torch.equal(Sampler(Sampling(1)).sample(logits), Sampler(Sampling(1)).sample(logits + 1e-3 * rounding))
 
 
-@pytest.mark.parametrize("options", [{"top_p": 0.75}, {"top_p": 0.3, "top_k": 20}, {"top_p": 1e-60}])
+@pytest.mark.parametrize(
+    "options", [{"top_p": 0.75}, {"top_p": 0.3, "top_k": 20}, {"top_p": 1e-60}, {"min_p": 0.3, "top_p": 0.9}]
+)
 def test_the_cpus_nucleus_without_a_sort_is_the_sorted_one(options):
     logits, sampling = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), Sampling(1, **options)
     shares = Sampler(sampling).sample(logits.expand(20_000, -1)).flatten().bincount(minlength=40) / 20_000
     expected = probabilities(logits, sampling)[0]
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.012, rtol=0)
+
+
+@pytest.mark.parametrize("top_p", [0.4, 0.95])
+def test_min_p_gives_the_distribution_of_transformers_warpers(top_p):
+    import transformers
+
+    expected = logits = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
+    warpers = (
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(0.1),
+    )
+    for warper in warpers:
+        expected = warper(None, expected)
+    torch.testing.assert_close(probabilities(logits, Sampling(0.7, top_p=top_p, min_p=0.1)), expected.softmax(-1))

@@ -8,7 +8,10 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import wait_for
+from tests.pretrained import oracle
+from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.inference.pipeline_runner import PipelineRunner
+from trainkit.inference.sampling import Sampler
 from trainkit.serving.app import head_app
 from trainkit.serving.cluster.worker import Worker
 from trainkit.serving.loading import Options, opened
@@ -53,8 +56,9 @@ def head(host):
     with ExitStack() as stack:
 
         def start(model, public_url=None, **options):
+            names = model if isinstance(model, list) else [model]
             options = Options(**{"memory": 10**9, "device": "cpu"} | options)
-            served = stack.enter_context(opened(str(model), options)) if model else None
+            served = stack.enter_context(opened(list(map(str, names)), options)) if model else None
             keys = KEYS.copy if model else None
             return Head(host(lambda address: head_app(served, options, address, TOKEN, "the head", keys), public_url))
 
@@ -89,3 +93,25 @@ def midway(monkeypatch):
     monkeypatch.setattr(PipelineRunner, "step", interrupted)
     yield lambda action: plan.extend([lambda: None] * 9 + [action])
     assert not plan
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Makes every reply this text and then a stop token, since a random model writes no call."""
+
+    def script(folder, text):
+        tokens = oracle(folder)[1](f"{text}</s>", add_special_tokens=False).input_ids
+        left = {}
+        monkeypatch.setattr(
+            Sampler, "sample", lambda sampler, *_: torch.tensor([[next(left.setdefault(sampler, iter(tokens)))]])
+        )
+
+    return script
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The texts that the server has tokenized as prompts."""
+    encode, seen = ChatPrompter.encode, []
+    monkeypatch.setattr(ChatPrompter, "encode", lambda prompter, text: seen.append(text) or encode(prompter, text))
+    return seen

@@ -14,7 +14,6 @@ import torch
 
 from tests.helpers import wait_for
 from tests.serving.conftest import KEYS, TOKEN
-from trainkit.inference import blocks
 from trainkit.inference.pipeline_runner import PipelineRunner
 from trainkit.inference.stage import Stage
 
@@ -37,13 +36,13 @@ def together(served):
 @pytest.fixture
 def widest(monkeypatch):
     """The most sequences that one pass through the layers has held."""
-    run, counts = Stage._run, [0]
+    forward, counts = Stage.forward, [0]
 
     def counted(stage, x, chunks):
-        counts.append(len({id(chunk.cache) for chunk in chunks}))
-        return run(stage, x, chunks)
+        counts.append(len({chunk.sequence for chunk in chunks}))
+        return forward(stage, x, chunks)
 
-    monkeypatch.setattr(Stage, "_run", counted)
+    monkeypatch.setattr(Stage, "forward", counted)
     return lambda: max(counts)
 
 
@@ -64,11 +63,16 @@ def test_sixteen_replies_at_once_equal_those_sent_alone(pretrained, head, widest
     assert served.metrics()["trainkit_cached_prompt_tokens_total",] == 7 * 64
     assert scored(cold, PROMPTS[-1]) == alone[-1]
     assert together(served) == alone
-    assert (widest() > 1) == (dtype == torch.bfloat16 and blocks._HAS_FP16_KERNEL)
+    assert widest() > 1
 
 
-def test_batched_replies_equal_lone_ones_over_two_workers_of_which_one_is_killed(pretrained, head, spawn, join, midway):
-    served = head(pretrained("qwen3", torch.bfloat16), quantize="int8")
+@pytest.mark.parametrize(
+    "quantize", ["int8", *(pytest.param(kind, marks=pytest.mark.lengthy) for kind in (None, "int4"))]
+)
+def test_batched_replies_equal_lone_ones_over_two_workers_of_which_one_is_killed(
+    pretrained, head, spawn, join, midway, quantize
+):
+    served = head(pretrained("qwen3", torch.bfloat16), quantize=quantize)
     alone = [scored(served, prompt) for prompt in PROMPTS]
     victim = spawn("serve", "worker", "--head", f"{served.url}/?token={TOKEN}", "--name", "a", "--memory", "100MB")
     join(served, "b")
@@ -76,14 +80,6 @@ def test_batched_replies_equal_lone_ones_over_two_workers_of_which_one_is_killed
     midway(partial(victim.send_signal, signal.SIGKILL))
     assert together(served) == alone
     assert served.spans() == {"b": [0, 4]}
-
-
-def test_where_batching_changes_the_rounding_it_is_asked_for(pretrained, head, widest, capsys):
-    expected = scored(head(folder := pretrained("gpt2")), PROMPTS[3])
-    assert "--batch" in capsys.readouterr().err
-    text, logprobs = together(head(folder, batch=True))[3]
-    assert (text, widest() > 1) == (expected[0], True)
-    assert logprobs == pytest.approx(expected[1], abs=1e-4)
 
 
 def test_cached_prompts_stay_within_the_cache_and_the_oldest_goes_first(pretrained, head):

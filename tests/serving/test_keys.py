@@ -70,7 +70,7 @@ def test_of_all_the_routes_a_key_opens_only_the_models_and_the_pages(kind, publi
             apps[0].get(path)(lambda: "a route that is added later")
         return apps[0]
 
-    with opened(str(make_model()), options) as served:
+    with opened([str(make_model())], options) as served:
         http = host(make_app, public_url)
         for key in KEYS:
             assert routes_opened_by(key, apps[0], http) == PAGE_ROUTES | model_routes
@@ -120,7 +120,7 @@ def test_keys_are_added_and_withdrawn_while_the_server_runs(host):
     keys, _ = open_api_keys(TOKEN)
     [first] = keys()
     options = Options(10**9, device="cpu")
-    with opened(str(table_run()), options) as served:
+    with opened([str(table_run())], options) as served:
         http = host(lambda address: head_app(served, options, address, TOKEN, "a", keys), "http://models.example")
 
         def statuses():

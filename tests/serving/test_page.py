@@ -20,6 +20,7 @@ from playwright.sync_api import expect
 
 import trainkit
 from tests.browser import Person, cut_off, until
+from tests.experiment.test_finetune import tuning
 from tests.helpers import announced, table_rows, table_text, wait_for
 from tests.pretrained import greedy, on_hub, oracle
 from tests.serving.conftest import KEYS, TOKEN
@@ -410,7 +411,7 @@ def test_a_key_holder_chats_and_sees_nothing_of_the_cluster(chat_model, head, jo
     send(person, page, "the cat")
     assert finished_reply(page) == greedy(*oracle(chat_model), [user("the cat")], 8)
     unfold(person, page, "Try the API")
-    routes = ["POST /v1/chat/completions", "POST /v1/completions", "GET /v1/models"]
+    routes = ["POST /v1/chat/completions", "POST /v1/responses", "POST /v1/completions", "GET /v1/models"]
     expect(page.locator("#route option")).to_have_text(routes)
     expect(page.locator("#curl")).to_contain_text("Bearer $TRAINKIT_API_KEY")
     person.press(button(page, "Call"))
@@ -473,7 +474,7 @@ def test_the_page_follows_a_restart_with_another_model_or_role(chat_model, table
             server.close()
             address = Address.bind("127.0.0.1", port, None)
             if model:
-                served = server.enter_context(opened(str(model), Options(10**9, device="cpu")))
+                served = server.enter_context(opened([str(model)], Options(10**9, device="cpu")))
                 node = app.head_app(served, Options(10**9), address, TOKEN, "the head")
             else:
                 worker = Worker(address.local_url, TOKEN, "attic", 1, torch.device("cpu"), Path("disk"), None)
@@ -497,3 +498,31 @@ def test_the_page_follows_a_restart_with_another_model_or_role(chat_model, table
             typist.press(button(page, "Call"))
             expect(page.locator("#answer")).to_contain_text(answer)
         expect(page.locator("#message")).to_have_value("a draft")
+
+
+@pytest.mark.lengthy
+def test_the_chosen_one_of_several_models_replies(chat_model, head, person):
+    run = trainkit.train(tuning(chat_model, lora={}), ["optim.lr=0.05"])
+    page = person.open(link(head([run.run_dir, chat_model])))
+    make_greedy(person, page, 8)
+    expected = {path.name: trainkit.load(path).chat("the cat", 8, temperature=0) for path in (chat_model, run.run_dir)}
+    assert len(set(expected.values())) == 2
+    for name, text in expected.items():
+        page.get_by_role("combobox", name="Model").select_option(name)
+        send(person, page, "the cat")
+        assert finished_reply(page) == text
+        expect(page.locator(".turn")).to_contain_text(f"by {name}")
+        assert not cut_off(page.locator("#model, .turn"))
+        person.press(button(page, "New chat"))
+
+
+@pytest.mark.lengthy
+def test_thinking_is_folded_away_from_the_reply(chat_model, head, typist, scripted):
+    scripted(chat_model, "<think>a <b>plan</b></think>the mat")
+    page = typist.open(link(head(chat_model)))
+    send(typist, page, "the cat")
+    assert finished_reply(page) == "the mat"
+    expect(page.get_by_text("a <b>plan</b>")).to_be_hidden()
+    unfold(typist, page, "Thinking")
+    next_refresh(page)
+    expect(page.get_by_text("a <b>plan</b>")).to_be_visible()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -47,18 +47,17 @@ def chat(
     folder = open_if_run(run, runs, trust_code, "chat")
 
     from trainkit.experiment.load import load
-    from trainkit.inference.sampling import Sampling
+    from trainkit.inference.sampling import model_sampling
 
     model = load(folder.path if folder else run, checkpoint, device=device, trust_code=trust_code)
     check_applies("chat", model.config.task_kind, model.name)
     if model.prompting.chat_template is None:
         raise InputError(f"{model.name} has no chat template: it only continues text. Use `trainkit sample`.")
-    own = {"temperature": 1.0} | model.prompting.sampling if model.prompting.sampling.get("do_sample") else {}
-    temperature = own.get("temperature", 0.0) if temperature is None else temperature
-    top_k = (own.get("top_k") or None) if top_k is None else top_k
-    top_p = own.get("top_p", 1.0) if top_p is None else top_p
-    opening = [{"role": "system", "content": system}] if system else []
-    _converse(model.optimize_for_inference(), opening, tokens, Sampling(temperature, top_k, top_p, seed))
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    own = model_sampling(model.prompting.sampling, temperature=0.0)
+    sampling = replace(own, **{name: value for name, value in given.items() if value is not None})
+    model.generator.take_weights()
+    _converse(model, [{"role": "system", "content": system}] if system else [], tokens, sampling)
 
 
 def _converse(model: "LanguageModel", opening: Messages, tokens: int, sampling: "Sampling") -> None:

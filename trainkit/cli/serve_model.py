@@ -16,7 +16,6 @@ from trainkit.cli.options import (
     Checkpoint,
     Device,
     Host,
-    ModelName,
     NoBrowser,
     PublicUrl,
     Runs,
@@ -40,7 +39,15 @@ Name = Annotated[
 
 
 def model(
-    model: ModelName = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="A run, a Hugging Face folder or a Hub name; or several LoRA runs on one base, with or without that "
+            "base. Default: the newest run.",
+            show_default=False,
+        ),
+    ] = None,
     memory: Memory = None,
     workers: Annotated[
         int, typer.Option(metavar="N", min=0, help="Wait for N workers to join before loading any layer.")
@@ -71,8 +78,8 @@ def model(
         str | None, typer.Option(metavar="NAME", help="int8 or int4: hold the weights in less memory, on all nodes.")
     ] = None,
     batch: Annotated[
-        bool, typer.Option("--batch", help="Batch requests even where a reply's rounding then depends on the load.")
-    ] = False,
+        bool, typer.Option(help="On a GPU, --no-batch keeps a reply's rounding from depending on the load.")
+    ] = True,
     threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
@@ -90,9 +97,10 @@ def model(
     from trainkit.web.address import Address
 
     declared = _bytes(memory)
-    has_model = model != ""
-    if has_model and (run := open_if_run(model, runs, trust_code, "serve model")):
-        model = str(run.path)
+    names: list[str | None] = []
+    for given in [None] if models is None else filter(None, models):
+        run = open_if_run(given, runs, trust_code, "serve model")
+        names.append(str(run.path) if run else given)
     address = Address.bind(host, port, public_url)
     share_cores()
 
@@ -116,7 +124,7 @@ def model(
         threshold=threshold_of(threshold),
     )
     name = os.environ.get("NODE_ID") or platform.node()
-    raise typer.Exit(128 + run_head(model, has_model, options, address, name, not no_browser))
+    raise typer.Exit(128 + run_head(names, options, address, name, not no_browser))
 
 
 def worker(
@@ -166,7 +174,9 @@ def from_environment(runs: Path | None, host: str | None, port: int | None, publ
     host = host or ("127.0.0.1" if url and is_loopback(urlsplit(url).hostname or "") else "0.0.0.0")
     memory = given.get("TRAINKIT_MEMORY")
     if role == "head":
-        model(given.get("TRAINKIT_MODEL", ""), memory, runs=runs, host=host, port=port, public_url=url, no_browser=True)
+        model(
+            [given.get("TRAINKIT_MODEL", "")], memory, runs=runs, host=host, port=port, public_url=url, no_browser=True
+        )
     elif "HEAD_URL" in given:
         worker(given["HEAD_URL"], memory, given.get("NODE_ID"), host=host, port=port, public_url=url)
     else:

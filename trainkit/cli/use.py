@@ -262,7 +262,7 @@ def sample(
     sampling, chat = Sampling(temperature, top_k, top_p, seed), chat or system is not None
     loaded = load(folder.path if folder else run, checkpoint, device=device, trust_code=trust_code)
     check_applies("sample", loaded.config.task_kind, loaded.name)
-    loaded.optimize_for_inference()
+    loaded.generator.take_weights()
     if loaded.expects_chat and not chat:
         say("note   This model was trained on chats. Add --chat for its reply; without that, it continues the text.")
     messages = [] if system is None else [{"role": "system", "content": system}]

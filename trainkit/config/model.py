@@ -109,8 +109,8 @@ class ModelConfig(Section):
     )
     mean_pooling: bool | None = key(
         None,
-        "Give a text classifier's head the mean of all tokens, and not the first token. It applies to BERT, DistilBERT, "
-        "ELECTRA, MPNet and RoBERTa encoders that are not classifiers yet.",
+        "Give a text classifier's head the mean of all tokens, and not the first token. It applies to BERT, "
+        "DistilBERT, ELECTRA, MPNet and RoBERTa encoders that are not classifiers yet.",
     )
     layers: Count = key(4, "The number of transformer blocks.", le=1024)
     heads: Count = key(4, "The number of attention heads.")

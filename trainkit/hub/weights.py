@@ -1,8 +1,8 @@
 """A model's tensors in safetensors files, each read only when it is asked for."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,9 +36,25 @@ class TensorLocation:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. Its tensors have peft's names."""
+
+    tensors: Mapping[str, Tensor]
+    scale: float
+    is_transposed: bool = False  # whether the weights that it changes are stored as (inputs, outputs)
+
+    def merged_into(self, name: str, weight: Tensor) -> Tensor:
+        layer = name.removesuffix("weight")
+        if layer + DOWN not in self.tensors:
+            return weight
+        update = self.tensors[layer + UP] @ self.tensors[layer + DOWN] * self.scale
+        return weight.float() + (update.T if self.is_transposed else update)
+
+
+@dataclass(frozen=True)
 class Weights(Mapping[str, Tensor]):
     locations: dict[str, TensorLocation]
-    deltas: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # LoRA's update, by tensor name
+    adapter: Adapter | None = None  # it is merged into each tensor that is read
     adapter_files: tuple[Path, ...] = ()
 
     @staticmethod
@@ -53,7 +69,7 @@ class Weights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.locations[name].read()
-        return tensor.float() + self.deltas[name]() if name in self.deltas else tensor
+        return self.adapter.merged_into(name, tensor) if self.adapter else tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self.locations
@@ -69,6 +85,10 @@ class Weights(Mapping[str, Tensor]):
         return sorted({*(location.file for location in self.locations.values()), *self.adapter_files})
 
     @cached_property
+    def without_adapter(self) -> "Weights":
+        return replace(self, adapter=None, adapter_files=())
+
+    @cached_property
     def sha256(self) -> str:
         """One hash of all the files. For a single file, that file's hash."""
         hashes = [sha256_file(path) for path in self.files]
@@ -76,21 +96,11 @@ class Weights(Mapping[str, Tensor]):
 
     def merged_with(self, trained: "Weights", config: ModelConfig) -> "Weights":
         """These weights after fine-tuning: with the tensors that were `trained`, and the adapters merged in."""
-        scale = config.lora.scale if config.lora else 0
         stored_as = family_of(config).hugging_face
-
-        def delta(layer: str) -> Callable[[], Tensor]:
-            def compute() -> Tensor:
-                merged = trained[layer + UP] @ trained[layer + DOWN] * scale
-                return merged.T if stored_as and stored_as.is_transposed else merged
-
-            return compute
-
-        layers = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN)]
+        is_transposed = bool(stored_as and stored_as.is_transposed)
+        adapter = Adapter(trained, config.lora.scale, is_transposed) if config.lora else None
         plain = {name: location for name, location in trained.locations.items() if not name.endswith((DOWN, UP))}
-        return Weights(
-            self.locations | plain, {f"{layer}weight": delta(layer) for layer in layers}, tuple(trained.files)
-        )
+        return Weights(self.locations | plain, adapter, tuple(trained.files))
 
     def mismatch(self, model: nn.Module) -> Mismatch:
         return Mismatch.between(

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.base.errors import InputError, TrainkitError, first_line
+from trainkit.base.errors import InputError, first_line
 from trainkit.base.extras import import_extra
 from trainkit.data.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can write nothing else until its tokens run out.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SIMPLIFY = "Use fewer alternatives: under 2,000 at any one place."
 
 
 class Grammar:
@@ -38,7 +39,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise TrainkitError(f"The reply cannot go on in the format asked for ({_reason(self._matcher)}).")
+            raise InputError(f"The reply cannot go on in the format asked for ({_reason(self._matcher)}). {_SIMPLIFY}")
 
 
 def compile_grammar(tokenizer: Tokenizer, stops: list[int], kind: str, source: Any, field: str) -> Grammar:
@@ -56,10 +57,14 @@ def compile_grammar(tokenizer: Tokenizer, stops: list[int], kind: str, source: A
         raise InputError(f"{field} cannot be enforced with this model ({first_line(error)}).") from None
     if matcher.is_error():
         raise InputError(f"{field} cannot be enforced ({_reason(matcher)}).")
+    trial = matcher.deep_copy()
+    trial.compute_logit_bias()  # the limits on a grammar's size are checked only here
+    if trial.is_error():
+        raise InputError(f"{field} is too large to enforce ({_reason(trial)}). {_SIMPLIFY}")
     return Grammar(matcher)
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(8)
 def _vocabulary(tokenizer: Tokenizer, stops: tuple[int, ...]) -> Any:
     import llguidance
 

@@ -1,8 +1,7 @@
 """The keys and values of the tokens so far, so that generating a token costs one position and not the whole text."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +11,7 @@ from trainkit.base.devices import to_device
 from trainkit.models.lm import kernels
 from trainkit.models.lm.attention import AttentionContext
 
-
-class CachedAttention(AttentionContext):
-    is_cache = True
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        return self.attend_fused(layer, q, torch.cat([k, v], dim=2))
-
-    @abstractmethod
-    def attend_fused(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        """`kv` has the key heads and then the value heads. All tensors are (batch, time, heads, head size)."""
+Cache = TypeVar("Cache")
 
 
 class _LayerCache(NamedTuple):
@@ -32,8 +22,10 @@ class _LayerCache(NamedTuple):
     values: Tensor
 
 
-class KVCache(CachedAttention):
+class KVCache(AttentionContext):
     """Holds up to `capacity` positions of one sequence, or of a batch of sequences of one length."""
+
+    is_cache = True
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -44,11 +36,11 @@ class KVCache(CachedAttention):
     def positions_of(self, tokens: Tensor) -> Tensor:
         return torch.arange(self.length, self.length + tokens.shape[1], device=tokens.device)
 
-    def attend_fused(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        return self.attend_at(self.length, layer, q, kv)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        return self.attend_at(self.length, layer, q, torch.cat([k, v], dim=2))
 
     def attend_at(self, start: int, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        """Store `kv` from the position `start`, and attend to everything up to its end."""
+        """Store `kv`, the key heads and then the value heads, from `start` on, and attend up to its end."""
         batch, time, _, size = q.shape
         stored = self._layers.get(layer) or self._allocate(layer, kv)
         stored.fused.narrow(1, start, time).copy_(kv)
@@ -78,37 +70,33 @@ class KVCache(CachedAttention):
         return self._layers[layer]
 
 
-class Chunk(NamedTuple):
+class Chunk(NamedTuple, Generic[Cache]):
     """The next tokens of one sequence."""
 
-    cache: KVCache
+    cache: Cache
     start: int
     length: int
+    adapter: int = 0
 
 
-class Chunks(CachedAttention):
-    """Chunks of several sequences, end to end in one row of tokens, then `padding` tokens that attend to nothing."""
+class Chunks(AttentionContext):
+    """Chunks of several sequences, end to end in one row of tokens."""
 
-    def __init__(self, chunks: Sequence[Chunk], device: torch.device, padding: int = 0) -> None:
+    is_cache = True
+
+    def __init__(self, chunks: Sequence[Chunk[KVCache]], device: torch.device) -> None:
         self._chunks = chunks
-        self._lengths = [*(chunk.length for chunk in chunks), padding]
-        self._is_single = len(chunks) == 1 and not padding
-        positions = [position for _, start, length in chunks for position in range(start, start + length)]
-        self.positions = to_device(torch.tensor(positions + [0] * padding), device)
+        self._lengths = [chunk.length for chunk in chunks]
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.start + chunk.length)]
+        self.positions = to_device(torch.tensor(positions), device)
 
     def positions_of(self, tokens: Tensor) -> Tensor:
         return self.positions
 
-    def attend_fused(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        if self._is_single:
-            chunk = self._chunks[0]
-            return chunk.cache.attend_at(chunk.start, layer, q, kv)
-        *qs, padding = q.split_with_sizes(self._lengths, 1)
-        *kvs, _ = kv.split_with_sizes(self._lengths, 1)
-        attended = [
-            chunk.cache.attend_at(chunk.start, layer, q, kv) for chunk, q, kv in zip(self._chunks, qs, kvs, strict=True)
-        ]
-        return torch.cat([*attended, padding], 1)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        kv = torch.cat([k, v], dim=2)
+        parts = zip(self._chunks, q.split(self._lengths, 1), kv.split(self._lengths, 1), strict=True)
+        return torch.cat([chunk.cache.attend_at(chunk.start, layer, q, kv) for chunk, q, kv in parts], 1)
 
     def advance(self, time: int) -> None:
         for chunk in self._chunks:

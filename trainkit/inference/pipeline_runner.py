@@ -20,7 +20,7 @@ class Pipeline(CacheStore, Protocol):
     """The stages of a model, in order, wherever they are."""
 
     def forward(self, tokens: list[int], chunks: Sequence[ChunkSpec]) -> Tensor:
-        """The last layer's output (1, tokens, width). Raises `CacheEvicted` if a stage lacks a chunk's KV cache."""
+        """The last layer's output (tokens, width). Raises `CacheEvicted` if a stage lacks a chunk's KV cache."""
 
     def logits(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """For each (tokens, width), its (tokens, vocabulary)."""
@@ -105,7 +105,7 @@ class PipelineRunner:
         """Give each reply the logits that it needs."""
         wanted = Batch()
         parts = []
-        for (reply, chunk), part in zip(batch, hidden[0].split([chunk.length for _, chunk in batch]), strict=True):
+        for (reply, chunk), part in zip(batch, hidden.split([chunk.length for _, chunk in batch]), strict=True):
             is_scored = reply.settings.scores_prompt and not reply.tokens
             if is_scored or chunk.end == len(reply.window):
                 wanted.append((reply, chunk))
@@ -128,5 +128,5 @@ def _missing_chunks(reply: Reply) -> Iterator[ChunkSpec]:
     start = reply.computed
     while start < len(reply.window):
         length = min(BLOCK, reply.prefill - start) if start < reply.prefill else 1
-        yield ChunkSpec(reply.id, start, length, reply.capacity)
+        yield ChunkSpec(reply.id, start, length, reply.capacity, reply.settings.adapter)
         start += length

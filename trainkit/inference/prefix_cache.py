@@ -22,7 +22,7 @@ class CacheStore(Protocol):
 
 
 class _Prompt(NamedTuple):
-    client: object
+    scope: object
     tokens: list[int]
 
 
@@ -52,15 +52,15 @@ class PrefixCache:
         if length:
             self._store.copy_cache(source, reply.id, length, reply.capacity, move)
         if source_tokens and not move:
-            self._kept[source] = _Prompt(reply.client, source_tokens)
+            self._kept[source] = _Prompt(reply.cache_scope, source_tokens)
         reply.computed = reply.cached = length
 
     def finish(self, reply: Reply) -> None:
         tokens = _reusable(reply)
-        is_kept = any(_shared(tokens, kept) == len(tokens) for kept in self._kept_for(reply.client).values())
+        is_kept = any(_shared(tokens, kept) == len(tokens) for kept in self._kept_for(reply.cache_scope).values())
         if tokens and not is_kept:
             self._store.copy_cache(reply.id, reply.id, len(tokens), len(tokens), move=True)
-            self._kept[reply.id] = _Prompt(reply.client, tokens)
+            self._kept[reply.id] = _Prompt(reply.cache_scope, tokens)
         else:
             self._store.drop_cache(reply.id)
 
@@ -72,12 +72,12 @@ class PrefixCache:
     def _longest_prefix(self, reply: Reply, running: Sequence[Reply]) -> tuple[int, str]:
         """Its length, and the sequence that has it."""
         wanted = [] if reply.settings.scores_prompt else reply.window[:-1]  # the last token gives the first logits
-        sources = self._kept_for(reply.client)
-        sources |= {other.id: _reusable(other) for other in running if other.client == reply.client}
+        sources = self._kept_for(reply.cache_scope)
+        sources |= {other.id: _reusable(other) for other in running if other.cache_scope == reply.cache_scope}
         return max(((_shared(wanted, tokens), sequence) for sequence, tokens in sources.items()), default=(0, ""))
 
-    def _kept_for(self, client: object) -> dict[str, list[int]]:
-        return {sequence: prompt.tokens for sequence, prompt in self._kept.items() if prompt.client == client}
+    def _kept_for(self, scope: object) -> dict[str, list[int]]:
+        return {sequence: prompt.tokens for sequence, prompt in self._kept.items() if prompt.scope == scope}
 
 
 def _reusable(reply: Reply) -> list[int]:

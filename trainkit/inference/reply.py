@@ -35,6 +35,7 @@ class Settings:
     grammar: Grammar | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each token's own
     scores_prompt: bool = False
+    adapter: int = 0  # which of the models on one base
 
 
 class Score(NamedTuple):
@@ -48,6 +49,7 @@ class Score(NamedTuple):
 class Piece(NamedTuple):
     text: str
     scores: list[Score]
+    tokens: int  # that the reply has with this piece
 
 
 class StopStrings:
@@ -89,9 +91,9 @@ class Reply:
         self.id = secrets.token_hex(8)
         self.prompt = prompt
         self.settings = settings
-        self.sampler = sampler or Sampler(settings.sampling, settings.suppressed)
+        self.sampler = sampler or Sampler(settings.sampling, settings.suppressed, prompt)
         self.request: object = self.id  # the replies of one request share their room in the scheduler
-        self.client: object = self.id  # the replies of one client share their cached prompts
+        self.client: object = self.id
         self.created_at = time.monotonic()
 
         room = settings.max_tokens if settings.slides else max(0, context + 1 - len(prompt))
@@ -116,6 +118,11 @@ class Reply:
     @property
     def is_done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def cache_scope(self) -> object:
+        """Replies share their cached prompts only if this is equal."""
+        return self.client, self.settings.adapter
 
     def fail(self, error: Exception) -> None:
         if self.error is None:
@@ -155,7 +162,7 @@ class Reply:
         text = self._new_text(None if is_stop_token else token, is_last)
         scores = [] if logits is None else self._scores(logits, [token])
         if text or scores:
-            self.pieces.append(Piece(text, scores))
+            self.pieces.append(Piece(text, scores, len(self.tokens)))
         if has_stopped or self._stop_strings.has_hit:
             self.finish_reason = "stop"
         elif is_last:
@@ -188,7 +195,8 @@ def sample_next(replies: Sequence[Reply], logits: Tensor) -> None:
     if not first.max_tokens:  # it only scores its prompt
         first.finish_reason = "length"
         return
-    highest = logits.amax(-1)  # minus infinity is a valid logit, unless every token has it
+    # Minus infinity is a valid logit, unless every token has it. On a CPU, torch would wake its threads for this.
+    highest = logits.float().numpy().max(-1) if logits.is_cpu else logits.amax(-1)
     tokens = first.sampler.sample(logits, first.allowed_tokens(logits.shape[-1])).tolist()
     for row, (reply, [token], peak) in enumerate(zip(replies, tokens, highest.tolist(), strict=True)):
         if math.isfinite(peak):

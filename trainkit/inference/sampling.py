@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,10 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0  # a token needs this share of the likeliest one's probability
+    repetition_penalty: float = (
+        1.0  # divides the logit of a token of the prompt or the reply, or multiplies a negative one
+    )
     frequency_penalty: float = 0.0  # subtracted from a token's logit for each time that it has been sampled
     presence_penalty: float = 0.0  # subtracted once, if it has been sampled at all
     bias: Mapping[int, float] = field(default_factory=dict)
@@ -32,6 +37,20 @@ class Sampling:
             raise InputError(f"top-p should be above 0 and at most 1, not {self.top_p}.")
 
 
+def model_sampling(defaults: Mapping[str, Any], temperature: float) -> Sampling:
+    """From a model's generation config. `temperature` is for a model that does not say whether it samples."""
+    penalty = defaults.get("repetition_penalty") or 1.0
+    if not defaults.get("do_sample"):
+        return Sampling(0.0 if "do_sample" in defaults else temperature, repetition_penalty=penalty)
+    return Sampling(
+        defaults.get("temperature", 1.0),
+        max(0, int(defaults.get("top_k", 0))) or None,
+        defaults.get("top_p") or 1.0,
+        min_p=defaults.get("min_p", 0.0),
+        repetition_penalty=penalty,
+    )
+
+
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     """The distribution to sample from, for logits (batch, vocabulary) and a temperature above 0."""
     shares = _before_top_p(logits, sampling)
@@ -39,7 +58,12 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
         ordered = shares.sort(descending=True).values
         is_outside = ordered.cumsum(-1) - ordered >= max(sampling.top_p, _TINY)  # likelier tokens already reach top_p
         shares = shares * (shares >= ordered.masked_fill(is_outside, 1).amin(-1, keepdim=True))
+    shares = _after_min_p(shares, sampling)
     return shares / shares.sum(-1, keepdim=True)
+
+
+def _after_min_p(shares: Tensor, sampling: Sampling) -> Tensor:
+    return shares * (shares >= sampling.min_p * shares.amax(-1, keepdim=True)) if sampling.min_p else shares
 
 
 def _before_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -65,9 +89,9 @@ def _argmax_with_noise(logits: Tensor, uniform: Tensor, sampling: Sampling) -> T
         return (probabilities(logits, sampling) / noise).argmax(-1, keepdim=True)
     # A CPU sorts slowly. So draw first, and if that token is outside the nucleus, rule out all that are no likelier.
     shares = _before_top_p(logits, sampling)
-    scores = shares / noise
+    scores = _after_min_p(shares, sampling) / noise
     while True:
-        tokens = scores.argmax(-1, keepdim=True)
+        tokens = _argmax(scores)
         if sampling.top_p == 1:
             return tokens
         is_likelier = (shares - shares.gather(-1, tokens)).sign_().clamp_min_(0)
@@ -77,15 +101,22 @@ def _argmax_with_noise(logits: Tensor, uniform: Tensor, sampling: Sampling) -> T
         scores *= is_likelier.clamp_min_((~is_outside).float())
 
 
+def _argmax(scores: Tensor) -> Tensor:
+    """On a CPU, numpy's is ten times as fast."""
+    return torch.from_numpy(scores.numpy().argmax(-1, keepdims=True)) if scores.is_cpu else scores.argmax(-1, True)
+
+
 class Sampler:
     """Samples with its own RNG, so it affects neither training nor other requests."""
 
-    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = (), prompt: Sequence[int] = ()) -> None:
+        self._prompt = prompt
         self._sampling = sampling
         self._bias = {**sampling.bias, **dict.fromkeys(suppressed, -math.inf)}
         self._generator: torch.Generator | None = None
         self._offsets: Tensor | None = None
         self._counts = torch.zeros(())
+        self._is_repeat: Tensor | None = None
 
     def sample(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
         """Tokens (batch, 1) for logits (batch, vocabulary). `allowed` is a mask of the vocabulary."""
@@ -96,17 +127,26 @@ class Sampler:
         assert self._generator
         if self._offsets is not None:
             logits = logits + self._offsets
+        if self._is_repeat is not None:
+            penalty = sampling.repetition_penalty
+            logits = torch.where(self._is_repeat, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
         if allowed is not None:
             logits = logits.where(to_device(allowed, logits.device), -math.inf)
         is_penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
         if is_penalised:
             logits = logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * (self._counts > 0)
-        tokens = _draw(logits, sampling, self._generator) if sampling.temperature else logits.argmax(-1, keepdim=True)
+        tokens = _draw(logits, sampling, self._generator) if sampling.temperature else _argmax(logits)
         if is_penalised:
             self._counts = self._counts + torch.zeros_like(logits).scatter_(-1, tokens, 1)
+        if self._is_repeat is not None:
+            self._is_repeat.scatter_(-1, tokens, True)
         return tokens
 
     def _start(self, logits: Tensor) -> None:
+        if self._sampling.repetition_penalty != 1:
+            is_repeat = torch.zeros(logits.shape, dtype=torch.bool)
+            is_repeat[:, list(self._prompt)] = True
+            self._is_repeat = to_device(is_repeat, logits.device)
         self._generator = torch.Generator(logits.device).manual_seed(self._sampling.seed % 2**63)
         if bias := {token: value for token, value in self._bias.items() if token < logits.shape[-1]}:
             offsets = torch.zeros(logits.shape[-1])

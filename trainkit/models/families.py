@@ -32,7 +32,6 @@ class Family:
     size: Callable[[ModelConfig, Shapes], ModelSize] | None = None  # None: it is built, and then measured
     hugging_face: HuggingFaceFormat | None = None  # None: transformers has no class for it
     splits_into_layers: bool = False  # a server can place its layers on several nodes
-    has_inference_blocks: bool = False  # `optimize_for_inference` can replace its layers with faster ones
     takes_packed_batches: bool = False  # sequences can lie end to end, with no padding
     takes_any_length: bool = False  # a text may be of any length up to its longest, whatever it was trained on
     keeps_frozen_in_16_bits: bool = False  # in training, frozen matrices keep the dtype that they are stored in
@@ -53,7 +52,6 @@ def _transformer(
         size,
         hugging_face,
         splits_into_layers=True,
-        has_inference_blocks=True,
         takes_packed_batches=True,
         takes_any_length=True,
         keeps_frozen_in_16_bits=True,

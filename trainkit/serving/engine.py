@@ -8,9 +8,12 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from trainkit.base.errors import TrainkitError, explain
+from trainkit.base.process import release_memory
 from trainkit.inference.reply import Piece, Reply
 from trainkit.inference.scheduler import Progress, Runner, Scheduler
 
+DELIVERY_INTERVAL = 0.025  # seconds. Waking the event loop for each token would take a tenth of a small model's time.
+_STEPPING_TIME = 0.2  # seconds, after which the compute thread is free for other work, such as loading layers
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
 
 
@@ -91,13 +94,30 @@ class AsyncEngine:
     async def before_step(self) -> None:
         """A subclass waits here until the model can run."""
 
+    def _step_for_a_while(self) -> None:
+        """A reply's first and last token are passed on at once, and so is a step that only read prompts or failed."""
+        deadline = time.monotonic() + _STEPPING_TIME
+        while True:
+            progress = self.scheduler.step()
+            self.metrics.record(progress)
+            is_midway = [len(reply.tokens) > 1 and not reply.is_done for reply in progress.extended]
+            if not (is_midway and all(is_midway)) or time.monotonic() > deadline:
+                return
+
     async def _step_while_busy(self) -> None:
         loop = asyncio.get_running_loop()
         while self.scheduler.has_work:
             try:
                 await self.before_step()
-                self.metrics.record(await loop.run_in_executor(self._thread, self.scheduler.step))
+                stepping = loop.run_in_executor(self._thread, self._step_for_a_while)
+                while not (await asyncio.wait([stepping], timeout=DELIVERY_INTERVAL))[0]:
+                    self._wake_readers()
+                stepping.result()
             except Exception as error:  # such as layers that fit nowhere: no reply may be left to hang
                 await loop.run_in_executor(self._thread, self.scheduler.fail_all, error)
-            self._stepped.set()
-            self._stepped.clear()
+            self._wake_readers()
+        self._thread.submit(release_memory)
+
+    def _wake_readers(self) -> None:
+        self._stepped.set()
+        self._stepped.clear()

@@ -6,8 +6,8 @@ from fastapi import FastAPI
 
 from trainkit.serving.cluster.balancer import Balancer
 from trainkit.serving.engine import AsyncEngine
+from trainkit.serving.openai.model_info import ModelInfo
 from trainkit.serving.openai.routes import CompletionService, add_completions
-from trainkit.serving.openai.schemas import ModelInfo
 from trainkit.serving.served_model import ServedModel
 
 
@@ -15,18 +15,21 @@ class ServedLanguageModel(ServedModel):
     api_path = "/v1"
 
     def __init__(
-        self, info: ModelInfo, engine: AsyncEngine, max_requests: int, balancer: Balancer | None = None
+        self, models: list[ModelInfo], engine: AsyncEngine, max_requests: int, balancer: Balancer | None = None
     ) -> None:
-        self.name = info.name
+        self.name = ", ".join(model.name for model in models)
         self.balancer = balancer
-        self._service = CompletionService(info, engine, max_requests)
+        self._service = CompletionService(models, engine, max_requests)
 
     def add_routes(self, app: FastAPI) -> None:
         add_completions(app, self._service)
 
     def describe(self) -> dict[str, Any]:
-        info = self._service.model
-        description = {"name": self.name, "context": info.context, "has_chat": info.prompting.chat_template is not None}
+        models = [
+            {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}
+            for model in self._service.models
+        ]
+        description = {**models[0], "models": models}
         if self.balancer:
             description |= {"layers": self.balancer.model.sizes.layers, "dtype": self.balancer.model.spec.dtype}
         return description

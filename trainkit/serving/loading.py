@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,9 +20,11 @@ from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import network_of, open_model, stored_in
 from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
+from trainkit.hub.weights import Adapter
 from trainkit.inference import quantize
 from trainkit.inference.module_runner import ModuleRunner
 from trainkit.inference.stage import ModelSpec
+from trainkit.inference.stage_weights import StageWeights
 from trainkit.models.families import family_of
 from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
@@ -33,7 +35,7 @@ from trainkit.serving.cluster.pipeline import ClusterEngine
 from trainkit.serving.cluster.placement import Sizes
 from trainkit.serving.engine import AsyncEngine
 from trainkit.serving.language import ServedLanguageModel
-from trainkit.serving.openai.schemas import ModelInfo
+from trainkit.serving.openai.model_info import ModelInfo
 from trainkit.serving.predict import ServedPredictor
 from trainkit.serving.served_model import ServedModel
 from trainkit.serving.speech import ServedTranscriber
@@ -43,6 +45,7 @@ from trainkit.tasks.transcribe import Transcriber
 
 DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size
 PINNED = f"{files.UNFINISHED}served-"
+_SHARING = "Only LoRA runs on one GPT-2, Llama or Qwen model, and that model itself, can share a server."
 
 
 @dataclass(frozen=True)
@@ -59,45 +62,62 @@ class Options:
     runs: Path | None = None
     trust_code: bool = False
     quantize: str | None = None
-    batch: bool = False
+    batch: bool = True
     threshold: Threshold | None = None
 
 
+@dataclass(frozen=True)
+class _Source:
+    name: str  # by which it is served
+    path: PathLike
+    layered: StoredModel | None = None  # None unless it is a built-in transformer
+
+
 @contextmanager
-def opened(name: str | None, options: Options) -> Iterator[ServedModel]:
+def opened(names: Sequence[str | None], options: Options) -> Iterator[ServedModel]:
+    """Several models must be LoRA runs on one base, or that base."""
     if options.dtype not in DTYPES:
         raise InputError(f"--dtype should be one of {', '.join(DTYPES)}, not {options.dtype}.")
     if options.quantize not in (None, *quantize.KINDS):
         raise InputError(f"--quantize should be {' or '.join(quantize.KINDS)}, not {options.quantize}.")
-    run = open_if_run(name, options.runs, options.trust_code, "serve model")
-    source = name or ""
-    if run and family_of(load_config(run.config)).splits_into_layers:
-        with ExitStack() as stack:
-            stored = run.store.read(options.checkpoint, lambda found: stored_in(run, _pinned(run, found, stack)))
-            yield _in_layers(run.id, stored, options)
-    elif run or read_plain_export(Path(source).expanduser()):
-        yield _whole(run.path if run else source, options)
-    else:
-        stored = open_model(source, revision_of(options.checkpoint), options.runs)
-        shown = Path(stored.name).name if stored.revision is None else stored.name
-        if family_of(stored.config).splits_into_layers:
-            yield _in_layers(shown, stored, options)
+    with ExitStack() as stack:
+        sources = [_source(name, options, stack) for name in names]
+        layered = {source.name: source.layered for source in sources if source.layered}
+        if len(layered) == len(sources):
+            yield _in_layers(layered, options)
+        elif len(sources) == 1:
+            yield _whole(sources[0], options)
+        elif other := next((source for source in sources if not source.layered), None):
+            raise InputError(f"{other.name} needs a server of its own. {_SHARING}")
         else:
-            yield _whole(source, options, shown)
+            raise InputError("Two of these models have the same name, so a request could not choose between them.")
 
 
-def _whole(source: PathLike, options: Options, name: str | None = None) -> ServedModel:
-    if options.workers or options.dtype != "float32" or options.quantize or options.batch:
+def _source(name: str | None, options: Options, stack: ExitStack) -> _Source:
+    if run := open_if_run(name, options.runs, options.trust_code, "serve model"):
+        if not family_of(load_config(run.config)).splits_into_layers:
+            return _Source(run.id, run.path)
+        stored = run.store.read(options.checkpoint, lambda found: stored_in(run, _pinned(run, found, stack)))
+        return _Source(run.id, run.path, stored)
+    path = name or ""
+    if read_plain_export(folder := Path(path).expanduser()):
+        return _Source(folder.resolve().name, path)
+    stored = open_model(path, revision_of(options.checkpoint), options.runs)
+    shown = Path(stored.name).name if stored.revision is None else stored.name
+    return _Source(shown, path, stored if family_of(stored.config).splits_into_layers else None)
+
+
+def _whole(source: _Source, options: Options) -> ServedModel:
+    if options.workers or options.dtype != "float32" or options.quantize:
         raise InputError(
-            "--workers, --dtype, --quantize and --batch are for the built-in transformers. "
+            "--workers, --dtype and --quantize are for the built-in transformers. "
             "This model runs on one node, in float32."
         )
-    loaded = load(source, options.checkpoint, device=options.device, trust_code=options.trust_code)
+    loaded = load(source.path, options.checkpoint, device=options.device, trust_code=options.trust_code)
     check_applies("serve model", loaded.config.task_kind, loaded.name)
     if options.threshold is not None:
         loaded = loaded.with_threshold(options.threshold)
-    if name:
-        loaded = replace(loaded, name=name)
+    loaded = replace(loaded, name=source.name)
     if isinstance(loaded, Predictor):
         return ServedPredictor(loaded)
     if isinstance(loaded, Transcriber):
@@ -106,26 +126,38 @@ def _whole(source: PathLike, options: Options, name: str | None = None) -> Serve
     slides = loaded.config.model.positions is None
     cache_tokens = options.max_requests * context if slides else _cache_tokens(context, options)
     info = ModelInfo(loaded.name, loaded.tokenizer, loaded.prompting, min(context, cache_tokens), slides)
-    return ServedLanguageModel(info, AsyncEngine(ModuleRunner(loaded.model), cache_tokens), options.max_requests)
+    return ServedLanguageModel([info], AsyncEngine(ModuleRunner(loaded.model), cache_tokens), options.max_requests)
 
 
-def _in_layers(name: str, stored: StoredModel, options: Options) -> ServedModel:
+def _in_layers(models: Mapping[str, StoredModel], options: Options) -> ServedModel:
+    name, first = next(iter(models.items()))
     if options.threshold is not None:
         raise InputError(f"--threshold is for a model with two classes or with tags, and {name} writes text.")
-    context = _context(name, stored.config, options)
-    cache_tokens = _cache_tokens(context, options)
-    spec = ModelSpec(network_of(stored), stored.shapes, options.dtype, cache_tokens, options.quantize, options.batch)
-    sizes = _sizes(spec, stored.config)
+    base = first.weights.without_adapter
+    for other, stored in models.items():
+        own = stored.weights.without_adapter
+        if own.locations != base.locations and own.sha256 != base.sha256:
+            raise InputError(f"{name} and {other} do not have the same base weights. {_SHARING}")
+    contexts = [_context(name, stored.config, options) for name, stored in models.items()]
+    cache_tokens = _cache_tokens(max(contexts), options)
+    spec = ModelSpec(network_of(first), first.shapes, options.dtype, cache_tokens, len(models), options.batch)
+    adapters = [stored.weights.adapter for stored in models.values()]
+    sizes = _sizes(spec, adapters, options.quantize)
     if sizes.ends > options.memory:
         raise InputError(
             f"The head holds the embedding and the output layer, {units.size(sizes.ends)}, and its memory is "
             f"{units.size(options.memory)}. Raise --memory, or use --quantize int8."
         )
-    slides = stored.config.positions is None
-    info = ModelInfo(name, stored.tokenizer, stored.prompting, min(context, cache_tokens), slides)
-    model = LayeredModel(spec, stored.weights, sizes, pick_device(options.device))
-    balancer = Balancer(model, options.memory, options.workers)
-    return ServedLanguageModel(info, ClusterEngine(balancer), options.max_requests, balancer)
+    infos = []
+    for number, (name, stored) in enumerate(models.items()):
+        slides = stored.config.positions is None
+        context = min(contexts[number], cache_tokens)
+        infos.append(ModelInfo(name, stored.tokenizer, stored.prompting, context, slides, number))
+    weights = StageWeights(spec.skeleton(), base, adapters, options.quantize, getattr(torch, options.dtype))
+    balancer = Balancer(
+        LayeredModel(spec, weights, sizes, pick_device(options.device)), options.memory, options.workers
+    )
+    return ServedLanguageModel(infos, ClusterEngine(balancer), options.max_requests, balancer)
 
 
 def _context(name: str, config: ModelConfig, options: Options) -> int:
@@ -162,19 +194,17 @@ def _pinned(run: RunFolder, checkpoint: Checkpoint, stack: ExitStack) -> Checkpo
     return replace(checkpoint, path=copy)
 
 
-def _sizes(spec: ModelSpec, config: ModelConfig) -> Sizes:
+def _sizes(spec: ModelSpec, adapters: Sequence[Adapter | None], quantized: str | None) -> Sizes:
+    """They hold on any device: a CPU keeps its KV cache in float32, and a GPU its weights in `--dtype`."""
     skeleton = spec.skeleton()
     value_bytes = getattr(torch, spec.dtype).itemsize
-    ends = [tensor for name, tensor in skeleton.named_parameters() if not name.startswith(skeleton.BLOCKS)]
-    cached_values = 2 * (config.kv_heads or config.heads) * config.head_width * spec.cache_tokens
-    return Sizes(
-        layers=config.layers,
-        layer=sum(_bytes(tensor, value_bytes, spec.quantize) for tensor in skeleton.blocks[0].parameters()),
-        cache=cached_values * value_bytes,
-        ends=sum(_bytes(tensor, value_bytes, "int8" if spec.quantize else None) for tensor in ends),
-    )
-
-
-def _bytes(tensor: torch.Tensor, value_bytes: int, kind: str | None) -> int:
-    quantized = quantize.quantized_bytes(len(tensor), tensor.shape[1], kind) if kind and tensor.ndim == 2 else None
-    return quantized or tensor.numel() * value_bytes
+    sizes = {
+        name: quantize.quantized_bytes(tensor.shape, quantize.kind_for(name, quantized)) or tensor.numel() * value_bytes
+        for name, tensor in skeleton.named_parameters()
+    }
+    ends = sum(size for name, size in sizes.items() if not name.startswith(skeleton.BLOCKS))
+    adapted = sum(tensor.nbytes for adapter in adapters if adapter for tensor in adapter.tensors.values())
+    layers = len(skeleton.blocks)
+    _, kv_heads, head_size = skeleton.attention_sizes
+    cache = 2 * kv_heads * head_size * spec.cache_tokens * torch.float32.itemsize
+    return Sizes(layers, (sum(sizes.values()) - ends + adapted) // layers, cache, ends)

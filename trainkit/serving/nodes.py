@@ -31,15 +31,15 @@ def memory_of(declared: int | None, device: str) -> int:
     return declared or int(MEMORY_FRACTION * free_memory_bytes(pick_device(device)))
 
 
-def run_head(model: str | None, has_model: bool, options: Options, address: Address, name: str, browser: bool) -> int:
+def run_head(models: list[str | None], options: Options, address: Address, name: str, browser: bool) -> int:
     """Without a model there is nothing for an API key to open, so there is none."""
     with address.listener:
         token = secret(TOKEN)
-        api_keys, keys_file = open_api_keys(token) if has_model else (None, None)
+        api_keys, keys_file = open_api_keys(token) if models else (None, None)
         suffix = with_token(api_keys()[0]) if api_keys else ""
         # Every account can read a browser's command line, and on loopback the server's own user needs no key.
         browser_suffix = suffix if address.is_exposed else ""
-        with opened(model, options) if has_model else nullcontext() as served:
+        with opened(models, options) if models else nullcontext() as served:
             app = head_app(served, options, address, token, name, api_keys)
             notes = _api_notes(served, address, keys_file) + _worker_notes(served, address, token)
             return serve(app, address, served.name if served else "Head", suffix, browser, notes, browser_suffix)

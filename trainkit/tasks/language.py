@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,12 +17,10 @@ from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.corpus import TextData
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
-from trainkit.inference.blocks import optimize_for_inference
-from trainkit.inference.generate import stream_text
+from trainkit.inference.generate import Generator
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
-from trainkit.models.lora import merge_adapters
 from trainkit.tasks.base import PreparedTask
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
@@ -42,6 +40,10 @@ class LanguageModel(LoadedModel):
     @cached_property
     def prompting(self) -> Prompting:
         return stored_prompting(self.assets)
+
+    @cached_property
+    def generator(self) -> Generator:
+        return Generator(self.model)
 
     def sample(
         self,
@@ -78,14 +80,7 @@ class LanguageModel(LoadedModel):
             raise InputError(f"The number of tokens should be 0 or more, not {tokens}.")
         ids = self.prompting.ids(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
         settings = Settings(tokens, sampling, self.prompting.stop_tokens, self.prompting.never)
-        return stream_text(self.model, ids, settings, self.config.model.longest, self.tokenizer)
-
-    def optimize_for_inference(self) -> Self:
-        """Apply the inference-only optimisations, if the family has them. The weights become unusable for training."""
-        if family_of(self.config).has_inference_blocks:
-            merge_adapters(self.model)
-            optimize_for_inference(self.model)
-        return self
+        return self.generator.stream(ids, settings, self.config.model.longest, self.tokenizer)
 
     def batch_spec(self) -> list[TensorSpec]:
         tokens = range(self.info["shapes"]["vocab_size"])

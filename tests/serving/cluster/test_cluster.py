@@ -42,11 +42,8 @@ def test_any_number_of_workers_generates_what_transformers_does(pretrained, head
         with ThreadPoolExecutor() as pool:
             assert list(pool.map(served.text, ["the cat"] * 3)) == [expected] * 3
     for worker in workers:
-        held = [
-            n for n, block in enumerate(worker.stage.model.blocks) if not any(p.is_meta for p in block.parameters())
-        ]
-        assert held == list(range(*served.spans()[worker.name]))
-        assert worker.stage.model.lm_head.weight.is_meta
+        assert sorted(worker.stage.backend._layers) == list(range(*served.spans()[worker.name]))
+        assert not hasattr(worker.stage.backend, "_embedding")
         wait_for(lambda worker=worker: worker.stage.cached_tokens == 0)
 
 

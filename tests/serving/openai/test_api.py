@@ -78,7 +78,7 @@ def test_stops_seeds_choices_and_biases(tiny, head, pretrained):
         ({"temperature": 3}, 400, None, "temperature"),
         ({"max_tokens": 10**6}, 400, None, "max_tokens"),
         ({"suffix": "."}, 400, "unsupported_parameter", "suffix"),
-        ({"extra_body": {"min_p": 0.1}}, 400, "unsupported_parameter", "min_p"),
+        ({"extra_body": {"top_a": 0.1}}, 400, "unsupported_parameter", "top_a"),
         ({"model": "tiny-ll"}, 404, "model_not_found", "tiny-llama"),
         ({"prompt": ["a"] * 129, "n": 2}, 400, None, "256 replies"),
     ],

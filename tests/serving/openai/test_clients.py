@@ -11,29 +11,22 @@ import openai
 import pydantic
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.helpers import REPOSITORY, prose
+from tests.helpers import prose
 from tests.pretrained import TEMPLATE, greedy, on_hub, oracle
 from tests.serving.openai.test_api import ASKED
-from trainkit.data.chat.chat_tokens import ChatPrompter
-from trainkit.data.text.prompting import Prompting
-from trainkit.data.text.tokenizer import Tokenizer, byte_definition
-from trainkit.inference.sampling import Sampler
-from trainkit.serving.openai.tool_calls import CallFormat, CallParser
-
-CHATML = (REPOSITORY / "configs/chatml.jinja").read_text()
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": CITY}}]
 
 
-def chat_of(head, folder, template=None):
+def served_with(head, folder, template=None):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
     if template:
         (folder / "chat_template.jinja").write_text(template)
-    return head(folder).openai.chat.completions
+    return head(folder)
+
+
+def chat_of(head, folder, template=None):
+    return served_with(head, folder, template).openai.chat.completions
 
 
 def test_log_probabilities_are_transformers(pretrained, head):
@@ -106,81 +99,32 @@ def test_a_reply_keeps_to_its_schema(pretrained, head):
         )
 
 
-def test_a_call_is_parsed_streamed_or_not_and_its_result_is_rendered(pretrained, head, monkeypatch):
-    chat, tokenizer = chat_of(head, folder := pretrained("llama"), CHATML), oracle(folder)[1]
-    written = 'Hm.<tool_call>{"name": "rain", "arguments": {"city": "Oslo"}}</tool_call></s>'
-    script = iter(tokenizer(written, add_special_tokens=False).input_ids * 2)
-    with monkeypatch.context() as patch:  # a random model writes no call
-        patch.setattr(Sampler, "sample", lambda *_: torch.tensor([[next(script)]]))
-        whole = chat.create(model="", messages=ASKED, tools=TOOLS).choices[0]
-        with chat.stream(model="", messages=ASKED, tools=TOOLS) as stream:
-            streamed = stream.get_final_completion().choices[0]
-    for choice in (whole, streamed):
-        [call] = choice.message.tool_calls
-        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Hm.")
-        assert (call.function.name, json.loads(call.function.arguments)) == ("rain", {"city": "Oslo"})
-    history = [*ASKED, whole.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "dry"}]
-    usage = chat.create(model="", messages=history, tools=TOOLS, max_tokens=1).usage
-    history[1]["tool_calls"][0]["function"]["arguments"] = {"city": "Oslo"}
-    assert usage.prompt_tokens == len(
-        tokenizer.apply_chat_template(history, TOOLS, add_generation_prompt=True)["input_ids"]
-    )
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_past_its_limit_is_the_clients_error(pretrained, head, stream):
+    chat, choices = chat_of(head, pretrained("llama")), [f"item {number}" for number in range(2000)]
+    for fields in ({"guided_choice": choices}, {"guided_json": {"enum": [{name: 1} for name in choices * 2]}}):
+        with pytest.raises(openai.APIError, match="fewer alternatives") as refusal:
+            list(chat.create(model="", messages=ASKED, stream=stream, extra_body=fields))
+        assert refusal.value.type == "invalid_request_error"
+        assert stream or refusal.value.status_code == 400
+    within = chat.create(model="", messages=ASKED, extra_body={"guided_choice": choices[:1000]})
+    assert within.choices[0].message.content in choices
 
 
-@pytest.mark.parametrize("template", [CHATML, TEMPLATE, "{{ raise_exception('no') if tools }}" + TEMPLATE])
-def test_offered_tools_fail_no_request_and_a_required_call_is_made(pretrained, head, template):
-    chat = chat_of(head, pretrained("llama"), template)
-    assert chat.create(model="", messages=ASKED, tools=TOOLS * 40, max_tokens=2).choices[0].finish_reason == "length"
-    nested = {
-        "type": "object",
-        "properties": {"at": {"$ref": "#/$defs/c"}},
-        "required": ["at"],
-        "$defs": {"c": CITY | {"additionalProperties": False}},
-    }
-    tools = [*TOOLS, {"type": "function", "function": {"name": "go", "parameters": nested}}]
-    for choice, expected in [("required", {"city": "Oslo"}), (tools[1], {"at": {"city": "Oslo"}})]:
-        reply = chat.create(model="", messages=ASKED, tools=tools[: 1 + (choice != "required")], tool_choice=choice)
-        assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == expected
-    cut = chat.create(model="", messages=ASKED, tools=TOOLS, tool_choice="required", max_tokens=3).choices[0]
-    assert (cut.finish_reason, cut.message.content) == ("length", "")
-    with pytest.raises(openai.BadRequestError, match="content"):
-        chat.create(model="", messages=[{"role": "user"}])
-    with pytest.raises(openai.BadRequestError, match="call to go.*It has: rain"):
-        chat.create(model="", messages=ASKED, tools=TOOLS, tool_choice=tools[1])
+def test_the_models_own_sampling_settings_are_the_defaults(pretrained, head):
+    folder = pretrained("qwen3")
+    plain = head(folder)
+    own = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.3}
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "eos_token_id": 1, **own}))
+    served = head(folder)
 
+    def text(server, **fields):
+        return server.text(temperature=openai.omit, seed=1, extra_body=fields)
 
-@pytest.mark.parametrize(
-    ("call", "expected"),
-    [
-        ("{{ '<call>\\n' + c.function | tojson + '\\n</call>' }}", CallFormat("<call>\n", "\n</call>")),
-        (
-            "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}",
-            CallFormat("", "", "parameters"),
-        ),
-        ("[CALLS][{{ c.function | tojson }}]", CallFormat("[CALLS][", "]")),
-    ],
-)
-@given(cut=st.integers(1, 30))
-def test_the_form_of_a_call_comes_from_the_template(call, expected, cut):
-    template = TEMPLATE.replace("{{ eos_token }}", f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}</s>")
-    form = CallFormat.of(ChatPrompter(Tokenizer(byte_definition()), Prompting(0, chat_template=template)))
-    assert form == expected
-
-    def parsed(text):
-        parser = CallParser(form, {"rain"}, None)
-        passed = "".join(parser.add(text[at : at + cut]) for at in range(0, len(text), cut))
-        rest, calls = parser.finish()
-        return passed + rest, [one["function"]["arguments"] for one in calls]
-
-    one = form.opening + json.dumps({"name": "rain", form.arguments: {"a": "}"}}) + form.closing
-    assert parsed(f"{one}\n{one}") == ("", ['{"a": "}"}'] * 2)
-    for text in ("  a < b {c}", '{"name": "Ada"}', one.replace("rain", "snow"), one[:-15]):
-        assert parsed(text) == (text, [])
-
-
-def test_the_responses_api_says_what_to_use(pretrained, head):
-    with pytest.raises(openai.NotFoundError, match="Use /v1/chat/completions"):
-        head(pretrained("llama")).openai.responses.create(model="", input="the cat")
+    assert text(served) == text(plain, **own) != text(plain)
+    assert text(served, temperature=1, top_k=0, top_p=1, min_p=0, repeat_penalty=1) == text(plain)
+    model, tokenizer = oracle(folder)
+    assert text(served, temperature=0) == greedy(model, tokenizer, "the cat", 30) != text(plain, temperature=0)
 
 
 TASK = """\

@@ -92,9 +92,11 @@ class Trunk(nn.Module):
 class Decoder(Transformer):
     BLOCKS = "model.layers"
     EMBEDDING = "model.embed_tokens"
+    FINAL_NORM = "model.norm"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
+        self.attention_sizes = config.heads, config.kv_heads, config.head_width
         self.model = Trunk(config, vocab_size)
         self.lm_head = Linear(config.width, vocab_size, bias=False)
         if config.tie_embeddings:
@@ -110,9 +112,6 @@ class Decoder(Transformer):
 
     def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:
         return self.model.rotary(positions)
-
-    def final_norm(self, x: Tensor) -> Tensor:
-        return self.model.norm(x)
 
 
 def _initial_std(name: str, inputs: int, config: ModelConfig) -> float:

@@ -72,9 +72,11 @@ class Trunk(nn.Module):
 class GPT2(Transformer):
     BLOCKS = "transformer.h"
     EMBEDDING = "transformer.wte"
+    FINAL_NORM = "transformer.ln_f"
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
+        self.attention_sizes = config.heads, config.heads, config.width // config.heads
         self.transformer = Trunk(config, vocab_size)
         self.dropout = config.dropout
         self.lm_head = Linear(config.width, vocab_size, bias=False)
@@ -87,6 +89,3 @@ class GPT2(Transformer):
         dtype = self.transformer.ln_f.weight.dtype
         x = self.transformer.wte(tokens).to(dtype) + self.transformer.wpe(positions).to(dtype)
         return F.dropout(x, self.dropout, self.training)
-
-    def final_norm(self, x: Tensor) -> Tensor:
-        return self.transformer.ln_f(x)

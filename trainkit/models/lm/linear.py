@@ -21,6 +21,8 @@ class Linear(nn.Linear):
 class Projection(nn.Module):
     """A linear layer whose weight is (inputs, outputs), as GPT-2's checkpoints store it."""
 
+    is_transposed = True
+
     def __init__(self, inputs: int, outputs: int, has_bias: bool, std: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.init.normal_(torch.empty(inputs, outputs), std=std))
@@ -62,6 +64,8 @@ class LoRALinear(nn.Module):
 
 def fused_projections(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Several projections of one input, in one matmul if the layers are alike."""
+    if not all(isinstance(layer, nn.Linear | LoRALinear) for layer in layers):
+        return [layer(x) for layer in layers]
     weights = [layer.weight for layer in layers]
     has_bias = any(layer.bias is not None for layer in layers)
     adapted = [layer for layer in layers if isinstance(layer, LoRALinear) and layer.scale]

@@ -19,7 +19,9 @@ class Transformer(nn.Module):
     takes_cache = True
     BLOCKS: str  # the name of the list of blocks
     EMBEDDING: str  # and of the token embedding
+    FINAL_NORM: str
     lm_head: nn.Linear
+    attention_sizes: tuple[int, int, int]  # the heads, the KV heads and the size of each
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -70,4 +72,4 @@ class Transformer(nn.Module):
         raise NotImplementedError
 
     def final_norm(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+        return self.get_submodule(self.FINAL_NORM)(x)

@@ -13,8 +13,9 @@ import torch
 
 from trainkit.base.console import say
 from trainkit.base.errors import TrainkitError, explain
-from trainkit.hub.weights import Weights
-from trainkit.inference.stage import ModelSpec, Stage, tensor_names
+from trainkit.base.process import release_memory
+from trainkit.inference.stage import ModelSpec
+from trainkit.inference.stage_weights import StageWeights
 from trainkit.serving.cluster.connection import WorkerConnection, WorkerLost
 from trainkit.serving.cluster.members import Members
 from trainkit.serving.cluster.placement import HEAD, DoesNotFit, Sizes, describe_span, place
@@ -29,7 +30,7 @@ class LayeredModel:
     """A built-in transformer, whose layers can be placed on any node. Its weights stay in their files until needed."""
 
     spec: ModelSpec
-    weights: Weights
+    weights: StageWeights
     sizes: Sizes
     device: torch.device
 
@@ -50,7 +51,7 @@ class Balancer:
     def __init__(self, model: LayeredModel, head_memory: int, min_workers: int) -> None:
         self.model = model
         self.members = Members(self._request_rebalance)
-        self.stage = Stage(model.spec, model.device)  # the head's own
+        self.stage = model.spec.stage(model.device)  # the head's own
         self.thread = ThreadPoolExecutor(1, "trainkit-compute")  # the only one that uses `stage`
         self.route: Route | None = None
         self.problem = ""  # why there is no route. Clients read it, so it names no node and no file.
@@ -61,7 +62,7 @@ class Balancer:
         self._changed = asyncio.Event()
         self._settled = asyncio.Event()
         self._rebalancing: asyncio.Task[None] | None = None
-        self.thread.submit(self.stage.load_embedding_and_output, model.weights).result()
+        self.thread.submit(self.stage.backend.load_ends, model.weights.ends()).result()
         if spans := self._plan({}):
             self.thread.submit(self._load_head_layers, spans[HEAD]).result()
             self.route = Route((), spans)
@@ -146,13 +147,6 @@ class Balancer:
         return spans
 
     def _load_head_layers(self, span: range) -> None:
-        spec = self.model.spec
-        skeleton = spec.skeleton()
         for layer in self.stage.keep_only(span):
-            names = tensor_names(skeleton, layer)
-            tensors = ((name, spec.layer_tensor(skeleton, self.model.weights, name)) for name in names)
-            self.stage.load_layer(layer, tensors)
-        if not self.stage.batches:
-            say(
-                "note   Requests take turns, since batching would change this model's rounding here. --batch is faster."
-            )
+            self.stage.load_layer(layer, self.model.weights.layer(layer))
+        release_memory()

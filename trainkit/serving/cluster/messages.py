@@ -13,7 +13,7 @@ from torch import Tensor
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.web import framing
 
-VERSION = 4
+VERSION = 5
 PATH = "/api/join"
 TOKEN = "SECRET_TOKEN"  # the environment variable
 REFUSED = 4000  # the WebSocket close code for a worker that should not reconnect

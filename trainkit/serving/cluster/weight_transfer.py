@@ -15,7 +15,8 @@ from trainkit.base import files
 from trainkit.base.errors import TrainkitError
 from trainkit.base.hashing import sha256_bytes, sha256_file
 from trainkit.hub.weights import Weights
-from trainkit.inference.stage import ModelSpec, tensor_names
+from trainkit.inference.stage import ModelSpec
+from trainkit.inference.stage_weights import StageWeights
 from trainkit.serving.cluster.connection import WorkerConnection
 from trainkit.serving.cluster.messages import to_bytes
 
@@ -28,12 +29,11 @@ UNFINISHED_FOR = 86400  # and one that never arrived whole
 class WeightSender:
     """The head's end."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, weights: StageWeights) -> None:
         self._spec = spec
         self._weights = weights
         self._model_id = secrets.token_hex(8)
-        self._skeleton = spec.skeleton()
-        self._hashes: dict[str, str] = {}
+        self._hashes: dict[int, dict[str, str]] = {}
 
     async def load(self, worker: WorkerConnection, span: range) -> None:
         """A worker keeps the layers that it already holds of this head's model."""
@@ -52,25 +52,28 @@ class WeightSender:
             return
         for name in hashes:
             if name in answer["lacks"]:
-                await self._send(worker, name)
+                await self._send(worker, layer, name)
         await worker.call("load", layer=layer, hashes=hashes, is_last_try=True)
 
     def _hashes_of(self, layer: int) -> dict[str, str]:
-        names = tensor_names(self._skeleton, layer)
-        self._hashes |= {name: sha256_bytes(self._content(name)) for name in names if name not in self._hashes}
-        return {name: self._hashes[name] for name in names}
+        if layer not in self._hashes:
+            self._hashes[layer] = {
+                name: sha256_bytes(self._content(layer, name)) for name in self._weights.names(layer)
+            }
+        return self._hashes[layer]
 
-    def _content(self, name: str) -> bytes:
-        return to_bytes(self._spec.layer_tensor(self._skeleton, self._weights, name))
+    def _content(self, layer: int, name: str) -> bytes:
+        return to_bytes(self._weights.read(layer, name))
 
-    async def _send(self, worker: WorkerConnection, name: str) -> None:
-        content = await asyncio.to_thread(self._content, name)
+    async def _send(self, worker: WorkerConnection, layer: int, name: str) -> None:
+        content = await asyncio.to_thread(self._content, layer, name)
+        sha256 = self._hashes[layer][name]
         starts = iter(range(0, len(content), PART_BYTES))
 
         async def keep_sending() -> None:
             for start in starts:
                 part = content[start : start + PART_BYTES]
-                await worker.call("store", part, sha256=self._hashes[name], start=start, size=len(content))
+                await worker.call("store", part, sha256=sha256, start=start, size=len(content))
 
         await asyncio.gather(*(keep_sending() for _ in range(PARTS_IN_FLIGHT)))
 

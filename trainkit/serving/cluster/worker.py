@@ -21,6 +21,7 @@ from websockets.sync.client import ClientConnection, connect
 from trainkit.base.console import printable, say
 from trainkit.base.devices import device_name
 from trainkit.base.errors import InputError, TrainkitError, explain
+from trainkit.base.process import release_memory
 from trainkit.inference.stage import CacheEvicted, ChunkSpec, ModelSpec, Stage
 from trainkit.serving.cluster import messages
 from trainkit.serving.cluster.messages import Header, pack, unpack
@@ -191,7 +192,7 @@ class Worker:
     def _assign(self, header: Header) -> list[int]:
         """Returns the layers that still need loading."""
         if self.stage is None or self._model_id != header["model"]:
-            self.stage = Stage(ModelSpec(**header["spec"]), self._device)
+            self.stage = ModelSpec(**header["spec"]).stage(self._device)
             self._model_id = header["model"]
         span = range(*header["span"])
         say(f"Taking {describe_span(span)}.")
@@ -202,7 +203,8 @@ class Worker:
         hashes = header["hashes"]
         lacking = [name for name in hashes if not self._weight_cache.has(hashes[name])]
         if not lacking:
-            stage.load_layer(header["layer"], ((name, self._weight_cache.read(hashes[name])) for name in hashes))
+            stage.load_layer(header["layer"], {name: self._weight_cache.read(hashes[name]) for name in hashes})
+            release_memory()
         elif header.get("is_last_try"):
             raise TrainkitError(f"{lacking[0]} was sent, but is missing from this worker's disk cache.")
         return lacking

@@ -2,18 +2,18 @@
 
 import json
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from trainkit.base.errors import InputError
-from trainkit.data.text.prompting import Prompting
-from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.inference.grammar import Grammar, compile_grammar
 from trainkit.inference.reply import Reply, Settings
-from trainkit.inference.sampling import Sampling
+from trainkit.inference.sampling import Sampling, model_sampling
+from trainkit.serving.openai.choice import Choice
 from trainkit.serving.openai.errors import RequestError
+from trainkit.serving.openai.model_info import ModelInfo
 
 MAX_TOKENS = 32_768  # of one reply
 MAX_REPLIES = 256  # of one request: its prompts times `n`
@@ -22,8 +22,8 @@ MAX_LOGPROBS = 20
 
 # Fields of OpenAI, vLLM and llama.cpp that are not supported, each with the values at which it has no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["best_of", "repetition_penalty", "repeat_penalty", "typical_p", "length_penalty"], (1,)),
-    **dict.fromkeys(["min_p", "top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
+    **dict.fromkeys(["best_of", "typical_p", "length_penalty"], (1,)),
+    **dict.fromkeys(["top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "echo", "n_probs", "top_logprobs"], (False,)),
     **dict.fromkeys(["functions", "documents", "bad_words", "allowed_token_ids"], ([],)),
     **dict.fromkeys(["suffix", "grammar", "guided_grammar", "chat_template"], ("",)),
@@ -33,17 +33,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What reading a request, and wording its answer, need to know of the model."""
-
-    name: str
-    tokenizer: Tokenizer
-    prompting: Prompting
-    context: int  # tokens
-    slides: bool  # a model trained here slides its window past its context length, as `sample` does
 
 
 class StreamOptions(BaseModel):
@@ -74,6 +63,10 @@ class GenerationRequest(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
@@ -98,7 +91,7 @@ class GenerationRequest(BaseModel):
         stop_tokens = [] if self.ignore_eos else model.prompting.stop_tokens
         return Settings(
             max_tokens,
-            self._sampling(),
+            self._sampling(model),
             stop_tokens=[*stop_tokens, *(self.stop_token_ids or [])],
             suppressed=model.prompting.never,
             slides=model.slides,
@@ -106,6 +99,7 @@ class GenerationRequest(BaseModel):
             min_tokens=self.min_tokens or 0,
             grammar=self._format(model),
             logprobs=logprobs,
+            adapter=model.adapter,
         )
 
     def make_replies(self, model: ModelInfo, prompts: list[list[int]], settings: Settings, param: str) -> list[Reply]:
@@ -132,12 +126,15 @@ class GenerationRequest(BaseModel):
         except InputError as error:
             raise RequestError(str(error), field) from None
 
-    def _sampling(self) -> Sampling:
-        temperature = 1.0 if self.temperature is None else self.temperature
-        return Sampling(
-            temperature=0 if self.top_p == 0 else temperature,
-            top_k=max(0, self.top_k or 0) or None,  # 0 and -1 mean all
-            top_p=self.top_p or 1.0,
+    def _sampling(self, model: ModelInfo) -> Sampling:
+        given = self.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty"}, exclude_none=True)
+        if self.top_p == 0:
+            given |= {"temperature": 0, "top_p": 1}
+        if self.top_k is not None:
+            given["top_k"] = max(0, self.top_k) or None  # 0 and -1 mean all
+        return replace(
+            model_sampling(model.prompting.sampling, temperature=1.0),
+            **given,
             seed=secrets.randbits(62) if self.seed is None else self.seed,
             frequency_penalty=self.frequency_penalty or 0,
             presence_penalty=self.presence_penalty or 0,
@@ -168,7 +165,7 @@ class CompletionRequest(GenerationRequest):
     echo: bool | None = None
     logprobs: TopCount | bool | None = Field(None, union_mode="smart")
 
-    def read(self, model: ModelInfo) -> list[Reply]:
+    def read(self, model: ModelInfo) -> list[Choice]:
         given: Any = self.prompt or ""
         listed = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         check_size(sum(map(len, listed)) // len(listed), model, "prompt")
@@ -179,7 +176,9 @@ class CompletionRequest(GenerationRequest):
         logprobs = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         settings = self.settings(model, 16 if self.max_tokens is None else self.max_tokens, logprobs)
         settings = replace(settings, scores_prompt=bool(self.echo) and logprobs is not None)
-        return self.make_replies(model, prompts, settings, "prompt")
+        return [
+            Choice(model, reply, bool(self.echo)) for reply in self.make_replies(model, prompts, settings, "prompt")
+        ]
 
 
 def _unsupported(text: str, param: str) -> RequestError:

@@ -1,9 +1,11 @@
 """Finding tool calls in a reply. How a model writes one is read from its chat template."""
 
+import ast
 import json
 import re
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from trainkit.inference.reply import StopStrings
 
 Json = dict[str, Any]
 _ARGUMENTS = ("arguments", "parameters")
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call, though its template does not
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class CallFormat:
     opening: str = ""
     closing: str = ""
     arguments: str = "arguments"  # the key
+    is_in_template: bool = True  # whether the template shows calls at all
 
     @staticmethod
     def of(prompter: ChatPrompter) -> "CallFormat":
@@ -33,7 +37,9 @@ class CallFormat:
                 [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}], for_reply=False
             )
         except InputError:
-            return CallFormat()
+            return CallFormat(is_in_template=False)
+        if "probe" not in calling:
+            return CallFormat(is_in_template=False)
         before, _, after = plain.partition("\0")
         text = calling.removeprefix(before.rstrip()).removesuffix(after).lstrip()
         found = re.fullmatch(r'(.{0,40}?)\{\s*"name":\s*"probe",\s*"(\w+)":\s*\{.*?\}.*\}(.*)', text, re.DOTALL)
@@ -64,7 +70,7 @@ class CallParser:
         self._most = most
         self._marker = call_format.opening.strip()
         self._closing = call_format.closing.strip()
-        self._finder = StopStrings([self._marker])
+        self._finder = StopStrings([self._marker, _PYTHON_TAG])
         self._seen = ""
         self._passed = 0  # characters of `_seen`
 
@@ -78,7 +84,9 @@ class CallParser:
 
     def finish(self) -> tuple[str, list[Json]]:
         """The rest of the text, and the calls. What is not a call to an offered tool stays text."""
-        rest = self._seen[self._passed :]
+        held = self._seen[self._passed :]
+        before, _, tagged = held.partition(_PYTHON_TAG)
+        rest = before + _method_call_as_json(tagged)
         text = ""
         calls = []
         while (start := rest.find("{")) >= 0:
@@ -97,4 +105,14 @@ class CallParser:
             rest = rest[end:].lstrip().removeprefix(self._closing)
         if self._is_required:
             return "", calls[: self._most]
-        return (text + rest.strip() if calls else rest), calls[: self._most]
+        return (text + rest.strip() if calls else held), calls[: self._most]
+
+
+def _method_call_as_json(text: str) -> str:
+    """Llama 3 calls the tools that it was trained with as `name.call(key="value")`. Other text is left as it is."""
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        match ast.parse(text.strip(), mode="eval").body:
+            case ast.Call(ast.Attribute(ast.Name(name), "call"), [], keywords):
+                arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+                return json.dumps({"name": name, "arguments": arguments})
+    return text

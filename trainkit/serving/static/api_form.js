@@ -11,9 +11,13 @@ let isEdited = false, pending = null;
 
 function examplesFor({ role, model, holds }, takesWorkers) {
   const input = model?.image ? create(el("canvas", { width: 1, height: 1 })).toDataURL() : model?.row;
+  const named = model?.models?.length > 1 && { model: model.name };
   return {
-    ...(model?.has_chat && { "POST /v1/chat/completions": { messages: [{ role: "user", content: "Hello" }], max_tokens: 32 } }),
-    ...(model?.context && { "POST /v1/completions": { prompt: "the", max_tokens: 32 }, "GET /v1/models": null }),
+    ...(model?.has_chat && {
+      "POST /v1/chat/completions": { ...named, messages: [{ role: "user", content: "Hello" }], max_tokens: 32 },
+      "POST /v1/responses": { ...named, input: "Hello", max_output_tokens: 32 },
+    }),
+    ...(model?.context && { "POST /v1/completions": { ...named, prompt: "the", max_tokens: 32 }, "GET /v1/models": null }),
     ...(input && { "POST /predict": { inputs: [input] } }),
     ...(model?.audio && { "GET /v1/models": null }),
     ...(holds === "token" && { "POST /api/status": {} }),

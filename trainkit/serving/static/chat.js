@@ -8,11 +8,11 @@ import { empty, renderFollowing } from "./widgets.js";
 const SILENCE = 3; // seconds without a token, after which the page says so
 const touchScreen = matchMedia("(pointer: coarse)"); // its keyboard has no Shift-Enter, so Enter breaks the line
 
-// A turn is {prompt, model, reply, isRepeat}. Completion has one turn at most. A small model follows a conversation best at
+// A turn is {prompt, modelName, reply, isRepeat}. Completion has one turn at most. A small model follows a conversation best at
 // temperature 0, and repeats itself in a completion at that temperature.
 const chat = { name: "Chat", turns: [], temperature: "0" };
 const completion = { name: "Completion", turns: [], temperature: "0.8" };
-let mode, chosenMode = chat, server, cluster, isStale, running = null, error = "";
+let mode, chosenMode = chat, chosenName, model, server, cluster, isStale, running = null, error = "";
 
 /** `latest` is null unless a language model is served, and `latestCluster` unless the page has the cluster's token.
  *
@@ -24,7 +24,13 @@ export function showChat(latest, latestCluster, stale) {
   server = latest;
   cluster = latestCluster;
   isStale = stale;
-  setMode(server.model.has_chat ? chosenMode : completion);
+  chooseModel(chosenName);
+}
+
+function chooseModel(name) {
+  chosenName = name;
+  model = server.model.models.find((served) => served.name === name) ?? server.model.models[0];
+  setMode(model.has_chat ? chosenMode : completion);
 }
 
 function setMode(next) {
@@ -37,7 +43,7 @@ function setMode(next) {
 const scrollToEnd = () => ($("transcript").scrollTop = $("transcript").scrollHeight);
 
 function requestFor(earlier, prompt) {
-  const settings = { max_tokens: $("max-tokens").valueAsNumber, temperature: $("temperature").valueAsNumber };
+  const settings = { model: model.name, max_tokens: $("max-tokens").valueAsNumber, temperature: $("temperature").valueAsNumber };
   if (mode === completion) return ["v1/completions", { prompt, ...settings }];
   const messages = [
     ...($("system").value.trim() ? [{ role: "system", content: $("system").value }] : []),
@@ -50,13 +56,13 @@ function requestFor(earlier, prompt) {
 /** Add a turn after `earlier`. If it fails or is stopped before any text, the transcript is put back and this returns false. */
 async function ask(earlier, prompt) {
   const asked = mode, before = asked.turns, reply = new Reply(), timer = setInterval(draw, 1000);
-  const turns = [...earlier, { prompt, model: server.model.name, reply }];
+  const turns = [...earlier, { prompt, modelName: model.name, reply }];
   [asked.turns, running, error] = [turns, reply, ""];
   draw();
   scrollToEnd();
   await reply.stream(...requestFor(earlier, prompt), draw);
   clearInterval(timer);
-  const isWithdrawn = asked.turns === turns && !reply.text && reply.outcome !== "done";
+  const isWithdrawn = asked.turns === turns && !reply.text && !reply.reasoning && reply.outcome !== "done";
   if (isWithdrawn) asked.turns = before;
   [running, error] = [null, reply.error];
   if (error && reply.text) error += ` Press ${asked === chat ? "Retry" : "Send"} to ask again.`;
@@ -96,12 +102,13 @@ function newChat() {
   draw();
 }
 
-function turnView({ prompt, model, reply }) {
+function turnView({ prompt, modelName, reply }) {
   return el("div.turn.stack", { "aria-busy": reply === running },
     mode === chat
-      ? [el("p.text.user", prompt), el("p.text.reply", reply.text)]
+      ? [el("p.text.user", prompt), reply.reasoning && el("details.thinking", el("summary.muted.small", "Thinking"), el("p.text.muted", reply.reasoning)),
+        el("p.text.reply", reply.text)]
       : el("p.text.reply.continued", el("span.muted", prompt), reply.text),
-    el("p.muted.small", [model !== server.model.name && `by ${model}`, ...reply.summary].filter(Boolean).join(" · ")));
+    el("p.muted.small", [(modelName !== model.name || server.model.models.length > 1) && `by ${modelName}`, ...reply.summary].filter(Boolean).join(" · ")));
 }
 
 function causeOfSilence() {
@@ -127,8 +134,11 @@ function draw() {
     role: "tab", "aria-selected": choice === mode, "aria-disabled": isBusy && choice !== mode, onclick: () => setMode((chosenMode = choice)),
   }, choice.name);
   render($("chat-top"),
-    server.model.has_chat ? el("div.tabs", { role: "tablist" }, [chat, completion].map(tab)) : el("h2", completion.name),
+    model.has_chat ? el("div.tabs", { role: "tablist" }, [chat, completion].map(tab)) : el("h2", completion.name),
     isChat && el("button", { onclick: newChat, "aria-disabled": !chat.turns.length && !error }, "New chat"));
+  $("model-field").hidden = server.model.models.length < 2;
+  render($("model"), server.model.models.map(({ name }) => el("option", { key: name }, name)));
+  $("model").value = model.name;
   renderFollowing($("transcript"),
     mode.turns.map(turnView),
     !mode.turns.length && (isChat
@@ -144,6 +154,7 @@ function draw() {
   render($("settings").firstElementChild, isChat ? "System prompt and settings" : "Settings");
 }
 
+$("model").onchange = () => chooseModel($("model").value);
 $("temperature").oninput = () => (mode.temperature = $("temperature").value);
 $("message").addEventListener("keydown", (event) => {
   const isComposing = event.isComposing || event.keyCode === 229; // Safari ends a composition before its Enter

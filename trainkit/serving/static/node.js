@@ -26,7 +26,7 @@ function summary(name, condition, figures, problem) {
 }
 
 function headSummary({ model, state, problem }) {
-  return summary(model?.name ?? "No model", state, {
+  return summary(model?.models?.length > 1 ? `${model.models.length} models` : model?.name ?? "No model", state, {
     layers: model?.layers, precision: model?.dtype, context: model?.context && number(model.context),
     predicts: model?.target, classes: model?.labels && number(model.labels.length), columns: model?.columns?.length,
     language: model?.audio?.language,

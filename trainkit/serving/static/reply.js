@@ -23,6 +23,7 @@ async function* events(response) {
 
 export class Reply {
   text = "";
+  reasoning = "";
   outcome = "running"; // then "done", "stopped" or "failed"
   error = "";
   created = Infinity; // when it began, in seconds by the server's clock
@@ -42,7 +43,7 @@ export class Reply {
         this.created = created;
         reason = choice?.finish_reason ?? reason;
         this.#tokens = usage?.completion_tokens;
-        this.#add(choice?.text ?? choice?.delta.content);
+        this.#add(choice?.text ?? choice?.delta.content, choice?.delta?.reasoning);
         onprogress();
       }
       if (reason === "length") this.#limit = this.#tokens < body.max_tokens ? "The context is full." : "It stopped at Max tokens, in the settings.";
@@ -53,9 +54,10 @@ export class Reply {
     }
   }
 
-  #add(piece) {
-    if (!piece) return;
+  #add(piece = "", reasoning = "") {
+    if (!piece && !reasoning) return;
     this.text += piece;
+    this.reasoning += reasoning;
     this.#lastAt = performance.now();
     this.#firstAt ??= this.#lastAt;
   }

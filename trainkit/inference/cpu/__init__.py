@@ -1,0 +1,1 @@
+"""The built-in transformers on a CPU: a whole pass is one call of a function that numba compiles."""
