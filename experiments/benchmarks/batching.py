@@ -102,11 +102,12 @@ def _round(client: httpx.Client, peer: Peer, ids: list[int]) -> dict[str, float]
     """Tokens a second. Each ratio is ours over llama.cpp's."""
     prompts = [ids[100 * number :][:PROMPT_TOKENS] for number in range(8)]
     short, long = [ids[1000:1900]], [ids[2000:4000]]
-    one, alone = _seconds(client, prompts[:1])
-    theirs = {"one": TOKENS / sum(peer(prompts[:1], TOKENS))}
+    pairs = [(_seconds(client, prompts[:1])[0], sum(peer(prompts[:1], TOKENS))) for _ in range(5)]  # each is brief
+    one, their_one = map(median, zip(*pairs, strict=True))
+    theirs = {"one": TOKENS / their_one}
     eight, together = _seconds(client, prompts)
     theirs["eight"] = 8 * TOKENS / sum(peer(prompts, TOKENS))
-    assert together[:1] == alone
+    assert together[0] == _stream(client, prompts[0])
     ours = {"one": TOKENS / one, "eight": 8 * TOKENS / eight, "prompt of 900": 900 / _seconds(client, short, 1)[0]}
     theirs["prompt of 900"] = 900 / peer(short, 1)[0]
     _, first_token, all_tokens = (_seconds(client, long, tokens)[0] for tokens in (1, 1, 1 + TOKENS))
