@@ -71,7 +71,6 @@ def measure(setting: Setting, model: str = MODEL) -> dict[str, Any]:
     """Ours is timed through HTTP, and llama.cpp inside its own process. The rounds are interleaved."""
     stored = open_model(model, None, None)
     ids = stored.tokenizer.encode(setting.text.read_text()[:200_000])
-    imports = imports_bytes()
     found = {}
     for form, (options, dtype) in FORMS.items():
         write_gguf(setting.scratch / dtype, stored, dtype, "peer")
@@ -82,7 +81,7 @@ def measure(setting: Setting, model: str = MODEL) -> dict[str, Any]:
                 for name, value in _round(client, peer, ids[10_000 * number :]).items():
                     figures[name].append(value)
             cached_tokens = _cached_tokens(client)
-            needed = imports + _weight_bytes(stored, options) + cached_tokens * _token_bytes(stored)
+            needed = imports_bytes() + _weight_bytes(stored, options) + cached_tokens * _token_bytes(stored)
             resident = process.memory_info().rss
             passages = [ids[1000 * number :][:256] for number in range(16)]
             found[form] = {name: median(values) for name, values in figures.items()} | {
@@ -141,7 +140,7 @@ def _perplexity(client: httpx.Client, passages: list[list[int]]) -> float:
 
 
 def imports_bytes() -> int:
-    """The resident memory of a server with no model."""
+    """The resident memory of a server with no model. Call it once the kernels are cached, since compiling adds some."""
     return int(subprocess.check_output([sys.executable, "-c", _IMPORTS]))
 
 

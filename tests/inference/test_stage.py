@@ -19,10 +19,10 @@ CPU = torch.device("cpu")
 TOKENS = random.Random(0).choices(range(3, 300), k=100)
 
 
-def stage_of(folder, backend="compiled", adapters=(None,), quantized=None, batches=True):
+def stage_of(folder, backend="compiled", adapters=(None,), quantized=None, batches=True, device="cpu"):
     stored = open_model(str(folder), None, None)
     spec = ModelSpec(network_of(stored), stored.shapes, "float32", 10_000, len(adapters))
-    stage = spec.stage(CPU)
+    stage = spec.stage(torch.device(device))
     if backend == "torch":
         stage = Stage(TorchBackend(spec.skeleton(), len(adapters), CPU, torch.float32, batches), 10_000)
     weights = StageWeights(spec.skeleton(), stored.weights, adapters, quantized)

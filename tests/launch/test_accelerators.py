@@ -6,6 +6,7 @@ import torch
 
 import trainkit
 from tests.helpers import losses
+from tests.inference.test_stage import logits_of, stage_of, with_adapter
 from tests.pretrained import write_chats
 from tests.tasks.test_chat import chatting
 from trainkit.models.lm import kernels
@@ -53,6 +54,18 @@ def test_fine_tuning_on_chats_follows_the_cpu_and_resumes(pretrained, overrides,
     assert losses(uninterrupted.run_dir) == pytest.approx(losses(plain.run_dir), abs=0.1)
     trainkit.train(config, on_gpu, stop_at=2)
     assert trainkit.resume().weights_sha256 == uninterrupted.weights_sha256
+
+
+@needs_cuda
+@pytest.mark.parametrize("quantized", [None, "int4"])
+@pytest.mark.parametrize("variant", ["qwen3", "gpt2"])
+def test_a_served_batch_with_an_adapter_follows_the_cpu(pretrained, variant, quantized):
+    folder = pretrained(variant, torch.bfloat16)
+    adapters = [None, with_adapter(folder, 1, 4, "all-linear")[1]]
+    steps = [[("base", length, 0), ("run", length, 1)] for length in (40, 1, 1)]
+    stages = (stage_of(folder, adapters=adapters, quantized=quantized, device=name) for name in ("cuda", "cpu"))
+    found, expected = (logits_of(stage, steps) for stage in stages)
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0, check_device=False)
 
 
 @needs_cuda
