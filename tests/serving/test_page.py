@@ -513,6 +513,7 @@ def test_the_chosen_one_of_several_models_replies(chat_model, head, person):
         assert finished_reply(page) == text
         expect(page.locator(".turn")).to_contain_text(f"by {name}")
         assert not cut_off(page.locator("#model, .turn"))
+        expect(page.locator("#body")).to_have_value(re.compile(name))
         person.press(button(page, "New chat"))
 
 

@@ -129,3 +129,8 @@ def test_training_rows_are_not_taken_for_test_data_nor_weighted_losses_compared(
     trainkit.train(TABLE, [*OWN, "train.class_weights={1: 5}"])
     assert {group["verdict"] for group in cli("compare", "--json").json["groups"]} == {"not comparable"}
     assert cli("compare", "--metric", "val_auc", "--json").json["groups"][1]["p_value"] > 0
+
+
+def test_the_interval_of_a_perplexity_is_that_of_its_loss(tiny):
+    intervals = trainkit.train(tiny).intervals
+    assert np.log(intervals["val_perplexity"]) == pytest.approx(intervals["val_loss"], rel=1e-4)

@@ -25,7 +25,7 @@ class StageWeights:
         self._model = model
         self._base = base
         self._adapters = adapters
-        self._quantized = quantized
+        self.quantized = quantized
         self._dtype = dtype
 
     def names(self, layer: int) -> list[str]:
@@ -62,7 +62,7 @@ class StageWeights:
         """In float32, a matrix stays as it was stored, so that no more is sent to a worker."""
         if tensor.ndim == 1:
             return tensor
-        if kind := kind_for(name, self._quantized):
+        if kind := kind_for(name, self.quantized):
             tensor = quantize(tensor, kind)
         return tensor.to(self._dtype) if tensor.is_floating_point() and self._dtype.itemsize == 2 else tensor
 

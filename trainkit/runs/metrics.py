@@ -50,6 +50,7 @@ class Metric:
         return self.text.replace("{}", shown) if self.text else f"{self.short_name} {shown}"
 
 
+MAX_EXPONENT = 700  # a loss beyond it has a perplexity that overflows
 POSITIVE = (0, None)
 UP_TO_ONE = (0, 1)
 LOSS = Metric("val_loss", False, denominator="count", bounds=POSITIVE)

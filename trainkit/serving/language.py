@@ -31,7 +31,8 @@ class ServedLanguageModel(ServedModel):
         ]
         description = {**models[0], "models": models}
         if self.balancer:
-            description |= {"layers": self.balancer.model.sizes.layers, "dtype": self.balancer.model.spec.dtype}
+            layered = self.balancer.model
+            description |= {"layers": layered.sizes.layers, "dtype": layered.weights.quantized or layered.spec.dtype}
         return description
 
     def activity(self) -> dict[str, int]:

@@ -21,12 +21,11 @@ from trainkit.inference.generate import Generator
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
+from trainkit.runs.metrics import MAX_EXPONENT
 from trainkit.tasks.base import PreparedTask
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
-
-MAX_EXPONENT = 700  # beyond it, exp overflows
 
 
 class LanguageModel(LoadedModel):

@@ -15,7 +15,7 @@ from torch import nn
 from trainkit.base import student
 from trainkit.config.train import TrainConfig
 from trainkit.data.order import Indices, scramble
-from trainkit.runs.metrics import BASELINE, COUNTS, UP_TO_ONE, Metric, metric_named
+from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, MAX_EXPONENT, PERPLEXITY, UP_TO_ONE, Metric, metric_named
 from trainkit.training.evaluate import Sums, add_sums, evaluate, evaluation_order
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
@@ -35,11 +35,15 @@ class Spread:
     deviations: dict[str, list[float]]
 
     def intervals(self, figures: Figures, task: Task) -> dict[str, list[float]]:
-        return {
+        found = {
             name: interval(metric_named(name, task.declared_metrics), figures[name], deviations, self.groups)
             for name, deviations in self.deviations.items()
             if figures.get(name) is not None
         }
+        has_both = {LOSS.name, PERPLEXITY.name} <= found.keys() and figures[PERPLEXITY.name] > 0
+        if has_both and math.isclose(figures[LOSS.name], math.log(figures[PERPLEXITY.name])):
+            found[PERPLEXITY.name] = [math.exp(min(end, MAX_EXPONENT)) for end in found[LOSS.name]]
+        return found
 
 
 def spread_of(task: Task, model: nn.Module, sums: Sums | None, config: TrainConfig, runtime: Runtime) -> Spread:

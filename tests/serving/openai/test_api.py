@@ -79,6 +79,8 @@ def test_stops_seeds_choices_and_biases(tiny, head, pretrained):
         ({"max_tokens": 10**6}, 400, None, "max_tokens"),
         ({"suffix": "."}, 400, "unsupported_parameter", "suffix"),
         ({"extra_body": {"top_a": 0.1}}, 400, "unsupported_parameter", "top_a"),
+        ({"extra_body": {"repetiton_penalty": 2}}, 400, "unsupported_parameter", "mean repetition_penalty"),
+        ({"extra_body": {"max_new_tokens": 2}}, 400, "unsupported_parameter", "mean max_tokens"),
         ({"model": "tiny-ll"}, 404, "model_not_found", "tiny-llama"),
         ({"prompt": ["a"] * 129, "n": 2}, 400, None, "256 replies"),
     ],

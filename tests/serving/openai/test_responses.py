@@ -66,6 +66,8 @@ def test_a_format_and_a_required_call_are_enforced(pretrained, head):
 
     responses = served_with(head, pretrained("llama")).openai.responses
     assert isinstance(responses.parse(model="", input="the cat", text_format=Pet).output_parsed, Pet)
+    as_in_chat = {"response_format": {"type": "json_object"}, "max_tokens": 3}
+    assert responses.create(model="", input="the cat", extra_body=as_in_chat).output_text.startswith("{")
     named = {"type": "function", "name": "rain"}
     for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
         [call] = responses.create(model="", input="a", tools=[RAIN | {"name": "snow"}, RAIN], tool_choice=choice).output

@@ -106,10 +106,13 @@ class ChatRequest(GenerationRequest):
         if isinstance(choice, ToolChoice):
             chosen = choice.allowed_tools.tools if choice.allowed_tools else [choice]
             wanted = [function.name for function in _functions(chosen, "tool_choice")]
-        missing = [name for name in wanted if name not in names]
-        if missing or (self._is_call_required and not wanted):
-            text = f"tool_choice asks for a call to {[*missing, 'a tool'][0]:.100}, and `tools` has no such function."
+        if missing := [name for name in wanted if name not in names]:
+            text = f"tool_choice asks for a call to {missing[0]:.100}, and `tools` has no such function."
             raise RequestError(f"{text} It has: {join_names(names, 12) or 'none'}.", "tool_choice")
+        if self._is_call_required and not wanted:
+            raise RequestError(
+                "tool_choice requires a call, and no tool is offered. Add one to `tools`.", "tool_choice"
+            )
         return [function.model_dump(exclude_none=True) for function in functions if function.name in wanted]
 
     def _prompt(self, model: ModelInfo, functions: list[Json]) -> str:
@@ -148,7 +151,9 @@ class ChatRequest(GenerationRequest):
 
 def _functions(tools: Sequence[Tool], param: str) -> list[Function]:
     if other := next((tool for tool in tools if not tool.function), None):
-        text = f"{param} has a tool of type {other.type!r:.40} with no `function`. This server takes only functions."
+        text = f"{param} has a tool of type {other.type!r:.40}, and this server takes only functions."
+        if other.type == "function":
+            text = f'A tool in {param} should have the form {{"type": "function", "function": {{"name": ...}}}}.'
         raise RequestError(text, param, "unsupported_parameter")
     return [tool.function for tool in tools if tool.function]
 

@@ -56,11 +56,13 @@ class ResponsesRequest(BaseModel):
             if wanted_format
             else None,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
-            "logprobs": "message.output_text.logprobs" in (self.include or []),
+            "logprobs": "message.output_text.logprobs" in (self.include or []) or None,
             "n": 1,
         }
         try:
-            return ChatRequest.model_validate(extra | fields)
+            return ChatRequest.model_validate(
+                extra | {name: value for name, value in fields.items() if value is not None}
+            )
         except ValidationError as error:
             first = error.errors()[0]
             raise RequestError(f"{first['loc'][0]}: {first['msg']}.", str(first["loc"][0])) from None

@@ -1,5 +1,6 @@
 """The OpenAI API's request schemas. An unsupported field that would change the reply is refused."""
 
+import difflib
 import json
 import secrets
 from dataclasses import replace
@@ -20,10 +21,12 @@ MAX_REPLIES = 256  # of one request: its prompts times `n`
 MAX_REQUEST_TOKENS = 16 * MAX_TOKENS  # that all of them may generate
 MAX_LOGPROBS = 20
 
-# Fields of OpenAI, vLLM and llama.cpp that are not supported, each with the values at which it has no effect.
+# Unsupported fields of OpenAI, vLLM, llama.cpp and transformers, each with the values at which it has no effect.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["best_of", "typical_p", "length_penalty"], (1,)),
     **dict.fromkeys(["top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
+    **dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], (0,)),
+    **dict.fromkeys(["num_beams", "num_return_sequences"], (1,)),
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "echo", "n_probs", "top_logprobs"], (False,)),
     **dict.fromkeys(["functions", "documents", "bad_words", "allowed_token_ids"], ([],)),
     **dict.fromkeys(["suffix", "grammar", "guided_grammar", "chat_template"], ("",)),
@@ -33,6 +36,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
+_OTHER_NAMES = {"max_output_tokens": "max_tokens", "max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
 
 class StreamOptions(BaseModel):
@@ -86,6 +90,9 @@ class GenerationRequest(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and not _has_no_effect(value, _UNSUPPORTED[name]):
                 raise _unsupported(f"{name} is not supported by this server. Leave it out.", name)
+            near = difflib.get_close_matches(name[:100], type(self).model_fields, 1, cutoff=0.88)
+            if value is not None and (meant := _OTHER_NAMES.get(name, "".join(near))):
+                raise _unsupported(f"There is no field {name!r:.100}. Did you mean {meant}?", meant)
         _check_ids(list(self.logit_bias or {}), model, "logit_bias")
         _check_ids(self.stop_token_ids or [], model, "stop_token_ids")
         stop_tokens = [] if self.ignore_eos else model.prompting.stop_tokens

@@ -11,7 +11,7 @@ let isEdited = false, pending = null;
 
 function examplesFor({ role, model, holds }, takesWorkers) {
   const input = model?.image ? create(el("canvas", { width: 1, height: 1 })).toDataURL() : model?.row;
-  const named = model?.models?.length > 1 && { model: model.name };
+  const named = model?.models?.length > 1 && { model: $("model").value };
   return {
     ...(model?.has_chat && {
       "POST /v1/chat/completions": { ...named, messages: [{ role: "user", content: "Hello" }], max_tokens: 32 },
@@ -31,7 +31,7 @@ function examplesFor({ role, model, holds }, takesWorkers) {
 
 /** When the server changes, so do the routes. A body that the person has edited stays, if its route does. */
 export function showApiForm(server, takesWorkers) {
-  const latest = JSON.stringify([server.role, server.model, server.holds]), route = $("route").value;
+  const latest = JSON.stringify([server.role, server.model, server.holds, $("model").value]), route = $("route").value;
   if (latest === served) return;
   served = latest;
   examples = examplesFor(server, takesWorkers);
