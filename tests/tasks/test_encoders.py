@@ -14,6 +14,7 @@ import trainkit
 from tests.encoders import PHOTOS, SPEECH, TEXTS, write_photos
 from tests.helpers import wait_for_checkpoint
 from trainkit import InputError
+from trainkit.data.image import label_table
 from trainkit.models.hf.classifiers import ImageClassifier
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks import encoder_outputs
@@ -229,3 +230,9 @@ def test_the_first_token_of_the_pooling_layer_is_the_normalised_mean_of_the_enco
     mean = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     first = network.base_model(ids, attention_mask=mask).last_hidden_state[:, 0]
     assert torch.cosine_similarity(first, mean - mean.mean(1, keepdim=True)).min() > 0.9999
+
+
+def test_a_table_names_its_images_in_any_case_unless_two_differ_only_so():
+    by_name = label_table._images_by_name(["IMG_1.HEIC", "a.png", "A.png"])
+    found = [label_table._image_named(cell, by_name) for cell in ("IMG_1.heic", "img_1", "a.png", "A.png", "b")]
+    assert found == [0, 0, 1, 2, None]

@@ -53,6 +53,11 @@ def test_the_alignment_finds_each_tokens_frames():
     assert token_starts(scores) == pytest.approx(starts, abs=1)
 
 
+def test_a_mark_after_a_space_stays_with_its_word():
+    words = [Word(" Vous", 0, 1), Word(" ?", 2, 2.1), Word(" »", 2.1, 2.2), Word(" Oui", 2.9, 3)]
+    assert segments_of(words) == [{"start": 0, "end": 1, "text": "Vous ? »"}, {"start": 2.9, "end": 3, "text": "Oui"}]
+
+
 def test_subtitles_are_short_and_hold_text_as_text():
     said = [" Dr.", " Lee", " said", " <b>", " -->", " hello.", *[" word"] * 30]
     segments = segments_of([Word(text, 3599 + n / 4, 3599.2 + n / 4) for n, text in enumerate(said)])

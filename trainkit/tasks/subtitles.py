@@ -9,6 +9,7 @@ MAX_CHARACTERS = 84  # two lines of a subtitle
 MAX_SECONDS = 7.0
 PAUSE = 0.6  # seconds, which end a segment
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।][\"'”’)]*$")  # noqa: RUF001 (other scripts' marks)
+_CLOSING_MARKS = re.compile(r"[.,!?:;…»”)%]+")
 
 Segment = dict[str, Any]  # start, end and text
 
@@ -26,6 +27,9 @@ def joined(words: Sequence[Word]) -> str:
 def segments_of(words: Sequence[Word]) -> list[Segment]:
     groups: list[list[Word]] = []
     for word in words:
+        if groups and _CLOSING_MARKS.fullmatch(word.text.strip()):  # French puts a space before some
+            groups[-1][-1] = groups[-1][-1]._replace(text=groups[-1][-1].text + word.text)
+            continue
         if not groups or word.start - groups[-1][-1].end >= PAUSE or _ends_sentence(groups[-1]):
             groups.append([])
         groups[-1].append(word)

@@ -67,8 +67,8 @@ def _file_key(table: Table, by_name: dict[str, int]) -> tuple[str, int]:
 
 def _image_named(cell: str, by_name: dict[str, int]) -> int | None:
     parts = PurePosixPath(cell.replace("\\", "/")).parts  # it may start with folders above the images' own
-    endings = ("/".join(parts[start:]) for start in range(len(parts)))
-    return next((by_name[ending] for ending in endings if ending in by_name), None)
+    endings = ["/".join(parts[start:]) for start in range(len(parts))]
+    return next((by_name[name] for ending in endings for name in (ending, ending.lower()) if name in by_name), None)
 
 
 def _label_key(table: Table, file_key: str, data: DataConfig) -> str:
@@ -83,9 +83,13 @@ def _label_key(table: Table, file_key: str, data: DataConfig) -> str:
 
 
 def _images_by_name(names: list[str]) -> dict[str, int]:
-    """By path below their folder; and where it is unique, by that without its extension or its folders."""
+    """By path below their folder; and where it is unique, by that in lower case, or with no extension or folders."""
     paths = [PurePosixPath(tidy(name)) for name in names]
-    short_names = [{str(path.with_suffix("")), path.name, path.stem} for path in paths]
-    uses = Counter(name for own in short_names for name in own)
-    unique = {name: image for image, own in enumerate(short_names) for name in own if uses[name] == 1}
-    return unique | {str(path): image for image, path in enumerate(paths)}
+    short_names = [{str(path), str(path.with_suffix("")), path.name, path.stem} for path in paths]
+    lower_case = [{name.lower() for name in own} for own in short_names]
+    return _unique(lower_case) | _unique(short_names) | {str(path): image for image, path in enumerate(paths)}
+
+
+def _unique(names: list[set[str]]) -> dict[str, int]:
+    uses = Counter(name for own in names for name in own)
+    return {name: image for image, own in enumerate(names) for name in own if uses[name] == 1}
