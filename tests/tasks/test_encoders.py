@@ -69,7 +69,7 @@ def test_text_trains_and_exports_to_a_pipeline_with_the_same_probabilities(finet
 
 
 def test_a_text_regressor_exports_in_its_own_unit(finetune, cli):
-    result = finetune("bert", {"data.label": "score", "train.steps": 30})
+    result = finetune("bert", {"data.label": "score", "train.steps": 30, "optim.head_lr": 0.05})
     value = trainkit.load(result).predict("messages.csv")[1]["value"]
     assert value == pytest.approx(540, abs=8)
     trainkit.export(result, "out")
