@@ -42,7 +42,7 @@ def test_the_p_value_is_that_of_the_corrected_paired_test():
 def test_folds_of_unequal_size_are_one_group(plants, cli, in_process, keys):
     command = ["sweep", plants, *keys, "optim.lr=1e-5,1e-2", "--folds", 3]
     found = cli(*command, "--json").json
-    assert (found["keys"], found["warnings"]) == (["optim.lr", "optim.embedding_lr", "optim.adamw_lr"], [])
+    assert (found["keys"], found["warnings"]) == (["optim.lr"], [])
     for group in found["groups"]:
         assert [run["fold"] for run in group["runs"]] == [0, 1, 2]
         assert group["mean"] == pytest.approx(statistics.mean(run["val_loss"] for run in group["runs"]))

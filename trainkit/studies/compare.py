@@ -95,6 +95,7 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     varying = [name for name in ("data", "tokenizer", "code") if len({origin[name] for origin in origins.values()}) > 1]
     configs = [settings_of(run, with_data_paths="data" in varying) for run in runs]
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
+    keys = [key for key in keys if not _follows_lr(configs, key)]
     members: dict[str, Group] = {}
     for run, config in zip(runs, configs, strict=True):
         settings = {key: config.get(key) for key in keys}
@@ -157,6 +158,12 @@ def _derived_keys(groups: list[Group], keys: list[str]) -> list[str]:
     chosen = named.pop() if len(named) == 1 and all(" sweep " in command for command in commands) else ()
     are_enough = len({json.dumps([group.settings[key] for key in chosen]) for group in groups}) == len(groups)
     return [key for key in keys if key in _DERIVED_KEYS and key not in chosen] if chosen and are_enough else []
+
+
+def _follows_lr(configs: list[dict[str, Any]], key: str) -> bool:
+    """Whether it is one of Muon's rates for AdamW, and has its default wherever it is set: half of `optim.lr`."""
+    is_rate = key in ("optim.adamw_lr", "optim.embedding_lr")
+    return is_rate and all(config.get("optim.lr") == 2 * config[key] for config in configs if key in config)
 
 
 def _rank(group: Group, sign: int) -> tuple[float, float]:
