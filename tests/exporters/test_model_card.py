@@ -55,7 +55,8 @@ def test_an_onnx_card_quotes_no_rare_value_and_says_what_the_graph_holds(table, 
         assert "'town': np.array(['Oslo'], object)" in text
         assert (
             f"{WEIGHTS}2 class names; the column names; every category's name, however rare (23 in all); "
-            f"each number column's mean, deviation, bin edges, which can be single rows' values; {CARD}\n"
+            f"each number column's mean, deviation, lowest and highest value, bin edges, "
+            f"which can be single rows' values; {CARD}\n"
         ) in text
     assert files_holding(RARE, "out") == ["model.onnx"]
     exec(example("out"), {})

@@ -29,6 +29,7 @@ STEPS = """async ({widths, weights, inputs, targets, optim}) => {
     for (let step = 0; step < 3; step++) model.backward(targets), update(optim.lr);
     return [loss, gradient, [...model.weights]];
 }"""
+WITH_EXPORT = 120_000  # ms, for a wait that includes exporting the model and downloading onnxruntime-web
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_two_tabs_and_a_python_volunteer_finish_a_digits_job_together(hub, digit
         tab.get_by_label("Your name").press_sequentially(name)
         tab.get_by_role("button", name="Start").click()
     for tab in tabs:
-        expect(tab.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=120_000)
+        expect(tab.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=WITH_EXPORT)
     assert python.wait(60) == 0
     report = outsider.get("/metrics")
     assert report["metrics"][-1]["val_acc"] > 0.9
@@ -118,7 +119,7 @@ def test_a_tab_trains_a_table_job_with_adamw_and_int8(hub, visit):
     hub.start("job.yaml")
     page = visit(hub.link)
     page.get_by_role("button", name="Start").click()
-    expect(page.get_by_role("status")).to_have_text("The job is done. Thank you.")
+    expect(page.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=WITH_EXPORT)
     assert newest_run().store.current().result()["val_acc"] == 1
 
 
@@ -241,7 +242,7 @@ def test_a_tab_sends_heartbeats_in_the_middle_of_a_long_turn(hub, visit, monkeyp
     hub.start("job.yaml")
     page, scheduler = visit(hub.link), hub.coordinator.find(hub.job).scheduler
     page.get_by_role("button", name="Start").click()
-    expect(page.get_by_role("status")).to_contain_text("Training in round 0")
+    expect(page.get_by_role("status")).to_contain_text("Training in round 0", timeout=WITH_EXPORT)
     training_since = time.time()
     wait_for(lambda: any(turn.heard_at > training_since + 0.5 for turn in scheduler._turns.values()), 30)
     assert "has all the volunteers" in ask(hub, "next", hub.job)["wait"]

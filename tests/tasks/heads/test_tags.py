@@ -203,7 +203,11 @@ def test_a_sweep_ranks_by_micro_f1_over_folds(cli):
     [
         ["federated.volunteers=2", "federated.local_steps=10"],
         ["federated.volunteers=3", "federated.local_steps=10", "federated.local_data=true", "federated.label_skew=0.3"],
-        pytest.param(["federated.local_data=true", "federated.privacy.epsilon=50"], marks=pytest.mark.lengthy),
+        # Its noise is not seeded, so it gets enough rounds to end well clear of the bound.
+        pytest.param(
+            ["federated.local_data=true", "federated.privacy.epsilon=50", "federated.rounds=8"],
+            marks=pytest.mark.lengthy,
+        ),
     ],
     ids=["shards", "sites", "private"],
 )
