@@ -49,12 +49,13 @@ def accuracy(setting: Setting) -> dict[str, Any]:
 
     found: dict[str, list[float]] = {}
     for seed in range(setting.seeds):
-        usual, table = ["data.label=income", f"seed={seed}"], CONFIGS / "table.yaml"
+        usual = ["data.label=income", f"seed={seed}"]
+        table = [str(CONFIGS / "table.yaml"), "model.kind=tabular", "model.dropout=0.2", *usual]  # as the job's
         job = [str(CONFIGS / "private.yaml"), *usual, f"data.path={paths['sample']}"]
         job.append(f"federated.site_paths={','.join(map(str, sites))}")
         scores = {
-            "pooled": score(trained(table, *usual, f"data.path={paths['all']}")),
-            "a site alone": score(*(trained(table, *usual, f"data.path={path}") for path in sites)),
+            "pooled": score(trained(*table, f"data.path={paths['all']}")),
+            "a site alone": score(*(trained(*table, f"data.path={path}") for path in sites)),
             "federated": score(model := trained(*job)),
             "epsilon 3": score(trained(*job, "federated.privacy.epsilon=3")),
         }
