@@ -13,10 +13,7 @@ model:
   lora: {rank: 8}       # without this line, all the weights train: then lower the learning rate to 5e-5
 optim:
   lr: 1e-3
-  warmup: 3
-train:
-  steps: 30
+train:                  # the steps and the context follow from the data. To choose: train.epochs=1 model.context=2048
   batch: 4
-  eval_every: 15
-  save_every: 10
+  save_every: 20
   sample_tokens: 60

@@ -65,6 +65,9 @@ def make(tiny, pretrained, tiny_model, finetune, cli):
         "Language model": lambda: train(tiny),
         "Fine-tuned chat model": lambda: tune(pretrained("llama"), write_chats(Path("chats.jsonl"))),
         "DPO": preference,
+        "GRPO": lambda: tune(
+            pretrained("llama"), write_chats(Path("chats.jsonl")), objective="reward", train={"reward": "chrf"}
+        ),
         "Other pretrained language model": lambda: tune(tiny_model("gemma2"), write_chats(Path("chats.jsonl"))),
         "Table classifier": lambda: train(PLANTS | {"model": {"kind": "tabular"}}),
         "Table regressor, MLP": lambda: train(
@@ -103,10 +106,11 @@ def test_a_command_works_or_says_what_to_do(kind, row, make, cli, serve_once):
     if example == "new.png":
         shutil.copy("photos/red/9.png", example)
     Path("samples.jsonl").write_text(json.dumps({"input": example, "label": label, "reviewed": True}))
+    Path("prompts.txt").write_text("the cat\n")
     arguments = {
         "sample": ["--tokens", 3],
         "chat": ["--tokens", 3],
-        "predict": [inputs],
+        "predict": ["prompts.txt", "train.max_reply_tokens=3"] if row["sample"] == "yes" else [inputs],
         "learn": ["samples.jsonl", "--epochs", 1],
         "serve review": ["--inbox", inputs],
     }
@@ -132,4 +136,4 @@ def test_an_export_works_or_says_what_to_do(kind, row, make, cli):
 
 
 def test_both_tables_have_every_kind_of_run():
-    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 16
+    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 17

@@ -87,6 +87,9 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
         assert "of your own" in cli("serve", "model", run, "--port", 0, status=2).err
     for command, kinds, refusal in COMMANDS:
         verb, *rest = command.split()
+        if verb == "predict" and kind in WRITERS:
+            Path("prompts.txt").write_text("the\n")
+            rest, kinds = ["prompts.txt", "train.max_reply_tokens=3"], WRITERS
         outcome = cli(verb, run, *rest, "--json", status=0 if kind in kinds else 2)
         assert ("error" not in outcome.json or verb == "show") if kind in kinds else re.search(refusal, outcome.err), (
             outcome

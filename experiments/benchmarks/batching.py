@@ -24,8 +24,8 @@ from bench import TRAINKIT, Setting, served, train
 from trainkit.experiment.pretrained import open_model
 from trainkit.exporters.gguf.file import write_gguf
 from trainkit.hub.stored import StoredModel
-from trainkit.inference.quantize import kind_for, quantized_bytes
 from trainkit.inference.sampling import Sampler, Sampling
+from trainkit.models.lm.quantize import kind_for, quantized_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -145,3 +145,39 @@ def test_a_generator_keeps_its_copy_until_the_weights_change_or_a_hook_is_added(
     expected = text(generator)
     generator.take_weights()
     assert (text(generator), sum(map(torch.numel, model.parameters()))) == (expected, 0)
+
+
+PROMPTS = [[1, 2, 3, 4, 5]] * 3 + [[1, 2, 3, 6]] * 2 + [[1, 2, 3, 7, 8, 9]]
+
+
+@pytest.mark.parametrize("compile_from", [0, 10**9], ids=["compiled", "as a module"])
+def test_a_repeated_prompt_is_computed_once_and_each_seed_gives_its_lone_reply(monkeypatch, compile_from):
+    monkeypatch.setattr("trainkit.inference.generate.COMPILE_FROM", compile_from)
+    model = randomised("qwen3")[1]
+    settings = Settings(4, Sampling(1.0))
+    lone = [Generator(model).complete([prompt], settings, 16, [seed])[0].tokens for seed, prompt in enumerate(PROMPTS)]
+    embedded = []
+    for owner in (CompiledModel, type(model)):
+        forward = owner.forward
+        counting = lambda own, tokens, *rest, forward=forward: embedded.append(tokens) or forward(own, tokens, *rest)  # noqa: E731
+        monkeypatch.setattr(owner, "forward", counting)
+    assert [reply.tokens for reply in Generator(model).complete(PROMPTS, settings, 16, range(6))] == lone
+    assert len(set(map(tuple, lone))) > 3
+    # The kernels also share [1, 2, 3], and compute each reply's last prompt token for its logits.
+    prompt_tokens = 5 + 4 + 6 if compile_from else 3 + (2 + 1) + (3 + 2 + 3)
+    assert sum(torch.as_tensor(tokens).numel() for tokens in embedded) == prompt_tokens + 6 * 3
+
+
+def test_new_adapters_reach_the_compiled_copy_without_a_new_one(monkeypatch):
+    monkeypatch.setattr("trainkit.inference.generate.COMPILE_FROM", 0)
+    config, model = randomised("qwen3")
+    model = with_adapters(model, config.model_copy(update={"lora": Lora(rank=2)}))
+    generator, settings = Generator(model), Settings(8, Sampling(0))
+    before = generator.complete(PROMPTS, settings, 16)
+    compiled = generator._compiled
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter)
+    after = [reply.tokens for reply in generator.complete(PROMPTS, settings, 16)]
+    assert after == generate(Uncached(model), PROMPTS, settings, 16) != [reply.tokens for reply in before]
+    assert generator._compiled is compiled is not None

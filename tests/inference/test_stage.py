@@ -10,10 +10,10 @@ from tests.pretrained import FAMILIES, oracle
 from trainkit import TrainkitError
 from trainkit.experiment.pretrained import network_of, open_model
 from trainkit.hub.weights import Adapter, Weights
-from trainkit.inference.quantize import dequantize, quantize
 from trainkit.inference.stage import ChunkSpec, ModelSpec, Stage
 from trainkit.inference.stage_weights import StageWeights
 from trainkit.inference.torch_backend import TorchBackend
+from trainkit.models.lm.quantize import dequantize, quantize
 
 CPU = torch.device("cpu")
 TOKENS = random.Random(0).choices(range(3, 300), k=100)

@@ -30,7 +30,7 @@ def taught(base, line, *overrides, **data):
     Path("chats.jsonl").write_text((line if isinstance(line, str) else json.dumps({"messages": line})) + "\n")
     task = new_experiment(load_config(chatting(base, val_path="chats.jsonl", **data), overrides)).task
     batches = [task.val_batch([index]) for index in range(task.val_size)]
-    return [[task.tokenizer.decode(part[part >= 0].tolist()) for part in batch] for batch in batches]
+    return [[task.tokenizer.decode(part[part >= 0].tolist()) for part in batch[:2]] for batch in batches]
 
 
 def test_only_the_assistants_tokens_are_targets(pretrained):

@@ -52,7 +52,7 @@ def test_the_loss_is_the_papers_on_transformers_log_probabilities(pretrained, cl
 
 def test_with_adapters_the_reference_is_no_second_model(pretrained):
     task = new_experiment(load_config(preferring(pretrained("llama")), ["model.lora.rank=2"])).task
-    task._build_reference = None
+    task._reference._build = None
     assert task.loss(task.build_model(), task.train_batch([0, 1], [0, 0]))[0].item() == pytest.approx(2 * math.log(2))
 
 

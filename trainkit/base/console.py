@@ -149,6 +149,7 @@ class Progress:
 
     def __init__(self, label: str, total: int | None, done: int = 0, unit: Callable[[int], str] = "{:,}".format):
         self.label, self.total, self.done, self._unit = label, total, done, unit
+        self.estimate: Callable[[int], float | None] | None = None  # of the seconds left, if the pace is uneven
         self._first, self._started = done, time.monotonic()
         self._next_line = LINE_EVERY
         self._on_terminal = not _muted and sys.stderr.isatty()
@@ -164,6 +165,8 @@ class Progress:
 
     @property
     def seconds_left(self) -> float | None:
+        if self.estimate:
+            return self.estimate(self.done)
         if self.total is None or self.done <= self._first:
             return None
         return (time.monotonic() - self._started) * max(0, self.total - self.done) / (self.done - self._first)

@@ -13,6 +13,7 @@ from trainkit.base.csv_out import csv_text
 from trainkit.base.errors import TrainkitError
 from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, Metric, metric_named
 
+_UNITS = ("tokens", "examples", "prompts")  # of COUNTS
 _COLOURS = {
     "running": "cyan",
     "completed": "green",
@@ -83,8 +84,8 @@ def number(value: Any) -> str:
 
 def before_and_after(before: Mapping[str, Any], after: Mapping[str, Any], declared: Sequence[Metric]) -> str:
     """Both are on the evaluation subset, which may be smaller than the validation set."""
-    counts = [f", on the same {after[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in after]
-    lines = [f"Before and after fine-tuning{''.join(counts[:1])}:"]
+    counts = " and ".join(f"{after[name]:,} {unit}" for name, unit in zip(COUNTS, _UNITS, strict=True) if name in after)
+    lines = [f"Before and after fine-tuning{counts and f', on the same {counts}'}:"]
     for label, values in (("before", before), ("after ", after)):
         own = {name: value for name, value in values.items() if not name.startswith(BASELINE)}
         lines.append(metrics(own, declared, f"  {label}"))

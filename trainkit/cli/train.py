@@ -16,6 +16,7 @@ from trainkit.runs.locate import command, short_path
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
+    from trainkit.runs.checkpoint import Checkpoint
     from trainkit.runs.folder import RunFolder
 
 STILL_IMPROVING = 0.02  # a fall of the validation loss in a run's second half, as a share of it
@@ -183,6 +184,18 @@ def _figures(result: "Result", run: "RunFolder") -> Iterator[str]:
             yield output.intervals(test["intervals"], declared)
 
 
+def _is_clearly_better(best: "Checkpoint", current: "Checkpoint") -> bool:
+    """A chat model's loss often rises while its replies still improve, so they must not be worse either."""
+    from trainkit.training.state import FAR_BEHIND
+
+    earlier, last = best.result(), current.result()
+    if "val_replies" not in last:
+        return True
+    gap = abs(best.info()["score"] - current.info()["score"])
+    is_worse = (earlier.get("val_exact_match") or 0) < (last.get("val_exact_match") or 0)
+    return bool(gap > FAR_BEHIND * abs(best.info()["score"])) and not is_worse
+
+
 def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     from trainkit.config.load import load_config
     from trainkit.config.objectives import OBJECTIVES
@@ -204,6 +217,10 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     yield f"\nCompleted {result.step:,} {unit}s in {units.duration(run.seconds)}: " + "\n".join(_figures(result, run))
     if result.before and result.after:
         yield output.before_and_after(result.before, result.after, declared)
+        if result.before_intervals:
+            yield "  before, " + output.intervals(result.before_intervals, declared)
+        if result.after.get("val_reward", 0) < result.before.get("val_reward", 0):
+            yield "The model that this run started from had the higher reward. Keep that, or try a lower optim.lr."
     verb, *arguments = task_module(config.task_kind).MODEL.next_command
     commands = [
         command(verb, run.path, *arguments, *(["--data", "FILE"] if config.is_refit and verb == "eval" else []))
@@ -213,7 +230,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     if best and current and best.step != result.step:
         if run.best_figures:
             yield f"That is the model of {unit} {best.step:,}, which was best. The other commands use it."
-        elif gain < STILL_IMPROVING:
+        elif gain < STILL_IMPROVING and _is_clearly_better(best, current):
             scores = " against ".join(output.number(one.info()["score"]) for one in (best, current))
             measure = f"better {config.train.metric}" if config.train.metric else "lower validation loss"
             yield (
@@ -239,8 +256,11 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
     ):
         from trainkit.experiment.load import load
 
-        lines = load(run.path, device=config.device).example_text().strip("\n").splitlines()
+        stored = task_module(config.task_kind).MODEL.stored_example(run, result.figures.get("val_step", result.step))
+        lines = (stored or load(run.path, device=config.device).example_text()).strip("\n").splitlines()
         yield "\nA sample:\n" + "\n".join(f"  | {line}" for line in lines)
+    if "val_replies" in result.figures:
+        commands.append(command("eval", run.path))
     if config.data.is_labelled and not (config.is_refit or config.federated):
         commands.append(command("refit", run.path))
     if "serve model" in OBJECTIVES[config.task_kind].commands:

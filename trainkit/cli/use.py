@@ -29,13 +29,16 @@ from trainkit.cli.options import (
     run_and_overrides,
     threshold_of,
 )
+from trainkit.config.fixed_keys import SCORING_KEYS
 from trainkit.runs.locate import short_path
+from trainkit.runs.metrics import COUNTS
 
 if TYPE_CHECKING:
     from trainkit.experiment.evaluate import Scored
 
 MAX_MATRIX = 30  # classes
 WORST = 12  # examples in a report
+PROMPT_END = 400  # characters that are shown of a long prompt
 
 
 class Split(StrEnum):
@@ -55,7 +58,9 @@ def evaluate(
     ] = None,
     worst: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, help=f"List the N worst examples. Default: none, or {WORST} in a report."),
+        typer.Option(
+            metavar="N", min=0, help=f"List the N worst examples. Default: {WORST} replies, or in a report; else none."
+        ),
     ] = None,
     page: Annotated[
         Path | None,
@@ -75,7 +80,9 @@ def evaluate(
         raise InputError(f"--report {page} should end in .html.")
     run, overrides = run_and_overrides(run, overrides)
     if folder := open_if_run(run, runs, trust_code):
-        refuse_other_keys("eval", overrides, "device", "train.micro_batch", "train.batch", "train.threads")
+        refuse_other_keys(
+            "eval", overrides, "device", "train.micro_batch", "train.batch", "train.threads", *SCORING_KEYS
+        )
 
     from trainkit.experiment.evaluate import OtherData, evaluate_model, evaluate_run
 
@@ -84,10 +91,16 @@ def evaluate(
         scored = evaluate_run(folder, overrides, checkpoint, split.value, other, threshold_of(threshold))
     else:
         scored = evaluate_model(str(run), overrides, checkpoint, other, trust_code, threshold_of(threshold))
-    if worst and not scored.loaded.lists_mistakes:
-        raise InputError(f"--worst is for classes, tags, numbers and speech, and {scored.loaded.name} is for none.")
     report = scored.to_dict()
-    if count := (WORST if page and worst is None else worst):
+    if "val_replies" in report:
+        wrong = scored.mistakes(report["val_replies"])
+        report["wrong_replies"] = len(wrong)
+        report["worst"] = wrong[: WORST if worst is None and (page or not as_json) else worst]
+    elif worst and not scored.loaded.lists_mistakes:
+        raise InputError(
+            f"--worst is for classes, tags, numbers, speech and replies, and {scored.loaded.name} has none."
+        )
+    elif count := (WORST if page and worst is None else worst):
         report["worst"] = scored.mistakes(count)
     for warning in report["warnings"]:
         say(f"warning: {warning}")
@@ -95,7 +108,7 @@ def evaluate(
         _write_report(scored, report, page, data or (scored.config.data.test_path if split == Split.test else None))
     if as_json:
         return output.print_json(report)
-    amounts = [f"{report[f'val_{unit}']:,} {unit}" for unit in ("tokens", "examples") if f"val_{unit}" in report]
+    amounts = [f"{report[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in report]
     label = f"{data}:" if data else {"val": "validation", "test": "test"}[split]
     declared = scored.task.declared_metrics
     print(
@@ -113,6 +126,8 @@ def evaluate(
         print(f"The 90% ranges hold {report['range_coverage']:.1%} of the true values.")
     if "per_class" in report:
         _print_classes(report)
+    if "wrong_replies" in report:
+        return _print_wrong_replies(report)
     return _print_mistakes(report["worst"]) if worst else None
 
 
@@ -144,6 +159,19 @@ def _print_mistakes(mistakes: list[dict[str, Any]]) -> None:
     typer.echo("\n" + (output.table([["WORST", "TRUE", "PREDICTED"], *rows]) if rows else "No example is wrong."))
 
 
+def _print_wrong_replies(report: dict[str, Any]) -> None:
+    count, listed = report["wrong_replies"], report["worst"]
+    more = f" These are the worst; --worst {count} lists all." if count > len(listed) > 0 else ""
+    print(f"\nWrong replies: {count:,} of {report['val_replies']:,}.{more}")
+    for mistake in listed:
+        scores = ", ".join(f"{name} {units.significant(value)}" for name, value in mistake["scores"].items())
+        print(escape_controls(f"\n{short_path(mistake['input'])}  ({scores})", keep="\n"))
+        for label, name in (("prompt", "prompt"), ("reference", "true"), ("reply", "text")):
+            if (text := mistake[name]) or name == "text":
+                text = f"...{text[-PROMPT_END:]}" if name == "prompt" and len(text) > PROMPT_END else text
+                print(f"  {label:<10} {escape_controls(text)}")
+
+
 def _print_classes(report: dict[str, Any]) -> None:
     columns = ("precision", "recall", "f1")
     labels = report["labels"]
@@ -168,7 +196,7 @@ def predict(
         typer.Argument(
             metavar="[RUN] INPUT [KEY=VALUE]...",
             help="A run, an export or a Hub name (default: the newest run that can predict), then a table, "
-            "an image, an audio file, a folder or a glob.",
+            "a file of prompts, an image, an audio file, a folder or a glob.",
             autocompletion=complete_run,
         ),
     ] = None,
@@ -182,18 +210,18 @@ def predict(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Predict on new rows or images, transcribe audio, or run your own task on a file."""
+    """Predict on new rows or images, reply to prompts, transcribe audio, or run your own task."""
     from trainkit.experiment.reopen import check_applies, open_if_run
 
     words = words or []
     overrides, places = list(filter(is_override, words)), [word for word in words if not is_override(word)]
     if len(places) not in (1, 2):
         raise InputError(
-            "predict takes one INPUT: a table, an image or a clip. "
+            "predict takes one INPUT: a table, a file of prompts, an image or a clip. "
             "For several files give their folder, or a glob in quotes."
         )
     *name, source = places
-    refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "task")
+    refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "train.max_reply_tokens", "task")
     refuse_both_forms(as_json, as_csv)
     if as_srt + as_vtt + (as_json or as_csv) > 1:
         raise InputError("Choose one of --srt, --vtt, --csv and --json.")

@@ -10,6 +10,7 @@ from trainkit.config.schema import Config, marks_of, task_kind_of
 from trainkit.config.section import Fixed
 
 _FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order", "sheet")  # under `data`: how the run's own files were saved
+SCORING_KEYS = ("train.score", "train.eval_replies", "train.max_reply_tokens")  # `eval` may set them
 
 
 def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrides, free: Collection[str] = ()) -> None:
@@ -35,9 +36,11 @@ def config_for_other_data(stored: Mapping[str, Any], overrides: Overrides, free:
         stored,
         config,
         overrides,
-        [*free, "data.columns", "data.missing", *(f"data.{key}" for key in _FILE_FORMAT_KEYS)],
+        [*free, *SCORING_KEYS, "data.columns", "data.missing", *(f"data.{key}" for key in _FILE_FORMAT_KEYS)],
     )
     for key in _FILE_FORMAT_KEYS:
         if f"data.{key}" not in overridden(overrides, {}):
             setattr(config.data, key, None)
+    if "train.eval_replies" not in overridden(overrides, {}):
+        config.train.eval_replies = None  # all of them
     return config

@@ -18,7 +18,7 @@ from trainkit.config.yaml_text import KeyPath, Unquoted, parse, read_document
 MAX_EXTENDS = 16
 DATA_PLACES = [f"{split}{key}" for split in ("", "val_", "test_") for key in ("path", "labels")]
 PATH_KEYS = [("mirror",), *(("data", key) for key in (*DATA_PLACES, "chat_template"))]
-CODE_KEYS = [("task",), ("model", "kind")]
+CODE_KEYS = [("task",), ("model", "kind"), ("train", "score"), ("train", "reward")]
 _NULLS = ("", "null", "~")
 _JOB = ("federated",)
 _PRETRAINED = ("model", "pretrained")
@@ -192,6 +192,8 @@ def _belonging_to_old_value(path: KeyPath, value: Any) -> list[KeyPath]:
 def _with_absolute_path(path: KeyPath, value: Any, folder: Path) -> Any:
     if path == _SITE_PATHS and isinstance(places := as_list(value), list):
         return [_with_absolute_path(("data", "path"), place, folder) for place in places]
+    if path[0] == "train" and path in CODE_KEYS and isinstance(names := as_list(value), list):
+        return [_with_absolute_path(("task",), name, folder) for name in names]
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:

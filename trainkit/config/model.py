@@ -25,7 +25,16 @@ from trainkit.config.section import (
 )
 
 # Keys that say where the weights come from and which of them train. The others describe the network.
-FINE_TUNING_KEYS = ("pretrained", "revision", "sha256", "lora", "trainable", "freeze_encoder", "mean_pooling")
+FINE_TUNING_KEYS = (
+    "pretrained",
+    "revision",
+    "sha256",
+    "lora",
+    "quantize",
+    "trainable",
+    "freeze_encoder",
+    "mean_pooling",
+)
 
 
 class Lora(Section):
@@ -102,6 +111,9 @@ class ModelConfig(Section):
     sha256: Sha256 | None = key(None, "The SHA-256 that the pretrained weights must have. A run records it.")
     trainable: Names | None = key(None, "Patterns for the parameters to train, such as `*.layers.29.*` or `norm`.")
     lora: Lora | None = key(None, "Train LoRA adapters, with the pretrained weights frozen. Its keys are below.")
+    quantize: Literal["int8", "int4"] | None = key(
+        None, "With `lora`, hold the frozen weights of a GPT-2, Llama or Qwen model in 8 or 4 bits, as QLoRA does."
+    )
     freeze_encoder: bool | None = key(
         None,
         "Do not train a pretrained image, text or speech encoder: only the head, or Whisper's decoder. Of a CTC model, "
@@ -117,7 +129,8 @@ class ModelConfig(Section):
     width: Count = key(128, "The hidden size (the width of the residual stream).", le=2**16)
     context: Count = key(
         64,
-        "The context length in tokens. The default is 8 for an MLP on text, and 512 for a pretrained model.",
+        "The context length in tokens. The default is 8 for an MLP on text, and 512 for a pretrained model, "
+        "or more if its conversations need it.",
         le=2**20,
     )
     dropout: Annotated[BelowOne, MAY_CHANGE] = key(0.0, "The dropout probability.")
@@ -203,6 +216,10 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if self.quantize and (self.trainable or not self.lora):
+            raise Conflict("quantize", "is for a frozen base. Set model.lora, and no model.trainable.")
+        if self.quantize and self.kind not in ("decoder", "gpt2"):
+            raise Conflict("quantize", "is for GPT-2, Llama and Qwen models. Remove it.")
         if self.pretrained:  # it has no defaults: the pretrained model's own config supplies the rest
             return self
         for name in ("revision", "sha256"):

@@ -6,13 +6,28 @@ The list is here and not in tasks/, because a config is checked before torch is 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from pydantic import field_validator
+
 from trainkit.config.data import LABELLED_KINDS, TOKEN_KINDS
-from trainkit.config.section import Fixed, NotNegative, Positive, Section, Sent, key
+from trainkit.config.section import (
+    Count,
+    CountOrZero,
+    Fixed,
+    Names,
+    NotNegative,
+    Positive,
+    Section,
+    Sent,
+    key,
+    names_code,
+)
 
 CUSTOM = "custom"  # stands for the objective of a config with `task:`
 _IN_THE_LOSS = Fixed("it is part of the loss by which the best checkpoint is chosen")
 _GENERATES = ("sample", "chat", "serve model")
 _PREDICTS = ("predict", "serve model")
+_IN_THE_SCORES = Fixed("a run's scores are comparable only if they are measured in one way")
+REFERENCE_SCORES = ("exact_match", "valid_json", "json_fields", "chrf")  # tasks/reply_scores.py computes them
 
 
 class ClassificationKeys(Section):
@@ -22,9 +37,45 @@ class ClassificationKeys(Section):
 
 
 class PreferenceKeys(Section):
-    beta: Annotated[Positive | None, _IN_THE_LOSS, Sent.TO_SITES] = key(
-        None, "How strongly DPO keeps the model near its reference. Default: 0.1."
+    beta: Annotated[NotNegative | None, _IN_THE_LOSS, Sent.TO_SITES] = key(
+        None, "How strongly the model is kept near its reference. Default: 0.1 for DPO, and 0.04 for GRPO."
     )
+
+
+class ReplyKeys(Section):
+    score: Annotated[Names | None, _IN_THE_SCORES] = key(
+        None, "Your functions that score a held-out reply, each as `file.py:name`. They are reported as `val_<name>`."
+    )
+    eval_replies: Annotated[CountOrZero | None, _IN_THE_SCORES] = key(
+        None, "How many held-out prompts each evaluation replies to. Default: as many as fit in a fifth of the run."
+    )
+    max_reply_tokens: Annotated[Count | None, _IN_THE_SCORES] = key(
+        None, "Where a generated reply is cut. Default: a little past the data's longest reply, or else 256."
+    )
+
+    @field_validator("score")
+    @classmethod
+    def _are_functions(cls, value: list[str] | None) -> list[str] | None:
+        if not all(map(names_code, value or [])):
+            raise ValueError("should name your functions as file.py:name. The built-in scores need no key")
+        return value
+
+
+class RewardKeys(PreferenceKeys, ReplyKeys):
+    reward: Annotated[Names | None, _IN_THE_LOSS] = key(
+        None,
+        "What GRPO raises: the sum of these scores. Each is your `file.py:name`, or one of "
+        f"{', '.join(f'`{name}`' for name in REFERENCE_SCORES)}.",
+    )
+    rollouts: Count | None = key(None, "The replies that GRPO samples for each prompt. Default: 8.", ge=2, le=1024)
+
+    @field_validator("reward")
+    @classmethod
+    def _are_scores(cls, value: list[str] | None) -> list[str] | None:
+        names = [name if names_code(name) else name.removeprefix("val_") for name in value or []]
+        if not all(name in REFERENCE_SCORES or names_code(name) for name in names):
+            raise ValueError(f"should be file.py:name, or one of {', '.join(REFERENCE_SCORES)}")
+        return names or None
 
 
 class TranscriptionKeys(Section):
@@ -33,7 +84,7 @@ class TranscriptionKeys(Section):
     )
 
 
-class ObjectiveKeys(TranscriptionKeys, PreferenceKeys, ClassificationKeys):
+class ObjectiveKeys(TranscriptionKeys, RewardKeys, ClassificationKeys):
     """They are written under `train`."""
 
 
@@ -44,7 +95,7 @@ class Objective:
     noun: str  # for its trained model, in messages
     commands: tuple[str, ...]  # beside those that apply to every run. The first is the usual one.
     keys: type[Section] = Section
-    optional_commands: tuple[str, ...] = ()  # they apply only if the user's task defines a method for them
+    optional_commands: tuple[str, ...] = ()  # without a run's name, they choose such a run only if no other fits
     has_reference_model: bool = False  # its loss needs the pretrained weights too
     head: str | None = None  # its file in tasks/heads/
     problem_type: str | None = None  # transformers' name for that head
@@ -70,13 +121,18 @@ def _with_head(
     return Objective("supervised", data_kinds, noun, commands, keys, head=head, problem_type=problem_type)
 
 
+def _generating(
+    module: str, data_kinds: tuple[str, ...], keys: type[Section] = Section, has_reference_model: bool = False
+) -> Objective:
+    return Objective(module, data_kinds, "language model", _GENERATES, keys, ("predict",), has_reference_model)
+
+
 # The first that takes a kind of data is the default for it.
 OBJECTIVES = {
-    "next_token": Objective("text", ("text", "tokens"), "language model", _GENERATES),
-    "chat": Objective("chat", ("chat",), "language model", _GENERATES),
-    "preference": Objective(
-        "preference", ("chat",), "language model", _GENERATES, PreferenceKeys, has_reference_model=True
-    ),
+    "next_token": _generating("text", ("text", "tokens")),
+    "chat": _generating("chat", ("chat",), ReplyKeys),
+    "preference": _generating("preference", ("chat",), PreferenceKeys, has_reference_model=True),
+    "reward": _generating("reward", ("chat",), RewardKeys, has_reference_model=True),
     "classification": _with_head(
         "classes", LABELLED_KINDS, "classifier", "single_label_classification", ("serve review",), ClassificationKeys
     ),

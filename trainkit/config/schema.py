@@ -128,6 +128,9 @@ class Config(Section):
         has_reference_model = OBJECTIVES[self.task_kind].has_reference_model
         if has_reference_model and not self.model.pretrained:
             raise Conflict("objective", f"is {self.objective}, which needs a model.pretrained as its reference.")
+        self._check_replies()
+        if self.model.quantize and (self.federated or self.train.parallel == "fsdp"):
+            raise Conflict("model.quantize", "cannot go with `federated` or train.parallel=fsdp. Remove it.")
         if self.is_refit and (self.federated or self.task or self.data.folds):
             raise Conflict("train.refit_steps", "cannot go with `federated`, `task` or data.folds. Remove it.")
         if self.optim.average and self.train.parallel == "fsdp":
@@ -165,6 +168,31 @@ class Config(Section):
                 "model.kind", f"is {self.model.kind}, but data.kind {self.data.kind} needs {' or '.join(fitting)}."
             )
         return self
+
+    def _check_replies(self) -> None:
+        train = self.train
+        if self.objective == "preference" and train.beta == 0:
+            raise Conflict("train.beta", "is 0, with which DPO learns nothing. Raise it.")
+        if self.objective == "reward" and not train.reward:
+            raise Conflict("objective", "is reward, which needs a train.reward, such as exact_match or file.py:name.")
+        if not self.can_generate and (train.reward or train.score or train.eval_replies):
+            name = "reward" if train.reward else "score" if train.score else "eval_replies"
+            raise Conflict(f"train.{name}", "needs replies, which a job or a run under fsdp does not generate.")
+        if train.eval_replies == 0 and (train.reward or train.score):
+            raise Conflict("train.eval_replies", "is 0, so there would be no reply to score. Raise it.")
+        names = [spec.rpartition(":")[2] for spec in self.functions]
+        if len(set(names)) < len(names):
+            raise Conflict("train.reward" if train.reward else "train.score", "has two functions with one name.")
+
+    @property
+    def can_generate(self) -> bool:
+        """During training. A site's replies would be its data, and under FSDP all ranks must make the same calls."""
+        return not self.federated and self.train.parallel != "fsdp"
+
+    @property
+    def functions(self) -> list[str]:
+        """The user's own functions that score replies."""
+        return list(dict.fromkeys(filter(names_code, [*(self.train.reward or []), *(self.train.score or [])])))
 
     @property
     def code(self) -> str | None:

@@ -21,7 +21,7 @@ class TrainConfig(ObjectiveKeys):
     steps: Annotated[Count, Sent.TO_ALL] = derived(
         "Optimizer steps. Default: computed from `epochs` if that is set, or else 2000. "
         "For a text encoder, an `ensemble` or a `tabular` model it follows from the table's size, "
-        "and so does `eval_every`."
+        "and so does `eval_every`. For a pretrained model on conversations or prompts, both follow from their number."
     )
     epochs: Positive | None = key(None, "Passes over the training data, in place of `steps`.", le=10**6)
     batch: Annotated[Count, Sent.TO_ALL] = key(
@@ -43,7 +43,7 @@ class TrainConfig(ObjectiveKeys):
     )
     eval_examples: Annotated[Count, Fixed("the best checkpoint is chosen on one evaluation subset")] = derived(
         "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
-        "Default: 256 text windows (32 for a pretrained model), 256 audio clips, "
+        "Default: 256 text windows (32 for a pretrained model, or `eval_replies` if that is more), 256 audio clips, "
         "or 10,000 examples of other data (2,000 for a pretrained encoder).",
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")

@@ -98,7 +98,8 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     def build(shapes: Shapes) -> nn.Module:
         return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base, for_training=True)
 
-    prepared = task_module(config.task_kind).prepare(config, inputs.data, inputs.code, build)
+    code = {own.spec: own for own in (inputs.code, *inputs.functions.values()) if own}
+    prepared = task_module(config.task_kind).prepare(config, inputs.data, code, build)
     if files:
         assets = prepared.assets | {transformers_files.FILE: files.to_bytes()}
         prepared = replace(prepared, shapes=(prepared.shapes or {}) | network, assets=assets)

@@ -10,7 +10,7 @@ from trainkit.data import choose_split
 from trainkit.experiment import run_data
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.reopen import names_run
-from trainkit.experiment.run_code import FOLDER, originals
+from trainkit.experiment.run_code import FOLDER, function_folder, originals
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import BASE
 from trainkit.runs.manifest import DataRecord, Manifest
@@ -31,6 +31,9 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
     if split and config.data.split:
         contents[f"data/{choose_split.FILE}"] = split.to_bytes()
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
+    functions = {function_folder(spec): function for spec, function in experiment.inputs.functions.items()}
+    for folder, function in functions.items():
+        contents |= {f"{folder}/{name}": content for name, content in function.files.items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}
     data_paths = [file.path for files in sources.values() for file in files]
     if (base := experiment.inputs.base) and names_run(config.model.pretrained, None):
@@ -50,6 +53,9 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
         "declared_metrics": to_records(experiment.task.declared_metrics),
     }
     used_files = [*config_files, *originals(config.code, copies)]
+    if functions:
+        manifest["functions"] = {function.spec: function.sha256 for function in functions.values()}
+        used_files += [path for folder, own in functions.items() for path in originals(own.spec, copies, folder)]
     if config.data.chat_template:
         used_files.append(Path(config.data.chat_template))
     return create_run(

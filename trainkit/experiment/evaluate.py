@@ -13,7 +13,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.config.changes import overridden
 from trainkit.config.data import DataConfig
-from trainkit.config.fixed_keys import config_for_other_data
+from trainkit.config.fixed_keys import SCORING_KEYS, config_for_other_data
 from trainkit.config.load import Overrides, absolute, is_url, load_config
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
@@ -39,7 +39,7 @@ from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task
 
-_EXTERNAL_MODEL_KEYS = ("model.context", "data.encoding", "device", "train.micro_batch", "train.threads")
+_EXTERNAL_MODEL_KEYS = ("model.context", "data.encoding", "device", "train.micro_batch", "train.threads", *SCORING_KEYS)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,12 @@ def truth_and_answer(mistake: Mapping[str, Any]) -> tuple[str, str]:
 def evaluate_run(
     run: RunFolder, overrides: Overrides, checkpoint: str, split: str, other: OtherData | None, threshold: Any = None
 ) -> Scored:
-    config = config_for_other_data(run.config, overrides, ["data.language"]) if other else config_for(run, overrides)
+    if other:
+        config = config_for_other_data(run.config, overrides, ["data.language"])
+    else:
+        config = config_for(run, overrides, SCORING_KEYS)
+        if "train.eval_replies" not in overridden(overrides, {}) and (split == "test" or not config.train.eval_replies):
+            config.train.eval_replies = None  # the task's default
     if "device" not in overridden(overrides, {}) and config.device != "cpu":
         config.device = "auto"  # the run may have come from a machine with other devices
     if other and split == "test":
@@ -210,7 +215,10 @@ def evaluate_model(
 def _language_model_config(own: Config, overrides: Overrides, name: str) -> Config:
     if unsupported := overridden(overrides, {}).keys() - set(_EXTERNAL_MODEL_KEYS):
         raise InputError(f"{min(unsupported)} does not apply to {name}. These do: {', '.join(_EXTERNAL_MODEL_KEYS)}.")
-    config = load_config({"model": {"pretrained": name}, "train": {"micro_batch": 2}}, overrides)
+    keys: dict[str, Any] = {"model": {"pretrained": name}, "train": {"micro_batch": 2}}
+    if overridden(overrides, {}).keys() & set(SCORING_KEYS):
+        keys["data"] = {"kind": "chat", "path": Path.cwd()}  # a placeholder
+    config = load_config(keys, overrides)
     config.model = load_config({"model": own.model.network() | config.model.network()}).model
     return config
 

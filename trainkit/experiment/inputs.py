@@ -4,7 +4,7 @@ torch takes seconds to import, so bad data is refused before it is. Only a pretr
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,14 +16,16 @@ from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.load import is_url
 from trainkit.config.schema import Config
 from trainkit.data import transformers_files
+from trainkit.data.chat.dataset import ChatData
 from trainkit.data.datasets import Dataset, gather_all, read_dataset
 from trainkit.data.image.class_folders import refuse_doubtful_classes, refuse_lost_images
 from trainkit.data.image.whole_picture import without_crop
 from trainkit.data.io.sources import Sources, is_present
 from trainkit.data.layout import with_layout
 from trainkit.data.transformers_files import TransformersFiles
+from trainkit.experiment.chat_defaults import with_chat_defaults, with_fitting_context
 from trainkit.experiment.reopen import names_run
-from trainkit.experiment.run_code import code_of, register_code_of
+from trainkit.experiment.run_code import code_of, functions_of, register_code_of
 from trainkit.experiment.run_data import kept_split, sources_of, without_credentials, without_skipped_files
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
@@ -42,6 +44,7 @@ class Inputs:
     code: Code | None
     base: "Weights | None" = None  # the pretrained weights, unless a checkpoint will replace them all
     transformers_files: TransformersFiles | None = None  # of a model that transformers builds
+    functions: dict[str, Code] = field(default_factory=dict)  # the user's, which score replies
 
 
 def new_inputs(
@@ -68,6 +71,7 @@ def new_inputs(
     config = _with_defaults_of_new_runs(without_credentials(config), sources)
     assets = dict[str, bytes]()
     base = None
+    has_own_context = "context" in config.model.model_fields_set
     if config.model.pretrained:
         from trainkit.experiment.pretrained import starting_from
 
@@ -79,8 +83,13 @@ def new_inputs(
     if (files := TransformersFiles.from_assets(assets)) and with_code:
         files.register_code(str(name), trust_code)
     code = load_code(config.code) if config.code and with_code else None
+    functions = {spec: load_code(spec) for spec in config.functions if with_code}
+    if config.data.kind == "chat" and base and not (has_own_context or config.federated):
+        config = with_fitting_context(config, sources, assets)
     data = read_dataset(config, sources, assets, is_new=True)
-    return Inputs(config, sources, data, code, base, files)
+    if isinstance(data, ChatData) and not config.federated:
+        config = with_chat_defaults(config, data, base)
+    return Inputs(config, sources, data, code, base, files, functions)
 
 
 def _check_image_folders(data: DataConfig, sources: Sources) -> None:
@@ -148,4 +157,4 @@ def inputs_of(
     assets = checkpoint.assets() if checkpoint else read_assets(run.path / "data")
     register_code_of(run, assets)
     data = read_dataset(config, sources, assets | kept_split(run), is_new=False)
-    return Inputs(config, sources, data, code, base, transformers_files=TransformersFiles.from_assets(assets))
+    return Inputs(config, sources, data, code, base, TransformersFiles.from_assets(assets), functions_of(run, config))

@@ -1,6 +1,7 @@
 """Loading a trained model: from a run's checkpoint, an exported folder, or the Hub."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import PlainExport, read_plain_export
 from trainkit.experiment.pretrained import base_of, network_of, open_model
 from trainkit.experiment.reopen import open_if_run
-from trainkit.experiment.run_code import code_of, register_code_of
+from trainkit.experiment.run_code import code_of, functions_of, register_code_of
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
@@ -79,7 +80,7 @@ def loaded_from(run: RunFolder, checkpoint: Checkpoint, model: nn.Module, task: 
     def build_base() -> nn.Module:
         return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
 
-    return model_class(model, config, run.id, run, info, assets, task, build_base)
+    return model_class(model, config, run.id, run, info, assets, task, build_base, partial(functions_of, run))
 
 
 def config_of(stored: StoredModel) -> Config:

@@ -15,6 +15,7 @@ from trainkit.training.runtime import Runtime
 
 # Copies of each trainable parameter beside the weights: its gradient, and the optimizer's state.
 _COPIES = {"adamw": 3, "muon": 2, "sgd": 2}
+_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.7}  # for each weight. In int4, the embedding and v_proj keep 8 bits.
 _STEPS_SAMPLED = 200  # for the largest batch of conversations
 _CHECKPOINTING_IMPORTS = 100_000_000  # bytes: torch's checkpointing imports its compiler
 
@@ -37,7 +38,8 @@ def _state(experiment: Experiment, runtime: Runtime) -> int:
         and family_of(config).keeps_frozen_in_16_bits
         and any("16" in tensor.dtype for tensor in base.locations.values())
     )
-    state = frozen * (2 if is_16_bits else 4) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
+    frozen_bytes = _QUANTIZED_BYTES.get(config.model.quantize or "", 2 if is_16_bits else 4)
+    state = int(frozen * frozen_bytes) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
     if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
         state += 4 * experiment.size.parameters
     return state // runtime.ranks.size if config.train.parallel == "fsdp" else state
@@ -73,7 +75,7 @@ def refuse_what_cannot_fit(experiment: Experiment, runtime: Runtime, copies: int
         raise InputError(
             f"A model of {parameters} parameters needs {units.size(need['state_bytes'])} to "
             f"train, and the {runtime.device.type} has {units.size(have)}. Lower model.width or model.layers, "
-            "train adapters with model.lora, or shard it over several GPUs with train.parallel=fsdp."
+            "train adapters with model.lora and model.quantize, or shard it over several GPUs with train.parallel=fsdp."
         )
     if copies * need["state_bytes"] > have:
         raise InputError(

@@ -8,7 +8,7 @@ from trainkit.base.devices import total_memory_bytes
 from trainkit.base.errors import InputError
 from trainkit.base.user_code import Code
 from trainkit.config.model import ModelConfig
-from trainkit.hub.weights import Weights, load_weights
+from trainkit.hub.weights import Weights, load_quantized, load_weights
 from trainkit.models.families import build_model, family_of, meta_model
 from trainkit.models.lora import with_adapters
 from trainkit.models.shapes import Shapes
@@ -19,7 +19,7 @@ def make_model(
 ) -> nn.Module:
     """Built-in or the user's own, with the weights of `base` if there are any, and with its adapters.
 
-    It is in float32. Only for training, a language model's frozen matrices keep the dtype that they are stored in.
+    It is in float32, or quantised. Only for training, a language model's frozen matrices keep their stored dtype.
     """
     if code:
         model = code.call(config.args, shapes, "model.args")
@@ -31,6 +31,8 @@ def make_model(
         _refuse_if_too_large(meta_model(config, shapes))
     if not base:
         return with_adapters(build_model(config, shapes), config)
+    if config.quantize:
+        return with_adapters(load_quantized(base, meta_model(config, shapes), config), config)
     dtype = None if for_training and family_of(config).keeps_frozen_in_16_bits else torch.float32
     model = with_adapters(load_weights(base, meta_model(config, shapes), dtype), config)
     for parameter in model.parameters():

@@ -10,6 +10,7 @@ from trainkit.config.train import TrainConfig
 from trainkit.models.lm.sizes import ModelSize
 from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
 from trainkit.training.evaluate import eval_subset
+from trainkit.training.ranks import Ranks
 from trainkit.training.task import Task
 
 
@@ -25,6 +26,7 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
     model.eval()
     if output_shape:
         _check_output(model, batch[0], output_shape)
+    batch = task.roll_out(model, batch, -1, Ranks())[0]
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     saved: dict[int, int] = {}
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from trainkit.base.console import say
@@ -83,7 +83,7 @@ def open_if_run(
         raise InputError(f"{error} A Hub name starts with its owner, as in openai-community/gpt2.") from None
 
 
-def config_for(run: RunFolder, overrides: Overrides) -> Config:
+def config_for(run: RunFolder, overrides: Overrides, free: Collection[str] = ()) -> Config:
     """The run's config.yaml, which the user may have edited, with `overrides`. Neither may change a fixed key."""
     if problem := run.config_problem():
         if not run.manifest.get("attempts"):
@@ -94,7 +94,7 @@ def config_for(run: RunFolder, overrides: Overrides) -> Config:
         raise InputError(f"{run.id} was started without a federated block, and cannot become a job. Start a new run.")
     if config.is_refit != bool(run.config.get("train", {}).get("refit_steps")):
         raise InputError(f"A run's validation set cannot change. To train on it too: trainkit refit {run.id}")
-    refuse_fixed_changes(run.config, config, overrides)
+    refuse_fixed_changes(run.config, config, overrides, free)
     return config
 
 

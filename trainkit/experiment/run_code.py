@@ -7,46 +7,72 @@ from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sha256_file
 from trainkit.base.user_code import Code, load_code
+from trainkit.config.schema import Config
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 
 FOLDER = "code"  # in a run
+FUNCTIONS = "functions"  # in a run, with a folder for each function that scores replies
 
 
 def code_of(run: RunFolder, spec: str | None) -> Code | None:
     """A run's code, from its own copy: editing the original changes no run that has started."""
-    if spec is None:
-        return None
+    return None if spec is None else _from_copy(run, spec, FOLDER, run.manifest["code_sha256"])
+
+
+def functions_of(run: RunFolder, config: Config) -> dict[str, Code]:
+    """Those that `config` names. One that the run was started with comes from its copy."""
+    kept = run.manifest.get("functions", {})
+    return {
+        spec: _from_copy(run, spec, function_folder(spec), kept[spec]) if spec in kept else _named_later(run, spec)
+        for spec in config.functions
+    }
+
+
+def function_folder(spec: str) -> str:
+    return f"{FUNCTIONS}/{spec.rpartition(':')[2]}"
+
+
+def _named_later(run: RunFolder, spec: str) -> Code:
+    _refuse_untrusted(run, spec)
+    return load_code(spec)
+
+
+def _refuse_untrusted(run: RunFolder, spec: str, folder: str = "") -> None:
     if (run.path / UNTRUSTED).exists():
         raise InputError(
-            f"{run.id} came from a mirror, and would run the code {spec} (see {run.path / FOLDER}). "
+            f"{run.id} came from a mirror, and would run the code {spec} (see {run.path / folder}). "
             "If you trust where it came from, add --trust-code."
         )
-    kept = {name: sha256 for name, sha256 in run.manifest["copies"].items() if name.startswith(f"{FOLDER}/")}
+
+
+def _from_copy(run: RunFolder, spec: str, folder: str, recorded_sha256: str | None) -> Code:
+    _refuse_untrusted(run, spec, folder)
+    kept = {name: sha256 for name, sha256 in run.manifest["copies"].items() if name.startswith(f"{folder}/")}
     for name, sha256 in kept.items():
         if not (run.path / name).is_file() or sha256_file(run.path / name) != sha256:
             raise TrainkitError(
                 f"{run.path / name} is not the code that the run started with. Restore it, or start a new run."
             )
-        original = _original(spec, name)
+        original = _original(spec, name, folder)
         if original.is_file() and sha256_file(original) != sha256:
             say(f"{original} has changed since the run started. Using the run's own copy.")
-    code = load_code(spec, run.path / FOLDER)
-    if code.sha256 != run.manifest["code_sha256"]:
+    code = load_code(spec, run.path / folder)
+    if code.sha256 != recorded_sha256:
         say(f"{spec} has changed since the run started, and a run keeps no copy of an installed module.")
     return code
 
 
-def originals(spec: str | None, copies: Mapping[str, str]) -> list[Path]:
+def originals(spec: str | None, copies: Mapping[str, str], folder: str = FOLDER) -> list[Path]:
     """The user's files of which a run has a copy, unless they were edited since. `copies` are the manifest's."""
     if spec is None:
         return []
-    hashes = {_original(spec, name): sha256 for name, sha256 in copies.items() if name.startswith(f"{FOLDER}/")}
+    hashes = {_original(spec, name, folder): sha256 for name, sha256 in copies.items() if name.startswith(f"{folder}/")}
     return [path for path, sha256 in hashes.items() if path.is_file() and sha256_file(path) == sha256]
 
 
-def _original(spec: str, copy_name: str) -> Path:
-    return Path(spec.rpartition(":")[0]).parent / copy_name.removeprefix(f"{FOLDER}/")
+def _original(spec: str, copy_name: str, folder: str) -> Path:
+    return Path(spec.rpartition(":")[0]).parent / copy_name.removeprefix(f"{folder}/")
 
 
 def register_code_of(run: RunFolder, assets: Mapping[str, bytes]) -> None:

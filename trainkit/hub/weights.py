@@ -15,6 +15,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file, sha256_json
 from trainkit.config.model import ModelConfig
 from trainkit.models.families import family_of
+from trainkit.models.lm.quantize import quantized, restored
 from trainkit.models.lora import DOWN, UP
 from trainkit.training.tensor_files import Mismatch, named_tensors, untied
 
@@ -56,6 +57,7 @@ class Weights(Mapping[str, Tensor]):
     locations: dict[str, TensorLocation]
     adapter: Adapter | None = None  # it is merged into each tensor that is read
     adapter_files: tuple[Path, ...] = ()
+    rounded_to: str | None = None  # the quantisation on which the adapter was trained. It is merged into those values.
 
     @staticmethod
     def in_files(*paths: Path) -> "Weights":
@@ -69,7 +71,11 @@ class Weights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.locations[name].read()
-        return self.adapter.merged_into(name, tensor) if self.adapter else tensor
+        if not self.adapter:
+            return tensor
+        is_transposed = self.adapter.is_transposed
+        tensor = restored(name, quantized(name, tensor, self.rounded_to, is_transposed), is_transposed)
+        return self.adapter.merged_into(name, tensor)
 
     def __contains__(self, name: object) -> bool:
         return name in self.locations
@@ -86,7 +92,7 @@ class Weights(Mapping[str, Tensor]):
 
     @cached_property
     def without_adapter(self) -> "Weights":
-        return replace(self, adapter=None, adapter_files=())
+        return replace(self, adapter=None, adapter_files=(), rounded_to=None)
 
     @cached_property
     def sha256(self) -> str:
@@ -96,11 +102,9 @@ class Weights(Mapping[str, Tensor]):
 
     def merged_with(self, trained: "Weights", config: ModelConfig) -> "Weights":
         """These weights after fine-tuning: with the tensors that were `trained`, and the adapters merged in."""
-        stored_as = family_of(config).hugging_face
-        is_transposed = bool(stored_as and stored_as.is_transposed)
-        adapter = Adapter(trained, config.lora.scale, is_transposed) if config.lora else None
+        adapter = Adapter(trained, config.lora.scale, _is_transposed(config)) if config.lora else None
         plain = {name: location for name, location in trained.locations.items() if not name.endswith((DOWN, UP))}
-        return Weights(self.locations | plain, adapter, tuple(trained.files))
+        return Weights(self.locations | plain, adapter, tuple(trained.files), config.quantize)
 
     def mismatch(self, model: nn.Module) -> Mismatch:
         return Mismatch.between(
@@ -110,10 +114,27 @@ class Weights(Mapping[str, Tensor]):
 
 def load_weights(weights: Weights, model: M, dtype: torch.dtype | None = torch.float32) -> M:
     """Load all the tensors of a meta-device model on the CPU. With no `dtype`, each keeps its stored one."""
-    if mismatch := weights.mismatch(model):
-        raise InputError(f"{weights.files[0]} does not fit the model. Tensors {mismatch}.")
+    _refuse_mismatch(weights, model)
     load_parameters(model, ((name, weights[name]) for name in weights), torch.device("cpu"), dtype)
     return model
+
+
+def load_quantized(weights: Weights, model: M, config: ModelConfig) -> M:
+    """As `load_weights`, a tensor at a time, so the model is never in memory in 16 bits."""
+    _refuse_mismatch(weights, model)
+    tensors = ((name, quantized(name, weights[name], config.quantize, _is_transposed(config))) for name in weights)
+    load_parameters(model, tensors, torch.device("cpu"), torch.float32)
+    return model
+
+
+def _refuse_mismatch(weights: Weights, model: nn.Module) -> None:
+    if mismatch := weights.mismatch(model):
+        raise InputError(f"{weights.files[0]} does not fit the model. Tensors {mismatch}.")
+
+
+def _is_transposed(config: ModelConfig) -> bool:
+    stored_as = family_of(config).hugging_face
+    return bool(stored_as and stored_as.is_transposed)
 
 
 def load_parameters(

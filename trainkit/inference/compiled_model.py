@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from trainkit.inference.stage import ChunkSpec, Stage
 from trainkit.inference.stage_weights import StageWeights
 from trainkit.models.lm.linear import LoRALinear
 from trainkit.models.lm.transformer import Transformer
+from trainkit.models.lora import DOWN, UP
+from trainkit.training.step import is_checkpointed
 
 _TORCH_MODULES = (nn.Embedding, nn.Identity, nn.LayerNorm, nn.Linear, nn.ModuleList)
 
@@ -31,18 +34,32 @@ def has_room_for_copy(model: nn.Module) -> bool:
     return 2 * sum(parameter.nbytes for parameter in model.parameters()) < free_memory_bytes(torch.device("cpu"))
 
 
-@torch.no_grad()
-def fingerprint(model: nn.Module) -> object:
-    """It changes if a compiled copy would. A write through `.data` changes a tensor's sum, but not its version."""
+class Fingerprint(NamedTuple):
+    """It changes if a compiled copy would."""
+
+    base: object
+    adapters: object
+
+
+def fingerprint(model: nn.Module) -> Fingerprint | None:
     if not can_compile(model):
         return None
     scales = [layer.scale for layer in model.modules() if isinstance(layer, LoRALinear)]
-    return scales, [(tensor._version, tensor.sum(dtype=torch.float32).item()) for tensor in model.parameters()]
+    states = {name: _state(tensor) for name, tensor in model.named_parameters()}
+    adapters = [states.pop(name) for name in list(states) if name.endswith((DOWN, UP))]
+    return Fingerprint((scales, states), adapters)
+
+
+@torch.no_grad()
+def _state(tensor: Tensor) -> tuple[int, float]:
+    """A write through `.data` changes a tensor's sum, but not its version."""
+    return tensor._version, tensor.sum(dtype=torch.float32).item() if tensor.is_floating_point() else 0
 
 
 def _is_unchanged(module: nn.Module) -> bool:
     is_built_in = type(module) in _TORCH_MODULES or type(module).__module__.startswith("trainkit.models.lm.")
-    return is_built_in and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    has_own_forward = "forward" in vars(module) and not is_checkpointed(module)
+    return is_built_in and not (module._forward_hooks or module._forward_pre_hooks or has_own_forward)
 
 
 class CompiledModel:
@@ -55,8 +72,10 @@ class CompiledModel:
         parameters = dict(model.named_parameters())
         scales = [layer.scale for layer in model.modules() if isinstance(layer, LoRALinear)]
         weights = StageWeights(model, parameters, [Adapter(parameters, scales[0]) if any(scales) else None])
-        self._stage = Stage(CompiledBackend(model, 1), sys.maxsize)
-        self._stage.backend.load_ends(weights.ends())
+        self._weights = weights
+        self._backend = CompiledBackend(model, 1)
+        self._stage = Stage(self._backend, sys.maxsize)
+        self._backend.load_ends(weights.ends())
         for layer in self._stage.keep_only(range(len(model.blocks))):
             self._stage.load_layer(layer, weights.layer(layer))
             if moves:
@@ -66,6 +85,11 @@ class CompiledModel:
         self.logits = self._stage.logits
         self.copy_cache = self._stage.copy_cache
         self.drop_cache = self._stage.drop_cache
+
+    @torch.no_grad()
+    def update_adapters(self) -> None:
+        """Copy the model's adapters again, after a training step."""
+        self._backend.update_adapters(self._weights.read)
 
     def forward(self, tokens: list[int], chunks: Sequence[ChunkSpec]) -> Tensor:
         return self._stage.forward(self._stage.embed(tokens, chunks), chunks)

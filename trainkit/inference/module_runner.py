@@ -76,7 +76,10 @@ class ModuleRunner:
 
 
 class RaggedRunner:
-    """For a built-in transformer: replies of any lengths lie end to end in one pass. They all have the same sampler."""
+    """For a built-in transformer: replies of any lengths lie end to end in one pass.
+
+    Those that start together with the same prompt compute it once.
+    """
 
     def __init__(self, model: Transformer) -> None:
         self._model = model
@@ -88,14 +91,26 @@ class RaggedRunner:
 
     @torch.no_grad()
     def step(self, replies: Sequence[Reply]) -> None:
+        firsts: dict[object, Reply] = {}
+        sources = [firsts.setdefault(reply if reply.computed else tuple(reply.window), reply) for reply in replies]
+        computed = list(firsts.values())
+        logits = self._last_logits(computed)[list(map(computed.index, sources))]
+        for reply, source in zip(replies, sources, strict=True):
+            reply.computed = len(reply.window)
+            if reply is not source:
+                self._caches[reply] = self._caches[source].prefix(reply.computed, reply.capacity, move=False)
+        if all(reply.sampler is replies[0].sampler for reply in replies):
+            sample_next(replies, logits)
+        else:
+            for reply, row in zip(replies, logits.split(1), strict=True):
+                sample_next([reply], row)
+
+    def finish(self, reply: Reply) -> None:
+        del self._caches[reply]
+
+    def _last_logits(self, replies: Sequence[Reply]) -> Tensor:
         chunks = [Chunk(self._caches[reply], reply.computed, len(reply.window) - reply.computed) for reply in replies]
         tokens = [token for reply in replies for token in reply.window[reply.computed :]]
         last = [end - 1 for end in itertools.accumulate(chunk.length for chunk in chunks)]
         row = torch.tensor([tokens], device=self._device)
-        logits = self._model(row, Chunks(chunks, self._device), torch.tensor(last))
-        for reply in replies:
-            reply.computed = len(reply.window)
-        sample_next(replies, logits)
-
-    def finish(self, reply: Reply) -> None:
-        del self._caches[reply]
+        return self._model(row, Chunks(chunks, self._device), torch.tensor(last))

@@ -37,8 +37,8 @@ class _Replays(NamedTuple):
 class PipelineRunner:
     """If a node loses a KV cache, its tokens are computed again in the same chunks, which gives the same bits."""
 
-    def __init__(self, pipeline: Pipeline, cache_tokens: int) -> None:
-        self.prefixes = PrefixCache(cache_tokens, pipeline)
+    def __init__(self, pipeline: Pipeline, cache_tokens: int, block: int = BLOCK) -> None:
+        self.prefixes = PrefixCache(cache_tokens, pipeline, block)
         self._pipeline = pipeline
         self._replays: dict[Reply, _Replays] = {}
         self._turns: list[Reply] = []  # the running replies, with the one that has waited longest for a step first

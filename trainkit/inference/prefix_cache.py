@@ -3,6 +3,7 @@
 A prompt starts only from its own client's, since a hit would tell a client what another has sent.
 """
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -27,7 +28,9 @@ class _Prompt(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, cache_tokens: int, store: CacheStore) -> None:
+    def __init__(self, cache_tokens: int, store: CacheStore, block: int = BLOCK) -> None:
+        """Prefixes are shared in multiples of `block` tokens. The CPU kernels give the same bits with any."""
+        self._block = block
         self._cache_tokens = cache_tokens
         self._store = store
         self._kept: dict[str, _Prompt] = {}  # the prompts of finished replies, the least recently used first
@@ -56,8 +59,8 @@ class PrefixCache:
         reply.computed = reply.cached = length
 
     def finish(self, reply: Reply) -> None:
-        tokens = _reusable(reply)
-        is_kept = any(_shared(tokens, kept) == len(tokens) for kept in self._kept_for(reply.cache_scope).values())
+        tokens = self._reusable(reply)
+        is_kept = any(self._shared(tokens, kept) == len(tokens) for kept in self._kept_for(reply.cache_scope).values())
         if tokens and not is_kept:
             self._store.copy_cache(reply.id, reply.id, len(tokens), len(tokens), move=True)
             self._kept[reply.id] = _Prompt(reply.cache_scope, tokens)
@@ -73,18 +76,18 @@ class PrefixCache:
         """Its length, and the sequence that has it."""
         wanted = [] if reply.settings.scores_prompt else reply.window[:-1]  # the last token gives the first logits
         sources = self._kept_for(reply.cache_scope)
-        sources |= {other.id: _reusable(other) for other in running if other.cache_scope == reply.cache_scope}
-        return max(((_shared(wanted, tokens), sequence) for sequence, tokens in sources.items()), default=(0, ""))
+        sources |= {other.id: self._reusable(other) for other in running if other.cache_scope == reply.cache_scope}
+        return max(((self._shared(wanted, tokens), sequence) for sequence, tokens in sources.items()), default=(0, ""))
 
     def _kept_for(self, scope: object) -> dict[str, list[int]]:
         return {sequence: prompt.tokens for sequence, prompt in self._kept.items() if prompt.scope == scope}
 
+    def _reusable(self, reply: Reply) -> list[int]:
+        return reply.window[: min(reply.computed, reply.prefill) // self._block * self._block]
 
-def _reusable(reply: Reply) -> list[int]:
-    return reply.window[: min(reply.computed, reply.prefill) // BLOCK * BLOCK]
+    def _shared(self, first: list[int], second: list[int]) -> int:
+        return len(common_start([first, second])) // self._block * self._block
 
 
-def _shared(first: list[int], second: list[int]) -> int:
-    """How many tokens they have in common at their start, in whole blocks."""
-    end = min(len(first), len(second)) // BLOCK * BLOCK
-    return next((at for at in range(0, end, BLOCK) if first[at : at + BLOCK] != second[at : at + BLOCK]), end)
+def common_start(sequences: Sequence[list[int]]) -> list[int]:
+    return list(os.path.commonprefix(sequences))  # noqa: RUF071 (tokens, not paths)

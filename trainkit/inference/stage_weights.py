@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.hub.weights import Adapter
-from trainkit.inference.quantize import kind_for, quantize
+from trainkit.models.lm.quantize import kind_for, quantize
 from trainkit.models.lm.transformer import Transformer
 from trainkit.models.lora import DOWN, UP
 

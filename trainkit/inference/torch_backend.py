@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from trainkit.base.devices import to_device
 from trainkit.hub.weights import load_parameters
 from trainkit.inference.kv_cache import Chunk, Chunks, KVCache
-from trainkit.inference.quantize import dequantize
 from trainkit.inference.stage_weights import adapters_of
+from trainkit.models.lm.quantize import dequantize
 from trainkit.models.lm.transformer import Transformer
 
 

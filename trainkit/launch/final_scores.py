@@ -54,7 +54,8 @@ def final_scores(
 def _test_scores(
     experiment: Experiment, model: nn.Module, run: RunFolder, checkpoint: Checkpoint, runtime: Runtime
 ) -> dict[str, Any]:
-    config = experiment.config
+    config = experiment.config.model_copy(deep=True)
+    config.train.eval_replies = None if config.train.eval_replies else 0  # a reply to every prompt, or to none
     loaded = loaded_from(run, checkpoint, model, experiment.task)
     other = OtherData(str(config.data.test_path), config.data.test_labels)
     scored = score_on_other_data(loaded, config, runtime, other, "test")

@@ -22,6 +22,7 @@ class Result:
     # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at `val_step`.
     before: dict[str, Any] = field(default_factory=dict)
     after: dict[str, Any] = field(default_factory=dict)
+    before_intervals: dict[str, list[float]] = field(default_factory=dict)  # for a run that scores replies
     intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, by metric, once the run is complete
     test: dict[str, Any] = field(default_factory=dict)  # the metrics on data.test_path, as `test_loss` and so on
     parent: dict[str, Any] = field(default_factory=dict)  # for a refit, the run that it came from, with its metrics
@@ -35,7 +36,7 @@ class Result:
         main = {name: metrics.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in metrics}
         used = run.store.best_if_default() or current
         loop = used.info().get("loop", {}) if used else {}
-        change = {name: loop.get(name, {}) for name in ("before", "after")}
+        change = {name: loop.get(name, {}) for name in ("before", "after", "before_intervals")}
         test = run.scores.get("test", {})
         intervals = run.scores.get("intervals", {}) | _as_test(test.get("intervals", {}))
         scores = {"intervals": intervals, "test": _as_test(test.get("figures", {})), "parent": run.parent}
@@ -53,6 +54,7 @@ class Result:
             "weights_sha256": self.weights_sha256,
         }
         change = {"before": self.before, "after": self.after} if self.before else {}
+        change |= {"before_intervals": self.before_intervals} if self.before_intervals else {}
         scores = {
             **self.figures,
             **self.test,

@@ -11,6 +11,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.config.model import ModelConfig
 from trainkit.models.hf.base import TransformersModel
 from trainkit.models.lm.linear import Linear, LoRALinear, Projection
+from trainkit.models.lm.quantize import restored
 
 # As peft names them.
 DOWN = "lora_A.weight"
@@ -57,7 +58,11 @@ def _adaptable_layers(model: nn.Module, skipped_parts: list[nn.Module]) -> dict[
 
 @torch.no_grad()
 def merge_adapters(model: nn.Module) -> None:
-    """Add each adapter's update to its layer's weight, and remove the adapter."""
+    """Add each adapter's update to its layer's weight, and remove the adapter. A quantised model becomes float32."""
+    is_transposed = any(getattr(module, "is_transposed", False) for module in model.modules())
+    for name, parameter in model.named_parameters():
+        if not parameter.is_floating_point():
+            parameter.data = restored(name, parameter.data, is_transposed)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoRALinear):
             merged = Linear(layer.lora_A.in_features, layer.lora_B.out_features, device="meta")

@@ -65,7 +65,7 @@ PERPLEXITY = Metric("val_perplexity", False, "perplexity {}", decimals=2, is_pri
 BITS_PER_BYTE = Metric(
     "val_bits_per_byte", False, "{} bits per byte", decimals=3, is_printed_each_time=False, bounds=POSITIVE
 )
-COUNTS = ("val_tokens", "val_examples")  # they say what the metrics were measured on
+COUNTS = ("val_tokens", "val_examples", "val_replies")  # they say what the metrics were measured on
 
 # These need no declaration. Nor does a name that ends in one of these words.
 _STANDARD = (LOSS, ACCURACY, MAE, RMSE, WER, CER, PERPLEXITY, BITS_PER_BYTE)

@@ -21,11 +21,11 @@ from trainkit.experiment.pretrained import network_of, open_model, stored_in
 from trainkit.experiment.reopen import check_applies, open_if_run
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Adapter
-from trainkit.inference import quantize
 from trainkit.inference.module_runner import ModuleRunner
 from trainkit.inference.stage import ModelSpec
 from trainkit.inference.stage_weights import StageWeights
 from trainkit.models.families import family_of
+from trainkit.models.lm import quantize
 from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
@@ -138,6 +138,10 @@ def _in_layers(models: Mapping[str, StoredModel], options: Options) -> ServedMod
         own = stored.weights.without_adapter
         if own.locations != base.locations and own.sha256 != base.sha256:
             raise InputError(f"{name} and {other} do not have the same base weights. {_SHARING}")
+    trained_on = {stored.config.quantize for stored in models.values()}
+    if len(trained_on) > 1 and not options.quantize:
+        raise InputError("These models differ in model.quantize, and would share one base. Choose with --quantize.")
+    options = replace(options, quantize=options.quantize or trained_on.pop())
     contexts = [_context(name, stored.config, options) for name, stored in models.items()]
     cache_tokens = _cache_tokens(max(contexts), options)
     spec = ModelSpec(network_of(first), first.shapes, options.dtype, cache_tokens, len(models), options.batch)

@@ -215,6 +215,7 @@ def _code_hashes(runs: list[RunFolder]) -> dict[Path, str]:
     for run in runs:
         manifest = run.manifest
         versions = [manifest.get(key) for key in ("code_sha256", "code_commit", "trainkit")]
+        versions += manifest.get("functions", {}).values()
         if lists_modules:
             edits = [manifest["code_modules"].get(name) for name in modules]
         else:

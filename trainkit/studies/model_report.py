@@ -31,6 +31,11 @@ _MEANINGS = {
     "val_macro_f1": "The same, averaged so that rare tags count fully.",
     "val_wer": "The share of words that are wrong.",
     "val_cer": "The share of characters that are wrong.",
+    "val_reward": "The mean reward of its replies. Higher is better.",
+    "val_exact_match": "The share of its replies that equal the reference.",
+    "val_valid_json": "The share of its replies that are a JSON object or array.",
+    "val_json_fields": "The share of the JSON fields that are right. Missing and extra ones count as wrong.",
+    "val_chrf": "How much of the wording a reply shares with the reference. 1 is the same text.",
     "val_perplexity": "Among how many equally likely continuations it seems to choose. Lower is better.",
     "val_loss": "What training lowers. It serves to compare models on the same data.",
 }
@@ -39,6 +44,8 @@ _HEADLINES = {
     "val_mae": "The model is off by {} on average.",
     "val_micro_f1": "The model's score is {}, where 1 means every tag found and none wrong.",
     "val_wer": "The model gets {} of the words wrong.",
+    "val_reward": "The model's replies get a mean reward of {}.",
+    "val_exact_match": "The model's reply equals the reference for {} of these prompts.",
     "val_loss": "The model's loss is {}. Lower is better.",
 }
 
@@ -231,6 +238,7 @@ def _mistakes(report: Report) -> list[str]:
         place = "/".join(PurePath(mistake["input"]).parts[-2 if "image" in mistake else -1 :])
         picture = f'<img src="{escape(mistake["image"])}" alt="">' if "image" in mistake else ""
         lines = [tag("b", f"Truth: {true}"), tag("span", f"Model: {said}")]
+        lines += [tag("small", f"Prompt: {mistake['prompt'][-600:]}")] if "prompt" in mistake else []
         lines += [tag("small", words[:300]) for words in (*(f"{name}: {row[name]}" for name in names), place)]
         cards.append(f"<li>{picture}<div>{''.join(lines)}</div></li>")
     words = "Look at these first: a wrong label in the data often shows up here."
@@ -240,6 +248,7 @@ def _mistakes(report: Report) -> list[str]:
 def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
     run = scored.loaded.run
     amount = next((f"{report[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in report), "examples")
+    amount = units.plural(report["val_replies"], "prompt") if "val_replies" in report else amount
     if data_name:
         sentences = [f"The model was scored on {amount} from {PurePath(data_name).name}."]
     else:

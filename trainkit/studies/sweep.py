@@ -40,7 +40,7 @@ class Trial:
     label: str
     config: dict[str, Any]  # resolved
     data_revision: str
-    code_sha256: str | None
+    code_sha256: list[str | None]  # of its task or model, and then of its functions that score replies
     on_gpu: bool
     declared_metrics: Sequence[Metric]
     config_files: Sequence[Path] = ()  # that the config was read from
@@ -201,12 +201,13 @@ def _checked(label: str, config: Config, root: Path) -> Trial:
         sources = experiment.inputs.sources
         is_copied = run_data.is_copied(sources)
         console.say(mirror_notice(config.mirror, run_data.summary(sources), is_copied, experiment.prepared.assets))
+    hashes = [code.sha256 if code else None, *sorted(own.sha256 for own in experiment.inputs.functions.values())]
     on_any_gpu = device.type == "cuda" and device.index is None
     return Trial(
         label,
         experiment.config.to_dict(),
         experiment.assets.dataset_revision,
-        code.sha256 if code else None,
+        hashes,
         on_any_gpu,
         experiment.task.declared_metrics,
     )
@@ -228,15 +229,19 @@ def _saved_step(run: RunFolder) -> int:
     return current.step if (current := run.store.current()) else 0
 
 
-def _identity(config: dict[str, Any], data_revision: str, code_sha256: str | None) -> str:
+def _code_hashes(run: RunFolder) -> list[str | None]:
+    return [run.manifest["code_sha256"], *sorted(run.manifest.get("functions", {}).values())]
+
+
+def _identity(config: dict[str, Any], data_revision: str, code_sha256: list[str | None]) -> str:
     essential = {key: value for key, value in flatten(config).items() if key not in _INCIDENTAL}
-    return sha256_json([essential, data_revision, code_sha256])
+    return sha256_json([essential, data_revision, *code_sha256])
 
 
 def _find_runs(trials: list[Trial], candidates: list[RunFolder]) -> None:
     runs = [run for run in candidates if run.can_resume]
     runs.sort(key=lambda run: run.manifest["state"] == "completed")  # the last match wins: completed, then newest
-    found = {_identity(run.config, run.manifest["data"]["revision"], run.manifest["code_sha256"]): run for run in runs}
+    found = {_identity(run.config, run.manifest["data"]["revision"], _code_hashes(run)): run for run in runs}
     for trial in trials:
         trial.run = found.get(trial.identity)
 

@@ -1,7 +1,7 @@
 """What is learnt from the data: one file for each task. `config/objectives.py` lists them."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from trainkit.config.objectives import OBJECTIVES
@@ -22,8 +22,8 @@ class TaskModule(Protocol):
 
     MODEL: "type[LoadedModel]"
 
-    def prepare(self, config: "Config", data: Any, code: "Code | None", build: "BuildModel") -> "PreparedTask":
-        """The task for a config's data, which `data.datasets.read_dataset` has read."""
+    def prepare(self, config: "Config", data: Any, code: "Mapping[str, Code]", build: "BuildModel") -> "PreparedTask":
+        """`data` is from `data.datasets.read_dataset`. `code` has the user's own, by its name in the config."""
 
     def without_data(self, config: "Config", code: "Code | None", build: "Callable[[], nn.Module]") -> "Task":
         """The task for callers that supply their own batches: a volunteer, a learner, or `load`."""

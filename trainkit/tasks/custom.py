@@ -69,9 +69,9 @@ class CustomModel(LoadedModel):
         return specs
 
 
-def prepare(config: Config, data: None, code: Code | None, build: BuildModel) -> PreparedTask:
-    assert code
-    task = _construct(code, config.args)
+def prepare(config: Config, data: None, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
+    own = code[str(config.task)]
+    task = _construct(own, config.args)
     _check_batch(task.train_batch([0, task.train_size - 1], [0, 0]), "train_batch")
     _check_batch(task.val_batch([0, task.val_size - 1]), "val_batch")
     return PreparedTask(
@@ -80,7 +80,7 @@ def prepare(config: Config, data: None, code: Code | None, build: BuildModel) ->
         {"train_examples": task.train_size, "val_examples": task.val_size},
         f"{task.train_size:,} training and {task.val_size:,} validation examples",
         sha256_bytes(b""),
-        model_sha256=sha256_json([code.identity, config.args]),
+        model_sha256=sha256_json([own.identity, config.args]),
     )
 
 

@@ -3,15 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from trainkit.base.errors import InputError
+from trainkit.config.changes import overridden
+from trainkit.config.fixed_keys import config_for_other_data
+from trainkit.config.load import Overrides, absolute, load_config
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import ChatPrompter
 from trainkit.data.chat.dataset import ChatData
 from trainkit.data.datasets import stored_prompting
+from trainkit.data.io.sources import gather
+from trainkit.data.order import Indices
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.corpus import TextData
@@ -21,11 +27,16 @@ from trainkit.inference.generate import Generator
 from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
+from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import MAX_EXPONENT
 from trainkit.tasks.base import PreparedTask
-from trainkit.tasks.loaded import LoadedModel
+from trainkit.tasks.loaded import LoadedModel, Prediction
+from trainkit.tasks.prompt_files import Replier
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
+
+PREDICTED_TOKENS = 400  # in a reply at most, unless the run's own limit is higher
+_REPLY_LIMIT = "train.max_reply_tokens"
 
 
 class LanguageModel(LoadedModel):
@@ -80,6 +91,31 @@ class LanguageModel(LoadedModel):
         ids = self.prompting.ids(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
         settings = Settings(tokens, sampling, self.prompting.stop_tokens, self.prompting.never)
         return self.generator.stream(ids, settings, self.config.model.longest, self.tokenizer)
+
+    def predict(self, source: PathLike, overrides: Overrides = ()) -> list[Prediction]:
+        """For each prompt in a file, a folder or a glob: its place as `input`, and the greedy reply as `text`."""
+        return [prediction for part in self.predict_in_parts(source, overrides) for prediction in part]
+
+    def predict_in_parts(self, source: PathLike, overrides: Overrides = ()) -> Iterator[list[Prediction]]:
+        if _REPLY_LIMIT in overridden(overrides, {}):  # only a config for conversations has that key
+            config = load_config({"data": {"kind": "chat", "path": Path.cwd()}}, overrides)
+            limit = config.train.max_reply_tokens or PREDICTED_TOKENS
+        else:
+            config = config_for_other_data(self.config.to_dict(), overrides)
+            limit = max(PREDICTED_TOKENS, config.train.max_reply_tokens or 0)
+        encoding = config.data.encoding
+        continues_lines = self.run is not None and not self.expects_chat
+        replier = Replier(
+            self.generator, self.tokenizer, self.prompting, self.config.model, continues_lines, encoding, limit
+        )
+        return replier.predictions(gather(absolute(str(source), Path.cwd()), "path"))
+
+    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
+        prompt = {"prompt": prediction["prompt"]} if for_csv else {}
+        return {"input": short_path(prediction["input"]), **prompt, "text": prediction["text"]}
+
+    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+        return list(task.mistakes(sums)[:count]) if task.generates else []
 
     def batch_spec(self) -> list[TensorSpec]:
         tokens = range(self.info["shapes"]["vocab_size"])

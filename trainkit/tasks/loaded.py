@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainkit.base.errors import InputError
+from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import Overrides
 from trainkit.config.schema import Config
 from trainkit.data.order import Indices
@@ -21,6 +22,10 @@ from trainkit.training.task import Task
 Prediction = dict[str, Any]
 
 
+def _functions_as_named(config: Config) -> dict[str, Code]:
+    return {spec: load_code(spec) for spec in config.functions}
+
+
 @dataclass(frozen=True, repr=False)
 class LoadedModel(ABC):
     model: nn.Module  # in evaluation mode
@@ -31,6 +36,7 @@ class LoadedModel(ABC):
     assets: dict[str, bytes]  # its tokenizer or its labels, by file name
     task: Task  # a built-in one has its loss, and no data
     build_base: Callable[[], nn.Module] | None = None  # builds the pretrained model that its run started from
+    load_functions: Callable[[Config], Mapping[str, Code]] = _functions_as_named  # those in a config that score replies
 
     lists_mistakes: ClassVar[bool] = False
     next_command: ClassVar[tuple[str, ...]] = ("eval",)  # suggested at the end of a run
@@ -41,6 +47,11 @@ class LoadedModel(ABC):
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @classmethod
+    def stored_example(cls, run: RunFolder, step: int) -> str | None:
+        """A sample of its text that the run has stored, which saves loading the model to print one."""
+        return None
 
     def origin(self) -> dict[str, Any]:
         """The fields of a command's JSON output that say where the model is from."""
@@ -56,7 +67,7 @@ class LoadedModel(ABC):
 
     def task_on_own_data(self, config: Config, data: Any) -> Task:
         """Its task with the data of its run."""
-        return task_module(config.task_kind).prepare(config, data, None, lambda _: self.model).task
+        return task_module(config.task_kind).prepare(config, data, {}, lambda _: self.model).task
 
     def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""

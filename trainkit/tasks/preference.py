@@ -2,31 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data.chat.conversations import is_pair
 from trainkit.data.chat.dataset import ChatData, Chats, first_record
 from trainkit.data.io.sources import Sources
-from trainkit.models.lora import adapters_disabled
 from trainkit.runs.metrics import ACCURACY, LOSS, Metric
 from trainkit.tasks.base import BuildModel, PreparedTask, Records
-from trainkit.tasks.chat import ChatModel, ChatTask, other_chats
+from trainkit.tasks.chat import ChatModel, other_chats
+from trainkit.tasks.conversations import ConversationTask
 from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
+from trainkit.tasks.reference_model import Reference
 from trainkit.tasks.token_loss import token_task_without_data
-from trainkit.training.evaluate import evaluating
 from trainkit.training.task import Batch, Task
 
 BETA = 0.1
 
 
-class PreferenceTask(ChatTask):
+class PreferenceTask(ConversationTask):
     """A batch's tensors are (pairs, 2, time), with the chosen conversation first."""
 
     declared_metrics = (
@@ -40,7 +38,7 @@ class PreferenceTask(ChatTask):
         self, config: Config, data: ChatData, build: Callable[[], nn.Module], build_reference: Callable[[], nn.Module]
     ) -> None:
         super().__init__(config, data, build)
-        self._build_reference = build_reference
+        self._reference = Reference(config, build_reference)
         self.loss_ceiling = Task.loss_ceiling
 
     def batch_of(self, chats: Chats, indices: Sequence[int]) -> Batch:
@@ -71,17 +69,9 @@ class PreferenceTask(ChatTask):
     def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
         """(pairs, 2): beta times the log of how much likelier the model finds a reply than the reference does."""
         inputs, targets = (part.flatten(0, 1) for part in batch)
-        only_adapters = self.config.model.lora and not self.config.model.trainable
-        reference = model if only_adapters else self._reference.to(next(model.parameters()).device)
-        with evaluating(reference), adapters_disabled(reference):
+        with self._reference.of(model) as reference:
             before = self.sequence_losses(reference, inputs, targets)
         return (self.config.train.beta or BETA) * (before - self.sequence_losses(model, inputs, targets)).view(-1, 2)
-
-    @cached_property
-    def _reference(self) -> nn.Module:
-        """A second copy of the pretrained model."""
-        with preserved_rng_state():
-            return self._build_reference()
 
 
 class PreferenceModel(ChatModel):
@@ -90,7 +80,7 @@ class PreferenceModel(ChatModel):
         return PreferenceTask(config, data, lambda: self.model, self.build_base)
 
 
-def prepare(config: Config, data: ChatData, code: Code | None, build: BuildModel) -> PreparedTask:
+def prepare(config: Config, data: ChatData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     task = PreferenceTask(config, data, lambda: build(shapes), lambda: build(shapes))
     return prepared_language_task(config, data, task, shapes)

@@ -171,7 +171,7 @@ class SupervisedTask(ExamplesTask):
         return partial(model, is_encoded=True) if self.is_encoded else model
 
 
-def prepare(config: Config, data: LabelledData, code: Code | None, build: BuildModel) -> PreparedTask:
+def prepare(config: Config, data: LabelledData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     is_sample = bool(config.federated and config.federated.validates_on_whole_sample)
     is_protected = config.splits_off_sample and not data.fitted
     with _explaining_sample() if is_protected else nullcontext():

@@ -175,7 +175,7 @@ class LastTokenTask(TextTask):
         return self.context, min(len(self.corpus.val.tokens), self.context + CONTINUATION)
 
 
-def prepare(config: Config, data: TextData, code: Code | None, build: BuildModel) -> PreparedTask:
+def prepare(config: Config, data: TextData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     prefix = data.prompting.text_prefix
     vocab_size = shapes["vocab_size"]

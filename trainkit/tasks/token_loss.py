@@ -39,11 +39,16 @@ class TokenTask(BuiltInTask):
 
     def sequence_losses(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         """Each row's cross-entropy, summed over its targets."""
+        if not self.is_packed:
+            return self._padded_losses(model, inputs, targets).sum(1)
+        counts = (targets != NO_TARGET).sum(1).tolist()
+        return torch.stack([part.sum() for part in self.target_losses(model, inputs, targets).split(counts)])
+
+    def target_losses(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of each target, row after row."""
         device = next(model.parameters()).device
         if not self.is_packed:
-            logits = model(to_device(inputs, device)).float()
-            targets = to_device(targets, device)
-            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets).sum(1)
+            return self._padded_losses(model, inputs, targets)[to_device(targets, device) != NO_TARGET]
         inputs = inputs.cpu()
         targets = targets.cpu()
         is_target = targets != NO_TARGET
@@ -53,8 +58,14 @@ class TokenTask(BuiltInTask):
         is_kept = time < lengths[:, None]
         tokens = to_device(inputs[is_kept & (time >= shared[:, None])][None], device)
         at = to_device(torch.cat(packed.indices)[is_target[is_kept]], device)
-        losses = model(tokens, packed, at, to_device(targets[is_target], device))
-        return torch.stack([part.sum() for part in losses.split(is_target.sum(1).tolist())])
+        losses: Tensor = model(tokens, packed, at, to_device(targets[is_target], device))
+        return losses
+
+    def _padded_losses(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        device = next(model.parameters()).device
+        logits = model(to_device(inputs, device)).float()
+        targets = to_device(targets, device)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
     def tokens_computed(self, batch: Batch) -> int:
         """How many tokens the model's blocks get for a batch."""

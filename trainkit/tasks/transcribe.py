@@ -265,7 +265,7 @@ def recordings_at(source: str) -> list[Path]:
     return clips
 
 
-def prepare(config: Config, data: SpeechData, code: Code | None, build: BuildModel) -> PreparedTask:
+def prepare(config: Config, data: SpeechData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     processor = SpeechProcessor(data.pretrained, config.data.language)
     clips = read_clips(data.sources["path"], config.data, processor.longest)
     hashes = clip_hashes(clips, data.sources["path"])

@@ -18,6 +18,8 @@ from trainkit.training.ranks import reshard
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Task, placed
 
+REPLIES_AT_ONCE = 64
+
 Sums = dict[str, Any]  # floats, and lists with a value for each example, which are joined and not added
 
 
@@ -52,6 +54,11 @@ def evaluation_order(task: Task, config: TrainConfig) -> Indices:
     return np.concatenate([eval_subset(task, config), eval_remainder(task, config)])
 
 
+def evaluation_rows(config: TrainConfig, ranks: int = 1) -> int:
+    """In one forward pass. Without gradients, a larger batch fits."""
+    return config.micro_batch or 2 * -(-config.batch // ranks)
+
+
 def evaluate(
     task: Task,
     model: nn.Module,
@@ -65,7 +72,7 @@ def evaluate(
     `before_batch` gets the next batch's size. It may raise `Interrupted`, but only on all ranks at once.
     """
     ranks = runtime.ranks
-    rows = config.micro_batch or 2 * -(-config.batch // ranks.size)  # without gradients, a larger batch fits
+    rows = REPLIES_AT_ONCE if task.generates else evaluation_rows(config, ranks.size)
     sums, lists = dict[str, float](), dict[str, list[Any]]()
     ranks.broadcast_buffers(model)
     with evaluating(model):

@@ -36,7 +36,7 @@ class Spread:
 
     def intervals(self, figures: Figures, task: Task) -> dict[str, list[float]]:
         found = {
-            name: interval(metric_named(name, task.declared_metrics), figures[name], deviations, self.groups)
+            name: self._interval(metric_named(name, task.declared_metrics), figures, deviations)
             for name, deviations in self.deviations.items()
             if figures.get(name) is not None
         }
@@ -45,29 +45,46 @@ class Spread:
             found[PERPLEXITY.name] = [math.exp(min(end, MAX_EXPONENT)) for end in found[LOSS.name]]
         return found
 
+    def _interval(self, metric: Metric, figures: Figures, deviations: list[float]) -> list[float]:
+        """A metric may cover only some of the examples, as one of `val_replies` does."""
+        groups = min(self.groups, figures.get(f"val_{metric.denominator}") or self.groups)
+        return interval(metric, figures[metric.name], deviations, groups)
+
 
 def spread_of(task: Task, model: nn.Module, sums: Sums | None, config: TrainConfig, runtime: Runtime) -> Spread:
     """`sums` are from `evaluate_all`. They are needed only if the task `keeps_outputs`."""
-    names, unit = task.val_groups()
-    groups = np.unique(names, return_inverse=True)[1]
-    if not groups.any():
-        groups = np.arange(task.val_size)
-        unit = "examples"
+    if sums and task.keeps_outputs:
+        return spread_of_outputs(task, sums, evaluation_order(task, config))
+    groups, unit = _groups(task, np.arange(task.val_size))
     count = int(groups.max()) + 1
     if count < 2:
         return Spread(count, unit, {})
-    if sums and task.keeps_outputs:
-        of_part = task.figures_of_part(sums)
-        outputs = max(1, np.size(sums["outputs"][0]) // 8)
-        block_count = min(count, MAX_BLOCKS, max(FEW_BLOCKS, MAX_VALUES // task.val_size // outputs))
-        blocks = _blocks(groups, block_count, is_shuffled=True)[evaluation_order(task, config)]
-        left_out = [of_part(np.flatnonzero(blocks != block)) for block in range(block_count)]
-        return Spread(count, unit, _deviations(left_out, 1))
 
     def measured(examples: Indices) -> Sums:
         return evaluate(task, model, examples, config, runtime, lambda _: None)
 
     return Spread(count, unit, _from_sample(task, groups, config.eval_examples, measured))
+
+
+def spread_of_outputs(task: Task, sums: Sums, examples: Indices) -> Spread:
+    """For a task that `keeps_outputs`. `examples` are in the order of the lists in `sums`."""
+    groups, unit = _groups(task, examples)
+    count = int(groups.max()) + 1
+    if count < 2:
+        return Spread(count, unit, {})
+    of_part = task.figures_of_part(sums)
+    outputs = max(1, np.size(sums["outputs"][0]) // 8)
+    block_count = min(count, MAX_BLOCKS, max(FEW_BLOCKS, MAX_VALUES // task.val_size // outputs))
+    blocks = _blocks(groups, block_count, is_shuffled=True)
+    left_out = [of_part(np.flatnonzero(blocks != block)) for block in range(block_count)]
+    return Spread(count, unit, _deviations(left_out, 1))
+
+
+def _groups(task: Task, examples: Indices) -> tuple[Indices, str]:
+    """Each example's group, numbered from 0, and what the groups are."""
+    names, unit = task.val_groups()
+    groups = np.unique(np.asarray(names)[examples], return_inverse=True)[1]
+    return (groups, unit) if groups.any() else (np.unique(examples, return_inverse=True)[1], "examples")
 
 
 def interval(metric: Metric, value: float, deviations: list[float], groups: int) -> list[float]:

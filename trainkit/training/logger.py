@@ -23,8 +23,12 @@ from trainkit.training.evaluate import Interrupted, store_predictions
 from trainkit.training.save_restore import Assets, Snapshot
 from trainkit.training.state import State
 from trainkit.training.step import StepResult, Trainer
+from trainkit.training.time_left import TimeLeft
 
 FLUSH_EVERY = 0.5  # seconds. Every step is logged, but the host syncs with the device only this often.
+TIMED_STEPS = 4  # and TIMED_SECONDS, before the run says how long it will take
+TIMED_SECONDS = 4.0
+WORTH_SAYING = 30.0  # seconds
 
 
 class Diverged(TrainkitError):
@@ -50,6 +54,9 @@ class RunLogger:
         self.signal = 0  # the signal that any rank has received
         self.stop_requested = False
         self.progress = Progress("step", trainer.config.train.last_step, state.step)
+        self._time_left = TimeLeft(trainer.config.train)
+        self.progress.estimate = self._time_left.at
+        self._has_said_time = False
         self._signals = signals
         self._saved = state if saved else None
         self._pending: list[tuple[int, float, StepResult]] = []
@@ -84,6 +91,7 @@ class RunLogger:
             done += size
 
         with self._phase("evaluating"):
+            self._time_left.evaluation_seconds = 0
             yield before_batch
 
     def evaluated(self, state: State) -> None:
@@ -111,7 +119,8 @@ class RunLogger:
         if self.stop_requested:
             return
         with self._phase("predicting"), suppress(Interrupted), ExitStack() as hooks:
-            for module in (trainer.model, *trainer.model.children()):  # generation may call only a wrapped network
+            # Generation may call only a wrapped network. With a hook, a model could not use the compiled kernels.
+            for module in () if trainer.task.generates else (trainer.model, *trainer.model.children()):
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     hooks.enter_context(module.register_forward_pre_hook(before_forward))
             store_predictions(trainer.task, trainer.model, trainer.runtime, folder, state.step)
@@ -133,9 +142,11 @@ class RunLogger:
         """Any work but training. Buffered metrics are written first, and the time is excluded from the throughput."""
         self._flush()
         self._set_status(phase=name)
+        started = time.monotonic()
         try:
             yield
         finally:
+            self._time_left.evaluation_seconds += 0 if name == "saving" else time.monotonic() - started
             self._set_status(phase="training")
             self._flushed_at = time.monotonic()
 
@@ -146,6 +157,7 @@ class RunLogger:
         tensors = [tensor for _, _, result in pending for tensor in (result.loss, result.grad_norm)]
         values = iter(torch.stack(tensors).tolist())  # the only device sync
         seconds, self._flushed_at = time.monotonic() - self._flushed_at, time.monotonic()
+        self._time_left.add_steps(len(pending), seconds)
         task, rows = self.trainer.task, []
         unit = "tokens" if task.tokens_per_example else "examples"
         throughput = (
@@ -154,6 +166,7 @@ class RunLogger:
         try:
             for step, at, result in pending:
                 row = {"step": step, "t": round(at, 3), "loss": _rounded(next(values)), "lr": result.lr}
+                row |= {name: _rounded(value) for name, value in result.figures.items()}
                 norm = next(values)
                 was_skipped = self.trainer.runtime.precision == "float16" and not math.isfinite(norm)
                 rows.append(row if was_skipped else row | {"grad_norm": _rounded(norm)})
@@ -165,8 +178,18 @@ class RunLogger:
             if self.run:
                 self.run.append(rows)
             loss = sum(row["loss"] for row in rows) / len(rows)
-            self.progress.update(int(rows[-1]["step"]), f"loss {loss:.3f}  {units.count(throughput)} {unit}/s")
+            name = next(iter(pending[-1][2].figures), "loss")  # a task's first figure says more than its loss
+            shown = f"{name} {sum(row[name] for row in rows) / len(rows):.3f}"
+            self.progress.update(int(rows[-1]["step"]), f"{shown}  {units.count(throughput)} {unit}/s")
             self._set_status(step=rows[-1]["step"], loss=loss, seconds_left=self.progress.seconds_left)
+        self._say_time_once()
+
+    def _say_time_once(self) -> None:
+        if self._has_said_time or self._time_left.steps < TIMED_STEPS or self._time_left.seconds < TIMED_SECONDS:
+            return
+        self._has_said_time = True
+        if (left := self.progress.seconds_left or 0) > WORTH_SAYING:
+            say(f"time   about {units.duration(left)} more, with its evaluations")
 
     def _is_printed(self, name: str) -> bool:
         if name in COUNTS or name.startswith(BASELINE):

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate
+from trainkit.training.intervals import spread_of_outputs
 from trainkit.training.logger import RunLogger
 from trainkit.training.state import State
 from trainkit.training.step import Trainer
@@ -45,9 +46,13 @@ def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> Stat
     task, config = trainer.task, trainer.config.train
     examples = eval_subset(task, config)
     with logger.evaluation(len(examples)) as before_batch:
-        metrics = task.figures(evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch))
+        sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
+        metrics = task.figures(sums)
         logger.evaluated(replace(state, metrics=metrics))
-    return replace(state, before=metrics)
+    if not task.generates:
+        return replace(state, before=metrics)
+    spread = spread_of_outputs(task, sums, sums["examples"])
+    return replace(state, before=metrics, before_intervals=spread.intervals(metrics, task))
 
 
 def _score_subset(trainer: Trainer, logger: RunLogger, state: State) -> State:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -33,6 +33,7 @@ class StepResult:
     loss: Tensor
     grad_norm: Tensor  # in float16 it may overflow, and the update is then skipped
     lr: float
+    figures: dict[str, float] = field(default_factory=dict)  # the task's own
 
 
 def fresh_model(task: Task, seed: int) -> nn.Module:
@@ -74,7 +75,11 @@ class Trainer:
     def step(self, step: int) -> StepResult:
         """Make the update that takes the weights from `step` to `step + 1`."""
         with self.optimizer.training(step):
-            return self.update(self.batch(step), step, lr_factor(self.config.optim, step, self.config.train.steps))
+            batch = self.batch(step)
+            with self.runtime.autocast():
+                batch, figures = self.task.roll_out(self.model, batch, step, self.runtime.ranks)
+            result = self.update(batch, step, lr_factor(self.config.optim, step, self.config.train.steps))
+        return replace(result, figures=figures)
 
     def update(self, batch: Batch, step: int, factor: float) -> StepResult:
         """One update on `batch`, at `factor` times the peak learning rate."""
@@ -128,6 +133,10 @@ def checkpoint_blocks(model: nn.Module) -> None:
     for block in _blocks(model):
         if "forward" not in vars(block):
             block.forward = functools.partial(_checkpointed, block.forward)
+
+
+def is_checkpointed(block: nn.Module) -> bool:
+    return getattr(block.forward, "func", None) is _checkpointed
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -16,6 +16,7 @@ from trainkit.base.devices import to_device
 from trainkit.data.order import Indices
 from trainkit.runs.metrics import Metric
 from trainkit.training.calibration import Calibration
+from trainkit.training.ranks import Ranks
 
 Batch = tuple[Tensor, ...]  # the first dimension of each tensor is the batch
 NO_TARGET = -100
@@ -49,6 +50,8 @@ class Task(ABC):
     tolerates_16_bits: bool = False
     moves_batches: bool = False  # `loss` and `measure` get their batch on the CPU, and move what they need
     keeps_outputs: bool = False  # `measure` lists each example's outputs, and `figures_of_part` uses them
+    # It generates replies in `measure`, which then gets larger batches and lists their indices as `examples`.
+    generates: bool = False
     calibration: Mapping[str, Any] = MappingProxyType({})  # the latest from `fit_calibration`
 
     @abstractmethod
@@ -66,6 +69,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """The loss summed over the batch's targets, and their count. The trainer divides after summing all parts."""
+
+    def roll_out(self, model: nn.Module, batch: Batch, step: int, ranks: Ranks) -> tuple[Batch, dict[str, float]]:
+        """For a task that learns from the model's own outputs: the batch that `loss` gets, and figures to log."""
+        return batch, {}
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         """Sums over a validation batch: `loss`, `count`, and any others, each reported as `val_<name>` over `count`."""

@@ -15,6 +15,7 @@ from tests.helpers import run_process
 from tests.pretrained import TEMPLATE, oracle
 from tests.tasks.test_chat import MESSAGES, chatting, taught
 from trainkit.config.load import load_config
+from trainkit.data.chat.conversations import RecordReader, Skipped
 from trainkit.experiment.build import new_experiment
 
 TURNS = [(f'Say "{n}", café', "the cat\n\nsat" * (n % 2), f"on, a mat {n}") for n in range(8)]
@@ -193,3 +194,27 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_fix(name, content, messa
     Path(name).write_text(content)
     with pytest.raises(trainkit.InputError, match=message):
         examples(None, name)
+
+
+@pytest.mark.parametrize(
+    ("start", "prompt"),
+    [
+        ("\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: 2 + 2?\n\nAssistant: ", ["Hi", "Yes?", "2 + 2?"]),
+        ("System: Be brief.\nUser: 2 + 2?\nAssistant: ", ["Be brief.", "2 + 2?"]),
+        ("### Human: 2 + 2?\n### Assistant: ", ["2 + 2?"]),
+        ("Add these.\n2 + 2\n", ["Add these.\n2 + 2"]),
+        ("What is 2 + 2? ", ["What is 2 + 2?"]),
+    ],
+)
+def test_two_transcripts_with_a_common_start_are_a_pair(start, prompt):
+    pair = RecordReader({"chosen": f"{start}It is 4.", "rejected": f"{start}It is 40."}, "here").pair()
+    said = [[message["content"] for message in side.messages] for side in pair]
+    assert said == [[*prompt, "It is 4."], [*prompt, "It is 40."]]
+    assert pair[0].untrained == frozenset(range(len(prompt))) and pair[0].messages[-2]["role"] == "user"
+
+
+def test_transcripts_that_differ_in_a_question_are_skipped_and_unrelated_texts_are_refused():
+    with pytest.raises(Skipped):
+        RecordReader({"chosen": "Human: a\nAssistant: b", "rejected": "Human: c\nAssistant: b"}, "here").pair()
+    with pytest.raises(trainkit.InputError, match="prompt, chosen and rejected"):
+        RecordReader({"chosen": "Yes", "rejected": "No"}, "here").pair()

@@ -8,8 +8,8 @@ import { empty } from "./widgets.js";
 import { loading, shortNames } from "./labels.js";
 import { change, colourOf, reflect, routeOf, unlessGone, update, view } from "./view.js";
 
-const FIRST = ["loss", "train_loss", "val_loss", "val_acc", "lr", "grad_norm", "tokens_per_s", "examples_per_s"];
-const COUNTS = ["val_tokens", "val_examples"]; // they tell what a metric was measured on, and come last
+const FIRST = ["reward", "val_reward", "reward_std", "reply_tokens", "kl", "loss", "train_loss", "val_loss", "val_acc", "val_exact_match", "lr", "grad_norm", "tokens_per_s", "examples_per_s"];
+const COUNTS = ["val_tokens", "val_examples", "val_replies"]; // they tell what a metric was measured on, and come last
 const charts = new Map(); // by metric
 let fetched = new Map(); // by run: the reply, and what it was asked for with
 
@@ -34,7 +34,7 @@ async function fetchCurves({ name, version }) {
   const wanted = [...charts].filter(([, node]) => node.isInView).map(([metric]) => metric);
   const query = new URLSearchParams([
     ...Object.entries({ x, smoothing: smoothing ** 2 / 500, ...(range && { start: range[0], end: range[1] }) }),
-    ...(wanted.length ? wanted : FIRST.slice(0, 2)).map((metric) => ["metric", metric]),
+    ...(wanted.length ? wanted : ["loss", "train_loss"]).map((metric) => ["metric", metric]),
   ]);
   const key = `${name} ${version} ${query}`, known = fetched.get(name);
   if (known?.key === key) return known;

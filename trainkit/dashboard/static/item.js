@@ -30,9 +30,18 @@ export function itemCard(key, run, clip, output, step) {
         result.value != null && text(shown(result.value)),
         said ? marked(said, "ins") : (result.text != null || isEmpty) && text(shown(result.text)),
         typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
-        otherFields(result, ["text", "label", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+        otherFields(result, ["text", "label", hasRollouts(result) && "rollouts", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+    hasRollouts(result) && rollouts(result.rollouts),
     isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
     otherFields(item, used));
+}
+
+const hasRollouts = ({ rollouts: list }) => Array.isArray(list) && list.every((rollout) => typeof rollout?.reward === "number");
+
+/** Sampled replies, the best first. */
+function rollouts(list) {
+  return el("div.rollouts", el("h3", "Reward"), el("h3", "Rollout"), [...list].sort((one, other) => other.reward - one.reward)
+    .map((rollout) => [el("span.reward", number(rollout.reward)), text(shown(rollout.text))]));
 }
 
 function verdict(label, reference) {

@@ -122,6 +122,12 @@ class ChatEncoder:
             replies.append((start, len(after)))
         yield self._with_targets(text, replies)
 
+    def prompt(self, conversation: Conversation) -> Indices:
+        """The tokens that ask for the next reply."""
+        self._check_rendered(conversation.messages, conversation.tools)
+        text = self._template.render(conversation.messages, for_reply=True, tools=conversation.tools)
+        return np.array(self._tokenizer.encode(text, "The conversation"))
+
     def check_reply(self, messages: Sequence[Message], tools: Any) -> None:
         """`messages` end with a reply to train on."""
         reply = messages[-1]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(["observation", "function", "ipython"], "tool"),
 }
 _MASKS = {"weight": 0, "train": 0, "training": 0, "loss": 0, "masked": 1}  # with the value that means "do not train"
+_SPEAKER = re.compile(r"(?:\A\s*|\n+)(?:### ?)?(Human|User|Assistant|System): ?")  # as in Anthropic's HH-RLHF
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -48,6 +50,10 @@ def is_conversation(record: Record) -> bool:
 
 def is_pair(record: Record) -> bool:
     return {"chosen", "rejected"} <= set(_lower_case(record))
+
+
+def has_prompt(record: Record) -> bool:
+    return bool(_lower_case(record).keys() & {*MESSAGES, *PROMPT}) or is_pair(record)
 
 
 def has_known_layout(record: Record) -> bool:
@@ -91,7 +97,11 @@ class RecordReader:
         """The chosen and the rejected conversation. What they start with in common is the prompt."""
         if not is_pair(self._fields):
             raise self._unknown_layout("prompt, chosen and rejected")
-        sides = [self._reply(name, self._fields.pop(name)) for name in ("chosen", "rejected")]
+        given = {name: self._fields.pop(name) for name in ("chosen", "rejected")}
+        sides = [self._reply(name, value) for name, value in given.items()]
+        are_texts = all(isinstance(value, str) and not _is_listed(value) for value in given.values())
+        if are_texts and not self._fields.keys() & {*PROMPT, *MESSAGES}:
+            sides = _from_transcripts(sides[0][0]["content"], sides[1][0]["content"]) or sides
         if all(side[0]["role"] != "assistant" for side in sides):  # whole conversations, which repeat any prompt
             self._fields.pop("prompt", None)
             shared = _prompt_length(*sides)
@@ -107,6 +117,27 @@ class RecordReader:
             raise Skipped("with the same reply as chosen and as rejected")
         chosen = self._finish(prompt, sides[0])
         return chosen, _conversation(chosen.messages[: -len(sides[0])], sides[1], chosen.tools, self._place)
+
+    def question(self) -> tuple[Conversation, str | None]:
+        """The messages to reply to, and the record's own reply, if it has one."""
+        if is_pair(self._fields):
+            whole = self.pair()[0]
+        elif any(self._fields.get(name) for name in MESSAGES):
+            whole = self._finish([], self._listed(*self._take(MESSAGES)))
+        elif self._fields.keys() & set(PROMPT):
+            prompt = self._prompt()
+            name, reply = self._take(REPLY)
+            if isinstance(reply, dict | list | bool) and not _has_role(reply):  # an answer that is data, and no message
+                reply = json.dumps(reply, ensure_ascii=False)
+            whole = self._finish(prompt, self._reply(name, reply))
+        else:
+            raise self._unknown_layout("prompt, or instruction, or messages")
+        *earlier, last = whole.messages
+        if last["role"] != "assistant":
+            return Conversation(whole.messages, whole.tools), None
+        if not earlier:
+            raise Skipped("with an empty prompt")
+        return Conversation(earlier, whole.tools), last["content"] if last["content"].strip() else None
 
     def messages(self, given: Any) -> list[Message]:
         return self._listed("messages", given) if isinstance(given, list) else checked_messages(given, self._place)
@@ -199,6 +230,40 @@ class RecordReader:
 def read_messages(messages: Any, place: str) -> list[Message]:
     """Checked, and with their tool calls as chat templates expect them."""
     return RecordReader({}, place).messages(messages)
+
+
+def _from_transcripts(chosen: str, rejected: str) -> list[list[Message]] | None:
+    """Two whole texts as conversations. None unless they have a common start."""
+    if all(_SPEAKER.match(text) and "Assistant" in _SPEAKER.findall(text) for text in (chosen, rejected)):
+        sides = [_turns(chosen), _turns(rejected)]
+        shared = _prompt_length(*sides)
+        if not shared or any(side[shared]["role"] != "assistant" for side in sides):
+            raise Skipped("whose two transcripts do not first differ in a reply")
+        return sides
+    start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
+    if chosen == rejected:
+        raise Skipped("with the same reply as chosen and as rejected")
+    # The replies may begin with the same words, so the prompt ends at a line or a sentence if it can.
+    ends = (found.end() for end in (r"\S[^\S\n]*\n", r"[.?!:]\s", r"\S\s") for found in _last(end, start))
+    if not (end := next(ends, 0)):
+        return None
+    prompt = {"role": "user", "content": start[:end].strip()}
+    return [[prompt, {"role": "assistant", "content": text[end:].strip()}] for text in (chosen, rejected)]
+
+
+def _last(pattern: str, text: str) -> list[re.Match[str]]:
+    return list(re.finditer(pattern, text))[-1:]
+
+
+def _turns(transcript: str) -> list[Message]:
+    parts = _SPEAKER.split(transcript)[1:]
+    roles = [_OTHER_ROLES.get(speaker.lower(), speaker.lower()) for speaker in parts[::2]]
+    return [{"role": role, "content": said.strip()} for role, said in zip(roles, parts[1::2], strict=True)]
+
+
+def _has_role(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
 
 
 def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:

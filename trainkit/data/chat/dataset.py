@@ -1,7 +1,8 @@
-"""Files of conversations or preference pairs as tokenized examples, through the cache."""
+"""Files of conversations, preference pairs or prompts as tokenized examples, through the cache."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ from trainkit.data.chat.conversations import (
     Skipped,
     has_known_layout,
 )
+from trainkit.data.chat.prompts import Prompt, prompt_records
 from trainkit.data.choose_split import GIVEN, KeptSplit, choose
 from trainkit.data.io.cache import cached
-from trainkit.data.io.records import CSV_SUFFIXES, JSON_SUFFIXES, Record, file_format, read_records
+from trainkit.data.io.records import Record, first_record_in, is_named_as_records, read_records
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
 from trainkit.data.order import Indices
 from trainkit.data.relations import Relations, names_person, repeating
@@ -39,6 +41,14 @@ from trainkit.data.text.tokenizer import Tokenizer
 _CONVERSATION_ID = re.compile(r"(.*\.)?(conversation|dialog(ue)?|session|thread|chat)_?id", re.IGNORECASE)
 
 
+class TooLong(InputError):
+    """No example fits in the context."""
+
+    def __init__(self, message: str, longest: int) -> None:
+        super().__init__(message)
+        self.longest = longest
+
+
 @dataclass(frozen=True)
 class Chats:
     """Examples of any length, concatenated in one array. Of preference pairs, each chosen one precedes its rejected."""
@@ -46,6 +56,8 @@ class Chats:
     stored: NDArray[np.uint32]
     rows: Indices  # (examples, 4): where each starts and ends, a hash of its conversation, and its record's number
     revision: str
+    read_records: Callable[[], Iterator[tuple[str, Record]]]  # reads the files again, with each record's place
+    longest: int  # tokens in the longest example of the files, before any was cut or skipped
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -54,6 +66,12 @@ class Chats:
         """Its tokens, and which of them are the assistant's."""
         stored = self.stored[self.rows[index, 0] : self.rows[index, 1]]
         return (stored % IS_TARGET).astype(np.int64), stored >= IS_TARGET
+
+    def prompts(self, indices: Sequence[int]) -> dict[int, Prompt]:
+        """The records of some examples, each of which is the last of its record."""
+        wanted = {int(self.rows[index, 3]): index for index in indices}
+        numbered = enumerate(itertools.islice(self.read_records(), max(wanted, default=0)), start=1)
+        return {wanted[number]: Prompt.of(*placed) for number, placed in numbered if number in wanted}
 
     def records(self) -> tuple[list[Indices], Hashes]:
         """Each record's examples, of which a template can make several, and its conversation's hash."""
@@ -69,6 +87,7 @@ class ChatData:
     val: Chats
     are_pairs: bool
     split: KeptSplit | None = None
+    are_prompts: bool = False
 
     @property
     def revision(self) -> str:
@@ -80,7 +99,8 @@ class ChatData:
 
     def describe(self) -> str:
         train, val, _ = self.sizes().values()
-        return f"{train:,} training and {val:,} validation {'pairs' if self.are_pairs else 'conversations'}"
+        unit = "pairs" if self.are_pairs else "prompts" if self.are_prompts else "conversations"
+        return f"{train:,} training and {val:,} validation {unit}"
 
     def examples(self, count: int, context: int) -> list[Example]:
         """The first of the training split. A pair is two."""
@@ -94,7 +114,7 @@ class ChatData:
 class ExampleMaker:
     """Records to examples. It keeps count of all that it leaves out."""
 
-    version = 2  # part of the cache's key, so that no two ways of making examples share their tokens
+    version: int | str = 3  # part of the cache's key, so that no two ways of making examples share their tokens
     encoder_class = ChatEncoder
 
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting, context: int, are_pairs: bool) -> None:
@@ -104,6 +124,11 @@ class ExampleMaker:
         self._skipped: dict[str, list[str]] = {}  # their places, by the reason
         self._unused: dict[str, None] = {}
         self._cut: list[int] = []  # the lengths that they had
+        self.longest = 0
+
+    @staticmethod
+    def records(file: SourceFile, encoding: str | None) -> Iterator[tuple[str, Record]]:
+        return read_records(file.path, encoding, EXAMPLE, has_known_layout)
 
     def examples(self, record: Record, place: str) -> Iterator[tuple[Indices, int]]:
         """Each with the hash that decides its split."""
@@ -145,19 +170,47 @@ class ExampleMaker:
 
     def _encoded(self, conversations: tuple[Conversation, ...], place: str) -> list[Indices]:
         try:
-            examples = [example for conversation in conversations for example in self._encoder.examples(conversation)]
+            examples = [example for conversation in conversations for example in self._tokenized(conversation)]
         except Skipped:
             raise
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         if self._are_pairs and len(examples) != 2:
             raise InputError(f"{place}: this chat template rewrites earlier turns, so give one reply as chosen.")
-        fitting = [example for example in examples if np.argmax(example >= IS_TARGET) <= self._context]
+        self.longest = max(self.longest, *map(len, examples))
+        fitting = list(filter(self._fits, examples))
         if not fitting or (self._are_pairs and len(fitting) < 2):
             raise Skipped(f"with a prompt longer than model.context, {self._context:,} tokens")
         if len(fitting) < len(examples):  # its later replies are lost, as when one example is cut
             self._cut.append(len(examples[-1]) - 1)
         return fitting
+
+    def _tokenized(self, conversation: Conversation) -> Iterator[Indices]:
+        return self._encoder.examples(conversation)
+
+    def _fits(self, example: Indices) -> bool:
+        return bool(np.argmax(example >= IS_TARGET) <= self._context)
+
+
+class PromptMaker(ExampleMaker):
+    """For rewards: an example is only a prompt. It has its conversation's hash, so it is held out if that would be."""
+
+    version = f"prompts {ExampleMaker.version}"
+
+    @staticmethod
+    def records(file: SourceFile, encoding: str | None) -> Iterator[tuple[str, Record]]:
+        return prompt_records(file.path, file.name, encoding)
+
+    def _conversations(self, record: Record, place: str) -> tuple[Conversation, ...]:
+        prompt = Prompt.of(place, record)
+        messages = [*prompt.conversation.messages, {"role": "assistant", "content": prompt.reference}]
+        return (replace(prompt.conversation, messages=messages),)
+
+    def _tokenized(self, conversation: Conversation) -> Iterator[Indices]:
+        yield self._encoder.prompt(replace(conversation, messages=conversation.messages[:-1]))
+
+    def _fits(self, example: Indices) -> bool:
+        return len(example) <= self._context
 
 
 def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
@@ -166,7 +219,8 @@ def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes]
     prompting = prompting or Prompting(tokenizer.end_of_text or 0)
     if is_new:
         prompting = with_template(prompting, tokenizer, config.data.chat_template)
-    return prepare_chats(config, sources, tokenizer, prompting, kept=KeptSplit.from_assets(assets))
+    maker_class = PromptMaker if config.objective == "reward" else ExampleMaker
+    return prepare_chats(config, sources, tokenizer, prompting, maker_class, KeptSplit.from_assets(assets))
 
 
 def prepare_chats(
@@ -178,6 +232,7 @@ def prepare_chats(
     kept: KeptSplit | None = None,
 ) -> ChatData:
     are_pairs = config.objective == "preference"
+    are_prompts = maker_class is PromptMaker
 
     def read(files: list[SourceFile]) -> Chats:
         return read_chats(files, config, tokenizer, prompting, are_pairs, maker_class)
@@ -185,15 +240,15 @@ def prepare_chats(
     train = read(sources["path"])
     if "val_path" in sources:
         val = read(sources["val_path"]) if sources["val_path"] else train
-        return ChatData(tokenizer, prompting, train, val, are_pairs, GIVEN)
+        return ChatData(tokenizer, prompting, train, val, are_pairs, GIVEN, are_prompts)
     split = kept or _chosen_split(train, config.data, sources)
     if split.validation:
         is_held_out = np.isin(train.rows[:, 3], split.validation)
         revision = split.revision(train.revision)
-        train, val = (Chats(train.stored, train.rows[side], revision) for side in (~is_held_out, is_held_out))
+        train, val = (replace(train, rows=train.rows[side], revision=revision) for side in (~is_held_out, is_held_out))
     else:
         train, val = _divided(train, config.data, sources["path"][0].path)
-    return ChatData(tokenizer, prompting, train, val, are_pairs, split)
+    return ChatData(tokenizer, prompting, train, val, are_pairs, split, are_prompts)
 
 
 def _chosen_split(chats: Chats, data: DataConfig, sources: Sources) -> KeptSplit:
@@ -237,19 +292,14 @@ def _divided(chats: Chats, data: DataConfig, path: Path) -> tuple[Chats, Chats]:
         split = ConversationSplit(kept)
         revision = f"{chats.revision}:{kept}"
     train_rows, val_rows = split.divide(Unsplit([""] * len(chats), lambda: hashes))
-    return Chats(chats.stored, chats.rows[train_rows], revision), Chats(chats.stored, chats.rows[val_rows], revision)
+    chats = replace(chats, revision=revision)
+    return replace(chats, rows=chats.rows[train_rows]), replace(chats, rows=chats.rows[val_rows])
 
 
 def first_record(file: SourceFile, encoding: str | None) -> Record:
     """Empty for a file of plain text."""
-    suffixes = set(Path(file.name.lower()).suffixes)  # all of them, for a name such as chats.jsonl.1
-    try:
-        if file_format(file.path) == "other" and suffixes.isdisjoint(CSV_SUFFIXES + JSON_SUFFIXES):
-            return {}
-        _, record = next(read_records(file.path, encoding, EXAMPLE, has_known_layout), ("", Record()))
-        return record
-    except InputError:
-        return {}
+    is_plain = not is_named_as_records(file.path, file.name)
+    return {} if is_plain else first_record_in(file.path, encoding, has_known_layout)
 
 
 def read_chats(
@@ -263,23 +313,26 @@ def read_chats(
     encoding = config.data.encoding
     context = config.model.context
 
+    def records() -> Iterator[tuple[str, Record]]:
+        return (placed for file in files for placed in maker_class.records(file, encoding))
+
     def build(folder: Path) -> dict[str, Any]:
         maker = maker_class(tokenizer, prompting, context, are_pairs)
-        records = (placed for file in files for placed in read_records(file.path, encoding, EXAMPLE, has_known_layout))
         rows: list[list[int]] = []
         start = 0
         firsts = []  # of each record's examples
         with (folder / "tokens.bin").open("wb") as out, Progress("conversations", None) as progress:
-            for place, record in progress.over(records):
+            for place, record in progress.over(records()):
                 firsts.append(len(rows))
                 for example, conversation_hash in maker.examples(record, place):
                     out.write(example.astype("<u4").tobytes())
                     rows.append([start, start + len(example), conversation_hash])
                     start += len(example)
         if not rows:
-            raise InputError(" ".join([f"{files[0].path} holds no conversation to train on.", *maker.notes()]))
+            message = " ".join([f"{files[0].path} holds no conversation to train on.", *maker.notes()])
+            raise TooLong(message, maker.longest) if maker.longest > context else InputError(message)
         np.array(rows, "<i8").tofile(folder / "rows.bin")
-        return {"notes": maker.notes(), "firsts": firsts}
+        return {"notes": maker.notes(), "firsts": firsts, "longest": maker.longest}
 
     settings = asdict(prompting) | {"schema": maker_class.version}
     identity = [fingerprint(files), files[0].name, encoding, tokenizer.sha256, settings, context, are_pairs]
@@ -288,4 +341,5 @@ def read_chats(
         say(f"note   {note}")
     rows = np.fromfile(folder / "rows.bin", "<i8").reshape(-1, 3)
     rows = np.column_stack([rows, np.searchsorted(metadata["firsts"], np.arange(len(rows)), "right")])
-    return Chats(np.memmap(folder / "tokens.bin", "<u4", "r"), rows, sha256_json(metadata["files"]))
+    stored = np.memmap(folder / "tokens.bin", "<u4", "r")
+    return Chats(stored, rows, sha256_json(metadata["files"]), records, metadata.get("longest", 0))

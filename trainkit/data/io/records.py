@@ -32,6 +32,19 @@ def file_format(path: Path) -> Format:
     return "json" if name.endswith(JSON_SUFFIXES) else "other"
 
 
+def is_named_as_records(path: Path, name: str) -> bool:
+    """All of the name's suffixes count, as in chats.jsonl.1."""
+    return file_format(path) != "other" or not set(Path(name.lower()).suffixes).isdisjoint(CSV_SUFFIXES + JSON_SUFFIXES)
+
+
+def first_record_in(path: Path, encoding: str | None, is_header: Callable[[Record], bool]) -> Record:
+    """Empty if there is none, or if the file cannot be read as records."""
+    try:
+        return next(read_records(path, encoding, "", is_header), ("", Record()))[1]
+    except InputError:
+        return {}
+
+
 def read_records(
     path: Path, encoding: str | None, example: str, is_header: Callable[[Record], bool]
 ) -> Iterator[tuple[str, Record]]:

@@ -37,7 +37,7 @@ def read_site(config: Config, assets: Mapping[str, bytes], build: Callable[[], n
         config = config.model_copy(update={"federated": config.job.model_copy(update={"privacy": None})})
     try:
         data = read_dataset(config, sources, assets, is_new=False)
-        return task_module(config.task_kind).prepare(config, data, None, lambda _: build())
+        return task_module(config.task_kind).prepare(config, data, {}, lambda _: build())
     except InputError as error:
         raise InputError(
             f"{config.data.path} cannot train this job. {error}\n"

@@ -1,7 +1,7 @@
 """The decoder and GPT-2 as programs for the compiled kernels. Tests compare both with transformers."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,12 @@ class CompiledBackend:
             assert isinstance(block, gpt2.Block)
             self._gpt2_block(builder, block)
         self._layers[layer] = builder.finish()
+
+    def update_adapters(self, read: Callable[[int, str], Tensor]) -> None:
+        """`read` gives the new values of a layer's tensor."""
+        for layer, part in self._layers.items():
+            for name, copy in part.adapters.items():
+                copy.copy_(read(layer, name))
 
     def drop_layer(self, layer: int) -> None:
         del self._layers[layer]
@@ -140,7 +146,7 @@ class CompiledBackend:
             weights=builder.address(rotary.inv_freq),
             constant=rotary.attention_factor,
         )
-        return Part([*builder.ops, *first.ops], [*builder.kept, *first.kept])
+        return Part([*builder.ops, *first.ops], [*builder.kept, *first.kept], first.adapters)
 
     def _decoder_block(self, builder: Builder, block: decoder.Block) -> None:
         eps = block.input_layernorm.eps

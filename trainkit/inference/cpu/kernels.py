@@ -22,7 +22,7 @@ from trainkit.inference.cpu.intrinsics import (
 )
 from trainkit.inference.cpu.matmul import GROUP_WORDS, multiply, round_group
 from trainkit.inference.cpu.matrix import FLOAT32, PANEL
-from trainkit.inference.quantize import GROUP
+from trainkit.models.lm.quantize import GROUP
 
 RMS_NORM, LAYER_NORM, LOW_RANK, LINEAR, ANGLES, ROTATE, STORE, ATTEND, ROUND, SWIGLU, GELU_TANH, GELU_ERF = range(12)
 NONE = -1  # in place of a column

@@ -39,7 +39,7 @@ from trainkit.inference.cpu.matrix import (
     INT8,
     PANEL,
 )
-from trainkit.inference.quantize import GROUP
+from trainkit.models.lm.quantize import GROUP
 
 # Rows and lanes, such that a tile's sums stay in registers.
 WIDE_TILES = [(12, 32), (8, 32), (4, 32), (3, 32), (2, 32), (1, 32)]

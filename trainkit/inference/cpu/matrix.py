@@ -12,7 +12,7 @@ from numba import config
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainkit.inference.quantize import GROUP, unpacked
+from trainkit.models.lm.quantize import GROUP, unpacked
 
 PANEL = 32
 CACHE_LINE = 64

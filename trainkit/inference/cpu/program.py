@@ -14,8 +14,9 @@ from trainkit.inference.cpu.kernels import NONE, Op, Row
 from trainkit.inference.cpu.matmul import GROUP_WORDS
 from trainkit.inference.cpu.matrix import INT4, INT8, Arena, Floats, Matrix, aligned_floats, padded
 from trainkit.inference.cpu.threads import Pass, Threads
-from trainkit.inference.quantize import GROUP
 from trainkit.inference.stage_weights import adapters_of
+from trainkit.models.lm.quantize import GROUP
+from trainkit.models.lora import DOWN, UP
 
 _BYTES_FOR_A_THREAD = 1 << 21  # of weights times rows. With less to do, waking a thread takes longer than it saves.
 
@@ -44,6 +45,7 @@ class Part(NamedTuple):
 
     ops: list[Op]
     kept: list[Tensor]
+    adapters: dict[str, Tensor]  # those of `kept` that are an adapter's A or B, as views in their own shapes
 
 
 class Builder:
@@ -54,6 +56,7 @@ class Builder:
         self.columns = columns
         self.ops: list[Op] = []
         self.kept: list[Tensor] = []
+        self._adapter_copies: dict[str, Tensor] = {}
         self._tensors = tensors
         self._adapters = adapters
 
@@ -96,6 +99,8 @@ class Builder:
                 table = torch.zeros(self._adapters, 3, dtype=torch.int64)
                 for number, (down, up) in adapters.items():
                     table[number] = torch.tensor([len(down), self.address(down), self.address(up.T)])
+                    self._adapter_copies[f"{name}.{DOWN}.{number}"] = self.kept[-2]
+                    self._adapter_copies[f"{name}.{UP}.{number}"] = self.kept[-1].T
                 rank = int(table[:, 0].max())
                 op = op._replace(adapters=self._keep(table), second=self.columns.of(f"{name}.low_rank", rank))
                 before[name] = op._replace(code=kernels.LOW_RANK, target=op.second, outputs=rank, panel_bytes=0)
@@ -130,7 +135,7 @@ class Builder:
         return target
 
     def finish(self) -> Part:
-        return Part(self.ops, self.kept)
+        return Part(self.ops, self.kept, self._adapter_copies)
 
     def _keep(self, tensor: Tensor) -> int:
         self.kept.append(tensor)

@@ -13,6 +13,7 @@ from trainkit.config.model import ModelConfig
 from trainkit.models.lm import kernels
 from trainkit.models.lm.attention import AttentionContext, attend
 from trainkit.models.lm.linear import Linear, fused_projections
+from trainkit.models.lm.quantize import dequantize
 from trainkit.models.lm.rotary import Rotary, rotate
 from trainkit.models.lm.transformer import Transformer
 
@@ -108,7 +109,7 @@ class Decoder(Transformer):
                 nn.init.zeros_(parameter)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.model.embed_tokens(tokens).to(self.model.norm.weight.dtype)
+        return dequantize(self.model.embed_tokens(tokens), self.model.norm.weight.dtype)
 
     def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:
         return self.model.rotary(positions)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainkit.config.model import ModelConfig
 from trainkit.models.lm.attention import AttentionContext, attend
 from trainkit.models.lm.linear import Linear, Projection
+from trainkit.models.lm.quantize import dequantize
 from trainkit.models.lm.transformer import Transformer
 
 
@@ -87,5 +88,5 @@ class GPT2(Transformer):
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         dtype = self.transformer.ln_f.weight.dtype
-        x = self.transformer.wte(tokens).to(dtype) + self.transformer.wpe(positions).to(dtype)
+        x = dequantize(self.transformer.wte(tokens), dtype) + self.transformer.wpe(positions).to(dtype)
         return F.dropout(x, self.dropout, self.training)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainkit.models.lm import kernels
+from trainkit.models.lm.quantize import dequantize
 
 CPU_CHUNK = 1 << 20  # logits at once
 GPU_CHUNK = 1 << 26
@@ -44,7 +45,7 @@ class _HeadLosses(torch.autograd.Function):
                 shares.scatter_(1, column, shares.gather(1, column) * ~is_here)
                 others.mul_(rescale).add_(kernels.matmul(shares.to(x.dtype), rows))
         losses = highest - own + total.log()
-        slopes = others.div_(total).addcmul_(weight[targets].float(), torch.expm1(-losses))
+        slopes = others.div_(total).addcmul_(dequantize(weight[targets], torch.float32), torch.expm1(-losses))
         ctx.save_for_backward(x, weight, targets, highest + total.log(), slopes)
         return losses[:, 0]
 
@@ -66,7 +67,7 @@ def _chunks(x: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[Tensor
     """Some rows of the weight, their logits, each target's column in those, and whether it is among them at all."""
     size = max(256, (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // max(x.shape))
     for start in range(0, len(weight), size):
-        rows = weight[start : start + size].to(x.dtype)
+        rows = dequantize(weight[start : start + size], x.dtype)
         offset = targets[:, None] - start
         column = offset.clamp(0, len(rows) - 1)
         yield rows, kernels.linear(x, rows).float(), column, column == offset

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainkit.base.devices import cpu_features
+from trainkit.models.lm.quantize import dequantize
 
 # torch runs float32 matmuls in MKL, which uses AVX-512 only on Intel CPUs. Convolutions run in oneDNN, which uses it
 # on AMD's too.
@@ -44,7 +45,7 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 
 
 def frozen_linear(x: Tensor, weights: Sequence[Tensor], added: Tensor | None) -> Tensor:
-    """`x @ cat(weights).T + added`. The weights may be in 16 bits, and `added` may be overwritten."""
+    """`x @ cat(weights).T + added`. The weights may be in 16 bits or quantised, and `added` may be overwritten."""
     return _FrozenLinear.apply(x.to(matmul_dtype(x)), added, *weights)  # type: ignore[no-untyped-call]
 
 
@@ -66,7 +67,9 @@ class _FrozenLinear(torch.autograd.Function):
 
 def _joined(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(weights) == 1:
-        return weights[0].to(dtype)
+        return dequantize(weights[0], dtype)
+    if not weights[0].is_floating_point():
+        return torch.cat([dequantize(weight, dtype) for weight in weights])
     joined = weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1], dtype=dtype)
     for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
         part.copy_(weight)

@@ -1,4 +1,4 @@
-"""The linear layers of the language models, with and without LoRA adapters. A frozen weight may be in 16 bits."""
+"""The linear layers of the language models, with and without LoRA adapters. A frozen weight may have fewer bits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +25,8 @@ class Projection(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, has_bias: bool, std: float) -> None:
         super().__init__()
+        self.in_features = inputs
+        self.out_features = outputs
         self.weight = nn.Parameter(nn.init.normal_(torch.empty(inputs, outputs), std=std))
         self.bias = nn.Parameter(torch.zeros(outputs)) if has_bias else None
 
@@ -40,9 +42,8 @@ class LoRALinear(nn.Module):
         self.weight = layer.weight
         self.bias = layer.bias
         self.is_transposed = isinstance(layer, Projection)
-        outputs, inputs = self.matrix.shape
-        self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=layer.weight.device)
-        self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=layer.weight.device)
+        self.lora_A = nn.Linear(layer.in_features, lora.rank, bias=False, device=layer.weight.device)
+        self.lora_B = nn.Linear(lora.rank, layer.out_features, bias=False, device=layer.weight.device)
         nn.init.zeros_(self.lora_B.weight)
         self.scale = lora.scale
         self.dropout = lora.dropout

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainkit.inference.quantize import dequantize, quantize, quantized_bytes
+from trainkit.models.lm.quantize import dequantize, quantize, quantized_bytes
 
 
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.008), ("int4", 0.078)])

@@ -1,4 +1,4 @@
-"""Weight-only quantisation for inference.
+"""Weight-only quantisation, for inference and for a frozen base under LoRA adapters.
 
 A quantised matrix is one tensor, in which each row ends with its own scales, so rows can be joined, sent and looked up.
 As torch.int8, a row has 8-bit values and one scale. As torch.uint8, it has 4-bit values, with a scale and an offset for
@@ -14,11 +14,12 @@ KINDS = ("int8", "int4")
 GROUP = 32  # weights. A matrix whose rows do not divide into groups is not quantised.
 _INT4_GROUP_BYTES = GROUP // 2 + 4  # the values, and a scale and an offset in bfloat16
 _ROWS_AT_ONCE = 1024
+_TABLES = ("embed_tokens.weight", "wte.weight", "lm_head.weight")  # they have a row for each token
 
 
 def kind_for(name: str, kind: str | None) -> str | None:
     """For one tensor. 8 bits for the value projection add 2% to SmolLM2's size in int4, and cut its error by 30%."""
-    is_sensitive = name.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight", "v_proj.weight"))
+    is_sensitive = name.endswith((*_TABLES, "v_proj.weight"))
     return None if kind is None or name.endswith("wpe.weight") else "int8" if is_sensitive else kind
 
 
@@ -27,6 +28,22 @@ def quantize(weight: Tensor, kind: str) -> Tensor:
         return weight
     pack = _int8 if kind == "int8" else _int4
     return torch.cat([pack(rows.float()) for rows in weight.split(_ROWS_AT_ONCE)])
+
+
+def quantized(name: str, tensor: Tensor, kind: str | None, is_transposed: bool) -> Tensor:
+    """One of a model's tensors. `is_transposed` says that the blocks' matrices are (inputs, outputs), and stay so."""
+    if tensor.ndim != 2 or not (own := kind_for(name, kind)):
+        return tensor
+    return quantize(tensor.T, own).T if is_transposed and not name.endswith(_TABLES) else quantize(tensor, own)
+
+
+def restored(name: str, tensor: Tensor, is_transposed: bool) -> Tensor:
+    """In float32, what `quantized` returned."""
+    if tensor.is_floating_point():
+        return tensor
+    if is_transposed and not name.endswith(_TABLES):
+        return dequantize(tensor.T, torch.float32).T.contiguous()
+    return dequantize(tensor, torch.float32)
 
 
 def quantized_bytes(shape: Sequence[int], kind: str | None) -> int | None:
@@ -43,9 +60,9 @@ def dequantize(packed: Tensor, dtype: torch.dtype) -> Tensor:
         return packed.to(dtype)
     values, scales = unpacked(packed)
     if packed.dtype == torch.int8:
-        return values.to(dtype) * scales.to(dtype)
+        return values.to(dtype).mul_(scales)
     scale, offset = scales.to(dtype).unflatten(-1, (-1, 1, 2)).unbind(-1)
-    return ((values.to(dtype) - 8).unflatten(-1, (-1, GROUP)) * scale + offset).flatten(-2)
+    return values.to(dtype).sub_(8).unflatten(-1, (-1, GROUP)).mul_(scale).add_(offset).flatten(-2)
 
 
 def _int8(rows: Tensor) -> Tensor:
