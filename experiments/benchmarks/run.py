@@ -11,6 +11,7 @@ import batching
 import boosting
 import federation
 import finetuning
+import grpo
 import honesty
 import learning
 import lora
@@ -62,6 +63,9 @@ BENCHMARKS = {
     "speech": speech.digits,
     "long": speech.long_recording,
     "lora": lora.measure,
+    "checkpointing": lora.checkpointed,
+    "qlora": lora.quantized_base,
+    "grpo": grpo.measure,
     "rotated": learning.rotated,
     "decoding": serving.decoding,
     "batching": batching.measure,
