@@ -101,6 +101,7 @@ def check(cli, expected, *command, **options):
 
 
 @pytest.mark.parametrize(("kind", "row"), cells(0).items(), ids=cells(0))
+@pytest.mark.lengthy
 def test_a_command_works_or_says_what_to_do(kind, row, make, cli, serve_once):
     run, inputs, example, label = make(kind)
     if example == "new.png":

@@ -71,6 +71,7 @@ def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
 
 
 @every_run
+@pytest.mark.lengthy
 def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
     run, kind = copied(stored)
     row = {"size": 3, "colour": "b", "kind": "a"}

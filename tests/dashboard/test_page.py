@@ -244,6 +244,16 @@ def test_the_address_holds_the_step_and_the_run_of_the_predictions(server, perso
     expect(menu).to_have_value(names[1])
 
 
+def test_rollouts_are_shown_with_their_rewards_the_best_first(server, person):
+    rollouts = [{"text": "<b>no</b>", "reward": 0.25}, {"text": "yes", "reward": 1}]
+    with trainkit.Run("grpo", {}) as run:
+        run.log_predictions([{"prompt": "Well?"}], [{"text": "yes", "reward": 1, "rollouts": rollouts}], step=1)
+    page = person.open(f"{server.url}/?run={run.run_id}&tab=predictions")
+    expect(page.locator(".rollouts .reward")).to_have_text(["1", "0.25"])
+    expect(page.locator(".rollouts .text")).to_have_text(["yes", "<b>no</b>"])
+    expect(page.locator(".output")).not_to_contain_text("rollouts")
+
+
 def slide_to_start(person, slider):
     person.reach(slider)
     slider.tap(position={"x": 4, "y": 8}) if person.has_phone else slider.page.keyboard.press("Home")

@@ -131,6 +131,7 @@ def test_adapters_train_on_two_ranks_as_on_one(pretrained):
     assert trainkit.train("tune.yaml").val_loss == pytest.approx(sharded, abs=1e-4)
 
 
+@pytest.mark.lengthy
 def test_a_volunteer_tunes_adapters_on_chats_with_the_coordinators_base(pretrained, spawn, cli):
     config = tuning(pretrained("llama"), lora={}, context=64) | {"data": {"kind": "chat", "path": "chats.jsonl"}}
     write_chats(Path("chats.jsonl"))

@@ -40,6 +40,7 @@ def test_an_example_learns_and_resumes_exactly(name, cli):
     assert (report["weights_sha256"], report["val_loss"]) == (uninterrupted.weights_sha256, uninterrupted.val_loss)
 
 
+@pytest.mark.lengthy
 def test_an_own_task_reports_its_metric_and_two_ranks_follow_one():
     one, two = (trainkit.train(EXAMPLES / "my_task.yaml", ["train.steps=10", "device=cpu"], nproc=n) for n in (1, 2))
     assert losses(two.run_dir) == pytest.approx(losses(one.run_dir), rel=1e-4)
@@ -89,6 +90,7 @@ def test_an_installed_module_is_named_by_its_import_path(tiny, bigram, monkeypat
     assert trainkit.resume().weights_sha256 == expected
 
 
+@pytest.mark.lengthy
 def test_a_classifier_with_batch_statistics_and_a_mask_scores_as_it_was_saved(cli):
     Path("plants.csv").write_text(table_text(), "utf-8")
     Path("net.py").write_text("""

@@ -91,6 +91,7 @@ def test_a_text_regressor_exports_in_its_own_unit(finetune, cli):
         ("wav2vec2", {"model.trainable": "lm_head"}),
     ],
 )
+@pytest.mark.lengthy
 def test_stored_encoder_outputs_train_as_the_encoder_itself_does(finetune, name, keys, monkeypatch, capsys):
     keys |= {"train.steps": 4, "train.eval_every": 0}
     once = finetune(name, keys)
@@ -118,6 +119,7 @@ def test_a_frozen_backbone_sees_each_image_once_however_many_runs_there_are(fine
         ("wav2vec2", {}),
     ],
 )
+@pytest.mark.lengthy
 def test_a_paused_run_resumes_to_the_unbroken_hash(finetune, name, keys):
     keys |= {"train.steps": 6, "train.eval_every": 3}
     unbroken, resumed = finetune(name, keys), trainkit.resume(finetune(name, keys, stop_at=2))

@@ -7,6 +7,7 @@ import trainkit
 from tests.pretrained import greedy, oracle
 from tests.tasks.test_chat import chatting
 from trainkit.config.load import load_config
+from trainkit.experiment.build import new_experiment
 from trainkit.experiment.inputs import new_inputs
 from trainkit.inference.generate import Generator
 
@@ -157,3 +158,20 @@ def test_a_run_that_is_too_short_for_replies_has_them_only_if_it_needs_them(pret
     short, long = (planned(base, f"train.steps={steps}").train.eval_replies for steps in (2, 1000))
     assert (short, long, planned(base, "train.steps=2", "train.metric=chrf").train.eval_replies) == (0, 60, 60)
     assert "too short" in capsys.readouterr().err
+
+
+def test_the_prompt_is_what_precedes_the_last_trained_reply():
+    turns = [("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d"), ("user", "e")]
+    write([{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    task = new_experiment(load_config(chatting(val_path="chats.jsonl"))).task
+    assert (task.prompts[0].text, task.prompts[0].reference) == ("c", "d")
+    assert task.tokenizer.decode(task.prompt_ids(0)).endswith("User: c\nAssistant:")
+
+
+@pytest.mark.lengthy
+def test_a_sweep_of_short_trials_is_ranked_by_a_score(cli, monkeypatch):
+    monkeypatch.setattr("trainkit.experiment.chat_defaults.START_COST", 0)
+    write(slots(range(40)))
+    Path("run.yaml").write_text(json.dumps(chatting()))
+    found = cli("sweep", "run.yaml", "optim.lr=1e-6,1e-2", "train.steps=12", "--metric", "val_chrf", "--json").json
+    assert [group["settings"]["optim.lr"] for group in found["groups"]] == [1e-2, 1e-6]

@@ -43,6 +43,7 @@ def stranger():
         ("model text", "v1/models", "api_keys", "TRAINKIT_API_KEYS"),
     ],
 )
+@pytest.mark.lengthy
 def test_another_user_needs_the_secret_and_is_told_where_it_is(spawn, stranger, arguments, route, file, variable):
     shutil.copytree(REPOSITORY / "tests/stored/1", "experiments/runs")
     Path("inbox.csv").write_text("size,colour\n3,r\n")

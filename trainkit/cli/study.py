@@ -97,7 +97,7 @@ def sweep(
         signal, trials = search.run(count or DEFAULT_TRIALS, jobs), search.trials
         rank_by = search.rank_by
     else:
-        trials = sweep.plan(sweep.configs_of(config, axes), root, folds, config_files(config))
+        trials = sweep.plan(sweep.configs_of(config, axes, metric), root, folds, config_files(config))
         rank_by = metric or sweep.shared_metric(trials)
         signal = sweep.run_all(trials, root, jobs, rank_by)
     comparison = compare([trial.run for trial in trials if trial.run], rank_by)

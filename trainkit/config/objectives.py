@@ -28,6 +28,12 @@ _GENERATES = ("sample", "chat", "serve model")
 _PREDICTS = ("predict", "serve model")
 _IN_THE_SCORES = Fixed("a run's scores are comparable only if they are measured in one way")
 REFERENCE_SCORES = ("exact_match", "valid_json", "json_fields", "chrf")  # tasks/reply_scores.py computes them
+NEEDED_REPLIES = 64  # at each evaluation, whatever they cost, if a run is about their scores
+
+
+def is_reference_score(metric: str | None) -> bool:
+    """`metric` may end in `:max`."""
+    return str(metric).partition(":")[0].removeprefix("val_") in REFERENCE_SCORES
 
 
 class ClassificationKeys(Section):

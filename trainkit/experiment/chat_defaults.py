@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trainkit.base import console
-from trainkit.config.objectives import REFERENCE_SCORES
+from trainkit.config.objectives import NEEDED_REPLIES, is_reference_score
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import IS_TARGET
 from trainkit.data.chat.dataset import ChatData, Chats, TooLong, read_chat_data
@@ -23,7 +23,6 @@ UNSIZED_CONTEXT = 2048  # for a model whose memory cannot be computed
 SAMPLE = 256  # examples, from which lengths are estimated
 MOST_REPLIES = 256
 FEWEST_REPLIES = 4  # fewer would say nothing
-NEEDED_REPLIES = 64  # whatever they cost, if the run is about their scores
 STEPS_AN_EVALUATION = 25  # at most, in a short run
 REWARD_STEPS = 100  # at least
 ROLLOUT_TOKENS = 512  # of replies, in one training pass
@@ -76,7 +75,7 @@ def with_chat_defaults(config: Config, data: ChatData, base: "Weights | None") -
     prompt_tokens, reply_tokens = _lengths(data)
     train.max_reply_tokens = train.max_reply_tokens or reply_limit(int(reply_tokens.max()))
     if train.eval_replies is None:
-        is_needed = train.reward or train.score or str(train.metric).removeprefix("val_") in REFERENCE_SCORES
+        is_needed = train.reward or train.score or is_reference_score(train.metric)
         count = min(held_out, MOST_REPLIES, _affordable_replies(config, steps, prompt_tokens, reply_tokens, base))
         fewest = min(held_out, NEEDED_REPLIES if is_needed else FEWEST_REPLIES)
         train.eval_replies = max(count, fewest) if is_needed or count >= fewest else 0

@@ -40,6 +40,8 @@ def _state(experiment: Experiment, runtime: Runtime) -> int:
     )
     frozen_bytes = _QUANTIZED_BYTES.get(config.model.quantize or "", 2 if is_16_bits else 4)
     state = int(frozen * frozen_bytes) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
+    if config.train.reward and runtime.device.type == "cpu":  # the compiled kernels' copy, for rollouts
+        state += int(frozen * frozen_bytes) + 4 * experiment.trainable
     if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
         state += 4 * experiment.size.parameters
     return state // runtime.ranks.size if config.train.parallel == "fsdp" else state

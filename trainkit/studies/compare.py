@@ -30,6 +30,7 @@ _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _DERIVED_KEYS = {"train.steps", "train.eval_every", "optim.warmup", "optim.adamw_lr", "optim.embedding_lr"}
 _DERIVED_KEYS |= {"model.kv_heads", "model.mlp_width", "federated.k", "federated.shards"}
+_DERIVED_KEYS |= {"train.eval_replies", "train.eval_examples"}
 _TRAINING_KEYS = ("optim.", "federated.", "model.dropout", "train.batch", "train.steps")
 
 

@@ -143,7 +143,7 @@ class Search:
                 continue
             try:
                 chosen = {key: [value] for key, value in values.items()}
-                configs = sweep.configs_of(self._config, self._axes | chosen, named=values)
+                configs = sweep.configs_of(self._config, self._axes | chosen, self._rank_by, named=values)
             except InputError as error:  # such as a width that the heads do not divide
                 refusal = error
                 continue

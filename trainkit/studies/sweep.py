@@ -22,6 +22,7 @@ from trainkit.base.signals import StopSignals
 from trainkit.config.changes import flatten
 from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
+from trainkit.config.objectives import NEEDED_REPLIES, is_reference_score
 from trainkit.config.schema import Config
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
@@ -89,7 +90,9 @@ class _Job:
     others: set[Path]  # the runs that existed before it started, except its own
 
 
-def configs_of(config: Path, axes: grid.Axes, named: Collection[str] = ()) -> list[tuple[str, Config]]:
+def configs_of(
+    config: Path, axes: grid.Axes, rank_by: str | None, named: Collection[str] = ()
+) -> list[tuple[str, Config]]:
     """Each combination's label and config. The label has the keys that vary, and those in `named`."""
     found = []
     for values in grid.trials(axes):
@@ -102,6 +105,8 @@ def configs_of(config: Path, axes: grid.Axes, named: Collection[str] = ()) -> li
             if key not in ("seed", "name")
         ]
         one.name = "_".join([one.name, *suffix])[:200]
+        if one.task_kind == "chat" and one.train.eval_replies is None and is_reference_score(rank_by):
+            one.train.eval_replies = NEEDED_REPLIES  # so that every trial has the score, on the same prompts
         found.append((label, one))
     return found
 

@@ -186,7 +186,7 @@ class ReplyTask(ConversationTask):
             if (wanted := (train.eval_replies or 0) - len(chosen)) > 0:
                 whole = [index for index in examples[is_last[examples]].tolist() if self.is_whole(index)]
                 chosen += spaced(np.array(whole, int), wanted).tolist()
-        return {index: self.with_reference(index, prompt) for index, prompt in self.val.prompts(chosen).items()}
+        return self.read_prompts(chosen)
 
     def _longest_reference(self) -> int:
         references = (prompt.reference for prompt in self.prompts.values() if prompt.reference)
@@ -197,10 +197,14 @@ class ReplyTask(ConversationTask):
         ids, is_target = self.val.example(index)
         return bool(is_target[-1]) and ids[-1] in self.prompting.stop_tokens
 
-    def with_reference(self, index: int, prompt: Prompt) -> Prompt:
-        """The reply as the template writes it, with any tool calls."""
-        ids, is_target = self.val.example(index)
-        return replace(prompt, reference=self.text_of(ids[last_reply_start(is_target) :].tolist()).strip())
+    def read_prompts(self, indices: list[int]) -> dict[int, Prompt]:
+        """Each reference is as the template writes it, with any tool calls."""
+        prompts = self.val.prompts(indices, Prompt.of_last_trained_reply)
+        for index, prompt in prompts.items():
+            ids, is_target = self.val.example(index)
+            reference = self.text_of(ids[last_reply_start(is_target) :].tolist())
+            prompts[index] = replace(prompt, reference=reference.strip())
+        return prompts
 
 
 def last_reply_start(is_target: NDArray[np.bool_]) -> int:

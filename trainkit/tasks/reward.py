@@ -181,8 +181,8 @@ class RewardTask(ReplyTask):
     def is_whole(self, index: int) -> bool:
         return True
 
-    def with_reference(self, index: int, prompt: Prompt) -> Prompt:
-        return prompt
+    def read_prompts(self, indices: list[int]) -> dict[int, Prompt]:
+        return self.val.prompts(indices)
 
     @property
     def _sole_function(self) -> str | None:

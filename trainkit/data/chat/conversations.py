@@ -28,7 +28,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(["observation", "function", "ipython"], "tool"),
 }
 _MASKS = {"weight": 0, "train": 0, "training": 0, "loss": 0, "masked": 1}  # with the value that means "do not train"
-_SPEAKER = re.compile(r"(?:\A\s*|\n+)(?:### ?)?(Human|User|Assistant|System): ?")  # as in Anthropic's HH-RLHF
+_SPEAKER = re.compile(r"(?:\A\s*|\n)(?:### ?)?(Human|User|Assistant|System): ?")  # as in Anthropic's HH-RLHF
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 

@@ -67,11 +67,11 @@ class Chats:
         stored = self.stored[self.rows[index, 0] : self.rows[index, 1]]
         return (stored % IS_TARGET).astype(np.int64), stored >= IS_TARGET
 
-    def prompts(self, indices: Sequence[int]) -> dict[int, Prompt]:
+    def prompts(self, indices: Sequence[int], read: Callable[[str, Record], Prompt] = Prompt.of) -> dict[int, Prompt]:
         """The records of some examples, each of which is the last of its record."""
         wanted = {int(self.rows[index, 3]): index for index in indices}
         numbered = enumerate(itertools.islice(self.read_records(), max(wanted, default=0)), start=1)
-        return {wanted[number]: Prompt.of(*placed) for number, placed in numbered if number in wanted}
+        return {wanted[number]: read(*placed) for number, placed in numbered if number in wanted}
 
     def records(self) -> tuple[list[Indices], Hashes]:
         """Each record's examples, of which a template can make several, and its conversation's hash."""

@@ -25,6 +25,14 @@ class Prompt:
     def of(place: str, record: Record) -> "Prompt":
         return Prompt(place, record, *RecordReader(record, place).question())
 
+    @staticmethod
+    def of_last_trained_reply(place: str, record: Record) -> "Prompt":
+        """A conversation may go on after that reply."""
+        whole = RecordReader(record, place).conversation()
+        replies = {turn for turn, message in enumerate(whole.messages) if message["role"] == "assistant"}
+        turn = max(replies - whole.untrained, default=len(whole.messages) - 1)
+        return Prompt(place, record, Conversation(whole.messages[:turn], whole.tools), whole.messages[turn]["content"])
+
     @property
     def text(self) -> str:
         """The last message."""
