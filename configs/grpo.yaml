@@ -11,10 +11,10 @@ model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 8}       # the reference model is then the same weights, with the adapters off
 optim:
-  lr: 6e-4
+  lr: 3e-4
 train:
   reward: rewards.py:short_answer
-  steps: 50
+  steps: 70
   batch: 4              # prompts, each with 8 rollouts
   save_every: 10
   sample_tokens: 40

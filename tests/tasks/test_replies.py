@@ -59,7 +59,7 @@ def test_scores_are_shown_before_and_after_and_each_model_generates_once(pretrai
     Path("run.yaml").write_text(json.dumps(chatting(pretrained("llama"), val_fraction=0.5)))
     shown = cli("run", "run.yaml", "train.eval_replies=5").out
     assert calls == [5, 5]
-    assert "and 5 prompts:" in shown
+    assert "and 5 prompts:" in shown and "cover 5 of 20 prompts" in shown
     # Wilson's bound for none of the 5 replies, with Student's t for the 20 conversations
     assert "before, 95% intervals:" in shown and f"exact match 0.00% to {2.093**2 / (5 + 2.093**2):.1%}"[:-1] in shown
 
@@ -67,6 +67,7 @@ def test_scores_are_shown_before_and_after_and_each_model_generates_once(pretrai
 @pytest.mark.parametrize(
     ("source", "said"),
     [
+        ("def f(reply)", "own.py:1 is not valid Python"),
         ("def f(completions): ...", "needs a parameter called reply"),
         ("def f(reply, limt): ...", r"takes limt, and .*chats.jsonl:\d+ has no such field. Did you mean limit"),
         ("def f(reply):\n    return 1 / 0", r"raised ZeroDivisionError at own.py:2 .* to .*chats.jsonl:\d"),

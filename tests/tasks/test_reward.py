@@ -121,6 +121,7 @@ def test_it_learns_a_reward_and_reports_the_replies_that_predict_gives(pretraine
     letters = lambda text: rewards["letters"](text, "abcdefghijklmnopqrstuvwxyz")  # noqa: E731
     assert [rollout["reward"] for rollout in shown] == [letters(rollout["text"].strip()) for rollout in shown]
     assert cli("eval", "--json").json["val_reward"] == result.figures["val_reward"]
+    assert "validation reward 0." in (printed := cli("eval").out) and "loss" not in printed
     (result.run_dir / UNTRUSTED).touch()
     assert "--trust-code" in cli("eval", status=2).err
     cli("export", "--out", "out")

@@ -90,6 +90,8 @@ def _run_file(original: Path, copy: Path | None) -> tuple[types.ModuleType, dict
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         exec(compile(source, folder / original.name, "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}:{error.lineno} is not valid Python: {error.msg}. Fix it.") from None
     finally:
         sys.dont_write_bytecode = wrote_bytecode
         neighbours = {name: path for name in sys.modules.keys() - before if (path := _file_in(folder, name))}

@@ -14,6 +14,7 @@ from trainkit.base.errors import TrainkitError
 from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, Metric, metric_named
 
 _UNITS = ("tokens", "examples", "prompts")  # of COUNTS
+REWARD = "val_reward"
 _COLOURS = {
     "running": "cyan",
     "completed": "green",
@@ -97,15 +98,17 @@ def intervals(
 ) -> str:
     """`groups` and `unit` say what they are over, where that is not single examples."""
     over = f", over {groups:,} {unit}" if " of " in unit else ""
-    shown = [metric_named(name, declared).format(*ends) for name, ends in by_name.items()]
+    names = [name for name in by_name if name != LOSS.name or not _is_reward_run(declared)]
+    shown = [metric_named(name, declared).format(*by_name[name]) for name in names]
     return f"95% intervals{over}: {', '.join(shown)}"
 
 
 def metrics(values: Mapping[str, Any], declared: Sequence[Metric] = (), label: str = "validation") -> str:
+    main = REWARD if _is_reward_run(declared) and REWARD in values else LOSS.name
     shown = []
     by_guess: dict[str, list[str]] = {}
     for name, value in values.items():
-        if not name.startswith("val_") or name in (LOSS.name, "val_step", *COUNTS) or value is None:
+        if not name.startswith("val_") or name in (LOSS.name, main, "val_step", *COUNTS) or value is None:
             continue
         metric = metric_named(name.replace(BASELINE, "val_"), declared)
         if name.startswith(BASELINE):
@@ -114,4 +117,13 @@ def metrics(values: Mapping[str, Any], declared: Sequence[Metric] = (), label: s
             shown.append(metric.format(value))
     baselines = [f"always guessing {guess}: {', '.join(scores)}" for guess, scores in by_guess.items()]
     details = "; ".join([", ".join(shown), *baselines])
-    return f"{label} loss {number(values[LOSS.name])}" + (f"  ({details})" if details else "")
+    return f"{label} {main.removeprefix('val_')} {number(values[main])}" + (f"  ({details})" if details else "")
+
+
+def _is_reward_run(declared: Sequence[Metric]) -> bool:
+    """Its validation loss is only the negative of its reward."""
+    return metric_named(LOSS.name, declared).denominator == "replies"
+
+
+def replies_left_out(replies: int, examples: int, eval_command: str) -> str:
+    return f"The replies' scores cover {replies:,} of {examples:,} prompts. For all: {eval_command}"

@@ -178,6 +178,9 @@ def _figures(result: "Result", run: "RunFolder") -> Iterator[str]:
         yield f"Its parent, {result.parent['run_id']}, had {output.metrics(result.parent, declared)}"
     if intervals := run.scores.get("intervals") or result.parent.get("intervals"):
         yield output.intervals(intervals, declared, run.scores.get("groups", 0), run.scores.get("unit", ""))
+    replies, examples = result.figures.get("val_replies", 0), run.manifest["data"].get("val_examples", 0)
+    if 0 < replies < examples:
+        yield output.replies_left_out(replies, examples, command("eval", run.path, f"train.eval_replies={examples}"))
     if test := run.scores.get("test"):
         yield f"On data.test_path, which decided nothing: {output.metrics(test['figures'], declared, 'test')}"
         if test["intervals"]:

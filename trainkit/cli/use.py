@@ -127,6 +127,8 @@ def evaluate(
     if "per_class" in report:
         _print_classes(report)
     if "wrong_replies" in report:
+        if report["val_replies"] < (examples := scored.task.val_size) > (scored.config.train.eval_replies or 0):
+            print(output.replies_left_out(report["val_replies"], examples, f"add train.eval_replies={examples}"))
         return _print_wrong_replies(report)
     return _print_mistakes(report["worst"]) if worst else None
 

@@ -22,6 +22,7 @@ MEMORY_SHARE = 0.5  # of the device's, for the model and one pass
 UNSIZED_CONTEXT = 2048  # for a model whose memory cannot be computed
 SAMPLE = 256  # examples, from which lengths are estimated
 MOST_REPLIES = 256
+NEARLY_ALL = 0.75  # of the validation set. The rest then get replies too, so that the run has one figure.
 FEWEST_REPLIES = 4  # fewer would say nothing
 STEPS_AN_EVALUATION = 25  # at most, in a short run
 REWARD_STEPS = 100  # at least
@@ -77,6 +78,7 @@ def with_chat_defaults(config: Config, data: ChatData, base: "Weights | None") -
     if train.eval_replies is None:
         is_needed = train.reward or train.score or is_reference_score(train.metric)
         count = min(held_out, MOST_REPLIES, _affordable_replies(config, steps, prompt_tokens, reply_tokens, base))
+        count = held_out if count >= NEARLY_ALL * held_out else count
         fewest = min(held_out, NEEDED_REPLIES if is_needed else FEWEST_REPLIES)
         train.eval_replies = max(count, fewest) if is_needed or count >= fewest else 0
         if not train.eval_replies:
