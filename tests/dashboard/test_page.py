@@ -249,7 +249,7 @@ def test_rollouts_are_shown_with_their_rewards_the_best_first(server, person):
     with trainkit.Run("grpo", {}) as run:
         run.log_predictions([{"prompt": "Well?"}], [{"text": "yes", "reward": 1, "rollouts": rollouts}], step=1)
     page = person.open(f"{server.url}/?run={run.run_id}&tab=predictions")
-    expect(page.locator(".rollouts .reward")).to_have_text(["1", "0.25"])
+    expect(page.locator(".rollouts .reward")).to_have_text(["1", "0.2500"])
     expect(page.locator(".rollouts .text")).to_have_text(["yes", "<b>no</b>"])
     expect(page.locator(".output")).not_to_contain_text("rollouts")
 

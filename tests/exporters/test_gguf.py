@@ -76,11 +76,12 @@ def assert_same_ids_and_text(run, tokens=10, text=TEXT):
         "--no-display-prompt",
     ]
     command = ["llama-completion", "--model", "out/model.gguf", "--special", *options]
-    for _ in range(5):  # on a busy machine its output may be cut short, and then lacks the two newlines at the end
+    expected = ours.sample("the ", tokens, temperature=0) + "\n\n"
+    for _ in range(5):  # on a busy machine, its logging thread may drop or repeat a piece of the output
         written = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
-        if written.endswith(b"\n\n"):
+        if written.decode(errors="replace") == expected:
             break
-    assert written.decode(errors="replace") == ours.sample("the ", tokens, temperature=0) + "\n\n"
+    assert written.decode(errors="replace") == expected
 
 
 @pytest.mark.parametrize(

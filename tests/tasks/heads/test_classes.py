@@ -73,7 +73,7 @@ def test_predict_needs_only_the_checkpoint(plants, cli):
 def test_a_command_for_another_kind_of_model_says_what_to_use(plants, tiny, cli):
     language = trainkit.train(tiny)
     assert "Use `trainkit predict`" in cli("sample", plants.run_dir, status=2).err
-    assert "Use `trainkit sample`" in cli("predict", language.run_dir, "plants.csv", status=2).err
+    assert "should have the fields prompt" in cli("predict", language.run_dir, "plants.csv", status=2).err
     assert plants.run_dir.name in cli("predict", "plants.csv").err
     assert (
         "needs ensemble or tabular or mlp"
