@@ -69,7 +69,7 @@ def _beside_peft(setting: Setting, steps: int, with_checkpointing: bool) -> dict
 def quantized_base(setting: Setting) -> dict[str, Any]:
     if not setting.data:
         return {"skipped": "name the folder of the data sets with --data"}
-    keys = [f"model.pretrained={LARGER}", f"data.path={setting.data / 'bookings.json'}", "train.steps=20"]
+    keys = [f"model.pretrained={LARGER}", f"data.path={setting.data / 'bookings.json'}", "train.steps=10"]
     keys += ["train.eval_replies=0", "train.predictions=false", "train.sample_tokens=0"]
     report = {}
     for kind in ("null", "int8", "int4"):
