@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -178,7 +178,8 @@ def _figures(result: "Result", run: "RunFolder") -> Iterator[str]:
         yield f"Its parent, {result.parent['run_id']}, had {output.metrics(result.parent, declared)}"
     if intervals := run.scores.get("intervals") or result.parent.get("intervals"):
         yield output.intervals(intervals, declared, run.scores.get("groups", 0), run.scores.get("unit", ""))
-    replies, examples = result.figures.get("val_replies", 0), run.manifest["data"].get("val_examples", 0)
+    replies = result.figures.get("val_replies", 0)
+    examples = cast(int, run.manifest["data"].get("val_examples", 0))
     if 0 < replies < examples:
         yield output.replies_left_out(replies, examples, command("eval", run.path, f"train.eval_replies={examples}"))
     if test := run.scores.get("test"):
