@@ -137,7 +137,7 @@ def test_learn_rejects_a_candidate_that_loses_a_rare_class(cli):
     ("name", "label", "metric", "least"),
     [
         ("adult.csv.gz", "income", "val_acc", 0.86),
-        ("titanic.csv", "Survived", "val_acc", 0.78),
+        ("titanic.csv", "Survived", "val_acc", 0.80),
         ("diabetes.csv", "target", "val_r2", 0.35),
         ("sms.csv", "label", "val_f1", 0.95),
         ("penguins.csv", "species", "val_acc", 0.95),

@@ -24,7 +24,7 @@ NUMBER_GAIN = 4.0
 CATEGORY_GAIN = 8.0  # over the root of the number of categories
 SCALE_GAIN = 3.0
 HIDDEN_GAIN = 3.0
-TEXT_GAIN = 2.0
+TEXT_GAINS = (0.5, 2.0)  # for 2 outputs and for 32. A high one lets few outputs be memorised from rare n-grams.
 TWEEDIE_POWER = 1.5
 MAX_DEVIATIONS = 100  # above the mean, which a long-tailed prediction approaches
 SOFT_LIMIT = 4.0  # standard deviations, which an outlier approaches
@@ -99,6 +99,8 @@ class Ensemble(nn.Module):
         number_width = 4 if len(bins) <= 12 else 2 if len(bins) <= 100 else 1
         category_width = 8 if len(counts) <= 12 else 4
         text_width = min(8 + outputs, 64) if outputs > 2 else 8
+        lowest, highest = TEXT_GAINS
+        self.text_gain = min(highest, lowest * math.sqrt(max(1, outputs / 2)))
         self.numbers = NumberEmbedding(bins, layout["discrete"], members * number_width) if bins else None
         with torch.device("cpu"):
             offsets = torch.tensor([0, *itertools.accumulate(counts)][:-1]).long()
@@ -155,7 +157,7 @@ class Ensemble(nn.Module):
             rows = (categories.long() + self.category_offsets) * (categories > 0)
             embedded.append(self.categories(rows) * self.category_gains)
         for embedding, ids in zip(self.texts, texts, strict=True):
-            bag = embed_ngrams(cast(Tensor, embedding.weight), ids, TEXT_GAIN, self.training)
+            bag = embed_ngrams(cast(Tensor, embedding.weight), ids, self.text_gain, self.training)
             embedded.append(bag[:, None])
         limited = values * (1 + (values / SOFT_LIMIT).square()).rsqrt()
         parts = [part.unflatten(2, (self.members, -1)).permute(2, 0, 1, 3).flatten(2) for part in embedded]
