@@ -12,7 +12,7 @@ import trainkit
 from tests.encoders import write_photos
 from tests.helpers import REPOSITORY, table_text
 from tests.pretrained import write_chats
-from tests.tasks.test_preference import PAIRS
+from tests.tasks.language.test_preference import PAIRS
 
 SHORT = {"device": "cpu", "train.steps": 4, "train.batch": 4, "train.sample_tokens": 0}
 PLANTS = {"data": {"kind": "table", "path": "plants.csv", "label": "species"}, "model": {"kind": "mlp"}}

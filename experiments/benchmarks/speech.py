@@ -20,7 +20,7 @@ from tables import every_fifth, read_rows, write_rows
 
 import trainkit
 from trainkit.data.audio.audio_files import read_audio, resampled
-from trainkit.tasks.error_rates import normalised
+from trainkit.tasks.speech.error_rates import normalised
 
 BASE = "openai/whisper-tiny"
 RATE = 16_000

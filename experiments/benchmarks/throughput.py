@@ -16,7 +16,7 @@ from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.launch.attempt import Attempt
 from trainkit.runs.heartbeat import Heartbeat
-from trainkit.tasks.text import TextTask
+from trainkit.tasks.language.text import TextTask
 from trainkit.training import loop
 from trainkit.training.ranks import Ranks
 from trainkit.training.step import Trainer

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.helpers import table_rows
 from trainkit.cli import output
-from trainkit.tasks.language import token_metrics
+from trainkit.tasks.language.model import token_metrics
 
 ODD = "oak\x1b[2J\nerror: fake"
 

@@ -19,7 +19,7 @@ from tests.federated.conftest import SITES, plants  # noqa: F401 (a fixture)
 from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
 from tests.pretrained import write_chats
 from tests.serving.conftest import TOKEN, Head
-from tests.tasks.test_preference import PAIRS
+from tests.tasks.language.test_preference import PAIRS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs
 from trainkit.runs.rounds import all_rounds

@@ -3,7 +3,7 @@ import torch
 
 import trainkit
 from tests.pretrained import oracle, write_chats
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.models.lora import merge_adapters

@@ -18,7 +18,7 @@ from tests.experiment.test_finetune import tuning
 from tests.exporters.readme import example
 from tests.helpers import REPOSITORY, prose, wait_for
 from tests.pretrained import FAMILIES, on_hub, write_chats
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.exporters.gguf import check, file
 
 TEXT = "the cat  sat on\n\na café naïve. "

@@ -8,7 +8,7 @@ import trainkit
 from tests.helpers import losses
 from tests.inference.test_stage import logits_of, stage_of, with_adapter
 from tests.pretrained import write_chats
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.models.lm import kernels
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")

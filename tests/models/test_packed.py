@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 import trainkit
 from tests.pretrained import FAMILIES, oracle, write_chats
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.models.lm import head_loss

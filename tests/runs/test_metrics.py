@@ -6,7 +6,7 @@ import pytest
 
 import trainkit
 from tests.studies.conftest import in_process  # noqa: F401
-from tests.tasks.test_preference import preferring
+from tests.tasks.language.test_preference import preferring
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs
 from trainkit.runs.metrics import metric_named

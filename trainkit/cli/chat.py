@@ -16,7 +16,7 @@ from trainkit.cli.options import Checkpoint, Device, ModelName, Runs, TrustCode
 
 if TYPE_CHECKING:
     from trainkit.inference.sampling import Sampling
-    from trainkit.tasks.language import LanguageModel
+    from trainkit.tasks.language.model import LanguageModel
 
 Messages = list[dict[str, str]]
 

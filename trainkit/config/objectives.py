@@ -27,7 +27,7 @@ _IN_THE_LOSS = Fixed("it is part of the loss by which the best checkpoint is cho
 _GENERATES = ("sample", "chat", "serve model")
 _PREDICTS = ("predict", "serve model")
 _IN_THE_SCORES = Fixed("a run's scores are comparable only if they are measured in one way")
-REFERENCE_SCORES = ("exact_match", "valid_json", "json_fields", "chrf")  # tasks/reply_scores.py computes them
+REFERENCE_SCORES = ("exact_match", "valid_json", "json_fields", "chrf")  # tasks/language/reply_scores.py computes them
 NEEDED_REPLIES = 64  # at each evaluation, whatever they cost, if a run is about their scores
 
 
@@ -96,7 +96,7 @@ class ObjectiveKeys(TranscriptionKeys, RewardKeys, ClassificationKeys):
 
 @dataclass(frozen=True)
 class Objective:
-    module: str  # its file in tasks/
+    module: str  # its module in tasks/
     data_kinds: tuple[str, ...]
     noun: str  # for its trained model, in messages
     commands: tuple[str, ...]  # beside those that apply to every run. The first is the usual one.
@@ -135,16 +135,16 @@ def _generating(
 
 # The first that takes a kind of data is the default for it.
 OBJECTIVES = {
-    "next_token": _generating("text", ("text", "tokens")),
-    "chat": _generating("chat", ("chat",), ReplyKeys),
-    "preference": _generating("preference", ("chat",), PreferenceKeys, has_reference_model=True),
-    "reward": _generating("reward", ("chat",), RewardKeys, has_reference_model=True),
+    "next_token": _generating("language.text", ("text", "tokens")),
+    "chat": _generating("language.chat", ("chat",), ReplyKeys),
+    "preference": _generating("language.preference", ("chat",), PreferenceKeys, has_reference_model=True),
+    "reward": _generating("language.reward", ("chat",), RewardKeys, has_reference_model=True),
     "classification": _with_head(
         "classes", LABELLED_KINDS, "classifier", "single_label_classification", ("serve review",), ClassificationKeys
     ),
     "regression": _with_head("number", LABELLED_KINDS, "regressor", "regression"),
     "multilabel": _with_head("tags", LABELLED_KINDS, "tagger", "multi_label_classification"),
-    "transcription": Objective("transcribe", ("audio",), "speech recogniser", _PREDICTS, TranscriptionKeys),
+    "transcription": Objective("speech.transcribe", ("audio",), "speech recogniser", _PREDICTS, TranscriptionKeys),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
 }
 BUILT_IN = [name for name in OBJECTIVES if name != CUSTOM]

@@ -10,7 +10,7 @@ from trainkit.data.order import batch_indices
 from trainkit.experiment.build import Experiment
 from trainkit.models.families import family_of
 from trainkit.models.lm.head_loss import CPU_CHUNK, GPU_CHUNK
-from trainkit.tasks.token_loss import TokenTask
+from trainkit.tasks.language.token_loss import TokenTask
 from trainkit.training.runtime import Runtime
 
 # Copies of each trainable parameter beside the weights: its gradient, and the optimizer's state.

@@ -12,8 +12,8 @@ from trainkit.data.image.preprocessor import PixelPreprocessor
 from trainkit.data.io.cache import cached
 from trainkit.data.order import Indices
 from trainkit.runs.locate import short_path
+from trainkit.tasks.speech.transcribe import SpeechTask
 from trainkit.tasks.supervised import SupervisedTask
-from trainkit.tasks.transcribe import SpeechTask
 from trainkit.training.task import Task
 
 MOST = 400

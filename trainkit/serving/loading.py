@@ -41,7 +41,7 @@ from trainkit.serving.served_model import ServedModel
 from trainkit.serving.speech import ServedTranscriber
 from trainkit.tasks.heads.base import Threshold
 from trainkit.tasks.predictor import Predictor
-from trainkit.tasks.transcribe import Transcriber
+from trainkit.tasks.speech.transcribe import Transcriber
 
 DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size
 PINNED = f"{files.UNFINISHED}served-"

@@ -14,8 +14,8 @@ from trainkit.serving.openai.errors import RequestError
 from trainkit.serving.openai.routes import model_object
 from trainkit.serving.predict import request_inputs
 from trainkit.serving.served_model import ServedModel
-from trainkit.tasks.subtitles import subtitles
-from trainkit.tasks.transcribe import Transcriber
+from trainkit.tasks.speech.subtitles import subtitles
+from trainkit.tasks.speech.transcribe import Transcriber
 from trainkit.web.app import reply
 
 ROUTE = "/v1/audio/transcriptions"

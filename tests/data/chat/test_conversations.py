@@ -13,7 +13,7 @@ import pytest
 import trainkit
 from tests.helpers import run_process
 from tests.pretrained import TEMPLATE, oracle
-from tests.tasks.test_chat import MESSAGES, chatting, taught
+from tests.tasks.language.test_chat import MESSAGES, chatting, taught
 from trainkit.config.load import load_config
 from trainkit.data.chat.conversations import RecordReader, Skipped
 from trainkit.experiment.build import new_experiment

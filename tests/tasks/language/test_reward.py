@@ -8,12 +8,12 @@ import torch
 import trainkit
 from tests.helpers import newest_run, wait_for_checkpoint
 from tests.pretrained import oracle
-from tests.tasks.test_chat import chatting
-from tests.tasks.test_replies import slots, write
+from tests.tasks.language.test_chat import chatting
+from tests.tasks.language.test_replies import slots, write
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.runs.folder import UNTRUSTED
-from trainkit.tasks.reward import Group, Rollout, batch_of_groups
+from trainkit.tasks.language.reward import Group, Rollout, batch_of_groups
 
 REWARDS = """
 def letters(reply, wanted):

@@ -14,11 +14,11 @@ from trainkit.data.chat.dataset import ChatData, Chats, first_record
 from trainkit.data.io.sources import Sources
 from trainkit.runs.metrics import ACCURACY, LOSS, Metric
 from trainkit.tasks.base import BuildModel, PreparedTask, Records
-from trainkit.tasks.chat import ChatModel, other_chats
-from trainkit.tasks.conversations import ConversationTask
-from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
-from trainkit.tasks.reference_model import Reference
-from trainkit.tasks.token_loss import token_task_without_data
+from trainkit.tasks.language.chat import ChatModel, other_chats
+from trainkit.tasks.language.conversations import ConversationTask
+from trainkit.tasks.language.model import LanguageModel, language_shapes, prepared_language_task
+from trainkit.tasks.language.reference_model import Reference
+from trainkit.tasks.language.token_loss import token_task_without_data
 from trainkit.training.task import Batch, Task
 
 BETA = 0.1

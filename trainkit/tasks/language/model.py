@@ -30,8 +30,8 @@ from trainkit.models.families import family_of
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import MAX_EXPONENT
 from trainkit.tasks.base import PreparedTask
+from trainkit.tasks.language.prompt_files import Replier
 from trainkit.tasks.loaded import LoadedModel, Prediction
-from trainkit.tasks.prompt_files import Replier
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
 

@@ -14,10 +14,10 @@ from trainkit.models.families import family_of
 from trainkit.runs import predictions
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks.base import BuildModel, PreparedTask
-from trainkit.tasks.conversations import ConversationTask
-from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
-from trainkit.tasks.replies import ReplyTask
-from trainkit.tasks.token_loss import token_task_without_data
+from trainkit.tasks.language.conversations import ConversationTask
+from trainkit.tasks.language.model import LanguageModel, language_shapes, prepared_language_task
+from trainkit.tasks.language.replies import ReplyTask
+from trainkit.tasks.language.token_loss import token_task_without_data
 from trainkit.training.task import Task
 
 EVAL_REPLIES = 256  # for `eval`, on a run that generated none

@@ -17,8 +17,8 @@ from trainkit.inference.reply import Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
 from trainkit.tasks.base import Records
-from trainkit.tasks.language import loss_ceiling, token_metrics
-from trainkit.tasks.token_loss import TokenTask
+from trainkit.tasks.language.model import loss_ceiling, token_metrics
+from trainkit.tasks.language.token_loss import TokenTask
 from trainkit.training.task import NO_TARGET, Batch
 
 ITEMS = 6  # few, because replies are generated a token at a time

@@ -28,13 +28,13 @@ from trainkit.data.io.sources import Sources
 from trainkit.inference.reply import Reply
 from trainkit.runs.metrics import LOSS, Metric
 from trainkit.tasks.base import BuildModel, PreparedTask
-from trainkit.tasks.chat import ChatModel, other_chats, with_eval_replies
-from trainkit.tasks.conversations import padded
-from trainkit.tasks.language import LanguageModel, language_shapes, prepared_language_task
-from trainkit.tasks.reference_model import Reference
-from trainkit.tasks.replies import ReplyTask
-from trainkit.tasks.reply_scores import METRICS, own_metric, reference_scores, score_name
-from trainkit.tasks.token_loss import token_task_without_data
+from trainkit.tasks.language.chat import ChatModel, other_chats, with_eval_replies
+from trainkit.tasks.language.conversations import padded
+from trainkit.tasks.language.model import LanguageModel, language_shapes, prepared_language_task
+from trainkit.tasks.language.reference_model import Reference
+from trainkit.tasks.language.replies import ReplyTask
+from trainkit.tasks.language.reply_scores import METRICS, own_metric, reference_scores, score_name
+from trainkit.tasks.language.token_loss import token_task_without_data
 from trainkit.training.evaluate import evaluating
 from trainkit.training.logger import Diverged
 from trainkit.training.ranks import Ranks

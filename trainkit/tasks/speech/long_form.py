@@ -19,7 +19,7 @@ from trainkit.data.audio.pauses import Piece, pieces
 from trainkit.data.audio.preprocessor import SpeechProcessor
 from trainkit.data.examples import padded
 from trainkit.models.hf.speech import SpeechModel, Whisper
-from trainkit.tasks.subtitles import Word, joined, segments_of
+from trainkit.tasks.speech.subtitles import Word, joined, segments_of
 
 LONGEST_PIECE = 30.0  # seconds
 SHORTEST_TO_HALVE = 4.0  # seconds

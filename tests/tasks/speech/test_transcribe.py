@@ -15,7 +15,7 @@ import trainkit
 from tests.encoders import WORDS, tone, write_clips
 from trainkit import InputError
 from trainkit.data.audio.audio_files import read_audio, resampled
-from trainkit.tasks.error_rates import error_sums, normalised
+from trainkit.tasks.speech.error_rates import error_sums, normalised
 
 ARABIC = ["صِفْر", "नमस्ते", "việt"]
 

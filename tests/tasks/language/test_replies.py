@@ -5,7 +5,7 @@ import pytest
 
 import trainkit
 from tests.pretrained import greedy, oracle
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 from trainkit.experiment.inputs import new_inputs

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import trainkit
 from tests.pretrained import oracle
-from tests.tasks.test_chat import chatting
+from tests.tasks.language.test_chat import chatting
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.helpers import prose
-from trainkit.tasks.reply_scores import chrf, reference_scores, suitable_scores
+from trainkit.tasks.language.reply_scores import chrf, reference_scores, suitable_scores
 
 REFERENCE = '{"date": "9th", "people": 2, "name": {"first": "Ji"}}'
 

@@ -16,8 +16,8 @@ from tests.encoders import SPEECH, WORDS, tone, write_with_ffmpeg
 from tests.serving.conftest import head  # noqa: F401 (a fixture)
 from trainkit.data.audio.pauses import pieces
 from trainkit.models.hf.alignment import token_starts
-from trainkit.tasks.error_rates import error_sums
-from trainkit.tasks.subtitles import Word, segments_of, subtitles
+from trainkit.tasks.speech.error_rates import error_sums
+from trainkit.tasks.speech.subtitles import Word, segments_of, subtitles
 
 RATE = 16_000
 

@@ -38,12 +38,12 @@ from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import CER, LOSS, WER
 from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
-from trainkit.tasks.error_rates import NORMALISATION, error_sums
 from trainkit.tasks.loaded import LoadedModel, Prediction
-from trainkit.tasks.long_form import Listener
-from trainkit.tasks.rehearsal import EVERY, Rehearsal, rehearsal_for
-from trainkit.tasks.spoken_language import detect_language
-from trainkit.tasks.subtitles import subtitles
+from trainkit.tasks.speech.error_rates import NORMALISATION, error_sums
+from trainkit.tasks.speech.long_form import Listener
+from trainkit.tasks.speech.rehearsal import EVERY, Rehearsal, rehearsal_for
+from trainkit.tasks.speech.spoken_language import detect_language
+from trainkit.tasks.speech.subtitles import subtitles
 from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task

@@ -21,9 +21,9 @@ from trainkit.inference.generate import Generator
 from trainkit.inference.reply import Reply, Settings
 from trainkit.inference.sampling import Sampling
 from trainkit.runs.metrics import LOSS, PERPLEXITY, Metric
-from trainkit.tasks.conversations import ITEMS, ConversationTask
-from trainkit.tasks.language import token_metrics
-from trainkit.tasks.reply_scores import Generated, Scorer, suitable_scores
+from trainkit.tasks.language.conversations import ITEMS, ConversationTask
+from trainkit.tasks.language.model import token_metrics
+from trainkit.tasks.language.reply_scores import Generated, Scorer, suitable_scores
 from trainkit.training.evaluate import eval_remainder, eval_subset, evaluation_rows
 from trainkit.training.task import NO_TARGET, Batch
 

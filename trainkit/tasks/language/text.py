@@ -23,8 +23,14 @@ from trainkit.inference.sampling import Sampling
 from trainkit.models.families import family_of
 from trainkit.runs.metrics import ACCURACY, BITS_PER_BYTE, LOSS, PERPLEXITY, Metric
 from trainkit.tasks.base import BuildModel, PreparedTask, Records, ShardFormat
-from trainkit.tasks.language import LanguageModel, language_shapes, loss_ceiling, prepared_language_task, token_metrics
-from trainkit.tasks.token_loss import TokenTask, token_task_without_data
+from trainkit.tasks.language.model import (
+    LanguageModel,
+    language_shapes,
+    loss_ceiling,
+    prepared_language_task,
+    token_metrics,
+)
+from trainkit.tasks.language.token_loss import TokenTask, token_task_without_data
 from trainkit.training.task import NO_TARGET, Batch, Task, measure_with_accuracy
 
 ITEMS = 36  # the dashboard shows 12 of them

@@ -1,0 +1,1 @@
+"""Speech recognition: its task, and what it needs for long recordings."""
