@@ -16,6 +16,7 @@ __all__ = [
     "Task",
     "TokenBin",
     "TrainkitError",
+    "WholeBatchTask",
     "cosine_lr",
     "export",
     "git_sha",
@@ -53,7 +54,7 @@ _NAMES_BY_MODULE = {
     "training.own_loop_checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
     "training.schedules": ["cosine_lr"],
-    "training.task": ["Task"],
+    "training.task": ["Task", "WholeBatchTask"],
 }
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ if TYPE_CHECKING:
     from trainkit.training.optim import make_adamw
     from trainkit.training.own_loop_checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.schedules import cosine_lr
-    from trainkit.training.task import Task
+    from trainkit.training.task import Task, WholeBatchTask
 else:
 
     def __getattr__(name: str) -> Any:

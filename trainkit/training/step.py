@@ -20,10 +20,12 @@ from trainkit.training.optim import Optimizer
 from trainkit.training.ranks import no_gradient_sync
 from trainkit.training.runtime import Runtime
 from trainkit.training.schedules import lr_factor
-from trainkit.training.task import Batch, Task, placed
+from trainkit.training.task import Batch, Task, WholeBatchTask, placed
 
 SCALE_GROWS_EVERY = 500  # updates
 PREFETCH = min(8, os.cpu_count() or 1)  # batches that are made ahead, each in its own thread
+
+PartLoss = Callable[[Batch, slice], tuple[Tensor, Tensor | int]]  # from a micro-batch and its rows in the batch
 
 
 @dataclass(frozen=True)
@@ -109,20 +111,56 @@ class Trainer:
         """Backpropagate this rank's part of the batch. Returns its summed loss and its count of targets."""
         runtime = self.runtime
         micro_batches = runtime.ranks.micro_batches(len(batch[0]), self.config.train.micro_batch)
+        loss_of: PartLoss = self._own_loss
+        if self.task.whole_batch and (len(micro_batches) > 1 or runtime.ranks.size > 1):
+            loss_of = self._cached_loss(self.task.whole_batch, batch, micro_batches, step)
         sums = torch.zeros(2, device=runtime.device)
         for number, micro_batch in enumerate(micro_batches, start=1):
-            runtime.seed(derive_seed(self.config.seed, "dropout", step, runtime.ranks.rank, number))
-            # A rank with no examples still runs both passes, at weight 0, to stay in sync.
-            rows = slice(micro_batch.start, micro_batch.stop) if micro_batch else slice(1)
             with no_gradient_sync(self._wrapped) if number < len(micro_batches) else nullcontext():
                 with runtime.autocast():
-                    parts = tuple(part[rows] for part in batch)
-                    total, count = self.task.loss(self._forward, placed(self.task, parts, runtime.device))
+                    total, count = loss_of(*self._part(batch, micro_batch, step, number))
                 (total * (scale if micro_batch else 0.0)).backward()
             if micro_batch:
                 sums[0] += total.detach()
                 sums[1] += count
         return sums
+
+    def _part(self, batch: Batch, micro_batch: range, step: int, number: int) -> tuple[Batch, slice]:
+        """A micro-batch and its rows. It seeds the dropout for it."""
+        self.runtime.seed(derive_seed(self.config.seed, "dropout", step, self.runtime.ranks.rank, number))
+        # A rank with no examples still runs both passes, at weight 0, to stay in sync.
+        rows = slice(micro_batch.start, micro_batch.stop) if micro_batch else slice(1)
+        return placed(self.task, tuple(part[rows] for part in batch), self.runtime.device), rows
+
+    def _own_loss(self, part: Batch, rows: slice) -> tuple[Tensor, Tensor | int]:
+        return self.task.loss(self._forward, part)
+
+    def _cached_loss(self, task: WholeBatchTask, batch: Batch, micro_batches: list[range], step: int) -> PartLoss:
+        """Gradient caching (Gao et al., 2021).
+
+        A pass without gradients embeds the whole batch, and the loss gives each embedding's gradient. The function that
+        is returned embeds a micro-batch again, with the same dropout, and has that gradient and its share of the loss.
+        """
+        runtime = self.runtime
+        embeddings = torch.empty(0)
+        with torch.no_grad(), runtime.autocast():
+            for number, micro_batch in enumerate(micro_batches, start=1):
+                part, rows = self._part(batch, micro_batch, step, number)
+                own = task.embed(self._forward, part)
+                if number == 1:
+                    embeddings = own.new_zeros(len(batch[0]), *own.shape[1:], dtype=torch.float32)
+                if micro_batch:
+                    embeddings[rows] = own
+        embeddings = runtime.ranks.all_sum(embeddings).requires_grad_()
+        total, count = task.whole_batch_loss(embeddings, placed(task, batch, runtime.device))
+        (gradients,) = torch.autograd.grad(total, embeddings)
+
+        def loss_of(part: Batch, rows: slice) -> tuple[Tensor, Tensor | int]:
+            surrogate = (task.embed(self._forward, part) * gradients[rows]).sum()
+            is_counted = rows.start == 0
+            return surrogate - surrogate.detach() + total.detach() * is_counted, count * is_counted
+
+        return loss_of
 
 
 def checkpoint_blocks(model: nn.Module) -> None:

@@ -53,6 +53,7 @@ class Task(ABC):
     # It generates replies in `measure`, which then gets larger batches and lists their indices as `examples`.
     generates: bool = False
     calibration: Mapping[str, Any] = MappingProxyType({})  # the latest from `fit_calibration`
+    whole_batch: "WholeBatchTask | None" = None  # what computes the loss, if that needs all of a batch at once
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -113,6 +114,28 @@ class Task(ABC):
         The model is in evaluation mode, and no gradients are recorded.
         """
         raise NotImplementedError
+
+
+class WholeBatchTask(Task):
+    """A task whose loss ties the examples of a batch together, as in-batch negatives do.
+
+    The trainer gives `whole_batch_loss` all of them, however `micro_batch` and the ranks divide the batch.
+    """
+
+    @property
+    def whole_batch(self) -> "WholeBatchTask":  # type: ignore[override]
+        return self
+
+    @abstractmethod
+    def embed(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The model's output for some examples, with a row for each. Its other dimensions must not depend on which."""
+
+    @abstractmethod
+    def whole_batch_loss(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        """The summed loss and its count, from all the examples' rows. It must use no parameter that trains."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        return self.whole_batch_loss(self.embed(model, batch), batch)
 
 
 def placed(task: Task, batch: Batch, device: torch.device) -> Batch:

@@ -124,6 +124,7 @@ class ShardTask(Task):
         self.train_size = shard.header["n"]
         self.val_size = 0
         self.moves_batches = task.moves_batches
+        self.whole_batch = task.whole_batch
 
     def build_model(self) -> nn.Module:
         return self._task.build_model()

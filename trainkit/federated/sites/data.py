@@ -107,6 +107,7 @@ class _Part(Task):
         self.train_size = len(train)
         self.val_size = len(val)
         self.moves_batches = whole.moves_batches
+        self.whole_batch = whole.whole_batch
         self.declared_metrics = whole.declared_metrics
 
     def build_model(self) -> nn.Module:
