@@ -13,7 +13,7 @@ from trainkit.base.csv_out import csv_text
 from trainkit.base.errors import TrainkitError
 from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, Metric, metric_named
 
-_UNITS = ("tokens", "examples", "prompts")  # of COUNTS
+_UNITS = ("tokens", "examples", "prompts", "documents")  # of COUNTS
 REWARD = "val_reward"
 _COLOURS = {
     "running": "cyan",

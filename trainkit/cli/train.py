@@ -13,6 +13,7 @@ from trainkit.base.console import escape_controls
 from trainkit.cli import output
 from trainkit.cli.options import ConfigFile, Json, Nproc, Overrides, RunName, Runs, StopAt, TrustCode, run_and_overrides
 from trainkit.runs.locate import command, short_path
+from trainkit.runs.metrics import Metric, headline_metric, metric_named
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
@@ -188,6 +189,15 @@ def _figures(result: "Result", run: "RunFolder") -> Iterator[str]:
             yield output.intervals(test["intervals"], declared)
 
 
+def _base_was_better(result: "Result", metric: Metric) -> Iterator[str]:
+    before, after = result.before.get(metric.name), result.after.get(metric.name)
+    if before is not None and after is not None and metric.sign * before < metric.sign * after:
+        yield (
+            f"The model that this run started from was better: {metric.format(before)} against "
+            f"{metric.number(after)}. Keep that, or try a lower optim.lr."
+        )
+
+
 def _is_clearly_better(best: "Checkpoint", current: "Checkpoint") -> bool:
     """A chat model's loss often rises while its replies still improve, so they must not be worse either."""
     from trainkit.training.state import FAR_BEHIND
@@ -223,8 +233,12 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         yield output.before_and_after(result.before, result.after, declared)
         if result.before_intervals:
             yield "  before, " + output.intervals(result.before_intervals, declared)
-        if result.after.get("val_reward", 0) < result.before.get("val_reward", 0):
-            yield "The model that this run started from had the higher reward. Keep that, or try a lower optim.lr."
+        yield from _base_was_better(
+            result,
+            metric_named(config.train.metric, declared)
+            if config.train.metric
+            else headline_metric(result.after, declared),
+        )
     verb, *arguments = task_module(config.task_kind).MODEL.next_command
     commands = [
         command(verb, run.path, *arguments, *(["--data", "FILE"] if config.is_refit and verb == "eval" else []))

@@ -23,6 +23,8 @@ class Metric:
     baseline: str | None = None  # the constant guess that it is compared with, such as "the mean"
     is_printed_each_time: bool = True  # at every evaluation, and not only in the summary
     bounds: Sequence[float | None] | None = None  # its lowest and highest possible value, which an interval respects
+    meaning: str = ""  # a sentence or two, for a reader who knows no machine learning
+    headline: str = ""  # a sentence with {} for the value. The first metric of a task that has one sums the model up.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and isinstance(self.higher_is_better, bool | None)):
@@ -53,19 +55,63 @@ class Metric:
 MAX_EXPONENT = 700  # a loss beyond it has a perplexity that overflows
 POSITIVE = (0, None)
 UP_TO_ONE = (0, 1)
-LOSS = Metric("val_loss", False, denominator="count", bounds=POSITIVE)
-ACCURACY = Metric(
-    "val_acc", True, "accuracy {}", is_share=True, denominator="count", baseline="the commonest class", bounds=UP_TO_ONE
+LOSS = Metric(
+    "val_loss",
+    False,
+    denominator="count",
+    bounds=POSITIVE,
+    meaning="What training lowers. It serves to compare models on the same data.",
+    headline="The model's loss is {}. Lower is better.",
 )
-MAE = Metric("val_mae", False, denominator="count", baseline="the mean", bounds=POSITIVE)
-RMSE = Metric("val_rmse", False, baseline="the mean", bounds=POSITIVE)
-WER = Metric("val_wer", False, "WER {}", is_share=True, denominator="words", bounds=UP_TO_ONE)  # but for insertions
-CER = Metric("val_cer", False, "CER {}", is_share=True, bounds=UP_TO_ONE)
-PERPLEXITY = Metric("val_perplexity", False, "perplexity {}", decimals=2, is_printed_each_time=False, bounds=POSITIVE)
+ACCURACY = Metric(
+    "val_acc",
+    True,
+    "accuracy {}",
+    is_share=True,
+    denominator="count",
+    baseline="the commonest class",
+    bounds=UP_TO_ONE,
+    meaning="The share of its answers that are right.",
+    headline="The model is right on {} of these examples.",
+)
+MAE = Metric(
+    "val_mae",
+    False,
+    denominator="count",
+    baseline="the mean",
+    bounds=POSITIVE,
+    meaning="How far off it is, on average.",
+    headline="The model is off by {} on average.",
+)
+RMSE = Metric(
+    "val_rmse", False, baseline="the mean", bounds=POSITIVE, meaning="The same, but large misses count for more."
+)
+WER = Metric(
+    "val_wer",
+    False,
+    "WER {}",
+    is_share=True,
+    denominator="words",
+    bounds=UP_TO_ONE,
+    meaning="The share of words that are wrong.",
+    headline="The model gets {} of the words wrong.",
+)  # but for insertions
+CER = Metric(
+    "val_cer", False, "CER {}", is_share=True, bounds=UP_TO_ONE, meaning="The share of characters that are wrong."
+)
+PERPLEXITY = Metric(
+    "val_perplexity",
+    False,
+    "perplexity {}",
+    decimals=2,
+    is_printed_each_time=False,
+    bounds=POSITIVE,
+    meaning="Among how many equally likely continuations it seems to choose. Lower is better.",
+)
 BITS_PER_BYTE = Metric(
     "val_bits_per_byte", False, "{} bits per byte", decimals=3, is_printed_each_time=False, bounds=POSITIVE
 )
-COUNTS = ("val_tokens", "val_examples", "val_replies")  # they say what the metrics were measured on
+COUNTS = ("val_tokens", "val_examples", "val_replies", "val_documents")  # they say what the metrics were measured on
 
 # These need no declaration. Nor does a name that ends in one of these words.
 _STANDARD = (LOSS, ACCURACY, MAE, RMSE, WER, CER, PERPLEXITY, BITS_PER_BYTE)
@@ -80,6 +126,12 @@ def metric_named(name: str, declared: Iterable[Metric] = ()) -> Metric:
             return metric
     last_word = re.split(r"[\W_]", name)[-1]
     return Metric(name, _HIGHER_IS_BETTER.get(last_word))
+
+
+def headline_metric(figures: Mapping[str, Any], declared: Iterable[Metric] = ()) -> Metric:
+    """The one of `figures` that says best how good the model is, in its user's terms."""
+    found = (metric for metric in (*declared, *_STANDARD) if metric.headline and figures.get(metric.name) is not None)
+    return next((metric for metric in found if metric.name != LOSS.name), LOSS)
 
 
 def split_direction(given: str) -> tuple[str, bool | None]:

@@ -111,7 +111,7 @@ def late_gain(rows: list[Row]) -> float:
     # The last step may have a second row, for the whole validation set.
     losses = {row["step"]: row["val_loss"] for row in reversed(rows) if isinstance(row.get("val_loss"), float)}
     last = max(losses, default=0)
-    halfway = min((loss for step, loss in losses.items() if 0 < step <= last / 2), default=0)
+    halfway = min((loss for step, loss in losses.items() if 0 < step <= 0.55 * last), default=0)
     if halfway <= 0 or (lowest_at := min(losses, key=losses.__getitem__)) <= 0.8 * last:
         return 0
     return float(1 - losses[lowest_at] / halfway)

@@ -1,6 +1,6 @@
 """The parts of a page that needs no other file. All text is escaped here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,10 @@ h3 { font-size: 1rem; }
   padding: 0; }
 .cards li { display: flex; gap: .7rem; padding: .6rem; border: 1px solid #8884; border-radius: 6px; }
 .cards div > * { display: block; unicode-bidi: plaintext; }
+.cards p { margin: 0 0 .3rem; }
+mark { padding: 0 .2rem; border-radius: 3px; background: #28a05a40; color: inherit; }
+mark.wrong { background: #dc463240; outline: 1px dashed #dc4632; }
+mark small { font-weight: 600; opacity: .75; }
 .cards img { width: 7rem; height: 7rem; object-fit: contain; flex: none; }
 .stacked td:not(:last-child) { white-space: nowrap; }
 @media (max-width: 40rem) {
@@ -60,6 +64,22 @@ def document(title: str, parts: Iterable[str]) -> str:
 
 def tag(name: str, text: str, style: str = "") -> str:
     return f"<{name}{_class(style)}>{escape(text)}</{name}>"
+
+
+def marked(text: str, spans: Set[tuple[int, int, str]], right: Set[tuple[int, int, str]], shown: slice) -> str:
+    """A part of a text, with each span marked and labelled. One that overlaps an earlier one follows it."""
+    parts = ["…" * (shown.start > 0)]
+    position = shown.start
+    for span in sorted(spans):
+        start, end, label = span
+        if end > shown.start and start < shown.stop:
+            style = _class("" if span in right else "wrong")
+            parts += [
+                escape(text[position:start]),
+                f"<mark{style}>{escape(text[start:end])} {tag('small', label)}</mark>",
+            ]
+            position = max(position, end)
+    return "".join([*parts, escape(text[position : shown.stop]), "…" * (len(text) > max(position, shown.stop))])
 
 
 def warning(text: str) -> str:

@@ -10,44 +10,16 @@ import numpy as np
 from trainkit.base import units
 from trainkit.base.console import command_line
 from trainkit.experiment.evaluate import Scored, truth_and_answer
-from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, metric_named
+from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, headline_metric, metric_named
 from trainkit.studies import model_charts
-from trainkit.studies.html import charts, document, table, tag, warning
+from trainkit.studies.html import charts, document, marked, table, tag, warning
 from trainkit.tasks.heads.classes import THRESHOLD_ADVICE
 from trainkit.tasks.predictor import Predictor, stacked
 
 MAX_MATRIX = 12  # classes. With more, the commonest confusions are listed.
 MAX_LISTED = 15  # columns, and confusions
+SHOWN_CHARACTERS = 400  # of a text with entities
 SHOWN_COLUMNS = 3  # of a row that the model got wrong
-
-_MEANINGS = {
-    "val_acc": "The share of its answers that are right.",
-    "val_f1": "How well it finds each class, averaged so that rare ones count fully. 1 is perfect.",
-    "val_auc": "How well it ranks one class above the other. 0.5 is a coin toss, and 1 is perfect.",
-    "val_mae": "How far off it is, on average.",
-    "val_rmse": "The same, but large misses count for more.",
-    "val_r2": "The share of the variation that it explains. 1 is perfect.",
-    "val_micro_f1": "How well it finds the tags without giving wrong ones. 1 is perfect.",
-    "val_macro_f1": "The same, averaged so that rare tags count fully.",
-    "val_wer": "The share of words that are wrong.",
-    "val_cer": "The share of characters that are wrong.",
-    "val_reward": "The mean reward of its replies. Higher is better.",
-    "val_exact_match": "The share of its replies that equal the reference.",
-    "val_valid_json": "The share of its replies that are a JSON object or array.",
-    "val_json_fields": "The share of the JSON fields that are right. Missing and extra ones count as wrong.",
-    "val_chrf": "How much of the wording a reply shares with the reference. 1 is the same text.",
-    "val_perplexity": "Among how many equally likely continuations it seems to choose. Lower is better.",
-    "val_loss": "What training lowers. It serves to compare models on the same data.",
-}
-_HEADLINES = {
-    "val_acc": "The model is right on {} of these examples.",
-    "val_mae": "The model is off by {} on average.",
-    "val_micro_f1": "The model's score is {}, where 1 means every tag found and none wrong.",
-    "val_wer": "The model gets {} of the words wrong.",
-    "val_reward": "The model's replies get a mean reward of {}.",
-    "val_exact_match": "The model's reply equals the reference for {} of these prompts.",
-    "val_loss": "The model's loss is {}. Lower is better.",
-}
 
 Report = Mapping[str, Any]  # as `eval --json` prints it
 
@@ -82,14 +54,15 @@ def _result(scored: Scored, report: Report) -> list[str]:
         baseline = report.get(name.replace("val_", BASELINE))
         interval = " to ".join(map(metric.number, report["intervals"].get(name, [])))
         shown[name] = (metric.number(report[name]), interval, "" if baseline is None else metric.number(baseline))
-        rows.append([metric.format().strip(), *shown[name], _MEANINGS.get(name, "")])
-    main = next(name for name in _HEADLINES if name in shown)
+        rows.append([metric.format().strip(), *shown[name], metric.meaning])
+    headline = headline_metric(report, scored.task.declared_metrics)
+    main = headline.name
     value, interval, baseline = shown[main]
-    words = [_HEADLINES[main].format(value)]
+    words = [headline.headline.replace("{}", value)]
     if interval:
         words.append(f"On more data of the same kind, expect {interval}.")
     if baseline:
-        words.append(f"Always guessing {metric_named(main, scored.task.declared_metrics).baseline} gives {baseline}.")
+        words.append(f"Always guessing {headline.baseline} gives {baseline}.")
     if main == "val_acc" and len(report.get("labels", [])) == 2 and report["val_baseline_acc"] > 0.8:
         rare, own = min(report["per_class"].items(), key=lambda item: item[1]["support"])
         words.append(
@@ -238,6 +211,8 @@ def _mistakes(report: Report) -> list[str]:
         place = "/".join(PurePath(mistake["input"]).parts[-2 if "image" in mistake else -1 :])
         picture = f'<img src="{escape(mistake["image"])}" alt="">' if "image" in mistake else ""
         lines = [tag("b", f"Truth: {true}"), tag("span", f"Model: {said}")]
+        if "entities" in mistake:
+            lines = _marked_texts(mistake)
         lines += [tag("small", f"Prompt: {mistake['prompt'][-600:]}")] if "prompt" in mistake else []
         lines += [tag("small", words[:300]) for words in (*(f"{name}: {row[name]}" for name in names), place)]
         cards.append(f"<li>{picture}<div>{''.join(lines)}</div></li>")
@@ -245,10 +220,22 @@ def _mistakes(report: Report) -> list[str]:
     return [tag("h2", "Where it is furthest off"), tag("p", words), f'<ol class="cards">{"".join(cards)}</ol>']
 
 
+def _marked_texts(mistake: Mapping[str, Any]) -> list[str]:
+    """The text with its true entities, and with the model's. A long one is shown around their first difference."""
+    true, said = ({(e["start"], e["end"], e["label"]) for e in mistake[side]} for side in ("true", "entities"))
+    start = max(0, min(true ^ said)[0] - SHOWN_CHARACTERS // 2)
+    shown = slice(start, start + SHOWN_CHARACTERS)
+    sides = {"Truth": true, "Model": said}
+    return [
+        f"<p>{tag('b', name)} {marked(mistake['text'], own, true & said, shown)}</p>" for name, own in sides.items()
+    ]
+
+
 def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
     run = scored.loaded.run
     amount = next((f"{report[name]:,} {name.removeprefix('val_')}" for name in COUNTS if name in report), "examples")
     amount = units.plural(report["val_replies"], "prompt") if "val_replies" in report else amount
+    amount += f", each looked for among {report['val_documents']:,} documents," if "val_documents" in report else ""
     if data_name:
         sentences = [f"The model was scored on {amount} from {PurePath(data_name).name}."]
     else:

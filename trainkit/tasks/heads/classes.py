@@ -53,8 +53,18 @@ class Classes(Head):
     declared_metrics = (
         LOSS,
         ACCURACY,
-        Metric("val_f1", True, bounds=UP_TO_ONE),
-        Metric("val_auc", True, bounds=UP_TO_ONE),
+        Metric(
+            "val_f1",
+            True,
+            bounds=UP_TO_ONE,
+            meaning="How well it finds each class, averaged so that rare ones count fully. 1 is perfect.",
+        ),
+        Metric(
+            "val_auc",
+            True,
+            bounds=UP_TO_ONE,
+            meaning="How well it ranks one class above the other. 0.5 is a coin toss, and 1 is perfect.",
+        ),
     )
     picks_one_label = True
 

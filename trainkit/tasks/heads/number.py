@@ -65,7 +65,12 @@ class Rescale(nn.Module):
 
 
 class Number(Head):
-    declared_metrics = (LOSS, MAE, RMSE, Metric("val_r2", True, bounds=(None, 1)))
+    declared_metrics = (
+        LOSS,
+        MAE,
+        RMSE,
+        Metric("val_r2", True, bounds=(None, 1), meaning="The share of the variation that it explains. 1 is perfect."),
+    )
     score_name = "value"
 
     def __init__(self, fitted: Fitted, config: Config, calibration: Calibration | None = None) -> None:

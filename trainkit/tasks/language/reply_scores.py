@@ -27,15 +27,41 @@ _OFFERED = ("reply", "reference", "prompt", "messages", "finished")
 _TAKEN = ("loss", "perplexity", "tokens", "examples", "replies", "step")  # by the figures that every such run has
 
 
-def _share(name: str, text: str) -> Metric:
-    return Metric(f"val_{name}", True, text, is_share=True, denominator="replies", bounds=UP_TO_ONE)
+def _share(name: str, text: str, meaning: str, headline: str = "") -> Metric:
+    return Metric(
+        f"val_{name}",
+        True,
+        text,
+        is_share=True,
+        denominator="replies",
+        bounds=UP_TO_ONE,
+        meaning=meaning,
+        headline=headline,
+    )
 
 
 METRICS = {
-    "exact_match": _share("exact_match", "exact match {}"),
-    "valid_json": _share("valid_json", "valid JSON {}"),
-    "json_fields": _share("json_fields", "right fields {}"),
-    "chrf": replace(_share("chrf", "chrF {}"), is_share=False, decimals=3),
+    "exact_match": _share(
+        "exact_match",
+        "exact match {}",
+        meaning="The share of its replies that equal the reference.",
+        headline="The model's reply equals the reference for {} of these prompts.",
+    ),
+    "valid_json": _share(
+        "valid_json", "valid JSON {}", meaning="The share of its replies that are a JSON object or array."
+    ),
+    "json_fields": _share(
+        "json_fields",
+        "right fields {}",
+        meaning="The share of the JSON fields that are right. Missing and extra ones count as wrong.",
+    ),
+    "chrf": replace(
+        _share(
+            "chrf", "chrF {}", meaning="How much of the wording a reply shares with the reference. 1 is the same text."
+        ),
+        is_share=False,
+        decimals=3,
+    ),
 }
 
 

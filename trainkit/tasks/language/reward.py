@@ -95,7 +95,11 @@ class RewardTask(ReplyTask):
 
     @property
     def declared_metrics(self) -> Sequence[Metric]:  # type: ignore[override]
-        reward = own_metric("reward", not self._is_unbounded)
+        reward = replace(
+            own_metric("reward", not self._is_unbounded),
+            meaning="The mean reward of its replies. Higher is better.",
+            headline="The model's replies get a mean reward of {}.",
+        )
         loss = replace(LOSS, denominator="replies", bounds=None, is_printed_each_time=False)
         return [loss, reward, *(metric for metric in self.scorer.metrics() if metric.short_name != self._sole_function)]
 
