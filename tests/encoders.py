@@ -15,6 +15,9 @@ from tests.helpers import REPOSITORY, table_text
 from tests.pretrained import TEMPLATE, _tokenizer
 
 PHOTOS, TEXTS, SPEECH = (REPOSITORY / "configs" / f"{name}.yaml" for name in ("photos", "text_classifier", "speech"))
+ENTITIES, EMBEDDING = (REPOSITORY / "configs" / f"{name}.yaml" for name in ("entities", "embedding"))
+NAMES = ["Ada", "Bob Cy", "Dee"]
+PLACES = ["Oslo", "Rome"]
 WORDS = ["zero", "three", "don't"]
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -48,6 +51,16 @@ def _text(transformers, folder, name):
     config = transformers.AutoConfig.for_model(name, vocab_size=16, initializer_range=0.3, **settings)
     auto = transformers.AutoModel if name == "bert" else transformers.AutoModelForMaskedLM
     auto.from_config(config).save_pretrained(folder)
+
+
+def _speller(transformers, folder, name):
+    """A text encoder that knows a few words, and spells any other."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "met", "in", "we", "ada", "bob", "cy", "os", "rome"]
+    characters = string.ascii_lowercase + string.digits
+    tokens += [*characters, *(f"##{character}" for character in characters), *".,:?"]
+    transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+    config = transformers.BertConfig(vocab_size=len(tokens), initializer_range=0.1, **_SIZES | {"hidden_size": 32})
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
 def _whisper(transformers, folder, _):
@@ -105,7 +118,14 @@ def _causal(transformers, folder, name):
     ).save_pretrained(folder)
 
 
-_MAKERS = {"whisper": _whisper, "wav2vec2": _ctc, "bert": _text, "distilbert": _text}
+_MAKERS = {
+    "whisper": _whisper,
+    "wav2vec2": _ctc,
+    "bert": _text,
+    "distilbert": _text,
+    "entities": _speller,
+    "embedding": _speller,
+}
 _MAKERS |= dict.fromkeys(["dinov2", "vit", "resnet"], _vision)
 
 
@@ -155,6 +175,34 @@ def write_messages(path="messages.csv", count=60):
     return path
 
 
+def write_lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+    return path
+
+
+def meeting(number):
+    """A text with a name and a place."""
+    name, place, start = NAMES[number % 3], PLACES[number % 2], f"{number} we met "
+    text = f"{start}{name} in {place}."
+    spans = [(len(start), name, "name"), (len(text) - len(place) - 1, place, "place")]
+    return {
+        "text": text,
+        "entities": [{"start": at, "end": at + len(words), "label": label} for at, words, label in spans],
+    }
+
+
+def write_entities(path="entities.jsonl", count=60):
+    return write_lines(path, map(meeting, range(count)))
+
+
+def write_pairs(path="pairs.jsonl", count=120):
+    """A query and its document spell the same word, in other letters."""
+    draws = np.random.default_rng(0)
+    codes = [draws.permutation(10)[:4] for _ in range(count)]
+    spelt = ([" ".join(letters[n] for n in code) for letters in ("abcdefghij", "0123456789")] for code in codes)
+    return write_lines(path, ({"anchor": f"{anchor} ?", "positive": positive} for anchor, positive in spelt))
+
+
 def tone(word, seconds=0.4, rate=16_000):
     return 0.5 * np.sin(2 * np.pi * (300 + 700 * word) * np.arange(int(seconds * rate)) / rate).astype(np.float32)
 
@@ -188,6 +236,10 @@ def overrides_for(name, folder):
     """A shipped config, and the keys with which a tiny model learns its data in a few steps."""
     if name in ("whisper", "wav2vec2"):
         config, keys = SPEECH, {"data.path": write_clips(), "data.language": "en"}
+    elif name == "entities":
+        config, keys = ENTITIES, {"data.path": write_entities()}
+    elif name == "embedding":
+        config, keys = EMBEDDING, {"data.path": write_pairs()}
     elif name in ("bert", "distilbert"):
         config, keys = TEXTS, {"data.path": write_messages()}
     else:

@@ -31,6 +31,10 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def with_article(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+
+
 def parse_size(text: str) -> int | None:
     """Bytes from "2GB", "1.5 GiB" or "500M". None if invalid, or if it is under 10,000 and has no unit."""
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?(b?)", text.strip().lower())):

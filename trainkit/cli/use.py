@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -98,7 +99,7 @@ def evaluate(
         report["worst"] = wrong[: WORST if worst is None and (page or not as_json) else worst]
     elif worst and not scored.loaded.lists_mistakes:
         raise InputError(
-            f"--worst is for classes, tags, numbers, speech and replies, and {scored.loaded.name} has none."
+            f"--worst lists wrong answers, and {scored.loaded.name} is not scored by its answers. Leave it out."
         )
     elif count := (WORST if page and worst is None else worst):
         report["worst"] = scored.mistakes(count)
@@ -198,13 +199,23 @@ def predict(
         typer.Argument(
             metavar="[RUN] INPUT [KEY=VALUE]...",
             help="A run, an export or a Hub name (default: the newest run that can predict), then a table, "
-            "a file of prompts, an image, an audio file, a folder or a glob.",
+            "a file of texts or prompts, an image, an audio file, a folder or a glob.",
             autocompletion=complete_run,
         ),
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every class's probability.")] = False,
     as_srt: Annotated[bool, typer.Option("--srt", help="Print one recording's subtitles as SRT.")] = False,
     as_vtt: Annotated[bool, typer.Option("--vtt", help="Print one recording's subtitles as WebVTT.")] = False,
+    corpus: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For an embedding model: search these documents for each input.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="With --corpus: the documents to list.")] = 3,
+    npy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an embedding model: write the vectors as a NumPy array.")
+    ] = None,
+    input_type: Annotated[
+        str | None, typer.Option("--as", metavar="TYPE", help="query or document: add the model's prefix for that.")
+    ] = None,
     threshold: Thresholds = None,
     checkpoint: Checkpoint = "default",
     device: Device = "auto",
@@ -212,7 +223,7 @@ def predict(
     runs: Runs = None,
     as_json: Json = False,
 ) -> None:
-    """Predict on new rows or images, reply to prompts, transcribe audio, or run your own task."""
+    """Predict on new rows, texts or images, reply to prompts, transcribe audio, or run your own task."""
     from trainkit.experiment.reopen import check_applies, open_if_run
 
     words = words or []
@@ -225,8 +236,12 @@ def predict(
     *name, source = places
     refuse_other_keys("predict", overrides, "train.micro_batch", "train.batch", "train.max_reply_tokens", "task")
     refuse_both_forms(as_json, as_csv)
-    if as_srt + as_vtt + (as_json or as_csv) > 1:
-        raise InputError("Choose one of --srt, --vtt, --csv and --json.")
+    if as_srt + as_vtt + (as_json or as_csv) + bool(npy) > 1:
+        raise InputError("Choose one of --srt, --vtt, --csv, --npy and --json.")
+    if corpus and (npy or input_type):
+        raise InputError("--corpus searches, and --npy and --as are for vectors. Leave one out.")
+    if npy and (npy.suffix != ".npy" or npy.exists()):
+        raise InputError(f"--npy {npy} should be a new file whose name ends in .npy.")
     model = name[0] if name else None
     folder = open_if_run(model, runs, trust_code, "predict")
 
@@ -239,12 +254,33 @@ def predict(
         say(f"note   {loaded.head.decision_rule() or 'That is the usual threshold.'}")
     if as_srt or as_vtt:
         return output.print_text(loaded.subtitles(source, "srt" if as_srt else "vtt", overrides))
-    parts = loaded.predict_in_parts(source, overrides)
+    if corpus:
+        parts = loaded.search_in_parts(source, corpus, top, overrides)
+    elif npy or input_type:
+        parts = loaded.vectors_in_parts(source, overrides, input_type)
+    else:
+        parts = loaded.predict_in_parts(source, overrides)
+    if npy:
+        return _write_vectors(parts, npy)
     if as_json:
         return output.print_json_with_list(loaded.origin(), "predictions", parts)
     for number, part in enumerate(parts):
-        _print_predictions([loaded.as_row(prediction, as_csv) for prediction in part], as_csv, not number)
+        _print_predictions(
+            [row for prediction in part for row in loaded.as_rows(prediction, as_csv)], as_csv, not number
+        )
     return None
+
+
+def _write_vectors(parts: Iterator[list[dict[str, Any]]], path: Path) -> None:
+    import numpy as np
+
+    vectors = np.concatenate([np.array([prediction["embedding"] for prediction in part], np.float32) for part in parts])
+    files.make_folder(path.parent)
+    with files.replacing(path) as scratch, scratch.open("wb") as file:
+        np.save(file, vectors)
+    print(
+        f"Wrote {units.plural(len(vectors), 'vector')} of {vectors.shape[1]:,} numbers to {path}, in the inputs' order."
+    )
 
 
 def _print_predictions(records: list[dict[str, Any]], as_csv: bool, has_heading: bool) -> None:

@@ -30,8 +30,8 @@ PRETRAINED = "pretrained"  # as data.tokenizer
 
 class DataConfig(Section):
     # Files are identified by their hashes, so the keys that say where they are may change.
-    kind: Literal["text", "tokens", "chat", "table", "images", "audio"] = key(
-        "text", "`tokens` reads token bins that were tokenized elsewhere."
+    kind: Literal["text", "tokens", "chat", "table", "images", "audio", "entities", "pairs"] = key(
+        "text", "`tokens` reads token bins that were tokenized elsewhere, and `pairs` are texts that match."
     )
     path: Annotated[Location | None, MAY_CHANGE] = key(
         None,
@@ -87,13 +87,22 @@ class DataConfig(Section):
     chat_template: Location | None = key(None, "A Jinja file. Default: the pretrained model's, or a plain one.")
     label: Annotated[Location, Sent.TO_SITES] = derived(
         "The column to predict. For audio, the default is `text`; for images, the one column of `labels` beside the "
-        "file names."
+        "file names. For entities, it is the field of spans or tags, or the number of a CoNLL file's column."
     )
     columns: Names | None = key(None, "The names of all columns, in order, for a file that has no header.")
     sheet: Names | None = key(None, "The sheets of a workbook to read. Default: all that have the same columns.")
     id: Names | None = key(None, "Columns that are not inputs, and are copied into the output of `predict`.")
     numeric: Names | None = key(None, "Columns that are numbers, even if they look like ids.")
-    text: Names | None = key(None, "Columns that are free text, whatever they look like.")
+    text: Names | None = key(
+        None,
+        "Columns that are free text, whatever they look like. For entities, the field of the text or its tokens. For "
+        "pairs, the fields of the query, its document and any hard negatives, in that order.",
+    )
+    tags: Annotated[Names | None, Sent.TO_SITES] = key(
+        None, "The names of entity tags that a file gives as numbers, in order. Default: those that a Parquet file has."
+    )
+    query_prefix: str | None = key(None, "Put before each query. Default: the pretrained model's, if it has one.")
+    document_prefix: str | None = key(None, "The same, for each document.")
     missing: Annotated[Names | None, Sent.TO_SITES] = key(
         None, "Further cells that mean a missing value, such as `unknown` or `-999`."
     )
@@ -179,6 +188,8 @@ class DataConfig(Section):
             ]
         ),
         "audio": dict.fromkeys(["encoding", "label", "columns", "language", "group", "split", *FOLD_KEYS]),
+        "entities": dict.fromkeys(["encoding", "text", "label", "tags", "group", "split", *FOLD_KEYS]),
+        "pairs": dict.fromkeys(["encoding", "text", "query_prefix", "document_prefix", "group", "split", *FOLD_KEYS]),
     }
 
     @property
@@ -226,6 +237,8 @@ class DataConfig(Section):
             raise Conflict("kind", f"is {self.kind}, which needs data.path.")
         if self.kind == "table" and self.label is None:
             raise Conflict("kind", "is table, which needs data.label: the name of the column to predict.")
+        if self.kind == "pairs" and self.text is not None and len(set(self.text)) < len(self.text):
+            raise Conflict("text", "names one field twice.")
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise Conflict("fold", "counts from 0, and should be below data.folds.")
         self.fold = (self.fold or 0) if self.folds else None

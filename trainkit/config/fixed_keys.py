@@ -10,6 +10,7 @@ from trainkit.config.schema import Config, marks_of, task_kind_of
 from trainkit.config.section import Fixed
 
 _FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order", "sheet")  # under `data`: how the run's own files were saved
+_FIELD_KEYS = ("data.text", "data.label", "data.tags")  # of entities and pairs, whose models have no column names
 SCORING_KEYS = ("train.score", "train.eval_replies", "train.max_reply_tokens")  # `eval` may set them
 
 
@@ -32,6 +33,7 @@ def _why_fixed(key: str) -> str | None:
 def config_for_other_data(stored: Mapping[str, Any], overrides: Overrides, free: Collection[str] = ()) -> Config:
     """A run's config for reading new files, which may have been saved with another encoding or decimal mark."""
     config = load_config(stored, overrides)
+    free = [*free, *_FIELD_KEYS] if config.data.kind in ("entities", "pairs") else free
     refuse_fixed_changes(
         stored,
         config,

@@ -145,6 +145,8 @@ OBJECTIVES = {
     "regression": _with_head("number", LABELLED_KINDS, "regressor", "regression"),
     "multilabel": _with_head("tags", LABELLED_KINDS, "tagger", "multi_label_classification"),
     "transcription": Objective("speech.transcribe", ("audio",), "speech recogniser", _PREDICTS, TranscriptionKeys),
+    "entities": Objective("entities", ("entities",), "entity recogniser", _PREDICTS),
+    "embedding": Objective("embedding", ("pairs",), "embedding model", _PREDICTS),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
 }
 BUILT_IN = [name for name in OBJECTIVES if name != CUSTOM]

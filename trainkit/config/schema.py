@@ -40,7 +40,12 @@ MODELS = {
     "chat": ("decoder", "gpt2"),
     "table": ("ensemble", "tabular", "mlp"),
     "images": ("mlp", "cnn"),
-    "audio": (),
+}
+# The kinds of data that only a pretrained model takes, each with such a model.
+_NEEDS_PRETRAINED = {
+    "audio": "openai/whisper-tiny",
+    "entities": "sentence-transformers/all-MiniLM-L6-v2",
+    "pairs": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
 
@@ -155,12 +160,22 @@ class Config(Section):
                 "data.augment",
                 "cannot go with `federated`, whose volunteers get fixed examples, unless with local_data.",
             )
-        if self.data.kind == "audio" and (has_shards or self.train.parallel == "fsdp"):
-            raise Conflict("data.kind", "is audio, which trains neither under fsdp nor in a job without local_data.")
+        kind = self.data.kind
+        if kind in _NEEDS_PRETRAINED and (has_shards or self.train.parallel == "fsdp"):
+            raise Conflict("data.kind", f"is {kind}, which trains neither under fsdp nor in a job without local_data.")
+        if kind == "pairs" and self.federated and self.federated.privacy:
+            raise Conflict(
+                "federated.privacy",
+                "needs a loss for each record alone, and pairs are each other's negatives. Remove it.",
+            )
+        if self.model.mean_pooling and kind in _NEEDS_PRETRAINED:
+            raise Conflict("model.mean_pooling", "is for a text classifier. Remove it.")
         if self.model.kind == "transformers" or (self.model.pretrained and "kind" not in self.model.model_fields_set):
             return self  # checked again once that model is open
-        if not (fitting := MODELS[self.data.kind]):
-            raise Conflict("data.kind", "is audio, which needs a model.pretrained, such as openai/whisper-tiny.")
+        if not (fitting := MODELS.get(kind)):
+            raise Conflict(
+                "data.kind", f"is {kind}, which needs a model.pretrained, such as {_NEEDS_PRETRAINED[kind]}."
+            )
         if self.data.is_labelled and self.model.kind == "mlp" and "context" in self.model.model_fields_set:
             raise Conflict("model.context", "is for text. Remove it.")
         if self.model.kind not in fitting and not names_code(self.model.kind):

@@ -44,7 +44,7 @@ class TrainConfig(ObjectiveKeys):
     eval_examples: Annotated[Count, Fixed("the best checkpoint is chosen on one evaluation subset")] = derived(
         "The size of the evaluation subset: the validation examples that every evaluation during training uses. "
         "Default: 256 text windows (32 for a pretrained model, or `eval_replies` if that is more), 256 audio clips, "
-        "or 10,000 examples of other data (2,000 for a pretrained encoder).",
+        "all pairs, or 10,000 examples of other data (2,000 for a pretrained encoder).",
     )
     save_every: CountOrZero = key(250, "Steps between checkpoints; 0: only at a new best, a pause and the end.")
     keep: Count | Literal["all"] = key(3, "How many recent checkpoints to keep in addition to the best one, or `all`.")
@@ -61,7 +61,7 @@ class TrainConfig(ObjectiveKeys):
     metric: Annotated[str | None, Fixed("the best checkpoint is chosen by one metric")] = key(
         None,
         "The validation metric that chooses the best checkpoint and that `patience` follows, such as `val_f1`. "
-        "Default: `val_loss`.",
+        "Default: `val_loss`; `val_micro_f1` for tags, `val_f1` for entities and `val_mrr` for embeddings.",
     )
     default_checkpoint: Literal["current", "best"] | None = key(
         None, "The checkpoint that commands use when --checkpoint is not given: `best` or `current` (the default)."
@@ -69,7 +69,9 @@ class TrainConfig(ObjectiveKeys):
     predictions: bool | None = key(
         None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
     )
-    sample_tokens: CountOrZero = key(400, "The length in tokens of the sample that `run` prints at the end.")
+    sample_tokens: CountOrZero = key(
+        400, "The length of the sample that `run` prints at the end. A chat model prints one reply, unless this is 0."
+    )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", "The dtype of matmuls under autocast. Weights that train stay float32."
     )

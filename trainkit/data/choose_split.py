@@ -191,5 +191,6 @@ def _by_group(found: Relations, examples: Unsplit, share: Share, is_guess: bool)
         reasons.append(f"by {name}, {held:,} of its {total:,} values, as the model will meet new ones")
     if found.copies is not None:
         copies = units.plural(count - len(np.unique(found.copies)), "repeated example")
-        reasons.append(f"with each set of copies kept together ({copies})")
+        together = f"with {found.copies_are} kept together" if found.copies_are else ""
+        reasons.append(together or f"with each set of copies kept together ({copies})")
     return KeptSplit("group", "; ".join(reasons) if name else f"at random, {reasons[0]}", val.tolist())

@@ -7,13 +7,14 @@ from trainkit.config.schema import Config
 from trainkit.data import format1
 from trainkit.data.audio.clips import SpeechData, gather_clips, read_speech_data
 from trainkit.data.chat.dataset import ChatData, read_chat_data
+from trainkit.data.encoder.dataset import EncoderData, read_encoder_data
 from trainkit.data.io.sources import SourceFile, Sources, gather, locations
 from trainkit.data.labelled import LabelledData, read_labelled_data
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text.corpus import TextData, read_text_data
 from trainkit.data.text.prompting import Prompting
 
-Dataset = TextData | ChatData | LabelledData | SpeechData
+Dataset = TextData | ChatData | LabelledData | SpeechData | EncoderData
 
 READERS: dict[str, Callable[[Config, Sources, Mapping[str, bytes], bool], Dataset]] = {
     "text": read_text_data,
@@ -22,6 +23,8 @@ READERS: dict[str, Callable[[Config, Sources, Mapping[str, bytes], bool], Datase
     "table": read_labelled_data,
     "images": read_labelled_data,
     "audio": read_speech_data,
+    "entities": read_encoder_data,
+    "pairs": read_encoder_data,
 }
 
 

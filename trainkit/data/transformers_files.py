@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,24 @@ from typing import Any
 from trainkit.base.errors import InputError
 from trainkit.base.extras import quiet_transformers
 from trainkit.base.files import check_schema, json_bytes
+from trainkit.data import sentence_files
+from trainkit.data.sentence_files import SentenceSettings
 
 FILE = "transformers.json"
 SCHEMA = 1
 SINGLE_LABEL = "single_label_classification"
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
+TEXT_TASKS = {
+    "table": "text",
+    "entities": "entities",
+    "pairs": "embedding",
+}  # by data.kind: what a text encoder can become
 
 
 @dataclass(frozen=True)
 class TransformersFiles:
-    task: str  # causal, image, text, whisper or ctc
+    task: str  # causal, image, text, entities, embedding, whisper or ctc
     files: dict[str, str]  # by name: the configs, the preprocessor, the tokenizer and any custom code
     version: str  # of transformers, when they were read
 
@@ -33,7 +40,7 @@ class TransformersFiles:
             return None
         record = json.loads(assets[FILE])
         check_schema(record, SCHEMA, Path(FILE))
-        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in record["files"]):
+        if not all(re.fullmatch(r"\w[\w.-]*", name) or name in sentence_files.FILES for name in record["files"]):
             raise InputError(f"{FILE} names a file outside its folder.")
         return TransformersFiles(record["task"], record["files"], record["version"])
 
@@ -50,8 +57,9 @@ class TransformersFiles:
 
     @property
     def labels(self) -> list[str]:
-        """The classes of its head. Empty if it has no classification head."""
-        if not str(self.config.get("architectures")).endswith("Classification']"):
+        """The classes of its head. Empty if it has no head of the kind that its task needs."""
+        architecture = str(self.config.get("architectures"))
+        if not architecture.endswith("Classification']") or ("ForToken" in architecture) != (self.task == "entities"):
             return []
         names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # transformers' default is not saved
         return [str(names[number]) for number in sorted(names, key=int)]
@@ -67,7 +75,24 @@ class TransformersFiles:
         """What builds the network. The labels and the kind of problem come from the data."""
         dropped = ("id2label", "label2id", "num_labels", "problem_type")
         config = {key: value for key, value in self.config.items() if key not in dropped}
-        return {"transformers": {"task": self.task, "config": config, "generation": self.generation}}
+        spec = {"task": self.task, "config": config, "generation": self.generation}
+        if self.task == "embedding":
+            settings = self.sentence_settings
+            spec["options"] = {"pooling": settings.pooling, "normalises": settings.normalises}
+        return {"transformers": spec}
+
+    @cached_property
+    def sentence_settings(self) -> SentenceSettings:
+        return SentenceSettings.from_files(self.files)
+
+    def with_sentence_settings(self, settings: SentenceSettings) -> "TransformersFiles":
+        width = self.config.get("hidden_size") or self.config["dim"]
+        return replace(self, files=self.files | settings.to_files(width))
+
+    def for_task(self, task: str) -> "TransformersFiles":
+        """The same text encoder, under another head."""
+        is_kept = {name: task == "embedding" or name not in sentence_files.FILES for name in self.files}
+        return replace(self, task=task, files={name: text for name, text in self.files.items() if is_kept[name]})
 
     @cached_property
     def image_processor(self) -> Any:
@@ -83,6 +108,7 @@ class TransformersFiles:
 
     def write(self, folder: Path) -> None:
         for name, text in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(text.encode())
 
     def register_code(self, name: str, is_trusted: bool) -> None:

@@ -91,7 +91,7 @@ class Scored:
             **self.figures,
             "intervals": self.intervals,
             "weights_sha256": self.loaded.info["weights_sha256"],
-            **self.loaded.details(self.sums),
+            **self.loaded.details(self.task, self.sums),
             "declared_metrics": to_records(self.task.declared_metrics),
             "warnings": self.warnings,
         }
@@ -102,10 +102,11 @@ def truth_and_answer(mistake: Mapping[str, Any]) -> tuple[str, str]:
 
     def shown(value: Any) -> str:
         if isinstance(value, list):
-            return ", ".join(value) or "no tag"
+            named = (item if isinstance(item, str) else f"“{item['text']}” ({item['label']})" for item in value)
+            return ", ".join(named) or ("no entity" if "entities" in mistake else "no tag")
         return value if isinstance(value, str) else units.significant(value)
 
-    said = shown(next(mistake[name] for name in ("label", "labels", "value", "text") if name in mistake))
+    said = shown(next(mistake[name] for name in ("label", "labels", "value", "entities", "text") if name in mistake))
     return shown(mistake["true"]), said + (f" ({mistake['confidence']:.0%})" if "confidence" in mistake else "")
 
 

@@ -99,6 +99,7 @@ def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> 
         )
     if files := TransformersFiles.from_assets(stored.assets):
         files.register_code(stored.name, trust_code)
+        files.sentence_settings.check(stored.name)
     config = config_of(stored)
     info = {"step": 0, "shapes": stored.shapes}
     with preserved_rng_state():

@@ -41,7 +41,8 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
             "The task's `loss` should return (sum, count): the summed loss as a scalar, and the number of targets."
         )
     with torch.no_grad():
-        if not {"loss", "count"} <= task.measure(model, task.val_batch([0, task.val_size - 1])).keys():
+        measured = task.measure(model, task.val_batch([0, task.val_size - 1]))
+        if not ({"loss", "count"} <= measured.keys() or task.keeps_outputs):
             raise InputError('The task\'s `measure` should return sums that include "loss" and "count".')
     activations = sum(size for address, size in saved.items() if address not in weights) // 2
     return ModelSize(sum(parameter.numel() for parameter in model.parameters()), activations), trainable_count(model)

@@ -6,6 +6,7 @@ from typing import Any
 from trainkit.base.errors import InputError
 from trainkit.config.load import ConfigSource, Overrides, load_config
 from trainkit.data.chat.dataset import ChatData
+from trainkit.data.encoder.dataset import EncoderData
 from trainkit.data.text.corpus import TextData
 from trainkit.data.text.tokenizer import Tokenizer
 from trainkit.experiment.inputs import new_inputs
@@ -22,6 +23,8 @@ def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> d
         titles = (f"example {number} {side}".strip() for number in itertools.count(1) for side in sides)
         shown = [{"title": title, "spans": spans} for spans, title in zip(examples, titles, strict=False)]
         return data.summary() | ({"examples": shown} if show else {})
+    if show and isinstance(inputs.data, EncoderData):
+        raise InputError("--show is for text, images and clips. Without it, `prepare` checks these files.")
     if show and inputs.config.data.kind == "table":
         raise InputError(
             "--show is for text, images and clips. For a table, `prepare` prints how it reads each column."

@@ -6,12 +6,15 @@ from typing import Any
 
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.seeding import preserved_rng_state
+from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
 from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
 from trainkit.config.objectives import OBJECTIVES, objectives_for
 from trainkit.config.schema import Config
-from trainkit.data import fitted
+from trainkit.data import fitted, transformers_files
+from trainkit.data.encoder import tagging
 from trainkit.data.io.cache import cached
+from trainkit.data.transformers_files import TEXT_TASKS, TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.reopen import open_if_run
@@ -89,7 +92,8 @@ def save_as_transformers(
         model = make_model(config.model, info["shapes"], None, base)
     assert isinstance(model, TransformersModel)
     read_into(stored_tensors(model, config.model.is_partial), checkpoint.path / WEIGHTS)
-    if isinstance(model, Classifier):  # transformers has no place for a calibration, or for a number's unit
+    if OBJECTIVES[config.task_kind].head:  # transformers has no place for a calibration, or for a number's unit
+        assert isinstance(model, Classifier)
         merge_adapters(model)
         scale, offsets = head_of(config, assets).linear_part()
         model.output_layer.weight.data.mul_(scale)
@@ -124,8 +128,8 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
         raise InputError(
             f"model.freeze_encoder is for an image, text or speech encoder, and {name} has none. Remove it."
         )
-    if base.data:  # an encoder gets a head for the new labels
-        base = replace(base, assets={key: content for key, content in base.assets.items() if key != fitted.FILE})
+    if base.data:
+        base = _for_new_head(base, config.data)
     if base.config.is_partial:
         base = replace(base, weights=_merged(base))
     if given.get("sha256", base.weights.sha256) != base.weights.sha256:
@@ -144,10 +148,25 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
     ), base
 
 
+def _for_new_head(encoder: StoredModel, data: DataConfig) -> StoredModel:
+    """Without its labels. The data, and not the checkpoint, says which head a text encoder gets."""
+    assets = {name: content for name, content in encoder.assets.items() if name not in (fitted.FILE, tagging.FILE)}
+    files = TransformersFiles.from_assets(assets)
+    if not files or data.kind not in TEXT_TASKS:
+        return replace(encoder, assets=assets)
+    files = files.for_task(TEXT_TASKS[data.kind])
+    if files.task == "embedding":
+        settings = files.sentence_settings
+        settings.check(encoder.name)
+        files = files.with_sentence_settings(settings.with_prefixes(data.query_prefix, data.document_prefix))
+    assets[transformers_files.FILE] = files.to_bytes()
+    return replace(encoder, assets=assets, context=files.sentence_settings.context)
+
+
 def _objective_for(config: Config, base: StoredModel) -> str | None:
     """Any model but an encoder keeps its output layer, so it can only learn what that layer is for."""
     if base.data:
-        if base.data["kind"] != config.data.kind:
+        if base.data["kind"] != config.data.kind and not {base.data["kind"], config.data.kind} <= TEXT_TASKS.keys():
             raise InputError(
                 f"model.pretrained takes data.kind {base.data['kind']}, and cannot learn from {config.data.kind}."
             )
@@ -167,7 +186,7 @@ def network_of(model: StoredModel) -> dict[str, Any]:
     config = model.config
     network = {key: value for key, value in config.network().items() if key not in ("zero_init", "he_init")}
     if family_of(config).takes_any_length or config.positions:
-        network |= {"positions": config.longest, "context": min(config.longest, DEFAULT_CONTEXT)}
+        network |= {"positions": config.longest, "context": min(config.longest, model.context or DEFAULT_CONTEXT)}
         network |= {"vocab_size": model.shapes["vocab_size"]} if "vocab_size" in model.shapes else {}
     return network | ({"dropout": 0.0} if "dropout" in config.KINDS[config.family] else {})
 

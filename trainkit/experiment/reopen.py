@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
+from trainkit.base.units import with_article
 from trainkit.config.fixed_keys import refuse_fixed_changes
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.objectives import OBJECTIVES
@@ -69,7 +70,8 @@ def check_applies(command: str, kind: str, name: str) -> None:
     entry = OBJECTIVES[kind]
     if command not in (*entry.commands, *entry.optional_commands):
         raise InputError(
-            f"{name} holds a {entry.noun}, and `{command}` does not apply to that. Use `trainkit {entry.commands[0]}`."
+            f"{name} holds {with_article(entry.noun)}, and `{command}` does not apply to that. "
+            f"Use `trainkit {entry.commands[0]}`."
         )
 
 

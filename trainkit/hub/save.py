@@ -1,6 +1,7 @@
 """Writing Hugging Face folders: a language model's tokenizer, and any network that transformers built."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data import fitted
 from trainkit.data.audio.preprocessor import SpeechProcessor
+from trainkit.data.encoder import tagging
 from trainkit.data.fitted import Fitted
 from trainkit.data.text import prompting as promptings
 from trainkit.data.text import tokenizer
 from trainkit.data.text.prompting import Prompting
 from trainkit.data.text.tokenizer import Tokenizer
-from trainkit.data.transformers_files import TransformersFiles
+from trainkit.data.transformers_files import TEXT_TASKS, TransformersFiles
 from trainkit.hub import stored
 from trainkit.models.hf.base import TransformersModel
-from trainkit.models.hf.classifiers import Classifier
 from trainkit.models.lora import merge_adapters
 
 
@@ -54,21 +55,27 @@ def save_pretrained(
     files = TransformersFiles.from_assets(assets)
     network = model.network
     assert files
+    if files.task == "embedding":
+        files = files.with_sentence_settings(replace(files.sentence_settings, context=config.model.context))
     files.write(folder)
     merge_adapters(model)
     for norm in model.batch_norms():
         norm.register_buffer("num_batches_tracked", norm.num_batches_tracked)
-    if isinstance(model, Classifier):
-        _name_outputs(model, Fitted.from_assets(assets), OBJECTIVES[config.task_kind].problem_type)
+    if fitted.FILE in assets:
+        own = Fitted.from_assets(assets)
+        _name_outputs(model, [own.target.name] if own.target else own.labels, OBJECTIVES[config.task_kind].problem_type)
         (folder / fitted.FILE).write_bytes(assets[fitted.FILE])
+    elif tagging.FILE in assets:
+        _name_outputs(model, tagging.Tagging.from_assets(assets).tags, None)
+        (folder / tagging.FILE).write_bytes(assets[tagging.FILE])
     elif tokenizer.FILE in assets:
         write_tokenizer(folder, assets, config.model.longest)
         network.generation_config.eos_token_id = Prompting.from_bytes(assets[promptings.FILE]).stop_tokens or None
-    elif language := SpeechProcessor(files, config.data.language).language:
+    elif config.data.kind == "audio" and (language := SpeechProcessor(files, config.data.language).language):
         network.generation_config.update(forced_decoder_ids=None)
         network.generation_config.language = language
         network.generation_config.task = "transcribe"
-    if files.task == "text":  # so that `truncation=True` cuts a text where training did
+    if files.task in TEXT_TASKS.values():  # so that `truncation=True` cuts a text where training did
         settings = read_json(folder / stored.TOKENIZER_CONFIG) | {"model_max_length": config.model.context}
         (folder / stored.TOKENIZER_CONFIG).write_bytes(json_bytes(settings))
     with quiet_transformers():
@@ -78,9 +85,8 @@ def save_pretrained(
         path.chmod(usual_mode)
 
 
-def _name_outputs(model: Classifier, stored: Fitted, problem_type: str | None) -> None:
+def _name_outputs(model: TransformersModel, names: list[str], problem_type: str | None) -> None:
     """transformers applies the activation that `problem_type` names."""
-    names = [stored.target.name] if stored.target else stored.labels
     settings = model.network.config
     settings.problem_type = problem_type
     settings.id2label = dict(enumerate(names))

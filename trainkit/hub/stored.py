@@ -12,6 +12,7 @@ from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.config.model import ModelConfig
 from trainkit.data import fitted, transformers_files
+from trainkit.data.encoder import tagging
 from trainkit.data.fitted import Fitted
 from trainkit.data.io.json_files import checked_text
 from trainkit.data.io.text_files import small_text
@@ -46,6 +47,7 @@ class StoredModel:
     assets: dict[str, bytes]  # the tokenizer and the prompting, or the labels, as a checkpoint holds them
     task_kind: str = "next_token"
     data: dict[str, Any] = field(default_factory=dict)  # the keys under `data` for its inputs, unless they are text
+    context: int | None = None  # the tokens at which its makers cut a text, if they say
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -60,7 +62,8 @@ def small_files(folder: Path, name: str) -> list[str]:
     """The patterns of all that the model needs beside its weights. A model that is not supported is refused here."""
     if read_config(folder, name):
         return SMALL_FILES
-    return [*SMALL_FILES, fitted.FILE, calibration.FILE, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
+    own = [fitted.FILE, calibration.FILE, tagging.FILE]  # of trainkit's exports
+    return [*SMALL_FILES, *own, *transformers_folder.task_of(_json(folder / CONFIG), name)[1]]
 
 
 def read_config(folder: Path, name: str) -> ModelConfig | None:
@@ -119,6 +122,9 @@ def _read_with_transformers(folder: Path, name: str, revision: str | None, paths
     if config.vocab_size:
         shapes["vocab_size"] = config.vocab_size
         assets |= _language_assets(folder, name, config.vocab_size)
+    elif files.task == "entities":
+        assets[tagging.FILE] = transformers_folder.own_tagging_file(folder, files)
+        shapes |= {"classes": len(files.labels), "keeps_head": True}
     elif labels_file := transformers_folder.own_labels_file(folder, files, config.longest):
         assets[fitted.FILE] = labels_file
         if (folder / calibration.FILE).is_file():
@@ -134,7 +140,9 @@ def _read_with_transformers(folder: Path, name: str, revision: str | None, paths
     weights = Weights.in_files(*paths)
     if _json(folder / CONFIG)["model_type"] in transformers_folder.TEXT_PART_ONLY:
         weights = Weights({key.replace("language_model.", ""): place for key, place in weights.locations.items()})
-    return StoredModel(name, revision, config, shapes, weights, assets, task_kind, data)
+    return StoredModel(
+        name, revision, config, shapes, weights, assets, task_kind, data, files.sentence_settings.context
+    )
 
 
 def _require_files(paths: list[Path], name: str) -> None:

@@ -10,12 +10,13 @@ from trainkit.base.extras import quiet_transformers, require_extra
 from trainkit.config.load import load_config
 from trainkit.config.model import ModelConfig
 from trainkit.config.objectives import OBJECTIVES
-from trainkit.data import fitted
+from trainkit.data import fitted, sentence_files
+from trainkit.data.encoder import tagging
 from trainkit.data.fitted import Fitted
 from trainkit.data.image.preprocessor import BackbonePreprocessor
 from trainkit.data.io.text_files import small_text
 from trainkit.data.text.preprocessor import TextPreprocessor
-from trainkit.data.transformers_files import CONFIG, GENERATION, TransformersFiles
+from trainkit.data.transformers_files import CONFIG, GENERATION, TEXT_TASKS, TransformersFiles
 
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 _TOKENIZER += ["vocab.json", "vocab.txt", "merges.txt", "normalizer.json"]
@@ -23,7 +24,8 @@ _PREPROCESSOR = ["preprocessor_config.json", "processor_config.json"]
 _FILES = {
     "causal": [],  # trainkit reads its tokenizer itself
     "image": _PREPROCESSOR,
-    "text": _TOKENIZER,
+    "text": [*_TOKENIZER, *sentence_files.FILES],
+    "entities": _TOKENIZER,
     "whisper": [*_PREPROCESSOR, *_TOKENIZER],
     "ctc": [*_PREPROCESSOR, *_TOKENIZER],
 }
@@ -31,6 +33,8 @@ _DATA = {
     "causal": ("next_token", {}),
     "image": ("classification", {"kind": "images"}),
     "text": ("classification", {"kind": "table", "label": "label"}),
+    "entities": ("entities", {"kind": "entities"}),
+    "embedding": ("embedding", {"kind": "pairs"}),
     "whisper": ("transcription", {"kind": "audio"}),
     "ctc": ("transcription", {"kind": "audio"}),
 }
@@ -64,7 +68,7 @@ def task_of(config: Mapping[str, Any], name: str) -> tuple[str, list[str]]:
     elif model_type in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         task = "image"
     elif model_type in names.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_encoder_decoder"):
-        task = "text"
+        task = "entities" if architecture.endswith("ForTokenClassification") else "text"
     else:
         raise InputError(
             f"{name} has the model_type {model_type!r}{f' and is a {architecture}' if architecture else ''}. trainkit "
@@ -79,15 +83,18 @@ def read_files(folder: Path, config: Mapping[str, Any], name: str) -> Transforme
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
     if "*.py" in patterns and not any(path.suffix == ".py" for path in paths):
         raise InputError(f"{name} needs custom code, and has no Python files.")
-    if task == "text" and not any(path.name.startswith(("tokenizer.", "vocab.")) for path in paths):
+    if task in TEXT_TASKS.values() and not any(path.name.startswith(("tokenizer.", "vocab.")) for path in paths):
         raise InputError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
-    texts = {path.name: small_text(path) for path in paths}
+    texts = {path.relative_to(folder).as_posix(): small_text(path) for path in paths}
+    if sentence_files.MODULES in texts and "Classification" not in str(config.get("architectures")):
+        task = "embedding"
+        texts = sentence_files.with_known_prompts(texts, name)
     if config["model_type"] in TEXT_PART_ONLY and "text_config" in config:
         texts[CONFIG] = json.dumps(
             config["text_config"] | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
         )
     with quiet_transformers() as transformers:
-        return TransformersFiles(task, texts, transformers.__version__)
+        return TransformersFiles(task, texts, transformers.__version__).for_task(task)
 
 
 def model_config(files: TransformersFiles) -> ModelConfig:
@@ -96,7 +103,7 @@ def model_config(files: TransformersFiles) -> ModelConfig:
     positions = sizes.get("max_position_embeddings") or sizes.get("n_positions") or _DEFAULT_POSITIONS
     if files.task == "causal":
         keys |= {"context": 1, "positions": positions, "vocab_size": sizes.get("vocab_size") or _default_vocab(sizes)}
-    elif files.task == "text":
+    elif files.task in TEXT_TASKS.values():
         reserved = 2 if sizes.get("pad_token_id") == 1 else 0  # RoBERTa counts positions from after its padding id
         keys |= {"context": 1, "positions": min(positions - reserved, files.tokenizer.model_max_length)}
     return load_config({"model": keys}).model
@@ -121,6 +128,12 @@ def own_labels_file(folder: Path, files: TransformersFiles, context: int) -> byt
     if files.task == "image":
         return Fitted(BackbonePreprocessor.of_backbone(files), files.labels).to_bytes()
     return Fitted(TextPreprocessor.of_columns(files, context, ["text"], []), files.labels).to_bytes()
+
+
+def own_tagging_file(folder: Path, files: TransformersFiles) -> bytes:
+    """For an entity recogniser. trainkit's own exports hold the one that they were trained with."""
+    stored = folder / tagging.FILE
+    return stored.read_bytes() if stored.is_file() else tagging.Tagging(files.labels).to_bytes()
 
 
 def objective_of(files: TransformersFiles) -> str | None:

@@ -22,7 +22,7 @@ class Result:
     # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at `val_step`.
     before: dict[str, Any] = field(default_factory=dict)
     after: dict[str, Any] = field(default_factory=dict)
-    before_intervals: dict[str, list[float]] = field(default_factory=dict)  # for a run that scores replies
+    before_intervals: dict[str, list[float]] = field(default_factory=dict)  # for replies and embeddings
     intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, by metric, once the run is complete
     test: dict[str, Any] = field(default_factory=dict)  # the metrics on data.test_path, as `test_loss` and so on
     parent: dict[str, Any] = field(default_factory=dict)  # for a refit, the run that it came from, with its metrics

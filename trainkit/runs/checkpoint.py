@@ -129,6 +129,6 @@ def seal(folder: Path, info: dict[str, Any], binding: Binding, dataset_revision:
 
 def read_assets(folder: Path) -> dict[str, bytes]:
     """The tokenizer or the labels, from a checkpoint, a run's data/ or a plain export."""
-    names = ("tokenizer", "prompting", "labels", "transformers", "calibration")
+    names = ("tokenizer", "prompting", "labels", "transformers", "calibration", "entities")
     paths = (folder / f"{name}.json" for name in names)
     return {path.name: path.read_bytes() for path in paths if path.is_file()}

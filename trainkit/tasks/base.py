@@ -1,6 +1,7 @@
 """What the tasks' files share: the base of the built-in tasks, and what `prepare` returns."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainkit.data.order import Indices
 from trainkit.data.splits import Hashes
 from trainkit.data.text.bins import Tokens
 from trainkit.models.shapes import Shapes
+from trainkit.runs.metrics import Metric
 from trainkit.training.task import Batch, Task
 
 BatchLoss = Callable[[nn.Module, Batch], tuple[Tensor, Tensor | int]]
@@ -78,6 +80,9 @@ class BuiltInTask(Task):
     def val_batch(self, indices: Sequence[int]) -> Batch:
         raise AssertionError("this task has no validation data")
 
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        raise AssertionError("this task's loss needs its data")
+
     def records(self) -> Records:
         raise AssertionError("this task has no training data")
 
@@ -98,6 +103,26 @@ class LossOnly(BuiltInTask):
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return self._loss(model, batch)
+
+
+def with_defaults(config: Config, metric: Metric, epochs: float) -> Config:
+    """A copy with the metric that chooses the best checkpoint and with the run's length, unless it has its own."""
+    config = config.model_copy(deep=True)
+    train = config.train
+    train.metric = train.metric or metric.name
+    if not (train.steps or train.epochs or config.federated):
+        train.epochs = epochs
+    return config
+
+
+def in_turn(kinds: Sequence[Hashable], count: int) -> list[int]:
+    """The indices of `count` examples, taken from each kind in turn, and at random within it."""
+    seen = Counter[Hashable]()
+    turns = []
+    for index in np.random.default_rng(0).permutation(len(kinds)).tolist():
+        seen[kinds[index]] += 1
+        turns.append((seen[kinds[index]], index))
+    return [index for _, index in sorted(turns)[:count]]
 
 
 def one_group_warning(task: Task) -> list[str]:

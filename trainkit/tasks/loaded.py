@@ -1,18 +1,21 @@
 """A trained model, ready to use: what `trainkit.load` returns. Each kind of task has a subclass."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import nn
 
 from trainkit.base.errors import InputError
+from trainkit.base.units import with_article
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import Overrides
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.order import Indices
+from trainkit.data.transformers_files import TransformersFiles
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module
@@ -27,7 +30,7 @@ def _functions_as_named(config: Config) -> dict[str, Code]:
 
 
 @dataclass(frozen=True, repr=False)
-class LoadedModel(ABC):
+class LoadedModel:
     model: nn.Module  # in evaluation mode
     config: Config
     name: str
@@ -47,6 +50,13 @@ class LoadedModel(ABC):
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @cached_property
+    def pretrained(self) -> TransformersFiles:
+        """Only for a model that transformers builds."""
+        files = TransformersFiles.from_assets(self.assets)
+        assert files
+        return files
 
     @classmethod
     def stored_example(cls, run: RunFolder, step: int) -> str | None:
@@ -69,7 +79,7 @@ class LoadedModel(ABC):
         """Its task with the data of its run."""
         return task_module(config.task_kind).prepare(config, data, {}, lambda _: self.model).task
 
-    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def details(self, task: Any, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""
         return {}
 
@@ -80,9 +90,10 @@ class LoadedModel(ABC):
     def with_threshold(self, threshold: Any) -> Self:
         raise InputError(f"A threshold is for a model with two classes or with tags, and {self.name} is neither.")
 
-    @abstractmethod
     def batch_spec(self) -> list[TensorSpec]:
         """The tensors of a training batch."""
+        noun = OBJECTIVES[self.config.task_kind].noun
+        raise InputError(f"{self.name} is {with_article(noun)}, which a Learner does not take.")
 
     def encode_targets(self, given: Any) -> Any:
         """Convert the targets passed to `Learner.train` into the form that the loss takes."""
@@ -99,6 +110,12 @@ class LoadedModel(ABC):
     def subtitles(self, source: PathLike, form: str = "srt", overrides: Overrides = ()) -> str:
         raise InputError(f"Subtitles need a speech recogniser, and {self.name} is none. Leave out --{form}.")
 
-    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
-        """The columns in which `trainkit predict` prints a prediction."""
-        return prediction
+    def vectors_in_parts(self, source: Any, overrides: Overrides, input_type: str | None) -> Iterator[list[Prediction]]:
+        raise InputError(f"--npy and --as need an embedding model, and {self.name} is none. Leave them out.")
+
+    def search_in_parts(self, source: Any, corpus: Any, top: int, overrides: Overrides) -> Iterator[list[Prediction]]:
+        raise InputError(f"--corpus needs an embedding model, and {self.name} is none. Leave it out.")
+
+    def as_rows(self, prediction: Prediction, for_csv: bool) -> list[dict[str, Any]]:
+        """The rows in which `trainkit predict` prints a prediction."""
+        return [prediction]

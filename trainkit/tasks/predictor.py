@@ -124,7 +124,7 @@ class Predictor(LoadedModel):
         scores: Tensor = self.head.activation()(outputs)
         return scores
 
-    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def details(self, task: Task, sums: Mapping[str, Any]) -> dict[str, Any]:
         return self.head.details(self.head.measure(*stacked(sums)))
 
     def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
@@ -156,11 +156,11 @@ class Predictor(LoadedModel):
     def decode_output(self, output: Any) -> Any:
         return self.head.infer(output)
 
-    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
+    def as_rows(self, prediction: Prediction, for_csv: bool) -> list[dict[str, Any]]:
         row = self.head.as_row(prediction, for_csv)
         if ids := prediction.get("ids", {}):
             ids = {f"{name} (id)" if name in row or name == "input" else name: cell for name, cell in ids.items()}
-        return {"input": prediction["input"].removeprefix(self._here), **ids, **row}
+        return [{"input": prediction["input"].removeprefix(self._here), **ids, **row}]
 
     @cached_property
     def _here(self) -> str:

@@ -49,7 +49,7 @@ def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> Stat
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
         metrics = task.figures(sums)
         logger.evaluated(replace(state, metrics=metrics))
-    if not task.generates:
+    if not (task.keeps_outputs and "examples" in sums):
         return replace(state, before=metrics)
     spread = spread_of_outputs(task, sums, sums["examples"])
     return replace(state, before=metrics, before_intervals=spread.intervals(metrics, task))

@@ -27,7 +27,7 @@ class State:
     # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
-    before_intervals: dict[str, list[float]] = field(default_factory=dict)  # only for a task that generates
+    before_intervals: dict[str, list[float]] = field(default_factory=dict)  # if `measure` lists its `examples`
 
     def stepped(self) -> Self:
         return replace(self, step=self.step + 1)

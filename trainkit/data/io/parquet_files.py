@@ -1,5 +1,6 @@
 """A Parquet file's rows, a few at a time."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,17 @@ def parquet_rows(
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
     except (arrow.ArrowException, OSError, OverflowError) as error:
         raise InputError(f"{path} is a damaged or incomplete Parquet file ({error}). Fetch it again.") from None
+
+
+def class_names(path: Path, column: str) -> list[str]:
+    """For a column of lists of numbers, the names that Hugging Face's `datasets` has stored for them, if any."""
+    with open_bytes(path) as file:
+        metadata = import_extra("pyarrow.parquet", "tables", "Reading Parquet").read_schema(file).metadata or {}
+    try:
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
+        return list(map(str, (feature[0] if isinstance(feature, list) else feature["feature"])["names"]))
+    except (LookupError, TypeError, ValueError):
+        return []
 
 
 def _in_microseconds(batch: Any, arrow: Any) -> Any:

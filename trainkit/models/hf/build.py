@@ -15,6 +15,7 @@ from trainkit.models.hf.causal import CausalModel
 from trainkit.models.hf.classifiers import Classifier, ImageClassifier, TextClassifier
 from trainkit.models.hf.mean_pooling import set_up_pooling_layer, with_pooling_layer
 from trainkit.models.hf.speech import CTCModel, Whisper
+from trainkit.models.hf.text_encoders import SentenceEncoder, TokenClassifier
 from trainkit.models.shapes import Shapes, initial_bias, output_size
 
 # By the `task` in shapes["transformers"].
@@ -22,6 +23,8 @@ WRAPPERS: dict[str, type[TransformersModel]] = {
     "causal": CausalModel,
     "image": ImageClassifier,
     "text": TextClassifier,
+    "entities": TokenClassifier,
+    "embedding": SentenceEncoder,
     "whisper": Whisper,
     "ctc": CTCModel,
 }
@@ -50,7 +53,7 @@ def build_transformers(
             ) from error
         if spec["generation"]:
             network.generation_config = transformers.GenerationConfig.from_dict(spec["generation"])
-    model = wrapper(network)
+    model = wrapper(network, **spec.get("options", {}))
     new_modules = [*model.head(), *(set_up_pooling_layer(network) if pooled else [])]
     if weights is not None:
         _check_loaded(network, new_modules, report, config.pretrained or "The model")

@@ -1,11 +1,10 @@
 """Image and text encoders, with a head for classes or for a number."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
 from trainkit.models.hf.base import TransformersModel
+from trainkit.models.hf.token_batches import by_length, ids_and_mask
 
 
 class Classifier(TransformersModel):
@@ -65,25 +64,13 @@ class TextClassifier(Classifier):
     auto_class = "AutoModelForSequenceClassification"
 
     def forward(self, inputs: Tensor, is_encoded: bool = False) -> Tensor:
-        """On a CPU, short, middling and long texts each get their own pass. With less padding it is twice as fast."""
-        is_sharded = hasattr(self, "unshard")  # FSDP needs the same number of passes on every rank
-        if is_encoded or is_sharded or not inputs.is_cpu or len(inputs) < 8:
-            return super().forward(inputs, is_encoded)
-        order = (inputs >= 0).sum(1).argsort(stable=True)
-        # The words are looked up once for all passes, since each lookup has a gradient as large as the whole table.
-        table = self.network.get_input_embeddings()
-        logits = []
-        words = table(inputs.long().where(inputs >= 0, self.network.config.pad_token_id or 0))
-        for part in order.tensor_split([len(order) // 2, len(order) * 13 // 16]):
-            with table.register_forward_hook(partial(_looked_up, words[part, : (inputs[part] >= 0).sum(1).max()])):
-                logits.append(self.logits(inputs[part]))
-        return torch.cat(logits)[order.argsort()]
+        return super().forward(inputs, is_encoded) if is_encoded else by_length(self, inputs, self.logits)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        mask = inputs >= 0
-        longest = int(mask.sum(1).max())
-        ids = inputs.long().where(mask, self.network.config.pad_token_id or 0)
-        return self.network(input_ids=ids[:, :longest], attention_mask=mask[:, :longest].long()).logits
+        return self.from_tokens(*ids_and_mask(self.network, inputs))
+
+    def from_tokens(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.network(input_ids=input_ids, attention_mask=attention_mask).logits
 
     def smallest_input(self) -> Tensor:
         return torch.zeros(1, 1)
@@ -95,8 +82,3 @@ class TextClassifier(Classifier):
 
     def encoder(self) -> list[nn.Module]:
         return [module for name, module in self.network.base_model.named_children() if name != "pooler"]
-
-
-def _looked_up(words: Tensor, _table: nn.Module, _ids: object, output: Tensor) -> Tensor:
-    """A forward hook. A model that pads the ids by itself keeps its own lookup."""
-    return words if words.shape == output.shape else output

@@ -51,9 +51,19 @@ MAX_CURVES = 30  # of the commonest tags, by threshold
 ALL_TAGS = ""  # as a label among the curves
 SEPARATORS = "|;,"  # a tag may contain a later one, as in `Smith, J; Lee, K`
 MICRO_F1 = Metric(
-    "val_micro_f1", True, "micro F1 {}", denominator="tags", baseline="the commonest tags", bounds=UP_TO_ONE
+    "val_micro_f1",
+    True,
+    "micro F1 {}",
+    denominator="tags",
+    baseline="the commonest tags",
+    bounds=UP_TO_ONE,
+    meaning="How well it finds the tags without giving wrong ones. 1 is perfect.",
+    headline="The model's score is {}, where 1 means every tag found and none wrong.",
 )
-MACRO_F1 = Metric("val_macro_f1", True, "macro F1 {}", bounds=UP_TO_ONE)
+MACRO_F1 = Metric(
+    "val_macro_f1", True, "macro F1 {}", bounds=UP_TO_ONE, meaning="The same, averaged so that rare tags count fully."
+)
+_FOR_ENTITIES = "To find entities, use configs/entities.yaml."
 _RANGE = r"[\[(]-?[\d.]+\s*[-,]\s*-?[\d.]+[\])]"  # classes such as [18, 25] or [0-10]
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 # A list; a set or a Postgres array, but no JSON object; a tuple, but no name such as (other).
@@ -303,9 +313,19 @@ def _read(cells: list[str], places: list[str], known: Sequence[str] = ()) -> lis
         except ValueError as problem:
             raise InputError(f"{places[cells.index(cell)]} {problem}") from None
     listed = [tags for cell, tags in by_cell.items() if _is_list(cell)]
+    if len(listed) > 1 and _are_word_tags(listed):
+        raise InputError(f"{places[0]} has a tag for each word. {_FOR_ENTITIES}")
     if len({len(tags) for tags in listed}) == 1 and len(listed[0]) > 1 and set().union(*listed) <= {"0", "1"}:
         raise InputError(f"{places[0]} has a 0 or a 1 for each tag. List the names of the tags that it has instead.")
     return [by_cell[cell] for cell in cells]
+
+
+def _are_word_tags(lists: list[list[str]]) -> bool:
+    """One tag many times in most lists, as O or its number is among BIO tags."""
+    return (
+        2 * sum(len(tags) > 2 and 2 * max(tags.count("O"), tags.count("0")) > len(tags) for tags in lists) > len(lists)
+        and len(set(map(len, lists))) > 1
+    )
 
 
 def _is_list(cell: str) -> bool:
@@ -331,6 +351,8 @@ def _listed(cell: str) -> list[str]:
             values = next(csv.reader([items], escapechar="\\", skipinitialspace=True))
         else:
             values = _split(items, "," if "," in items else " ")
+    if re.search(r"""[{,]\s*["'](start|begin)\w*["']\s*:|^\[\s*[\[(]\d+,\s*\d+,""", cell):
+        raise ValueError(f"has spans of a text as its label. {_FOR_ENTITIES}")
     if not all(isinstance(value, str | int) and not re.search(r"[{}]", str(value)) for value in values):
         raise ValueError(f"has the label {cell[:60]!r}. Tags should be a list of names or of whole numbers.")
     return [tag for tag in map(cell_of, values) if tag]

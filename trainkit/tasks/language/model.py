@@ -110,9 +110,9 @@ class LanguageModel(LoadedModel):
         )
         return replier.predictions(gather(absolute(str(source), Path.cwd()), "path"))
 
-    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
+    def as_rows(self, prediction: Prediction, for_csv: bool) -> list[dict[str, Any]]:
         row = {name: value for name, value in prediction.items() if for_csv or name not in ("prompt", "finish_reason")}
-        return row | {"input": short_path(prediction["input"])}
+        return [row | {"input": short_path(prediction["input"])}]
 
     def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
         return list(task.mistakes(sums)[:count]) if task.generates else []

@@ -32,11 +32,10 @@ from trainkit.data.order import Indices
 from trainkit.data.relations import first_of
 from trainkit.data.splits import Hashes, Unsplit
 from trainkit.data.table import table_files
-from trainkit.data.transformers_files import TransformersFiles
 from trainkit.models.hf.speech import PADDING, SpeechModel, Whisper
 from trainkit.runs.locate import PathLike, short_path
 from trainkit.runs.metrics import CER, LOSS, WER
-from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, one_group_warning
+from trainkit.tasks.base import BuildModel, LossOnly, PreparedTask, Records, in_turn, one_group_warning
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.speech.error_rates import NORMALISATION, error_sums
@@ -44,7 +43,6 @@ from trainkit.tasks.speech.long_form import Listener
 from trainkit.tasks.speech.rehearsal import EVERY, Rehearsal, rehearsal_for
 from trainkit.tasks.speech.spoken_language import detect_language
 from trainkit.tasks.speech.subtitles import subtitles
-from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task
 
@@ -158,12 +156,7 @@ class SpeechTask(ExamplesTask):
     def _shown(self) -> Indices:
         """Validation clips, taken from the groups in turn, and then sorted by group."""
         groups = [self.clips[row].group for row in self.val.rows.tolist()]
-        seen = Counter[str]()
-        turns = []
-        for index in np.random.default_rng(0).permutation(len(groups)).tolist():
-            seen[groups[index]] += 1
-            turns.append((seen[groups[index]], index))
-        chosen = [index for _, index in sorted(turns)[:ITEMS]]
+        chosen = in_turn(groups, ITEMS)
         return np.array(sorted(chosen, key=lambda index: (groups[index], index)))
 
     def _encoded(self, model: nn.Module, inputs: Tensor) -> list[Tensor]:
@@ -201,9 +194,7 @@ class Transcriber(LoadedModel):
 
     @cached_property
     def processor(self) -> SpeechProcessor:
-        files = TransformersFiles.from_assets(self.assets)
-        assert files
-        return SpeechProcessor(files, self.config.data.language)
+        return SpeechProcessor(self.pretrained, self.config.data.language)
 
     def listener(self, language: str | None = None, batch: int = PIECES_AT_ONCE) -> Listener:
         processor = replace(self.processor, given_language=language) if language else self.processor
@@ -237,7 +228,7 @@ class Transcriber(LoadedModel):
             raise InputError(f"Subtitles are for one recording, and {source} has {count:,}. Name one, or use --json.")
         return subtitles(self.predict(source, overrides)[0]["segments"], form)
 
-    def details(self, sums: Mapping[str, Any]) -> dict[str, Any]:
+    def details(self, task: Task, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {"normalisation": NORMALISATION}
 
     def mistakes(self, task: SpeechTask, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
@@ -248,11 +239,8 @@ class Transcriber(LoadedModel):
                 found.append({"input": str(clip.path), "true": clip.text, "text": text, "word_errors": errors})
         return sorted(found, key=lambda mistake: -int(mistake["word_errors"]))[:count]
 
-    def as_row(self, prediction: Prediction, for_csv: bool) -> dict[str, Any]:
-        return {"input": short_path(prediction["input"]), "text": prediction["text"]}
-
-    def batch_spec(self) -> list[TensorSpec]:
-        raise InputError(f"{self.name} is a speech recogniser, which a Learner does not take.")
+    def as_rows(self, prediction: Prediction, for_csv: bool) -> list[dict[str, Any]]:
+        return [{"input": short_path(prediction["input"]), "text": prediction["text"]}]
 
 
 def recordings_at(source: str) -> list[Path]:

@@ -1,0 +1,1 @@
+"""Texts for an encoder: with their entities, in matching pairs, or by themselves."""
