@@ -84,6 +84,8 @@ def make(tiny, pretrained, tiny_model, finetune, cli):
         ),
         "Pretrained image classifier": lambda: encoder("dinov2", *photos),
         "Pretrained text classifier": lambda: encoder("bert", "messages.csv", {"body": "a free lunch"}, "spam"),
+        "Entity recogniser": lambda: encoder("entities", "entities.jsonl", "Ada", "name"),
+        "Embedding model": lambda: encoder("embedding", "pairs.jsonl", "a b", "0 1"),
         "Speech recogniser": lambda: encoder("whisper", "clips/0.wav", "clips/0.wav", "zero"),
         "Federated language model": lambda: train(tiny, **job),
         "Table classifier from sites": lambda: train(
@@ -137,4 +139,4 @@ def test_an_export_works_or_says_what_to_do(kind, row, make, cli):
 
 
 def test_both_tables_have_every_kind_of_run():
-    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 17
+    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 19

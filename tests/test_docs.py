@@ -20,6 +20,7 @@ SMALLER = {
     "configs/private.yaml": "federated.rounds=2",
 }
 PRETRAINED = {"photos": "dinov2", "text_classifier": "bert", "speech": "whisper"}  # by the config's name
+PRETRAINED |= {"entities": "entities", "embedding": "embedding"}
 
 
 def blocks(page, language):
@@ -40,6 +41,8 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, fine
         Path("photos/red").rename("photos/ants")
     for name in ("my_attention.py", "my_attention.yaml"):
         shutil.copy(REPOSITORY / "experiments/examples" / name, name)
+    for name in ("texts.txt", "queries.txt", "passages.txt"):
+        Path(name).write_text("we met Ada\nin Rome\n")
     Path("plants.csv").write_text(table_text())
     Path("new_plants.csv").write_text("height,soil,leaves\n12.5,clay,4\n")
     Path("tickets.csv").write_text("amount,tags\n" + '1,bug\n2,billing\n3,"billing, bug"\n' * 10)

@@ -12,6 +12,7 @@ from trainkit.base.credentials import masked_value
 from trainkit.config.load import load_config
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.data import fitted
+from trainkit.data.encoder import tagging
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.exporters.source import ExportFormat, Source
 from trainkit.runs.checkpoint import Checkpoint
@@ -120,6 +121,8 @@ def data_held(source: Source, export_format: ExportFormat) -> str:
         stored = fitted.Fitted.from_assets(assets)
         parts += head_class(config.task_kind)(stored, config).learnt_from_data()
         parts += stored.preprocessor.learnt_from_data(export_format.has_labels_file)
+    elif tagging.FILE in assets:
+        parts.append(units.plural(len(tagging.Tagging.from_assets(assets).labels), "label name"))
     elif config.data.tokenizer in _TOKENIZERS and not config.task:
         parts.append(_TOKENIZERS[config.data.tokenizer])
     elif config.data.tokenizer and (source.run.path / BASE).exists():

@@ -1,4 +1,4 @@
-"""A network that transformers built, saved by transformers, with its preprocessing, so that `pipeline` loads it."""
+"""A network that transformers built, with its preprocessing, as `pipeline` or SentenceTransformer loads it."""
 
 from pathlib import Path
 
@@ -13,7 +13,13 @@ from trainkit.models.families import family_of
 from trainkit.training.calibration import as_asset
 
 # By data.kind. Any other kind is a language model's.
-_PIPELINES = {"images": "image-classification", "table": "text-classification", "audio": "automatic-speech-recognition"}
+_PIPELINES = {
+    "images": "image-classification",
+    "table": "text-classification",
+    "audio": "automatic-speech-recognition",
+    "entities": "token-classification",
+    "pairs": "sentence-similarity",
+}
 
 
 def _write(source: Source, folder: Path) -> None:
@@ -31,10 +37,22 @@ def pipeline_of(config: Config) -> str:
     return _PIPELINES.get(config.data.kind, "text-generation")
 
 
+def _usage(config: Config) -> str:
+    if config.task_kind == "embedding":
+        return "from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer(folder)"
+    options = ""
+    if config.task_kind == "entities":  # with a stride, a long text is read in windows and not cut
+        options = f', aggregation_strategy="simple", stride={config.model.context // 4}'
+    return f'from transformers import pipeline\n\nmodel = pipeline("{pipeline_of(config)}", folder{options})'
+
+
 FORMAT = ExportFormat(
     _write,
     refusal=lambda config: None if family_of(config).from_pretrained else "transformers did not build this model.",
-    usage=lambda config: f'from transformers import pipeline\n\nmodel = pipeline("{pipeline_of(config)}", folder)',
+    usage=_usage,
     dtypes=DTYPES,
-    card_header=lambda config: {"library_name": "transformers", "pipeline_tag": pipeline_of(config)},
+    card_header=lambda config: {
+        "library_name": "sentence-transformers" if config.task_kind == "embedding" else "transformers",
+        "pipeline_tag": pipeline_of(config),
+    },
 )

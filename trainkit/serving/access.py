@@ -33,6 +33,7 @@ _KEY_ROUTES = (
     "/v1/completions",
     "/v1/chat/completions",
     "/v1/responses",
+    "/v1/embeddings",
     "/v1/audio/transcriptions",
 )
 

@@ -2,11 +2,12 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -33,12 +34,16 @@ from trainkit.runs.lock import is_locked, locked
 from trainkit.serving.cluster.balancer import Balancer, LayeredModel
 from trainkit.serving.cluster.pipeline import ClusterEngine
 from trainkit.serving.cluster.placement import Sizes
+from trainkit.serving.embeddings import ServedEmbedder
 from trainkit.serving.engine import AsyncEngine
+from trainkit.serving.entities import ServedEntityRecogniser
 from trainkit.serving.language import ServedLanguageModel
 from trainkit.serving.openai.model_info import ModelInfo
 from trainkit.serving.predict import ServedPredictor
 from trainkit.serving.served_model import ServedModel
 from trainkit.serving.speech import ServedTranscriber
+from trainkit.tasks.embedder import Embedder
+from trainkit.tasks.entities import EntityRecogniser
 from trainkit.tasks.heads.base import Threshold
 from trainkit.tasks.predictor import Predictor
 from trainkit.tasks.speech.transcribe import Transcriber
@@ -46,6 +51,12 @@ from trainkit.tasks.speech.transcribe import Transcriber
 DEFAULT_CONTEXT = 8192  # tokens: the most that --context defaults to, and the KV cache's default size
 PINNED = f"{files.UNFINISHED}served-"
 _SHARING = "Only LoRA runs on one GPT-2, Llama or Qwen model, and that model itself, can share a server."
+_SERVED: dict[type, Callable[[Any], ServedModel]] = {
+    Predictor: ServedPredictor,
+    Transcriber: ServedTranscriber,
+    EntityRecogniser: ServedEntityRecogniser,
+    Embedder: ServedEmbedder,
+}  # by the class of a loaded model. Any other is a language model.
 
 
 @dataclass(frozen=True)
@@ -118,10 +129,8 @@ def _whole(source: _Source, options: Options) -> ServedModel:
     if options.threshold is not None:
         loaded = loaded.with_threshold(options.threshold)
     loaded = replace(loaded, name=source.name)
-    if isinstance(loaded, Predictor):
-        return ServedPredictor(loaded)
-    if isinstance(loaded, Transcriber):
-        return ServedTranscriber(loaded)
+    if served := _SERVED.get(type(loaded)):
+        return served(loaded)
     context = _context(loaded.name, loaded.config.model, options)
     slides = loaded.config.model.positions is None
     cache_tokens = options.max_requests * context if slides else _cache_tokens(context, options)

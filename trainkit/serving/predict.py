@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
+from trainkit.data.io.json_files import checked_text
 from trainkit.serving.served_model import ServedModel
 from trainkit.tasks.predictor import Predictor
 from trainkit.web.app import reply
@@ -54,17 +55,28 @@ class ServedPredictor(ServedModel):
         return {"predictions": head.predictions(scores), "warnings": warnings[:MAX_WARNINGS]}
 
 
-def request_inputs(body: bytes, file_kind: str | None) -> tuple[list[Any], dict[str, Any]]:
+def request_inputs(
+    body: bytes, file_kind: str | None, each: str = "rows as objects"
+) -> tuple[list[Any], dict[str, Any]]:
     """Rows, or files for a model that takes a `file_kind`; and the whole request, if it is JSON."""
     if file_kind and not body.lstrip().startswith(b"{"):
         return [io.BytesIO(body)], {}
-    each = f"each {file_kind} in base64; or one file's raw bytes" if file_kind else "rows as objects"
+    each = f"each {file_kind} in base64; or one file's raw bytes" if file_kind else each
     expected = f'The body should be {{"inputs": [...]}}, with {each}'
     request_json = json_object(body, f"{expected}, and")
     inputs = [request_json["input"]] if "input" in request_json else request_json.get("inputs")
     if not isinstance(inputs, list) or not 0 < len(inputs) <= MAX_INPUTS:
         raise InputError(f"{expected}. Give 1 to {MAX_INPUTS:,} inputs.")
     return [_decode_file(given, file_kind) for given in inputs] if file_kind else inputs, request_json
+
+
+def request_texts(body: bytes) -> tuple[list[str], dict[str, Any]]:
+    """Each input is a text, or an object with a `text`. It also returns the whole request."""
+    inputs, options = request_inputs(body, None, "each a text")
+    texts: list[Any] = [given.get("text") if isinstance(given, dict) else given for given in inputs]
+    for number, text in enumerate(texts):
+        checked_text(text, "text", f"Input {number}")  # its result has other line ends, and so other offsets
+    return texts, options
 
 
 def _decode_file(given: Any, file_kind: str) -> io.BytesIO:

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from trainkit.base.extras import import_extra
 from trainkit.serving.openai.errors import RequestError
-from trainkit.serving.openai.routes import model_object
+from trainkit.serving.openai.routes import add_model_list
 from trainkit.serving.predict import request_inputs
 from trainkit.serving.served_model import ServedModel
 from trainkit.tasks.speech.subtitles import subtitles
@@ -35,7 +35,7 @@ class ServedTranscriber(ServedModel):
 
     def add_routes(self, app: FastAPI) -> None:
         import_extra("python_multipart", "speech", "Serving a speech recogniser")
-        listed = model_object(self.name)
+        add_model_list(app, [self.name])
 
         @app.post("/predict")
         async def predict(request: Request) -> Response:
@@ -44,10 +44,6 @@ class ServedTranscriber(ServedModel):
                 predictions.append(await run_in_threadpool(self._transcribe, file, f"input {number}"))
             step = self._transcriber.info["step"]
             return reply({"model": self.name, "step": step, "predictions": predictions, "warnings": []})
-
-        @app.get("/v1/models")
-        async def models() -> Response:
-            return reply({"object": "list", "data": [listed]})
 
         @app.post(ROUTE)
         async def transcribe(request: Request) -> Response:

@@ -9,7 +9,7 @@ import { loading, shortNames } from "./labels.js";
 import { change, colourOf, reflect, routeOf, unlessGone, update, view } from "./view.js";
 
 const FIRST = ["reward", "val_reward", "reward_std", "reply_tokens", "kl", "loss", "train_loss", "val_loss", "val_acc", "val_exact_match", "lr", "grad_norm", "tokens_per_s", "examples_per_s"];
-const COUNTS = ["val_tokens", "val_examples", "val_replies"]; // they tell what a metric was measured on, and come last
+const COUNTS = ["val_tokens", "val_examples", "val_replies", "val_documents"]; // they tell what a metric was measured on, and come last
 const charts = new Map(); // by metric
 let fetched = new Map(); // by run: the reply, and what it was asked for with
 

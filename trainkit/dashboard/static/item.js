@@ -2,7 +2,7 @@
 
 import { el } from "./dom.js";
 import { number, percent, shown } from "./format.js";
-import { fields } from "./widgets.js";
+import { fields, markedText } from "./widgets.js";
 import { differences } from "./diff.js";
 import { media, mediaKeys } from "./media.js";
 
@@ -16,25 +16,39 @@ const marked = (stretches, tag) => text(stretches.map(([words, differs]) => (dif
 /** `step` is given if the output is not of the step that the page shows. */
 export function itemCard(key, run, clip, output, step) {
   const item = isRecord(clip) ? clip : { reference: clip }, result = isRecord(output) ? output : { text: output };
+  if (hasEntities(item) && typeof item.text === "string") return entityCard(key, item, result, step);
   const referenceKey = REFERENCES.find((name) => item[name] != null), reference = referenceKey && named(item[referenceKey]);
   const label = result.label ?? result.labels;
   const used = [referenceKey, "prompt", ...mediaKeys(item), isRecord(item.row) && "row", item.group === item.reference && "group"];
-  const [expected, said] = reference != null && result.text != null && label == null ? differences(reference, shown(result.text)) : [];
+  const [expected, said] = reference != null && result.text != null && label == null && result.rank == null ? differences(reference, shown(result.text)) : [];
   const outputMedia = media(run, result), isEmpty = Object.values(result).every((value) => value == null);
   return el("div.card.item", { key }, media(run, item),
     item.prompt != null && el("p.text.muted", { dir: "auto" }, shown(item.prompt)),
     el(label == null ? "div.pair" : "div.pair.labels",
       el("div", el("h3", "Reference"), expected ? marked(expected, "del") : text(reference ?? "–")),
-      el("div.output", el("h3", "Model", step != null && el("span.warn", `, still at step ${number(step)}`)), outputMedia,
+      el("div.output", modelHeading(step), outputMedia,
         label != null && verdict(named(label), reference),
         result.value != null && text(shown(result.value)),
-        said ? marked(said, "ins") : (result.text != null || isEmpty) && text(shown(result.text)),
+        said ? marked(said, "ins") : result.rank != null ? verdict(shown(result.text), reference) : (result.text != null || isEmpty) && text(shown(result.text)),
         typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
         otherFields(result, ["text", "label", hasRollouts(result) && "rollouts", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
     hasRollouts(result) && rollouts(result.rollouts),
     isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
     otherFields(item, used));
 }
+
+const hasEntities = ({ entities }) => Array.isArray(entities) && entities.every((entity) => Number.isInteger(entity?.start));
+
+function entityCard(key, item, result, step) {
+  const said = hasEntities(result) ? result.entities : null;
+  const isNotIn = (others) => ({ start, end, label }) =>
+    others && !others.some((other) => other.start === start && other.end === end && other.label === label);
+  return el("div.card.item", { key }, el("div.pair",
+    el("div", el("h3", "Reference"), markedText(item.text, item.entities, isNotIn(said))),
+    el("div.output", modelHeading(step), said ? markedText(item.text, said, isNotIn(item.entities)) : text("–"))));
+}
+
+const modelHeading = (step) => el("h3", "Model", step != null && el("span.warn", `, still at step ${number(step)}`));
 
 const hasRollouts = ({ rollouts: list }) => Array.isArray(list) && list.every((rollout) => typeof rollout?.reward === "number");
 

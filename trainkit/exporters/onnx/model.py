@@ -32,15 +32,14 @@ FRONTS: dict[type, Callable[[Graph, Any], Front]] = {
     TextPreprocessor: text_front,
     PixelPreprocessor: image_front,
 }
-_USAGE = """import numpy as np
+USAGE = """import numpy as np
 import onnxruntime
 {inputs}
 print(onnxruntime.InferenceSession(f"{{folder}}/{file}").run({outputs}, inputs))"""
 
 
 def write_onnx(predictor: Predictor, folder: Path) -> Written:
-    if sum(parameter.nbytes for parameter in predictor.model.parameters()) > MAX_BYTES:
-        raise InputError("One ONNX file holds 2 GB at most, and this model is larger.")
+    refuse_large(predictor.model)
     head = predictor.head
     graph = Graph()
     front = _front(graph, predictor)
@@ -67,14 +66,23 @@ def write_onnx(predictor: Predictor, folder: Path) -> Written:
 
     what = "the probabilities" if head.labels else "the values, in standard deviations of the target,"
     what = f"given the same resized pixels, {what}" if front.resizes else what
-    difference = _difference(str(folder / FILE), front.samples, expected) / head.score_scale
+    difference = difference_from(str(folder / FILE), front.samples, expected) / head.score_scale
     check = check_agreement(f"onnxruntime {onnxruntime.__version__}", what, difference, TOLERANCE)
     gap = "" if front.usage.startswith(("import", "from")) else "\n"
-    usage = _USAGE.format(inputs=gap + front.usage, file=FILE, outputs=[output.name for output in outputs])
+    usage = USAGE.format(inputs=gap + front.usage, file=FILE, outputs=[output.name for output in outputs])
     if not head.labels:
         return Written(usage, front.notes, check, difference)
-    (folder / "labels.txt").write_bytes("".join(f"{' '.join(label.splitlines())}\n" for label in head.labels).encode())
+    write_labels(head.labels, folder)
     return Written(usage, f"{front.notes} `{head.score_name}` is in the order of labels.txt.", check, difference)
+
+
+def refuse_large(model: nn.Module) -> None:
+    if sum(parameter.nbytes for parameter in model.parameters()) > MAX_BYTES:
+        raise InputError("One ONNX file holds 2 GB at most, and this model is larger.")
+
+
+def write_labels(labels: list[str], folder: Path) -> None:
+    (folder / "labels.txt").write_bytes("".join(f"{' '.join(label.splitlines())}\n" for label in labels).encode())
 
 
 class _Activation(nn.Module):
@@ -120,13 +128,14 @@ def _resized_by_graph(graph: Graph, front: Front, expected: Any) -> Any:
     return found
 
 
-def _difference(path: str, samples: Arrays, expected: Tensor) -> float:
-    """For the whole batch, and for one row."""
+def difference_from(path: str, samples: Arrays, expected: Tensor) -> float:
+    """For the whole batch, and for one row. Outputs for padding do not count."""
     session = _session(path)
     differences = []
     for rows in (slice(None), slice(1, 2)):
         found = _run(session, {name: array[rows] for name, array in samples.items()})
-        differences.append(np.abs(found - expected[rows].numpy()).max())
+        gaps = np.abs(found - expected[rows].numpy())
+        differences.append((gaps[samples["attention_mask"][rows] > 0] if gaps.ndim == 3 else gaps).max())
     return float(np.max(differences))
 
 

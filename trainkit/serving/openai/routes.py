@@ -60,17 +60,20 @@ class CompletionService:
             raise RequestError(self.engine.problem, None, "model_not_ready", 503)
 
 
-def model_object(name: str) -> dict[str, Any]:
-    """A model as /v1/models lists it."""
-    return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "trainkit"}
-
-
-def add_completions(app: FastAPI, service: CompletionService) -> None:
-    listed = {model.name: model_object(model.name) for model in service.models}
+def add_model_list(app: FastAPI, names: list[str]) -> dict[str, dict[str, Any]]:
+    """Returns the entries, by name."""
+    created = int(time.time())
+    listed = {name: {"id": name, "object": "model", "created": created, "owned_by": "trainkit"} for name in names}
 
     @app.get("/v1/models")
     async def models() -> Response:
         return reply({"object": "list", "data": list(listed.values())})
+
+    return listed
+
+
+def add_completions(app: FastAPI, service: CompletionService) -> None:
+    listed = add_model_list(app, [model.name for model in service.models])
 
     @app.get("/v1/models/{name:path}")
     async def named_model(name: str) -> Response:

@@ -19,7 +19,12 @@ function examplesFor({ role, model, holds }, takesWorkers) {
     }),
     ...(model?.context && { "POST /v1/completions": { ...named, prompt: "the", max_tokens: 32 }, "GET /v1/models": null }),
     ...(input && { "POST /predict": { inputs: [input] } }),
-    ...(model?.audio && { "GET /v1/models": null }),
+    ...(model?.entities && { "POST /predict": { inputs: ["Ada booked a table for two at 7pm"] } }),
+    ...(model?.embedding && {
+      "POST /v1/embeddings": { input: ["How do I pay?"] },
+      "POST /predict": { inputs: ["How do I pay?"], documents: ["We take cards.", "We open at nine."] },
+    }),
+    ...((model?.audio || model?.embedding) && { "GET /v1/models": null }),
     ...(holds === "token" && { "POST /api/status": {} }),
     ...(takesWorkers && { "POST /api/get_workers": {} }),
     ...((takesWorkers || role === "worker") && {

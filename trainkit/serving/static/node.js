@@ -29,7 +29,7 @@ function headSummary({ model, state, problem }) {
   return summary(model?.models?.length > 1 ? `${model.models.length} models` : model?.name ?? "No model", state, {
     layers: model?.layers, precision: model?.dtype, context: model?.context && number(model.context),
     predicts: model?.target, classes: model?.labels && number(model.labels.length), columns: model?.columns?.length,
-    language: model?.audio?.language,
+    labels: model?.entities?.length, dimensions: model?.embedding?.dimensions, language: model?.audio?.language,
     "image size": model?.image && `${model.image[2]} × ${model.image[1]}`, step: model?.step && number(model.step),
     workers: cluster?.workers.length || null,
   }, model || cluster ? problem : NO_MODEL);
@@ -48,7 +48,7 @@ function draw() {
   render($("role"), worker ? "Worker" : takesWorkers || !model ? "Head" : "Model server");
   render($("summary"), worker ? workerSummary(worker) : headSummary(server));
   showChat(model?.context ? server : null, cluster, isStale);
-  showPredict(model?.columns || model?.image || model?.audio ? model : null);
+  showPredict(model && !model.context ? model : null);
   showNodes(takesWorkers ? cluster : null);
   showApiForm(server, takesWorkers);
   showTestModel(takesWorkers ? cluster : null, refresh);

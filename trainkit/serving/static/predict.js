@@ -1,8 +1,9 @@
-// A model's inputs, as a form of its columns, an image or a clip, and its prediction for exactly those inputs.
+// A model's inputs, as a form of its columns or its texts, an image or a clip, and its prediction for exactly those inputs.
 
 import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
 import { api } from "./server.js";
+import { TEXT_MODELS } from "./texts.js";
 import { meter } from "./widgets.js";
 
 const TOP_LABELS = 10; // shown until all are asked for
@@ -10,7 +11,7 @@ let model = null, showsAll = false;
 let chosen = null; // the image or audio file: {name, url, isUnviewable}, and for audio its `file`
 let result = null; // {} while it is awaited; then the server's reply, or {error}
 
-/** `latest` is null unless the served model takes rows, images or audio. */
+/** `latest` is null unless the served model takes rows, texts, images or audio. */
 export function showPredict(latest) {
   if (JSON.stringify(latest) === JSON.stringify(model)) return;
   [model, result] = [latest, null];
@@ -26,13 +27,14 @@ async function transcribe(file) {
   return { predictions: [await api("v1/audio/transcriptions", { method: "POST", body, timeout: 6 * 3600e3 })] };
 }
 
-/** `read` returns the input. The reply is dropped if the inputs or the model have changed in the meantime. */
+/** `read` returns the input, or for a text model the whole request. The reply is dropped if the inputs or the model have changed in the meantime. */
 async function predict(read) {
   const pending = (result = {});
   draw();
   let reply;
   try {
-    reply = await (model.audio ? transcribe(read()) : api("predict", { json: { inputs: [await read()] } }));
+    const request = model.audio ? null : textModel() ? read() : { inputs: [await read()] };
+    reply = { request, ...await (model.audio ? transcribe(read()) : api("predict", { json: request })) };
   } catch (error) {
     reply = { error: error.message };
   }
@@ -79,6 +81,16 @@ function rowForm() {
     el("div.grid", model.columns.map(columnField)),
     el("p.muted.small", "An empty field is a missing value."),
     el("div.row", el("button.primary", { type: "submit" }, "Predict"), el("button", { onclick: fillExample }, "Fill in an example")));
+}
+
+// Texts
+
+const textModel = () => Object.entries(TEXT_MODELS).find(([name]) => model[name])?.[1];
+
+function textForm({ fields, request, action }) {
+  const onsubmit = (event) => (event.preventDefault(), predict(request));
+  return el("form.card.stack", { key: action, onsubmit, oninput: clearResult },
+    el("h2", "Input"), fields(model), el("div.row", el("button.primary", { type: "submit" }, action)));
 }
 
 // Images and audio
@@ -164,9 +176,11 @@ function segmentView({ id, start, text }) {
 }
 
 function resultView() {
+  if (!result && textModel()) return el("p.muted", `Press ${textModel().action} to see the result.`);
   if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
   if (result.error) return el("p.note.bad", result.error);
   if (!result.predictions) return el("p.muted", "Predicting…");
+  if (textModel()) return textModel().view(result.predictions[0], result.request);
   const [{ label, labels, value, low, high, text, segments, probabilities }] = result.predictions;
   if (segments?.length > 1) return segments.map(segmentView);
   if (text != null) return text ? el("p.prediction.text", { dir: "auto" }, text) : el("p.muted", "The model heard no words.");
@@ -181,7 +195,7 @@ function resultView() {
 
 function draw() {
   render($("predict"), model && [
-    model.columns ? rowForm() : fileForm(),
-    el("div.card.stack", { id: "result", role: "status" }, el("h2.text", model.target ? `Predicted ${model.target}` : model.audio ? "Transcript" : "Prediction"), resultView()),
+    model.columns ? rowForm() : textModel() ? textForm(textModel()) : fileForm(),
+    el("div.card.stack", { id: "result", role: "status" }, el("h2.text", model.target ? `Predicted ${model.target}` : model.audio ? "Transcript" : textModel()?.title ?? "Prediction"), resultView()),
   ]);
 }

@@ -1,6 +1,7 @@
 // The small parts that several pages show. Each returns a description, for `render`.
 
 import { el, render } from "./dom.js";
+import { percent } from "./format.js";
 
 export const state = (name, label = name) => el("span.state", { "data-state": name }, label);
 export const empty = (title, ...text) => el("div.empty.wide", el("h2", title), el("p", ...text));
@@ -23,6 +24,18 @@ export const table = (heading, rows, { keys = [], stacked = false } = {}) => el(
   heading && el("tr.heading", heading.map((cell) => el("th", cell))),
   rows.map((row, n) => el("tr", { key: keys[n] }, row.map((cell, column) =>
     el("td", { "data-label": stacked && heading[column] }, el("div", cell)))))));
+
+/** A text with its entities marked and labelled. Offsets count code points. One that `isWrong` is drawn as such. */
+export function markedText(text, entities, isWrong = () => false) {
+  const characters = [...text], between = (start, end) => characters.slice(start, end).join("");
+  let position = 0;
+  const parts = entities.map((entity) => {
+    const before = between(position, entity.start), title = entity.score == null ? null : `score ${percent(entity.score)}`;
+    position = Math.max(position, entity.end);
+    return [before, el(isWrong(entity) ? "mark.wrong" : "mark", { title }, between(entity.start, entity.end), el("small", entity.label))];
+  });
+  return el("p.text.marked", { dir: "auto" }, parts, between(position));
+}
 
 /** A command line, with a button that copies it. Without TLS there is no clipboard, so it is selected instead. */
 export function command(line) {
