@@ -26,7 +26,7 @@ class Setting:
     seeds: int
     scratch: Path
     out: Path
-    peers: Path | None  # a Python that has trackio, flwr, llama-cpp-python, catboost, lightgbm and trl
+    peers: Path | None  # a Python that has trackio, flwr, llama-cpp-python, catboost, lightgbm, trl and datasets
     data: Path | None  # a folder with the real data sets
     device: str  # for the benchmarks that can use a GPU
 

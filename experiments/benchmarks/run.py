@@ -9,6 +9,7 @@ from pathlib import Path
 import audit
 import batching
 import boosting
+import encoders
 import federation
 import finetuning
 import grpo
@@ -60,6 +61,8 @@ BENCHMARKS = {
     "photos": finetuning.photos,
     "texts": finetuning.texts,
     "requests": finetuning.requests,
+    "entities": encoders.entities,
+    "embeddings": encoders.embeddings,
     "speech": speech.digits,
     "long": speech.long_recording,
     "lora": lora.measure,
