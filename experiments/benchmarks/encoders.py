@@ -36,7 +36,7 @@ def entities(setting: Setting) -> dict[str, Any]:
 
 
 def embeddings(setting: Setting) -> dict[str, Any]:
-    """How often the nearest training text of every fifth request has its intent. Each pair is drawn within an intent."""
+    """How often the nearest training text of every fifth request has its intent. A pair is drawn within an intent."""
     if not setting.data:
         return {"skipped": "name the folder of the data sets with --data"}
     given, held = every_fifth(read_rows(setting.data / "banking.csv"))
