@@ -8,7 +8,7 @@ data:
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2   # or intfloat/e5-small-v2, ...
 optim:
-  lr: 1e-4              # for a larger model 2e-5; with model.lora 1e-3
+  lr: 7e-5              # for a larger model 2e-5; with model.lora 1e-3
   weight_decay: 0.01
   min_ratio: 0
 train:

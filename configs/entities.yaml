@@ -12,7 +12,8 @@ optim:
   lr: 2e-4              # for a larger model 5e-5; with model.lora 1e-3
   head_lr: 5e-3
   weight_decay: 0.01
-  min_ratio: 0
+  min_ratio: 0.3
+  average: 0.3          # the model is a running average of the weights
 train:
   batch: 16             # the number of steps follows from the data's size
   default_checkpoint: best

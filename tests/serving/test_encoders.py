@@ -61,7 +61,7 @@ def test_entities_are_served_and_marked_in_the_text(finetune, head, person):
     for given in (7, "a " * 500_001):
         assert node.http.post("/predict", json={"inputs": [given]}).status_code == 400
     page = person.open(link(node))
-    page.get_by_label("Text").fill(SENTENCE.replace("7", "😀"))
+    page.get_by_label("Text", exact=True).fill(SENTENCE.replace("7", "😀"))
     person.press(button(page, "Find entities"))
     expect(page.locator("#result mark").last).to_have_text("Osloplace")
     expect(page.locator("#result mark", has_text="Bob")).to_have_text("Bob Cyname")

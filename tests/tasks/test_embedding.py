@@ -115,6 +115,7 @@ def test_it_learns_and_its_metrics_are_sentence_transformers(finetune, cli):
     assert result.after["val_mrr"] > result.before["val_mrr"] + 0.3 and "val_mrr" in result.before_intervals
     trainkit.export(result, "out")
     held = list({frozenset(pair["positive"]): pair for pair in pairs()}.values())
+    held[:20] = [pair | {"anchor": pair["anchor"][:3] + " ?" * n} for n, pair in enumerate(held[:20])]  # ambiguous
     queries, corpus = ({str(n): pair[name] for n, pair in enumerate(held)} for name in ("anchor", "positive"))
     evaluator = evaluation.InformationRetrievalEvaluator(
         queries, corpus, {key: {key} for key in queries}, mrr_at_k=[1000], precision_recall_at_k=[1, 10]
@@ -159,7 +160,9 @@ def test_a_model_with_other_modules_is_refused_for_embeddings_and_can_still_clas
     for attempt in (lambda: trainkit.load("./dense"), lambda: finetune("embedding", {"model.pretrained": "./dense"})):
         with pytest.raises(trainkit.InputError, match="has the modules Transformer, Pooling, Dense"):
             attempt()
-    files = trainkit.export(finetune("bert", {"model.pretrained": "./dense", "train.steps": 1}), "out")["files"]
+    files = trainkit.export(
+        finetune("bert", {"model.pretrained": "./dense", "model.context": 12, "train.steps": 1}), "out"
+    )["files"]
     assert "modules.json" not in files
 
 

@@ -12,7 +12,7 @@ import trainkit
 from tests.encoders import ENTITIES, TEXTS, meeting, write_lines
 from tests.helpers import newest_run, wait_for_checkpoint
 
-LEARNT = {"train.steps": 60, "optim.lr": 0.005}
+LEARNT = {"train.steps": 60, "optim.lr": 0.005, "train.default_checkpoint": "current"}
 SENTENCE = "7 we met Bob Cy in Oslo."
 
 
@@ -55,7 +55,7 @@ def test_it_finds_entities_in_files_and_lists_of_any_length(finetune, cli):
 
 
 def test_its_scores_are_seqevals(finetune, cli):
-    run = finetune("entities", {"train.steps": 14, "optim.lr": 0.002}).run_dir
+    run = finetune("entities", LEARNT).run_dir
     draws = np.random.default_rng(0)
     known = {"Ada": "B-name", "Bob": "B-name", "Cy": "I-name", "Oslo": "B-place", "Rome.x": "B-place", "9": "B-count"}
     sentences = [list(draws.choice([*known, "we", "met", "in"], 7)) for _ in range(50)]
@@ -130,7 +130,7 @@ def test_a_text_classifier_points_to_the_config_for_entities(label, finetune, cl
 
 
 def test_an_export_has_the_same_entities_in_the_pipeline_and_in_trainkit(finetune, cli):
-    run = finetune("entities", LEARNT | {"model.lora.rank": 4, "optim.lr": 0.02}).run_dir
+    run = finetune("entities", LEARNT | {"model.lora.rank": 4, "optim.lr": 0.02, "train.steps": 100}).run_dir
     [own] = trainkit.load(run).predict([SENTENCE])
     report = trainkit.export(run, "out")
     exec(report["usage"], found := {"folder": "out"})
@@ -172,7 +172,7 @@ def test_a_killed_run_resumes_to_the_same_weights(finetune, spawn):
 @pytest.mark.parametrize("privacy", [{}, {"federated.privacy.epsilon": 50, "data.val_fraction": 0.3}])
 def test_sites_train_it(privacy, finetune):
     job = {"federated.local_data": True, "federated.rounds": 3, "federated.local_steps": 8, "federated.volunteers": 2}
-    result = finetune("entities", job | privacy | {"train.steps": None})
+    result = finetune("entities", job | privacy | {"train.steps": None, "train.default_checkpoint": "current"})
     assert result.state == "completed" and result.val_loss < 1.2  # log(5) at the start
 
 

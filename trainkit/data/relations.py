@@ -25,10 +25,10 @@ class Relations:
     group_name: str | None = None  # the column or field that says who or what an example is of
     groups: Indices | None = None  # for each example, a number that those of one group share
     copies: Indices | None = None  # the same, for copies
-    copies_are: str = ""  # what they are called, if they only have a part in common
     time_name: str | None = None
     times: NDArray[np.float64] | None = None  # NaN where missing
     time_cells: Sequence[str] = ()  # the same, as they are written
+    copies_are: str = ""  # what copies are called, if they only have a part in common
 
     def together(self, count: int) -> Indices:
         """For each example, a number that it shares with all that must be on its side of a split."""

@@ -279,7 +279,7 @@ def prepare(config: Config, data: EncoderData, code: Mapping[str, Code], build: 
         task.data_warnings = [
             f"{seen:,} of the {len(val):,} validation queries also train, so these figures flatter the model."
         ]
-    config = with_defaults(config, MRR, min(10, max(1, 2 * (2000 / len(train)) ** 0.5)))
+    config = with_defaults(config, MRR, min(10, max(1, 3 * (2000 / len(train)) ** 0.5)))
     config.train.eval_examples = config.train.eval_examples or len(val)  # every evaluation has the whole corpus
     negatives = sum(len(table.negatives[row]) for row in train.tolist())
     return PreparedTask(

@@ -91,7 +91,9 @@ def _accepted(records: list[tuple[str, Record]]) -> list[tuple[str, Record]]:
 def _fields(fields: Record, data: DataConfig, place: str) -> tuple[str, str]:
     """That of the text or its words, and that of its spans or tags. `fields` has a value of each."""
     lists = {name: value for name, value in fields.items() if isinstance(value, list)}
-    tags = {name: value for name, value in lists.items() if not any(isinstance(item, dict | list) for item in value)}
+    tags = {
+        name: value for name, value in lists.items() if not any(isinstance(item, dict | list | tuple) for item in value)
+    }
     spans = {name: value for name, value in lists.items() if name not in tags or not value}
     texts = {name: value for name, value in fields.items() if name not in tags}
     source = named_field(fields, data.text[0], "data.text", place) if data.text else None
