@@ -74,6 +74,7 @@ class Person:
 
     def __init__(self, visit, has_phone):
         self._visit, self.has_phone = visit, has_phone
+        self.pause = DOUBLE_CLICK + 20  # milliseconds between two presses
 
     def open(self, url):
         return self._visit(url, **PHONE, touch=True) if self.has_phone else self._visit(url)
@@ -97,7 +98,7 @@ class Person:
         page = control.page
         self.reach(control)
         expect(control).to_be_enabled()
-        page.wait_for_timeout(page.evaluate(f"Math.max(0, (window.pressedAt ?? 0) + {DOUBLE_CLICK + 20} - Date.now())"))
+        page.wait_for_timeout(page.evaluate(f"Math.max(0, (window.pressedAt ?? 0) + {self.pause} - Date.now())"))
         if self.has_phone:
             control.tap()
         else:

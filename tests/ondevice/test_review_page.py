@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import shutil
 from contextlib import ExitStack
@@ -44,8 +45,15 @@ def serve(host, monkeypatch):
         yield start
 
 
+@pytest.fixture
+def person(person):
+    person.pause = 620 if person.has_phone else person.pause  # the page's own limit for a double click is 600
+    return person
+
+
 def log_of(run_dir):
-    return [json.loads(line) for line in (run_dir / "reviews/reviews.jsonl").read_text().splitlines()]
+    path = run_dir / "reviews/reviews.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def saved(review):
@@ -65,11 +73,22 @@ def name_in_view(page):
     return page.locator("#name").text_content()
 
 
-def table_model(labels, column="x"):
-    """A run with these labels, and an inbox of eight rows for it."""
+def press_key(page, *keys):
+    """Once the item has been seen."""
+    name_in_view(page)
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def past_reviews(person, page):
+    person.press(page.get_by_role("tab", name="Past reviews"))
+
+
+def table_model(labels, column="x", waiting=8):
+    """A run with these labels, and an inbox of rows for it."""
     rows = [[f"{number}.5", labels[number % len(labels)]] for number in range(12 * len(labels))]
     Path("data.csv").write_text(table_text([[column, "kind"], *rows]))
-    Path("inbox.csv").write_text(table_text([[column], *([f"{number}.25"] for number in range(8))]))
+    Path("inbox.csv").write_text(table_text([[column], *([f"{number}.25"] for number in range(waiting))]))
     data = {"kind": "table", "path": "data.csv", "label": "kind"}
     return trainkit.train({"data": data, "model": {"hidden": [4]}, "train": {"steps": 2}}).run_dir
 
@@ -204,7 +223,10 @@ def test_a_double_press_saves_one_item_and_undo_takes_back_a_skip(plants, serve,
     first, second, third = review.state()["queue"][:3]
     page = person.open(url)
     expect(page.locator("#undo")).to_be_disabled()
+    name_in_view(page)
     person.press_twice(page.locator("#confirm"))
+    expect(page.locator("#saved")).to_contain_text(f"Saved {first['probabilities'][0][0]} for {first['name']}")
+    expect(page.locator("#refusal")).to_be_visible()
     person.press(page.locator("#skip"))
     assert name_in_view(page) == third["name"]
     person.press(page.locator("#undo"))
@@ -224,38 +246,53 @@ def test_keys_that_outrun_the_server_land_on_the_item_in_view_and_a_failure_stay
         page.keyboard.press(key)
         assert name_in_view(page) == in_view
     held[0].continue_()
-    expect(page.locator(".past b")).to_have_text(["oak"])
+    expect(page.locator("#saved")).to_contain_text(f"Saved oak for {first}")
     assert saved(review) == [(first, "fern"), (second, "fern"), (second, None), (first, None), (first, "oak")]
     assert name_in_view(page) == second
 
     page.route("**/api/review", lambda route: route.fulfill(status=507, json={"error": "Full."}), times=1)
-    page.keyboard.type("12")
-    expect(page.locator(".past article")).to_have_count(2)
-    expect(page.locator("#item")).to_contain_text(f"{second} was not saved. Full.")
+    press_key(page, "1")
+    press_key(page, "2")
+    expect(count(page, "reviewed")).to_have_text("2")
+    expect(page.locator("#saves")).to_contain_text(f"{second} was not saved. Full.")
     if name_in_view(page) != second:  # it comes back as the next
         page.keyboard.press("ArrowRight")
     assert name_in_view(page) == second
     page.keyboard.press("1")
-    expect(page.locator("#item")).not_to_contain_text("was not saved")
+    expect(page.locator("#saves")).not_to_contain_text("was not saved")
+
+
+def test_two_reviewers_get_different_items_until_none_is_left(plants, serve, visit):
+    review, url = serve(plants, rows_inbox(6))
+    ada = visit(url)
+    name_in_view(ada)
+    bo = visit(url)
+    expect(count(ada, "reviewers")).to_have_text("2")
+    for done in (2, 4, 6):
+        assert name_in_view(ada) != name_in_view(bo)
+        ada.keyboard.press("1")
+        bo.keyboard.press("3")
+        expect(count(ada, "reviewed")).to_have_text(str(done))
+    assert len(saved(review)) == len(dict(saved(review))) == 6
 
 
 @pytest.mark.lengthy
-def test_another_reviewers_label_is_pointed_out_and_never_undone(plants, serve, visit):
+def test_another_reviewers_label_is_never_undone(plants, serve, visit):
     review, url = serve(plants, rows_inbox())
-    ada, bo = visit(url), visit(url)
+    ada = visit(url)
     name = name_in_view(ada)
-    assert name_in_view(bo) == name
+    bo = visit(url)
     ada.keyboard.press("1")
-    expect(bo.locator("#item")).to_contain_text("Another reviewer has labelled this “fern”")
-    assert name_in_view(bo) == name
+    expect(count(bo, "reviewed")).to_have_text("1")
     bo.keyboard.press("Backspace")  # he has done nothing
+    bo.get_by_role("tab", name="Past reviews").click()
+    bo.get_by_role("button", name="Change").click()
+    assert name_in_view(bo) == name
     bo.keyboard.press("3")
-    expect(bo.locator(".past b")).to_have_text(["oak"])
+    expect(bo.locator("#saved")).to_contain_text("Saved oak")
     ada.keyboard.press("Backspace")
-    expect(ada.locator("#item")).to_contain_text("was not undone. Another reviewer labelled it “oak”")
-    bo.keyboard.press("Backspace")
-    expect(bo.locator(".past b")).to_have_text(["fern"])
-    assert saved(review) == [(name, "fern"), (name, "oak"), (name, "fern")]
+    expect(ada.locator("#saves")).to_contain_text("was not undone. Another reviewer labelled it “oak”")
+    assert saved(review) == [(name, "fern"), (name, "oak")]
 
 
 @pytest.mark.lengthy
@@ -271,42 +308,113 @@ def test_undoing_a_review_that_was_learnt_says_that_the_model_keeps_it(plants, s
     assert name_in_view(page) == name
 
 
-def test_a_number_is_typed_as_it_is(serve, visit):
-    review, url = serve(table_model([str(number) for number in range(11)]), "inbox.csv")
+def test_a_number_is_typed_whole_and_its_enter_confirms_nothing_else(serve, visit):
+    review, url = serve(table_model([str(number) for number in range(1, 13)]), "inbox.csv")
     page = visit(url)
-    page.clock.install()
-    page.clock.pause_at(page.evaluate("Date.now() / 1000 + 60"))
-    name_in_view(page)
-    for keys in (["7"], ["1", "0"], ["1", "Enter"], ["1", "7"], ["1", "Backspace"], ["0"], ["1"]):
-        for key in keys:
-            page.keyboard.press(key)
-    expect(page.locator("#item")).to_contain_text("Type the rest")
-    page.clock.resume()
-    expect(count(page, "reviewed")).to_have_text("5")
-    assert [label for _, label in saved(review)] == ["7", "10", "1", "0", "1"]
+    for keys in ("7", "10", "1"):
+        press_key(page, *keys, "Enter")
+    press_key(page, "1", "7", "Enter")
+    expect(page.locator("#refusal")).to_contain_text("No one label fits “17”")
+    expect(count(page, "reviewed")).to_have_text("3")
+    assert [label for _, label in saved(review)] == ["7", "10", "1"]
 
-    script = "async labels => [...(await import('./static/keys.js')).assignKeys(labels, labels).values()]"
+    script = "async labels => [...(await import('./static/keys.js')).assignKeys(labels).values()]"
     assert page.evaluate(script, ["2", "A", "many", "none"]) == ["2", "A", "b", "c"]
     assert page.evaluate(script, ["2nd", "3rd"]) == ["a", "b"]
 
 
-def test_long_names_are_whole_and_the_list_of_labels_saves_only_when_told(serve, person):
+def test_long_names_are_whole_and_a_skip_leaves_no_label_chosen(serve, person):
     labels = [f"german_shorthaired_pointer_{number:02}" for number in range(40)]
     review, url = serve(table_model(labels, LONG_HEADER), "inbox.csv")
     page = person.open(url)
-    name, picker = name_in_view(page), page.get_by_label("Another label")
-    person.reach(picker)
-    if person.has_phone:
-        picker.select_option(labels[1])
-        person.press(page.locator("#item").get_by_role("button", name="Save"))
-    else:
-        for key in ("ArrowDown", "ArrowDown", "Enter"):
-            page.keyboard.press(key)
-    expect(page.locator(".past b")).to_have_text([labels[1]])
-    assert saved(review) == [(name, labels[1])]
-    expect(picker).to_have_value("")
+    name_in_view(page)
+    person.type(page.get_by_label("Type a label"), "pointer_07")
+    person.press(page.locator("#skip"))
+    expect(page.get_by_label("Type a label")).to_have_value("")
+    name = name_in_view(page)
+    person.type(page.get_by_label("Type a label"), "pointer_31")
+    person.press(page.locator("#confirm"))
+    expect(page.locator("#saved")).to_contain_text(f"Saved {labels[31]} for {name}")
+    assert saved(review) == [(name, labels[31])]
     expect(page.locator("#subject dt")).to_have_text(LONG_HEADER)
-    assert cut_off(page.locator("main")) == []
+    assert cut_off(page.locator("main, #saves")) == []
+
+
+def test_a_short_label_keeps_to_one_line_on_a_phone(serve, visit):
+    page = Person(visit, has_phone=True).open(serve(table_model(["ham", "spam"]), "inbox.csv")[1])
+    name_in_view(page)
+    lines = "node => { const r = new Range(); r.selectNodeContents(node); return r.getClientRects().length }"
+    assert choice(page, "spam").locator(".text").evaluate(lines) == 1
+
+
+def test_slow_double_clicks_count_once_and_quick_keys_each(plants, serve, visit):
+    review, url = serve(plants, rows_inbox())
+    page = visit(url)
+    name_in_view(page)
+    later = """async () => {
+        const button = document.querySelector("#confirm"), { x, y } = button.getBoundingClientRect();
+        const click = () => new MouseEvent("click", { bubbles: true, detail: 1, clientX: x, clientY: y });
+        const first = click();
+        await new Promise((resolve) => setTimeout(resolve, 430));
+        const second = click();  // an event has the time at which it was made, however busy the machine is after that
+        for (const event of [first, second]) {
+            document.querySelector("#confirm").dispatchEvent(event);
+            await new Promise((resolve) => setTimeout(resolve, 300));
+        }
+    }"""
+    page.evaluate(later)
+    expect(page.locator("#refusal")).to_be_visible()
+    assert len(saved(review)) == 1
+    for _ in range(3):
+        press_key(page, "2")  # as soon as the item can have been seen, which is after less than 300 ms
+    expect(count(page, "reviewed")).to_have_text("4")
+
+
+BUTTONS_IN_VIEW = """() => [...document.querySelectorAll("#item button, #views button, .past button")]
+    .map((node) => node.getBoundingClientRect()).filter((box) => box.width && box.top > 0 && box.bottom < innerHeight)
+    .map((box) => [box.x + box.width / 2, box.y + box.height / 2])"""
+# Notes which item is on the screen at each key or click.
+WITNESS = """() => {
+    document.querySelector("#saves").inert = true;  // Undo names its own item
+    window.inView = [];
+    const look = () => {
+        const name = document.querySelector("#name"), box = document.querySelector("#subject")?.getBoundingClientRect();
+        const isShown = name?.checkVisibility() && box.bottom > 0 && box.top < innerHeight;
+        inView.push(isShown ? name.textContent : null);
+    };
+    for (const kind of ["keydown", "click"]) addEventListener(kind, look, true);
+}"""
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("seed", "labels"), [(0, ["ham", "spam"]), (1, range(1, 13)), (2, [f"k{n}" for n in range(40)])]
+)
+def test_after_random_keys_taps_and_scrolls_each_label_is_of_the_item_that_was_visible(seed, labels, serve, person):
+    labels, draws = list(map(str, labels)), random.Random(2 * seed + person.has_phone)
+    review, url = serve(table_model(labels, waiting=80), "inbox.csv")
+    page = person.open(url)
+    page.set_viewport_size(page.viewport_size | {"height": 480})  # so that the item can be scrolled away
+    page.evaluate(WITNESS)
+    name_in_view(page)
+    keys = ["Enter"] * 4 + ["ArrowRight", "ArrowDown", "Tab", "Shift+Tab", "Escape", " ", "1", "2", "1", "2", "k"]
+    checked = 0
+    for _ in range(80):
+        kind, before = draws.choices(["key", "tap", "scroll"], [5, 4, 1])[0], len(saved(review))
+        page.evaluate("inView.length = 0")
+        if kind == "key":
+            page.keyboard.press(draws.choice(keys))
+        elif kind == "scroll":
+            page.evaluate("top => scrollTo(0, top)", draws.choice([0, 0, 150, 2000]))
+        else:
+            spots = page.evaluate(BUTTONS_IN_VIEW)
+            (page.touchscreen.tap if person.has_phone else page.mouse.click)(*draws.choice(spots or [[2, 2]]))
+        page.wait_for_timeout(draws.choice([0, 40, 220, 220]))
+        expect(page.locator("#saves")).not_to_contain_text("Saving")
+        for name, _ in saved(review)[before:]:
+            assert [name] == page.evaluate("inView")[:1]
+            checked += 1
+    assert checked >= 3
 
 
 def test_a_bad_row_is_never_taken_for_all_reviewed(plants, serve, visit):
@@ -336,6 +444,7 @@ def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_empti
     (review.run_dir / "reviews/reviews.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     review, url = serve(run, "inbox")
     page, name = person.open(url), lines[0]["name"]
+    past_reviews(person, page)
     person.press(page.get_by_role("button", name="Older"))
     expect(page.locator("#range")).to_have_text("13 to 24 of 3,000")
     person.press(page.get_by_role("button", name="Oldest"))
@@ -343,17 +452,21 @@ def test_thousands_of_reviews_are_browsed_and_corrected_after_the_inbox_is_empti
     person.type(page.get_by_label("Find a name"), name)
     expect(page.locator(".past article")).to_have_count(1)
     entry = page.get_by_role("article", name=name)
-    person.reach(entry.get_by_label("Label"))
-    entry.get_by_label("Label").select_option("4") if person.has_phone else page.keyboard.press("ArrowDown")
-    person.press(entry.get_by_role("button", name="Save"))
-    expect(entry).to_contain_text("already learnt as “3”, and the model keeps that")
-    assert entry.locator("img").evaluate("image => image.naturalWidth") == 28
-    person.press(entry.get_by_role("button", name="Remove"))
-    expect(page.locator("#history .notes")).to_contain_text("the model keeps that")
+    until(page, "() => document.querySelector('.past img').naturalWidth === 28")
+    person.press(entry.get_by_role("button", name="Change"))
+    assert name_in_view(page) == name
+    person.press(choice(page, "4"))
+    expect(page.locator("#saves")).to_contain_text("already learnt as “3”, and the model keeps that")
+    past_reviews(person, page)
+    for key in ("5", "Backspace"):  # nothing is saved from this view
+        page.keyboard.press(key)
+    person.press(entry.get_by_role("button", name="Change"))
+    person.press(page.locator("#remove"))
     expect(page.locator("#outcome")).to_contain_text("keeps what it learnt from 1 review")
     for label in ("4", "3"):
         person.press(page.locator("#undo")) if person.has_phone else page.keyboard.press("Backspace")
-        expect(entry.locator("b")).to_have_text(label)
+        expect(page.locator("#item")).to_contain_text(f"labelled “{label}”")
+    until(page, "async () => (await (await fetch('api/state')).json()).unlearnt === 2997")
     assert saved(review)[3000:] == [(name, "4"), (name, None), (name, "4"), (name, "3")]
 
 

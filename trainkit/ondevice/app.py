@@ -1,8 +1,9 @@
 """The review page's routes."""
 
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Query
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
@@ -42,8 +43,14 @@ def review_app(review: Review, address: Address, token: str | None) -> FastAPI:
         return page(STATIC)
 
     @app.get("/api/state")
-    def state(current: str | None = None, end: int | None = None, search: str = "") -> Response:
-        return reply(review.state(current) | {"history": review.history(end, search)})
+    def state(
+        current: str | None = None,
+        reviewer: Annotated[str, Query(max_length=64)] = "",
+        upcoming: str | None = None,
+        end: int | None = None,
+        search: str = "",
+    ) -> Response:
+        return reply(review.state(current, reviewer, upcoming) | {"history": review.history(end, search)})
 
     @app.get("/api/image/{key}")
     def image(key: str) -> Response:

@@ -4,7 +4,6 @@ Reviews go into the learner's run, as the file of samples that `trainkit learn` 
 it learns, so other commands can use it in between.
 """
 
-import heapq
 import io
 import json
 import secrets
@@ -31,6 +30,7 @@ from trainkit.ondevice import outcome, replay
 from trainkit.ondevice.finetune import LearnOptions, learn
 from trainkit.ondevice.inbox import Inbox, Item
 from trainkit.ondevice.promotion import EVAL_BATCH
+from trainkit.ondevice.reviewers import Reviewers
 from trainkit.ondevice.samples import no_samples
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics_log import MetricsWriter
@@ -72,6 +72,7 @@ class Review:
         self._checkpoint = ""  # the name of the one that made the predictions
         self._next_scan = 0.0
         self._skipped: dict[str, float] = {}  # when each item was skipped
+        self._reviewers = Reviewers()
         files.make_folder(self._folder)
         with ExitStack() as stack:
             try:
@@ -91,12 +92,13 @@ class Review:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def state(self, current: str | None = None) -> dict[str, Any]:
-        """`current` is the key of the item that the page displays."""
+    def state(self, current: str | None = None, reviewer: str = "", upcoming: str | None = None) -> dict[str, Any]:
+        """`current` is the key of the item that the reviewer's page displays, and `upcoming` that of its next."""
         with self._lock:
             self._refresh()
             reviewed = {key: line for key, line in self._reviews.items() if line["reviewed"]}
             waiting = self._items.keys() - reviewed.keys()
+            queue = self._reviewers.queue(reviewer, current, upcoming, waiting, self._queue_order, QUEUE_SHOWN)
             withdrawn = [line for key, line in self._reviews.items() if key in self._learnt and key not in reviewed]
             return {
                 "run": self.run_dir.name,
@@ -108,10 +110,8 @@ class Review:
                 "reviewed": len(reviewed),
                 "unlearnt": sum(self._learnt.get(key) != line["label"] for key, line in reviewed.items()),
                 "learnt_but_withdrawn": len(withdrawn),
-                "queue": [
-                    self._queue_entry(self._items[key])
-                    for key in heapq.nsmallest(QUEUE_SHOWN, waiting, key=self._queue_order)
-                ],
+                "queue": [self._queue_entry(self._items[key]) for key in queue],
+                "reviewers": self._reviewers.count,
                 "current": self._status(current) if current else None,
                 "problems": self._problems[:PROBLEMS_SHOWN],
                 "problem_count": len(self._problems),

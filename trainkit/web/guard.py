@@ -145,10 +145,14 @@ class Guard:
         )
         if changes and is_foreign and not rules.any_origin:
             return rules.refusal(403, f"A page at {origin} may not change anything here.")
-        if self._is_allowed(connection):
+        wants_page = "text/html" in connection.headers.get("accept", "")
+        # A page would open with less than its link promises, and then ask for the token that it was given.
+        given = connection.query_params.get("token")
+        has_wrong_link = bool(wants_page and rules.token and given and given != caller_of(connection).secret)
+        if self._is_allowed(connection) and not has_wrong_link:
             return None
-        text = self._explain_refusal(connection)
-        if "text/html" in connection.headers.get("accept", ""):
+        text = self._explain_refusal(connection, has_wrong_link)
+        if wants_page:
             return PlainTextResponse(text, 401)
         return rules.refusal(401, text, {"www-authenticate": "Bearer"})
 
@@ -164,11 +168,11 @@ class Guard:
             return False
         return bool(scope["client"]) and is_own_user(scope["client"], scope["server"])
 
-    def _explain_refusal(self, connection: HTTPConnection) -> str:
+    def _explain_refusal(self, connection: HTTPConnection, has_wrong_link: bool) -> str:
         path = connection.scope["path"]
         needed = self._rules.credential(path)
         in_header, in_address, in_cookie = self._secrets(connection)
-        if caller_of(connection).holds == "key":
+        if caller_of(connection).holds == "key" and not has_wrong_link:
             cause = f"An API key opens only the model's routes and its page. Any other needs the {needed.name}."
         elif in_header or in_address:
             cause = f"That {needed.name} is wrong: it may be cut short, withdrawn, or another server's."

@@ -3,12 +3,12 @@
 import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
 import { button } from "./parts.js";
-import { api } from "./server.js";
+import { api, textOf } from "./server.js";
 import { stats, table } from "./widgets.js";
 
 export class LearningCard {
   #isBusy = false;
-  #failure = "";
+  #failure = null;
   #rolledBackTo = null;
 
   /** `refresh` resolves when the session has the server's state. */
@@ -25,7 +25,7 @@ export class LearningCard {
         button("button.primary", { id: "learn", onclick: () => this.#change("api/learn", {}) }, !isWorking && unlearnt, "Learn")),
       stats({ checkpoint: generation, "accuracy on the original data": percent(metrics.val_acc) }),
       el("div.stack", { id: "outcome", role: "status" },
-        this.#failure && el("p.note.bad", this.#failure),
+        this.#failure && el("p.note.bad", textOf(this.#failure)),
         this.#rolledBackTo === generation && el("p.note", `Rolled back to checkpoint ${generation}. The reviews are kept, and can be learnt again.`),
         withdrawn > 0 && el("p.note", `The model keeps what it learnt from ${number(withdrawn)} ${withdrawn > 1 ? "reviews that have" : "review that has"} `,
           "since been taken back. To change that, review again and press Learn, or Roll back to before that Learn."),
@@ -37,10 +37,10 @@ export class LearningCard {
   }
 
   async #change(path, json) {
-    [this.#isBusy, this.#failure, this.#rolledBackTo] = [true, "", null];
+    [this.#isBusy, this.#failure, this.#rolledBackTo] = [true, null, null];
     this.draw();
     await this.session.saved();
-    await api(path, { json, timeout: 3600e3 }).catch((error) => (this.#failure = error.message));
+    await api(path, { json, timeout: 3600e3 }).catch((error) => (this.#failure = error));
     await this.refresh();
     if (path === "api/rollback" && !this.#failure) this.#rolledBackTo = this.session.state.generation;
     this.#isBusy = false;

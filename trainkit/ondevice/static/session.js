@@ -4,14 +4,38 @@
 import { api } from "./server.js";
 
 const NO_REVIEW = { id: null, label: null };
+const RETRY_AFTER = 1000; // milliseconds
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(16);
+
+/** The same after a reload, so that the server does not keep this tab's item for a reviewer who has left. */
+function reviewerId() {
+  try {
+    if (performance.getEntriesByType("navigation")[0]?.type !== "reload") sessionStorage.removeItem("reviewer");
+    return (sessionStorage.reviewer ??= newId());
+  } catch {
+    return newId();
+  }
+}
+
+/** Every request may be repeated, so one that gets no answer is sent until it does. */
+async function post(path, json) {
+  for (;;) {
+    try {
+      return await api(path, { json });
+    } catch (error) {
+      if (error.status !== 0) throw error;
+      await new Promise((resolve) => setTimeout(resolve, RETRY_AFTER));
+    }
+  }
+}
 
 export class Session {
   state = null; // the server's
   current = null; // the item under review as it was first displayed, with its latest `review`, `learnt` and `in_inbox`
-  notes = []; // of {text, place, isFailure}
-  #actions = []; // of {item, place, before, after}, newest last. A skip has no `after`.
-  #displaced = []; // items that an undo took out of view, which come back next
+  notes = []; // of {text, error}
+  #id = reviewerId();
+  #actions = []; // of {item, before, after, isAnswered, error}, newest last. A skip has no `after`.
+  #displaced = []; // items that an undo or a past review took out of view, which come back next
   #changes = []; // of {key, isAnswered}: requests that `state` may not reflect yet
   #ownIds = new Set(); // of the reviews that were made here
   #sending = Promise.resolve();
@@ -21,8 +45,9 @@ export class Session {
     Object.assign(this, { onchange, onsaved });
   }
 
-  get canUndo() {
-    return this.#actions.length > 0;
+  /** The action that `undo` would take back. */
+  get last() {
+    return this.#actions.at(-1);
   }
 
   get hasUnsaved() {
@@ -45,50 +70,50 @@ export class Session {
 
   async refresh(query) {
     const reflected = this.#changes.filter((change) => change.isAnswered);
-    this.state = await api(`api/state?${new URLSearchParams({ ...query, current: this.current?.key ?? "" })}`);
+    const held = { reviewer: this.#id, current: this.current?.key ?? "", upcoming: (this.current && this.upcoming[0]?.key) ?? "" };
+    this.state = await api(`api/state?${new URLSearchParams({ ...query, ...held })}`);
     this.#changes = this.#changes.filter((change) => !reflected.includes(change));
     const status = this.state.current;
     if (!this.current) this.#advance();
     else if (status?.key === this.current.key && !this.#changes.some(({ key }) => key === status.key)) Object.assign(this.current, status);
   }
 
+  /** The label null removes the item's review. The label that it has already changes nothing. */
   label(label) {
-    const item = this.current;
-    this.#act({ item, place: "item", before: item.review, after: { id: newId(), label } }, item.probabilities[0][0]);
+    const item = this.current, before = item.review;
+    if (label !== before.label) {
+      const action = { item, before, after: label === null ? NO_REVIEW : { id: newId(), label } };
+      this.#ownIds.add(action.after.id);
+      this.#act(action, "was not saved.", async () => {
+        const status = await post("api/review", { key: item.key, ...action.after, replaces: before.id, predicted: item.probabilities[0][0] });
+        if (whatTheModelKeeps(status)) this.#note(`${item.name}: ${whatTheModelKeeps(status)}`);
+      });
+    }
     this.#advance();
     this.onchange();
   }
 
-  /** Change a past review. The label null removes it. */
-  correct(item, label) {
-    this.#act({ item, place: "history", before: item.review, after: label === null ? NO_REVIEW : { id: newId(), label } });
-    item.review = this.#actions.at(-1).after;
+  /** Make a past review the item under review. */
+  open(entry) {
+    this.#show({ ...entry, probabilities: [[entry.predicted, null]], isPast: true });
     this.onchange();
   }
 
   skip() {
     const item = this.current;
-    this.#clearNotes();
-    this.#actions.push({ item, place: "item", before: item.review });
-    this.#send(item, "item", "was not skipped", () => api("api/skip", { json: { key: item.key } }));
+    this.#act({ item, before: item.review }, "was not skipped.", () => post("api/skip", { key: item.key }));
     this.#advance();
     this.onchange();
   }
 
   undo() {
-    const action = this.#actions.pop(), { item, place, before, after } = action;
+    const action = this.#actions.pop(), { item, before, after } = action;
     this.#clearNotes();
-    this.#send(item, "item", "was not undone", async () => {
-      if (!after) return api("api/skip", { json: { key: item.key, is_skipped: false } });
-      if (action.wasRefused) return;
-      const status = await api("api/review", { json: { key: item.key, ...before, replaces: after.id } });
-      if (place === "history") this.#note("item", `${item.name} is “${before.label}” again. ${whatTheModelKeeps(status)}`);
+    this.#send({ item }, "was not undone.", async () => {
+      if (!after) await post("api/skip", { key: item.key, is_skipped: false });
+      else if (!action.error) await post("api/review", { key: item.key, ...before, replaces: after.id });
     });
-    if (place === "item") {
-      if (this.current) this.#displaced.push(this.current);
-      this.#displaced = this.#displaced.filter(({ key }) => key !== item.key);
-      this.current = { ...item, review: before };
-    }
+    this.#show({ ...item, review: before });
     this.onchange();
   }
 
@@ -102,48 +127,44 @@ export class Session {
     this.onchange();
   }
 
+  #show(item) {
+    this.#displaced = [...this.#displaced, this.current].filter((other) => other && other.key !== item.key);
+    this.current = item;
+  }
+
   #advance() {
     const [next] = this.upcoming;
     this.#displaced.pop();
     this.current = next ? { review: NO_REVIEW, in_inbox: true, ...next } : null;
   }
 
-  #act(action, predicted) {
-    const { item, place, before, after } = action;
+  #act(action, failure, request) {
     this.#clearNotes();
     this.#actions.push(action);
-    this.#ownIds.add(after.id);
-    this.#send(item, place, "was not saved", async () => {
-      const status = await api("api/review", { json: { key: item.key, ...after, replaces: before.id, predicted } }).catch((error) => {
-        action.wasRefused = error.status !== 0; // with no answer, it may have been saved
-        throw error;
-      });
-      if (after.label === null) this.#note(place, `The review of ${item.name} is removed. ${whatTheModelKeeps(status)}`);
-      else if (place === "item" && whatTheModelKeeps(status)) this.#note(place, `${item.name}: ${whatTheModelKeeps(status)}`);
-    });
+    this.#send(action, failure, request);
   }
 
   /** Requests go one after another, and the page does not wait for them. */
-  #send({ key, name }, place, failure, request) {
-    const change = { key, isAnswered: false };
+  #send(action, failure, request) {
+    const change = { key: action.item.key, isAnswered: false }, text = `${action.item.name} ${failure}`;
     this.#changes.push(change);
     this.#sending = this.#sending.then(request).then(
-      () => (this.notes = this.notes.filter((note) => !note.text.startsWith(`${name} ${failure}. `))),
-      (error) => this.#note(place, `${name} ${failure}. ${error.message}`, true),
+      () => (this.notes = this.notes.filter((note) => note.text !== text)),
+      (error) => this.#note(text, (action.error = error)),
     ).then(() => {
-      change.isAnswered = true;
+      change.isAnswered = action.isAnswered = true;
       this.onchange();
       this.onsaved();
     });
   }
 
-  #note(place, text, isFailure = false) {
-    this.notes = [...this.notes.filter((note) => note.text !== text), { place, text, isFailure }];
+  #note(text, error = null) {
+    this.notes = [...this.notes.filter((note) => note.text !== text), { text, error }];
   }
 
   /** A failure stays until it is dismissed, or the same action succeeds. */
   #clearNotes() {
-    this.notes = this.notes.filter((note) => note.isFailure);
+    this.notes = this.notes.filter((note) => note.error);
   }
 }
 

@@ -7,7 +7,7 @@ import { swatch } from "./widgets.js";
 
 export const COLOURS = ["#3b7ddd", "#e8833a", "#2da06b", "#b760d4", "#d9546e", "#1fa5b8", "#b09a1e", "#8a7fe8", "#9c7356", "#7d8796"];
 const [LEFT, RIGHT, TOP, BOTTOM] = [50, 12, 10, 22]; // pixels around the plot
-const SHAPES = { saved: "l-4 7h8z", rewind: "l-4-7h8z", gap: "m-3.5-3.5l7 7m0-7l-7 7" };
+const SHAPES = { saved: "l-4 7h8z", used: "l-6 10h12z", rewind: "l-4-7h8z", gap: "m-3.5-3.5l7 7m0-7l-7 7" };
 
 /** A node whose `draw(lines, options)` fills it.
  *
@@ -73,9 +73,9 @@ function paint(plot, width, height, lines, { xKind = "whole", yKind = "linear", 
     return [el("path", { class: line.faint ? "line faint" : "line", stroke: line.colour, d: path }), dots && el("path", { class: "dots", stroke: line.colour, d: dots })];
   });
   const flags = marks.filter((mark) => x.place(mark.x) >= LEFT && x.place(mark.x) <= right).map(({ x: at, shape, colour }) => {
-    const top = { saved: bottom - 7, rewind: TOP, gap: TOP + 4 }[shape];
+    const top = { saved: bottom - 7, used: bottom - 10, rewind: TOP, gap: TOP + 4 }[shape];
     const flag = el("path", { class: shape, style: { fill: colour }, d: `M${x.place(at)},${top}${SHAPES[shape]}` });
-    return [flag, shape === "rewind" && el("path", { class: "rewind-line", d: `M${x.place(at)},${TOP}V${bottom}` })];
+    return [flag, ["rewind", "used"].includes(shape) && el("path", { class: `${shape}-line`, d: `M${x.place(at)},${TOP}V${bottom}` })];
   });
   render(plot, el("svg", { width, height },
     x.ticks(90).map(([value, text]) => [el("path", { class: "rule", d: `M${x.place(value)},${TOP}V${bottom}` }),
@@ -99,7 +99,11 @@ function read(lines, { marks = [], xKind = "whole", unit = "", xName = "step" },
   if (!found.length) return null;
   const [{ at }] = found, running = found.filter(({ line }) => line.x[0] <= at && at <= line.x.at(-1));
   const place = (value) => (xKind === "whole" ? `${xName} ${x.describe(value)}` : x.describe(value));
-  const rows = running.sort((one, other) => other.value - one.value).map(({ line, at: own, value }) => el("div.reading",
-    swatch(line.colour), el("span.cut.grow", line.name), own !== at && el("span.muted", place(own)), el("b", value === null ? "N/A" : number(value, 5) + unit)));
+  const row = ({ line, at: own, value }) => el("div.reading", swatch(line.colour), el("span.cut.grow", line.name),
+    own !== at && el("span.muted", place(own)), el(own === at ? "b" : "span.muted", value === null ? "N/A" : number(value, 5) + unit));
+  // Only values of one step are ranked. The others follow in the order of their lines.
+  const others = running.filter((own) => own.at !== at).sort((one, other) => lines.indexOf(one.line) - lines.indexOf(other.line));
+  const rows = [running.filter((own) => own.at === at).sort((one, other) => other.value - one.value).map(row),
+    others.length > 0 && el("div.muted", "Nearest to it:"), others.map(row)];
   return { at: x.place(at), rows: [el("div.muted", place(at)), rows, marks.filter((mark) => away(mark.x) < 6).slice(0, 4).map((mark) => el("div", mark.text))] };
 }

@@ -13,7 +13,7 @@ function isRepeat(event) {
 
 addEventListener("click", (event) => {
   const control = event.target.closest(CONTROLS);
-  if (!control) return;
+  if (!control || control.closest("[data-answers-itself]")) return; // that part of a page says why it ignores a click
   // Buttons are switched off with aria-disabled, because `disabled` would take the focus from them.
   if (isRepeat(event) || control.getAttribute("aria-disabled") === "true") {
     event.preventDefault();

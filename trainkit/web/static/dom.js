@@ -4,7 +4,7 @@ import "./clicks.js";
 
 export const $ = (id) => document.getElementById(id);
 
-const SVG_TAGS = ["svg", "path", "text"];
+const SVG_TAGS = ["svg", "path", "text", "circle"];
 const PROPERTIES = ["checked", "selected"]; // a person changes these, so their attributes are not enough
 
 /** The description of an element, for `render`: el("p.muted", {title: "..."}, "text", child).

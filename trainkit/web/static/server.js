@@ -5,13 +5,19 @@ import { create, el, render } from "./dom.js";
 const SLOW = 2000; // milliseconds after which a poll is slow enough to check the server's health
 const FROZEN = 3000; // milliseconds that the health check may take
 
-/** `status` is the response's, or 0 if there was none. */
+/** `status` is the response's, or 0 if there was none. `param` is the field of the request that is at fault. */
 export class RequestError extends Error {
-  constructor(status, text) {
+  constructor(status, text, param) {
     super(text);
-    this.status = status;
+    Object.assign(this, { status, param, at: new Date() });
   }
 }
+
+let lastAnswer = 0; // when the server last answered anything
+
+/** An error's message, as it is true now. */
+export const textOf = (error) => (error.status === 0 && lastAnswer > error.at
+  ? `The server did not answer at ${error.at.toLocaleTimeString()}, and is back now.` : error.message);
 
 function noAnswer() {
   throw new RequestError(0, "The server does not answer.");
@@ -24,9 +30,10 @@ export async function request(path, { json, timeout = 60000, ...options } = {}) 
     options.headers = { ...options.headers, "content-type": "application/json" };
   }
   const response = await fetch(path, { signal: AbortSignal.timeout(timeout), ...options }).catch(noAnswer);
+  lastAnswer = Date.now();
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new RequestError(response.status, body.error?.message ?? body.error ?? body.detail ?? response.statusText);
+  throw new RequestError(response.status, body.error?.message ?? body.error ?? body.detail ?? response.statusText, body.error?.param);
 }
 
 export const api = async (path, options) => (await request(path, options)).json().catch(noAnswer); // it may die in mid-reply

@@ -7,6 +7,9 @@ export const state = (name, label = name) => el("span.state", { "data-state": na
 export const empty = (title, ...text) => el("div.empty.wide", el("h2", title), el("p", ...text));
 export const swatch = (colour) => el("span.swatch", { style: { background: colour } });
 
+/** For an image's `onload`: one of a few pixels is drawn as squares, and a photo is smooth. */
+export const sharpen = ({ target }) => (target.style.imageRendering = Math.max(target.naturalWidth, target.naturalHeight) > 96 ? "auto" : "");
+
 export function meter(share, colour) {
   const width = `${100 * Math.min(1, Math.max(0, share || 0))}%`;
   return el("div.meter", el("div", { style: { width, background: colour } }));
@@ -19,11 +22,12 @@ export const stats = (named) => el("dl.stats", Object.entries(named)
 export const fields = (pairs) => el("dl.fields", pairs.map(([name, value]) =>
   el("div", { key: name }, el("dt.text", name), el("dd.text", value))));
 
-/** `keys` has one for each row, if rows can come, go or move. On a phone, a `stacked` table shows each row as a block. */
-export const table = (heading, rows, { keys = [], stacked = false } = {}) => el("div.scroll", el(stacked ? "table.stacked" : "table",
+/** `keys` has one for each row, if rows can come, go or move. On a phone, a `stacked` table shows each row as a block,
+ * with each cell under the text in `labels`. */
+export const table = (heading, rows, { keys = [], stacked = false, labels = heading } = {}) => el("div.scroll", el(stacked ? "table.stacked" : "table",
   heading && el("tr.heading", heading.map((cell) => el("th", cell))),
   rows.map((row, n) => el("tr", { key: keys[n] }, row.map((cell, column) =>
-    el("td", { "data-label": stacked && heading[column] }, el("div", cell)))))));
+    el("td", { "data-label": stacked && labels[column] }, el("div", cell)))))));
 
 /** A text with its entities marked and labelled. Offsets count code points. One that `isWrong` is drawn as such. */
 export function markedText(text, entities, isWrong = () => false) {
