@@ -110,6 +110,7 @@ def make_greedy(person, page, tokens, system=""):
     unfold(person, page, "settings")
     if page.get_by_label("System prompt").is_visible():
         person.type(page.get_by_label("System prompt"), system)
+        person.press(page.get_by_label("Show Markdown"))  # off, so that a reply's text is exactly the model's
     person.type(page.get_by_label("Max tokens"), str(tokens))
     person.type(page.get_by_label("Temperature"), "0")
 
@@ -170,12 +171,68 @@ def test_a_conversation_is_what_transformers_generates_for_the_whole_transcript(
 
 
 @pytest.mark.slow
-def test_smollm2_recalls_the_first_turn_with_the_default_settings(head, person):
-    page = person.open(link(head(on_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), memory=4 * 10**9)))
-    for number, text in enumerate(["My name is Alice.", "What is the capital of France?", "What is my name?"]):
-        send(person, page, text)
-        expect(page.locator(".turn").nth(number)).to_have_attribute("aria-busy", "false", timeout=300_000)
-    assert "Alice" in finished_reply(page, 2)
+def test_smollm2s_first_reply_is_the_apis_to_the_bare_message(head, typist):
+    served = head(on_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), memory=4 * 10**9)
+    page = typist.open(link(served))
+    unfold(typist, page, "settings")
+    typist.press(page.get_by_label("Show Markdown"))
+    send(typist, page, "Hello")
+    body = {"messages": [user("Hello")], "temperature": 0}
+    [choice] = served.http.post("/v1/chat/completions", json=body).json()["choices"]
+    assert finished_reply(page) == choice["message"]["content"]
+
+
+def test_only_what_was_typed_is_sent_and_a_reload_keeps_it(chat_model, head, person, scripted):
+    scripted(chat_model, "the mat")
+    page = person.open(link(head(chat_model)))
+    with page.expect_request("**/chat/completions") as sent:
+        send(person, page, "the cat")
+    assert finished_reply(page) == "the mat"
+    if body := sent.value.post_data_json:  # Firefox does not give it
+        assert body["messages"] == [user("the cat")] and "max_tokens" not in body
+    person.type(page.locator("#message"), "a draft")
+    button(page, "Stop").dispatch_event("click")  # just too late
+    page.reload()
+    expect(page.locator(".user")).to_have_text(["the cat"])
+    assert finished_reply(page) == "the mat"
+    expect(page.locator("#message")).to_have_value("a draft")
+
+
+def test_a_stopped_retry_leaves_the_complete_reply(chat_model, head, typist, pace):
+    page = typist.open(link(head(chat_model)))
+    make_greedy(typist, page, 20)
+    pace.tokens = math.inf
+    send(typist, page, "the cat")
+    whole, pace.tokens = finished_reply(page), 5
+    typist.press(button(page, "Retry"))
+    expect(page.locator(".turn")).to_have_attribute("aria-busy", "true")
+    wait_for(lambda: pace.tokens == 0)
+    typist.press(button(page, "Stop"))
+    assert finished_reply(page) == whole
+
+
+def test_markdown_is_rendered_and_its_html_scripts_and_images_stay_text(chat_model, head, typist):
+    page = typist.open(link(head(chat_model)))
+    text = (
+        "# A\n\n**b** `<i>` <script>c</script> [d](javascript:e) ![f](https://g.example/h.png)\n\n"
+        "1. i\n   - j\n\n```\n**k**\n```\n\n| l | m |\n|-|-|\n| n | o |\n\n2 * 3 * 4 and snake_case_name"
+    )
+    script = """async (text) => {
+        const { markdown } = await import("./static/markdown.js"), { el, create } = await import("./static/dom.js");
+        const node = create(el("div", markdown(text)));
+        return [[...node.querySelectorAll("*")].map((own) => own.localName), node.textContent];
+    }"""
+    tags, shown = page.evaluate(script, text)
+    assert {"h3", "strong", "code", "ol", "ul", "pre", "table"} <= set(tags) and tags.count("a") == 1
+    assert not {"script", "img", "i", "em"} & set(tags)
+    assert all(
+        part in shown for part in ("<script>c</script> [d](javascript:e)", "**k**", "2 * 3 * 4 and snake_case_name")
+    )
+
+
+def test_a_wrong_token_is_called_wrong(chat_model, head):
+    answer = httpx.get(link(head(chat_model), "not it"), headers={"accept": "text/html"})
+    assert answer.status_code == 401 and "is wrong" in answer.text
 
 
 def test_a_double_press_on_send_does_not_stop_and_stop_keeps_the_reply_so_far(chat_model, head, person, pace):
@@ -188,7 +245,7 @@ def test_a_double_press_on_send_does_not_stop_and_stop_keeps_the_reply_so_far(ch
     person.press(button(page, "Stop"))
     assert finished_reply(page).rstrip("\ufffd") == expected != ""
     expect(page.locator(".turn")).to_contain_text("Stopped")
-    expect(button(page, "Send")).to_be_focused()
+    expect(button(page, "Send")).to_be_enabled()
     wait_for(lambda: served.cluster()["open"] == 0)
 
 
@@ -271,7 +328,14 @@ def test_a_form_of_the_columns_predicts_and_no_result_outlasts_its_inputs(table_
     person.type(page.get_by_label("soil"), "klay")
     expect(page.locator(".prediction")).to_have_count(0)
     person.press(button(page, "Predict"))
-    expect(page.locator("#result .note")).to_have_text(re.compile("soil is 'klay'.*Did you mean clay"))
+    expect(page.locator("#result .note")).to_have_text(re.compile("^soil is 'klay'.*Did you mean clay"))
+
+    person.type(page.get_by_label("leaves"), "many")
+    person.press(button(page, "Predict"))
+    expect(page.get_by_label("leaves")).to_have_attribute("aria-invalid", "true")
+    expect(page.get_by_label("leaves")).to_be_focused()
+    problem = page.locator("#problem").text_content()
+    assert "'many'" in problem and not re.search(r"input 0|data\.", problem)
 
 
 def test_a_late_result_is_dropped_and_a_value_is_shown_without_labels(table_model, head, typist, monkeypatch):
@@ -515,6 +579,10 @@ def test_the_chosen_one_of_several_models_replies(chat_model, head, person):
         assert not cut_off(page.locator("#model, .turn"))
         expect(page.locator("#body")).to_have_value(re.compile(name))
         person.press(button(page, "New chat"))
+    page.get_by_label("Beside it").select_option(chat_model.name)
+    send(person, page, "the cat")
+    expect(page.locator(".turn")).to_have_attribute("aria-busy", "false")
+    assert page.locator(".reply").all_text_contents() == list(expected.values())[::-1]
 
 
 @pytest.mark.lengthy

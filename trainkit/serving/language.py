@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from trainkit.inference.sampling import model_sampling
 from trainkit.serving.cluster.balancer import Balancer
 from trainkit.serving.engine import AsyncEngine
 from trainkit.serving.openai.model_info import ModelInfo
@@ -26,7 +27,14 @@ class ServedLanguageModel(ServedModel):
 
     def describe(self) -> dict[str, Any]:
         models = [
-            {"name": model.name, "context": model.context, "has_chat": model.prompting.chat_template is not None}
+            {
+                "name": model.name,
+                "context": model.context,
+                "has_chat": model.prompting.chat_template is not None,
+                # A model that does not say whether it samples is greedy in transformers, and is so in the chat.
+                "chat_temperature": model_sampling(model.prompting.sampling, 0.0).temperature,
+                "api_temperature": model_sampling(model.prompting.sampling, 1.0).temperature,
+            }
             for model in self._service.models
         ]
         description = {**models[0], "models": models}

@@ -14,6 +14,8 @@ from starlette.responses import Response
 from trainkit.base.errors import InputError
 from trainkit.base.files import json_object
 from trainkit.data.io.json_files import checked_text
+from trainkit.data.table.table import CellError
+from trainkit.serving.openai.errors import RequestError
 from trainkit.serving.served_model import ServedModel
 from trainkit.tasks.predictor import Predictor
 from trainkit.web.app import reply
@@ -50,8 +52,11 @@ class ServedPredictor(ServedModel):
             head.calibration = head.for_export(options["threshold"])
         names = [f"input {number}" for number in range(len(inputs))]
         warnings: list[str] = []
-        with self._lock:
-            scores = predictor.scores_of(inputs, names, warnings.append)
+        try:
+            with self._lock:
+                scores = predictor.scores_of(inputs, names, warnings.append)
+        except CellError as error:
+            raise RequestError(error.for_a_form, error.key) from None
         return {"predictions": head.predictions(scores), "warnings": warnings[:MAX_WARNINGS]}
 
 

@@ -33,10 +33,11 @@ from trainkit.data.order import Indices
 from trainkit.data.table import dates, numbers
 from trainkit.data.table.ngrams import ngram_ids
 from trainkit.data.table.spellings import NO_NAME, loose_forms, matcher, note_spellings, truth_of, usual_spellings
-from trainkit.data.table.table import Table, TypedNumber
+from trainkit.data.table.table import CellError, Table, TypedNumber
 
 MAX_CATEGORIES = 100_000  # in one column
 MAX_NGRAMS = 2048  # of one cell
+FEW_VALUES = 12  # of a number, of which one may be shown as an example
 COMMON_ROWS = 5  # a category with fewer rows may name a person, so it is not quoted to others
 COMMON_SHARE = 0.02  # nor is one with a smaller share of the rows
 
@@ -173,7 +174,7 @@ class Column(ABC):
         """For a page. What is typed into it is read as a cell of a file is."""
         example = self.example()
         text = example if isinstance(example, str) else numbers.unambiguous(example)
-        return {"kind": self.kind, "unit": None, "example": text, "categories": []}
+        return {"key": self.name, "kind": self.kind, "unit": None, "example": text, "categories": []}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,8 +197,21 @@ class NumberColumn(Scale, Column):
         return self.scaled(values)
 
     def example(self, least_share: float = COMMON_SHARE) -> str | float:
-        rounded = float(f"{self.typical:.4g}")
+        rounded = self._possible(float(f"{self.typical:.4g}"))
         return numbers.as_cell(rounded, self.unit) if self.unit in numbers.REQUIRED_UNITS else rounded
+
+    def _possible(self, value: float) -> float:
+        """The nearest of a few values, or else with the decimals that the others have. No rare value is given away."""
+        if self.range is None or self.range[0] == self.range[1]:
+            return value
+        low, high = self.range
+        has_two_values = math.isclose(self.std**2, (self.mean - low) * (high - self.mean), rel_tol=1e-6)
+        few = self.range if has_two_values else self.edges if self.is_discrete and len(self.edges) <= FEW_VALUES else ()
+        if few:
+            return min(few, key=lambda possible: abs(possible - value))
+        known = self.edges if self.is_discrete else [*self.range, *self.edges[1:-1:4]]
+        is_whole = sum(float(number).is_integer() for number in known) > 0.7 * len(known)
+        return float(round(value)) if is_whole and high - low > 1 else value
 
     def form_field(self) -> dict[str, object]:
         return super().form_field() | {"unit": self.unit or None}
@@ -224,9 +238,7 @@ class NumberColumn(Scale, Column):
         plain = {cell: self.plain_number(cell) for cell in dict.fromkeys(cells)}
         if odd := next((cell for cell in plain if plain[cell] is None), None):
             had = f"numbers in {self.unit}" if self.unit else "plain numbers"
-            raise InputError(
-                f"{table.place_of(self.name, odd)} is {odd!r}, and training had {had} there. Write it as those were."
-            )
+            raise CellError(table, self.name, odd, f"and training had {had} there", "Write it as those were.")
         return [plain[cell] or "" for cell in cells]
 
 

@@ -11,7 +11,7 @@ from dateutil.relativedelta import relativedelta
 
 from trainkit.base.errors import InputError
 from trainkit.data.table.numbers import is_missing
-from trainkit.data.table.table import Table
+from trainkit.data.table.table import CORRECT_THE_CELL, CellError, Table
 
 ORDERS = ("day_first", "month_first")
 YEAR_FIRST = "year_first"
@@ -30,6 +30,7 @@ _OTHER = re.compile(
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:\.0|[T _]?(\d\d)(\d\d)(\d\d)?Z?)?")
 _SHORT = re.compile(rf"(\d\d)([/.-])(\d\d?)\2(\d\d?)({_TIME})")  # it may have the year first
 _BIRTH = re.compile(r"birth|born|(\b|_)(dob|bday|bdate)(\b|_)|geb(urt|oren|oorte)|naissance|nacim|nasci|föd|fød")
+_AS_ISO = "Write it as in 2025-12-31."
 MAX_LENGTH = 100  # characters of a date
 LATEST_YEAR = 2049  # that two digits stand for in training
 LATEST_BIRTH = 2029
@@ -155,19 +156,16 @@ def _read_in_one_order(
                 f"{table.place_of(key, odd)} is {odd!r}, and the other dates have the day and the month the other way "
                 "round. Write them all in one order."
             )
-        raise InputError(
-            f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of dates. Correct it, leave it empty, or add it "
-            "to data.missing. In a new run, the column can also go in data.categorical or data.ignore."
-        )
+        raise CellError(table, key, odd, "in a column of dates", CORRECT_THE_CELL, f"{_AS_ISO} Or leave it empty.")
     if len(whole) == 1:
         if is_ordered and not declared and learnt not in (None, whole[0]):
             _check_other_order(table, key, tried[whole[0]], tried[str(learnt)])
         return tried[whole[0]], whole[0] if is_ordered else None
     doubt = next((cell for cell in cells if tried[ORDERS[0]][cell] != tried[ORDERS[1]][cell]), None)
     if doubt and not learnt:
-        raise InputError(
-            f"{table.place_of(key, doubt)} is {doubt!r}, and no date shows whether the day or the month comes first. "
-            "Set data.date_order=day_first or data.date_order=month_first."
+        problem = "and no date shows whether the day or the month comes first"
+        raise CellError(
+            table, key, doubt, problem, "Set data.date_order=day_first or data.date_order=month_first.", _AS_ISO
         )
     return tried[learnt or ORDERS[0]], learnt
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trainkit.base.errors import InputError
-from trainkit.data.table.table import Table, TypedNumber
+from trainkit.data.table.table import CORRECT_THE_CELL, CellError, Table, TypedNumber
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—"}  # noqa: RUF001 (dashes)
 MISSING |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # a spreadsheet's formula that failed
@@ -180,9 +179,10 @@ def read_numbers(
         if doubt:
             mark = min(shown) if len(shown) == 1 else learnt.usual_mark(table, values)
             if not mark:
-                raise InputError(
-                    f"{table.place_of(key, doubt)} is {doubt!r}, which could be {found['point'][doubt]:g} or "
-                    f"{found['comma'][doubt]:g}. Name the decimal mark: data.decimal=point or data.decimal=comma."
+                problem = f"which could be {found['point'][doubt]:g} or {found['comma'][doubt]:g}"
+                fix = "Name the decimal mark: data.decimal=point or data.decimal=comma."
+                raise CellError(
+                    table, key, doubt, problem, fix, "Leave out a mark for thousands, or add a 0 to the decimals."
                 )
             values = found[mark]
         columns[key] = np.array([values.get(cell, math.nan) for cell in table.cells[key]])
@@ -207,7 +207,4 @@ def _readings(table: Table, key: str, declared: str | None) -> dict[str, dict[st
         return whole
     likeliest = max(tried.values(), key=len)
     odd = next(cell for cell in cells if cell not in likeliest)
-    raise InputError(
-        f"{table.place_of(key, odd)} is {odd[:40]!r}, in a column of numbers. Correct it, leave it "
-        "empty, or add it to data.missing. In a new run, the column can also go in data.categorical or data.ignore."
-    )
+    raise CellError(table, key, odd, "in a column of numbers", CORRECT_THE_CELL, "Write a number, or leave it empty.")

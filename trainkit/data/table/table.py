@@ -19,10 +19,24 @@ from trainkit.data.io.csv_files import refuse_repeated_names, width_problem
 MAX_CELLS = 100_000_000  # a table is held in memory
 CELLS_AT_ONCE = 20_000
 MANY_CELLS = 200_000  # from which a repeated text is held once
+CORRECT_THE_CELL = (
+    "Correct it, leave it empty, or add it to data.missing. "
+    "In a new run, the column can also go in data.categorical or data.ignore."
+)
 
 
 class TypedNumber(str):
     """A cell that its file stores as a number, so that its decimal mark is beyond doubt."""
+
+
+class CellError(InputError):
+    """One cell cannot be read. Its message speaks of files, and `for_a_form` of the value alone."""
+
+    def __init__(self, table: "Table", key: str, cell: str, problem: str, fix: str, fix_in_a_form: str = "") -> None:
+        start = f"{table.place_of(key, cell)} is {cell[:40]!r}, {problem}."
+        super().__init__(f"{start} {fix}")
+        self.key = key
+        self.for_a_form = f"{start} {fix_in_a_form or fix}"
 
 
 @dataclass

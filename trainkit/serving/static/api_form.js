@@ -4,6 +4,7 @@ import { $, create, el, render } from "./dom.js";
 import { command } from "./widgets.js";
 
 const VARIABLES = { token: "SECRET_TOKEN", key: "TRAINKIT_API_KEY" }; // by what the page's user holds
+const UPLOAD = "file"; // in place of a body, for a route that takes a file in a form
 let served; // the role, the model and what the user holds, as JSON
 let variable; // for the secret in the curl command, if it needs one
 let examples = {}; // a request body by route, or null for a GET
@@ -24,10 +25,11 @@ function examplesFor({ role, model, holds }, takesWorkers) {
       "POST /v1/embeddings": { input: ["How do I pay?"] },
       "POST /predict": { inputs: ["How do I pay?"], documents: ["We take cards.", "We open at nine."] },
     }),
+    ...(model?.audio && { "POST /v1/audio/transcriptions": UPLOAD }),
     ...((model?.audio || model?.embedding) && { "GET /v1/models": null }),
     ...(holds === "token" && { "POST /api/status": {} }),
     ...(takesWorkers && { "POST /api/get_workers": {} }),
-    ...((takesWorkers || role === "worker") && {
+    ...(((takesWorkers && !model) || role === "worker") && {
       "POST /api/store_shard": { name: "layer_0_weight", data: [[1, 0], [0, -1]], shape: [2, 2], dtype: "float32" },
       "POST /api/forward": { data: [[1, 2]], shape: [1, 2] },
     }),
@@ -52,17 +54,22 @@ export function showApiForm(server, takesWorkers) {
 
 function currentRequest() {
   const [method, path] = $("route").value.split(" ");
-  return { method, url: new URL(`.${path}`, location), body: method === "GET" ? undefined : $("body").value };
+  const url = new URL(`.${path}`, location);
+  if (examples[$("route").value] !== UPLOAD) return { method, url, body: method === "GET" ? undefined : $("body").value };
+  const body = new FormData();
+  body.append("file", $("upload").files[0] ?? "");
+  return { method, url, body };
 }
 
 function showExample() {
   const example = examples[$("route").value];
-  [$("body").value, $("body").hidden, isEdited] = [JSON.stringify(example), !example, false];
+  [$("body").value, $("body").hidden, isEdited] = [JSON.stringify(example), !example || example === UPLOAD, false];
+  $("upload").hidden = !($("upload").required = example === UPLOAD);
   onRequestChanged();
 }
 
 function onRequestChanged() {
-  const { url, body } = currentRequest(), json = body === undefined ? "" : ` --json '${body.replaceAll("'", "'\\''")}'`;
+  const { url, body } = currentRequest(), json = body === undefined ? "" : body instanceof FormData ? " -F file=@clip.wav" : ` --json '${body.replaceAll("'", "'\\''")}'`;
   const header = variable ? ` -H "Authorization: Bearer $${variable}"` : "";
   render($("curl"),
     command(`curl ${url}${header}${json}`),
@@ -73,15 +80,16 @@ function onRequestChanged() {
 
 async function answerTo({ method, url, body }) {
   try {
-    const response = await fetch(url, { method, body, headers: { "content-type": "application/json" } });
+    const response = await fetch(url, { method, body, headers: body instanceof FormData ? {} : { "content-type": "application/json" } });
     const text = await response.text(), isJson = response.headers.get("content-type") === "application/json";
     return `${response.status} ${response.statusText}\n${isJson ? JSON.stringify(JSON.parse(text), null, 2) : text}`;
   } catch {
-    return "The server does not answer.";
+    return `The server did not answer at ${new Date().toLocaleTimeString()}.`;
   }
 }
 
 $("route").onchange = showExample;
+$("upload").onchange = onRequestChanged;
 $("body").oninput = () => {
   isEdited = true;
   onRequestChanged();

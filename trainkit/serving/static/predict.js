@@ -2,7 +2,7 @@
 
 import { $, el, render } from "./dom.js";
 import { number, percent } from "./format.js";
-import { api } from "./server.js";
+import { api, textOf } from "./server.js";
 import { TEXT_MODELS } from "./texts.js";
 import { meter } from "./widgets.js";
 
@@ -13,7 +13,7 @@ let result = null; // {} while it is awaited; then the server's reply, or {error
 
 /** `latest` is null unless the served model takes rows, texts, images or audio. */
 export function showPredict(latest) {
-  if (JSON.stringify(latest) === JSON.stringify(model)) return;
+  if (JSON.stringify(latest) === JSON.stringify(model)) return void (result?.error && draw()); // its text may be out of date
   [model, result] = [latest, null];
   $("predict").hidden = !model;
   draw();
@@ -36,12 +36,14 @@ async function predict(read) {
     const request = model.audio ? null : textModel() ? read() : { inputs: [await read()] };
     reply = { request, ...await (model.audio ? transcribe(read()) : api("predict", { json: request })) };
   } catch (error) {
-    reply = { error: error.message };
+    reply = { error };
   }
   if (result !== pending) return;
   result = reply;
   draw();
-  $("result").querySelector("p").scrollIntoView({ block: "nearest" }); // on a phone it lies below the form
+  const invalid = $("predict").querySelector("[aria-invalid=true]");
+  if (invalid) invalid.focus();
+  else $("result").querySelector("p").scrollIntoView({ block: "nearest" }); // on a phone it lies below the form
 }
 
 function clearResult() {
@@ -64,12 +66,20 @@ function fillExample() {
   clearResult();
 }
 
+/** The server's message without its number for the input, which here is the only one, and with the column as the form names it. */
+function inOwnWords(message) {
+  const rest = message.replace(/^[Ii]nput 0: /, ""), column = model.columns?.find(({ key }) => rest.startsWith(`${key} is `));
+  return column ? column.name + rest.slice(column.key.length) : rest.replace(/^input 0\b/, chosen?.name ?? "The input");
+}
+
 /** A number is typed as text, because a number input drops a decimal comma without a word. */
-function columnField({ name, kind, unit, example, categories }, n) {
+function columnField({ key, name, kind, unit, example, categories }, n) {
+  const problem = result?.error?.param === key && inOwnWords(result.error.message), marks = { "aria-invalid": Boolean(problem), "aria-describedby": problem && "problem" };
   const list = categories.length ? `categories-${n}` : null, placeholder = kind === "number" || kind === "date" ? `e.g. ${example}` : null;
-  const input = kind === "text" ? el("textarea", { rows: 3, dir: "auto" }) : el("input", { type: "text", list, placeholder, autocapitalize: "off" });
+  const input = kind === "text" ? el("textarea", { rows: 3, dir: "auto", ...marks }) : el("input", { type: "text", list, placeholder, autocapitalize: "off", ...marks });
   return [
     el("label.field", { key: `${kind} ${name}` }, unit ? `${name} (${unit})` : name, input),
+    problem && el("p.note.bad.wide", { id: "problem" }, problem),
     list && el("datalist", { id: list }, categories.filter(Boolean).map((value) => el("option", { value }))),
   ];
 }
@@ -178,7 +188,7 @@ function segmentView({ id, start, text }) {
 function resultView() {
   if (!result && textModel()) return el("p.muted", `Press ${textModel().action} to see the result.`);
   if (!result) return el("p.muted", fileKind() && !chosen ? `Choose ${fileKind().noun} to see its ${model.audio ? "transcript" : "prediction"}.` : "Press Predict to see the prediction for this input.");
-  if (result.error) return el("p.note.bad", result.error);
+  if (result.error) return el("p.note.bad", result.error.param && model.columns ? "Correct the marked field." : inOwnWords(textOf(result.error)));
   if (!result.predictions) return el("p.muted", "Predicting…");
   if (textModel()) return textModel().view(result.predictions[0], result.request);
   const [{ label, labels, value, low, high, text, segments, probabilities }] = result.predictions;
@@ -188,7 +198,7 @@ function resultView() {
     el("p.prediction.text", label ?? (labels ? labels.join(", ") || "No tag" : number(value, 6))),
     low != null && el("p.muted", `90% range: ${number(low, 4)} to ${number(high, 4)}`),
     model.decision && el("p.muted.text", model.decision),
-    result.warnings.map((text) => el("p.note", text)),
+    result.warnings.map((text) => el("p.note", inOwnWords(text))),
     probabilities && probabilitiesView(probabilities),
   ];
 }

@@ -2,6 +2,7 @@
 
 import { request } from "./server.js";
 
+const API_MAX_TOKENS = 1024; // of a chat request that names none
 const CUT_OFF = "The connection was lost before the reply ended.";
 
 /** The objects of a stream of server-sent events. */
@@ -25,7 +26,7 @@ export class Reply {
   text = "";
   reasoning = "";
   outcome = "running"; // then "done", "stopped" or "failed"
-  error = "";
+  error = null;
   created = Infinity; // when it began, in seconds by the server's clock
   #abort = new AbortController();
   #sentAt = performance.now();
@@ -33,6 +34,22 @@ export class Reply {
   #lastAt = this.#sentAt;
   #tokens;
   #limit = "";
+  #kept = null; // the summary of one that a reload has restored
+
+  constructor(modelName) {
+    this.modelName = modelName;
+  }
+
+  toJSON() {
+    const { modelName, text, reasoning } = this, isRunning = this.outcome === "running";
+    return { modelName, text, reasoning, outcome: isRunning ? "stopped" : this.outcome, summary: isRunning ? ["Stopped"] : this.summary };
+  }
+
+  static restored({ summary, ...fields }) {
+    const reply = Object.assign(new Reply(), fields);
+    reply.#kept = summary;
+    return reply;
+  }
 
   /** Ends when the reply does, and never throws. `onprogress` is called as the text grows. */
   async stream(path, body, onprogress) {
@@ -46,11 +63,11 @@ export class Reply {
         this.#add(choice?.text ?? choice?.delta.content, choice?.delta?.reasoning);
         onprogress();
       }
-      if (reason === "length") this.#limit = this.#tokens < body.max_tokens ? "The context is full." : "It stopped at Max tokens, in the settings.";
+      if (reason === "length") this.#limit = this.#tokens < (body.max_tokens ?? API_MAX_TOKENS) ? "The context is full." : "It stopped at Max tokens, in the settings.";
       this.outcome = "done";
     } catch (error) {
       if (this.#abort.signal.aborted) this.outcome = "stopped";
-      else [this.outcome, this.error] = ["failed", error.message];
+      else [this.outcome, this.error] = ["failed", error];
     }
   }
 
@@ -72,6 +89,7 @@ export class Reply {
 
   /** Short status phrases for the reply. */
   get summary() {
+    if (this.#kept) return this.#kept;
     if (this.outcome !== "done") return [{ running: "Writing…", stopped: "Stopped", failed: "Cut off" }[this.outcome]];
     if (!this.text) return ["The reply is empty.", this.#limit].filter(Boolean);
     const waited = (this.#firstAt - this.#sentAt) / 1000, writing = (this.#lastAt - this.#firstAt) / 1000;

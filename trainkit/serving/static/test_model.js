@@ -39,7 +39,7 @@ function onSubmit(id, work) {
   $(id).onsubmit = async (event) => {
     event.preventDefault();
     render($("test-result"), el("p.muted", "Working…"));
-    const call = (pending = work().catch((error) => el("p.note.bad", error.message))), result = await call;
+    const call = (pending = work().catch((error) => el("p.note.bad", error.status === 0 ? `The server did not answer at ${error.at.toLocaleTimeString()}.` : error.message))), result = await call;
     if (pending === call) render($("test-result"), result);
     refresh();
   };
