@@ -11,9 +11,9 @@ from playwright.sync_api import expect
 from torch import nn
 
 import trainkit
-from tests.browser import cut_off
+from tests.browser import BROWSER, cut_off, until
 from tests.federated.conftest import site_link, train_sites
-from tests.helpers import REPOSITORY, newest_run, prose, table_rows, table_text
+from tests.helpers import REPOSITORY, newest_run, prose, table_rows, table_text, wait_for
 from tests.pretrained import write_chats
 from trainkit.dashboard.app import dashboard
 from trainkit.dashboard.machine import Machine
@@ -49,7 +49,7 @@ GRADIENT = """async ({base, invite, weights, rows}) => {
     while ((found = await (await get("browser")).json()).state === "preparing")
         await new Promise((go) => setTimeout(go, 200));
     if (!found.graph) throw new Error(found.reason);
-    const model = await Graph.open(found.graph, await (await get("graph")).arrayBuffer());
+    const model = await Graph.open(await Graph.fetchRuntime(0), found.graph, await (await get("graph")).arrayBuffer());
     model.weights.set(weights);
     const shard = shardFrom(...unpack(await (await get("shards/1")).arrayBuffer()));
     const loss = await model.lossOn(shard, rows, 0, () => 0);
@@ -154,6 +154,34 @@ def test_a_tab_trains_a_module_of_ones_own_with_batch_norm_and_sparse_updates(hu
 
 
 @pytest.mark.lengthy
+def test_a_failed_download_of_the_runtime_is_tried_again_by_the_coordinator_and_by_a_tab(
+    hub, visit, onnxruntime_web, monkeypatch
+):
+    downloads, fetches = [], []
+
+    def download():
+        downloads.append(None)
+        if len(downloads) == 1:
+            raise trainkit.InputError("The registry does not answer.")
+        return onnxruntime_web
+
+    def drop_twice(route):
+        fetches.append(route.request.url)
+        route.abort() if len(fetches) <= 2 else route.continue_()
+
+    monkeypatch.setattr(runtime, "downloaded", download)
+    monkeypatch.setattr("trainkit.federated.browser.graph_cache.RETRY_AFTER", 0.5)
+    hub.start(write_job(model={"kind": "own.py:normed"}, federated={"k": 1, "rounds": 2}))
+    page = visit(hub.link)
+    page.context.route("**/runtime/*.wasm*", drop_twice)
+    wait_for(lambda: page.wait_for_timeout(50) or len(downloads) == 2)
+    page.get_by_role("button", name="Start").click(timeout=120_000)
+    expect(page.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=120_000)
+    assert len(fetches) > 2 or BROWSER == "firefox"  # which does not let a test see a worker's requests
+    assert until(page, "document.querySelector('.chart').lines[0].x.join() === '0,1,2'")
+
+
+@pytest.mark.lengthy
 def test_the_page_says_why_a_module_does_not_export(hub, visit, onnxruntime_web):
     hub.start(write_job(model={"kind": "own.py:Branching"}), runtime=onnxruntime_web)
     page = visit(hub.link)
@@ -213,6 +241,7 @@ def test_the_pages_show_a_sites_command_and_the_sites_scores(hub, plants, host, 
     sites = train_sites(hub)
     with Machine() as machine:
         page = person.open(host(lambda address: dashboard(newest_run().path.parent, machine, address, None)).base_url)
+        person.press(page.get_by_role("tab", name="Curves"))
         expect(page.locator("#charts")).to_contain_text("sites_acc")
         person.press(page.get_by_role("tab", name="Details"))
         expect(page.locator(".sites tr", has_text="north")).to_contain_text(str(sites[0].site.task.train_size))

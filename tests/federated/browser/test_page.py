@@ -217,6 +217,15 @@ def test_a_bad_link_says_what_is_wrong_and_starts_or_opens_nothing_else(hub, job
     expect(page.locator("#how code")).to_contain_text(f"job={hub.job}")
 
 
+def test_a_revoked_invite_offers_no_start(hub, visit, cli):
+    hub.start().create()
+    link = cli("job", "invite", "--name", "north", "--url", hub.url).out.strip()
+    cli("job", "revoke", "--name", "north", "--url", hub.url)
+    page = visit(link)
+    expect(page.locator("main")).to_contain_text("revoked")
+    expect(page.get_by_role("button", name="Start")).to_have_count(0)
+
+
 def test_a_job_that_is_deleted_during_training_says_so_and_offers_the_others(hub, person):
     hub.start().create(deadline=180)
     Outsider(hub.http, "other").create(name="the other")

@@ -1,8 +1,10 @@
 """A job's gradient graph and the runtime for it, made ready in the background when a tab first asks."""
 
+import math
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -21,6 +23,7 @@ from trainkit.federated.rounds.job import Job
 
 GRAPH = "gradient.onnx"
 DESCRIPTION = "gradient.json"
+RETRY_AFTER = 10.0  # seconds after a failed download, if a tab still asks
 MAX_PARAMETERS = 50_000_000  # a tab has 4 GB at most, for these, their gradients, Adam's state and the activations
 
 
@@ -32,6 +35,7 @@ class Preparation:
     reason: str | None = None
     folder: Path | None = None
     graph: dict[str, Any] | None = None
+    retry_at: float = math.inf  # if it is refused only because a download failed
 
 
 class GraphCache:
@@ -43,23 +47,30 @@ class GraphCache:
     def of(self, job: Job) -> Preparation:
         fresh = Preparation()
         found = self._by_recipe.setdefault((job.run.run_id, job.recipe_id), fresh)
-        if found is fresh:
-            threading.Thread(target=self._prepare, args=(job, fresh), name="trainkit-graph", daemon=True).start()
+        if found is fresh or time.monotonic() >= found.retry_at:
+            found.retry_at = math.inf
+            threading.Thread(target=self._prepare, args=(job, found), name="trainkit-graph", daemon=True).start()
         return found
 
     def _prepare(self, job: Job, preparation: Preparation) -> None:
+        is_downloading = False
         try:
             _check_supported(job)
             with self._exporting:
+                is_downloading = True
                 self.runtime_folder = self.runtime_folder or onnxruntime_web.downloaded()
+                is_downloading = False
+                preparation.state, preparation.reason = "preparing", None
                 folder = _exported(job)
             preparation.folder = folder
             preparation.graph = files.read_json(folder / DESCRIPTION)
             preparation.state = "ready"
         except (TrainkitError, OSError) as error:
-            preparation.reason = explain(error)
-            preparation.state = "refused"
-            say(f"{job.run.run_id}: a browser cannot train it. {preparation.reason}")
+            reason = explain(error) + " It keeps trying." * is_downloading
+            if reason != preparation.reason:
+                say(f"{job.run.run_id}: a browser cannot train it. {reason}")
+            preparation.state, preparation.reason = "refused", reason
+            preparation.retry_at = time.monotonic() + RETRY_AFTER if is_downloading else math.inf
 
 
 def _check_supported(job: Job) -> None:

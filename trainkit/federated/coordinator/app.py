@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from trainkit.base.files import json_object
 from trainkit.config.objectives import OBJECTIVES
-from trainkit.federated.coordinator.access import Access, Text
+from trainkit.federated.coordinator.access import Access, Text, check_site
 from trainkit.federated.coordinator.browser_routes import add_browser_routes
 from trainkit.federated.coordinator.hosted_job import HostedJob
 from trainkit.federated.coordinator.registry import Coordinator
@@ -93,7 +93,7 @@ def coordinator_app(
         scope = tickets.invite_scope(secret, x_invite, [job, *coordinator.jobs])
         site = tickets.site_in(x_invite)
         if site and scope in coordinator.jobs:
-            access.job(scope, x_invite)
+            check_site(coordinator.jobs[scope], site, to_train=False)
         return reply({"job": scope} | ({"site": site.name} if site else {}))
 
     @app.get("/jobs")
@@ -224,6 +224,7 @@ def _metrics(hosted: HostedJob, job: Job) -> dict[str, Any]:
         "round": info["round"],
         "status": info["status"],
         "chars": hosted.run.manifest["job"]["chars"],
+        "start": hosted.start_figures,
         "metrics": [
             {
                 "round": record["round"] + 1,

@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,13 @@ class HostedJob:
             if self.mirror and (folder.status.get("mirror") or {}).get("lag_steps") != 0:
                 self.mirror.request_upload()
             self._resources = stack.pop_all()
+
+    @cached_property
+    def start_figures(self) -> dict[str, Any]:
+        """Of the model before round 0. They are there once the job has been opened."""
+        rows = (row for row in RunFolder(self.run.dir).metrics() if row["step"] == 0 and "val_loss" in row)
+        first = next(rows, dict[str, Any]())
+        return {"round": 0, **{key: first.get(key) for key in ("val_loss", "val_acc")}}
 
     @property
     def job(self) -> Job:

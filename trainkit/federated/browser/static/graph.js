@@ -4,12 +4,23 @@ const NO_TARGET = -100;
 const ARRAYS = { float32: Float32Array, int64: BigInt64Array };
 
 export class Graph {
-  /** `description` is the coordinator's, of the graph in `bytes`. */
-  static async open(description, bytes) {
-    const ort = await import("../runtime/ort.wasm.min.mjs");
-    Object.assign(ort.env.wasm, { numThreads: 1, wasmPaths: new URL("../runtime/", import.meta.url).href });
+  /** It throws if the connection drops, and may then be called again. A browser remembers a failed import, so each `attempt` has its own addresses. */
+  static async fetchRuntime(attempt) {
+    const address = (name) => new URL(`../runtime/${name}${attempt ? `?attempt=${attempt}` : ""}`, import.meta.url).href;
+    const mjs = address("ort-wasm-simd-threaded.mjs"), [ort] = await Promise.all([import(address("ort.wasm.min.mjs")), import(mjs)]);
+    const response = await fetch(address("ort-wasm-simd-threaded.wasm"));
+    if (!response.ok) throw new Error(response.statusText);
+    Object.assign(ort.env.wasm, { numThreads: 1, wasmPaths: { mjs }, wasmBinary: await response.arrayBuffer() });
     ort.env.logLevel = "error";
-    return new Graph(ort, await ort.InferenceSession.create(new Uint8Array(bytes), { logSeverityLevel: 3 }), description);
+    return ort;
+  }
+
+  /** `description` is the coordinator's, of the graph in `bytes`. */
+  static async open(ort, description, bytes) {
+    const session = await ort.InferenceSession.create(new Uint8Array(bytes), { logSeverityLevel: 3 }).catch((error) => {
+      throw new Error(`This browser cannot run the model. Try another, or the command below. (${String(error.message ?? error).slice(0, 200)})`);
+    });
+    return new Graph(ort, session, description);
   }
 
   constructor(ort, session, { inputs, targets, size, parameters, noise }) {

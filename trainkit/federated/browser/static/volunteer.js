@@ -64,7 +64,7 @@ function open(job, report) {
   }
   Object.assign(shown, { job, report });
   absence = null;
-  const points = report.metrics.length ? report.metrics : [job];
+  const points = [report.start, ...report.metrics];
   curve.draw([{ name: "validation loss", colour: COLOURS[0], x: points.map(({ round }) => round), y: points.map((point) => point.val_loss) }], { xName: "round" });
 }
 

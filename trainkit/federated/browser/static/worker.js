@@ -85,13 +85,20 @@ async function lend({ base, invite, job, volunteer, user }) {
     return setInterval(send, 1000 * seconds);
   }
 
+  let runtime = null, attempts = 0;
+
   async function openGraph() {
     for (;;) {
       const { state, reason, graph } = parsed(await need("browser"));
       if (state === "refused") throw new Error(reason);
       say(graph ? "Fetching the model and its runtime." : "The coordinator is exporting the model for browsers.");
-      if (graph) return Graph.open(graph, (await need("graph")).body);
-      await new Promise((resolve) => setTimeout(resolve, 500));
+      if (graph) {
+        runtime ??= await Graph.fetchRuntime(attempts++).catch(() => null);
+        const reply = runtime && await ask("graph");
+        if (reply?.status === 200) return Graph.open(runtime, graph, reply.body);
+        say("The connection dropped while the model was being fetched. Trying again.");
+      }
+      await new Promise((resolve) => setTimeout(resolve, Math.min(10000, 500 * (1 + attempts))));
     }
   }
 
