@@ -120,6 +120,13 @@ def test_smoothing_is_a_centred_mean_that_a_huge_spike_does_not_spoil():
     assert means(values, np.array([0, 3, 4, 6]), 1).tolist() == [1e30, 4, 5, 6]
 
 
+def test_a_smoothed_straight_line_stays_straight_at_the_edges_of_a_zoom():
+    log = log_of("log.csv", "step,loss\n" + "".join(f"{step},{step}\n" for step in range(2000)))
+    log.catch_up()
+    smooth = curve(log, "loss", View(start=800, end=1200, smoothing=0.2))["smooth"]
+    assert smooth["y"] == pytest.approx(smooth["x"])
+
+
 def test_a_clock_that_starts_again_is_laid_end_to_end():
     log = log_of("log.csv", "step,elapsed,loss\n1,10,1\n2,20,1\n3,5,1\n4,15,1\n")
     log.catch_up()

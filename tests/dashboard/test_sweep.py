@@ -47,7 +47,9 @@ def root(tmp_path_factory):
 @pytest.mark.lengthy
 def test_the_differing_keys_of_a_live_sweep_can_be_read(server, person):
     page = person.open(server.url)
-    expect(page.locator("h1")).to_contain_text("weight_decay-0.01")
+    expect(page.locator("h1")).to_contain_text(f"Sweep {NAME}.yaml optim.weight_decay=0.01,0.02")
+    person.press(page.locator("#trials tr", has_text="0.01").get_by_role("link"))
+    expect(page.locator("#heading h1")).to_contain_text("weight_decay-0.01")
     if person.has_phone:
         person.press(page.get_by_role("button", name="Runs (3)"))
     person.type(page.get_by_label("Filter runs"), "shake")

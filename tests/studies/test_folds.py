@@ -62,7 +62,7 @@ def test_compare_trains_runs_again_on_folds_once(plants, cli, in_process):
 
 def test_what_cannot_have_folds_is_refused(plants, tiny, cli):
     for arguments, words in [
-        ([tiny], "--folds is for tables, images and audio"),
+        ([tiny], "--folds is not for a language model"),
         ([plants, "data.val_path=plants.csv"], "a validation set of its own"),
         ([plants, "federated=true"], "federated=false"),
     ]:

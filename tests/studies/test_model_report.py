@@ -102,7 +102,7 @@ def test_a_language_model_gets_a_report_and_no_list_of_examples(tiny, cli):
     trainkit.train(tiny)
     cli("eval", "--report", "r.html")
     assert "perplexity" in Path("r.html").read_text("utf-8")
-    assert "--worst is for" in cli("eval", "--worst", 3, status=2).err
+    assert "--worst lists wrong answers" in cli("eval", "--worst", 3, status=2).err
     assert "should end in .html" in cli("eval", "--report", "a.csv", status=2).err
 
 

@@ -74,7 +74,7 @@ def test_weak_trials_are_paused_and_the_best_becomes_a_config(tiny, cli, in_proc
     assert resumed.weights_sha256 == trainkit.train(tiny, unbroken, runs="elsewhere").weights_sha256
 
     printed = cli(*command).out
-    assert len(list_runs()) == 9 and "by step 5" in printed and best["confirm"] in printed
+    assert len(list_runs()) == 9 and "dropped at step 5" in printed and best["confirm"] in printed
 
 
 def test_the_configs_own_setting_comes_first_and_derived_keys_are_not_shown(tiny, cli, in_process, monkeypatch):

@@ -21,9 +21,10 @@ def ls(runs: Runs = None, as_json: Json = False) -> None:
     if not found:
         return print(f"No runs in {short_path(runs_root(runs))} yet. Start one with: trainkit run CONFIG")
     rows = [
-        [run["run_id"], run["state"], _steps(run), _val_loss(run), units.duration(run["wall_seconds"])] for run in found
+        [run["run_id"], run["state"], _steps(run), _val_loss(run), units.duration(run["wall_seconds"]), _result(run)]
+        for run in found
     ]
-    return typer.echo(output.table([["RUN", "STATE", "STEP", "VAL LOSS", "TIME"], *rows], right=(2, 3, 4)))
+    return typer.echo(output.table([["RUN", "STATE", "STEP", "VAL LOSS", "TIME", "RESULT"], *rows], right=(2, 3, 4)))
 
 
 def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
@@ -170,6 +171,11 @@ def rm(
     if as_json:
         return output.print_json({"deleted": [run.id for run in to_delete]})
     return print("\n".join(f"deleted {run.id}" for run in to_delete) or "Nothing was deleted.")
+
+
+def _result(run: dict[str, Any]) -> str:
+    """Unless it is the loss, which has a column."""
+    return "" if run["headline"].startswith("loss ") else str(run["headline"])
 
 
 def _val_loss(run: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from trainkit.base import files
+from trainkit.base import files, units
 from trainkit.base.console import command_line, escape_controls
 from trainkit.base.errors import InputError
 from trainkit.cli import output
@@ -99,7 +99,9 @@ def sweep(
     else:
         trials = sweep.plan(sweep.configs_of(config, axes, metric), root, folds, config_files(config))
         rank_by = metric or sweep.shared_metric(trials)
-        signal = sweep.run_all(trials, root, jobs, rank_by)
+        signal = sweep.run_all(
+            trials, root, jobs, sweep.Sweep.of(sweep.title_of(config, axes, folds), trials[0], rank_by)
+        )
     comparison = compare([trial.run for trial in trials if trial.run], rank_by)
     given = {"--folds": folds, "--metric": metric, "--runs": runs}
     options = [str(word) for pair in given.items() if pair[1] for word in pair]
@@ -120,7 +122,7 @@ def sweep(
             )
             advice = f"\n{own}The best setting is in {best['config']}. To confirm it on new seeds:\n  {best['confirm']}"
             print(escape_controls(advice, keep="\n"), file=sys.stderr if as_markdown else sys.stdout)
-    _draw(comparison, plot)
+    _draw(comparison, plot, rank_by)
     _exit(trials, comparison, signal)
 
 
@@ -150,12 +152,13 @@ def compare(
     _check_output(plot, as_json or as_csv, as_markdown)
     if not (found := find_runs(names, runs) if names else list_runs(runs)):
         raise InputError(f"There are no runs in {runs_root(runs)} to compare. Start some with `trainkit sweep`.")
-    metric = metric or default_metric(found)
+    given_metric, metric = metric, metric or default_metric(found)
     if folds:
         from trainkit.studies import sweep
 
         trials = sweep.plan(sweep.configs_of_runs(found), runs_root(runs), folds)
-        signal = sweep.run_all(trials, runs_root(runs), jobs, metric)
+        title = f"{units.plural(len(found), 'run')} on {folds} folds"
+        signal = sweep.run_all(trials, runs_root(runs), jobs, sweep.Sweep.of(title, trials[0], metric))
         found = [trial.run for trial in trials if trial.run]
     comparison = compare(found, metric)
     if as_json:
@@ -164,7 +167,7 @@ def compare(
         _print_csv(comparison)
     elif comparison.groups:
         _print(comparison, as_markdown)
-    _draw(comparison, plot)
+    _draw(comparison, plot, given_metric)
     if folds:
         _exit(trials, comparison, signal)
 
@@ -248,13 +251,14 @@ def _print_csv(comparison: "Comparison") -> None:
         print(warning, file=sys.stderr)
 
 
-def _draw(comparison: "Comparison", plot: Path | None) -> None:
+def _draw(comparison: "Comparison", plot: Path | None, rank_by: str | None) -> None:
     if not (plot and comparison.groups):
         return
     from trainkit.studies import charts, report
+    from trainkit.studies.compare import each_data_set
 
     if (kind := plot.suffix[1:].lower()) == "html":
-        files.copy(report.page(comparison).encode(errors="replace"), plot)
+        files.copy(report.page(each_data_set(comparison, rank_by)).encode(errors="replace"), plot)
     else:
         metrics = list(dict.fromkeys([comparison.metric, "loss"]))
         files.copy(charts.rendered(charts.curves(comparison, metrics), kind), plot)
@@ -267,5 +271,7 @@ def _exit(trials: list["Trial"], comparison: "Comparison", signal: int) -> NoRet
             f"{unfinished:,} of {len(trials):,} trials are unfinished. The same command continues them.",
             file=sys.stderr,
         )
-    failed = any(trial.error for trial in trials) or not (unfinished or comparison.best)
+    failed = any(trial.error for trial in trials) or not (
+        unfinished or any(group.values for group in comparison.groups)
+    )
     raise typer.Exit(128 + signal if signal else int(failed))

@@ -33,6 +33,7 @@ from trainkit.cli.options import (
 from trainkit.config.fixed_keys import SCORING_KEYS
 from trainkit.runs.locate import short_path
 from trainkit.runs.metrics import COUNTS
+from trainkit.runs.results import truth_and_answer
 
 if TYPE_CHECKING:
     from trainkit.experiment.evaluate import Scored
@@ -156,8 +157,6 @@ def _write_report(scored: "Scored", report: dict[str, Any], path: Path, data_nam
 
 
 def _print_mistakes(mistakes: list[dict[str, Any]]) -> None:
-    from trainkit.experiment.evaluate import truth_and_answer
-
     rows = [[short_path(mistake["input"]), *truth_and_answer(mistake)] for mistake in mistakes]
     typer.echo("\n" + (output.table([["WORST", "TRUE", "PREDICTED"], *rows]) if rows else "No example is wrong."))
 

@@ -21,6 +21,7 @@ from trainkit.dashboard import samples
 from trainkit.dashboard.curves import View, curve, listed
 from trainkit.dashboard.log import Array
 from trainkit.dashboard.machine import Machine
+from trainkit.dashboard.results import run_results, sweep_results
 from trainkit.dashboard.watch import RunsWatcher, WatchedRun
 from trainkit.runs.folder import STOP, RunFolder
 from trainkit.runs.locate import command, runs_root
@@ -84,7 +85,9 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
         view = View(x == "time", start, end, buckets, smoothing)
         with opened(name) as run:
             log = run.log()
-            marks = [*log.rewinds, *((step, "checkpoint") for step in _saved_steps(run))]
+            in_use = run.summary["best_step"] or (run.summary["state"] == "completed" and run.summary["step"])
+            saved = ((step, "checkpoint in use" if step == in_use else "checkpoint") for step in _saved_steps(run))
+            marks = [*log.rewinds, *saved]
             steps = np.array([step for step, _ in marks], np.float64)
             places = log.seconds_at(steps) if view.by_time else steps
             drawn = [one for one in log.metrics if metric is None or one in metric]
@@ -111,6 +114,19 @@ def dashboard(root: Path, machine: Machine, address: Address, token: str | None)
     @app.get("/api/run/{name}/details")
     def details(name: str) -> Response:
         return reply(plain(_details(found(name))))
+
+    @app.get("/api/run/{name}/results")
+    def results(name: str) -> Response:
+        with suppress(AttributeError, LookupError, TypeError, ValueError, StopIteration):  # a damaged file
+            return reply(plain(run_results(found(name).folder)))
+        return reply(None)
+
+    @app.get("/api/sweep/{sweep_id}")
+    def sweep(sweep_id: str) -> Response:
+        names = [run["name"] for run in watch.summaries() if any(own["id"] == sweep_id for own in run["sweeps"])]
+        if (found := sweep_results(sweep_id, [root / name for name in names])) is None:
+            raise HTTPException(404, f"No run in {root} is a trial of that sweep.")
+        return reply(plain(found))
 
     @app.get("/api/run/{name}/metrics.csv")
     def download(name: str) -> Response:

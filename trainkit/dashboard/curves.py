@@ -27,24 +27,29 @@ def curve(log: Log, name: str, view: View) -> dict[str, Any] | None:
     xs = log.seconds_at(series.steps) if view.by_time else series.steps
     if xs is None:
         return None
+    is_gap = np.isnan(series.values)
+    gaps = xs[is_gap & (xs >= view.start) & (xs <= view.end)]
+    all_xs, all_ys = (xs[~is_gap], series.values[~is_gap]) if is_gap.any() else (xs, series.values)
     # One point beyond each edge, so that the line runs off the chart and does not stop short of it.
-    shown = slice(max(0, int(np.searchsorted(xs, view.start)) - 1), int(np.searchsorted(xs, view.end, "right")) + 1)
-    xs, ys = xs[shown], series.values[shown]
-    is_gap = np.isnan(ys)
-    gaps = np.flatnonzero(is_gap)
-    firsts = np.unique(gaps * view.buckets // max(1, len(xs)), return_index=True)[1]
-    not_finite = xs[gaps[firsts]]
-    xs, ys = (xs[~is_gap], ys[~is_gap]) if len(gaps) else (xs, ys)
+    first = max(0, int(np.searchsorted(all_xs, view.start)) - 1)
+    shown = slice(first, int(np.searchsorted(all_xs, view.end, "right")) + 1)
+    xs, ys = all_xs[shown], all_ys[shown]
+    places = np.searchsorted(xs, gaps) + np.arange(len(gaps))  # among the points and the gaps together
+    not_finite = gaps[np.unique(places * view.buckets // max(1, len(xs) + len(gaps)), return_index=True)[1]]
     kept = extremes(ys, view.buckets)
     window = round(view.smoothing * len(ys)) if len(ys) >= MIN_SMOOTHED else 0
     centres = np.unique(np.linspace(0, len(ys) - 1, view.buckets).astype(np.int64))
+    # The windows reach beyond the view, or the line would bend at the edges of a zoom.
+    smooth = (
+        {"x": xs[centres].tolist(), "y": listed(means(all_ys, first + centres, window // 2))} if window > 1 else None
+    )
     return {
         "x": xs[kept].tolist(),
         "y": ys[kept].tolist(),
         "points": len(ys),
         "last": {"step": listed(series.steps[-1:])[0], "value": listed(series.values[-1:])[0]},
         "not_finite": not_finite.tolist(),
-        "smooth": {"x": xs[centres].tolist(), "y": listed(means(ys, centres, window // 2))} if window > 1 else None,
+        "smooth": smooth,
     }
 
 

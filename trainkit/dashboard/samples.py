@@ -16,6 +16,7 @@ from trainkit.runs import predictions
 from trainkit.runs.metrics_log import plain
 
 SHOWN = 12
+MAX_SHOWN = 200
 _GROUPED_BY = ("group", "reciter", "riwaya")
 
 
@@ -32,7 +33,7 @@ def draw(run: WatchedRun, seed: int) -> dict[str, Any]:
             return {
                 "clips": plain([items[index] for index in chosen]),
                 "evals": [{"step": step, "hyps": hyps} for step, hyps in outputs.items() if hyps is not None],
-                "reshuffle": len(items) > SHOWN,
+                "reshuffle": len(items) > len(chosen),
             }
     fixed = _read(run.path / "samples.json")
     clips, evals = (fixed.get(key) if isinstance(fixed, dict) else None for key in ("clips", "evals"))
@@ -45,14 +46,22 @@ def draw(run: WatchedRun, seed: int) -> dict[str, Any]:
 
 
 def spread(items: list[Any], seed: int) -> tuple[int, ...]:
-    """The indices of a dozen items, taken from the groups in turn."""
+    """The indices of a dozen items, taken from the groups or the classes in turn. With more classes, one of each."""
     draws, groups = random.Random(seed), dict[str, list[int]]()
     for index in draws.sample(range(len(items)), len(items)):
-        group = [items[index].get(key) for key in _GROUPED_BY] if isinstance(items[index], dict) else None
-        groups.setdefault(repr(group), []).append(index)
+        item = items[index] if isinstance(items[index], dict) else {}
+        groups.setdefault(repr([*map(item.get, _GROUPED_BY), _class_of(item)]), []).append(index)
+    classes = {_class_of(item) for item in items if isinstance(item, dict)}
     in_turn = itertools.zip_longest(*draws.sample(list(groups.values()), len(groups)))
     taken = (index for row in in_turn for index in row if index is not None)
-    return tuple(sorted(itertools.islice(taken, SHOWN)))
+    return tuple(sorted(itertools.islice(taken, max(SHOWN, min(len(classes), MAX_SHOWN)))))
+
+
+def _class_of(item: dict[str, Any]) -> str | None:
+    """The label of a row or an image, or the first of its tags."""
+    reference = item.get("reference") if "row" in item or ("file" in item and "image" in item) else None
+    first = reference[0] if isinstance(reference, list) and reference else reference
+    return first if isinstance(first, str) else None
 
 
 def media_file(run: WatchedRun, name: str) -> Path | None:

@@ -12,8 +12,9 @@ from trainkit.base.files import UNFINISHED, stamp_of
 from trainkit.base.hashing import sha256_json
 from trainkit.dashboard.log import Log
 from trainkit.dashboard.tail import is_number
+from trainkit.runs import sweeps
 from trainkit.runs.folder import MANIFEST, METRICS, SILENCE, STATUS, STOP, RunFolder
-from trainkit.runs.metrics import LOSS
+from trainkit.runs.metrics import LOSS, headline_metric, metric_named
 
 FOREIGN_LOG = "log.csv"
 _RUN_MARKER_FILES = (MANIFEST, FOREIGN_LOG, STATUS, "samples.json", "heard/clips.json")
@@ -121,17 +122,32 @@ class WatchedRun:
             "version": sha256_json([self._stamp, state, pause_requested])[:16],
             **self._best_fields(),
             **self._figures(),
+            **self._sweeps(state),
         }
 
     def _figures(self) -> dict[str, Any]:
-        """Of the checkpoint that commands use, the metric that chose it first. None for a script's run."""
+        """Of the checkpoint that commands use: the metric that chose it, its headline metric, and the loss.
+
+        None for a script's run.
+        """
         if not self.folder.manifest.get("attempts"):
-            return {"figures": None, "best_step": None}
-        best = self.folder.best_figures
-        values = best or self.folder.status
-        names = [self.config().get("train", {}).get("metric"), LOSS.name]
+            return {"figures": None, "shares": [], "best_step": None, "warnings": 0}
+        values = self.folder.figures
+        declared = self.folder.declared_metrics
+        chosen = self.config().get("train", {}).get("metric")
+        names = ["" if chosen == LOSS.name else chosen, headline_metric(values, declared).name, LOSS.name]
         figures = {name: values[name] for name in names if is_number(values.get(name))}
-        return {"figures": figures or None, "best_step": best.get("val_step")}
+        return {
+            "figures": figures or None,
+            "shares": [name for name in figures if metric_named(name, declared).is_share],
+            "best_step": self.folder.best_figures.get("val_step"),
+            "warnings": len(self.folder.scores.get("warnings", [])),
+        }
+
+    def _sweeps(self, state: str) -> dict[str, Any]:
+        found = sweeps.memberships(self.path)
+        entries = [{"id": name, "title": own.title, "is_search": own.is_search} for name, own in found.items()]
+        return {"sweeps": entries, "is_dropped": state == "paused" and bool(sweeps.dropped_by_search(self.path))}
 
     def config(self) -> dict[str, Any]:
         with suppress(Exception):  # whatever is wrong with the file, the run's curves are still worth showing

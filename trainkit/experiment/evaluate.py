@@ -1,16 +1,15 @@
 """Scoring a checkpoint on the whole validation set, on the test set, or on other data."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainkit.base import console, units
+from trainkit.base import console
 from trainkit.base.console import Progress
 from trainkit.base.errors import InputError
-from trainkit.base.hashing import sha256_file
+from trainkit.base.hashing import sha256_bytes, sha256_file
 from trainkit.config.changes import overridden
 from trainkit.config.data import DataConfig
 from trainkit.config.fixed_keys import SCORING_KEYS, config_for_other_data
@@ -30,6 +29,7 @@ from trainkit.experiment.run_data import kept_split, sources_of
 from trainkit.runs.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
+from trainkit.runs.predictions import base_answers
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.supervised import SupervisedTask
@@ -82,7 +82,8 @@ class Scored:
         return ([seen] if self.split == "train" else []) + self.task.validation_warnings(self.sums)
 
     def mistakes(self, count: int) -> list[dict[str, Any]]:
-        return self.loaded.mistakes(self.task, self.sums, evaluation_order(self.task, self.config.train), count)
+        order = evaluation_order(self.task, self.config.train)
+        return with_base_answers(self.loaded, self.loaded.worst_examples(self.task, self.sums, order, count, True))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -97,17 +98,11 @@ class Scored:
         }
 
 
-def truth_and_answer(mistake: Mapping[str, Any]) -> tuple[str, str]:
-    """Of one of `Scored.mistakes`, in words."""
-
-    def shown(value: Any) -> str:
-        if isinstance(value, list):
-            named = (item if isinstance(item, str) else f"“{item['text']}” ({item['label']})" for item in value)
-            return ", ".join(named) or ("no entity" if "entities" in mistake else "no tag")
-        return value if isinstance(value, str) else units.significant(value)
-
-    said = shown(next(mistake[name] for name in ("label", "labels", "value", "entities", "text") if name in mistake))
-    return shown(mistake["true"]), said + (f" ({mistake['confidence']:.0%})" if "confidence" in mistake else "")
+def with_base_answers(loaded: LoadedModel, examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each prompt that its run's base model replied to gets that reply, as `base`."""
+    answers = base_answers(loaded.run.path) if loaded.run else {}
+    found = (answers.get(sha256_bytes(example.get("prompt", "").encode())) for example in examples)
+    return [example | ({} if base is None else {"base": base}) for example, base in zip(examples, found, strict=True)]
 
 
 def evaluate_run(

@@ -8,22 +8,21 @@ from typing import Any
 
 import torch
 
-from trainkit.base import files, units
+from trainkit.base import units
 from trainkit.base.console import record, say
 from trainkit.base.devices import peak_memory_bytes
 from trainkit.base.errors import InputError, TrainkitError, explain
 from trainkit.base.signals import StopSignals
 from trainkit.experiment.build import Experiment
 from trainkit.experiment.memory import refuse_what_cannot_fit
-from trainkit.launch.final_scores import final_scores
+from trainkit.launch.final_scores import store_final_scores
 from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
 from trainkit.runs.checkpoint import Checkpoint
-from trainkit.runs.folder import SCORES, RunFolder
+from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import command
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import to_records
-from trainkit.runs.metrics_log import plain
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
@@ -175,10 +174,7 @@ class Attempt:
         if self.runtime.ranks.size > 1 and self.config.train.parallel == "fsdp":  # no rank holds the whole model
             say(f"note   For intervals, and figures on the test data: {command('eval', run.path)} [--split test]")
             return State.from_info(checkpoint.info())
-        state, scores = final_scores(self.experiment, self.model, run, checkpoint, self.runtime)
-        record = {"schema": 1, "attempts": len(run.manifest["attempts"]), "warnings": state.warnings, **scores}
-        files.write_bytes(run.path / SCORES, json.dumps(plain(record)).encode())
-        return state
+        return store_final_scores(self.experiment, self.model, run, checkpoint, self.runtime)
 
 
 def _failure_message(error: Exception) -> str | None:

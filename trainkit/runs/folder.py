@@ -11,7 +11,7 @@ from trainkit.base.files import check_schema, read_json
 from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
 from trainkit.runs.checkpoint_store import Store
 from trainkit.runs.manifest import AttemptRecord, Manifest
-from trainkit.runs.metrics import Metric, from_records
+from trainkit.runs.metrics import Metric, from_records, headline_metric
 from trainkit.runs.metrics_log import Row, read_metrics
 
 SCHEMA = 1  # of the whole folder
@@ -133,6 +133,19 @@ class RunFolder:
         is_recorded = self.manifest.get("best_checkpoint") == best.name
         return self.manifest["best_figures"] if is_recorded else best.figures()
 
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The validation metrics of the checkpoint that commands use. While it trains, that may be only the loss."""
+        at_end = self.manifest if self.manifest.get("state") != "running" else {}
+        found = self.best_figures or {**self.status, **at_end}
+        return {name: value for name, value in found.items() if name.startswith("val_")}
+
+    @property
+    def headline(self) -> str:
+        """Its figure in its user's terms, such as `accuracy 83.20%`. Empty if it has none."""
+        metric = headline_metric(self.figures, self.declared_metrics)
+        return metric.format(value) if isinstance(value := self.figures.get(metric.name), int | float) else ""
+
     @cached_property
     def scores(self) -> dict[str, Any]:
         """The intervals, warnings and test figures of the checkpoint that commands use. Empty until the run ends."""
@@ -176,6 +189,7 @@ class RunFolder:
             "state": self.state,
             **{key: self.status.get(key) for key in ("step", "total_steps", "loss")},
             "val_loss": (self.best_figures or self.status).get("val_loss"),
+            "headline": self.headline,
             "best_step": self.best_figures.get("val_step"),
             **({"parent": self.parent} if self.parent else {}),
             "wall_seconds": self.seconds,

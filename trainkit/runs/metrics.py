@@ -130,7 +130,11 @@ def metric_named(name: str, declared: Iterable[Metric] = ()) -> Metric:
 
 def headline_metric(figures: Mapping[str, Any], declared: Iterable[Metric] = ()) -> Metric:
     """The one of `figures` that says best how good the model is, in its user's terms."""
-    found = (metric for metric in (*declared, *_STANDARD) if metric.headline and figures.get(metric.name) is not None)
+    found = (
+        metric
+        for metric in (*declared, *_STANDARD)
+        if metric.headline and isinstance(figures.get(metric.name), int | float)
+    )
     return next((metric for metric in found if metric.name != LOSS.name), LOSS)
 
 

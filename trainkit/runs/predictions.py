@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 FOLDER, ITEMS, UNDONE = "predictions", "items.json", "undone"
+BASE = "base.json"
 _CHANNELS = (1, 3, 4)  # grey, RGB, RGBA
 MEDIA_TYPES = {
     **{f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "bmp")},
@@ -38,6 +39,16 @@ def write_predictions(run_dir: Path, step: int, items: Callable[[], Sequence[Any
         files.write_json(folder / ITEMS, {"schema": SCHEMA, "items": [_stored(item, folder) for item in items()]})
     record = {"schema": SCHEMA, "step": step, "outputs": [_stored(output, folder) for output in outputs]}
     files.write_json(folder / f"step_{step}.json", record)
+
+
+def write_base_answers(run_dir: Path, answers: Mapping[str, str]) -> None:
+    files.make_folder(run_dir / FOLDER)
+    files.write_json(run_dir / FOLDER / BASE, {"schema": SCHEMA, "answers": answers})
+
+
+def base_answers(run_dir: Path) -> dict[str, str]:
+    """The replies of the model that the run started from, by the SHA-256 of their prompts."""
+    return dict(files.read_json(run_dir / FOLDER / BASE).get("answers", {}))
 
 
 def step_files(folder: Path) -> dict[int, Path]:

@@ -59,7 +59,7 @@ def key_against_metric(comparison: Comparison, key: str) -> Figure:
         axes.set_xscale("log")
     for group, setting in zip(groups, settings, strict=True):
         if group.paused_at:
-            axes.plot(setting, group.paused_at[1], "o", color="grey", fillstyle="none", label="paused early")
+            axes.plot(setting, group.paused_at[1], "o", color="grey", fillstyle="none", label="stopped early")
         else:
             colour, label = ("C1", "best") if group is comparison.best else ("C0", "finished")
             axes.vlines(setting, min(group.values), max(group.values), color=colour, linewidth=1)

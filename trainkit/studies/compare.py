@@ -4,12 +4,10 @@ import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainkit.base import files
 from trainkit.base.credentials import masked_value
 from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
@@ -18,10 +16,9 @@ from trainkit.config.changes import changes, flatten, value_at
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
-from trainkit.studies.group import Group, criterion_name, data_key, final_metric, folds_of, shown
+from trainkit.runs.sweeps import latest_metric
+from trainkit.studies.group import MOST_KEYS, Group, criterion_name, data_key, final_metric, folds_of, shown
 from trainkit.studies.significance import examples_p_value, paired_p_value, welch_p_value
-
-SWEEP = "sweep.json"  # in a run that a sweep ranked
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
@@ -44,7 +41,12 @@ class Comparison:
 
     @property
     def best(self) -> Group | None:
-        return self.groups[0] if self.groups and self.groups[0].values else None
+        """None if no run has finished, or if the first can be compared with no other."""
+        return self.groups[0] if self.groups and self.groups[0].verdict == "best" else None
+
+    @property
+    def has_unrelated_runs(self) -> bool:
+        return len(self.chosen_keys) > MOST_KEYS and any(group.verdict == "not comparable" for group in self.groups)
 
     @property
     def runs(self) -> list[RunFolder]:
@@ -122,17 +124,30 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     return Comparison(metric, bool(criterion.higher_is_better), keys, groups, warnings)
 
 
-def remember_metric(run: RunFolder, rank_by: str) -> None:
-    """A file of its own, since a sweep also takes runs that have ended, or that another process holds."""
-    record = {"schema": 1, "metric": rank_by}
-    with suppress(OSError):  # such as a colleague's run
-        if files.read_json(run.path / SWEEP) != record:
-            files.write_json(run.path / SWEEP, record)
+def each_data_set(comparison: Comparison, rank_by: str | None) -> list[Comparison]:
+    """A comparison for each set of runs whose figures are of the same data, the largest first."""
+    sets: dict[str, list[RunFolder]] = {}
+    for run in comparison.runs:
+        sets.setdefault(_origin(run)["data"], []).append(run)
+    if len(sets) < 2:
+        return [comparison]
+
+    def metric_for(runs: list[RunFolder]) -> str:
+        has_it = rank_by and any(final_metric(run, comparison.metric) is not None for run in runs)
+        return str(rank_by) if has_it else default_metric(runs)
+
+    def compared(runs: list[RunFolder]) -> Comparison:
+        try:
+            return compare(runs, metric_for(runs))
+        except InputError:  # scripts that logged no such metric
+            return Comparison(LOSS.name, False, [], [Group({}, runs, LOSS.name)], [])
+
+    return list(map(compared, sorted(sets.values(), key=len, reverse=True)))
 
 
 def default_metric(runs: list[RunFolder]) -> str:
     """That of the runs' sweeps, or else their train.metric: if there is only one, and every finished run has it."""
-    of_sweeps = {files.read_json(run.path / SWEEP).get("metric") for run in runs} - {None}
+    of_sweeps = {latest_metric(run.path) for run in runs} - {None}
     finished = [run for run in runs if run.state == "completed" and not run.parent]
     for names in (of_sweeps, set(map(criterion_name, runs))):
         if len(names) == 1:

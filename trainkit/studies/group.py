@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,12 @@ from trainkit.config.changes import value_at
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, metric_named
 from trainkit.runs.metrics_log import Row
+from trainkit.runs.sweeps import Dropped, dropped_by_search
 
 Curve = list[tuple[int, float]]
 
 CURVE_SEEDS = 10  # runs of a group whose curves are read
+MOST_KEYS = 6  # that name a group. Runs that differ in more are no variations of one config.
 
 
 @dataclass
@@ -79,9 +81,19 @@ class Group:
 
     @property
     def label(self) -> str:
-        chosen = (f"{key}={shown(value)}" for key, value in self.settings.items() if key not in self.derived_keys)
+        chosen = [f"{key}={shown(value)}" for key, value in self.settings.items() if key not in self.derived_keys]
         newest = [*self.runs, *self.counted.values()][-1]  # of those whose figure is shown, if there are any
-        return " ".join(chosen) or str(newest.manifest.get("name"))
+        return newest.id if len(chosen) > MOST_KEYS else " ".join(chosen) or str(newest.manifest.get("name"))
+
+    @property
+    def run_names(self) -> str:
+        runs = list(self.counted.values()) or self.runs
+        return runs[-1].id + (f", and {len(runs) - 1:,} more" if len(runs) > 1 else "")
+
+    @cached_property
+    def dropped(self) -> Dropped | None:
+        """Why a search paused it, if one did."""
+        return dropped_by_search(self.runs[-1].path) if self.paused_at else None
 
     @property
     def left_out(self) -> list[str]:
@@ -110,7 +122,8 @@ class Group:
             }
             for run in self.runs
         ]
-        summary = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
+        summary: dict[str, Any] = {"mean": self.mean, "std": self.spread, "count": len(self.values)}
+        summary |= {"dropped": asdict(self.dropped)} if self.dropped else {}
         return {"settings": self.settings, **summary, "verdict": self.verdict, "p_value": self.p_value, "runs": runs}
 
 

@@ -27,6 +27,7 @@ th, td { text-align: left; padding: .3rem .8rem .3rem 0; border-bottom: 1px soli
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem;
   margin-top: 1rem; }
 svg { width: 100%; height: auto; border-radius: 6px; }
+.ranking td:nth-child(5) { min-width: 14rem; white-space: normal; }
 h3 { font-size: 1rem; }
 .lead { font-size: 1.15rem; }
 .beside { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); gap: 1rem; }

@@ -5,23 +5,20 @@ from html import escape
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from trainkit.base import units
 from trainkit.base.console import command_line
-from trainkit.experiment.evaluate import Scored, truth_and_answer
-from trainkit.runs.metrics import BASELINE, COUNTS, LOSS, headline_metric, metric_named
+from trainkit.experiment.evaluate import Scored
+from trainkit.runs.metrics import COUNTS
+from trainkit.runs.results import Report, lead, measures, place_of, truth_and_answer
 from trainkit.studies import model_charts
 from trainkit.studies.html import charts, document, marked, table, tag, warning
 from trainkit.tasks.heads.classes import THRESHOLD_ADVICE
-from trainkit.tasks.predictor import Predictor, stacked
+from trainkit.tasks.predictor import Predictor
 
 MAX_MATRIX = 12  # classes. With more, the commonest confusions are listed.
-MAX_LISTED = 15  # columns, and confusions
+MAX_LISTED = 15  # columns
 SHOWN_CHARACTERS = 400  # of a text with entities
 SHOWN_COLUMNS = 3  # of a row that the model got wrong
-
-Report = Mapping[str, Any]  # as `eval --json` prints it
 
 
 def page(scored: Scored, report: Report, data_name: str | None) -> str:
@@ -45,32 +42,12 @@ def page(scored: Scored, report: Report, data_name: str | None) -> str:
 
 
 def _result(scored: Scored, report: Report) -> list[str]:
-    rows = [["Measure", "Model", "95% interval", "Constant guess", "Meaning"]]
-    shown = {}
-    for name in sorted(scored.figures, key=lambda name: name == LOSS.name):
-        if name in COUNTS or name.startswith(BASELINE) or report[name] is None:
-            continue
-        metric = metric_named(name, scored.task.declared_metrics)
-        baseline = report.get(name.replace("val_", BASELINE))
-        interval = " to ".join(map(metric.number, report["intervals"].get(name, [])))
-        shown[name] = (metric.number(report[name]), interval, "" if baseline is None else metric.number(baseline))
-        rows.append([metric.format().strip(), *shown[name], metric.meaning])
-    headline = headline_metric(report, scored.task.declared_metrics)
-    main = headline.name
-    value, interval, baseline = shown[main]
-    words = [headline.headline.replace("{}", value)]
-    if interval:
-        words.append(f"On more data of the same kind, expect {interval}.")
-    if baseline:
-        words.append(f"Always guessing {headline.baseline} gives {baseline}.")
-    if main == "val_acc" and len(report.get("labels", [])) == 2 and report["val_baseline_acc"] > 0.8:
-        rare, own = min(report["per_class"].items(), key=lambda item: item[1]["support"])
-        words.append(
-            f"What matters more: of the {own['support']:,} that are “{rare}”, it finds {_share(own['recall'])}."
-        )
-    if isinstance(scored.loaded, Predictor):
-        words.append(scored.loaded.head.decision_rule())
-    return [tag("p", " ".join(words).strip(), "lead"), table(rows, "stacked")]
+    declared = scored.task.declared_metrics
+    columns = ("title", "value", "interval", "baseline", "meaning")
+    rows = [[own[column] for column in columns] for own in measures(report, declared)]
+    rule = scored.loaded.head.decision_rule() if isinstance(scored.loaded, Predictor) else ""
+    heading = ["Measure", "Model", "95% interval", "Constant guess", "Meaning"]
+    return [tag("p", f"{lead(report, declared)} {rule}".strip(), "lead"), table([heading, *rows], "stacked")]
 
 
 def _thresholds(report: Report, model_name: str) -> list[str]:
@@ -125,25 +102,19 @@ def _classes(report: Report) -> list[str]:
     ]
     heading = ["Label", "Examples", "Found (recall)", "Right (precision)", "F1"]
     parts = [tag("h2", "Each label"), table([heading, *rows])]
-    if "confusion" not in report:
+    if "confusions" not in report:
         return parts
-    labels = report["labels"]
-    confusion = np.array(report["confusion"])
     parts.append(tag("h2", "What it confuses"))
-    if len(labels) <= MAX_MATRIX:
+    if len(report["labels"]) <= MAX_MATRIX:
         words = "Each row is the truth, and each column is the model's answer. Green cells are right."
-        return [*parts, tag("p", words), _matrix(labels, confusion)]
-    np.fill_diagonal(confusion, 0)
-    cells = zip(*np.unravel_index(np.argsort(-confusion, axis=None)[:MAX_LISTED], confusion.shape), strict=True)
-    mixed = [
-        [labels[true], labels[said], f"{confusion[true, said]:,}"] for true, said in cells if confusion[true, said]
-    ]
+        return [*parts, tag("p", words), _matrix(report["labels"], report["confusion"])]
+    mixed = [[true, said, f"{count:,}"] for true, said, count in report["confusions"]]
     return [*parts, table([["Truth", "The model's answer", "Examples"], *mixed]) if mixed else tag("p", "Nothing.")]
 
 
-def _matrix(labels: Sequence[str], confusion: Any) -> str:
+def _matrix(labels: Sequence[str], confusion: list[list[int]]) -> str:
     lines = ["".join(tag("th", label) for label in ("", *labels))]
-    for true, (label, counts) in enumerate(zip(labels, confusion.tolist(), strict=True)):
+    for true, (label, counts) in enumerate(zip(labels, confusion, strict=True)):
         shades = [
             f"rgb({'40 160 90' if said == true else '220 70 50'} / {0.55 * count / max(1, sum(counts)):.2f})"
             for said, count in enumerate(counts)
@@ -166,10 +137,7 @@ def _calibration(report: Report) -> list[str]:
 
 
 def _number(scored: Scored, report: Report) -> list[str]:
-    if not isinstance(scored.loaded, Predictor):
-        return []
-    head = scored.loaded.head
-    if not (values := head.in_own_unit(head.measure(*stacked(scored.sums)))):
+    if not (values := scored.loaded.against_truth(scored.sums)):
         return []
     words = "Each point is an example. On the dashed line, the model is exactly right. Above it, it is too high."
     if "range_coverage" in report and scored.split != "val":  # the ranges are fitted on the validation set
@@ -208,9 +176,10 @@ def _mistakes(report: Report) -> list[str]:
         true, said = truth_and_answer(mistake)
         row = mistake.get("row", {})
         names = sorted(row, key=lambda name: ranked.index(name) if name in ranked else 0)[:SHOWN_COLUMNS]
-        place = "/".join(PurePath(mistake["input"]).parts[-2 if "image" in mistake else -1 :])
+        place = place_of(mistake)
         picture = f'<img src="{escape(mistake["image"])}" alt="">' if "image" in mistake else ""
         lines = [tag("b", f"Truth: {true}"), tag("span", f"Model: {said}")]
+        lines += [tag("span", f"Before fine-tuning: {mistake['base']}")] if "base" in mistake else []
         if "entities" in mistake:
             lines = _marked_texts(mistake)
         lines += [tag("small", f"Prompt: {mistake['prompt'][-600:]}")] if "prompt" in mistake else []

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
-from statistics import fmean
 
 from trainkit.base import units
 from trainkit.base.credentials import masked_arguments
@@ -11,84 +10,73 @@ from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
 from trainkit.studies import charts, html, table
 from trainkit.studies.compare import Comparison, settings_of
-from trainkit.studies.group import Group, data_key, final_metric, folds_of, shown
+from trainkit.studies.group import MOST_KEYS, data_key, folds_of, shown
 from trainkit.studies.html import tag
+from trainkit.studies.verdicts import verdicts
 
-MAX_LISTED = 10  # verdicts in words, commands, data sets, and keys with a chart
+MAX_LISTED = 10  # commands, data sets, and keys with a chart
 
 
-def page(comparison: Comparison) -> str:
-    runs, metric = comparison.runs, comparison.metric
+def page(comparisons: list[Comparison]) -> str:
+    """Each comparison is of runs on one data set."""
+    if len(comparisons) == 1:
+        return html.document(_title(comparisons[0]), _parts(comparisons[0], "h2"))
+    count = units.plural(sum(len(comparison.runs) for comparison in comparisons), "run")
+    parts = [tag("p", "Runs on different data cannot be ranked against each other, so each data set stands by itself.")]
+    for comparison in comparisons:
+        if len(comparison.groups) > 1:
+            parts += [tag("h2", _title(comparison)), *_parts(comparison, "h3")]
+    if alone := [run for comparison in comparisons if len(comparison.groups) == 1 for run in comparison.runs]:
+        rows = [[run.id, run.headline or run.state, _data_names([run]) or "-"] for run in alone]
+        parts += [tag("h2", "Runs with no other setting on their data"), html.table([["Run", "Result", "Data"], *rows])]
+    return html.document(f"{count}, on {len(comparisons):,} data sets", parts)
+
+
+def _title(comparison: Comparison) -> str:
+    names = _data_names(comparison.runs)
+    return f"{units.plural(len(comparison.runs), 'run')} by {comparison.metric}" + (f", on {names}" if names else "")
+
+
+def _data_names(runs: list[RunFolder]) -> str:
+    """Empty unless they have one file's name."""
     names = {_file_name(str(path)) for run in runs if (path := data_key(run, "path"))}
-    title = f"{units.plural(len(runs), 'run')} by {metric}" + (f", on {names.pop()}" if len(names) == 1 else "")
+    return names.pop() if len(names) == 1 else ""
+
+
+def _parts(comparison: Comparison, heading: str) -> list[str]:
+    runs, metric = comparison.runs, comparison.metric
     has_points = any(group.values or group.paused_at for group in comparison.groups)
-    by_key = [charts.key_against_metric(comparison, key) for key in comparison.chosen_keys[:MAX_LISTED] if has_points]
-    commands = _first(map(_command, runs))
-    parts = [
+    keys = comparison.chosen_keys if has_points and len(comparison.chosen_keys) <= MAX_LISTED else []
+    differences = (
+        html.table(_differences(comparison)) if comparison.keys else tag("p", "No setting differs between the runs.")
+    )
+    if len(comparison.keys) > MAX_LISTED:
+        differences = f"<details>{tag('summary', f'{len(comparison.keys):,} keys')}{differences}</details>"
+    return [
         *map(html.warning, comparison.warnings),
         *(tag("p", sentence) for sentence in verdicts(comparison)),
-        html.table(
-            [[row[0], *row[-4:], *row[1:-4]] for row in table.rows(comparison)]
-        ),  # on a phone, the result comes first
+        html.table(_ranking(comparison), "ranking"),
         tag("p", f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. {table.method(comparison)}"),
-        tag("h2", "What differs"),
-        html.table(_differences(comparison)) if comparison.keys else tag("p", "No setting differs between the runs."),
-        html.charts(by_key),
+        tag(heading, "What differs"),
+        differences,
+        html.charts(charts.key_against_metric(comparison, key) for key in keys),
         f"<details>{tag('summary', 'The settings that all runs share')}{html.table(_shared(comparison))}</details>",
-        tag("h2", "Curves"),
+        tag(heading, "Curves"),
         html.charts(charts.curves(comparison, [name]) for name in dict.fromkeys([metric, "loss"])),
-        tag("h2", "Data"),
+        tag(heading, "Data"),
         *(tag("p", words) for words in _first(_data(group.runs[0]) for group in comparison.groups)),
-        tag("h2", "Command"),
-        tag("pre", "\n".join(commands)),
+        tag(heading, "Command"),
+        tag("pre", "\n".join(_first(map(_command, runs)))),
         *(tag("p", words) for words in _first(map(_environment, runs))),
     ]
-    return html.document(title, parts)
 
 
-def verdicts(comparison: Comparison) -> list[str]:
-    """What may be concluded, each time with its evidence."""
-    if not (best := comparison.best):
-        return ["No run has finished, so there is no result yet."]
-    finished = [group for group in comparison.groups[1:] if group.values]
-    opening = "The best is " if len(comparison.groups) > 1 else ""
-    sentences = [f"{opening}{best.label}{', with' if opening else ' has'} {comparison.metric} {_evidence(best)}."]
-    for name in {"val_acc", "val_wer", "val_mae"} - {comparison.metric}:
-        if others := [value for run in best.counted.values() if (value := final_metric(run, name)) is not None]:
-            sentences[0] += f" Its {name} is {fmean(others):.4f}."
-    sentences += [_against(group, best) for group in finished[:MAX_LISTED]]
-    if paused := sum(bool(group.paused_at) for group in comparison.groups):
-        sentences.append(
-            f"{paused:,} of the {len(comparison.groups):,} settings were paused early, and have no final result."
-        )
-    if len(comparison.groups) > 2:
-        sentences.append(
-            f"The best of {len(comparison.groups):,} settings was chosen on this validation data, so its "
-            f"{comparison.metric} is somewhat optimistic. New seeds, or a test set, give a fairer figure."
-        )
-    return sentences
-
-
-def _evidence(group: Group) -> str:
-    if group.spread is None:
-        interval = next(iter(group.counted.values())).scores.get("intervals", {}).get(group.metric)
-        return f"{group.mean:.4f} on one {group.unit}" + (
-            f" (95% interval {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
-        )
-    extent = f"{min(group.values):.4f} to {max(group.values):.4f}"
-    return f"{group.mean:.4f} (the mean of {len(group.values)} {group.unit}s, from {extent})"
-
-
-def _against(group: Group, best: Group) -> str:
-    found, gap = f"{group.label} has {_evidence(group)}.", abs((group.mean or 0) - (best.mean or 0))
-    if group.verdict == "not comparable":
-        return f"{found} It cannot be compared with the best, because the data or the tokenizer differs."
-    if group.p_value is None:
-        return f"{found} That is {gap:.4f} behind, but one {group.unit} cannot show whether this is chance."
-    p_value = table.p_value_text(group.p_value)
-    if group.verdict == "worse":
-        return f"{found} It is worse by {gap:.4f}, which chance is unlikely to explain ({p_value})."
-    return f"{found} That is {gap:.4f} behind, which chance could explain ({p_value}), so it may be as good."
+def _ranking(comparison: Comparison) -> list[list[str]]:
+    """On a phone, the result comes first. Many keys are left to the table of differences."""
+    names = ["run", *(group.run_names for group in comparison.groups)]
+    has_keys = 0 < len(comparison.chosen_keys) <= MOST_KEYS
+    rows = zip(table.rows(comparison), names, strict=True)
+    return [[row[0], *row[-4:], *(row[1:-4] if has_keys else []), name] for row, name in rows]
 
 
 def _differences(comparison: Comparison) -> list[list[str]]:

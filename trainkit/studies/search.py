@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from trainkit.config.changes import value_at
 from trainkit.config.load import config_files, load_config
 from trainkit.config.schema import Config
 from trainkit.config.yaml_text import dump_yaml
+from trainkit.runs.sweeps import Dropped
 from trainkit.studies import sweep
 from trainkit.studies.compare import Comparison
 from trainkit.studies.grid import Axes
@@ -187,17 +189,34 @@ class Search:
                 candidate.scores.append(self._score(candidate))
             scores = sorted(candidate.scores[rung] for candidate in self.candidates if len(candidate.scores) > rung)
             worst = scores[math.ceil(len(scores) * kept) - 1] if scores else math.inf
+            for candidate in going_on:
+                if worst < candidate.scores[rung] < math.inf:
+                    self._drop(candidate, scores, math.ceil(len(scores) * kept))
             going_on = [candidate for candidate in going_on if math.inf > candidate.scores[rung] <= worst]
         for candidate in batch:  # not the final score, which too few settings have
             self._study.tell(candidate.proposal, candidate.scores[-1])
         return self._train(going_on, 1, jobs)
+
+    def _drop(self, candidate: Candidate, scores: list[float], kept: int) -> None:
+        """`scores` are those of all settings at its last rung, the best first."""
+        criterion = sweep.criterion_of(candidate.trials, self.rank_by)
+        score = candidate.scores[-1]
+        for trial in candidate.trials:
+            rank = scores.index(score) + 1
+            trial.dropped = Dropped(trial.stop_at, criterion.name, criterion.sign * score, rank, len(scores), kept)
+        self._sweep.remember(candidate.trials)
+
+    @cached_property
+    def _sweep(self) -> sweep.Sweep:
+        title = sweep.title_of(self._config, self._axes, self._folds)
+        return sweep.Sweep.of(title, self.trials[0], self.rank_by, is_search=True)
 
     def _train(self, candidates: list[Candidate], fraction: float, jobs: int) -> int:
         trials = [trial for candidate in candidates for trial in candidate.trials]
         for trial in trials:
             trial.stop_at = _evaluation_near(fraction, trial.config)
         purpose = f" to {fraction:.0%} of the steps" if fraction < 1 else " to the end"
-        return sweep.run_all(trials, self._root, jobs, self.rank_by, purpose) if trials else 0
+        return sweep.run_all(trials, self._root, jobs, self._sweep, purpose) if trials else 0
 
     def _score(self, candidate: Candidate) -> float:
         """The mean over its seeds and folds. It is infinite if one has diverged or failed."""

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -24,13 +24,15 @@ from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
 from trainkit.config.objectives import NEEDED_REPLIES, is_reference_score
 from trainkit.config.schema import Config
+from trainkit.runs import sweeps
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
 from trainkit.runs.metrics import LOSS, Metric, ranking_metric
 from trainkit.runs.mirror_notice import mirror_notice
 from trainkit.studies import grid
-from trainkit.studies.compare import remember_metric
 from trainkit.studies.group import curve_of, final_metric, metric_at
+
+LOOK_EVERY = 1.0  # seconds, for the run of a trial that has just started
 
 # Keys that do not change what a local run computes.
 _INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
@@ -48,6 +50,7 @@ class Trial:
     stop_at: int | None = None  # a step with an evaluation, at which it is to pause
     run: RunFolder | None = None
     error: str | None = None  # why it failed in this sweep
+    dropped: sweeps.Dropped | None = None  # why a search leaves it paused
 
     @property
     def identity(self) -> str:
@@ -79,6 +82,32 @@ class Trial:
             return f"{metric} {score:.4f}" + (f" by step {self.stop_at:,}" if self.stop_at else "")
         error = self.error or (self.run and self.run.manifest.get("error"))
         return f"failed. {error}" if error else self.run.state if self.run else "not started"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What each trial's run records of it, so that the dashboard can show them as one thing."""
+
+    id: str
+    title: str
+    is_search: bool
+    rank_by: str
+
+    @staticmethod
+    def of(title: str, first: Trial, rank_by: str, is_search: bool = False) -> "Sweep":
+        """The same command on the same data and code has the same id."""
+        return Sweep(sha256_json([title, first.identity, is_search])[:16], title, is_search, rank_by)
+
+    def remember(self, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            if trial.run:
+                membership = sweeps.Membership(self.title, self.is_search, self.rank_by, trial.dropped)
+                sweeps.remember(trial.run.path, self.id, membership)
+
+
+def title_of(config: Path, axes: grid.Axes, folds: int | None) -> str:
+    arguments = (f"{key}={','.join(str(masked_value(key, value)) for value in values)}" for key, values in axes.items())
+    return " ".join([config.name, *arguments, *([f"--folds {folds}"] if folds else [])])
 
 
 @dataclass(frozen=True)
@@ -159,10 +188,12 @@ def shared_metric(trials: list[Trial]) -> str:
     return (names.pop() if len(names) == 1 else None) or LOSS.name
 
 
-def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: str = "") -> int:
+def run_all(trials: list[Trial], root: Path, jobs: int, sweep: Sweep, purpose: str = "") -> int:
     """Run every trial to its end or its `stop_at`, `jobs` at a time. Returns the signal that stopped it, or 0."""
-    metric = criterion_of(trials, rank_by).name
+    metric = criterion_of(trials, sweep.rank_by).name
     _find_runs(trials, list_runs(root))
+    sweep.remember(trials)
+    looked_at = time.monotonic()
     waiting = [trial for trial in trials if not trial.is_finished]
     jobs, running = min(jobs, len(waiting)), list[_Job]()
     console.say(f"{units.plural(len(trials), 'trial')}{purpose}, {len(trials) - len(waiting):,} already done")
@@ -173,6 +204,7 @@ def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: s
             for job in [job for job in running if job.process.poll() is not None]:
                 running.remove(job)
                 _collect(job, root)
+                sweep.remember([job.trial])
                 progress.advance(1)
                 console.say(f"[{progress.done}/{len(trials)}] {job.trial.label}: {job.trial.outcome(metric)}")
             # A run that another process still holds, such as a killed sweep's trial that is still saving, has to wait.
@@ -181,10 +213,13 @@ def run_all(trials: list[Trial], root: Path, jobs: int, rank_by: str, purpose: s
                 waiting.remove(trial)
                 running.append(_launch(trial, min(set(range(jobs)) - {job.slot for job in running}), jobs, root))
                 continue
+            if time.monotonic() - looked_at > LOOK_EVERY:
+                looked_at = time.monotonic()
+                for job in [job for job in running if not job.trial.run]:
+                    _find_own_run(job, root)
+                    sweep.remember([job.trial])
             progress.update(progress.done, f"{len(running)} running")
             time.sleep(0.05)
-    for run in filter(None, (trial.run for trial in trials)):
-        remember_metric(run, rank_by)
     return signals.received
 
 
@@ -221,7 +256,7 @@ def _checked(label: str, config: Config, root: Path) -> Trial:
 def _on_folds(label: str, config: Config, root: Path, folds: int) -> list[Trial]:
     """The first fold fixes the keys that follow from the data, such as the steps, so that all folds share them."""
     if "folds" not in DataConfig.KINDS[config.data.kind]:
-        raise InputError("--folds is for tables, images and audio. Leave it out, and compare seeds: seed=0,1,2")
+        raise InputError("--folds is not for a language model. Leave it out, and compare seeds: seed=0,1,2")
     if config.federated:
         raise InputError("--folds is not for a federated job. Sweep its config with federated=false.")
     config.data.folds, config.data.fold = folds, 0
@@ -276,10 +311,14 @@ def _ask_to_pause(job: _Job) -> None:
         job.process.stdin.close()
 
 
+def _find_own_run(job: _Job, root: Path) -> None:
+    _find_runs([job.trial], [RunFolder(path) for path in run_paths(root) if path not in job.others])
+
+
 def _collect(job: _Job, root: Path) -> None:
     was_asked = bool(job.process.stdin and job.process.stdin.closed)
     _ask_to_pause(job)
-    _find_runs([job.trial], [RunFolder(path) for path in run_paths(root) if path not in job.others])
+    _find_own_run(job, root)
     with job.output:
         job.output.seek(0)
         printed = job.output.read().decode(errors="replace").strip()

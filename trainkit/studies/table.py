@@ -16,12 +16,13 @@ _TESTS = {
 
 def rows(comparison: Comparison) -> list[list[str]]:
     """A heading, and a row for each group."""
-    table = [["#", *(comparison.chosen_keys or ["name"]), comparison.metric, "std", f"{comparison.unit}s", "verdict"]]
+    keys = [] if comparison.has_unrelated_runs else comparison.chosen_keys
+    table = [["#", *(keys or ["name"]), comparison.metric, "std", f"{comparison.unit}s", "verdict"]]
     for rank, group in enumerate(comparison.groups, start=1):
-        settings = [shown(group.settings[key]) for key in comparison.chosen_keys] or [group.label]
+        settings = [shown(group.settings[key]) for key in keys] or [group.label]
         numbers = ["-" if value is None else f"{value:.4f}" for value in (group.mean, group.spread)]
         table.append(
-            [str(rank), *settings, *numbers, str(len(group.values) or "-"), _verdict(group, comparison.groups[0])]
+            [str(rank), *settings, *numbers, str(len(group.values) or "-"), verdict_text(group, comparison.groups[0])]
         )
     return table
 
@@ -61,7 +62,12 @@ def p_value_text(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
 
 
-def _verdict(group: Group, best: Group) -> str:
+def verdict_text(group: Group, best: Group) -> str:
+    if (dropped := group.dropped) and dropped.step:
+        going_on = f"the best {dropped.kept:,}" if dropped.kept > 1 else "the best"
+        value = f"{dropped.value:.4f}" if dropped.metric == group.metric else f"{dropped.metric} {dropped.value:.4f}"
+        place = f"number {dropped.rank:,} of {dropped.of:,} there"
+        return f"dropped at step {dropped.step:,} with {value}: {place}, and only {going_on} went on"
     if group.paused_at:
         return f"paused; {group.paused_at[1]:.4f} by step {group.paused_at[0]:,}"
     if group.p_value is None:

@@ -22,7 +22,7 @@ from trainkit.data.encoder.text_files import InputText, texts_in_parts
 from trainkit.data.order import Indices
 from trainkit.models.hf.token_batches import outputs_of_each
 from trainkit.runs.locate import short_path
-from trainkit.tasks.loaded import LoadedModel, Prediction
+from trainkit.tasks.loaded import LoadedModel, Prediction, worst_first
 
 SCORES_AT_ONCE = 1 << 22
 SHOWN_VALUES = 6  # of a vector, in a terminal
@@ -127,9 +127,13 @@ class Embedder(LoadedModel):
         start = " ".join(f"{value:+.3f}" for value in vector[:SHOWN_VALUES])
         return [origin | {"embedding": f"{start} ... (--npy, --csv or --json gives all {len(vector):,})"}]
 
-    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+    def worst_examples(
+        self, task: Any, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
         retrieval = task.retrieval(sums)
-        worst = np.argsort(-retrieval.ranks, kind="stable")[: min(count, np.sum(retrieval.ranks > 1))].tolist()
+        worst = worst_first(
+            retrieval.ranks if are_wrong else retrieval.losses, (retrieval.ranks > 1) == are_wrong, count
+        ).tolist()
         pairs = [task.table.pairs[row] for row in task.val_rows[order[worst]].tolist()]
         return [
             {

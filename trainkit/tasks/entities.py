@@ -44,7 +44,7 @@ from trainkit.tasks.base import (
     with_defaults,
 )
 from trainkit.tasks.heads.base import label_figures
-from trainkit.tasks.loaded import LoadedModel, Prediction
+from trainkit.tasks.loaded import LoadedModel, Prediction, worst_first
 from trainkit.training.task import NO_TARGET, Batch, Task, cross_entropy
 
 ITEMS = 40  # validation texts whose predictions are stored at each evaluation
@@ -240,13 +240,15 @@ class EntityRecogniser(LoadedModel):
     def details(self, task: EntityTask, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {"labels": task.labels, "per_class": label_figures(task.labels, *np.sum(sums["outputs"], axis=0))}
 
-    def mistakes(self, task: EntityTask, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+    def worst_examples(
+        self, task: EntityTask, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
         texts = [task.texts[row].source for row in task.val_rows[order].tolist()]
-        wrong = [n for n, text in enumerate(texts) if set(text.entities) != sums["found"][n].keys()]
+        is_wrong = np.array([set(text.entities) != own.keys() for text, own in zip(texts, sums["found"], strict=True)])
         return [
             {"input": texts[n].place, "true": _records(texts[n].text, texts[n].entities), "loss": sums["losses"][n][0]}
             | _with_entities(texts[n].text, sums["found"][n])
-            for n in sorted(wrong, key=lambda n: -sums["losses"][n][0])[:count]
+            for n in worst_first([loss for loss, _ in sums["losses"]], is_wrong == are_wrong, count).tolist()
         ]
 
 
@@ -301,7 +303,7 @@ def prepare(config: Config, data: EncoderData, code: Mapping[str, Code], build: 
         sha256_json(tagging.tags),
         {tagging_files.FILE: tagging.to_bytes()},
         shapes,
-        config=with_defaults(config, F1, min(30, max(2, 4 * (2000 / task.train_size) ** 0.6))),
+        config=with_defaults(config, F1, min(30, max(2, 6 * (2000 / task.train_size) ** 0.6))),
         summary={"labels": tagging.labels},
         split=split,
     )

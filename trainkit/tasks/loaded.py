@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, cast
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from trainkit.base.errors import InputError
@@ -23,6 +25,12 @@ from trainkit.tasks.tensor_spec import TensorSpec
 from trainkit.training.task import Task
 
 Prediction = dict[str, Any]
+
+
+def worst_first(badness: ArrayLike, is_wanted: ArrayLike, count: int) -> Indices:
+    """The positions of up to `count` of the wanted examples."""
+    wanted = np.flatnonzero(is_wanted)
+    return wanted[np.argsort(-np.asarray(badness)[wanted], kind="stable")][:count]
 
 
 def _functions_as_named(config: Config) -> dict[str, Code]:
@@ -83,9 +91,18 @@ class LoadedModel:
         """What `eval` shows beside the metrics."""
         return {}
 
-    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
-        """Its worst examples, each with its place as `input`, and `true`. `order` is that of the lists in `sums`."""
+    def worst_examples(
+        self, task: Any, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
+        """The worst of its wrong answers, or the least sure of its right ones.
+
+        Each has its place as `input`, and `true`. `order` is that of the lists in `sums`.
+        """
         return []
+
+    def against_truth(self, sums: Mapping[str, Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        """The predicted values and the true ones, if they are quantities."""
+        return None
 
     def with_threshold(self, threshold: Any) -> Self:
         raise InputError(f"A threshold is for a model with two classes or with tags, and {self.name} is neither.")

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainkit.base.console import Progress, say
@@ -25,7 +26,7 @@ from trainkit.data.table.rows import RawRows
 from trainkit.models.families import family_of
 from trainkit.runs.locate import PathLike
 from trainkit.tasks.heads.base import Head, Threshold, head_of
-from trainkit.tasks.loaded import LoadedModel, Prediction
+from trainkit.tasks.loaded import LoadedModel, Prediction, worst_first
 from trainkit.tasks.tensor_spec import TensorSpec, fixed_shape
 from trainkit.training.calibration import as_asset
 from trainkit.training.task import Task
@@ -127,12 +128,17 @@ class Predictor(LoadedModel):
     def details(self, task: Task, sums: Mapping[str, Any]) -> dict[str, Any]:
         return self.head.details(self.head.measure(*stacked(sums)))
 
-    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+    def against_truth(self, sums: Mapping[str, Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        return self.head.in_own_unit(self.head.measure(*stacked(sums)))
+
+    def worst_examples(
+        self, task: Any, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
         outputs, targets = stacked(sums)
         measured = self.head.measure(outputs, targets)
         losses = measured["loss"]
         is_wrong = (measured["true"] != measured["predicted"]).reshape(len(losses), -1).any(1)
-        worst = np.argsort(-np.where(is_wrong, losses, -np.inf), kind="stable")[: min(count, is_wrong.sum())]
+        worst = worst_first(losses, is_wrong == are_wrong, count)
         rows = task.val.rows[order[worst]].tolist()
         predictions = self.head.predictions(self.head.activation()(outputs[worst]))
         return [

@@ -40,6 +40,8 @@ from trainkit.training.runtime import Runtime
 from trainkit.training.task import Batch, Task
 
 ITEMS = 60  # validation examples whose predictions are stored at each evaluation
+ITEMS_OF_A_CLASS = 6  # at least, if there are few classes
+MAX_CLASSES_SHOWN = 200
 FEWEST_GROUPS = 8  # for a warning to count groups, and not examples. With fewer, no model would pass.
 FEW = 10  # validation examples
 MAX_OUTPUT = 1e6  # beyond it, or if one is not finite, training has diverged
@@ -66,7 +68,20 @@ class SupervisedTask(ExamplesTask):
         self.declared_metrics = head.declared_metrics
         self.prefetch = head.fitted.preprocessor.is_slow(self.config.data)
         self.data_warnings: list[str] = []
-        self._shown = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(np.int64))
+
+    @cached_property
+    def _shown(self) -> Indices:
+        """Evenly spaced validation examples, and then further ones of each class that has few among them."""
+        shown = np.unique(np.linspace(0, self.val_size - 1, ITEMS).astype(np.int64))
+        if not self.head.labels:
+            return shown
+        classes = sort_keys(self.val.targets(np.arange(self.val_size)))
+        each = max(1, min(ITEMS_OF_A_CLASS, ITEMS // len(self.head.labels)))
+        further = (
+            np.setdiff1d(np.flatnonzero(classes == own), shown)[: max(0, each - np.sum(classes[shown] == own))]
+            for own in np.unique(classes)[:MAX_CLASSES_SHOWN]
+        )
+        return np.concatenate([shown, *further])
 
     @property
     def calibration(self) -> Calibration:

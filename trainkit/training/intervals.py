@@ -51,8 +51,18 @@ class Spread:
         return interval(metric, figures[metric.name], deviations, groups)
 
 
-def spread_of(task: Task, model: nn.Module, sums: Sums | None, config: TrainConfig, runtime: Runtime) -> Spread:
-    """`sums` are from `evaluate_all`. They are needed only if the task `keeps_outputs`."""
+def spread_of(
+    task: Task,
+    model: nn.Module,
+    sums: Sums | None,
+    config: TrainConfig,
+    runtime: Runtime,
+    keep: Callable[[tuple[Indices, Sums]], None] = lambda _: None,
+) -> Spread:
+    """`sums` are from `evaluate_all`, and are needed only if the task `keeps_outputs`.
+
+    Otherwise it scores blocks of examples again, and gives each to `keep` with its sums.
+    """
     if sums and task.keeps_outputs:
         return spread_of_outputs(task, sums, evaluation_order(task, config))
     groups, unit = _groups(task, np.arange(task.val_size))
@@ -61,7 +71,9 @@ def spread_of(task: Task, model: nn.Module, sums: Sums | None, config: TrainConf
         return Spread(count, unit, {})
 
     def measured(examples: Indices) -> Sums:
-        return evaluate(task, model, examples, config, runtime, lambda _: None)
+        own = evaluate(task, model, examples, config, runtime, lambda _: None)
+        keep((examples, own))
+        return own
 
     return Spread(count, unit, _from_sample(task, groups, config.eval_examples, measured))
 

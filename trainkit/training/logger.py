@@ -17,6 +17,7 @@ from trainkit.base.errors import TrainkitError
 from trainkit.base.signals import StopSignals
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
+from trainkit.runs.predictions import write_base_answers
 from trainkit.runs.run import RunWriter
 from trainkit.training import save_restore
 from trainkit.training.evaluate import Interrupted, store_predictions
@@ -106,6 +107,10 @@ class RunLogger:
                 if value is not None and self._is_printed(name)
             )
             say(f"step {state.step:,}  {shown}{'  (best)' if state.is_best else ''}")
+
+    def store_base_answers(self, answers: dict[str, str]) -> None:
+        if self.run and answers and self.trainer.config.train.predictions is not False:
+            write_base_answers(self.run.dir, answers)
 
     def store_predictions(self, state: State) -> None:
         """A request to stop skips them. They are then stored when the run resumes."""

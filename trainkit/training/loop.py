@@ -49,6 +49,7 @@ def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> Stat
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
         metrics = task.figures(sums)
         logger.evaluated(replace(state, metrics=metrics))
+    logger.store_base_answers(task.answers(sums))
     if not (task.keeps_outputs and "examples" in sums):
         return replace(state, before=metrics)
     spread = spread_of_outputs(task, sums, sums["examples"])

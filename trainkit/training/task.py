@@ -108,6 +108,10 @@ class Task(ABC):
         """The model's output on each of `items`."""
         return []
 
+    def answers(self, sums: Mapping[str, Any]) -> dict[str, str]:
+        """For a task that generates: an evaluation's replies, by the SHA-256 of their prompts. Step 0's are stored."""
+        return {}
+
     def predict_file(self, model: nn.Module, path: Path) -> Sequence[Any]:
         """For `trainkit predict`: a prediction for each input in a file or folder, as a value or a dict of values.
 

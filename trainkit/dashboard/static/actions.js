@@ -1,14 +1,14 @@
 // The buttons that act on a run, and the message for when one fails.
 
 import { el } from "./dom.js";
-import { api, download } from "./server.js";
+import { api, download, textOf } from "./server.js";
 import { routeOf, update } from "./view.js";
 
 const failures = new Map(); // by run: why its last action failed
 
 async function attempt(run, failure, action) {
   failures.delete(run.name);
-  await action().catch((error) => failures.set(run.name, `${failure} ${error.message}`));
+  await action().catch((error) => failures.set(run.name, { failure, error }));
   update();
 }
 
@@ -29,4 +29,4 @@ export function downloadButton(run) {
 }
 
 export const failureOf = (run) => failures.has(run.name) && el("p.note.bad", { key: "failure", role: "status" },
-  failures.get(run.name), el("button", { onclick: () => (failures.delete(run.name), update()) }, "Dismiss"));
+  `${failures.get(run.name).failure} ${textOf(failures.get(run.name).error)}`, el("button", { onclick: () => (failures.delete(run.name), update()) }, "Dismiss"));

@@ -98,8 +98,8 @@ function draw(node, metric, replies, labels) {
   });
   const marks = replies.flatMap(({ name, curves, marks: own }) => [
     ...curves.get(metric).not_finite.map((x) => ({ x, shape: "gap", text: "not finite" })),
-    ...own.filter(({ kind }) => kind !== "checkpoint" || metric.includes("loss")).map(({ x, kind, step }) => ({
-      x, text: `${kind} at step ${number(step)}`, ...(kind === "checkpoint" ? { shape: "saved", colour: labels ? colourOf(name) : null } : { shape: "rewind" }),
+    ...own.filter(({ kind }) => (kind === "checkpoint" ? metric.includes("loss") : !kind.startsWith("checkpoint") || /loss|^val_/.test(metric))).map(({ x, kind, step }) => ({
+      x, text: `${kind} at step ${number(step)}`, ...(kind.startsWith("checkpoint") ? { shape: kind === "checkpoint" ? "saved" : "used", colour: labels ? colourOf(name) : null } : { shape: "rewind" }),
     })),
   ]);
   const { x, range } = replies[0] ?? {}; // as fetched: the view may be ahead of the data

@@ -10,14 +10,23 @@ import { change, onUpdate, routeOf, settle, unlessGone, view } from "./view.js";
 import { showList } from "./list.js";
 import { showHeading } from "./heading.js";
 import { forgetFailures } from "./media.js";
+import * as results from "./results.js";
+import * as sweep from "./sweep.js";
 import * as curves from "./curves.js";
 import * as predictions from "./predictions.js";
 import * as machine from "./machine.js";
 import * as details from "./details.js";
 
-const TABS = { curves, predictions, machine, details };
+const TABS = { results, curves, predictions, machine, details };
 const fetched = new Map(); // by run: its details, and the version that they were fetched at
 let listing = null, hasChosen = false;
+let opened = {}; // the chosen runs, and the tab that suited them then. A run that ends is not taken from under its reader.
+
+function tabFor(runs) {
+  const names = JSON.stringify(runs.map(({ name }) => name));
+  if (opened.names !== names) opened = { names, tab: runs.length === 1 && runs[0].state === "completed" && runs[0].figures ? "results" : "curves" };
+  return view.tab || opened.tab;
+}
 
 /** The chosen runs that exist. `details` is missing until it has been fetched. */
 const chosenRuns = () => view.runs.flatMap((name) => listing.runs.filter((run) => run.name === name))
@@ -25,11 +34,12 @@ const chosenRuns = () => view.runs.flatMap((name) => listing.runs.filter((run) =
 
 async function load() {
   listing = { ...listing, ...(await api(`api/runs?v=${listing?.version ?? ""}`, { timeout: 8000 })) };
-  if (!hasChosen && !view.runs.length && listing.runs.length) settle({ runs: [listing.runs[0].name] });
-  hasChosen ||= view.runs.length > 0;
+  const [first] = listing.runs;
+  if (!hasChosen && !view.runs.length && !view.sweep && first) settle(first.sweeps.length ? { sweep: first.sweeps.at(-1).id } : { runs: [first.name] });
+  hasChosen ||= view.runs.length > 0 || Boolean(view.sweep);
   show();
-  const runs = chosenRuns();
-  await Promise.all([loadDetails(runs), TABS[view.tab].load?.(runs)].map(async (loading) => (await loading, show())));
+  const runs = chosenRuns(), sweeps = [view.sweep, ...runs.map((run) => run.sweeps.at(-1)?.id)].filter(Boolean);
+  await Promise.all([loadDetails(runs), sweep.load(sweeps, listing.runs), TABS[tabFor(runs)].load?.(runs)].map(async (loading) => (await loading, show())));
 }
 
 async function loadDetails(runs) {
@@ -42,16 +52,19 @@ async function loadDetails(runs) {
 
 function show() {
   if (!listing) return;
-  const runs = chosenRuns(), hasNothing = !runs.length && view.tab !== "machine";
+  const runs = chosenRuns(), tab = tabFor(runs), hasNothing = !runs.length && tab !== "machine";
   document.title = runs.length === 1 ? `${runs[0].name} · trainkit` : "trainkit";
   render($("root"), listing.root);
   showList(listing.runs, listing.now);
   showHeading(runs, view.runs.filter((name) => !runs.some((run) => run.name === name)));
-  for (const button of $("tabs").children) button.setAttribute("aria-selected", button.dataset.tab === view.tab);
-  for (const name in TABS) $(name).hidden = name !== view.tab || hasNothing;
-  $("nothing").hidden = !hasNothing;
-  if (hasNothing) render($("nothing"), listing.runs.length ? empty("No run is chosen", "Pick one from the list.") : noRuns());
-  else TABS[view.tab].show(runs);
+  for (const button of $("tabs").children) button.setAttribute("aria-selected", button.dataset.tab === tab);
+  for (const name in TABS) $(name).hidden = name !== tab || hasNothing || Boolean(view.sweep);
+  $("sweep").hidden = !view.sweep;
+  $("tabs").hidden = $("heading").hidden = Boolean(view.sweep);
+  $("nothing").hidden = !hasNothing || Boolean(view.sweep);
+  if (view.sweep) sweep.show(view.sweep);
+  else if (hasNothing) render($("nothing"), listing.runs.length ? empty("No run is chosen", "Pick one from the list.") : noRuns());
+  else TABS[tab].show(runs);
 }
 
 const noRuns = () => el("div.column",

@@ -13,8 +13,8 @@ const named = (value) => (Array.isArray(value) && value.every((tag) => typeof ta
 const text = (...content) => el("p.text", { dir: "auto" }, content);
 const marked = (stretches, tag) => text(stretches.map(([words, differs]) => (differs ? el(tag, words) : words)));
 
-/** `step` is given if the output is not of the step that the page shows. */
-export function itemCard(key, run, clip, output, step) {
+/** `step` is given if the output is not of the step that the page shows. `base` is the output before fine-tuning. */
+export function itemCard(key, run, clip, output, step, base) {
   const item = isRecord(clip) ? clip : { reference: clip }, result = isRecord(output) ? output : { text: output };
   if (hasEntities(item) && typeof item.text === "string") return entityCard(key, item, result, step);
   const referenceKey = REFERENCES.find((name) => item[name] != null), reference = referenceKey && named(item[referenceKey]);
@@ -31,7 +31,8 @@ export function itemCard(key, run, clip, output, step) {
         result.value != null && text(shown(result.value)),
         said ? marked(said, "ins") : result.rank != null ? verdict(shown(result.text), reference) : (result.text != null || isEmpty) && text(shown(result.text)),
         typeof result.confidence === "number" && el("p.muted.small", percent(result.confidence)),
-        otherFields(result, ["text", "label", hasRollouts(result) && "rollouts", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)]))),
+        otherFields(result, ["text", "label", hasRollouts(result) && "rollouts", result.label == null && "labels", "value", typeof result.confidence === "number" && "confidence", ...mediaKeys(result)])),
+      item.prompt != null && base != null && el("div.base", el("h3", "Base model"), text(shown(base.text ?? base)))),
     hasRollouts(result) && rollouts(result.rollouts),
     isRecord(item.row) && fields(Object.entries(item.row).map(([column, cell]) => [column, shown(cell)])),
     otherFields(item, used));
@@ -39,10 +40,11 @@ export function itemCard(key, run, clip, output, step) {
 
 const hasEntities = ({ entities }) => Array.isArray(entities) && entities.every((entity) => Number.isInteger(entity?.start));
 
+export const isNotIn = (others) => ({ start, end, label }) =>
+  others && !others.some((other) => other.start === start && other.end === end && other.label === label);
+
 function entityCard(key, item, result, step) {
   const said = hasEntities(result) ? result.entities : null;
-  const isNotIn = (others) => ({ start, end, label }) =>
-    others && !others.some((other) => other.start === start && other.end === end && other.label === label);
   return el("div.card.item", { key }, el("div.pair",
     el("div", el("h3", "Reference"), markedText(item.text, item.entities, isNotIn(said))),
     el("div.output", modelHeading(step), said ? markedText(item.text, said, isNotIn(item.entities)) : text("–"))));

@@ -1,13 +1,13 @@
 // How several parts of the page name a run, its state and its progress.
 
 import { el } from "./dom.js";
-import { number } from "./format.js";
+import { number, percent } from "./format.js";
 import { state } from "./widgets.js";
 
 const TIMESTAMP = /_\d{14}(?:-\d+)?$/;
 
 export const loading = () => el("p.empty.wide", { key: "loading" }, "Loading…");
-export const stateOf = (run) => state(run.state, run.state === "running" && run.pause_requested ? "pausing" : run.state);
+export const stateOf = (run) => (run.is_dropped ? state("dropped") : state(run.state, run.state === "running" && run.pause_requested ? "pausing" : run.state));
 export const progressOf = (run) => [run.step, run.total_steps].filter((part) => part != null).map((part) => number(part)).join(" / ");
 
 /** The whole name, wrapped at its underscores: a sweep's values can be anywhere in it. The timestamp is muted. */
@@ -29,5 +29,8 @@ export function shortNames(names) {
 export function figuresOf(run) {
   return run.figures ?? Object.fromEntries(Object.entries(run.best_losses).map(([name, value]) => [`best ${name}`, value]));
 }
+
+/** A value of one of a run's metrics, in that metric's own form. */
+export const figureText = (run, label, value = figuresOf(run)[label]) => (run.shares.includes(label) ? percent(value) : number(value));
 
 export const mainLabelOf = (run) => Object.keys(figuresOf(run))[0];

@@ -2,6 +2,7 @@
 
 import { el } from "./dom.js";
 import { request } from "./server.js";
+import { sharpen } from "./widgets.js";
 import { routeOf, unlessGone, update } from "./view.js";
 
 const AUDIO_KEYS = ["audio", "audio_path", "audio_filepath", "wav", "path", "file"];
@@ -23,7 +24,7 @@ export const media = (run, record) => mediaKeys(record).map((key) => {
   const onerror = () => (failures.set(src, isInline ? { problem: "unreadable" } : { run, problem: "unchecked" }), update());
   const succeeded = () => retried.delete(src);
   return key === "image"
-    ? el("img.pixels", { src, alt: "", onerror, onload: succeeded })
+    ? el("img.pixels", { src, alt: "", onerror, onload: (event) => (succeeded(), sharpen(event)) })
     : el("audio", { src, controls: true, preload: "metadata", onerror, onended: succeeded });
 });
 

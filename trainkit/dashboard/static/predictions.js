@@ -26,19 +26,21 @@ export async function load(runs) {
 }
 
 export function show(runs) {
-  const { name } = runOf(runs), names = runs.map((run) => run.name), samples = fetched?.name === name ? fetched : null;
+  const run = runOf(runs), { name } = run, names = runs.map((own) => own.name), samples = fetched?.name === name ? fetched : null;
   render($("of"), shortNames(names).map((label, place) => el("option", { key: names[place], value: names[place] }, label)));
   reflect($("of"), name);
   $("of").hidden = runs.length < 2;
 
-  // With no step in the address, the newest is shown. A step that this run lacks gives the last one before it.
-  const evals = samples?.evals ?? [], wanted = view.step === "" ? Infinity : +view.step;
+  // With no step in the address, the newest is shown, or a completed run's model. A step that it lacks gives the last one before.
+  const inUse = run.best_step ?? (run.state === "completed" && run.figures ? run.step : null), usual = (run.state === "completed" && inUse) || Infinity;
+  const evals = samples?.evals ?? [], wanted = view.step === "" ? usual : +view.step;
   const place = Math.max(0, evals.findLastIndex(({ step }) => step <= wanted)), evaluation = evals[place];
   Object.assign($("step"), { max: Math.max(0, evals.length - 1), hidden: !evaluation });
   if (+$("step").value !== place) $("step").value = place;
-  $("step").oninput = ({ target }) => change({ step: +target.value === evals.length - 1 ? "" : evals[target.value].step });
+  $("step").oninput = ({ target }) => change({ step: +target.value === evals.length - 1 && evals.at(-1).step <= usual ? "" : evals[target.value].step });
   $("step").ariaValueText = evaluation ? `step ${number(evaluation.step)}` : "";
   render($("step-name"), $("step").ariaValueText);
+  render($("in-use"), evaluation && inUse != null && (evaluation.step === inUse ? el("b.good", "The model in use") : `The model in use is that of step ${number(inUse)}`));
   $("shuffle").hidden = !samples?.reshuffle;
 
   if (samples?.clips.length) return showItems(samples, evaluation);
@@ -63,7 +65,7 @@ function showItems({ name, seed, clips, evals }, evaluation) {
     const startsGroup = isGrouped && clip.group !== clips[index - 1]?.group;
     return [
       startsGroup && el("h2.group.text", { key: `group ${clip.group}`, dir: "auto" }, shown(clip.group)),
-      itemCard(`${name} ${seed} ${index}`, name, isGrouped ? { ...clip, group: undefined } : clip, own?.hyps[index], heldAt),
+      itemCard(`${name} ${seed} ${index}`, name, isGrouped ? { ...clip, group: undefined } : clip, own?.hyps[index], heldAt, own?.step > 0 && evals[0].step === 0 ? evals[0].hyps[index] : null),
     ];
   }));
 }

@@ -2,16 +2,19 @@
 
 import { COLOURS } from "./chart.js";
 
-const DEFAULTS = { tab: "curves", x: "step", smoothing: "3", log: "", zoom: "", q: "", seed: "0", step: "", of: "" };
-const TABS = ["curves", "predictions", "machine", "details"];
+const DEFAULTS = { tab: "", sweep: "", sort: "", wrong: "", x: "step", smoothing: "3", log: "", zoom: "", q: "", seed: "0", step: "", of: "" };
+const TABS = ["results", "curves", "predictions", "machine", "details"];
 
-export const view = {};
+export const view = {}; // With no `tab`, a completed run opens on its results and any other on its curves.
+const colours = new Map(); // by run. Each keeps its own for as long as it is chosen.
 let listener;
 
 function read() {
   const query = new URLSearchParams(location.search);
   for (const [key, usual] of Object.entries(DEFAULTS)) view[key] = query.get(key) ?? usual;
-  view.runs = [...new Set(query.getAll("run"))];
+  view.runs = view.sweep ? [] : [...new Set(query.getAll("run"))];
+  for (const name of colours.keys()) if (!view.runs.includes(name)) colours.delete(name);
+  for (const name of view.runs) if (!colours.has(name)) colours.set(name, COLOURS.find((colour) => ![...colours.values()].includes(colour)) ?? COLOURS[colours.size % COLOURS.length]);
   if (!TABS.includes(view.tab)) view.tab = DEFAULTS.tab;
   if (view.x !== "time") view.x = DEFAULTS.x;
   if (!/^(\d|10)$/.test(view.smoothing)) view.smoothing = DEFAULTS.smoothing;
@@ -38,6 +41,17 @@ export function change(changes) {
   update();
 }
 
+/** The attributes of a link to another view. */
+export const linkTo = (changes, onfollow = () => {}) => ({
+  href: addressOf(changes),
+  onclick(event) {
+    if (event.metaKey || event.ctrlKey) return;
+    event.preventDefault();
+    onfollow();
+    change(changes);
+  },
+});
+
 /** Draw the page now, and fetch what it lacks. */
 export const update = () => listener();
 
@@ -52,7 +66,7 @@ export function reflect(control, value) {
   control.reflected = value;
 }
 
-export const colourOf = (name) => COLOURS[view.runs.indexOf(name) % COLOURS.length];
+export const colourOf = (name) => colours.get(name);
 export const routeOf = (name, rest) => `api/run/${encodeURIComponent(name)}/${rest}`;
 
 /** A run that is deleted between two requests is handled by the next poll of the list. */

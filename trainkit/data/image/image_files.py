@@ -60,8 +60,9 @@ def thumbnail(pixels: NDArray[Any], white: float) -> str:
 def data_url(image: Image.Image, side: int) -> str:
     image.thumbnail((side, side))
     file = io.BytesIO()
-    image.save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    form = "png" if max(image.size) <= 2 * DEFAULT_SIDE else "jpeg"
+    image.save(file, form, quality=85)
+    return f"data:image/{form};base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def open_image(path: Path | IO[bytes], ranges: Ranges, least_side: int | None = None) -> Image.Image:

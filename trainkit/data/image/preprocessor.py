@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, Self, cast
 
 import numpy as np
@@ -31,7 +31,7 @@ from trainkit.data.table.table import Table
 from trainkit.data.transformers_files import TransformersFiles
 
 FOLDER = "folder"  # as data.group: the folder that an image is in, below that of its class
-SHOWN_SIDE = 160  # pixels, of a backbone's images on the dashboard
+SHOWN_SIDE = 384  # pixels, of a photo on the dashboard or in a report
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,12 @@ class PixelPreprocessor(Preprocessor[RawImages]):
     def describe(self) -> str:
         return f"images of {' x '.join(map(str, self.shape))}"
 
+    def _show(self, images: ImageArray | ImageFiles, row: int) -> dict[str, Any]:
+        """A file is named with its folder, which is often its class."""
+        name = PurePath(images.names[row])
+        file = "/".join(name.parts[-2:]) if isinstance(images, ImageFiles) else name.name
+        return {"image": data_url(images.open(row, self.ranges), SHOWN_SIDE), "file": file}
+
     def as_seen(self, inputs: InputArray) -> Image.Image:
         """One of the model's inputs as a picture, with its standardisation undone."""
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in self.statistics())
@@ -210,7 +216,12 @@ class ImagePreprocessor(PixelPreprocessor):
                 pixels[number] = resized(augmented, *pixels.shape[2:])
             return np.asarray((pixels - mean) / std, np.float32)
 
-        return Examples(np.arange(len(images.names)), read, lambda row: {"image": thumbnail(images.pixels[row], white)})
+        def show(row: int) -> dict[str, Any]:
+            if isinstance(raw.images, ImageFiles):
+                return self._show(raw.images, row)
+            return {"image": thumbnail(images.pixels[row], white), "file": PurePath(images.names[row]).name}
+
+        return Examples(np.arange(len(images.names)), read, show)
 
     def statistics(self) -> tuple[list[float], list[float]]:
         return self.mean, self.std
@@ -259,10 +270,7 @@ class BackbonePreprocessor(PixelPreprocessor):
                 inputs.append(preprocessed(pretrained, image))
             return np.stack(inputs)
 
-        def show(row: int) -> dict[str, Any]:
-            return {"image": data_url(images.open(row, self.ranges), SHOWN_SIDE)}
-
-        return Examples(np.arange(len(images.names)), read, show)
+        return Examples(np.arange(len(images.names)), read, lambda row: self._show(images, row))
 
     def statistics(self) -> tuple[list[float], list[float]]:
         assert self.pretrained

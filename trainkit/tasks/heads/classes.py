@@ -42,6 +42,8 @@ from trainkit.training.calibration import Calibration
 from trainkit.training.task import cross_entropy
 
 MAX_CLASSES = 10_000
+MAX_MATRIX = 1000  # classes
+MAX_CONFUSIONS = 15
 THRESHOLD_ADVICE = "`trainkit eval --report FILE.html` shows what each one finds, and `predict --threshold` applies it."
 
 
@@ -278,11 +280,19 @@ class Classes(Head):
         return found
 
     def details(self, measured: Measured) -> dict[str, Any]:
-        """Each class's metrics, and the confusion matrix (rows true, columns predicted)."""
-        confusion = np.zeros((len(self.labels), len(self.labels)), dtype=np.int64)
-        np.add.at(confusion, (measured["true"], measured["predicted"]), 1)
+        """Each class's metrics, the commonest confusions, and the confusion matrix (rows true, columns predicted)."""
+        cells = Counter(zip(measured["true"].tolist(), measured["predicted"].tolist(), strict=True))
+        confusions = [
+            [self.labels[true], self.labels[said], count] for (true, said), count in cells.most_common() if true != said
+        ]
         per_class = label_figures(self.labels, *self._counts(measured))
-        details = {"labels": self.labels, "per_class": per_class, "confusion": confusion.tolist()}
+        details: dict[str, Any] = {
+            "labels": self.labels,
+            "per_class": per_class,
+            "confusions": confusions[:MAX_CONFUSIONS],
+        }
+        if len(indices := range(len(self.labels))) <= MAX_MATRIX:
+            details["confusion"] = [[cells[true, said] for said in indices] for true in indices]
         if "margin" not in measured:
             return details | {
                 "calibration": reliability(measured["confidence"], measured["true"] == measured["predicted"])

@@ -220,9 +220,10 @@ class Number(Head):
 
     def details(self, measured: Measured) -> dict[str, Any]:
         predicted, true = self.in_own_unit(measured)
+        unit = {"unit": self.target.unit} if self.target.unit else {}
         if not (ends := self._range(predicted)):
-            return {}
-        return {"range_coverage": float(np.mean((ends["low"] <= true) & (true <= ends["high"])))}
+            return unit
+        return unit | {"range_coverage": float(np.mean((ends["low"] <= true) & (true <= ends["high"])))}
 
     def main_metric(self) -> MainMetric:
         return MainMetric(MAE, "mean absolute error", self.target.std)

@@ -114,8 +114,10 @@ class LanguageModel(LoadedModel):
         row = {name: value for name, value in prediction.items() if for_csv or name not in ("prompt", "finish_reason")}
         return [row | {"input": short_path(prediction["input"])}]
 
-    def mistakes(self, task: Any, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
-        return list(task.mistakes(sums)[:count]) if task.generates else []
+    def worst_examples(
+        self, task: Any, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
+        return list(task.worst_replies(sums, are_wrong)[:count]) if task.generates else []
 
     def batch_spec(self) -> list[TensorSpec]:
         tokens = range(self.info["shapes"]["vocab_size"])

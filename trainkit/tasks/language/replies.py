@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from trainkit.base.hashing import sha256_bytes
 from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data.chat.dataset import ChatData
@@ -112,8 +113,14 @@ class ReplyTask(ConversationTask):
             return super().predict(model)
         return [example.reply and example.reply.text for example in self.measured(model, self.shown)]
 
-    def mistakes(self, sums: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The replies whose first score is below 1 or below another's, the worst first."""
+    def answers(self, sums: Mapping[str, Any]) -> dict[str, str]:
+        replies = zip(sums["examples"], sums["replies"], strict=True)
+        return {
+            sha256_bytes(self.prompts[index].text.encode()): reply.text.strip() for index, reply in replies if reply
+        }
+
+    def worst_replies(self, sums: Mapping[str, Any], are_wrong: bool) -> list[dict[str, Any]]:
+        """The worst first. A reply is wrong if its first score is below 1, or below another's."""
         found = []
         for index, outputs, reply in zip(sums["examples"], sums["outputs"], sums["replies"], strict=True):
             if reply and (scores := self.scores_in(outputs)):
@@ -122,7 +129,8 @@ class ReplyTask(ConversationTask):
                 found.append({"input": prompt.place, **texts, "scores": scores})
         ranked = sorted(found, key=lambda mistake: list(mistake["scores"].values()))
         firsts = [next(iter(mistake["scores"].values())) for mistake in ranked]
-        return ranked[: sum(first < max(1.0, firsts[-1]) for first in firsts)]
+        wrong = sum(first < max(1.0, firsts[-1]) for first in firsts)
+        return ranked[:wrong] if are_wrong else ranked[wrong:]
 
     def scores_in(self, outputs: NDArray[np.float64]) -> dict[str, float]:
         pairs = zip(self.scorer.names, outputs[2:].tolist(), strict=True)

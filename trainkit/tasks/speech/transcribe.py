@@ -231,11 +231,13 @@ class Transcriber(LoadedModel):
     def details(self, task: Task, sums: Mapping[str, Any]) -> dict[str, Any]:
         return {"normalisation": NORMALISATION}
 
-    def mistakes(self, task: SpeechTask, sums: Mapping[str, Any], order: Indices, count: int) -> list[dict[str, Any]]:
+    def worst_examples(
+        self, task: SpeechTask, sums: Mapping[str, Any], order: Indices, count: int, are_wrong: bool
+    ) -> list[dict[str, Any]]:
         found = []
         for row, text in zip(task.val.rows[order].tolist(), sums["heard"], strict=True):
             clip = task.clips[row]
-            if errors := error_sums([clip.text], [text])["word_errors"]:
+            if bool(errors := error_sums([clip.text], [text])["word_errors"]) == are_wrong:
                 found.append({"input": str(clip.path), "true": clip.text, "text": text, "word_errors": errors})
         return sorted(found, key=lambda mistake: -int(mistake["word_errors"]))[:count]
 
