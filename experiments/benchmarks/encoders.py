@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bench import Setting, manifest, timed, train
+from bench import Setting, timed, train
 from tables import every_fifth, read_rows
 
 import trainkit
@@ -59,13 +59,12 @@ def embeddings(setting: Setting) -> dict[str, Any]:
 
 
 def _both(setting: Setting, config: str, rows: Rows) -> tuple[float, Path, float, Path]:
-    """Whole processes. The peer trains on the run's training rows, and evaluates nothing."""
-    seconds, run = train(setting.scratch, config, f"data.path={_write(setting.scratch / 'given.jsonl', rows)}")
-    held_out = set(json.loads((run / "data/split.json").read_text())["validation"])
-    kept = [row for number, row in enumerate(rows) if number not in held_out]
-    assert len(kept) == manifest(run)["data"]["train_examples"]
+    """Whole processes, on the same rows. The run also validates, on every tenth row, and the peer evaluates nothing."""
+    kept = _write(setting.scratch / "kept.jsonl", [row for number, row in enumerate(rows) if number % 10])
+    validation = _write(setting.scratch / "validation.jsonl", rows[::10])
+    seconds, run = train(setting.scratch, config, f"data.path={kept}", f"data.val_path={validation}")
     peer = setting.scratch / "peer"
-    arguments = [config, run / "config.yaml", _write(setting.scratch / "kept.jsonl", kept), peer]
+    arguments = [config, run / "config.yaml", kept, peer]
     peer_seconds, _ = timed([str(setting.peers or sys.executable), str(PEER), *map(str, arguments)])
     return seconds, run, peer_seconds, peer
 

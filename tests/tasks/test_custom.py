@@ -49,6 +49,37 @@ def test_an_own_task_reports_its_metric_and_two_ranks_follow_one():
     assert two.figures["val_mae"] == pytest.approx((loaded.model(noisy) - clean).abs().mean().item(), rel=1e-5)
 
 
+CONTRASTIVE = """
+import torch, trainkit
+
+class Task(trainkit.WholeBatchTask):
+    train_size = val_size = 64
+    points = torch.randn(64, 2, 5, generator=torch.Generator().manual_seed(0))
+
+    def build_model(self):
+        return torch.nn.Linear(5, 3)
+
+    def train_batch(self, indices, epochs=None):
+        return (self.points[list(indices)],)
+
+    val_batch = train_batch
+
+    def embed(self, model, batch):
+        return model(batch[0])
+
+    def whole_batch_loss(self, embeddings, batch):
+        scores = embeddings[:, 0] @ embeddings[:, 1].T
+        return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)), reduction="sum"), len(scores)
+"""
+
+
+def test_an_own_loss_over_the_whole_batch_does_not_depend_on_the_micro_batch():
+    Path("pairs.py").write_text(CONTRASTIVE)
+    config = {"task": "pairs.py:Task", "train": {"steps": 6, "batch": 16, "log_every": 1}, "device": "cpu"}
+    whole, parts = (trainkit.train(config, {"train.micro_batch": size}) for size in (16, 3))
+    assert losses(parts.run_dir) == pytest.approx(losses(whole.run_dir), rel=1e-5) and losses(whole.run_dir)[0] > 2
+
+
 def test_a_run_keeps_its_code_whatever_becomes_of_the_original(tiny, bigram, cli):
     expected = trainkit.train(tiny, bigram).weights_sha256
     paused = trainkit.train(tiny, bigram, stop_at=5)

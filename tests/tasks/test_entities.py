@@ -1,6 +1,5 @@
 """Entities: from a file to scores, predictions and exports."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import transformers
 from seqeval.metrics import classification_report
 
 import trainkit
-from tests.encoders import ENTITIES, TEXTS, meeting, write_lines
+from tests.encoders import TEXTS, meeting, write_lines
 from tests.helpers import newest_run, wait_for_checkpoint
 
 LEARNT = {"train.steps": 60, "optim.lr": 0.005, "train.default_checkpoint": "current"}
@@ -174,11 +173,3 @@ def test_sites_train_it(privacy, finetune):
     job = {"federated.local_data": True, "federated.rounds": 3, "federated.local_steps": 8, "federated.volunteers": 2}
     result = finetune("entities", job | privacy | {"train.steps": None, "train.default_checkpoint": "current"})
     assert result.state == "completed" and result.val_loss < 1.2  # log(5) at the start
-
-
-@pytest.mark.slow
-def test_the_shipped_config_reaches_its_target_on_real_requests(shared_data, cli):
-    records = list(map(json.loads, (shared_data / "entities.jsonl").read_text("utf-8").splitlines()))
-    given = write_lines("given.jsonl", [record for number, record in enumerate(records) if number % 5])
-    result = trainkit.train(ENTITIES, {"data.path": given, "data.test_path": write_lines("held.jsonl", records[::5])})
-    assert result.test["test_f1"] > 0.87

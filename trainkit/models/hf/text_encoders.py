@@ -1,6 +1,6 @@
 """Text encoders that give a tag for each token, or one vector for each text. Both take ids that are padded with -1."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,6 +12,11 @@ from trainkit.models.hf.token_batches import token_outputs
 
 class TokenClassifier(Classifier):
     auto_class = "AutoModelForTokenClassification"
+
+    def __init__(self, network: Any) -> None:
+        """The table of words stays frozen. It is half of a small encoder, and a quarter of a step's time on a CPU."""
+        super().__init__(network)
+        network.get_input_embeddings().requires_grad_(False)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """(batch, length, tags)."""
