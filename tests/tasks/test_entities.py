@@ -100,6 +100,13 @@ def test_an_entity_is_part_of_a_word_only_if_the_data_has_such(finetune):
     assert spans(trainkit.load(run).predict(["we met 71xy"])[0]) == [(7, 9, "count")]
 
 
+@pytest.mark.parametrize("keys", [{}, {"model.trainable": ["*"]}])
+def test_the_table_of_words_trains_only_if_it_is_named(keys, finetune):
+    base = transformers.AutoModel.from_pretrained(finetune.setup("entities")[1]["model.pretrained"])
+    trained = trainkit.load(finetune("entities", LEARNT | {"train.steps": 2} | keys)).model.network
+    assert trained.get_input_embeddings().weight.equal(base.get_input_embeddings().weight) == (not keys)
+
+
 def test_inclusive_ends_are_refused(finetune, cli):
     records = [meeting(number) for number in range(20)]
     write_lines(

@@ -24,7 +24,7 @@ def with_adapters(model: nn.Module, config: ModelConfig) -> nn.Module:
     encoder = list[nn.Module]()
     if isinstance(model, TransformersModel):
         head = model.head()
-        encoder = model.modules_to_freeze() if config.freeze_encoder else []
+        encoder = model.modules_to_freeze() if config.freeze_encoder else model.frozen_by_default()
     head_parameters = [parameter for part in head for parameter in part.parameters() if parameter.requires_grad]
     if config.lora or config.trainable:
         train_only(model, config.trainable or [], "model.trainable")

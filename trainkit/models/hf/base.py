@@ -27,6 +27,10 @@ class TransformersModel(nn.Module):
         """The modules whose outputs `encode` computes. `model.freeze_encoder` freezes them."""
         return []
 
+    def frozen_by_default(self) -> list[nn.Module]:
+        """The modules that train only if `model.trainable` names them."""
+        return []
+
     def modules_to_freeze(self) -> list[nn.Module]:
         return self.encoder()
 

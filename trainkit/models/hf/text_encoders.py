@@ -1,6 +1,6 @@
 """Text encoders that give a tag for each token, or one vector for each text. Both take ids that are padded with -1."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,10 +13,9 @@ from trainkit.models.hf.token_batches import token_outputs
 class TokenClassifier(Classifier):
     auto_class = "AutoModelForTokenClassification"
 
-    def __init__(self, network: Any) -> None:
-        """The table of words stays frozen. It is half of a small encoder, and a quarter of a step's time on a CPU."""
-        super().__init__(network)
-        network.get_input_embeddings().requires_grad_(False)
+    def frozen_by_default(self) -> list[nn.Module]:
+        """The table of words. It is half of a small encoder, and a quarter of a step's time on a CPU."""
+        return [self.network.get_input_embeddings()]
 
     def logits(self, inputs: Tensor) -> Tensor:
         """(batch, length, tags)."""
