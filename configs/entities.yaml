@@ -16,4 +16,3 @@ optim:
   average: 0.3          # the model is a running average of the weights
 train:
   batch: 16             # the number of steps follows from the data's size
-  default_checkpoint: best

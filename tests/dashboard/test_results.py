@@ -42,6 +42,14 @@ def test_a_model_that_never_finds_the_rare_class_is_plainly_useless(server, pers
     assert items.count('"bad"') >= 4  # the examples that are shown over time
 
 
+def test_a_learner_that_has_learnt_nothing_has_its_sources_warnings(client):
+    source = table_run("loans", lambda _, draws: "bad" if draws.random() < 0.06 else "good").run_dir
+    trainkit.Learner(source).close()
+    [learner] = source.parent.glob("learner*")
+    theirs, ours = (client.get(f"/api/run/{run.name}/results").json() for run in (source, learner))
+    assert ours["warnings"] == theirs["warnings"] != []
+
+
 def test_a_regressor_opens_on_its_error_in_the_users_units(server, client, person):
     result = table_run("prices", lambda a, draws: round(5000 + 900 * a + draws.normal(0, 100), 2))
     found = client.get(f"/api/run/{result.run_dir.name}/results").json()

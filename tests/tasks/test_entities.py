@@ -11,7 +11,7 @@ import trainkit
 from tests.encoders import TEXTS, meeting, write_lines
 from tests.helpers import newest_run, wait_for_checkpoint
 
-LEARNT = {"train.steps": 60, "optim.lr": 0.005, "train.default_checkpoint": "current"}
+LEARNT = {"train.steps": 60, "optim.lr": 0.005}
 SENTENCE = "7 we met Bob Cy in Oslo."
 
 
@@ -107,6 +107,11 @@ def test_the_table_of_words_trains_only_if_it_is_named(keys, finetune):
     assert trained.get_input_embeddings().weight.equal(base.get_input_embeddings().weight) == (not keys)
 
 
+def test_a_perfect_run_is_not_told_to_train_longer(finetune, cli):
+    out = cli("run", *arguments(finetune, **LEARNT)).out
+    assert "F1 1," in out and "still improving" not in out
+
+
 def test_inclusive_ends_are_refused(finetune, cli):
     records = [meeting(number) for number in range(20)]
     write_lines(
@@ -178,5 +183,5 @@ def test_a_killed_run_resumes_to_the_same_weights(finetune, spawn):
 @pytest.mark.parametrize("privacy", [{}, {"federated.privacy.epsilon": 50, "data.val_fraction": 0.3}])
 def test_sites_train_it(privacy, finetune):
     job = {"federated.local_data": True, "federated.rounds": 3, "federated.local_steps": 8, "federated.volunteers": 2}
-    result = finetune("entities", job | privacy | {"train.steps": None, "train.default_checkpoint": "current"})
+    result = finetune("entities", job | privacy | {"train.steps": None})
     assert result.state == "completed" and result.val_loss < 1.2  # log(5) at the start

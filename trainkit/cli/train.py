@@ -198,6 +198,11 @@ def _base_was_better(result: "Result", metric: Metric) -> Iterator[str]:
         )
 
 
+def _is_perfect(result: "Result", run: "RunFolder") -> bool:
+    metric = headline_metric(result.figures, run.declared_metrics)
+    return bool(metric.higher_is_better and metric.bounds and result.figures.get(metric.name) == metric.bounds[1])
+
+
 def _is_clearly_better(best: "Checkpoint", current: "Checkpoint") -> bool:
     """A chat model's loss often rises while its replies still improve, so they must not be worse either."""
     from trainkit.training.state import FAR_BEHIND
@@ -244,7 +249,7 @@ def _summary(result: "Result", with_sample: bool) -> Iterator[str]:
         command(verb, run.path, *arguments, *(["--data", "FILE"] if config.is_refit and verb == "eval" else []))
     ]
     best, current = run.store.best(), run.store.current()
-    gain = 0 if config.federated else late_gain(run.metrics())
+    gain = 0 if config.federated or _is_perfect(result, run) else late_gain(run.metrics())
     if best and current and best.step != result.step:
         if run.best_figures:
             yield f"That is the model of {unit} {best.step:,}, which was best. The other commands use it."

@@ -18,6 +18,7 @@ _EVIDENCE = ("labels", "per_class", "confusion", "confusions", "thresholds", "po
 
 
 def run_results(run: RunFolder) -> dict[str, Any] | None:
+    run = _unchanged_source(run) or run
     if (report := stored_report(run)) is None:
         return None
     declared = run.declared_metrics
@@ -47,6 +48,16 @@ def run_results(run: RunFolder) -> dict[str, Any] | None:
             for own, is_wrong in examples
         ],
     }
+
+
+def _unchanged_source(run: RunFolder) -> RunFolder | None:
+    """A learner that has learnt nothing yet has its source's model, and so its evidence and its warnings."""
+    if run.kind != "learner":
+        return None
+    source = RunFolder(run.path.parent / run.manifest["learner"]["source"]["run_id"])
+    in_use = (own.store.best_if_default() or own.store.current() for own in (run, source))
+    ours, theirs = (checkpoint and checkpoint.info().get("weights_sha256") for checkpoint in in_use)
+    return source if ours and ours == theirs else None
 
 
 def sweep_results(sweep_id: str, paths: list[Path]) -> dict[str, Any] | None:

@@ -19,6 +19,13 @@ MAX_MATRIX = 12  # classes. With more, the commonest confusions are listed.
 MAX_LISTED = 15  # columns
 SHOWN_CHARACTERS = 400  # of a text with entities
 SHOWN_COLUMNS = 3  # of a row that the model got wrong
+_MEASURE_COLUMNS = {
+    "title": "Measure",
+    "value": "Model",
+    "interval": "95% interval",
+    "baseline": "Constant guess",
+    "meaning": "Meaning",
+}
 
 
 def page(scored: Scored, report: Report, data_name: str | None) -> str:
@@ -43,11 +50,14 @@ def page(scored: Scored, report: Report, data_name: str | None) -> str:
 
 def _result(scored: Scored, report: Report) -> list[str]:
     declared = scored.task.declared_metrics
-    columns = ("title", "value", "interval", "baseline", "meaning")
-    rows = [[own[column] for column in columns] for own in measures(report, declared)]
+    found = measures(report, declared)
+    columns = {key: title for key, title in _MEASURE_COLUMNS.items() if any(own[key] for own in found)}
+    rows = [[own[key] for key in columns] for own in found]
     rule = scored.loaded.head.decision_rule() if isinstance(scored.loaded, Predictor) else ""
-    heading = ["Measure", "Model", "95% interval", "Constant guess", "Meaning"]
-    return [tag("p", f"{lead(report, declared)} {rule}".strip(), "lead"), table([heading, *rows], "stacked")]
+    return [
+        tag("p", f"{lead(report, declared)} {rule}".strip(), "lead"),
+        table([[*columns.values()], *rows], "stacked"),
+    ]
 
 
 def _thresholds(report: Report, model_name: str) -> list[str]:
@@ -211,7 +221,7 @@ def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
         how = run.manifest["data"].get("split", {}).get("description", "").partition(". data.")[0] if run else ""
         sentences = [
             f"The model was scored on {amount} that it was not trained on{f', split off {how}' if how else ''}. "
-            "They also served to choose and to calibrate the model, so the figures are slightly optimistic."
+            "They also serve to choose the model and any calibration, so the figures are slightly optimistic."
         ]
     sentences.append(
         f"The intervals show how much chance matters with {scored.spread.groups:,} {scored.spread.unit}. "

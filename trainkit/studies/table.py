@@ -66,7 +66,7 @@ def verdict_text(group: Group, best: Group) -> str:
     if (dropped := group.dropped) and dropped.step:
         going_on = f"the best {dropped.kept:,}" if dropped.kept > 1 else "the best"
         value = f"{dropped.value:.4f}" if dropped.metric == group.metric else f"{dropped.metric} {dropped.value:.4f}"
-        place = f"number {dropped.rank:,} of {dropped.of:,} there"
+        place = f"it ranked {dropped.rank:,} of the {dropped.of:,} settings at that step"
         return f"dropped at step {dropped.step:,} with {value}: {place}, and only {going_on} went on"
     if group.paused_at:
         return f"paused; {group.paused_at[1]:.4f} by step {group.paused_at[0]:,}"

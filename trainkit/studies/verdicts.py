@@ -35,13 +35,13 @@ def winner(comparison: Comparison) -> list[str]:
     else:
         count = sum(bool(group.values) and group.verdict != "not comparable" for group in comparison.groups)
         extreme = "highest" if comparison.higher_is_better else "lowest"
-        why = (
-            f"That is the {extreme} of the {count:,} settings that finished." if count > 1 else "No other has finished."
-        )
+        are_dropped = all(group.dropped for group in comparison.groups[1:])
+        alone = "The search dropped all the others." if are_dropped else "No other has finished."
+        why = f"That is the {extreme} of the {count:,} settings that finished." if count > 1 else alone
         sentence = f"The best is {best.label}, with {metric} {_evidence(best)}. {why}"
     for name in sorted({"val_acc", "val_wer", "val_mae"} - {metric}):
         if others := [value for run in best.counted.values() if (value := final_metric(run, name)) is not None]:
-            sentence += f" Its {name} is {fmean(others):.4f}."
+            sentence += f" That setting's {name} is {fmean(others):.4f}."
     return [sentence]
 
 

@@ -40,6 +40,7 @@ RECORDS = {
     "doccano with relations": ("entities", named("start_offset", "end_offset", "label")),
     "prodigy": ("spans", named("start", "end", "label")[::-1]),
     "label studio": ("label", [{"start": s, "end": e, "text": TEXT[s:e], "labels": [label]} for s, e, label in SPANS]),
+    "offsets as floats and texts": ("entities", [(0.0, 7.0, "PER"), ("13", "17", "LOC")]),
     "spaces and a repeat": ("entities", [(0, 8, "PER"), (12, 17, "LOC"), (0, 7, "PER")]),
 }
 

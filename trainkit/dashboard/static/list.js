@@ -4,7 +4,7 @@ import { $, el, render } from "./dom.js";
 import { duration, number } from "./format.js";
 import { meter, state } from "./widgets.js";
 import { figureText, mainLabelOf, nameOf, progressOf, stateOf } from "./labels.js";
-import { kindOf, rowOf, trialsOf } from "./sweep.js";
+import { kindOf, rankedBy, rowOf, trialsOf } from "./sweep.js";
 import { change, colourOf, linkTo, reflect, update, view } from "./view.js";
 
 const PAGE = 100; // rows added at a time
@@ -64,7 +64,7 @@ function row(run, now) {
   function overlay({ target }) {
     change({ sweep: "", runs: target.checked ? [...view.runs, name] : view.runs.filter((other) => other !== name) });
   }
-  const label = mainLabelOf(run);
+  const ranked = rankedBy(run), label = ranked in figuresOf(run) ? ranked : mainLabelOf(run);
   const style = { accentColor: isChosen ? colourOf(name) : null };
   return el(`div.run${isChosen ? ".chosen" : ""}${run.isNested ? ".nested" : ""}`, { key: name },
     el("label", el("input", { type: "checkbox", "aria-label": `Overlay ${name}`, checked: isChosen, onchange: overlay, style })),

@@ -104,7 +104,7 @@ function examplesView(name, { examples, points }) {
   const toggle = ({ target }) => change({ wrong: target.checked ? "1" : "" });
   return [
     el("div.row", el("h2.grow", "The worst examples"), !points && el("label", el("input", { type: "checkbox", checked: Boolean(view.wrong), onchange: toggle }), "Only the wrong ones")),
-    el("p.muted.small", `The furthest off come first${points ? "" : ", and last the right ones that it was least sure of"}. A wrong label in the data often shows up here.`),
+    el("p.muted.small", `The furthest off come first${points ? "" : ", and after the wrong ones, the right ones that it was least sure of"}. A wrong label in the data often shows up here.`),
     el(isImage ? "div.grid.photos" : "div.grid", { id: "examples" }, listed.map((example, place) => exampleCard(name, example, place, Boolean(points)))),
     !listed.length && el("p.muted", "No example is wrong."),
   ];

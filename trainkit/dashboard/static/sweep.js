@@ -19,6 +19,8 @@ export const trialsOf = (id, runs) => runs.filter((run) => run.sweeps.some((swee
 /** A run's row in its latest sweep, once that has been fetched. */
 export const rowOf = (run) => fetched.get(run.sweeps.at(-1)?.id)?.sweep?.rows?.find((row) => row.runs.includes(run.name));
 
+export const rankedBy = (run) => fetched.get(run.sweeps.at(-1)?.id)?.sweep?.metric;
+
 /** Only a trial's start or end changes a comparison. */
 export async function load(ids, runs) {
   await Promise.all([...new Set(ids)].map(async (id) => {
@@ -80,5 +82,5 @@ function keyCard(sweep, key, column) {
   const isLog = !xNames && Math.min(...values) > 0 && Math.max(...values) >= LOG_SPAN * Math.min(...values);
   if (!plots.has(key)) plots.set(key, scatter(`the metric against ${key}`));
   return el("div.card", { key }, el("h2.text", `${sweep.metric} against ${key}`), plots.get(key).draw(points, { xName: key, xNames, xKind: isLog ? "log" : "linear" }),
-    el("p.muted.small.legend", el("i.best", "●"), " winner ", el("i", "●"), " finished ", el("i.stopped", "○"), " stopped early, with its figure then"));
+    el("p.muted.small.legend", el("i.best", "●"), " winner ", el("i", "●"), " finished ", el("i.stopped", "○"), " when stopped"));
 }

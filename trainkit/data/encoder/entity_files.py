@@ -126,11 +126,18 @@ def _from_words(place: str, words: Any, tags: list[Any], names: Sequence[str], g
     return AnnotatedText.of_words(place, [checked_text(word, "tokens", place) for word in words], named, group)
 
 
+def _whole(offset: Any) -> Any:
+    """pandas writes 20 as 20.0, and some tools as "20"."""
+    digits = str(offset).removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else offset
+
+
 def _entity(mark: Any, text: str, place: str) -> Entity:
     """Without any spaces at its ends."""
     values = [mark.get(field_among(mark, keys) or "") for keys in _SPAN_KEYS] if isinstance(mark, dict) else mark
     start, end, label = values if isinstance(values, list | tuple) and len(values) == 3 else (None, None, None)
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
+    start, end = _whole(start), _whole(end)
     if not (type(start) is type(end) is int and isinstance(label, str | int) and str(label).strip()):
         raise InputError(
             f"{place} has the span {_shown(mark)}. It needs a start, an end and a label, as in {_EXAMPLE}."

@@ -154,9 +154,9 @@ class PixelPreprocessor(Preprocessor[RawImages]):
         return f"images of {' x '.join(map(str, self.shape))}"
 
     def _show(self, images: ImageArray | ImageFiles, row: int) -> dict[str, Any]:
-        """A file is named with its folder, which is often its class."""
+        """A file is named with two folders, which are often its split and its class."""
         name = PurePath(images.names[row])
-        file = "/".join(name.parts[-2:]) if isinstance(images, ImageFiles) else name.name
+        file = "/".join(name.parts[-3:]) if isinstance(images, ImageFiles) else name.name
         return {"image": data_url(images.open(row, self.ranges), SHOWN_SIDE), "file": file}
 
     def as_seen(self, inputs: InputArray) -> Image.Image:
