@@ -3,7 +3,7 @@
 import { $, el, render } from "./dom.js";
 import { duration, number } from "./format.js";
 import { meter, state } from "./widgets.js";
-import { figureText, mainLabelOf, nameOf, progressOf, stateOf } from "./labels.js";
+import { figureText, figuresOf, mainLabelOf, nameOf, progressOf, stateOf } from "./labels.js";
 import { kindOf, rankedBy, rowOf, trialsOf } from "./sweep.js";
 import { change, colourOf, linkTo, reflect, update, view } from "./view.js";
 
