@@ -19,7 +19,7 @@ def test_a_run_leaves_the_documented_folder(tiny):
     assert re.fullmatch(r"tiny_seed03_\d{14}", run.id)
     assert {path.name for path in run.path.iterdir()} == {
         *(".lock", "manifest.json", "config.yaml", "log.txt", "metrics.jsonl", "status.json", "scores.json"),
-        *("predictions", "checkpoints", "data"),
+        *("results.json", "predictions", "checkpoints", "data"),
     }
     manifest = run.manifest
     assert (manifest["schema"], manifest["kind"], manifest["state"], manifest["torch"]) == (

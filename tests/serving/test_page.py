@@ -279,6 +279,7 @@ def test_streaming_follows_a_reader_at_the_end_and_leaves_one_who_scrolled(chat_
         page.mouse.wheel(0, -5000)
     page.locator(".user").select_text()
     place = "[scrollY, transcript.scrollTop, getSelection().toString()]"
+    page.evaluate("scrollTo(0, 0)")  # where the wheel, which may still be turning, takes the page too
     before, pace.tokens = page.evaluate(place), math.inf
     expect(page.locator(".turn")).to_contain_text("250 tokens")
     assert page.evaluate(place) == before

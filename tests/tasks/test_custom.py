@@ -75,7 +75,7 @@ class Task(trainkit.WholeBatchTask):
 
 def test_an_own_loss_over_the_whole_batch_does_not_depend_on_the_micro_batch():
     Path("pairs.py").write_text(CONTRASTIVE)
-    config = {"task": "pairs.py:Task", "train": {"steps": 6, "batch": 16, "log_every": 1}, "device": "cpu"}
+    config = {"task": "pairs.py:Task", "train": {"steps": 6, "batch": 16}, "device": "cpu"}
     whole, parts = (trainkit.train(config, {"train.micro_batch": size}) for size in (16, 3))
     assert losses(parts.run_dir) == pytest.approx(losses(whole.run_dir), rel=1e-5) and losses(whole.run_dir)[0] > 2
 

@@ -25,14 +25,17 @@ def arguments(finetune, **keys):
 
 
 def test_it_finds_entities_in_files_and_lists_of_any_length(finetune, cli):
-    records = [meeting(number) for number in range(60)]
-    for first, second in zip(records[::2], records[1::2], strict=True):  # so that an entity can be anywhere in a window
-        shift = len(first["text"]) + 1
-        first["entities"] += [e | {"start": e["start"] + shift, "end": e["end"] + shift} for e in second["entities"]]
-        first["text"] += f" {second['text']}"
-    result = finetune(
-        "entities", LEARNT | {"data.path": write_lines("long.jsonl", records), "model.context": 12, "train.steps": 150}
-    )
+    records = []
+    for numbers in (
+        np.random.default_rng(0).integers(60, size=(60, 5)).tolist()
+    ):  # an entity can be anywhere in a window
+        text, entities = "", []
+        for part in map(meeting, numbers):
+            entities += [e | {"start": e["start"] + len(text), "end": e["end"] + len(text)} for e in part["entities"]]
+            text += f"{part['text']} "
+        records.append({"text": text, "entities": entities})
+    keys = {"data.path": write_lines("long.jsonl", records), "model.context": 12, "train.steps": 200}
+    result = finetune("entities", LEARNT | keys | {"train.batch": 16})
     assert result.figures["val_f1"] == 1 and result.before["val_f1"] == 0
     model = trainkit.load(result.run_dir)
     short, empty, long = model.predict([SENTENCE, "", " ".join([SENTENCE] * 40)])
