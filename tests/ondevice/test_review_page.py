@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import trainkit
-from tests.browser import Person, cut_off, until
+from tests.browser import BROWSER, Person, cut_off, until
 from tests.helpers import announced, table_text
 from tests.ondevice.conftest import rotated, rows_inbox, write_samples
 from trainkit.ondevice.app import review_app
@@ -218,6 +218,7 @@ def test_an_image_takes_no_label_before_it_is_displayed_or_after_it_has_gone(dep
     assert saved(review) == [(first["name"], "1"), (third["name"], "4")]
 
 
+@pytest.mark.skipif(BROWSER == "firefox", reason="a test cannot give a key its time there, and 180 ms soon pass")
 def test_a_double_press_saves_one_item_and_undo_takes_back_a_skip(plants, serve, person):
     review, url = serve(plants, rows_inbox())
     first, second, third = review.state()["queue"][:3]
