@@ -36,7 +36,7 @@ def run_results(run: RunFolder) -> dict[str, Any] | None:
         "warnings": report["warnings"],
         "step": run.figures.get("val_step"),
         "counts": {name.removeprefix("val_"): report[name] for name in COUNTS if name in report},
-        "split": run.manifest.get("data", {}).get("split", {}).get("description", "").partition(". data.")[0],
+        "split": run.split_description,
         "target": value_at(run.config, "data.label"),
         "parent": run.parent.get("run_id"),
         "report_command": None if run.parent else command("eval", run.path, "--report", "report.html"),

@@ -146,6 +146,11 @@ class RunFolder:
         metric = headline_metric(self.figures, self.declared_metrics)
         return metric.format(value) if isinstance(value := self.figures.get(metric.name), int | float) else ""
 
+    @property
+    def split_description(self) -> str:
+        """How its validation set was chosen, without the sentence on how to change that."""
+        return str(self.manifest.get("data", {}).get("split", {}).get("description", "")).partition(". data.")[0]
+
     @cached_property
     def scores(self) -> dict[str, Any]:
         """The intervals, warnings and test figures of the checkpoint that commands use. Empty until the run ends."""

@@ -218,7 +218,7 @@ def _method(scored: Scored, report: Report, data_name: str | None) -> list[str]:
     if data_name:
         sentences = [f"The model was scored on {amount} from {PurePath(data_name).name}."]
     else:
-        how = run.manifest["data"].get("split", {}).get("description", "").partition(". data.")[0] if run else ""
+        how = run.split_description if run else ""
         sentences = [
             f"The model was scored on {amount} that it was not trained on{f', split off {how}' if how else ''}. "
             "They also serve to choose the model and any calibration, so the figures are slightly optimistic."
