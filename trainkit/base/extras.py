@@ -18,6 +18,9 @@ _MODULES = {
     "search": ["optuna", "scipy"],
     "gguf": ["gguf"],
     "litert": ["ai_edge_litert"],
+    "mlflow": ["mlflow"],
+    "wandb": ["wandb"],
+    "ray": ["ray"],
 }
 _OLDEST_TRANSFORMERS = (5, 27)
 
