@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -136,3 +137,9 @@ def announced(process):
 def labelled_task(data):
     """The task that a `data` block of tables or images resolves to, with dense inputs."""
     return prepare_task(new_inputs(load_config({"data": data, "model": {"kind": "mlp"}})))[1].task
+
+
+def copy_examples(*patterns):
+    for pattern in patterns:
+        for path in (REPOSITORY / "experiments/examples").glob(pattern):
+            shutil.copy(path, path.name)

@@ -60,6 +60,7 @@ def make(tiny, pretrained, tiny_model, finetune, cli):
         return run.dir, *plants
 
     job = {"federated.rounds": 2, "federated.local_steps": 2, "federated.volunteers": 2}
+    examples = REPOSITORY / "experiments/examples"
     own = REPOSITORY / "tests/stored/1/own_seed00_20261225150636/code/line.py"
     return lambda kind: {
         "Language model": lambda: train(tiny),
@@ -93,6 +94,10 @@ def make(tiny, pretrained, tiny_model, finetune, cli):
         ),
         "Learner of an MLP classifier": learner,
         "Task of your own": lambda: train({"task": f"{own}:Line"}),
+        "Decoder with a part of your own": lambda: train(tiny, **{"model.mlp": f"{examples}/my_mlp.py:Experts"}),
+        "Your task for a chat model": lambda: train(
+            examples / "my_language_task.yaml", **{"model.pretrained": pretrained("llama")}
+        ),
         "Script": script,
     }[kind]()
 
@@ -139,4 +144,4 @@ def test_an_export_works_or_says_what_to_do(kind, row, make, cli):
 
 
 def test_both_tables_have_every_kind_of_run():
-    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 19
+    assert list(cells(0)) == list(cells(1)) and len(cells(0)) == 21

@@ -3,20 +3,20 @@
 import json
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import httpx
 import pandas as pd
 import pytest
 
-from tests.helpers import REPOSITORY, announced, table_text
+from tests.helpers import REPOSITORY, announced, copy_examples, prose, table_text
 from trainkit.config.reference import json_schema, reference
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SMALLER = {
     "configs/federated.yaml": "data.path=input.txt federated.local_steps=1 model.width=16",
     "configs/char_lm.yaml": "train.steps=2",
+    "my_parts.yaml": "train.steps=10",
     "configs/private.yaml": "federated.rounds=2",
 }
 PRETRAINED = {"photos": "dinov2", "text_classifier": "bert", "speech": "whisper"}  # by the config's name
@@ -39,8 +39,9 @@ def test_a_pages_commands_work_in_order(page, tiny, cli, spawn, pretrained, fine
             )
     if Path("photos").exists():
         Path("photos/red").rename("photos/ants")
-    for name in ("my_attention.py", "my_attention.yaml"):
-        shutil.copy(REPOSITORY / "experiments/examples" / name, name)
+    copy_examples("my_*")
+    for seed, name in enumerate(("books.txt", "notes.txt")):
+        Path(name).write_text(prose(seed=seed), "utf-8")
     for name in ("texts.txt", "queries.txt", "passages.txt"):
         Path(name).write_text("we met Ada\nin Rome\n")
     Path("plants.csv").write_text(table_text())
@@ -78,8 +79,14 @@ def test_the_config_reference_is_the_schemas():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    ):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_learner_example_works(cli):

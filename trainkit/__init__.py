@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "InputError",
+    "LanguageTask",
     "Learner",
     "Metric",
     "Run",
@@ -54,7 +55,7 @@ _NAMES_BY_MODULE = {
     "training.own_loop_checkpoint": ["load_checkpoint", "save_checkpoint"],
     "training.optim": ["make_adamw"],
     "training.schedules": ["cosine_lr"],
-    "training.task": ["Task", "WholeBatchTask"],
+    "training.task": ["LanguageTask", "Task", "WholeBatchTask"],
 }
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ if TYPE_CHECKING:
     from trainkit.training.optim import make_adamw
     from trainkit.training.own_loop_checkpoint import load_checkpoint, save_checkpoint
     from trainkit.training.schedules import cosine_lr
-    from trainkit.training.task import Task, WholeBatchTask
+    from trainkit.training.task import LanguageTask, Task, WholeBatchTask
 else:
 
     def __getattr__(name: str) -> Any:

@@ -19,7 +19,13 @@ from trainkit.training.task import NO_TARGET
 def trainer_for(tiny, *overrides):
     config = load_config(tiny, ["model.dropout=0", "optim.warmup=0", *overrides])
     experiment = new_experiment(config)
-    return Trainer(experiment.task, fresh_model(experiment.task, 0), experiment.config, Runtime.choose(config, Ranks()))
+    return Trainer(
+        experiment.task,
+        fresh_model(experiment.task, 0),
+        experiment.config,
+        Runtime.choose(config, Ranks()),
+        experiment.inputs.functions,
+    )
 
 
 @pytest.mark.parametrize("micro_batch", [1, 2, 3])

@@ -13,7 +13,8 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_bytes, sha256_file, sha256_json
 
 MODULE_PREFIX = "trainkit_user_"  # of the name under which a user's file is run
-# The modules and paths that the last loaded file added. The next load removes them, so nothing stale is reused.
+# The modules and paths that loaded files have added. They are hidden while another file runs, so that it reuses
+# nothing stale, and so that all that it imports is seen and copied.
 _added_modules: list[str] = []
 _added_paths: list[str] = []
 
@@ -30,8 +31,11 @@ class Code:
         """An id that does not depend on the file's location."""
         return f"{self.sha256}:{self.spec.rpartition(':')[2]}" if self.files else self.spec
 
-    def call(self, arguments: Mapping[str, Any] | None, offered: Mapping[str, Any], key: str) -> Any:
-        """Call it with the config's `arguments`, and with those of `offered` that it asks for by name."""
+    def asks_for(self, name: str) -> bool:
+        return name in inspect.signature(self.target).parameters
+
+    def call(self, arguments: Mapping[str, Any] | None, offered: Mapping[str, Any], key: str, *first: Any) -> Any:
+        """Call it with `first`, the config's `arguments`, and those of `offered` that it asks for by name."""
         parameters, arguments = inspect.signature(self.target).parameters, arguments or {}
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         for name in arguments:
@@ -41,11 +45,13 @@ class Code:
                 raise InputError(f"{key}.{name}: {self.spec} takes no such argument.{suggestion(name, parameters)}")
         given = {name: value for name, value in offered.items() if takes_any or name in parameters} | dict(arguments)
         try:
-            inspect.signature(self.target).bind(**given)
+            inspect.signature(self.target).bind(*first, **given)
         except TypeError as error:
             on_offer = f", or name one of these, which trainkit passes: {', '.join(offered)}" if offered else ""
+            if "too many positional" in str(error):
+                raise InputError(f"{self.spec} takes no positional argument, and is given one. Add it.") from None
             raise InputError(f"{self.spec} is {error}. Set it under {key}{on_offer}.") from None
-        return self.target(**given)
+        return self.target(*first, **given)
 
 
 def load_code(spec: str, copy: Path | None = None) -> Code:
@@ -77,11 +83,11 @@ def _run_file(original: Path, copy: Path | None) -> tuple[types.ModuleType, dict
     if not (folder / original.name).is_file():
         nearby = [path.name for path in folder.glob("*.py")]
         raise InputError(f"There is no file {folder / original.name}.{suggestion(original.name, nearby)}")
-    for name in _added_modules:
-        sys.modules.pop(name, None)
-    sys.path[:] = [path for path in sys.path if path not in _added_paths]
-    _added_paths[:] = [path for path in dict.fromkeys([str(folder), str(original.parent)]) if path not in sys.path]
-    sys.path[:0] = _added_paths
+    hidden = {name: sys.modules.pop(name) for name in _added_modules if name in sys.modules}
+    hidden_paths = [path for path in sys.path if path in _added_paths]
+    usual_paths = [path for path in sys.path if path not in _added_paths]
+    own_paths = [path for path in dict.fromkeys([str(folder), str(original.parent)]) if path not in usual_paths]
+    sys.path[:] = [*own_paths, *usual_paths]
     importlib.invalidate_caches()
 
     source, before = (folder / original.name).read_bytes(), set(sys.modules)
@@ -95,7 +101,10 @@ def _run_file(original: Path, copy: Path | None) -> tuple[types.ModuleType, dict
     finally:
         sys.dont_write_bytecode = wrote_bytecode
         neighbours = {name: path for name in sys.modules.keys() - before if (path := _file_in(folder, name))}
-        _added_modules[:] = [module.__name__, *neighbours]
+        _added_modules[:] = {module.__name__, *neighbours, *hidden}
+        _added_paths[:] = dict.fromkeys([*own_paths, *hidden_paths])
+        sys.modules.update(hidden | sys.modules)
+        sys.path += _added_paths[len(own_paths) :]
     return module, {original.name: source} | {
         path.relative_to(folder).as_posix(): path.read_bytes() for path in neighbours.values()
     }

@@ -1,8 +1,10 @@
 """The keys of the `data` block."""
 
+import re
+from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trainkit.base.errors import InputError
 from trainkit.config.section import (
@@ -12,6 +14,7 @@ from trainkit.config.section import (
     Kinds,
     Location,
     Names,
+    NotNegative,
     Section,
     Sent,
     Sha256,
@@ -26,6 +29,7 @@ TOKEN_KINDS = ("text", "tokens", "chat")
 FOLD_KEYS = ("folds", "fold")
 AUGMENTATIONS = ("crop", "flip", "color")
 PRETRAINED = "pretrained"  # as data.tokenizer
+MAX_SOURCES = 64
 
 
 class DataConfig(Section):
@@ -33,15 +37,20 @@ class DataConfig(Section):
     kind: Literal["text", "tokens", "chat", "table", "images", "audio", "entities", "pairs"] = key(
         "text", "`tokens` reads token bins that were tokenized elsewhere, and `pairs` are texts that match."
     )
-    path: Annotated[Location | None, MAY_CHANGE] = key(
+    path: Annotated[Location | list[Location] | None, MAY_CHANGE] = key(
         None,
-        "A file, folder, archive, glob, URL or `hf://datasets/OWNER/NAME/FILES`. Default: the built-in corpus.",
+        "A file, folder, archive, glob, URL or `hf://datasets/OWNER/NAME/FILES`; for a language model, also a list of "
+        "such sources. Default: the built-in corpus.",
     )
+    weights: Annotated[list[NotNegative], BeforeValidator(as_list)] | None = key(
+        None, "For each source, its share of the training examples. Default: in proportion to their sizes."
+    )
+    names: Names | None = key(None, "For each source, the name in its `val_loss/NAME`. Default: its file's name.")
     sha256: Annotated[Sha256 | None, MAY_CHANGE] = key(
         None, "The hash that the file at `path` must have. A URL needs one."
     )
-    val_path: Annotated[Location | None, MAY_CHANGE] = key(
-        None, "Separate validation data, in place of `val_fraction`."
+    val_path: Annotated[Location | list[Location | None] | None, MAY_CHANGE] = key(
+        None, "Separate validation data, in place of `val_fraction`. With several sources, one or null for each."
     )
     test_path: Annotated[Location | None, MAY_CHANGE] = key(
         None, "Test data. It is scored once, when the run ends, and decides nothing."
@@ -197,6 +206,23 @@ class DataConfig(Section):
         return self.kind in LABELLED_KINDS
 
     @property
+    def location(self) -> str | None:
+        """`path`, for code that only ever sees one source."""
+        assert not isinstance(self.path, list), "this config has several sources"
+        return self.path
+
+    @property
+    def sources(self) -> dict[str, Self]:
+        """If `path` lists several: by name, the config of each one alone."""
+        if not isinstance(self.path, list):
+            return {}
+        val_paths = self.val_path if isinstance(self.val_path, list) else [None] * len(self.path)
+        return {
+            name: self.model_copy(update={"path": path, "val_path": val_path, "weights": None, "names": None})
+            for name, path, val_path in zip(self.names or [], self.path, val_paths, strict=True)
+        }
+
+    @property
     def held_out(self) -> object:
         """What fixes the validation split."""
         if self.split == "hash":
@@ -221,6 +247,15 @@ class DataConfig(Section):
             raise ValueError(f"should be true, false, or a list of {', '.join(AUGMENTATIONS)}")
         return [name for name in AUGMENTATIONS if name in names]
 
+    @field_validator("path", "val_path", mode="before")
+    @classmethod
+    def _is_one_or_several(cls, value: Any) -> Any:
+        if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(place, dict) for place in value)):
+            raise ValueError("should be a path, or a list of paths with their shares in data.weights")
+        if isinstance(value, list) and not 0 < len(value) <= MAX_SOURCES:
+            raise ValueError(f"should list 1 to {MAX_SOURCES} sources")
+        return value[0] if isinstance(value, list) and len(value) == 1 else value
+
     @field_validator("encoding")
     @classmethod
     def _is_a_codec(cls, value: str | None) -> str | None:
@@ -233,6 +268,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.fill_in(self.kind)
+        self._check_sources()
         if self.kind != "text" and self.path is None:
             raise Conflict("kind", f"is {self.kind}, which needs data.path.")
         if self.kind == "table" and self.label is None:
@@ -268,3 +304,36 @@ class DataConfig(Section):
         elif self.vocab_size and self.tokenizer:
             raise Conflict("vocab_size", f"is set by the tokenizer {self.tokenizer}. Remove it, or use bpe.")
         return self
+
+    def _check_sources(self) -> None:
+        if not isinstance(self.path, list):
+            for name in ("weights", "names", "val_path"):
+                if isinstance(getattr(self, name), list):
+                    raise Conflict(name, "is a list, which needs several sources, as in data.path=[a.txt,b.txt].")
+            return
+        if self.kind not in TOKEN_KINDS:
+            raise Conflict("path", f"lists sources, which data.kind {self.kind} does not mix. Give a folder or a glob.")
+        if self.sha256:
+            raise Conflict("sha256", "is for one source. End each URL with #sha256=HASH instead.")
+        if len(set(self.path)) < len(self.path):
+            raise Conflict("path", "lists one source twice. Give it a higher weight instead.")
+        self.names = self.names or _source_names(self.path)
+        for name in ("weights", "names", "val_path"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, list) and len(value) == len(self.path)):
+                raise Conflict(name, f"should be a list of {len(self.path)}: one for each source in data.path.")
+        if self.weights and not any(self.weights):
+            raise Conflict("weights", "are all 0, so nothing would be trained on.")
+        are_distinct = len({name.casefold() for name in self.names}) == len(self.names)
+        if not (are_distinct and all(re.fullmatch(r"[\w-]{1,60}", name) for name in self.names)):
+            raise Conflict("names", "should differ from each other, and hold up to 60 letters, digits, _ or - each.")
+
+
+def _source_names(places: list[str]) -> list[str]:
+    """Each one's file or folder; or, where those are alike, the first folder above them in which they differ."""
+    paths = [PurePosixPath(re.split(r"[*?#]", place.replace("\\", "/"))[0]).parts for place in places]
+    for depth in range(1, min(map(len, paths)) + 1):
+        names = [re.sub(r"[^\w-]+", "_", parts[-depth].partition(".")[0]).strip("_")[:60] for parts in paths]
+        if all(names) and len({name.casefold() for name in names}) == len(names):
+            return names
+    return [str(number) for number in range(1, len(places) + 1)]

@@ -7,7 +7,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.changes import changes, overridden
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config, marks_of, task_kind_of
-from trainkit.config.section import Fixed
+from trainkit.config.section import Fixed, names_code
 
 _FILE_FORMAT_KEYS = ("encoding", "decimal", "date_order", "sheet")  # under `data`: how the run's own files were saved
 _FIELD_KEYS = ("data.text", "data.label", "data.tags")  # of entities and pairs, whose models have no column names
@@ -19,7 +19,9 @@ def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrid
     if task_kind_of(old) == new.task_kind:  # naming the default changes nothing
         found.pop("objective", None)
     for key in sorted(found, key=lambda key: key not in overridden(overrides, {})):  # name the key that the user typed
-        if key not in free and (reason := _why_fixed(key)):
+        is_new_code = key == "optim.schedule" and names_code(new.optim.schedule)
+        reason = "a run keeps only the code that it started with" if is_new_code else _why_fixed(key)
+        if key not in free and reason:
             raise InputError(f"{key} cannot change from {found[key][0]} to {found[key][1]}: {reason}. Start a new run.")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainkit.base.errors import InputError, suggestion
+from trainkit.config.model import PARTS
 from trainkit.config.refusals import describe
 from trainkit.config.schema import SECTIONS, Config
 from trainkit.config.section import as_list
@@ -18,7 +19,12 @@ from trainkit.config.yaml_text import KeyPath, Unquoted, parse, read_document
 MAX_EXTENDS = 16
 DATA_PLACES = [f"{split}{key}" for split in ("", "val_", "test_") for key in ("path", "labels")]
 PATH_KEYS = [("mirror",), *(("data", key) for key in (*DATA_PLACES, "chat_template"))]
-CODE_KEYS = [("task",), ("model", "kind"), ("train", "score"), ("train", "reward")]
+CODE_KEYS = [("task",), ("model", "kind"), ("train", "score"), ("train", "reward"), ("optim", "kind")]
+# Each of these has its arguments beside it, as model.mlp has model.mlp_args.
+_ARGUMENTS_OF = {
+    key: (key[0], f"{key[1]}_args") for key in [("optim", "schedule"), *(("model", part) for part in PARTS)]
+}
+CODE_KEYS += _ARGUMENTS_OF
 _NULLS = ("", "null", "~")
 _JOB = ("federated",)
 _PRETRAINED = ("model", "pretrained")
@@ -26,6 +32,7 @@ _TEST_PATH = ("data", "test_path")
 _SITE_PATHS = ("federated", "site_paths")
 # Keys with keys under them.
 BLOCK_KEYS = [("args",), ("model", "args"), ("model", "lora"), ("model", "rope_scaling"), ("federated", "privacy")]
+BLOCK_KEYS += [("optim", "args"), *_ARGUMENTS_OF.values()]
 
 # Setting the first key drops the others, if an earlier layer set them: they belonged to its old value.
 _DROPS: dict[KeyPath, list[KeyPath]] = {
@@ -38,6 +45,7 @@ _DROPS: dict[KeyPath, list[KeyPath]] = {
     _PRETRAINED: [("model", "revision")],
     ("train", "steps"): [("train", "epochs"), ("federated", "rounds")],
     ("train", "epochs"): [("train", "steps"), ("federated", "rounds")],
+    **{key: [arguments] for key, arguments in _ARGUMENTS_OF.items()},
 }
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -136,7 +144,7 @@ def _leaves(mapping: Mapping[str, Any], prefix: KeyPath) -> Iterator[tuple[KeyPa
         elif isinstance(value, Mapping) and (".".join(path) in SECTIONS or (value and _block_of(path))):
             yield from _leaves(value, path)
         elif value is not None or ".".join(path) not in SECTIONS:  # a block with nothing under it changes nothing
-            yield path, os.fspath(value) if isinstance(value, os.PathLike) else value
+            yield path, value
 
 
 def _block_of(path: KeyPath) -> KeyPath | None:
@@ -185,7 +193,10 @@ def _apply(layer: _Layer, merged: _Layer) -> None:
 
 def _belonging_to_old_value(path: KeyPath, value: Any) -> list[KeyPath]:
     if path[0] in SECTIONS and path[1:] == ("kind",):
-        return [(path[0], name) for name in SECTIONS[path[0]].keys_of_other_kinds(str(value))]
+        others = SECTIONS[path[0]].keys_of_other_kinds(str(value)) | ({"args"} if path[0] == "optim" else set())
+        return [(path[0], name) for name in others]
+    if path == ("data", "path") and not (isinstance(value, list) and len(value) > 1):
+        return [*_DROPS[path], ("data", "weights"), ("data", "names")]
     return _DROPS.get(path, [])
 
 
@@ -194,6 +205,10 @@ def _with_absolute_path(path: KeyPath, value: Any, folder: Path) -> Any:
         return [_with_absolute_path(("data", "path"), place, folder) for place in places]
     if path[0] == "train" and path in CODE_KEYS and isinstance(names := as_list(value), list):
         return [_with_absolute_path(("task",), name, folder) for name in names]
+    if path in PATH_KEYS and isinstance(value, list):
+        return [_with_absolute_path(path, place, folder) for place in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str) or not value:
         return value
     if "\0" in value:
@@ -217,7 +232,7 @@ def _nest(values: dict[KeyPath, Any]) -> dict[str, Any]:
     for path, value in values.items():
         if (value is None and path in known) or (path == _JOB and value == {}):
             continue
-        if _block_of(path) and isinstance(nested["model"], dict):
+        if _block_of(path) and (path[0] not in SECTIONS or isinstance(nested[path[0]], dict)):
             block = nested
             for name in path[:-1]:
                 if not isinstance(block.get(name), dict):

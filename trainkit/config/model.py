@@ -22,6 +22,7 @@ from trainkit.config.section import (
     derived,
     family,
     key,
+    own_code,
 )
 
 # Keys that say where the weights come from and which of them train. The others describe the network.
@@ -35,6 +36,9 @@ FINE_TUNING_KEYS = (
     "freeze_encoder",
     "mean_pooling",
 )
+# The keys that name a user's code for a part of a built-in model, in the order in which they are applied.
+PARTS = ("attention", "mlp", "norm", "edit")
+PART_KEYS = (*PARTS, *(f"{part}_args" for part in PARTS))
 
 
 class Lora(Section):
@@ -166,12 +170,20 @@ class ModelConfig(Section):
     he_init: bool | None = key(None, "Initialise with He-normal weights and zero biases, instead of torch's defaults.")
     channels: Widths = derived("The output channels of each convolution and pooling stage.")
     args: Arguments | None = key(None, "Keyword arguments for your own model's function or class.")
+    attention: str | None = key(None, "Your own module, as `file.py:Name`, in place of each block's attention.")
+    attention_args: Arguments | None = key(None, "Keyword arguments for it.")
+    mlp: str | None = key(None, "Your own module in place of each block's MLP.")
+    mlp_args: Arguments | None = key(None, "Keyword arguments for it.")
+    norm: str | None = key(None, "Your own module in place of each RMSNorm of the residual stream.")
+    norm_args: Arguments | None = key(None, "Keyword arguments for it.")
+    edit: str | None = key(None, "Your own function, which is given the built model and returns the one to train.")
+    edit_args: Arguments | None = key(None, "Keyword arguments for it.")
 
     KINDS: ClassVar[Kinds] = {
         "decoder": _TRANSFORMER
         | {"kv_heads": None, "qk_norm": True, "rope_theta": 1e4, "zero_init": False, "tie_embeddings": False}
-        | dict.fromkeys(["rope_scaling", "head_size", "biases"]),
-        "gpt2": _TRANSFORMER | {"bias": True, "tie_embeddings": True, "gelu": None},
+        | dict.fromkeys(["rope_scaling", "head_size", "biases", *PART_KEYS]),
+        "gpt2": _TRANSFORMER | {"bias": True, "tie_embeddings": True, "gelu": None, "edit": None, "edit_args": None},
         "mlp": {"dropout": None, "hidden": [256], "he_init": None, "context": None},
         "tabular": {"dropout": None, "hidden": [128, 128]},
         "ensemble": {"dropout": None, "hidden": [64, 64, 64], "members": 5},
@@ -188,7 +200,15 @@ class ModelConfig(Section):
     @property
     def is_partial(self) -> bool:
         """Whether checkpoints hold only the trainable parameters, while the rest stay in the pretrained files."""
-        return bool(self.pretrained and (self.lora or self.trainable or self.freeze_encoder))
+        return bool(self.pretrained and (self.lora or self.trainable or self.freeze_encoder or self.edit))
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """The user's code for parts of it, by key."""
+        return {part: spec for part in PARTS if (spec := getattr(self, part))}
+
+    def without_parts(self) -> Self:
+        return self.model_copy(update=dict.fromkeys(PART_KEYS))
 
     @property
     def longest(self) -> int:
@@ -213,6 +233,20 @@ class ModelConfig(Section):
             built_in = ", ".join(kind for kind in cls.KINDS if kind != OWN)
             raise ValueError(f"should be {built_in}, or your own as file.py:name")
         return value
+
+    _parts_are_code = field_validator(*PARTS)(own_code)
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        for part in PARTS:
+            if getattr(self, f"{part}_args") and part not in self.parts:
+                raise Conflict(f"{part}_args", f"is for your own model.{part}, which is not set.")
+        for part in self.parts:
+            if part not in self.KINDS[self.family]:
+                raise Conflict(part, f"is for the built-in decoder, and this model is of the kind {self.kind}.")
+            if self.lora or self.trainable:
+                raise Conflict(part, "cannot go with model.lora or model.trainable. Freeze weights in a model.edit.")
+        return self
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

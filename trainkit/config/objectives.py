@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import field_validator
 
-from trainkit.config.data import LABELLED_KINDS, TOKEN_KINDS
+from trainkit.config.data import LABELLED_KINDS
 from trainkit.config.section import (
     Count,
     CountOrZero,
@@ -23,6 +23,7 @@ from trainkit.config.section import (
 )
 
 CUSTOM = "custom"  # stands for the objective of a config with `task:`
+CUSTOM_LANGUAGE = "custom_language"  # and of one with `task:` and a model.pretrained
 _IN_THE_LOSS = Fixed("it is part of the loss by which the best checkpoint is chosen")
 _GENERATES = ("sample", "chat", "serve model")
 _PREDICTS = ("predict", "serve model")
@@ -108,7 +109,7 @@ class Objective:
 
     @property
     def is_language_model(self) -> bool:
-        return any(kind in TOKEN_KINDS for kind in self.data_kinds)
+        return self.commands == _GENERATES
 
     def has_same_outputs(self, other: "Objective") -> bool:
         """Whether a model that was trained for one can be fine-tuned or scored for the other."""
@@ -148,8 +149,9 @@ OBJECTIVES = {
     "entities": Objective("entities", ("entities",), "entity recogniser", _PREDICTS),
     "embedding": Objective("embedding", ("pairs",), "embedding model", _PREDICTS),
     CUSTOM: Objective("custom", (), "task of your own", ("eval",), optional_commands=("predict",)),
+    CUSTOM_LANGUAGE: _generating("language.custom", ()),
 }
-BUILT_IN = [name for name in OBJECTIVES if name != CUSTOM]
+BUILT_IN = [name for name, objective in OBJECTIVES.items() if objective.data_kinds]
 
 
 def objectives_for(data_kind: str) -> list[str]:

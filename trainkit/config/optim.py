@@ -1,11 +1,14 @@
 """The keys of the `optim` block."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from trainkit.config.section import (
+    OWN,
+    Arguments,
     BelowOne,
+    Conflict,
     Count,
     CountOrZero,
     Fixed,
@@ -16,15 +19,25 @@ from trainkit.config.section import (
     as_list,
     derived,
     key,
+    names_code,
 )
+
+_IN_THE_STATE = Fixed("the saved state belongs to that optimizer")
 
 
 class OptimConfig(Section):
-    kind: Annotated[Literal["adamw", "muon", "sgd"], Fixed("the saved state belongs to that optimizer")] = key(
-        "adamw", "`muon` trains the blocks' weight matrices with Muon, and the rest with AdamW."
+    kind: Annotated[str, _IN_THE_STATE] = key(
+        "adamw",
+        "`adamw`, `sgd`, `muon` (for the blocks' weight matrices, with AdamW for the rest), or your own as "
+        "`file.py:name`.",
     )
+    args: Annotated[Arguments | None, _IN_THE_STATE] = key(None, "Keyword arguments for your own optimizer.")
     lr: Positive = derived("The peak learning rate.")
-    schedule: Literal["cosine", "linear", "constant"] = key("cosine", "How the learning rate decays to `min_ratio`.")
+    schedule: str = key(
+        "cosine",
+        "How the learning rate decays to `min_ratio`: `cosine`, `linear` or `constant`. Or your own `file.py:name`.",
+    )
+    schedule_args: Arguments | None = key(None, "Keyword arguments for your own schedule.")
     warmup: CountOrZero = derived("Learning-rate warm-up steps. Default: 5% of the steps.")
     decay_fraction: float = key(
         1.0, "The learning rate decays over this last fraction of the steps, and is constant before that.", gt=0, le=1
@@ -33,7 +46,7 @@ class OptimConfig(Section):
     weight_decay: NotNegative = derived("Applied to weight matrices only. With `muon`, only to those that Muon trains.")
     clip: NotNegative = key(1.0, "The largest gradient norm; 0 turns clipping off.")
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(as_list)] = derived("AdamW's beta1 and beta2.")
-    average: Annotated[float | None, Fixed("the saved state belongs to that optimizer")] = key(
+    average: Annotated[float | None, _IN_THE_STATE] = key(
         None,
         "The model is a moving average of the weights, over this share of the steps so far. A job ignores it.",
         ge=0,
@@ -54,11 +67,28 @@ class OptimConfig(Section):
             **{"embedding_lr": None, "adamw_lr": None},
         },
         "sgd": {"lr": 0.1, "weight_decay": 0.0, "momentum": 0.0},
+        OWN: {"lr": 1e-3, "args": None},
     }
+
+    @field_validator("kind")
+    @classmethod
+    def _is_an_optimizer(cls, value: str) -> str:
+        if value not in ("adamw", "muon", "sgd") and not names_code(value):
+            raise ValueError("should be adamw, muon, sgd, or your own as file.py:name")
+        return value
+
+    @field_validator("schedule")
+    @classmethod
+    def _is_a_schedule(cls, value: str) -> str:
+        if value not in ("cosine", "linear", "constant") and not names_code(value):
+            raise ValueError("should be cosine, linear, constant, or your own as file.py:name")
+        return value
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.fill_in(self.kind)
+        if self.schedule_args and not names_code(self.schedule):
+            raise Conflict("schedule_args", "is for a schedule of your own. Remove it.")
         if self.kind == "muon" and self.lr:
             self.adamw_lr = self.adamw_lr or self.lr / 2
             self.embedding_lr = self.embedding_lr or self.adamw_lr

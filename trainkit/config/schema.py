@@ -14,7 +14,15 @@ from trainkit.base.hashing import sha256_json
 from trainkit.config.data import LABELLED_KINDS, PRETRAINED, TOKEN_KINDS, DataConfig
 from trainkit.config.federated import FederatedConfig
 from trainkit.config.model import ModelConfig
-from trainkit.config.objectives import BUILT_IN, CUSTOM, OBJECTIVES, misplaced_key, objective_of_key, objectives_for
+from trainkit.config.objectives import (
+    BUILT_IN,
+    CUSTOM,
+    CUSTOM_LANGUAGE,
+    OBJECTIVES,
+    misplaced_key,
+    objective_of_key,
+    objectives_for,
+)
 from trainkit.config.optim import OptimConfig
 from trainkit.config.section import (
     OWN,
@@ -28,6 +36,7 @@ from trainkit.config.section import (
     Sent,
     key,
     names_code,
+    own_code,
 )
 from trainkit.config.train import TrainConfig
 
@@ -59,7 +68,8 @@ class Config(Section):
     notes: str | None = key(None, "Free-text notes about the run.")
     mirror: Location | None = key(None, "A folder or fsspec address to which the run is copied as it trains.")
     task: Annotated[str | None, Fixed("the saved weights belong to that task"), Sent.TO_ALL] = key(
-        None, "Your own task, as `file.py:Name`, in place of `data` and `model`."
+        None,
+        "Your own task, as `file.py:Name`, in place of `data`, and of `model` but for a pretrained language model.",
     )
     args: Annotated[Arguments | None, Fixed("the saved weights belong to that task"), Sent.TO_ALL] = key(
         None, "Keyword arguments for your task."
@@ -85,12 +95,7 @@ class Config(Section):
             raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
         return value
 
-    @field_validator("task")
-    @classmethod
-    def _is_code(cls, value: str | None) -> str | None:
-        if value is not None and not names_code(value):
-            raise ValueError("should be file.py:Name or package.module:Name")
-        return value
+    _task_is_code = field_validator("task")(own_code)
 
     @field_validator("objective")
     @classmethod
@@ -105,7 +110,7 @@ class Config(Section):
         data = given.get("data")
         model = given.get("model", {})
         if isinstance(model, dict) and model.get("pretrained"):
-            has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS
+            has_tokens = isinstance(data, dict) and data.get("kind", "text") in TOKEN_KINDS and not given.get("task")
             return given | {"data": {"tokenizer": PRETRAINED} | data} if has_tokens else given
         if isinstance(data, dict) and isinstance(model, dict) and data.get("kind") in LABELLED_KINDS:
             is_job = data["kind"] == "table" and given.get("federated") is not None
@@ -117,11 +122,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.task and (self.data.to_dict(), self.model.to_dict()) != (
-            DataConfig().to_dict(),
-            ModelConfig().to_dict(),
-        ):
-            raise Conflict("task", "brings its own data and model. Remove those blocks, and pass it `args`.")
+        has_other_model = not self.model.pretrained and self.model.to_dict() != ModelConfig().to_dict()
+        if self.task and (has_other_model or self.data.to_dict() != DataConfig().to_dict()):
+            raise Conflict(
+                "task",
+                "brings its own data and model, but for a model.pretrained. Remove those blocks, and pass it `args`.",
+            )
         if self.task and self.objective:
             raise Conflict("objective", "cannot go with `task`, which has its own loss. Remove one of them.")
         if self.objective and self.objective not in (possible := objectives_for(self.data.kind)):
@@ -134,6 +140,7 @@ class Config(Section):
         if has_reference_model and not self.model.pretrained:
             raise Conflict("objective", f"is {self.objective}, which needs a model.pretrained as its reference.")
         self._check_replies()
+        self._check_own_parts()
         if self.model.quantize and (self.federated or self.train.parallel == "fsdp"):
             raise Conflict("model.quantize", "cannot go with `federated` or train.parallel=fsdp. Remove it.")
         if self.is_refit and (self.federated or self.task or self.data.folds):
@@ -151,7 +158,7 @@ class Config(Section):
             raise Conflict("task", "loads its own data, so it cannot go with federated.local_data. Use model.kind.")
         if self.args and not self.task:
             raise Conflict("args", "is for a `task` of your own. A model's arguments go under model.args.")
-        if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED):
+        if self.model.pretrained and self.data.tokenizer not in (None, PRETRAINED) and not self.task:
             raise Conflict("data.tokenizer", "cannot go with model.pretrained, which brings its own. Remove it.")
         if self.data.tokenizer == PRETRAINED and not self.model.pretrained:
             raise Conflict("data.tokenizer", "needs a model.pretrained.")
@@ -195,9 +202,21 @@ class Config(Section):
             raise Conflict(f"train.{name}", "needs replies, which a job or a run under fsdp does not generate.")
         if train.eval_replies == 0 and (train.reward or train.score):
             raise Conflict("train.eval_replies", "is 0, so there would be no reply to score. Raise it.")
-        names = [spec.rpartition(":")[2] for spec in self.functions]
+        names = [spec.rpartition(":")[2] for spec in self.scores]
         if len(set(names)) < len(names):
             raise Conflict("train.reward" if train.reward else "train.score", "has two functions with one name.")
+
+    def _check_own_parts(self) -> None:
+        if names_code(self.optim.kind) and self.train.parallel == "fsdp":
+            raise Conflict("optim.kind", "is your own, whose state cannot be sharded. Use train.parallel=ddp.")
+        if not self.federated:
+            return
+        if self.own_parts:
+            raise Conflict(next(iter(self.own_parts)), "is your own code, and a job sends only a model.kind or a task.")
+        if self.task and self.model.pretrained:
+            raise Conflict("task", "with a model.pretrained cannot go with `federated`. Remove one of them.")
+        if self.data.sources:
+            raise Conflict("data.path", "lists sources, which a job does not mix. Give a folder or a glob.")
 
     @property
     def can_generate(self) -> bool:
@@ -205,24 +224,42 @@ class Config(Section):
         return not self.federated and self.train.parallel != "fsdp"
 
     @property
-    def functions(self) -> list[str]:
+    def scores(self) -> list[str]:
         """The user's own functions that score replies."""
         return list(dict.fromkeys(filter(names_code, [*(self.train.reward or []), *(self.train.score or [])])))
 
     @property
+    def own_parts(self) -> dict[str, str]:
+        """By dotted key: the user's own optimizer, schedule and parts of the model."""
+        named = {f"model.{part}": spec for part, spec in self.model.parts.items()}
+        named |= {"optim.kind": self.optim.kind, "optim.schedule": self.optim.schedule}
+        return {name: spec for name, spec in named.items() if names_code(spec)}
+
+    @property
+    def functions(self) -> list[str]:
+        """All of the user's own code beside `code`."""
+        return list(dict.fromkeys([*self.scores, *self.own_parts.values()]))
+
+    @property
     def code(self) -> str | None:
-        """The user's own code that this config names, if any."""
+        """The user's own task or model, if there is one."""
         return self.task or (self.model.kind if names_code(self.model.kind) else None)
+
+    @property
+    def has_own_model(self) -> bool:
+        """Whether it takes the user's code to build the model."""
+        return self.family == OWN or bool(self.model.parts)
 
     @property
     def task_kind(self) -> str:
         """Its key in `objectives.OBJECTIVES`."""
-        return task_kind_of({"task": self.task, "objective": self.objective, "data": {"kind": self.data.kind}})
+        blocks = {"data": {"kind": self.data.kind}, "model": {"pretrained": self.model.pretrained}}
+        return task_kind_of({"task": self.task, "objective": self.objective, **blocks})
 
     @property
     def family(self) -> str:
         """Its key in `models.families.FAMILIES`."""
-        return OWN if self.task else self.model.family
+        return OWN if self.task_kind == CUSTOM else self.model.family
 
     @property
     def last_step(self) -> int:
@@ -245,7 +282,8 @@ class Config(Section):
         return bool(self.federated and self.federated.splits_off_sample)
 
     def to_dict(self) -> dict[str, Any]:
-        names = [name for name in SECTIONS if getattr(self, name) and not (self.task and name in ("data", "model"))]
+        brought = {CUSTOM: ("data", "model"), CUSTOM_LANGUAGE: ("data",)}.get(self.task_kind, ())
+        names = [name for name in SECTIONS if getattr(self, name) and name not in brought]
         blocks = {name: getattr(self, name).to_dict() for name in names}
         return self.model_dump(mode="json", exclude_none=True, exclude=set(SECTIONS)) | blocks
 
@@ -284,7 +322,9 @@ class Config(Section):
         return config
 
     def _default_eval_examples(self) -> int:
-        if self.data.kind in TOKEN_KINDS and not self.task and self.model.kind != "mlp":  # each is a context window
+        if (
+            self.data.kind in TOKEN_KINDS and self.task_kind != CUSTOM and self.model.kind != "mlp"
+        ):  # each is a context window
             return 32 if self.model.pretrained else 256
         return 256 if self.data.kind == "audio" else 2000 if self.model.kind == "transformers" else 10_000
 
@@ -347,5 +387,5 @@ def marks_of(mark_type: type[Mark]) -> dict[str, Mark]:
 def task_kind_of(config: Mapping[str, Any]) -> str:
     """The task kind of a stored config. A config with no `objective` has the default one for its kind of data."""
     if config.get("task"):
-        return CUSTOM
+        return CUSTOM_LANGUAGE if config.get("model", {}).get("pretrained") else CUSTOM
     return config.get("objective") or objectives_for(config.get("data", {}).get("kind", "text"))[0]

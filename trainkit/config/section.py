@@ -42,7 +42,7 @@ Widths = Annotated[list[Annotated[int, Field(ge=1, le=2**14)]], Field(max_length
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(typed)]
 
 Kinds = Mapping[str, Mapping[str, Any]]
-OWN = "your own"  # the kind of every model that is named as file.py:name
+OWN = "your own"  # the kind of every model or optimizer that is named as file.py:name
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,12 @@ def names_code(value: str) -> bool:
 
 def family(kind: str) -> str:
     return OWN if names_code(kind) else kind
+
+
+def own_code(value: str | None) -> str | None:
+    if value is not None and not names_code(value):
+        raise ValueError("should be file.py:Name or package.module:Name")
+    return value
 
 
 def key(default: Any, meaning: str, **limits: Any) -> Any:
@@ -118,7 +124,8 @@ class Section(BaseModel):
         for name in sorted(self.keys_of_other_kinds(kind)):
             if name in self.model_fields_set:
                 owners = " or ".join(other for other, keys in self.KINDS.items() if name in keys)
-                raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it.")
+                advice = ", or pass it under `args`" if names_code(kind) else ""
+                raise Conflict(name, f"belongs to kind {owners}, not to {kind}. Remove it{advice}.")
         for name, default in self.KINDS[family(kind)].items():
             if getattr(self, name) is None:
                 setattr(self, name, default)

@@ -69,6 +69,9 @@ class TrainConfig(ObjectiveKeys):
     predictions: bool | None = key(
         None, "`false` stores no predictions for the dashboard. Default: they are stored after each evaluation."
     )
+    norms_every: Count | None = key(
+        None, "Log each layer's gradient and weight norm at every so many steps. A job ignores it."
+    )
     sample_tokens: CountOrZero = key(
         400, "The length of the sample that `run` prints at the end. A chat model prints one reply, unless this is 0."
     )

@@ -39,9 +39,10 @@ _FOLDABLE = ("random", "group")
 class KeptSplit:
     """A run keeps it, so that a later release's way of choosing cannot change what the run holds out."""
 
-    kind: str  # given, none, hash, random, group or time; for a text also end or files
+    kind: str  # given, none, hash, random, group or time; for a text also end or files; or sources
     description: str
     # The held-out rows; for a text, spans of characters. Empty if they follow from the config alone.
+    # Of several sources, each one's name and split.
     validation: list[Any] = field(default_factory=list)
     unused: list[int] = field(default_factory=list)  # the rows on neither side of a split by time
     folds: list[int] = field(default_factory=list)  # for each row, the member that holds it out, from 1; or 0 for none
@@ -53,6 +54,17 @@ class KeptSplit:
         check_schema(record := json.loads(assets[FILE]), SCHEMA, Path(FILE))
         del record["schema"]
         return KeptSplit(**record)
+
+    @staticmethod
+    def of_sources(splits: Mapping[str, "KeptSplit | None"]) -> "KeptSplit | None":
+        found = {name: split for name, split in splits.items() if split}
+        if not found:
+            return None
+        description = "\n       ".join(f"{name}: {split.description}" for name, split in found.items())
+        return KeptSplit("sources", description, [[name, asdict(split)] for name, split in found.items()])
+
+    def of_source(self, name: str) -> "KeptSplit":
+        return KeptSplit(**dict(self.validation)[name])
 
     def to_bytes(self) -> bytes:
         return json.dumps({"schema": SCHEMA, **asdict(self)}, separators=(",", ":")).encode()

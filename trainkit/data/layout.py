@@ -18,6 +18,8 @@ Keys = dict[str, Path]  # under `data`
 
 def with_layout(data: DataConfig) -> DataConfig:
     """The config that names each part of the folder or the archive at data.path."""
+    if isinstance(data.path, list):
+        return _with_layout_of_each(data)
     if data.kind == "tokens" or not data.path or data.sha256 or is_url(data.path):
         return data
     given = Path(data.path)
@@ -35,6 +37,15 @@ def with_layout(data: DataConfig) -> DataConfig:
     else:
         return data
     return data.model_copy(update={key: str(path) for key, path in keys.items()})
+
+
+def _with_layout_of_each(data: DataConfig) -> DataConfig:
+    sources = [with_layout(source) for source in data.sources.values()]
+    if not data.test_path and any(source.test_path for source in sources):
+        say("note   With several sources, their test files are not used. Score one with `trainkit eval --data PATH`.")
+    val_paths = [source.val_path for source in sources]
+    keys = {"path": [source.path for source in sources], "val_path": val_paths if any(val_paths) else None}
+    return data.model_copy(update=keys)
 
 
 def other_images(location: str, data: DataConfig) -> tuple[str, str | None]:

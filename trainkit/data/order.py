@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.base.seeding import derive_seed
+from trainkit.config.data import MAX_SOURCES
 
 BLOCK = 4096  # positions in the endless sequence of examples that are computed at once
 
@@ -15,15 +16,18 @@ Indices = NDArray[np.int64]
 
 def batch_indices(seed: int, step: int, batch: int, examples: int) -> tuple[Indices, Indices]:
     """The indices of a step's examples, and the epoch that each belongs to. Steps count from 0."""
-    first = step * batch
-    last = first + batch
+    return examples_at(seed, step * batch, (step + 1) * batch, examples)
+
+
+def examples_at(seed: int, first: int, last: int, examples: int) -> tuple[Indices, Indices]:
+    """From one position in the endless sequence of epochs up to another."""
     blocks = [_block(seed, examples, number) for number in range(first // BLOCK, (last - 1) // BLOCK + 1)]
-    indices = np.concatenate(blocks)[first % BLOCK :][:batch]
+    indices = np.concatenate(blocks)[first % BLOCK :][: last - first]
     epochs = np.arange(first, last) // examples
     return indices, epochs
 
 
-@functools.lru_cache(maxsize=6)  # two blocks for each of the three sources that `learn` samples from
+@functools.lru_cache(maxsize=2 * MAX_SOURCES)
 def _block(seed: int, examples: int, number: int) -> Indices:
     epochs, positions = np.divmod(np.arange(number * BLOCK, (number + 1) * BLOCK, dtype=np.uint64), np.uint64(examples))
     keys = scramble(epochs, derive_seed(seed, "order"))

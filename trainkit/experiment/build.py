@@ -13,7 +13,7 @@ from trainkit.data import transformers_files
 from trainkit.data.choose_split import NOTHING_HELD_OUT
 from trainkit.experiment.inputs import Inputs, new_inputs
 from trainkit.experiment.model import make_model
-from trainkit.experiment.model_check import check_metric, check_model, trainable_count
+from trainkit.experiment.model_check import check_metric, check_model, check_own_optim, trainable_count
 from trainkit.models.families import family_of, meta_model
 from trainkit.models.lm.sizes import ModelSize
 from trainkit.models.lora import with_adapters
@@ -55,13 +55,20 @@ class Experiment:
         prepared = self.prepared
         code = self.inputs.code
         model = self.config.model.architecture() | (prepared.shapes or {}) | ({"kind": code.identity} if code else {})
+        model |= {part: self.inputs.functions[spec].identity for part, spec in self.config.model.parts.items()}
         return Binding(prepared.model_sha256 or sha256_json(model), prepared.label_schema_sha256)
 
 
 def new_experiment(config: Config, runs: PathLike | None = None, trust_code: bool = False) -> Experiment:
     experiment = build_experiment(new_inputs(config, runs, trust_code=trust_code))
-    check_metric(experiment.task, experiment.config.train)
+    check_new_experiment(experiment)
     return experiment
+
+
+def check_new_experiment(experiment: Experiment) -> None:
+    """What need not be checked again when a run resumes."""
+    check_metric(experiment.task, experiment.config.train)
+    check_own_optim(experiment.task, experiment.config, experiment.inputs.functions)
 
 
 def reopened_experiment(run: RunFolder, inputs: Inputs) -> Experiment:
@@ -77,14 +84,14 @@ def build_experiment(inputs: Inputs) -> Experiment:
     config, prepared = prepare_task(inputs)
     model = config.model
     shapes = prepared.shapes or {}
-    if compute_size := family_of(config).size:
+    if (compute_size := family_of(config).size) and not config.task:
         size = compute_size(model, shapes)
         is_partly_frozen = model.lora or model.trainable  # then its patterns are checked here too
         trainable = (
             trainable_count(with_adapters(meta_model(model, shapes), model)) if is_partly_frozen else size.parameters
         )
     else:
-        size, trainable = check_model(prepared.task, prepared.output_shape)
+        size, trainable = check_model(prepared.task, prepared.output_shape, config)
     config = config.resolved(prepared.task.train_size)
     return Experiment(config, inputs, prepared, size, trainable)
 
@@ -96,7 +103,7 @@ def prepare_task(inputs: Inputs) -> tuple[Config, PreparedTask]:
     network = files.shapes() if files else {}
 
     def build(shapes: Shapes) -> nn.Module:
-        return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base, for_training=True)
+        return make_model(config.model, {**shapes, **network}, inputs.code, inputs.base, True, inputs.functions)
 
     code = {own.spec: own for own in (inputs.code, *inputs.functions.values()) if own}
     prepared = task_module(config.task_kind).prepare(config, inputs.data, code, build)

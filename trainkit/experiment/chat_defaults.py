@@ -10,7 +10,8 @@ from trainkit.base import console
 from trainkit.config.objectives import NEEDED_REPLIES, is_reference_score
 from trainkit.config.schema import Config
 from trainkit.data.chat.chat_tokens import IS_TARGET
-from trainkit.data.chat.dataset import ChatData, Chats, TooLong, read_chat_data
+from trainkit.data.chat.dataset import ChatData, Chats, TooLong
+from trainkit.data.chat.mixed import read_mixed_chats
 from trainkit.data.chat.prompts import REPLY_TOKENS, reply_limit
 from trainkit.data.io.sources import Sources
 
@@ -40,7 +41,7 @@ def with_fitting_context(config: Config, sources: Sources, assets: Mapping[str, 
     """Long enough for the longest conversation, if the model and the memory allow. It may split the batch for that."""
     try:
         with console.silenced():
-            data = read_chat_data(config, sources, assets, is_new=True)
+            data = read_mixed_chats(config, sources, assets, is_new=True)
         longest = max(data.train.longest, data.val.longest)
     except TooLong as error:
         longest = error.longest

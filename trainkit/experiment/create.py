@@ -31,7 +31,7 @@ def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, con
     if split and config.data.split:
         contents[f"data/{choose_split.FILE}"] = split.to_bytes()
     contents |= {f"{FOLDER}/{name}": content for name, content in (code.files if code else {}).items()}
-    functions = {function_folder(spec): function for spec, function in experiment.inputs.functions.items()}
+    functions = {function_folder(config, spec): function for spec, function in experiment.inputs.functions.items()}
     for folder, function in functions.items():
         contents |= {f"{folder}/{name}": content for name, content in function.files.items()}
     copies = {name: sha256_bytes(content) for name, content in contents.items() if isinstance(content, bytes)}

@@ -17,7 +17,7 @@ from trainkit.config.load import Overrides, absolute, is_url, load_config
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data.datasets import gather_for, read_dataset
-from trainkit.data.io.sources import SourceFile, Sources, gather, list_files
+from trainkit.data.io.sources import SourceFile, Sources, config_key, gather, list_files
 from trainkit.data.layout import other_images, with_layout
 from trainkit.data.preprocessor import SplitFiles
 from trainkit.data.table.rows import RawRows
@@ -33,7 +33,7 @@ from trainkit.runs.predictions import base_answers
 from trainkit.tasks import task_module
 from trainkit.tasks.loaded import LoadedModel
 from trainkit.tasks.supervised import SupervisedTask
-from trainkit.training.evaluate import Sums, evaluate_all, evaluation_order
+from trainkit.training.evaluate import Sums, evaluate_all, evaluation_order, figures_of
 from trainkit.training.intervals import Spread, spread_of
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
@@ -53,7 +53,7 @@ class OtherData:
             places["path"], places["labels"] = other_images(absolute(self.path, Path.cwd()), data)
         elif data.kind == "audio":
             found = with_layout(data.model_copy(update={"path": absolute(self.path, Path.cwd()), "test_path": None}))
-            places["path"] = found.test_path or found.path
+            places["path"] = found.test_path or found.location
         return {
             key: gather_for(data, absolute(place, Path.cwd()), f"test_{key}") for key, place in places.items() if place
         }
@@ -168,7 +168,8 @@ def _was_trained_on(run: RunFolder, files: list[SourceFile], config: Config) -> 
     """Whether most of these files are among those of its data.path. One .npz can hold the test images as well."""
     listing = run.listing() or {}
     keys = ("path", "val_path") if config.is_refit else ("path",)
-    known = {sha256 for key in keys for name, sha256, _ in listing.get(key, []) if not name.endswith(".npz")}
+    listed = (entry for key, entries in listing.items() if config_key(key) in keys for entry in entries)
+    known = {sha256 for name, sha256, _ in listed if not name.endswith(".npz")}
     is_sample = bool(config.federated and config.federated.validates_on_whole_sample)
     return not is_sample and 2 * sum(file.sha256 in known for file in files) > len(files)
 
@@ -223,7 +224,7 @@ def score(loaded: LoadedModel, task: Task, config: Config, runtime: Runtime) -> 
     with runtime.applied(), Progress("evaluating", task.val_size) as progress:
         sums = evaluate_all(task, loaded.model, config.train, runtime, progress.advance)
         spread = spread_of(task, loaded.model, sums, config.train, runtime)
-    return Scored(loaded, task, config, runtime, sums, task.figures(sums), spread)
+    return Scored(loaded, task, config, runtime, sums, figures_of(task, sums), spread)
 
 
 def task_on_other_data(loaded: LoadedModel, config: Config, sources: Sources) -> Task:

@@ -14,6 +14,7 @@ from trainkit.base.extras import require_extra
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.data import TOKEN_KINDS, DataConfig
 from trainkit.config.load import is_url
+from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config
 from trainkit.data import transformers_files
 from trainkit.data.chat.dataset import ChatData
@@ -25,7 +26,7 @@ from trainkit.data.layout import with_layout
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.chat_defaults import with_chat_defaults, with_fitting_context
 from trainkit.experiment.reopen import names_run
-from trainkit.experiment.run_code import code_of, functions_of, register_code_of
+from trainkit.experiment.run_code import all_code_of, register_code_of
 from trainkit.experiment.run_data import kept_split, sources_of, without_credentials, without_skipped_files
 from trainkit.runs.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
@@ -33,7 +34,6 @@ from trainkit.runs.locate import PathLike
 
 if TYPE_CHECKING:
     from trainkit.hub.weights import Weights
-from trainkit.config.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Inputs:
     code: Code | None
     base: "Weights | None" = None  # the pretrained weights, unless a checkpoint will replace them all
     transformers_files: TransformersFiles | None = None  # of a model that transformers builds
-    functions: dict[str, Code] = field(default_factory=dict)  # the user's, which score replies
+    functions: dict[str, Code] = field(default_factory=dict)  # the user's, for `Config.functions`
 
 
 def new_inputs(
@@ -105,7 +105,7 @@ def _with_defaults_of_new_runs(config: Config, sources: Sources) -> Config:
     config = config.model_copy(deep=True)
     data = config.data
     train = config.train
-    is_one_text = data.kind == "text" and len(sources.get("path", [])) < 2 and not data.group
+    is_one_text = data.kind == "text" and len(sources.get("path", [])) < 2 and not (data.group or data.sources)
     is_private = bool(config.federated and config.federated.privacy)
     if "split" in DataConfig.KINDS[data.kind] and sources and not (is_one_text or is_private):
         data.split = data.split or "auto"
@@ -153,8 +153,8 @@ def inputs_of(
         from trainkit.experiment.pretrained import base_of
 
         base = base_of(run, config.model)
-    code = code_of(run, config.code)
+    code, functions = all_code_of(run, config)
     assets = checkpoint.assets() if checkpoint else read_assets(run.path / "data")
     register_code_of(run, assets)
     data = read_dataset(config, sources, assets | kept_split(run), is_new=False)
-    return Inputs(config, sources, data, code, base, TransformersFiles.from_assets(assets), functions_of(run, config))
+    return Inputs(config, sources, data, code, base, TransformersFiles.from_assets(assets), functions)

@@ -1,6 +1,7 @@
 """Loading a trained model: from a run's checkpoint, an exported folder, or the Hub."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from trainkit.base.seeding import preserved_rng_state
 from trainkit.base.user_code import Code, load_code
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
+from trainkit.config.section import OWN
 from trainkit.data.transformers_files import TransformersFiles
 from trainkit.experiment.model import make_model
 from trainkit.experiment.plain_export import PlainExport, read_plain_export
 from trainkit.experiment.pretrained import base_of, network_of, open_model
 from trainkit.experiment.reopen import open_if_run
-from trainkit.experiment.run_code import code_of, functions_of, register_code_of
+from trainkit.experiment.run_code import code_of, register_code_of
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
@@ -66,7 +68,7 @@ def load_checkpoint_of(run: RunFolder, checkpoint: Checkpoint, device: torch.dev
     base = base_of(run, load_config(run.config).model) if config.model.is_partial else None
     register_code_of(run, assets)
     with preserved_rng_state():
-        model, task = _build(config, info, code_of(run, config.code), base, checkpoint.path / WEIGHTS)
+        model, task = _build(config, info, partial(code_of, run, config), base, checkpoint.path / WEIGHTS)
     return loaded_from(run, checkpoint, model.to(device), task)
 
 
@@ -78,9 +80,10 @@ def loaded_from(run: RunFolder, checkpoint: Checkpoint, model: nn.Module, task: 
     model_class = task_module(config.task_kind).MODEL
 
     def build_base() -> nn.Module:
-        return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model))
+        parts = {spec: code_of(run, config, spec) for spec in config.model.parts.values()}
+        return make_model(config.model, info["shapes"], None, base_of(run, load_config(run.config).model), parts=parts)
 
-    return model_class(model, config, run.id, run, info, assets, task, build_base, partial(functions_of, run))
+    return model_class(model, config, run.id, run, info, assets, task, build_base, partial(code_of, run))
 
 
 def config_of(stored: StoredModel) -> Config:
@@ -103,35 +106,35 @@ def load_stored(stored: StoredModel, device: torch.device, trust_code: bool) -> 
     config = config_of(stored)
     info = {"step": 0, "shapes": stored.shapes}
     with preserved_rng_state():
-        model, task = _build(config, info, None, stored.weights, None)
+        model, task = _build(config, info, load_code, stored.weights, None)
     return task_module(stored.task_kind).MODEL(model.to(device), config, stored.name, None, info, stored.assets, task)
 
 
 def _load_plain_export(folder: Path, exported: PlainExport, device: torch.device, trust_code: bool) -> LoadedModel:
     config = exported.config
-    if config.code and not trust_code:
+    if config.has_own_model and not trust_code:
         raise InputError(
-            f"Loading {folder} would run the code {config.code}. "
+            f"Loading {folder} would run the code {config.code or ' and '.join(config.model.parts.values())}. "
             "If you trust where it came from, add --trust-code (from Python: trust_code=True)."
         )
     with preserved_rng_state():
-        model, task = _build(
-            config, exported.info, load_code(config.code) if config.code else None, None, folder / WEIGHTS
-        )
+        model, task = _build(config, exported.info, load_code, None, folder / WEIGHTS)
     model_class = task_module(config.task_kind).MODEL
     return model_class(model.to(device), config, folder.resolve().name, None, exported.info, read_assets(folder), task)
 
 
 def _build(
-    config: Config, info: dict[str, Any], code: Code | None, base: Weights | None, trained: Path | None
+    config: Config, info: dict[str, Any], own_code: Callable[[str], Code], base: Weights | None, trained: Path | None
 ) -> tuple[nn.Module, Task]:
     """The model in evaluation mode, and its task. Tensors in the file `trained` replace those of `base`."""
+    code = own_code(config.code) if config.code and config.family == OWN else None
+    parts = {spec: own_code(spec) for spec in config.model.parts.values()}
     # A built-in model is loaded straight from the file, with no initialisation.
-    if trained and not (base or code or family_of(config).from_pretrained):
+    if trained and not (base or config.has_own_model or family_of(config).from_pretrained):
         base = Weights.in_files(trained)
         trained = None
     task = task_module(config.task_kind).without_data(
-        config, code, lambda: make_model(config.model, info["shapes"], code, base)
+        config, code, lambda: make_model(config.model, info["shapes"], code, base, parts=parts)
     )
     model = task.build_model()
     if trained:

@@ -6,14 +6,15 @@ from trainkit.base import units
 from trainkit.base.devices import total_memory_bytes
 from trainkit.base.errors import InputError
 from trainkit.config.objectives import OBJECTIVES
-from trainkit.data.order import batch_indices
 from trainkit.experiment.build import Experiment
 from trainkit.models.families import family_of
 from trainkit.models.lm.head_loss import CPU_CHUNK, GPU_CHUNK
 from trainkit.tasks.language.token_loss import TokenTask
 from trainkit.training.runtime import Runtime
+from trainkit.training.step import batch_of_step
 
 # Copies of each trainable parameter beside the weights: its gradient, and the optimizer's state.
+# An optimizer of the user's is taken to be like AdamW.
 _COPIES = {"adamw": 3, "muon": 2, "sgd": 2}
 _QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.7}  # for each weight. In int4, the embedding and v_proj keep 8 bits.
 _STEPS_SAMPLED = 200  # for the largest batch of conversations
@@ -39,7 +40,7 @@ def _state(experiment: Experiment, runtime: Runtime) -> int:
         and any("16" in tensor.dtype for tensor in base.locations.values())
     )
     frozen_bytes = _QUANTIZED_BYTES.get(config.model.quantize or "", 2 if is_16_bits else 4)
-    state = int(frozen * frozen_bytes) + 4 * experiment.trainable * (1 + _COPIES[config.optim.kind])
+    state = int(frozen * frozen_bytes) + 4 * experiment.trainable * (1 + _COPIES.get(config.optim.kind, 3))
     if config.train.reward and runtime.device.type == "cpu":  # the compiled kernels' copy, for rollouts
         state += int(frozen * frozen_bytes) + 4 * experiment.trainable
     if OBJECTIVES[config.task_kind].has_reference_model and (config.model.trainable or not config.model.lora):
@@ -58,7 +59,7 @@ def _activations(experiment: Experiment, runtime: Runtime) -> int:
     windows: float = rows
     if config.data.kind == "chat":
         steps = range(min(config.train.steps, _STEPS_SAMPLED))
-        orders = (batch_indices(config.seed, step, config.train.batch, task.train_size) for step in steps)
+        orders = (batch_of_step(task, config, step) for step in steps)
         batches = (task.train_batch(indices[:rows].tolist(), epochs[:rows].tolist()) for indices, epochs in orders)
         windows = max(map(task.tokens_computed, batches), default=0) / config.model.context
     blocks = size.activations - size.logits

@@ -1,20 +1,32 @@
 """Trying a model and its task on two examples, and measuring its size, before any run folder exists."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from trainkit.base import units
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import preserved_rng_state, seed_all
+from trainkit.base.user_code import Code
+from trainkit.config.objectives import CUSTOM
+from trainkit.config.schema import Config
 from trainkit.config.train import TrainConfig
+from trainkit.models.extras import checked_extras, recorders_of, recording
 from trainkit.models.lm.sizes import ModelSize
-from trainkit.runs.metrics import BASELINE, COUNTS, metric_named
+from trainkit.runs.metrics import BASELINE, COUNTS, SOURCE_LOSS, metric_named
 from trainkit.training.evaluate import eval_subset
+from trainkit.training.own_optimizer import check_own_optimizer
 from trainkit.training.ranks import Ranks
+from trainkit.training.schedules import own_factor
 from trainkit.training.task import Task
 
+MUCH_FROZEN = 100_000_000  # bytes
 
-def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[ModelSize, int]:
+
+def check_model(task: Task, output_shape: tuple[int, ...] | None, config: Config) -> tuple[ModelSize, int]:
     """The model's size and trainable parameter count. `output_shape` is its expected output for one example."""
     seed_all(0)
     model = task.build_model()
@@ -34,16 +46,28 @@ def check_model(task: Task, output_shape: tuple[int, ...] | None) -> tuple[Model
         saved[tensor.untyped_storage().data_ptr()] = tensor.numel()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        loss = task.loss(model, batch)
-    if not (isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[0], Tensor) and loss[0].ndim == 0):
+    with (
+        torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+        recording(recorders_of(model)) as calls,
+    ):
+        loss: Any = task.loss(model, batch)
+    if not (isinstance(loss, tuple) and len(loss) in (2, 3) and isinstance(loss[0], Tensor) and loss[0].ndim == 0):
         raise InputError(
             "The task's `loss` should return (sum, count): the summed loss as a scalar, and the number of targets."
         )
+    calls += [checked_extras(extras, "The task's `loss`") for extras in loss[2:]]
+    if any(calls) and config.federated:
+        raise InputError("A job takes no auxiliary loss or metrics from a model. Return the output alone.")
     with torch.no_grad():
         measured = task.measure(model, task.val_batch([0, task.val_size - 1]))
         if not ({"loss", "count"} <= measured.keys() or task.keeps_outputs):
             raise InputError('The task\'s `measure` should return sums that include "loss" and "count".')
+    frozen = sum(parameter.nbytes for parameter in model.parameters() if not parameter.requires_grad)
+    if config.task_kind == CUSTOM and frozen > MUCH_FROZEN:
+        say(
+            f"note   Every checkpoint holds {units.size(frozen)} of frozen weights. If they are a pretrained language "
+            "model's, name it in model.pretrained and subclass trainkit.LanguageTask: only what trains is then stored."
+        )
     activations = sum(size for address, size in saved.items() if address not in weights) // 2
     return ModelSize(sum(parameter.numel() for parameter in model.parameters()), activations), trainable_count(model)
 
@@ -74,7 +98,7 @@ def check_metric(task: Task, config: TrainConfig) -> None:
         model = task.build_model().eval()
         measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
     sums = {key: value if isinstance(value, list) else float(value) for key, value in measured.items()}
-    figures = list(task.figures(sums))
+    figures = [*task.figures(sums), *(SOURCE_LOSS + source for source in (task.mixture.names if task.mixture else ()))]
     if name.partition(":")[0] in figures and ":" in name:
         raise InputError(
             f"train.metric takes the name alone: {name.partition(':')[0]}. Its task declares the direction."
@@ -88,6 +112,17 @@ def check_metric(task: Task, config: TrainConfig) -> None:
             f"train.metric is {name}, and the task does not say whether higher is better. Add to its class: "
             f'declared_metrics = [trainkit.Metric("{name}", higher_is_better=True)], or False.'
         )
+
+
+def check_own_optim(task: Task, config: Config, code: Mapping[str, Code]) -> None:
+    steps = config.train.steps
+    if schedule := code.get(config.optim.schedule):
+        for step in {*range(0, steps, 1 + steps // 100), steps - 1}:
+            own_factor(schedule, config.optim, step, steps)
+    if optimizer := code.get(config.optim.kind):
+        with preserved_rng_state():
+            seed_all(0)
+            check_own_optimizer(task.build_model(), optimizer, config.optim)
 
 
 def trainable_count(model: nn.Module) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 from trainkit.base.errors import InputError
 from trainkit.base.files import check_schema, read_json
 from trainkit.config.load import load_config
+from trainkit.config.objectives import CUSTOM
 from trainkit.config.schema import Config
 from trainkit.data import format1
-from trainkit.experiment.run_code import FOLDER
+from trainkit.experiment.run_code import FOLDER, function_folder
 from trainkit.runs.checkpoint import WEIGHTS
 
 SCHEMA = 1
@@ -26,11 +27,13 @@ class PlainExport:
 def plain_config(config: Config, info: Mapping[str, Any]) -> dict[str, Any]:
     """A user's code is named by its path inside the export. No other path from the run is stored."""
     stored: dict[str, Any] = {"schema": SCHEMA, "step": info["step"]}
-    if config.task:
-        return stored | {"task": _in_export(config.task), "args": config.args}
+    if config.task_kind == CUSTOM:
+        return stored | {"task": _in_export(str(config.task), FOLDER), "args": config.args}
     data = config.data.model_dump(include={"kind", "label"}, exclude_none=True)
-    model = config.model.network() | {"kind": _in_export(config.model.kind)}
-    return stored | {"objective": config.task_kind, "data": data, "model": model, "shapes": info["shapes"]}
+    model = config.model.network() | {"kind": _in_export(config.model.kind, FOLDER)}
+    model |= {part: _in_export(spec, function_folder(config, spec)) for part, spec in config.model.parts.items()}
+    objective = None if config.task else config.task_kind
+    return stored | {"objective": objective, "data": data, "model": model, "shapes": info["shapes"]}
 
 
 def read_plain_export(folder: Path) -> PlainExport | None:
@@ -50,5 +53,5 @@ def read_plain_export(folder: Path) -> PlainExport | None:
     return PlainExport(load_config(keys, folder=folder), info)
 
 
-def _in_export(spec: str) -> str:
-    return f"{FOLDER}/{PureWindowsPath(spec).name}" if ".py:" in spec else spec
+def _in_export(spec: str, folder: str) -> str:
+    return f"{folder}/{PureWindowsPath(spec).name}" if ".py:" in spec else spec

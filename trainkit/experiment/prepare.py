@@ -15,7 +15,7 @@ from trainkit.experiment.inputs import new_inputs
 def prepare(config: ConfigSource, overrides: Overrides = (), show: int = 0) -> dict[str, Any]:
     """Download, check and convert the data ahead of a run, and return a summary, with `show` examples."""
     inputs = new_inputs(load_config(config, overrides), with_code=False)
-    if inputs.data is None:
+    if inputs.config.task:
         raise InputError("A task of your own brings its own data, so there is nothing to prepare.")
     if isinstance(data := inputs.data, TextData | ChatData):  # these need no task, and torch would cost memory
         examples = [_spans(data.tokenizer, *example) for example in data.examples(show, inputs.config.model.context)]

@@ -8,7 +8,7 @@ from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.seeding import preserved_rng_state
 from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
-from trainkit.config.model import FINE_TUNING_KEYS, ModelConfig
+from trainkit.config.model import FINE_TUNING_KEYS, PART_KEYS, ModelConfig
 from trainkit.config.objectives import OBJECTIVES, objectives_for
 from trainkit.config.schema import Config
 from trainkit.data import fitted, transformers_files
@@ -47,7 +47,7 @@ def open_model(name: str, revision: str | None, runs: PathLike | None) -> Stored
         raise InputError(f"{name} is a plain folder, which has no revision or checkpoint {revision}. Leave that out.")
     if exported := read_plain_export(folder):
         config = exported.config
-        if config.code:
+        if config.has_own_model:
             raise InputError(f"{name} has a model of your own, and this needs a built-in one.")
         weights = Weights.in_files(folder / WEIGHTS)
         shapes = exported.info["shapes"]
@@ -61,7 +61,7 @@ def stored_in(run: RunFolder, checkpoint: Checkpoint) -> StoredModel:
     info = checkpoint.info()
     config = load_config(info["config"])
     weights = Weights.in_files(checkpoint.path / WEIGHTS)
-    if config.code:
+    if config.has_own_model:
         raise InputError(f"{run.id} has a model of your own, and this needs a built-in one.")
     if family_of(config).from_pretrained:
         return read_folder(_saved_by_transformers(run, checkpoint), str(run.path), checkpoint.name)
@@ -136,7 +136,7 @@ def starting_from(config: Config, name: str, runs: PathLike | None) -> tuple[Con
         raise InputError(f"{base.name} has the SHA-256 {base.weights.sha256}, not model.sha256. Correct one of them.")
     network = network_of(base)
     overridable = [key for key in _OVERRIDABLE if key in network and (key != "context" or "positions" in network)]
-    for key in given.keys() - {*FINE_TUNING_KEYS, *overridable}:
+    for key in given.keys() - {*FINE_TUNING_KEYS, *PART_KEYS, *overridable}:
         if given[key] != network.get(key):
             raise InputError(f"model.{key} is {given[key]}, and {base.name} has {network.get(key)}. Remove the key.")
     if "context" in overridable and "context" in given:
@@ -165,6 +165,12 @@ def _for_new_head(encoder: StoredModel, data: DataConfig) -> StoredModel:
 
 def _objective_for(config: Config, base: StoredModel) -> str | None:
     """Any model but an encoder keeps its output layer, so it can only learn what that layer is for."""
+    if config.task:
+        if not OBJECTIVES[base.task_kind].is_language_model or family_of(base.config).predicts_last_token_only:
+            raise InputError(
+                f"With a `task`, model.pretrained should be a transformer that writes text. {base.name} is not."
+            )
+        return None
     if base.data:
         if base.data["kind"] != config.data.kind and not {base.data["kind"], config.data.kind} <= TEXT_TASKS.keys():
             raise InputError(

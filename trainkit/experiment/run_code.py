@@ -12,25 +12,28 @@ from trainkit.data.transformers_files import TransformersFiles
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 
 FOLDER = "code"  # in a run
-FUNCTIONS = "functions"  # in a run, with a folder for each function that scores replies
+FUNCTIONS = "functions"  # in a run, with a folder for each of `Config.functions`
 
 
-def code_of(run: RunFolder, spec: str | None) -> Code | None:
-    """A run's code, from its own copy: editing the original changes no run that has started."""
-    return None if spec is None else _from_copy(run, spec, FOLDER, run.manifest["code_sha256"])
+def code_of(run: RunFolder, config: Config, spec: str) -> Code:
+    """What `config` names as `spec`. It comes from the run's copy: editing the original changes no run."""
+    if spec == config.code:
+        return _from_copy(run, spec, FOLDER, run.manifest["code_sha256"])
+    if spec in (kept := run.manifest.get("functions", {})):
+        return _from_copy(run, spec, function_folder(config, spec), kept[spec])
+    return _named_later(run, spec)
 
 
-def functions_of(run: RunFolder, config: Config) -> dict[str, Code]:
-    """Those that `config` names. One that the run was started with comes from its copy."""
-    kept = run.manifest.get("functions", {})
-    return {
-        spec: _from_copy(run, spec, function_folder(spec), kept[spec]) if spec in kept else _named_later(run, spec)
-        for spec in config.functions
-    }
+def all_code_of(run: RunFolder, config: Config) -> tuple[Code | None, dict[str, Code]]:
+    """Its task or model, and its functions."""
+    code = code_of(run, config, config.code) if config.code else None
+    return code, {spec: code_of(run, config, spec) for spec in config.functions}
 
 
-def function_folder(spec: str) -> str:
-    return f"{FUNCTIONS}/{spec.rpartition(':')[2]}"
+def function_folder(config: Config, spec: str) -> str:
+    """It is named after a score's function, and after the key of any other."""
+    keys = (key for key, named in config.own_parts.items() if named == spec)
+    return f"{FUNCTIONS}/{next(keys, spec.rpartition(':')[2])}"
 
 
 def _named_later(run: RunFolder, spec: str) -> Code:

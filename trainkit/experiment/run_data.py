@@ -1,5 +1,7 @@
 """What a run records of its data: each file's hash and, when they are small, the files themselves."""
 
+import json
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from trainkit.data.datasets import gather_for
 from trainkit.data.io.sources import (
     SourceFile,
     Sources,
+    config_key,
     fingerprint,
     is_image_file,
     is_later_image_format,
@@ -45,9 +48,18 @@ def summary(sources: Sources) -> dict[str, Any]:
 
 def without_credentials(config: Config) -> Config:
     """The config to store, once its data is downloaded. A download is found again by its hash, and not by its URL."""
-    places = {key: getattr(config.data, key) for key in DATA_PLACES}
-    masked = {key: masked_urls(place) for key, place in places.items() if place and is_url(place)}
-    return config.model_copy(update={"data": config.data.model_copy(update=masked)})
+
+    def masked(place: Any) -> Any:
+        return (
+            list(map(masked, place))
+            if isinstance(place, list)
+            else masked_urls(place)
+            if place and is_url(place)
+            else place
+        )
+
+    places = {key: masked(place) for key in DATA_PLACES if (place := getattr(config.data, key))}
+    return config.model_copy(update={"data": config.data.model_copy(update=places)})
 
 
 def has_protected_data(run: RunFolder) -> bool:
@@ -111,13 +123,14 @@ def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str
         )
     sources = {}
     for key, copy in recorded.items():
-        location = where.get(key, data.path)
-        may_use_copy = f"data.{key}" not in overridden_keys and all(file.path.is_file() for file in copy)
+        location = where.get(key, where.get(key.removeprefix("val_"), where.get("path")))
+        name = f"data.{config_key(key)}"
+        may_use_copy = name not in overridden_keys and all(file.path.is_file() for file in copy)
         is_local = location is not None and not is_url(location)
-        if location and is_local and not is_present(location) and f"data.{key}" not in overridden_keys:
+        if location and is_local and not is_present(location) and name not in overridden_keys:
             problem = f"{location} is gone"
         elif is_local or not may_use_copy:
-            found = gather_for(data, location, key, data.sha256 if key == "path" and not is_local else None)
+            found = gather_for(data, location, config_key(key), data.sha256 if key == "path" and not is_local else None)
             sources[key] = without_skipped_files(data, found, {file.name for file in copy})
             if fingerprint(sources[key]) == fingerprint(copy):
                 continue
@@ -125,19 +138,28 @@ def sources_of(run: RunFolder, data: DataConfig, overridden_keys: Collection[str
             if refuse_edits or not may_use_copy:
                 own = copy[0].path if len(copy) == 1 else run.path / "data" / key
                 fix = (
-                    f"continue with the run's own copy: data.{key}={own}"
+                    f"continue with the run's own copy: {_override(where, key, str(own))}"
                     if own.exists()
-                    else f"give the original: data.{key}=PATH"
+                    else f"give the original: {_override(where, key, 'PATH')}"
                 )
                 raise DataChanged(f"{problem}, and a run's data cannot change. Start a new run, or {fix}")
         else:
             problem = ""
         if not may_use_copy:
-            raise InputError(f"{problem}. Say where the same content is now: data.{key}=PATH")
+            raise InputError(f"{problem}. Say where the same content is now: {_override(where, key, 'PATH')}")
         if problem:
             say(f"{problem}. Using the run's own copy.")
         sources[key] = _checked(copy)
     return sources
+
+
+def _override(where: dict[str, str | None], key: str, place: str) -> str:
+    """The override that puts one source in another place."""
+    if key == config_key(key):
+        return f"data.{key}={place}"
+    names = [own.partition("/")[2] for own in where if config_key(own) == "path"]
+    places = [(where | {key: place}).get(f"{config_key(key)}/{name}") for name in names]
+    return shlex.quote(f"data.{config_key(key)}={json.dumps(places, ensure_ascii=False)}")
 
 
 def kept_split(run: RunFolder) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ from trainkit.hub.weights import Adapter
 from trainkit.inference.stage import ChunkSpec, Stage
 from trainkit.inference.stage_weights import StageWeights
 from trainkit.models.lm.linear import LoRALinear
-from trainkit.models.lm.transformer import Transformer
+from trainkit.models.lm.transformer import Transformer, is_built_in
 from trainkit.models.lora import DOWN, UP
 from trainkit.training.step import is_checkpointed
 
@@ -24,7 +24,7 @@ _TORCH_MODULES = (nn.Embedding, nn.Identity, nn.LayerNorm, nn.Linear, nn.ModuleL
 def can_compile(model: nn.Module) -> bool:
     """Not with a user's own modules or hooks, or under FSDP, since the kernels would leave those out."""
     return (
-        isinstance(model, Transformer)
+        is_built_in(model)
         and all(type(parameter) is nn.Parameter and parameter.is_cpu for parameter in model.parameters())
         and all(map(_is_unchanged, model.modules()))
     )

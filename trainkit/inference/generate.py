@@ -16,7 +16,7 @@ from trainkit.inference.prefix_cache import common_start
 from trainkit.inference.reply import NotFinite, Reply, Settings
 from trainkit.inference.sampling import Sampler, Sampling
 from trainkit.inference.scheduler import MAX_BATCH, Runner, Scheduler
-from trainkit.models.lm.transformer import Transformer
+from trainkit.models.lm.transformer import is_built_in
 
 COMPILE_FROM = 2_000_000  # parameters. A smaller model is done before numba would have loaded the kernels.
 BATCH_TOKENS = 16_384  # of KV cache, for the replies that are generated together
@@ -76,7 +76,7 @@ class Generator:
         if seeds is None:
             return [Sampler(settings.sampling, settings.suppressed)] * len(prompts)
         samplers = [Sampler(replace(settings.sampling, seed=seed), settings.suppressed) for seed in seeds]
-        if isinstance(self.model, Transformer):
+        if is_built_in(self.model):
             return samplers
         firsts: dict[tuple[int, ...], Sampler] = {}  # any other model batches only the replies that share a sampler
         return [firsts.setdefault(tuple(prompt), sampler) for prompt, sampler in zip(prompts, samplers, strict=True)]
@@ -120,7 +120,7 @@ def _runner(model: nn.Module | CompiledModel, replies: list[Reply], cache_tokens
     if isinstance(model, CompiledModel):
         return PipelineRunner(model, cache_tokens, block=1)
     is_ragged = len({(len(reply.prompt), reply.sampler) for reply in replies}) > 1
-    return RaggedRunner(model) if is_ragged and isinstance(model, Transformer) else ModuleRunner(model)
+    return RaggedRunner(model) if is_ragged and is_built_in(model) else ModuleRunner(model)
 
 
 def _shared_starts(replies: list[Reply]) -> Iterator[list[Reply]]:

@@ -74,7 +74,7 @@ class Attempt:
 
     def train(self, run: RunWriter | None, signals: StopSignals) -> tuple[bool, int]:
         """Every rank runs this. Returns whether the run is finished, and the signal that stopped it, if one did."""
-        trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime)
+        trainer = Trainer(self.experiment.task, self.model, self.config, self.runtime, self.experiment.inputs.functions)
         if run and (parent := run.manifest.get("parent")):  # it has no validation set to fit one on
             trainer.task.calibration = parent["calibration"]
         state = save_restore.restore(trainer, self.checkpoint) if self.checkpoint else State()
@@ -125,6 +125,7 @@ class Attempt:
     def describe(self) -> str:
         train, runtime = self.config.train, self.runtime
         model = Path(self.config.code or self.config.model.pretrained or self.config.model.kind).name
+        model += "".join(f", {part} {Path(spec).name}" for part, spec in self.config.model.parts.items())
         size = f"{units.count(self.experiment.size.parameters)} parameters"
         if self.experiment.trainable != self.experiment.size.parameters:
             size += (
@@ -137,11 +138,12 @@ class Attempt:
             place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
         prepared = self.experiment.prepared
         split = f"split  {prepared.split.description}\n" if prepared.split else ""
+        split += f"mix    {prepared.task.mixture.describe()}\n" if prepared.task.mixture else ""
         return (
             f"data   {prepared.description}\n{split}"
             f"model  {model}, {size}\n"
             f"train  {train.last_step:,} steps of {train.batch:,} "
-            f"with {self.config.optim.kind}, {runtime.precision}, {place}"
+            f"with {Path(self.config.optim.kind).name}, {runtime.precision}, {place}"
         )
 
     def _plan(self, run: RunWriter) -> str:

@@ -75,14 +75,13 @@ def start(
     read_from: Sequence[Path] = (),
 ) -> Result:
     """`entries` go into the manifest. `read_from` are the config's files."""
-    from trainkit.experiment.build import build_experiment
+    from trainkit.experiment.build import build_experiment, check_new_experiment
     from trainkit.experiment.create import create_run_folder
-    from trainkit.experiment.model_check import check_metric
 
     experiment = build_experiment(inputs)
     attempt = new_attempt(experiment, rendezvous.ranks, None, stop_at)
     if "reproduces" not in (entries or {}):
-        check_metric(experiment.task, experiment.config.train)
+        check_new_experiment(experiment)
     with StopSignals() as signals:
         path = create_run_folder(experiment, root, attempt.manifest_entries() | (entries or {}), read_from)
         transcript.attach(path / LOG)

@@ -71,7 +71,11 @@ FAMILIES = {
 
 
 def family_of(config: Config | ModelConfig) -> Family:
-    return FAMILIES[config.family]
+    family = FAMILIES[config.family]
+    if not (config.model if isinstance(config, Config) else config).parts:
+        return family
+    # Nothing is known of a user's part, not even that it treats each token alone.
+    return Family(family.build, takes_any_length=True)
 
 
 def build_model(config: ModelConfig, shapes: Shapes) -> nn.Module:

@@ -9,7 +9,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.load import load_config
 from trainkit.config.objectives import ObjectiveKeys
 from trainkit.config.schema import Config
-from trainkit.experiment.run_code import code_of, originals
+from trainkit.experiment.run_code import FOLDER, FUNCTIONS, all_code_of, originals
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.create import create_run
@@ -60,8 +60,8 @@ class Origin:
         source = self.source
         config = self.learner_config()
         if (source.path / UNTRUSTED).exists():
-            code_of(source, config.code)
-        kept = (path for name in ("data", "code", "base") for path in (source.path / name).rglob("*"))
+            all_code_of(source, config)
+        kept = (path for name in ("data", FOLDER, FUNCTIONS, "base") for path in (source.path / name).rglob("*"))
         contents = {path.relative_to(source.path).as_posix(): path for path in kept if path.is_file()}
         manifest: Manifest = {
             "kind": "learner",
@@ -74,6 +74,8 @@ class Origin:
             "copies": source.manifest["copies"],
             "declared_metrics": source.manifest.get("declared_metrics", []),
         }
+        if functions := source.manifest.get("functions"):
+            manifest["functions"] = functions
         if has_protected_data(source):
             manifest["learner"]["has_protected_data"] = True
         earlier = [run for run in list_runs(self.root) if source_id(run) == source.id]

@@ -95,7 +95,7 @@ class Manifest(TypedDict, total=False):
     parameters: int
     data: DataRecord
     code_sha256: str | None
-    functions: dict[str, str]  # only if it has some that score replies: each one's hash
+    functions: dict[str, str]  # the hash of each of `Config.functions`, if it has any
     binding: dict[str, str]  # the fields of `Binding`
     copies: dict[str, str]  # the hashes of the files that were copied into the run
     attempts: list[AttemptRecord]

@@ -10,6 +10,7 @@ from trainkit.base import units
 from trainkit.base.errors import InputError, suggestion
 
 BASELINE = "val_baseline_"  # `val_baseline_acc` is the `val_acc` of a constant guess
+SOURCE_LOSS = "val_loss/"  # `val_loss/books` is the `val_loss` of the source called books
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ def metric_named(name: str, declared: Iterable[Metric] = ()) -> Metric:
     for metric in (*declared, *_STANDARD):
         if metric.name == name:
             return metric
+    if name.startswith(SOURCE_LOSS):
+        return Metric(name, False, f"{name.removeprefix(SOURCE_LOSS)} {{}}", meaning="The loss on that source alone.")
     last_word = re.split(r"[\W_]", name)[-1]
     return Metric(name, _HIGHER_IS_BETTER.get(last_word))
 

@@ -14,7 +14,7 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
 from trainkit.experiment.inputs import Inputs, inputs_of, new_inputs
 from trainkit.experiment.reopen import config_for
-from trainkit.experiment.run_code import code_of, functions_of
+from trainkit.experiment.run_code import all_code_of
 from trainkit.experiment.run_data import DataChanged
 from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result, RunFailed
@@ -126,7 +126,8 @@ def _inputs(run: RunFolder, config: Config) -> Inputs:
     except DataChanged:
         same_objective = config.model_copy(update={"objective": config.task_kind})
         inputs = new_inputs(same_objective, run.path.parent, with_code=False)
-        return replace(inputs, code=code_of(run, config.code), functions=functions_of(run, config))
+        code, functions = all_code_of(run, config)
+        return replace(inputs, code=code, functions=functions)
 
 
 def _first_difference(run: RunFolder, replay: RunFolder, last_step: int) -> int:

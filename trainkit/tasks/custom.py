@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from trainkit.runs.metrics_log import plain
 from trainkit.tasks.base import BuildModel, PreparedTask
 from trainkit.tasks.loaded import LoadedModel, Prediction
 from trainkit.tasks.tensor_spec import TensorSpec
-from trainkit.training.task import Batch, Task
+from trainkit.training.task import Batch, LanguageTask, Task
 
 SAMPLED = 64  # examples of each split that are hashed to recognise the data
 
@@ -40,7 +41,7 @@ class CustomModel(LoadedModel):
         config = load_config(self.config.to_dict(), overrides)
         if named and config.task:
             with preserved_rng_state():
-                task = _construct(load_code(config.task), config.args)
+                task = _whole_task(load_code(config.task), config)
         if type(task).predict_file is Task.predict_file:
             raise InputError(
                 f"The task of {self.name} defines no predict_file(self, model, path). Add that method to your file. "
@@ -71,7 +72,10 @@ class CustomModel(LoadedModel):
 
 def prepare(config: Config, data: None, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     own = code[str(config.task)]
-    task = _construct(own, config.args)
+    return replace(prepared(_whole_task(own, config)), model_sha256=sha256_json([own.identity, config.args]))
+
+
+def prepared(task: Task) -> PreparedTask:
     _check_batch(task.train_batch([0, task.train_size - 1], [0, 0]), "train_batch")
     _check_batch(task.val_batch([0, task.val_size - 1]), "val_batch")
     return PreparedTask(
@@ -80,14 +84,13 @@ def prepare(config: Config, data: None, code: Mapping[str, Code], build: BuildMo
         {"train_examples": task.train_size, "val_examples": task.val_size},
         f"{task.train_size:,} training and {task.val_size:,} validation examples",
         sha256_bytes(b""),
-        model_sha256=sha256_json([own.identity, config.args]),
     )
 
 
 def without_data(config: Config, code: Code | None, build: Callable[[], nn.Module]) -> Task:
     """A user's task always loads its data, so this constructs the whole task."""
     assert code
-    return _construct(code, config.args)
+    return _whole_task(code, config)
 
 
 def on_other_data(loaded: CustomModel, config: Config, sources: Sources) -> Task:
@@ -96,11 +99,18 @@ def on_other_data(loaded: CustomModel, config: Config, sources: Sources) -> Task
     )
 
 
-def _construct(code: Code, arguments: Mapping[str, Any] | None) -> Task:
+def _whole_task(code: Code, config: Config) -> Task:
+    if isinstance(code.target, type) and issubclass(code.target, LanguageTask):
+        raise InputError(f"{code.spec} is a LanguageTask, which needs a model.pretrained. Name one.")
+    return construct(code, config.args, {})
+
+
+def construct(code: Code, arguments: Mapping[str, Any] | None, offered: Mapping[str, Any]) -> Task:
     if missing := sorted(getattr(code.target, "__abstractmethods__", ())):
-        raise InputError(f"{code.spec} does not define {', '.join(missing)}.")
+        advice = " To train a model.pretrained, subclass trainkit.LanguageTask." if "build_model" in missing else ""
+        raise InputError(f"{code.spec} does not define {', '.join(missing)}.{advice}")
     seed_all(0)  # not the run's seed: synthetic data is then the same for every seed, so runs can be compared
-    task = code.call(arguments, {}, "args")
+    task = code.call(arguments, offered, "args")
     if not isinstance(task, Task):
         raise InputError(f"{code.spec} should be a subclass of trainkit.Task, but returned a {type(task).__name__}.")
     for name in ("train_size", "val_size"):

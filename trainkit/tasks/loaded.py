@@ -33,8 +33,8 @@ def worst_first(badness: ArrayLike, is_wanted: ArrayLike, count: int) -> Indices
     return wanted[np.argsort(-np.asarray(badness)[wanted], kind="stable")][:count]
 
 
-def _functions_as_named(config: Config) -> dict[str, Code]:
-    return {spec: load_code(spec) for spec in config.functions}
+def _as_named(config: Config, spec: str) -> Code:
+    return load_code(spec)
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +47,7 @@ class LoadedModel:
     assets: dict[str, bytes]  # its tokenizer or its labels, by file name
     task: Task  # a built-in one has its loss, and no data
     build_base: Callable[[], nn.Module] | None = None  # builds the pretrained model that its run started from
-    load_functions: Callable[[Config], Mapping[str, Code]] = _functions_as_named  # those in a config that score replies
+    own_code: Callable[[Config, str], Code] = _as_named  # what a config names, from the run's copy if it has one
 
     lists_mistakes: ClassVar[bool] = False
     next_command: ClassVar[tuple[str, ...]] = ("eval",)  # suggested at the end of a run
@@ -86,6 +86,10 @@ class LoadedModel:
     def task_on_own_data(self, config: Config, data: Any) -> Task:
         """Its task with the data of its run."""
         return task_module(config.task_kind).prepare(config, data, {}, lambda _: self.model).task
+
+    def scores(self, config: Config) -> list[Code]:
+        """The user's functions that score replies."""
+        return [self.own_code(config, spec) for spec in config.scores]
 
     def details(self, task: Any, sums: Mapping[str, Any]) -> dict[str, Any]:
         """What `eval` shows beside the metrics."""

@@ -13,6 +13,7 @@ from torch import nn
 from trainkit.base.seeding import derive_seed
 from trainkit.config.train import TrainConfig
 from trainkit.data.order import Indices
+from trainkit.runs.metrics import SOURCE_LOSS
 from trainkit.runs.predictions import write_predictions
 from trainkit.training.ranks import reshard
 from trainkit.training.runtime import Runtime
@@ -42,6 +43,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def eval_subset(task: Task, config: TrainConfig) -> Indices:
     """The evenly spaced validation examples that are scored during training, and that choose the best checkpoint."""
     count = min(task.val_size, config.eval_examples)
+    if task.mixture:
+        return task.mixture.val_subset(count)
     return np.arange(count) * task.val_size // count
 
 
@@ -71,6 +74,31 @@ def evaluate(
 
     `before_batch` gets the next batch's size. It may raise `Interrupted`, but only on all ranks at once.
     """
+    if not task.mixture:
+        return _evaluate(task, model, examples, config, runtime, before_batch)
+    sums: Sums = {}
+    sources = task.mixture.val_source(examples.tolist())[0]
+    for source in np.unique(sources):
+        own = _evaluate(task, model, examples[sources == source], config, runtime, before_batch)
+        name = task.mixture.names[source]
+        sums = add_sums(sums, own) | {f"loss/{name}": own["loss"], f"count/{name}": own["count"]}
+    return sums
+
+
+def figures_of(task: Task, sums: Sums) -> dict[str, Any]:
+    """The task's metrics, and the loss of each of its sources."""
+    names = [name for name in task.mixture.names if sums.get(f"count/{name}")] if task.mixture else []
+    return task.figures(sums) | {SOURCE_LOSS + name: sums[f"loss/{name}"] / sums[f"count/{name}"] for name in names}
+
+
+def _evaluate(
+    task: Task,
+    model: nn.Module,
+    examples: Indices,
+    config: TrainConfig,
+    runtime: Runtime,
+    before_batch: Callable[[int], None],
+) -> Sums:
     ranks = runtime.ranks
     rows = REPLIES_AT_ONCE if task.generates else evaluation_rows(config, ranks.size)
     sums, lists = dict[str, float](), dict[str, list[Any]]()

@@ -160,7 +160,7 @@ class RunLogger:
         if not pending:
             return
         tensors = [tensor for _, _, result in pending for tensor in (result.loss, result.grad_norm)]
-        values = iter(torch.stack(tensors).tolist())  # the only device sync
+        values = iter(torch.stack(tensors).tolist())  # the only wait for the device
         seconds, self._flushed_at = time.monotonic() - self._flushed_at, time.monotonic()
         self._time_left.add_steps(len(pending), seconds)
         task, rows = self.trainer.task, []
@@ -172,6 +172,7 @@ class RunLogger:
             for step, at, result in pending:
                 row = {"step": step, "t": round(at, 3), "loss": _rounded(next(values)), "lr": result.lr}
                 row |= {name: _rounded(value) for name, value in result.figures.items()}
+                row |= {name: _rounded(float(value)) for name, value in result.extras.items()}
                 norm = next(values)
                 was_skipped = self.trainer.runtime.precision == "float16" and not math.isfinite(norm)
                 rows.append(row if was_skipped else row | {"grad_norm": _rounded(norm)})

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate
+from trainkit.training.evaluate import Interrupted, add_sums, eval_remainder, eval_subset, evaluate, figures_of
 from trainkit.training.intervals import spread_of_outputs
 from trainkit.training.logger import RunLogger
 from trainkit.training.state import State
@@ -32,8 +32,12 @@ def fit(trainer: Trainer, logger: RunLogger, state: State, stop_at: int | None) 
 def _evaluate_if_due(trainer: Trainer, logger: RunLogger, state: State) -> State:
     config = trainer.config.train
     with suppress(Interrupted):  # an interrupted evaluation is repeated when the run resumes
-        if trainer.config.model.pretrained and state.step == 0 and not state.before:
-            state = _score_pretrained(trainer, logger, state)
+        if (
+            (trainer.config.model.pretrained or trainer.task.evaluates_at_start)
+            and state.step == 0
+            and not state.before
+        ):
+            state = _score_at_start(trainer, logger, state)
         if not state.is_evaluated and (state.is_multiple_of(config.eval_every) or state.is_at_end(config)):
             state = _score_subset(trainer, logger, state)
         if state.is_at_end(config) and not state.covers_all:
@@ -41,13 +45,13 @@ def _evaluate_if_due(trainer: Trainer, logger: RunLogger, state: State) -> State
     return state
 
 
-def _score_pretrained(trainer: Trainer, logger: RunLogger, state: State) -> State:
+def _score_at_start(trainer: Trainer, logger: RunLogger, state: State) -> State:
     """The model as it starts. It is not saved, so it cannot become the best checkpoint."""
     task, config = trainer.task, trainer.config.train
     examples = eval_subset(task, config)
     with logger.evaluation(len(examples)) as before_batch:
         sums = evaluate(task, trainer.model, examples, config, trainer.runtime, before_batch)
-        metrics = task.figures(sums)
+        metrics = figures_of(task, sums)
         logger.evaluated(replace(state, metrics=metrics))
     logger.store_base_answers(task.answers(sums))
     if not (task.keeps_outputs and "examples" in sums):

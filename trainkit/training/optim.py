@@ -7,16 +7,21 @@ seconds, and keys its state by position; here state is keyed by parameter name, 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from trainkit.base.user_code import Code
 from trainkit.config.optim import OptimConfig
 from trainkit.models.ensemble import StackedLinear
 from trainkit.models.lm.linear import Projection
 from trainkit.training.fsdp import local
 from trainkit.training.muon import Muon
+from trainkit.training.own_optimizer import Closure, OwnOptimizer
+from trainkit.training.tensor_files import read_into
 
 Named = dict[str, nn.Parameter]
 
@@ -100,13 +105,14 @@ class SGD:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig, averages: bool = False) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, averages: bool = False, own: Code | None = None) -> None:
         """If it `averages`, the model holds a moving average of the weights, and the weights that train are state."""
         named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.parameters = list(named.values())
         device = self.parameters[0].device
         self.count = torch.zeros((), dtype=torch.int64, device=device)  # of the updates that were not skipped
-        self._rules = _rules(model, named, config)
+        self._own = OwnOptimizer(model, own, config) if own else None
+        self._rules = [] if own else _rules(model, named, config)
         self._window = (config.average or 0) if averages else 0
         self._trained = {f"{name}.trained": named[name].detach().clone() for name in named if self._window}
 
@@ -114,9 +120,13 @@ class Optimizer:
     def training(self, step: int) -> Iterator[None]:
         """Within the block, the model has the weights that train. After it, the average has moved towards them."""
         self._swap()
+        if self._own:
+            self._own.train(True)
         try:
             yield
         finally:
+            if self._own:
+                self._own.train(False)
             self._swap()
         if self._trained:
             averages = [parameter.detach() for parameter in self.parameters]
@@ -135,10 +145,12 @@ class Optimizer:
         self.count.fill_(count)
 
     @torch.no_grad()
-    def update(self, factor: float, overflowed: Tensor | None = None) -> None:
+    def update(self, factor: float, overflowed: Tensor | None = None, closure: Closure | None = None) -> None:
         self.count += 1 if overflowed is None else ~overflowed
         for rule in self._rules:
             rule.update(factor, self.count.float(), overflowed)
+        if self._own and not overflowed:
+            self._own.update(factor, closure)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -146,7 +158,15 @@ class Optimizer:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        return {name: tensor for rule in self._rules for name, tensor in rule.state.items()} | self._trained
+        state = {name: tensor for rule in self._rules for name, tensor in rule.state.items()} | self._trained
+        return state | self._own.state if self._own else state
+
+    def load(self, path: Path) -> None:
+        if self._own:
+            self._own.load(safetensors.torch.load_file(path))
+            read_into(self._trained, path, strict=False)
+        else:
+            read_into(self.state, path)
 
 
 def _head(model: nn.Module) -> list[nn.Linear]:

@@ -126,7 +126,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
     """Load a checkpoint whose hashes have been verified."""
     info = checkpoint.info()
     read_into(stored_tensors(trainer.model, trainer.config.model.is_partial), checkpoint.path / WEIGHTS)
-    read_into(trainer.optimizer.state, checkpoint.path / OPTIMIZER)
+    trainer.optimizer.load(checkpoint.path / OPTIMIZER)
     trainer.optimizer.updates = info["updates"]
     trainer.task.calibration = calibration_in(checkpoint.assets())
     trainer.loss_scale.fill_(info["loss_scale"])

@@ -2,6 +2,8 @@
 
 import math
 
+from trainkit.base.errors import InputError
+from trainkit.base.user_code import Code
 from trainkit.config.optim import OptimConfig
 
 
@@ -23,6 +25,19 @@ def lr_factor(config: OptimConfig, step: int, total: int) -> float:
     if config.schedule == "cosine":
         return cosine_lr(step, decay_start, total, 1.0, config.min_ratio)
     return 1 - (1 - config.min_ratio) * _progress(step, decay_start, total)
+
+
+def own_factor(code: Code, config: OptimConfig, step: int, total: int) -> float:
+    """The same from the user's schedule, which does any warm-up itself."""
+    offered = {name: getattr(config, name) for name in ("warmup", "min_ratio", "decay_fraction")}
+    factor = code.call(config.schedule_args, {"step": step, "steps": total, **offered}, "optim.schedule_args")
+    factor = factor.item() if getattr(factor, "ndim", None) == 0 else factor
+    if not (isinstance(factor, int | float) and 0 <= factor < math.inf):
+        raise InputError(
+            f"{code.spec} should return a fraction of optim.lr, of 0 or more. "
+            f"At step {step:,} it returned {factor!r:.80}."
+        )
+    return float(factor)
 
 
 def _progress(step: int, start: int, end: int) -> float:

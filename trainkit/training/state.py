@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from trainkit.config.train import TrainConfig
 from trainkit.runs.metrics import LOSS, metric_named
-from trainkit.training.evaluate import Sums
+from trainkit.training.evaluate import Sums, figures_of
 from trainkit.training.task import Task
 
 FAR_BEHIND = 0.02  # as a share of the best score
@@ -24,7 +24,7 @@ class State:
     best_score: float | None = None
     evaluations_since_best: int = 0
     evaluations_far_behind: int = 0  # the latest ones, in a row, whose score was FAR_BEHIND the best
-    # For a run from a pretrained model: the metrics on the evaluation subset at step 0, and at the latest evaluation.
+    # If step 0 is evaluated: the metrics on the evaluation subset then, and at the latest evaluation.
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
     before_intervals: dict[str, list[float]] = field(default_factory=dict)  # if `measure` lists its `examples`
@@ -53,7 +53,9 @@ class State:
         )
 
     def measured(self, task: Task, sums: Sums, covers_all: bool) -> Self:
-        return replace(self, metrics=task.figures(sums), warnings=task.validation_warnings(sums), covers_all=covers_all)
+        return replace(
+            self, metrics=figures_of(task, sums), warnings=task.validation_warnings(sums), covers_all=covers_all
+        )
 
     def info(self) -> dict[str, Any]:
         """Its part of checkpoint.json, where the metrics are stored as `figures`."""

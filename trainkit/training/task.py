@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from trainkit.base.devices import to_device
+from trainkit.data.mixture import Mixture
 from trainkit.data.order import Indices
+from trainkit.models.extras import Extras, checked_extras
 from trainkit.runs.metrics import Metric
 from trainkit.training.calibration import Calibration
 from trainkit.training.ranks import Ranks
@@ -53,6 +55,8 @@ class Task(ABC):
     # It generates replies in `measure`, which then gets larger batches and lists their indices as `examples`.
     generates: bool = False
     calibration: Mapping[str, Any] = MappingProxyType({})  # the latest from `fit_calibration`
+    evaluates_at_start: bool = False  # at step 0, as a run from a model.pretrained always does
+    mixture: Mixture | None = None  # if its examples are from several sources
     whole_batch: "WholeBatchTask | None" = None  # what computes the loss, if that needs all of a batch at once
 
     @abstractmethod
@@ -71,13 +75,19 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """The loss summed over the batch's targets, and their count. The trainer divides after summing all parts."""
 
+    def loss_with_extras(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int, Extras]:
+        """A user's `loss` may return a third value: an auxiliary loss, or a dict with that and metrics to log."""
+        returned: Sequence[Any] = self.loss(model, batch)
+        total, count, *extras = returned
+        return total, count, checked_extras(extras[0], "The task's `loss`") if extras else {}
+
     def roll_out(self, model: nn.Module, batch: Batch, step: int, ranks: Ranks) -> tuple[Batch, dict[str, float]]:
         """For a task that learns from the model's own outputs: the batch that `loss` gets, and figures to log."""
         return batch, {}
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         """Sums over a validation batch: `loss`, `count`, and any others, each reported as `val_<name>` over `count`."""
-        total, count = self.loss(model, batch)
+        total, count, _ = self.loss_with_extras(model, batch)
         return {"loss": total, "count": count}
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +150,18 @@ class WholeBatchTask(Task):
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         return self.whole_batch_loss(self.embed(model, batch), batch)
+
+
+class LanguageTask(Task):
+    """Your own data and loss for the language model that the config's `model` block describes.
+
+    The model takes tokens (batch, time), and returns logits (batch, time, vocabulary).
+    """
+
+    build_pretrained: Callable[[], nn.Module]  # trainkit sets it
+
+    def build_model(self) -> nn.Module:
+        return self.build_pretrained()
 
 
 def placed(task: Task, batch: Batch, device: torch.device) -> Batch:

@@ -10,12 +10,12 @@ from tests.helpers import flip_byte, prose, run_process, strict_json
 from trainkit import InputError
 from trainkit.config.load import load_config
 from trainkit.data.datasets import gather_all
-from trainkit.data.text.corpus import prepare_corpus
+from trainkit.data.text.corpus import prepare_corpora
 
 
 def corpus(**keys):
     data = load_config({"data": keys}).data
-    return prepare_corpus(data, gather_all(data))
+    return prepare_corpora(data, gather_all(data))[""]
 
 
 def ids(split):

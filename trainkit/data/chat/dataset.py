@@ -30,6 +30,7 @@ from trainkit.data.choose_split import GIVEN, KeptSplit, choose
 from trainkit.data.io.cache import cached
 from trainkit.data.io.records import Record, first_record_in, is_named_as_records, read_records
 from trainkit.data.io.sources import SourceFile, Sources, fingerprint
+from trainkit.data.mixture import Mixture
 from trainkit.data.order import Indices
 from trainkit.data.relations import Relations, names_person, repeating
 from trainkit.data.splits import ConversationSplit, Hashes, HashSplit, Split, Unsplit
@@ -88,6 +89,7 @@ class ChatData:
     are_pairs: bool
     split: KeptSplit | None = None
     are_prompts: bool = False
+    mixture: Mixture | None = None
 
     @property
     def revision(self) -> str:
@@ -213,14 +215,16 @@ class PromptMaker(ExampleMaker):
         return len(example) <= self._context
 
 
-def read_chat_data(config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool) -> ChatData:
+def read_chat_data(
+    config: Config, sources: Sources, assets: Mapping[str, bytes], is_new: bool, kept: KeptSplit | None = None
+) -> ChatData:
     tokenizer, prompting = stored_tokenizer(assets)
     tokenizer = tokenizer or Tokenizer(tokenizers.named_definition(config.data.tokenizer))
     prompting = prompting or Prompting(tokenizer.end_of_text or 0)
     if is_new:
         prompting = with_template(prompting, tokenizer, config.data.chat_template)
     maker_class = PromptMaker if config.objective == "reward" else ExampleMaker
-    return prepare_chats(config, sources, tokenizer, prompting, maker_class, KeptSplit.from_assets(assets))
+    return prepare_chats(config, sources, tokenizer, prompting, maker_class, kept or KeptSplit.from_assets(assets))
 
 
 def prepare_chats(

@@ -39,6 +39,7 @@ class SourceFile:
 
 
 # By config key: "path", and perhaps "val_path" and the label files. With an empty "val_path", nothing is held out.
+# If data.path lists several sources, each key ends in one's name, as "path/books" does.
 Sources = dict[str, list[SourceFile]]
 
 
@@ -57,13 +58,24 @@ def fingerprint(files: list[SourceFile]) -> str:
 
 def locations(data: DataConfig) -> dict[str, str | None]:
     """Where each key's files are. None is the built-in corpus."""
+    if data.sources:
+        return {f"{key}/{name}": place for name, own in data.sources.items() for key, place in locations(own).items()}
     others = {key: location for key in ("labels", "val_path", "val_labels") if (location := getattr(data, key))}
-    found = {"path": data.path} | others
-    if data.kind == "tokens" and data.path and (folder := Path(data.path)).is_dir():  # as nanoGPT lays it out
+    found = {"path": data.location} | others
+    if data.kind == "tokens" and data.location and (folder := Path(data.location)).is_dir():  # as nanoGPT lays it out
         found["path"] = str(folder / "train.bin")
         if (folder / "val.bin").exists():
             found.setdefault("val_path", str(folder / "val.bin"))
     return found
+
+
+def config_key(key: str) -> str:
+    """The key under `data` that a key of `Sources` is from."""
+    return key.partition("/")[0]
+
+
+def of_source(sources: Sources, name: str) -> Sources:
+    return {config_key(key): files for key, files in sources.items() if key.partition("/")[2] == name}
 
 
 def split_key(name: str) -> str:

@@ -17,7 +17,7 @@ from trainkit.config.data import DataConfig
 from trainkit.config.schema import Config
 from trainkit.data.choose_split import GIVEN, KeptSplit
 from trainkit.data.io.cache import cached
-from trainkit.data.io.sources import SourceFile, Sources, fingerprint
+from trainkit.data.io.sources import SourceFile, Sources, fingerprint, of_source
 from trainkit.data.text import tokenizer as tokenizers
 from trainkit.data.text.bins import Tokens, require_window, write_bin
 from trainkit.data.text.documents import BREAK, Span, read_text, within
@@ -54,19 +54,27 @@ class Corpus:
 class TextData:
     tokenizer: Tokenizer
     prompting: Prompting
-    corpus: Corpus
+    corpora: dict[str, Corpus]  # by the name of their source. A single source has the name "".
+
+    @property
+    def corpus(self) -> Corpus:
+        """The first."""
+        return next(iter(self.corpora.values()))
 
     @property
     def revision(self) -> str:
-        return self.corpus.revision
+        revisions = [corpus.revision for corpus in self.corpora.values()]
+        return revisions[0] if len(revisions) == 1 else sha256_json(revisions)
 
     @property
     def split(self) -> KeptSplit | None:
-        return self.corpus.held_out
+        splits = {name: corpus.held_out for name, corpus in self.corpora.items()}
+        return self.corpus.held_out if len(splits) == 1 else KeptSplit.of_sources(splits)
 
     def sizes(self) -> dict[str, Any]:
-        sizes = {"train_tokens": len(self.corpus.train.tokens), "val_tokens": len(self.corpus.val.tokens)}
-        return sizes | {"vocab_size": self.tokenizer.vocab_size}
+        train = sum(len(corpus.train.tokens) for corpus in self.corpora.values())
+        val = sum(len(corpus.val.tokens) for corpus in self.corpora.values())
+        return {"train_tokens": train, "val_tokens": val, "vocab_size": self.tokenizer.vocab_size}
 
     def describe(self) -> str:
         train, val, vocabulary = self.sizes().values()
@@ -74,9 +82,11 @@ class TextData:
 
     def summary(self) -> dict[str, Any]:
         """What `trainkit prepare` reports."""
-        train_bin = self.corpus.train.tokens.path
-        summary = self.sizes() | {"train_bin": train_bin, "val_bin": self.corpus.val.tokens.path}
-        tokenizer = train_bin.with_name(tokenizers.FILE)
+        summary = self.sizes()
+        for name, corpus in self.corpora.items():
+            bins = {"train_bin": corpus.train.tokens.path, "val_bin": corpus.val.tokens.path}
+            summary |= {f"{key}/{name}" if name else key: path for key, path in bins.items()}
+        tokenizer = self.corpus.train.tokens.path.with_name(tokenizers.FILE)
         if tokenizer.exists():  # bins made elsewhere may have none beside them
             summary["tokenizer"] = tokenizer
         return summary
@@ -105,49 +115,64 @@ def prepare_text(
 ) -> TextData:
     """A tokenizer and a prompting that the model does not have yet are made from the text."""
     prefix = prompting.text_prefix if prompting else ()
-    corpus = prepare_corpus(config.data, sources, tokenizer, prefix, config.splits_off_sample, kept)
-    for split, name, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
-        advice = "Use more text" + ("" if "val_path" in sources else f", {fraction} data.val_fraction,")
-        require_window(split.tokens, config.model.context, f"The {name} split", f"{advice} or lower model.context.")
-    tokenizer = corpus.tokenizer
+    corpora = prepare_corpora(config.data, sources, tokenizer, prefix, config.splits_off_sample, kept)
+    for name, corpus in corpora.items():
+        for split, side, fraction in [(corpus.train, "training", "lower"), (corpus.val, "validation", "raise")]:
+            advice = "Use more text" + (
+                "" if "val_path" in of_source(sources, name) else f", {fraction} data.val_fraction,"
+            )
+            what = f"The {side} split{name and ' of '}{name}"
+            require_window(split.tokens, config.model.context, what, f"{advice} or lower model.context.")
+    tokenizer = next(iter(corpora.values())).tokenizer
     end = tokenizer.end_of_text
-    public = corpus.val if config.splits_off_sample else corpus.train
-    if public.has_breaks and end is not None:
+    public = [corpus.val if config.splits_off_sample else corpus.train for corpus in corpora.values()]
+    if any(split.has_breaks for split in public) and end is not None:
         prompting = prompting or Prompting(end)
         prompting = replace(prompting, stop_tokens=list(dict.fromkeys([*prompting.stop_tokens, end])), never=[])
     elif prompting is None:  # a model that never saw end-of-text can neither start from it nor generate it
-        first = next(public.tokens.pieces())[:4096].tolist()
+        first = next(public[0].tokens.pieces())[:4096].tolist()
         line_breaks = (token for token in dict.fromkeys(first) if tokenizer.decode([token]) == "\n")
         prompting = Prompting(next(line_breaks, first[0]), never=[] if end is None else [end])
-    return TextData(tokenizer, prompting, corpus)
+    return TextData(tokenizer, prompting, corpora)
 
 
-def prepare_corpus(
+def prepare_corpora(
     data: DataConfig,
     sources: Sources,
     tokenizer: Tokenizer | None = None,
     prefix: Sequence[int] = (),
     is_private: bool = False,
     kept: KeptSplit | None = None,
-) -> Corpus:
+) -> dict[str, Corpus]:
     """`tokenizer` is a run's own; without it, the config's is made. `prefix` starts each document.
 
     If the training text `is_private`, the tokenizer is made from the validation text alone.
     """
+    configs = data.sources or {"": data}
     if data.kind == "tokens":
-        return _from_bins(data, sources, tokenizer)
-    train = _Text(sources["path"], data.encoding)
+        tokenizer = tokenizer or _tokenizer_of_bins(data, sources)
+        return {name: _from_bins(own, of_source(sources, name), tokenizer) for name, own in configs.items()}
+    texts = {
+        name: _divided(own, of_source(sources, name), kept.of_source(name) if kept and name else kept)
+        for name, own in configs.items()
+    }
+    trains, vals, _ = zip(*texts.values(), strict=True)
+    tokenizer = tokenizer or (_public_tokenizer(data, vals[0]) if is_private else _make_tokenizer(data, trains, vals))
+    return {
+        name: Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix), held_out)
+        for name, (train, val, held_out) in texts.items()
+    }
+
+
+def _divided(data: DataConfig, sources: Sources, kept: KeptSplit | None) -> tuple["_Text", "_Text", KeptSplit]:
+    """Before training the tokenizer or cutting windows, so no validation text is ever trained on."""
+    whole = _Text(sources["path"], data.encoding)
     if "val_path" in sources:
-        val = _Text(sources["val_path"] or sources["path"], data.encoding)
-        kept = GIVEN
-    else:  # Split before training the tokenizer or cutting windows, so no validation text is ever trained on.
-        kept = kept or choose_held_out(data, sources["path"])
-        spans: list[Span] = [(start, stop) for start, stop in kept.validation]
-        spans = spans or [(data.training_part(train.survey()["characters"], "characters"), None)]
-        val = replace(train, spans=spans)
-        train = replace(train, spans=others_than(spans))
-    tokenizer = tokenizer or (_public_tokenizer(data, val) if is_private else _make_tokenizer(data, train, val))
-    return Corpus(tokenizer, train.split(tokenizer, prefix), val.split(tokenizer, prefix), kept)
+        return whole, _Text(sources["val_path"] or sources["path"], data.encoding), GIVEN
+    kept = kept or choose_held_out(data, sources["path"])
+    spans: list[Span] = [(start, stop) for start, stop in kept.validation]
+    spans = spans or [(data.training_part(whole.survey()["characters"], "characters"), None)]
+    return replace(whole, spans=others_than(spans)), replace(whole, spans=spans), kept
 
 
 def prepare_other(data: DataConfig, files: list[SourceFile], tokenizer: Tokenizer, prefix: Sequence[int]) -> Split:
@@ -226,40 +251,46 @@ class _Text:
 def _public_tokenizer(data: DataConfig, sample: _Text) -> Tokenizer:
     """A `char` vocabulary also gets all of ASCII, since a sample seldom has every character."""
     if data.tokenizer != "char":
-        return _make_tokenizer(data, sample, sample)
+        return _make_tokenizer(data, [sample], [sample])
     alphabet = set(string.printable).union(*sample.read("reading", sample.length))
     return Tokenizer(tokenizers.char_definition(alphabet - {BREAK}))
 
 
-def _make_tokenizer(data: DataConfig, train: _Text, val: _Text) -> Tokenizer:
+def _make_tokenizer(data: DataConfig, trains: Sequence[_Text], vals: Sequence[_Text]) -> Tokenizer:
+    """Each source's training and validation text. The weights play no part, so runs that differ in them compare."""
     if data.tokenizer == "char":
-        return Tokenizer(tokenizers.char_definition({*train.survey()["alphabet"], *val.survey()["alphabet"]}))
+        alphabets = (text.survey()["alphabet"] for text in (*trains, *vals))
+        return Tokenizer(tokenizers.char_definition(set("".join(alphabets))))
     if data.tokenizer != "bpe":
         return Tokenizer(tokenizers.named_definition(data.tokenizer))
     vocab_size = data.vocab_size
 
     def build(folder: Path) -> dict[str, Any]:
-        sample = bpe_sample(train.read("sampling", train.length), train.length)
+        pieces = (piece for train in trains for piece in train.read("sampling", train.length))
+        sample = bpe_sample(pieces, sum(train.length for train in trains))
         say(f"Learning BPE merges from {units.count(sum(map(len, sample)))} characters of the training split.")
         (folder / tokenizers.FILE).write_bytes(tokenizers.bpe_definition(sample, vocab_size).encode())
         return {}
 
-    identity = [train.content, *itertools.chain(*train.spans), vocab_size, tokenizers.WORDS]
-    folder, _ = cached("tokenizers", identity, build, train.paths)
+    texts = [part for train in trains for part in (train.content, *itertools.chain(*train.spans))]
+    paths = [path for train in trains for path in train.paths]
+    folder, _ = cached("tokenizers", [*texts, vocab_size, tokenizers.WORDS], build, paths)
     tokenizer = Tokenizer.from_file(folder / tokenizers.FILE)
     if tokenizer.vocab_size < vocab_size:
         say(f"The merges give a vocabulary of only {tokenizer.vocab_size:,}, not the {vocab_size:,} asked for.")
     return tokenizer
 
 
-def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer | None) -> Corpus:
-    if tokenizer is None and data.tokenizer:
-        tokenizer = Tokenizer(tokenizers.named_definition(data.tokenizer))
-    if tokenizer is None:
-        pieces = (ids for files in sources.values() for ids in _one_bin(files).pieces())
-        vocab_size = data.vocab_size or 1 + max(int(ids.max()) for ids in pieces)
-        say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
-        tokenizer = Tokenizer(tokenizers.numbers_definition(vocab_size))
+def _tokenizer_of_bins(data: DataConfig, sources: Sources) -> Tokenizer:
+    if data.tokenizer:
+        return Tokenizer(tokenizers.named_definition(data.tokenizer))
+    pieces = (ids for files in sources.values() for ids in _one_bin(files).pieces())
+    vocab_size = data.vocab_size or 1 + max(int(ids.max()) for ids in pieces)
+    say(f"With no data.tokenizer, the vocabulary is the ids 0 to {vocab_size - 1}.")
+    return Tokenizer(tokenizers.numbers_definition(vocab_size))
+
+
+def _from_bins(data: DataConfig, sources: Sources, tokenizer: Tokenizer) -> Corpus:
     has_text = data.tokenizer is not None
     if "val_path" in sources:
         train = _bin_split(sources["path"], tokenizer, has_text=False)

@@ -109,7 +109,8 @@ class Decoder(Transformer):
                 nn.init.zeros_(parameter)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return dequantize(self.model.embed_tokens(tokens), self.model.norm.weight.dtype)
+        weight = getattr(self.model.norm, "weight", None)  # a user's norm may have none
+        return dequantize(self.model.embed_tokens(tokens), torch.float32 if weight is None else weight.dtype)
 
     def position_inputs(self, positions: Tensor) -> tuple[Tensor, ...]:
         return self.model.rotary(positions)

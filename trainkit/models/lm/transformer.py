@@ -1,6 +1,7 @@
 """What the language models share: a forward pass in three parts, which can also run on different machines."""
 
 from contextlib import nullcontext
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 class Transformer(nn.Module):
     """B is the batch, T the time and W the width."""
 
-    takes_cache = True
+    takes_cache = True  # False once it has a part of the user's
     BLOCKS: str  # the name of the list of blocks
     EMBEDDING: str  # and of the token embedding
     FINAL_NORM: str
@@ -73,3 +74,7 @@ class Transformer(nn.Module):
 
     def final_norm(self, x: Tensor) -> Tensor:
         return self.get_submodule(self.FINAL_NORM)(x)
+
+
+def is_built_in(model: nn.Module) -> TypeGuard[Transformer]:
+    return isinstance(model, Transformer) and model.takes_cache

@@ -45,13 +45,13 @@ class ChatModel(LanguageModel):
 
     def task_on_own_data(self, config: Config, data: ChatData) -> Task:
         config = with_eval_replies(config, EVAL_REPLIES)
-        return ReplyTask(config, data, lambda: self.model, list(self.load_functions(config).values()))
+        return ReplyTask(config, data, lambda: self.model, self.scores(config))
 
 
 def prepare(config: Config, data: ChatData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     if config.can_generate and config.train.eval_replies is not None:  # a stored run may lack the key
-        task: Task = ReplyTask(config, data, lambda: build(shapes), [code[spec] for spec in config.functions])
+        task: Task = ReplyTask(config, data, lambda: build(shapes), [code[spec] for spec in config.scores])
     else:
         task = ConversationTask(config, data, lambda: build(shapes))
     return prepared_language_task(config, data, task, shapes)
@@ -64,7 +64,7 @@ def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> Ta
         return None
     data = other_chats(loaded, config, sources, are_pairs=False)
     config = with_eval_replies(config, len(data.val))
-    return ReplyTask(config, data, lambda: loaded.model, list(loaded.load_functions(config).values()))
+    return ReplyTask(config, data, lambda: loaded.model, loaded.scores(config))
 
 
 def other_chats(

@@ -140,6 +140,10 @@ def language_shapes(config: Config, tokenizer: Tokenizer, prompting: Prompting) 
     return {"vocab_size": model.vocab_size or vocab_size, "context": model.context}
 
 
+def language_assets(tokenizer: Tokenizer, prompting: Prompting) -> dict[str, bytes]:
+    return {tokenizers.FILE: tokenizer.definition.encode(), promptings.FILE: prompting.to_bytes()}
+
+
 def prepared_language_task(
     config: Config, data: TextData | ChatData, task: Task, shapes: dict[str, Any]
 ) -> PreparedTask:
@@ -149,9 +153,9 @@ def prepared_language_task(
         data.sizes(),
         data.describe(),
         data.tokenizer.sha256,
-        {tokenizers.FILE: data.tokenizer.definition.encode(), promptings.FILE: data.prompting.to_bytes()},
+        language_assets(data.tokenizer, data.prompting),
         shapes,
-        output_shape=(config.model.context, data.tokenizer.vocab_size) if config.code else None,
+        output_shape=(config.model.context, shapes["vocab_size"]) if config.has_own_model else None,
         split=data.split,
     )
 

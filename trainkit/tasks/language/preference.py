@@ -61,7 +61,8 @@ class PreferenceTask(ConversationTask):
         return {name: values.sum() for name, values in each.items()} | {"count": len(rewards)}
 
     def figures(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        return Task.figures(self, sums) | {"val_examples": int(sums["count"])}
+        means = {metric.name: sums[metric.short_name] / sums["count"] for metric in self.declared_metrics}
+        return means | {"val_examples": int(sums["count"])}
 
     def _losses(self, rewards: Tensor) -> Tensor:
         return -F.logsigmoid(rewards[:, 0] - rewards[:, 1])

@@ -152,9 +152,18 @@ class RewardTask(ReplyTask):
     def val_batch(self, indices: Sequence[int]) -> Batch:
         return (torch.tensor(indices),)
 
-    def figures_of(self, outputs: NDArray[np.float64]) -> dict[str, Any]:
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
+        measured = super().measure(model, batch)
+        rewards = self._rewards_in(np.array(measured["outputs"]))
+        return {**measured, "loss": 0.0 - rewards.sum(), "count": len(rewards)}
+
+    def _rewards_in(self, outputs: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of the examples that got a reply."""
         rewards = outputs[:, [2 + self.scorer.names.index(name) for name in self._rewards]].sum(1)
-        rewards = rewards[~np.isnan(rewards)]
+        return np.asarray(rewards[~np.isnan(rewards)])
+
+    def figures_of(self, outputs: NDArray[np.float64]) -> dict[str, Any]:
+        rewards = self._rewards_in(outputs)
         self._is_unbounded |= bool(((rewards < 0) | (rewards > 1)).any())
         reward = float(rewards.mean()) if len(rewards) else 0.0
         scores = self.mean_scores(outputs)
@@ -283,7 +292,7 @@ def _step_figures(groups: list[Group]) -> dict[str, float]:
 class RewardModel(ChatModel):
     def task_on_own_data(self, config: Config, data: ChatData) -> Task:
         assert self.build_base
-        functions = list(self.load_functions(config).values())
+        functions = self.scores(config)
         return RewardTask(
             with_eval_replies(config, len(data.val)), data, lambda: self.model, functions, self.build_base
         )
@@ -291,7 +300,7 @@ class RewardModel(ChatModel):
 
 def prepare(config: Config, data: ChatData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
-    functions = [code[spec] for spec in config.functions]
+    functions = [code[spec] for spec in config.scores]
     task = RewardTask(config, data, lambda: build(shapes), functions, lambda: build(shapes))
     task.train_prompts  # noqa: B018 (they are checked before the run has a folder)
     return prepared_language_task(config, data, task, shapes)

@@ -14,6 +14,7 @@ from trainkit.base.user_code import Code
 from trainkit.config.schema import Config
 from trainkit.data import order
 from trainkit.data.io.sources import Sources
+from trainkit.data.mixture import Mixture
 from trainkit.data.splits import content_hashes
 from trainkit.data.text.bins import PADDING, Windows
 from trainkit.data.text.corpus import Corpus, Split, TextData, prepare_other
@@ -97,11 +98,7 @@ class TextTask(TokenTask):
         return inputs, targets
 
     def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
-        metrics = token_metrics(sums)
-        val = self.corpus.val
-        if val.text_bytes:
-            metrics["val_bits_per_byte"] = metrics["val_loss"] / math.log(2) * len(val.tokens) / val.text_bytes
-        return metrics
+        return token_metrics(sums) | _bits_per_byte(sums, [self.corpus.val])
 
     def val_groups(self) -> tuple[range, str]:
         return range(self.val_size), "passages"
@@ -122,7 +119,8 @@ class TextTask(TokenTask):
         """Passages spread over the validation text, each cut into a prompt and what follows it."""
         tokens = self.corpus.val.tokens
         prompt, length = self._passage_lengths()
-        starts = np.unique(np.linspace(0, len(tokens) - length, ITEMS).astype(np.int64))
+        count = math.ceil(ITEMS / max(1, len(self.config.data.sources)))
+        starts = np.unique(np.linspace(0, len(tokens) - length, count).astype(np.int64))
         rows = torch.from_numpy(tokens.take(starts[:, None] + np.arange(length)))
         rows[:, : len(self._prefix)] = self._prefix
         return rows[:, :prompt], rows[:, prompt:]
@@ -181,11 +179,61 @@ class LastTokenTask(TextTask):
         return self.context, min(len(self.corpus.val.tokens), self.context + CONTINUATION)
 
 
+class MixedTextTask(TokenTask):
+    """Several sources, with a task for each. No window spans two of them."""
+
+    mixture: Mixture
+
+    def __init__(self, config: Config, parts: Mapping[str, TextTask]) -> None:
+        self._parts = list(parts.values())
+        self._first = self._parts[0]
+        super().__init__(config, self._first.build_model)
+        for name in ("declared_metrics", "tokens_per_example", "loss_ceiling", "moves_batches"):
+            setattr(self, name, getattr(self._first, name))
+        train_sizes, val_sizes = [part.train_size for part in self._parts], [part.val_size for part in self._parts]
+        self.mixture = Mixture(list(parts), train_sizes, val_sizes, config.data.weights)
+        self.train_size, self.val_size = sum(train_sizes), sum(val_sizes)
+
+    def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
+        sources, own = self.mixture.train_source(indices)
+        of_each = np.array(epochs)
+        return self._joined(sources, lambda part, rows: part.train_batch(own[rows].tolist(), of_each[rows].tolist()))
+
+    def val_batch(self, indices: Sequence[int]) -> Batch:
+        sources, own = self.mixture.val_source(indices)
+        return self._joined(sources, lambda part, rows: part.val_batch(own[rows].tolist()))
+
+    def _joined(self, sources: order.Indices, batch_of: Callable[[TextTask, Any], Batch]) -> Batch:
+        batches = [batch_of(self._parts[source], sources == source) for source in np.unique(sources)]
+        return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
+        return self._first.measure(model, batch)
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return self._first.figures(sums) | _bits_per_byte(sums, [part.corpus.val for part in self._parts])
+
+    def val_groups(self) -> tuple[range, str]:
+        return range(self.val_size), "passages"
+
+    def items(self) -> list[dict[str, Any]]:
+        return [item for part in self._parts for item in part.items()]
+
+    def predict(self, model: nn.Module) -> list[Any]:
+        return [output for part in self._parts for output in part.predict(model)]
+
+
+def _bits_per_byte(sums: Mapping[str, float], splits: Sequence[Split]) -> dict[str, float]:
+    tokens, text_bytes = sum(len(split.tokens) for split in splits), sum(split.text_bytes or 0 for split in splits)
+    return {"val_bits_per_byte": sums["loss"] / sums["count"] / math.log(2) * tokens / text_bytes} if text_bytes else {}
+
+
 def prepare(config: Config, data: TextData, code: Mapping[str, Code], build: BuildModel) -> PreparedTask:
     shapes = language_shapes(config, data.tokenizer, data.prompting)
     prefix = data.prompting.text_prefix
     vocab_size = shapes["vocab_size"]
-    task = _task(config, data.corpus, lambda: build(shapes), vocab_size, prefix)
+    parts = {name: _task(config, own, lambda: build(shapes), vocab_size, prefix) for name, own in data.corpora.items()}
+    task = MixedTextTask(config, parts) if config.data.sources else parts[""]
     return prepared_language_task(config, data, task, shapes)
 
 

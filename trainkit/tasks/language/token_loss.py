@@ -29,7 +29,7 @@ class TokenTask(BuiltInTask):
     def __init__(self, config: Config, build: Callable[[], nn.Module]) -> None:
         super().__init__(config, build)
         self.is_packed = is_packed(config)
-        self.tolerates_16_bits = not config.code
+        self.tolerates_16_bits = not config.has_own_model
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         if not self.is_packed:
