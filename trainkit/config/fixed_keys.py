@@ -20,12 +20,12 @@ def refuse_fixed_changes(old: Mapping[str, Any], new: Config, overrides: Overrid
         found.pop("objective", None)
     for key in sorted(found, key=lambda key: key not in overridden(overrides, {})):  # name the key that the user typed
         is_new_code = key == "optim.schedule" and names_code(new.optim.schedule)
-        reason = "a run keeps only the code that it started with" if is_new_code else _why_fixed(key)
+        reason = "a run keeps only the code that it started with" if is_new_code else why_fixed(key)
         if key not in free and reason:
             raise InputError(f"{key} cannot change from {found[key][0]} to {found[key][1]}: {reason}. Start a new run.")
 
 
-def _why_fixed(key: str) -> str | None:
+def why_fixed(key: str) -> str | None:
     """A key's own mark goes before that of its block."""
     marks = marks_of(Fixed)
     marked = [name for name in marks if f"{key}.".startswith(f"{name}.")]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from trainkit.config.federated import Privacy
+from trainkit.config.fixed_keys import why_fixed
 from trainkit.config.model import Lora
 from trainkit.config.objectives import objective_of_key
 from trainkit.config.schema import SECTIONS, Config
@@ -38,7 +39,8 @@ def _table(title: str, section: type[Section]) -> str:
         notes = [f"{', '.join(map(_shown, choices))}."] if choices else []
         notes += [f"({', '.join(owners)})"] if 0 < len(owners) < len(section.KINDS) else []
         notes += [f"({objective})"] if (objective := objective_of_key(name)) else []
-        lines.append(f"| `{name}` | {default} | {' '.join([*notes, field.description or ''])} |")
+        mark = " †" if why_fixed(name if section is Config else f"{title}.{name}") else ""
+        lines.append(f"| `{name}`{mark} | {default} | {' '.join([*notes, field.description or ''])} |")
     return "\n".join([*lines, ""])
 
 
