@@ -21,10 +21,12 @@ every_run = pytest.mark.parametrize(
     "stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name.partition('_')[0]}"
 )
 
-WRITERS = {"text", "ranks", "job", "tuned", "sparse", "preference"}
+WRITERS = {"text", "ranks", "job", "tuned", "sparse", "preference", "reward", "parts", "language-task"}
 CLASSIFIERS = {"table", "learner-table", "tabular", "private", "encoder", "ensemble"}
 REGRESSORS = {"regressor", "finished"}
-MODELS = {*WRITERS, *CLASSIFIERS, *REGRESSORS, "own"}
+LEARNERS = {*CLASSIFIERS, *REGRESSORS, "tagger"}
+ENCODERS = {"entities", "embedding"}
+MODELS = {*WRITERS, *LEARNERS, *ENCODERS, "own"}
 # A command, the kinds that it applies to, and words of its refusal for the others.
 COMMANDS = [
     ("show", {*MODELS, "script"}, ""),
@@ -32,10 +34,10 @@ COMMANDS = [
     ("pause", set(), "nothing to pause"),
     ("eval", MODELS, "script of your own"),
     ("sample --tokens 3", WRITERS, "Use `trainkit|script of your own"),
-    ("predict rows.csv", CLASSIFIERS | REGRESSORS, "Use `trainkit|script of your own"),
+    ("predict rows.csv", LEARNERS, "Use `trainkit|script of your own"),
     ("export --out out", MODELS, "script of your own"),
     ("aggregate --round 1", {"job", "sparse", "private"}, "not a federated job"),
-    ("learn samples.jsonl", CLASSIFIERS | REGRESSORS, "Use `trainkit|script of your own"),
+    ("learn samples.jsonl", LEARNERS, "Use `trainkit|script of your own"),
     ("rollback --to current", MODELS, "script of your own"),
     ("rm --yes", {*MODELS, "script"}, ""),
 ]
@@ -63,7 +65,7 @@ def test_it_verifies_scores_as_it_did_and_resumes(stored, cli):
             learner.train(learner.encode([{"size": 1, "colour": "g"}]), ["a"], reviewed=True)
             learner.save()
     else:
-        moved = [f"model.pretrained={stored.parent / '.bert'}"] if kind == "encoder" else []
+        moved = [f"model.pretrained={stored.parent / '.bert'}"] if kind in {"encoder", *ENCODERS} else []
         further = ["train.steps=8"] if kind == "finished" else []
         assert cli("resume", run, *moved, *further, "--json").json["state"] == "completed"
     assert RunFolder(run).store.current().step > was["step"]
@@ -77,6 +79,7 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
     row = {"size": 3, "colour": "b", "kind": "a"}
     Path("rows.csv").write_text("size,colour,kind\n3,r,a\n")
     label = row.pop("size" if kind in REGRESSORS else "kind")
+    label = [label] if kind == "tagger" else label
     Path("samples.jsonl").write_text(json.dumps({"input": row, "label": label, "reviewed": True}))
     with Machine() as machine:
         page = host(lambda address: dashboard(run.parent, machine, address, None))
@@ -91,6 +94,9 @@ def test_every_command_works_or_says_why_it_does_not_apply(stored, cli, host):
         if verb == "predict" and kind in WRITERS:
             Path("prompts.txt").write_text("the\n")
             rest, kinds = ["prompts.txt", "train.max_reply_tokens=3"], WRITERS
+        if verb == "predict" and kind in ENCODERS:
+            Path("texts.txt").write_text("r g b\n")
+            rest, kinds = ["texts.txt"], ENCODERS
         outcome = cli(verb, run, *rest, "--json", status=0 if kind in kinds else 2)
         assert ("error" not in outcome.json or verb == "show") if kind in kinds else re.search(refusal, outcome.err), (
             outcome

@@ -1,4 +1,4 @@
-"""kill -9 at random moments: 274 times in all."""
+"""kill -9 at random moments."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import torch
 
 import trainkit
 from tests.federated.conftest import SITES, plants  # noqa: F401 (a fixture)
-from tests.helpers import REPOSITORY, announced, newest_run, strict_json, wait_for
+from tests.helpers import REPOSITORY, announced, copy_examples, newest_run, prose, strict_json, wait_for
 from tests.pretrained import write_chats
 from tests.serving.conftest import TOKEN, Head
 from tests.tasks.language.test_preference import PAIRS
@@ -82,10 +82,26 @@ def test_a_trainer_ends_at_its_unbroken_hash(tiny, spawn, cli, draws, kills, npr
 
 
 @pytest.mark.parametrize(
-    "task", ["table", "regression", "finetune", "preference", "resnet", "bert", "whisper", "wav2vec2"]
+    "task",
+    [
+        *("table", "regression", "tags", "finetune", "preference", "grpo", "my_parts", "my_language_task"),
+        *("resnet", "bert", "whisper", "wav2vec2", "entities", "embedding"),
+    ],
 )
 def test_each_task_ends_at_its_unbroken_hash(task, pretrained, finetune, spawn, cli, draws):
-    if not (config := REPOSITORY / f"configs/{task}.yaml").exists():
+    config = REPOSITORY / f"configs/{task}.yaml"
+    if task == "tags":
+        Path("tags.csv").write_text("size,tags\n" + "".join(f"{n},{('a', 'b', 'a|b')[n % 3]}\n" for n in range(60)))
+        config, keys = config.with_stem("table"), {"data.path": "tags.csv", "data.label": "tags"}
+    elif task.startswith("my_"):
+        copy_examples("my_*")
+        for seed, name in enumerate(("books.txt", "notes.txt")):
+            Path(name).write_text(prose(seed=seed), "utf-8")
+        config, keys = config.name, {} if task == "my_parts" else {"model.pretrained": pretrained("llama")}
+    elif task == "grpo":
+        keys = {"model.pretrained": pretrained("qwen3"), "data.path": write_chats(Path("chats.jsonl"))}
+        keys |= {"train.reward": "chrf", "train.max_reply_tokens": 4}
+    elif task in ("entities", "embedding") or not config.exists():
         config, keys = finetune.setup(task)
         keys = (
             keys
@@ -98,7 +114,12 @@ def test_each_task_ends_at_its_unbroken_hash(task, pretrained, finetune, spawn, 
         keys = {"model.pretrained": pretrained("qwen3"), "data.path": f"{task}.jsonl"}
     else:
         keys = {}
-    overrides = [*(f"{key}={value}" for key, value in keys.items()), *SAVING, "device=cpu"]
+    overrides = [
+        *(f"{key}={value}" for key, value in keys.items()),
+        *SAVING,
+        "device=cpu",
+        "train.stop_past_best=false",
+    ]
     for _ in range(4):
         strike(spawn(*(["resume"] if newest_run() else ["run", config, *overrides])), draws)
     end = newest_run().store.current().step + 3

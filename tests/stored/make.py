@@ -4,6 +4,7 @@ Run it once for each new version of a stored format, with the names of the runs 
 release made is never made again.
 """
 
+import itertools
 import json
 import os
 import platform
@@ -40,6 +41,37 @@ class Line(trainkit.Task):
 
     def loss(self, model, batch):
         return (model(batch[0]) - batch[1]).square().sum(), len(batch[0])
+"""
+PARTS = """import torch
+
+
+def mlp(width):
+    return torch.nn.Linear(width, width)
+
+
+def schedule(step):
+    return 1 / (1 + step)
+"""
+LANGUAGE_TASK = """import torch
+
+import trainkit
+
+
+class Echo(trainkit.LanguageTask):
+    train_size = val_size = 4
+
+    def __init__(self, tokenizer):
+        self.tokens = torch.tensor([tokenizer.encode(f"the cat {number}").ids for number in range(4)])
+
+    def train_batch(self, indices, epochs):
+        return self.val_batch(indices)
+
+    def val_batch(self, indices):
+        return (self.tokens[indices],)
+
+    def loss(self, model, batch):
+        logits = model(batch[0]).flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, batch[0].flatten(), reduction="sum"), len(logits)
 """
 
 
@@ -112,6 +144,26 @@ def make():
     Path("notes.csv").write_text("colour,kind\n" + "".join(f"{'r g b ' * (n % 2)}g,{'ab'[n % 2]}\n" for n in range(12)))
     notes = {"data": table["data"] | {"path": "notes.csv", "text": "colour"}, "model": {"pretrained": tiny_bert()}}
     trainkit.train(short | notes | {"name": "encoder"}, stop_at=4)
+    words = [" ".join(letters) for letters in itertools.product("rgb", repeat=3)]
+    spans = [{"text": text, "entities": [{"start": 0, "end": 1, "label": text[0]}]} for text in words]
+    for name, kind, records in [
+        ("entities", "entities", spans),
+        ("embedding", "pairs", [{"query": text, "document": f"{text} r"} for text in words]),
+    ]:
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        data = {"kind": kind, "path": f"{name}.jsonl", "val_fraction": 0.2}
+        trainkit.train(short | {"name": name, "data": data, "model": notes["model"]}, stop_at=4)
+    Path("tags.csv").write_text(Path("table.csv").read_text().replace(",b\n", ",a|b\n").replace("g,a\n", "g,b\n"))
+    trainkit.train(short | table | {"name": "tagger"}, ["data.path=tags.csv", "objective=multilabel"], stop_at=4)
+    Path("reward.py").write_text("def length(reply):\n    return len(set(reply))\n")
+    rewarded = {"name": "reward", "objective": "reward", "data": chat, "model": tuned}
+    trainkit.train(short | rewarded, ["train.reward=reward.py:length", "train.max_reply_tokens=3"], stop_at=4)
+    Path("parts.py").write_text(PARTS)
+    Path("digits.txt").write_text("".join(str(number**2) for number in range(80)))
+    parts = ["model.mlp=parts.py:mlp", "optim.kind=torch.optim:NAdam", "optim.schedule=parts.py:schedule"]
+    trainkit.train(text | {"name": "parts"}, [*parts, "data.path=[text.txt,digits.txt]", "data.weights=1,3"], stop_at=4)
+    Path("echo.py").write_text(LANGUAGE_TASK)
+    trainkit.train(short | {"name": "language-task", "task": "echo.py:Echo", "model": tuned}, stop_at=4)
     with trainkit.Run("script", {"lr": 0.1}) as run:
         run.log(loss=1.5, val_loss=2.0)
         trainkit.save_checkpoint(run.dir / "last", torch.nn.Linear(1, 1), run.config)
