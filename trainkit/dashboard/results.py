@@ -55,7 +55,7 @@ def _unchanged_source(run: RunFolder) -> RunFolder | None:
     if run.kind != "learner":
         return None
     source = RunFolder(run.path.parent / run.manifest["learner"]["source"]["run_id"])
-    in_use = (own.store.best_if_default() or own.store.current() for own in (run, source))
+    in_use = (own.store.default() for own in (run, source))
     ours, theirs = (checkpoint and checkpoint.info().get("weights_sha256") for checkpoint in in_use)
     return source if ours and ours == theirs else None
 

@@ -34,7 +34,7 @@ class Result:
         current = run.store.current()
         metrics = current.result() | run.best_figures if current else {}
         main = {name: metrics.pop(name) for name in ("step", "val_loss", "weights_sha256") if name in metrics}
-        used = run.store.best_if_default() or current
+        used = run.store.default()
         loop = used.info().get("loop", {}) if used else {}
         change = {name: loop.get(name, {}) for name in ("before", "after", "before_intervals")}
         test = run.scores.get("test", {})

@@ -74,6 +74,10 @@ class Store:
         prefers_best = lineage and _train_config(lineage[0].info()).get("default_checkpoint") == "best"
         return self.best() if prefers_best else None
 
+    def default(self) -> Checkpoint | None:
+        """The one that commands use."""
+        return self.best_if_default() or self.current()
+
     def find(self, which: str | int) -> Checkpoint:
         """Look up "default", "current", "best", a step of the current lineage, or any checkpoint by its name."""
         which = str(which)

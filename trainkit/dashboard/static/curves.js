@@ -51,12 +51,18 @@ export function show(runs) {
 
   const replies = runs.map(({ name }) => fetched.get(name)).filter(Boolean), isOverlay = runs.length > 1;
   render($("notes"), replies.flatMap((reply) => notesOn(reply).map((note) => el("p.note", isOverlay && `${reply.name}: `, note))));
-  const rank = (metric) => (FIRST.includes(metric) ? FIRST.indexOf(metric) : FIRST.length + COUNTS.includes(metric));
   const metrics = [...new Set(replies.flatMap((reply) => reply.metrics))].sort((one, other) => rank(one) - rank(other));
   for (const [metric, node] of charts) if (!metrics.includes(metric)) charts.delete(metric), inView.unobserve(node);
   const labels = isOverlay && new Map(shortNames(runs.map((run) => run.name)).map((label, place) => [runs[place].name, label]));
   render($("charts"), metrics.map((metric, place) => card(metric, place === 0, replies, labels)), !metrics.length
     && (replies.length < runs.length ? loading() : empty("No metrics yet", "Curves show here from the first step that is logged.")));
+}
+
+/** A source's loss follows `val_loss`. The layers' norms are many, and come last. */
+function rank(metric) {
+  if (metric.startsWith("val_loss/")) return FIRST.indexOf("val_loss") + 0.5;
+  if (/^(grad|weight)_norm\//.test(metric)) return FIRST.length + 2;
+  return FIRST.includes(metric) ? FIRST.indexOf(metric) : FIRST.length + COUNTS.includes(metric);
 }
 
 function notesOn({ notes, x, has_clock: hasClock, metrics }) {
