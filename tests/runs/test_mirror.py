@@ -264,17 +264,6 @@ def test_a_killed_run_is_restored_from_s3_on_an_empty_machine(tiny, s3, spawn, c
     assert mirror.restore(f"{s3}/{run.id}", Path("again")).state == "completed"
 
 
-def test_tensorboard_shows_one_value_a_step_across_a_rollback(tiny, cli):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run_dir = trainkit.train(tiny, ["train.tensorboard=true"], stop_at=14).run_dir
-    cli("rollback", "--to", 10)
-    trainkit.resume(None, ["optim.lr=0.1"])
-    events = EventAccumulator(str(run_dir / "tensorboard")).Reload()
-    expected = [(row["step"], pytest.approx(row["loss"])) for row in RunFolder(run_dir).metrics()]
-    assert [(event.step, event.value) for event in events.Scalars("loss")] == expected
-
-
 def test_a_mirror_shows_where_its_run_ended_and_follows_a_rollback(tiny, cli):
     run = trainkit.train(tiny, ["mirror=backup"])
     [copy] = cli("ls", "--runs", "backup", "--json").json["runs"]

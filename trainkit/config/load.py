@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainkit.base.credentials import masked_urls
 from trainkit.base.errors import InputError, suggestion
 from trainkit.config.model import PARTS
 from trainkit.config.refusals import describe
@@ -162,7 +163,9 @@ def _override_layer(overrides: Overrides) -> _Layer:
         if not equals or not name:
             raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in optim.lr=3e-4.")
         text = "false" if (name,) == _JOB and text in _NULLS else text
-        single = _layer_from({name: _override_value(text, override)}, layer.folder, f"override {override}", {})
+        single = _layer_from(
+            {name: _override_value(text, override)}, layer.folder, f"override {masked_urls(override)}", {}
+        )
         layer.values |= single.values
         layer.places |= single.places
     return layer
@@ -173,7 +176,7 @@ def _override_value(text: str, override: str) -> Any:
     if text in _NULLS:
         return None
     if (text[0], text[-1]) in [("[", "]"), ("{", "}"), ('"', '"'), ("'", "'")]:
-        return parse(text, f"override {override}").value
+        return parse(text, f"override {masked_urls(override)}").value
     return Unquoted(text)
 
 

@@ -1,9 +1,11 @@
 """The keys of the `train` block."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from trainkit.base.credentials import masked_urls
 from trainkit.config.objectives import ObjectiveKeys
 from trainkit.config.section import (
     Conflict,
@@ -15,6 +17,9 @@ from trainkit.config.section import (
     derived,
     key,
 )
+
+TRACKER_KEYS = ("mlflow", "wandb", "tracker_project")  # they say where metrics go, and are no part of a run's identity
+MLFLOW_ADDRESS = r"https?://[^\s/]\S*|databricks(://\S+)?"
 
 
 class TrainConfig(ObjectiveKeys):
@@ -86,6 +91,20 @@ class TrainConfig(ObjectiveKeys):
     deterministic: bool = key(True, "Use deterministic kernels on CUDA and under `compile`, which exact resume needs.")
     threads: Count | None = key(None, "CPU threads on each rank. Default: the cores, shared among the ranks.", le=1024)
     tensorboard: bool = key(False, "Also write TensorBoard events. It needs the extra `tensorboard`.")
+    mlflow: bool | str | None = key(
+        None,
+        "Also send the metrics to this MLflow server, such as `http://HOST:5000`; `true` takes the address from "
+        "`MLFLOW_TRACKING_URI`. It needs the extra `mlflow`.",
+    )
+    wandb: bool | Literal["offline"] | None = key(
+        None, "Also send the metrics to Weights & Biases: `true`, or `offline`. It needs the extra `wandb`."
+    )
+    tracker_project: str | None = key(
+        None,
+        "The MLflow experiment, and the W&B project as `NAME` or `TEAM/NAME`. Default: `trainkit`.",
+        min_length=1,
+        max_length=250,
+    )
     parallel: Literal["ddp", "fsdp"] = key("ddp", "With several ranks: copy the model to each, or shard it.")
 
     @property
@@ -107,10 +126,19 @@ class TrainConfig(ObjectiveKeys):
     def _short_names(cls, value: Any) -> Any:
         return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(value), value)
 
+    @field_validator("mlflow", "wandb", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {"true": True, "false": None}.get(str(value).lower(), value)
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.steps and self.epochs:
             raise Conflict("epochs", "cannot go with train.steps. Keep one.")
+        if isinstance(self.mlflow, str) and not re.fullmatch(MLFLOW_ADDRESS, self.mlflow):
+            raise Conflict("mlflow", "should be true, or a server's address such as http://HOST:5000.")
+        if isinstance(self.mlflow, str) and masked_urls(self.mlflow) != self.mlflow:
+            raise Conflict("mlflow", "is stored, so it cannot hold a login. Use true, with MLFLOW_TRACKING_URI.")
         if self.patience and not self.eval_every:
             raise Conflict("patience", "counts evaluations, so train.eval_every cannot be 0.")
         return self

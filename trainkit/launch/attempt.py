@@ -26,7 +26,9 @@ from trainkit.runs.metrics import to_records
 from trainkit.runs.mirror import Mirror
 from trainkit.runs.remote import Remote
 from trainkit.runs.run import RunWriter
-from trainkit.runs.tensorboard import Events, require_tensorboard
+from trainkit.runs.trackers.destinations import destinations
+from trainkit.runs.trackers.senders import Senders
+from trainkit.runs.trackers.tensorboard import Events, require_tensorboard
 from trainkit.tasks.encoder_outputs import ExamplesTask
 from trainkit.training import save_restore
 from trainkit.training.logger import Diverged, RunLogger
@@ -63,6 +65,7 @@ class Attempt:
             Remote.at(self.config.mirror)
         if self.config.train.tensorboard:
             require_tensorboard()
+        self.trackers = destinations(self.config.train) if ranks.rank == 0 else []
         self.runtime = Runtime.choose(self.config, ranks)
         refuse_what_cannot_fit(
             experiment, self.runtime, self.config.federated.volunteers if self.config.federated else 1
@@ -104,6 +107,7 @@ class Attempt:
                 run.metrics.rewind(self.first_step, run.seconds, "resume")
             say(self.describe())
             run.set_status(mirror=None)
+            run.hold(Senders(run.dir, self.trackers))  # before the mirror, so that they end after it
             if self.config.mirror:
                 self.mirror = run.hold(Mirror(run.dir, self.config.mirror, run.set_status, bool(self.config.federated)))
             if self.config.train.tensorboard:

@@ -20,6 +20,7 @@ from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.lock import is_locked
 from trainkit.runs.mirror import catch_up, is_mirror, restore
 from trainkit.runs.run import RunWriter
+from trainkit.runs.trackers.senders import update_trackers
 
 _LENGTH_KEYS = {"train.steps", "train.epochs", "train.patience", "train.stop_past_best", "federated.rounds"}
 
@@ -75,6 +76,7 @@ def continue_run(
             console.say(f"{run.id} is already complete. To train it further, add a larger {length}=N.")
             if config.mirror:
                 catch_up(run, config.mirror)
+            update_trackers(run)
             return Result.of(run.path)
 
         from trainkit.experiment.inputs import inputs_of

@@ -88,7 +88,11 @@ def read_metrics(path: Path, size: int = -1) -> list[Row]:
             lines = file.read(size).split(b"\n")[:-1]  # what follows the last newline is incomplete
     except FileNotFoundError:
         return []
-    rows: list[Row] = []
+    return add_lines([], lines)
+
+
+def add_lines(rows: list[Row], lines: Iterable[bytes]) -> list[Row]:
+    """Bring `rows` up to date with the file's next lines."""
     for line in lines:
         try:
             row = json.loads(line)

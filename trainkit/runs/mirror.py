@@ -186,8 +186,8 @@ class Mirror:
         return {f"{prefix}/{name}": held / name for name in [*files.read_json(held / RECEIPT)["files"], RECEIPT]}
 
     def _other_files(self) -> dict[str, tuple[int, int]]:
-        """The data, code and predictions. TensorBoard's events are left out: they repeat the metrics."""
-        left_out = {*_REWRITTEN, "checkpoints", "tensorboard", STOP, UNTRUSTED}
+        """The data, code and predictions. The trackers' files are left out: they repeat the metrics."""
+        left_out = {*_REWRITTEN, "checkpoints", "tensorboard", "wandb", STOP, UNTRUSTED}
         if is_whole_repository(RunFolder(self._dir).manifest):
             left_out.add(DIFF)  # it may hold a key from any tracked file
         tops = [path for path in self._dir.iterdir() if path.name not in left_out]

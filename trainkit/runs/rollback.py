@@ -9,6 +9,7 @@ from trainkit.runs.folder import MANIFEST, METRICS, STATUS, RunFolder
 from trainkit.runs.lock import locked
 from trainkit.runs.metrics_log import MetricsWriter, read_metrics
 from trainkit.runs.mirror import catch_up
+from trainkit.runs.trackers.senders import update_trackers
 
 
 def rollback(run: RunFolder, to: str) -> dict[str, Any]:
@@ -21,6 +22,7 @@ def rollback(run: RunFolder, to: str) -> dict[str, Any]:
         report = move_back(RunFolder(run.path), to)
         if url := run.config.get("mirror"):  # or a restore would bring back what was undone
             catch_up(RunFolder(run.path), url)
+        update_trackers(RunFolder(run.path))
         return report
 
 

@@ -25,7 +25,7 @@ from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import Metric, checked_metrics, to_records
 from trainkit.runs.metrics_log import MetricsWriter, Row, flat, plain
 from trainkit.runs.predictions import check_same_items, set_aside_after, write_predictions
-from trainkit.runs.tensorboard import Events
+from trainkit.runs.trackers.tensorboard import Events
 
 T = TypeVar("T")
 END_STATES = ("completed", "paused", "failed", "cancelled")

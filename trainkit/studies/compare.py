@@ -13,6 +13,7 @@ from trainkit.base.errors import InputError, suggestion
 from trainkit.base.hashing import sha256_json
 from trainkit.base.student import SIGNIFICANCE
 from trainkit.config.changes import changes, flatten, value_at
+from trainkit.config.train import TRACKER_KEYS
 from trainkit.runs.code_changes import differing_modules, is_whole_repository
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
@@ -24,6 +25,7 @@ from trainkit.studies.significance import examples_p_value, paired_p_value, welc
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
 _HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_labels")}
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard", "stop_past_best")}
+_HIDDEN_KEYS |= {f"train.{key}" for key in TRACKER_KEYS}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _DERIVED_KEYS = {"train.steps", "train.eval_every", "optim.warmup", "optim.adamw_lr", "optim.embedding_lr"}
 _DERIVED_KEYS |= {"model.kv_heads", "model.mlp_width", "federated.k", "federated.shards"}

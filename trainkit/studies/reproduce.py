@@ -12,6 +12,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.changes import changes
 from trainkit.config.load import Overrides, load_config
 from trainkit.config.schema import Config
+from trainkit.config.train import TRACKER_KEYS
 from trainkit.experiment.inputs import Inputs, inputs_of, new_inputs
 from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_code import all_code_of
@@ -79,7 +80,9 @@ def _segments(run: RunFolder, attempts: list[AttemptRecord], last_step: int, ove
             "name": f"reproduction-{run.config['name'][:180]}",  # so a prefix of the original's id stays unique
             "device": attempt["device"] if _is_available(attempt["device"]) else "auto",
             "mirror": None,
-            "train": attempt["config"]["train"] | {"threads": attempt["threads"], "precision": attempt["precision"]},
+            "train": attempt["config"]["train"]
+            | dict.fromkeys(TRACKER_KEYS)
+            | {"threads": attempt["threads"], "precision": attempt["precision"]},
             **{key: run.config[key] for key in ["data"] if key in run.config},  # where it was last seen
         }
         segment = Segment(load_config(attempt["config"] | as_it_ran, overrides), attempt["ranks"], end)

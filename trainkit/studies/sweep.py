@@ -24,6 +24,7 @@ from trainkit.config.data import DataConfig
 from trainkit.config.load import load_config
 from trainkit.config.objectives import NEEDED_REPLIES, is_reference_score
 from trainkit.config.schema import Config
+from trainkit.config.train import TRACKER_KEYS
 from trainkit.runs import sweeps
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command, list_runs, run_paths
@@ -35,7 +36,8 @@ from trainkit.studies.group import curve_of, final_metric, metric_at
 LOOK_EVERY = 1.0  # seconds, for the run of a trial that has just started
 
 # Keys that do not change what a local run computes.
-_INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
+_INCIDENTAL = {"name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline"}
+_INCIDENTAL |= {f"train.{key}" for key in TRACKER_KEYS}
 
 
 @dataclass

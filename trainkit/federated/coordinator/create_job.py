@@ -11,6 +11,7 @@ from trainkit.experiment.create import create_run_folder
 from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.federated.rounds.setup import job_manifest, job_setup
 from trainkit.federated.sites.dp_sgd import refuse_batch_statistics
+from trainkit.runs.trackers.destinations import destinations
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import COMPUTE, Runtime
 
@@ -21,6 +22,7 @@ def create_job(config: Config, root: Path, metadata: dict[str, Any], config_file
         raise InputError(
             "This config has no federated block, so it is not a federated job. Add one, or add: federated.rounds=20"
         )
+    destinations(config.train)
     metadata = metadata | {"config_sha256": config.sha256}
     if config.job.local_data:  # its sites are real, so none is simulated
         config = config.model_copy(update={"federated": config.job.model_copy(update={"site_paths": []})})

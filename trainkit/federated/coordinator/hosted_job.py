@@ -27,6 +27,7 @@ from trainkit.runs.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites
+from trainkit.runs.trackers.senders import senders_of
 from trainkit.training import save_restore
 
 
@@ -148,6 +149,7 @@ class HostedJob:
             job = self._job = Job(self.run, setup, self.mirror, self.sites)
             if current:
                 self.run.metrics.rewind(job.state.round, self.run.seconds, "resume")
+            self.run.hold(senders_of(RunFolder(self.run.dir)))
         except BaseException as error:
             self.stop("failed", error=explain(error), goes_on=True)
             raise

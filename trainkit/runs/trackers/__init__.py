@@ -1,0 +1,1 @@
+"""Copies of a run's metrics in other tools: TensorBoard, MLflow and Weights & Biases."""
