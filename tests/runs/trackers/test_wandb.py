@@ -2,13 +2,15 @@ import json
 import platform
 import struct
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 import trainkit
 from tests.federated.conftest import hub, job_config, secrets  # noqa: F401 (fixtures)
-from tests.helpers import newest_run
+from tests.helpers import files_holding, newest_run
 from trainkit.runs.folder import RunFolder
 
 BLOCK = 32 * 1024
@@ -86,3 +88,64 @@ def test_only_the_first_rank_sends_and_a_replay_sends_nothing(tiny, cli):
     assert [step for step, _ in history(offline_run(newest_run().path)[0], "loss")] == list(range(1, 21))
     replay = cli("reproduce", "--json")
     assert replay.json["identical"] and "W&B" not in replay.err
+
+
+class StandIn(BaseHTTPRequestHandler):
+    """The routes of W&B's server by which the client makes, resumes and fills a run."""
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        reply = {"data": self.query(asked["query"], asked.get("variables") or {})} if "query" in asked else {}
+        for name, chunk in asked.get("files", {}).items():
+            lines = self.server.runs[self.path.split("/")[-2]].setdefault(name, [])
+            lines[chunk["offset"] :] = chunk["content"]
+        self.send_response(200)
+        self.send_header("Content-Length", len(body := json.dumps(reply).encode()))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def query(self, text, variables):
+        project = {"name": "trainkit", "entity": {"name": "team"}}
+        if "upsertBucket" in text:
+            name = variables.get("name") or variables["id"]
+            self.server.runs.setdefault(name, {})
+            return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
+        if "createRunFiles" in text:
+            self.server.uploads.update(variables["files"])
+            return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": []}}
+        if "RunResumeStatus" in text:
+            if (run := self.server.runs.get(variables["name"])) is None:
+                return {"model": None}
+            rows = run.get("wandb-history.jsonl", [])
+            bucket = {"name": variables["name"], "historyLineCount": len(rows), "historyTail": json.dumps(rows[-1:])}
+            bucket |= {"summaryMetrics": run["wandb-summary.json"][-1], "config": "{}", "wandbConfig": '{"t": {}}'}
+            return {"model": {"bucket": bucket | {"eventsTail": "[]", "eventsLineCount": 0, "logLineCount": 0}}}
+        return {"viewer": {"id": "me", "entity": "team", "username": "me", "teams": {"edges": []}}}
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.lengthy
+def test_online_a_resume_continues_the_run_and_a_rollback_replaces_it(tiny, cli, monkeypatch):
+    def curves():
+        histories = ([json.loads(line) for line in run["wandb-history.jsonl"]] for run in server.runs.values())
+        return [[(row["_step"], row["loss"]) for row in rows] for rows in histories]
+
+    def logged():
+        return [(row["step"], row["loss"]) for row in newest_run().metrics()]
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+        server.runs, server.uploads = {}, set()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        trainkit.train(tiny, ["train.wandb=true"], stop_at=7)
+        trainkit.resume(stop_at=14)
+        assert curves() == [first := logged()]
+        cli("rollback", "--to", 10)
+        trainkit.resume(None, ["optim.lr=0.1"])
+        assert curves() == [first, logged()]
+        server.shutdown()
+    assert server.uploads <= {"config.yaml", "wandb-summary.json"}
+    assert not files_holding("k" * 40, ".")

@@ -5,6 +5,7 @@ run stores a `Position`, which says how far it has got and has a hash of its val
 """
 
 import bisect
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -119,7 +120,7 @@ def _values(row: Row) -> list[tuple[int, str, float]]:
 
 
 def _hashed(earlier: str, values: Iterable[tuple[int, str, float]]) -> str:
-    return reduce(lambda sha256, value: sha256_json([sha256, *value]), values, earlier)
+    return reduce(lambda sha256, value: hashlib.sha256(f"{sha256}{value!a}".encode()).hexdigest(), values, earlier)
 
 
 def _settings(attempt: AttemptRecord) -> str:

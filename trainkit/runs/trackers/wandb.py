@@ -14,7 +14,15 @@ from trainkit.runs.trackers.remote_run import Description, numbers_in
 POSITION, UNDONE = "trainkit/position", "trainkit/undone"
 MAX_TAG = 64
 # The other variables could name another run, or turn on the upload of code.
-_KEPT = ("API_KEY", "IDENTITY_TOKEN_FILE", "CREDENTIALS_FILE", "CONFIG_DIR", "INSECURE_DISABLE_SSL")
+_KEPT = (
+    "API_KEY",
+    "IDENTITY_TOKEN_FILE",
+    "CREDENTIALS_FILE",
+    "CONFIG_DIR",
+    "INSECURE_DISABLE_SSL",
+    "RUN_GROUP",
+    "TAGS",
+)
 # By default the client uploads the console, the command line, the packages, the git state and the machine's details.
 _PRIVATE: dict[str, Any] = {
     "console": "off",
@@ -25,6 +33,7 @@ _PRIVATE: dict[str, Any] = {
     "program": "trainkit",
     "sagemaker_disable": True,
     "save_code": False,
+    "symlink": False,
     "x_disable_machine_info": True,
     "x_disable_meta": True,
     "x_disable_stats": True,
@@ -52,10 +61,15 @@ def prepare_process(destination: Destination, run_dir: Path) -> None:
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or the client asks the cluster for the pod's image
     if destination.address:
         os.environ["WANDB_BASE_URL"] = destination.address
+        os.environ["WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"] = destination.address  # the only host that it may call
 
 
 class Run:
     def __init__(self, destination: Destination, run_dir: Path, description: Description) -> None:
+        import wandb
+
+        self._wandb: Any = wandb
+        wandb.teardown(1)  # after an error, the client's service process may be gone
         self._destination = destination
         self._folder = run_dir / "wandb"
         self._description = description
@@ -90,6 +104,7 @@ class Run:
     def end(self, state: str, step: int, figures: dict[str, float]) -> None:
         self._run.summary.update({"trainkit/state": state, **figures})
         self._run.finish(int(state not in ("completed", "paused")))
+        self._wandb.teardown()
 
     def _open(self) -> None:
         self._run = self._init()
@@ -103,20 +118,17 @@ class Run:
         self.url: str | None = self._run.url if self._destination.address else None
 
     def _init(self) -> Any:
-        import wandb
-
         for earlier in [] if self._destination.address else self._folder.glob("offline-run-*"):
             shutil.rmtree(earlier)
         team, _, project = self._destination.project.rpartition("/")
-        return wandb.init(
+        return self._wandb.init(
             entity=team or None,
             project=project,
             id=self._description.id + (f"-{self._replacements}" if self._replacements else ""),
             name=self._description.name,
-            group=self._description.group,
+            group=os.environ.get("WANDB_RUN_GROUP") or self._description.group,
             resume="allow" if self._destination.address else None,
-            reinit="finish_previous",
-            settings=wandb.Settings(**_PRIVATE),
+            settings=self._wandb.Settings(**_PRIVATE),
         )
 
 
