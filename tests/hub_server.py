@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face Hub on loopback, with the routes that huggingface_hub downloads by."""
+"""A stand-in for the Hugging Face Hub on loopback, with the routes that huggingface_hub downloads and commits by."""
 
+import base64
 import hashlib
 import json
 import re
@@ -14,10 +15,12 @@ COMMIT = "c0ffee" * 6 + "abcd"
 
 class Hub(ThreadingHTTPServer):
     cut = None  # the name of a file that is sent one byte short
+    failing = None  # a part of a path, and the status that requests for it get
 
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.downloads = {}, []
+        self.private, self.cards, self.commits = set(), {}, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(cache), "NO_PROXY": "127.0.0.1"}
 
@@ -29,6 +32,8 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if self._fails(path):
+            return None
         kind, name, rest = re.fullmatch(r"(?:/api)?(?:/(models|datasets))?/([^/]+/[^/]+)(.*)", path).groups()
         if (files := self.server.repositories.get((kind or "models", name))) is None:
             return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
@@ -39,6 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, json.dumps(tree).encode())
         if not rest.startswith("/resolve/"):
             info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}
+            info |= {"private": name in self.server.private, "cardData": self.server.cards.get(name)}
             return self._send(200, json.dumps(info).encode())
         if (file := rest.split("/", 3)[3]) not in files:
             return self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
@@ -50,12 +56,45 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if self._fails(self.path):
+            return None
+        reply = {}
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            hub.repositories["models", name] = {".gitattributes": b""}
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private.add(name)
+            reply = {"url": f"{hub.url}/{name}"}
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            reply = {"files": [{"path": one["path"], "uploadMode": "regular", "shouldIgnore": False} for one in files]}
+        elif name := re.fullmatch(r"/api/models/(.+)/commit/main", self.path):
+            files = hub.repositories["models", name[1]]
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "header":
+                    hub.commits.append(line["value"])
+                elif line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                else:
+                    del files[line["value"]["path"]]
+            reply = {"commitOid": COMMIT, "commitUrl": f"{hub.url}/{name[1]}/commit/{COMMIT}"}
+        return self._send(200, json.dumps(reply).encode())
+
+    def _fails(self, path):
+        part, status = self.server.failing or (None, None)
+        if part and part in path:
+            self._send(status, b"{}")
+        return part and part in path
+
     def _send(self, status, body, headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body * (self.command != "HEAD"))
 
     def log_message(self, *_):
         pass

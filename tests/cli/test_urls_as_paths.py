@@ -72,20 +72,20 @@ def test_the_library_refuses_urls_too(tiny):
         lambda url: trainkit.Learner(run, runs=url),
     ):
         with pytest.raises(trainkit.InputError, match="is a URL"):
-            call("hf://me/model")
+            call("s3://me/model")
     assert all_paths() == before
 
 
 @pytest.mark.parametrize(
     ("url", "repository"),
-    [("hf://me/model", "me/model"), ("https://huggingface.co/me/model", "me/model"), ("s3://me/model", "OWNER/NAME")],
+    [("https://huggingface.co/me/model", "me/model"), ("s3://me/model", "OWNER/NAME")],
 )
 def test_an_export_to_a_url_gives_the_command_that_uploads(cli, url, repository):
-    assert f"hf upload {repository} DIR ." in cli("export", "--out", url, status=2).err
+    assert f"--out hf://{repository}" in cli("export", "--out", url, status=2).err
 
 
 def test_a_hub_name_without_its_slashes_makes_no_folder(cli):
-    assert "hf upload" in cli("export", "--out", "hf:me/model", status=2).err
+    assert "--out hf://me/model" in cli("export", "--out", "hf:me/model", status=2).err
 
 
 def test_drives_and_names_with_colons_are_paths():

@@ -342,7 +342,9 @@ def sample(
 
 
 def export(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or an empty folder.", show_default=False)],
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="A new or an empty folder, or hf://OWNER/NAME.", show_default=False)
+    ],
     run: RunName = None,
     format: Annotated[
         str | None, typer.Option(metavar="NAME", help="onnx, gguf or litert. Default: safetensors, for transformers.")
@@ -361,6 +363,8 @@ def export(
         ),
     ] = None,
     threshold: Thresholds = None,
+    public: Annotated[bool, typer.Option("--public", help="For the Hub: upload to a public repository.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="For the Hub: replace the repository's files.")] = False,
     checkpoint: Checkpoint = "default",
     runs: Runs = None,
     as_json: Json = False,
@@ -378,11 +382,17 @@ def export(
         format=format,
         trainable=trainable,
         threshold=threshold_of(threshold),
+        public=public,
+        replace=replace,
     )
     if as_json:
         return output.print_json(report)
-    folder = short_path(report["out"])
+    if "url" in report:
+        folder, code = f"{report['url']} ({'public' if public else 'private'})", report["usage"]
+    else:
+        folder = short_path(report["out"])
+        code = f"folder = {folder!r}\n{report['usage']}"
     print(f"Exported step {report['step']:,} of {report['run_id']} to {folder}: {', '.join(report['files'])}")
-    print(*(report[name] for name in ("check", "decision", "holds") if name in report), sep="\n")
-    code = f"folder = {folder!r}\n{report['usage']}"
+    notes = [report[name] for name in ("check", "decision", "holds") if name in report]
+    print(*notes, *([escape_controls(report["licence"])] if "licence" in report else []), sep="\n")
     return print("Load it in Python:", *(f"  {escape_controls(line)}" for line in code.splitlines() if line), sep="\n")

@@ -3,17 +3,17 @@
 import html
 import re
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
 from typing import Any
 
 from trainkit.base import units
 from trainkit.base.console import escape_controls
-from trainkit.base.credentials import masked_value
 from trainkit.config.load import load_config
+from trainkit.config.published import published, without_paths
 from trainkit.config.yaml_text import dump_yaml
 from trainkit.data import fitted
 from trainkit.data.encoder import tagging
 from trainkit.experiment.run_data import has_protected_data
+from trainkit.exporters.base_licence import Base, is_hub_name
 from trainkit.exporters.source import ExportFormat, Source
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import BASE, RunFolder
@@ -22,7 +22,9 @@ from trainkit.tasks.heads.base import head_class
 _TOKENIZERS = {"char": "the characters that occur in the text", "bpe": "a tokenizer learnt from the text"}
 
 
-def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str) -> str:
+def model_card(
+    run: RunFolder, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str, origin: Base | None
+) -> str:
     """It is made to be published, so it holds names and hashes, and no path, host, note or password."""
     manifest = run.manifest
     info = checkpoint.info()
@@ -32,8 +34,11 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
     model = config.get("model", {})
     base = model.get("pretrained")
     head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header(load_config(config))}
-    if base and _without_paths(base) == base:
-        head["base_model"] = base
+    if hub_name := origin.hub_name if origin else base if base and is_hub_name(base) else None:
+        head["base_model"] = hub_name
+    if origin:
+        head |= origin.licence
+        notes = f"{as_text(licence_note(origin))}\n\n{notes}"
     source: Mapping[str, Any] = manifest["learner"]["source"] if "learner" in manifest else {}
     data_hashes = {f"SHA-256 of data.{key}": files["sha256"] for key, files in manifest["data"]["sources"].items()}
     data_hashes["Dataset revision"] = receipt["datasetRevision"]
@@ -47,7 +52,7 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
         "SHA-256 of the checkpoint": info["weights_sha256"],
         "Deployed run": source.get("run_id"),
         "SHA-256 of the deployed weights": source.get("weights_sha256"),
-        "Base model": _without_paths(base),
+        "Base model": without_paths(base),
         "Base revision": model.get("revision"),
         "SHA-256 of the base": model.get("sha256"),
         **data_hashes,
@@ -63,23 +68,25 @@ def model_card(run: RunFolder, checkpoint: Checkpoint, export_format: ExportForm
     rows = "".join(
         f"| {as_text(name)} | {as_code(value)} |\n" for name, value in provenance.items() if value is not None
     )
-    shown = dump_yaml(_published(config))
-    made = f"fine-tuned from {as_text(_without_paths(base))}" if base else "trained from scratch"
+    shown = dump_yaml(published(config))
+    made = f"fine-tuned from {as_text(without_paths(base))}" if base else "trained from scratch"
     if source:
         made += " and then updated from reviewed samples"
     config_fence = _backticks_for(shown, 3)
     usage_fence = _backticks_for(usage, 3)
     return (
-        f"---\n{dump_yaml(head)}---\n\n# {as_text(_without_paths(config['name']))}\n\n"
+        f"---\n{dump_yaml(head)}---\n\n# {as_text(without_paths(config['name']))}\n\n"
         f"A model of {units.count(manifest['parameters'])} parameters, {made} with trainkit.\n\n"
         f"With this folder's path as `folder`:\n\n{usage_fence}python\n{usage}\n{usage_fence}\n\n{notes}"
         f"## Provenance\n\n| | |\n|---|---|\n{rows}\n## Config\n\n{config_fence}yaml\n{shown}{config_fence}\n"
     )
 
 
-def _published(config: dict[str, Any]) -> Any:
-    kept = {key: masked_value(key, value) for key, value in config.items() if key not in ("mirror", "notes", "device")}
-    return _without_paths(kept)
+def licence_note(base: Base) -> str:
+    name = f"The base model, {base.hub_name}," if base.hub_name else "The base model"
+    if base.licence_name:
+        return f"{name} has the licence {base.licence_name}."
+    return f"{name} has no known licence. Check its terms before you use or share this model."
 
 
 def as_text(text: str) -> str:
@@ -98,18 +105,6 @@ def as_code(value: object) -> str:
 def _backticks_for(text: str, fewest: int) -> str:
     """A fence of more backticks than the text has in a row."""
     return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _without_paths(value: Any) -> Any:
-    """Reduce every absolute path or URL, at any depth, to its file name."""
-    if isinstance(value, dict):
-        return {_without_paths(key): _without_paths(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_paths, value))
-    if isinstance(value, str) and re.match(r"[/\\]|~\w*[/\\]|[A-Za-z]:[/\\]|[\w+.-]+://", value):
-        place = re.split(r"\?|#(?=sha256=|md5=)", value, flags=re.IGNORECASE)[0].rpartition("@")[2]
-        return PureWindowsPath(place).name  # it knows both kinds of slash
-    return value
 
 
 def data_held(source: Source, export_format: ExportFormat) -> str:
