@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -20,9 +21,9 @@ test-slow: compiled
 	TRAINKIT_BROWSER=firefox $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'page and not slow'
 
 test-gpu: compiled
-	@$(BIN)/python -c 'import trainkit; trainkit.pick_device("cuda")'
-	$(BIN)/python -m pytest tests/launch/test_accelerators.py
-	$(BIN)/python experiments/benchmarks/run.py --only lora --device cuda
+	@$(BIN)/python -c 'import trainkit; trainkit.pick_device("$(DEVICE)")'
+	TRAINKIT_TEST_DEVICE=$(DEVICE) HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal \
+		tests/drill/test_every_task.py tests/launch/test_accelerators.py
 
 drill: compiled
 	$(INSTALL) --editable '.[drill]'

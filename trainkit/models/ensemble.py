@@ -71,7 +71,7 @@ class NumberEmbedding(nn.Module):
     def forward(self, positions: Tensor) -> Tensor:
         edges = torch.arange(self.edges, device=positions.device)[:, None]
         steps = self.steps * ((edges > 0) & (edges <= self.bins)) * (NUMBER_GAIN * self.bins.clamp_min(16).rsqrt())
-        levels = steps.cumsum(1)
+        levels = _running_sums(steps)
         table = levels - levels[:, -1:] / 2 + self.slopes * (2 * edges / self.bins - 1) + self.bias
         table = (table + self.values * self.is_discrete).flatten(0, 1)
         below = positions.floor().clamp(0, self.edges - 2)
@@ -80,6 +80,14 @@ class NumberEmbedding(nn.Module):
         return (lower + (upper - lower) * (positions - below).reshape(-1, 1)).view(
             -1, positions.shape[1], table.shape[1]
         )
+
+
+def _running_sums(steps: Tensor) -> Tensor:
+    """Along the second axis. torch documents `cumsum` as having no deterministic CUDA kernel."""
+    if steps.is_cpu:
+        return steps.cumsum(1)
+    with torch.autocast(steps.device.type, enabled=False):
+        return steps.new_ones(steps.shape[1], steps.shape[1]).tril() @ steps
 
 
 class Ensemble(nn.Module):

@@ -89,6 +89,7 @@ def embed_ngrams(table: Tensor, ids: Tensor, gain: float, is_training: bool) -> 
     """The weighted sum of each text's rows of the table. `ids` is (batch, n-grams), padded with 0."""
     weights = F.normalize((ids > 0).float(), dim=1)  # a long text weighs no more than a short one
     weights = gain * F.dropout(weights, NGRAM_DROPOUT, is_training)
-    if torch.compiler.is_exporting():  # ONNX has embedding_bag only as a loop
+    # ONNX has embedding_bag only as a loop, and an Apple GPU has it only from torch 2.10.
+    if torch.compiler.is_exporting() or table.is_mps:
         return (table[ids.long()] * weights[..., None]).sum(1)
     return F.embedding_bag(ids.long(), table, mode="sum", per_sample_weights=weights, padding_idx=0)

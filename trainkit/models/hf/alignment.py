@@ -12,7 +12,7 @@ def token_starts(scores: Tensor) -> list[int]:
     weights = scores.float().softmax(2)
     weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True, correction=0) + 1e-9)
     smooth = F.avg_pool1d(weights.mean(0), SMOOTHING, stride=1, padding=SMOOTHING // 2)
-    totals = F.pad(smooth, (1, 0)).double().cumsum(1).cpu().numpy()  # of a token's weights before each frame
+    totals = F.pad(smooth, (1, 0)).cpu().double().cumsum(1).numpy()  # of a token's weights before each frame
     best = totals[0]  # by frame: the highest sum with which the tokens so far can end there
     choices = []
     for own in totals[1:]:

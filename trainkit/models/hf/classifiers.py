@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.models.hf.base import TransformersModel
+from trainkit.models.hf.resizing import deterministic_resizing
 from trainkit.models.hf.token_batches import by_length, ids_and_mask
 
 
@@ -50,7 +51,8 @@ class ImageClassifier(Classifier):
     auto_class = "AutoModelForImageClassification"
 
     def logits(self, inputs: Tensor) -> Tensor:
-        return self.network(pixel_values=inputs).logits
+        with deterministic_resizing():
+            return self.network(pixel_values=inputs).logits
 
     @property
     def has_frozen_encoder(self) -> bool:

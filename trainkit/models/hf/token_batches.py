@@ -55,7 +55,7 @@ def _packed(inputs: Tensor, compute: Callable[..., Tensor], config: Any) -> Tens
     slots = (rows * shape[1] + starts + positions).where(is_token, 0)
 
     def laid_out(values: Tensor, padding: int) -> Tensor:
-        return torch.full(shape, padding).put(slots[is_token], values[is_token].long())
+        return torch.full(shape, padding).flatten().scatter(0, slots[is_token], values[is_token].long()).view(shape)
 
     texts = laid_out(torch.arange(len(inputs))[:, None].expand(inputs.shape), PADDING)
     mask = torch.where(texts[:, None, :, None] == texts[:, None, None, :], 0.0, torch.finfo(torch.bfloat16).min)
