@@ -126,4 +126,4 @@ def _upload_advice(url: PathLike) -> str:
         r"(?:hf:|https?:/+(?:huggingface|hf)\.co/)(?:models/)?([\w.-]+/[\w.-]+)/?", os.fspath(url).replace("\\", "/")
     )
     repository = on_hub[1] if on_hub else "OWNER/NAME"
-    return f"To upload to the Hub, use --out hf://{repository}"
+    return f"Export to a folder with --out DIR, or to the Hub with --out hf://{repository}"

@@ -25,7 +25,10 @@ _TOKENIZERS = {"char": "the characters that occur in the text", "bpe": "a tokeni
 def model_card(
     run: RunFolder, checkpoint: Checkpoint, export_format: ExportFormat, usage: str, notes: str, origin: Base | None
 ) -> str:
-    """It is made to be published, so it holds names and hashes, and no path, host, note or password."""
+    """It is made to be published, so it holds names and hashes, and no path, host, note or password.
+
+    `origin` is looked up only for an upload, since that may need the network.
+    """
     manifest = run.manifest
     info = checkpoint.info()
     receipt = checkpoint.receipt()
@@ -34,10 +37,10 @@ def model_card(
     model = config.get("model", {})
     base = model.get("pretrained")
     head: dict[str, Any] = {"tags": ["trainkit"], **export_format.card_header(load_config(config))}
-    if hub_name := origin.hub_name if origin else base if base and is_hub_name(base) else None:
-        head["base_model"] = hub_name
+    if base and is_hub_name(base):
+        head["base_model"] = base
     if origin:
-        head |= origin.licence
+        head |= ({"base_model": origin.hub_name} if origin.hub_name else {}) | origin.licence
         notes = f"{as_text(licence_note(origin))}\n\n{notes}"
     source: Mapping[str, Any] = manifest["learner"]["source"] if "learner" in manifest else {}
     data_hashes = {f"SHA-256 of data.{key}": files["sha256"] for key, files in manifest["data"]["sources"].items()}

@@ -22,12 +22,12 @@ def logged(run_dir, name):
 
 
 class Proxy(BaseHTTPRequestHandler):
-    """In front of the server. While it is down, its error repeats the request's key, as some gateways' do."""
+    """In front of the server. While it has none, its error repeats the request's key, as some gateways' do."""
 
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.keys.append(self.headers.get("Authorization"))
-        status, content = 503, f"no way for {self.headers.get('Authorization')}".encode()
+        status, content = 401, f"no way for {self.headers.get('Authorization')}".encode()
         if self.server.target:
             headers = {"Content-Type": "application/json"}
             url = self.server.target + self.path
@@ -117,12 +117,12 @@ def test_a_server_that_was_down_gets_each_value_once_and_a_key_is_never_shown(ti
 
 
 @pytest.mark.lengthy
-def test_a_login_goes_only_to_the_server_that_the_user_named(tiny, proxy, monkeypatch):
+def test_a_login_goes_only_to_the_server_that_the_user_named(tiny, proxy, cli, monkeypatch):
     Path(".mlflow").mkdir()
     Path(".mlflow/credentials").write_text("[mlflow]\nmlflow_tracking_username=me\nmlflow_tracking_password=pw\n")
     monkeypatch.setenv("HOME", str(Path.cwd()))
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "token-of-the-team")
-    trainkit.train(tiny, [f"train.mlflow={proxy.url}"])
+    assert "MLFLOW_TRACKING_URI" in cli("run", tiny, f"train.mlflow={proxy.url}").err
     assert set(proxy.keys) == {None}
 
 

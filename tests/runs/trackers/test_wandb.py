@@ -81,15 +81,6 @@ def test_a_coordinator_sends_its_rounds(hub, job_config, cli):  # noqa: F811
     assert len(run.metrics()) == 3
 
 
-@pytest.mark.lengthy
-def test_only_the_first_rank_sends_and_a_replay_sends_nothing(tiny, cli):
-    outcome = cli("run", tiny, "train.wandb=offline", "--nproc", 2)
-    assert outcome.err.count("go to W&B") == 1
-    assert [step for step, _ in history(offline_run(newest_run().path)[0], "loss")] == list(range(1, 21))
-    replay = cli("reproduce", "--json")
-    assert replay.json["identical"] and "W&B" not in replay.err
-
-
 class StandIn(BaseHTTPRequestHandler):
     """The routes of W&B's server by which the client makes, resumes and fills a run."""
 

@@ -6,6 +6,7 @@ that it prints is a message for the user. Its exit status is 0 if the tracker ha
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -55,7 +56,7 @@ class Sender:
             except Exception as error:  # each client has errors of its own
                 self._remote = None
                 if not has_failed:
-                    self._say(f"warning: Cannot send to {self._destination.title} ({_cause(error)}). Training goes on.")
+                    self._warn(_cause(error))
                 if final_tries == FINAL_TRIES:
                     return False
                 has_failed = True
@@ -101,6 +102,11 @@ class Sender:
             self._described = None
             self._announce(remote)
         self._sent = position or self._sent
+
+    def _warn(self, cause: str) -> None:
+        self._say(f"warning: Cannot send to {self._destination.title} ({cause}). Training goes on.")
+        if self._destination.tracker == "mlflow" and re.search(r"\b40[13]\b", cause):
+            self._say("note   A login such as MLFLOW_TRACKING_TOKEN goes only to the server in MLFLOW_TRACKING_URI.")
 
     def _announce(self, remote: RemoteRun) -> None:
         if remote.url:
