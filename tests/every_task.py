@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 from tests.encoders import overrides_for, write_photos
-from tests.helpers import REPOSITORY, prose, table_rows, table_text
+from tests.helpers import REPOSITORY, copy_examples, prose, table_rows, table_text
 from tests.pretrained import write_chats
 from tests.tasks.language.test_chat import chatting
 from tests.tasks.language.test_preference import preferring
@@ -36,6 +36,8 @@ TASKS = {
     "entities": ("entities", "entities"),
     "embedding": ("embedding", "pairs"),
     "own": ("custom", None),
+    "parts": ("next_token", "text"),
+    "own for chat": ("custom_language", None),
 }
 _ROW = {"id": "m1", "body": "win a prize now", "height": 1050, "leaves": 3, "soil": "clay"}
 _SMALL = {"layers": 1, "heads": 2, "width": 32, "context": 16, "dropout": 0.1}
@@ -60,6 +62,15 @@ def case(name, pretrained, tiny_model):
     objective, kind = TASKS[name]
     if name == "own":
         return Case(REPOSITORY / "experiments/examples/my_task.yaml", {}, None)
+    if objective == "custom_language":
+        keys = {"model.pretrained": pretrained("llama")}
+        body = {"model": "any", "prompt": "the cat", "max_tokens": 4}
+        return Case(REPOSITORY / "experiments/examples/my_language_task.yaml", keys, ("/v1/completions", body))
+    if name == "parts":
+        copy_examples("my_*")
+        for seed, file in enumerate(("books.txt", "notes.txt")):
+            Path(file).write_text(prose(seed=seed), "utf-8")
+        return Case(Path("my_parts.yaml"), {}, ("/v1/completions", {"model": "any", "prompt": "the", "max_tokens": 4}))
     if kind in ("text", "tokens"):
         Path("input.txt").write_text(prose(), encoding="utf-8")
         np.random.default_rng(0).integers(0, 256, 4000).astype("<u2").tofile("input.bin")
