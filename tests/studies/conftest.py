@@ -1,8 +1,8 @@
 import pytest
 
 import trainkit
-from trainkit.studies import sweep
-from trainkit.studies.trial import work_on
+from trainkit.studies.trials import local
+from trainkit.studies.trials.process import work_on
 
 
 @pytest.fixture
@@ -21,4 +21,4 @@ def in_process(monkeypatch):
         def poll(self):
             return self.returncode
 
-    monkeypatch.setattr(sweep, "Popen", Done)
+    monkeypatch.setattr(local, "Popen", Done)

@@ -8,7 +8,7 @@ from tests.helpers import wait_for, wait_for_checkpoint
 from trainkit import InputError
 from trainkit.runs.locate import list_runs
 from trainkit.studies import grid
-from trainkit.studies.sweep import device_share
+from trainkit.studies.trials.local import device_share
 
 
 def test_values_split_at_commas_outside_brackets_and_quotes():

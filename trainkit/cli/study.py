@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -27,7 +28,8 @@ from trainkit.runs.locate import find_runs, list_runs, runs_root, short_path
 if TYPE_CHECKING:
     from trainkit.studies.compare import Comparison
     from trainkit.studies.search import Search
-    from trainkit.studies.sweep import Trial
+    from trainkit.studies.trials.runner import Runner
+    from trainkit.studies.trials.trial import Trial
 
 DEFAULT_TRIALS = 13
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".html")
@@ -45,7 +47,13 @@ Plot = Annotated[
     typer.Option(metavar="FILE", help="Also write a report (.html), or draw the curves (.png, .svg, .pdf)."),
 ]
 Jobs = Annotated[
-    int, typer.Option(metavar="N", min=1, help="Trials to run in parallel. The cores or GPUs are divided among them.")
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="Trials to run in parallel. This machine's cores or GPUs are divided among them. "
+        "Default: 1, or on a cluster all that fit.",
+    ),
 ]
 Folds = Annotated[
     int | None,
@@ -71,7 +79,15 @@ def sweep(
         ),
     ] = None,
     folds: Folds = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Run the trials on the Ray cluster whose head has this address."),
+    ] = None,
+    ray_env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also send this environment variable to the trials on Ray. Repeatable."),
+    ] = None,
     metric: Metric = None,
     plot: Plot = None,
     as_markdown: Markdown = False,
@@ -88,23 +104,27 @@ def sweep(
     _check_output(plot, as_json, as_markdown)
     if not (arguments or folds):
         raise InputError("Say what to vary, as in optim.lr=1e-4..1e-1 or seed=0,1,2, or give --folds K.")
-    axes, root, search = grid.axes(arguments or []), runs_root(runs), None
-    if (ranges := ranges_in(axes, config)) or count:
-        require_extra("search", "A search")
-        from trainkit.studies.search import Search
+    axes = grid.axes(arguments or [])
+    ranges = ranges_in(axes, config)
+    search = None
+    with _runner(runs_root(runs), jobs, ray, ray_env or []) as runner:
+        if ranges or count:
+            require_extra("search", "A search")
+            from trainkit.studies.search import Search
 
-        search = Search(config, axes, ranges, root, metric, folds)
-        signal, trials = search.run(count or DEFAULT_TRIALS, jobs), search.trials
-        rank_by = search.rank_by
-    else:
-        trials = sweep.plan(sweep.configs_of(config, axes, metric), root, folds, config_files(config))
-        rank_by = metric or sweep.shared_metric(trials)
-        signal = sweep.run_all(
-            trials, root, jobs, sweep.Sweep.of(sweep.title_of(config, axes, folds), trials[0], rank_by)
-        )
+            search = Search(config, axes, ranges, runner, metric, folds)
+            signal = search.run(count or DEFAULT_TRIALS, jobs or 1)
+            trials = search.trials
+            rank_by = search.rank_by
+        else:
+            trials = sweep.plan(sweep.configs_of(config, axes, metric), runner, folds, config_files(config))
+            rank_by = metric or sweep.shared_metric(trials)
+            title = sweep.title_of(config, axes, folds)
+            signal = sweep.run_all(trials, runner, sweep.Sweep.of(title, trials[0], rank_by))
     comparison = compare([trial.run for trial in trials if trial.run], rank_by)
-    given = {"--folds": folds, "--metric": metric, "--runs": runs}
-    options = [str(word) for pair in given.items() if pair[1] for word in pair]
+    given = {"--folds": folds, "--metric": metric, "--runs": runs, "--ray": ray}
+    pairs = [*given.items(), *(("--ray-env", name) for name in ray_env or [])]
+    options = [str(word) for pair in pairs if pair[1] for word in pair]
     best = _save_best(search, comparison, options) if search and not signal else {}
     if as_json:
         outcomes = [
@@ -117,10 +137,7 @@ def sweep(
         print(file=sys.stderr)
         _print(comparison, as_markdown)
         if search and best:
-            own = (
-                f"The config's own setting is row {rank}. " if (rank := search.rank_of_own_setting(comparison)) else ""
-            )
-            advice = f"\n{own}The best setting is in {best['config']}. To confirm it on new seeds:\n  {best['confirm']}"
+            advice = _advice(search.rank_of_own_setting(comparison), best)
             print(escape_controls(advice, keep="\n"), file=sys.stderr if as_markdown else sys.stdout)
     _draw(comparison, plot, rank_by)
     _exit(trials, comparison, signal)
@@ -139,7 +156,7 @@ def compare(
     metric: Metric = None,
     plot: Plot = None,
     folds: Folds = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
     as_markdown: Markdown = False,
     runs: Runs = None,
@@ -155,10 +172,12 @@ def compare(
     given_metric, metric = metric, metric or default_metric(found)
     if folds:
         from trainkit.studies import sweep
+        from trainkit.studies.trials.local import LocalRunner
 
-        trials = sweep.plan(sweep.configs_of_runs(found), runs_root(runs), folds)
+        runner = LocalRunner(runs_root(runs), jobs or 1)
+        trials = sweep.plan(sweep.configs_of_runs(found), runner, folds)
         title = f"{units.plural(len(found), 'run')} on {folds} folds"
-        signal = sweep.run_all(trials, runs_root(runs), jobs, sweep.Sweep.of(title, trials[0], metric))
+        signal = sweep.run_all(trials, runner, sweep.Sweep.of(title, trials[0], metric))
         found = [trial.run for trial in trials if trial.run]
     comparison = compare(found, metric)
     if as_json:
@@ -213,6 +232,30 @@ def _check_output(plot: Path | None, has_other_form: bool, as_markdown: bool) ->
         raise InputError(f"--plot {plot} should end in one of: {', '.join(PLOT_SUFFIXES)}.")
     if as_markdown and has_other_form:
         raise InputError("--markdown cannot go with --json or --csv. Choose one.")
+
+
+def _runner(root: Path, jobs: int | None, ray: str | None, ray_env: list[str]) -> AbstractContextManager["Runner"]:
+    from trainkit.base.extras import require_extra
+    from trainkit.studies.trials.local import LocalRunner
+
+    if ray is None:
+        if ray_env:
+            raise InputError("--ray-env goes with --ray. Trials on this machine have all of its variables.")
+        return nullcontext(LocalRunner(root, jobs or 1))
+    require_extra("ray", "--ray")
+    from trainkit.studies.trials.ray_driver import ray_runner
+
+    return ray_runner(ray, root, jobs, ray_env)
+
+
+def _advice(own_rank: int | None, best: dict[str, Any]) -> str:
+    """The end of a search's summary. `own_rank` is the row of the config's own setting, if the search included it."""
+    if own_rank == 1:
+        found = f"The config's own setting won: the search found nothing better. It is also in {best['config']}."
+    else:
+        own = f"The config's own setting is row {own_rank}. " if own_rank else ""
+        found = f"{own}The best setting is in {best['config']}."
+    return f"\n{found} To confirm it on new seeds:\n  {best['confirm']}"
 
 
 def _save_best(search: "Search", comparison: "Comparison", options: list[str]) -> dict[str, Any]:

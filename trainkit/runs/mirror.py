@@ -2,13 +2,17 @@
 
 An upload sends the checkpoints' files first and CURRENT last, so CURRENT always names a complete checkpoint in the
 copy. Uploads run in their own thread, and their errors never affect training.
+
+mirror.json names the copy's writer. A new writer puts its own name there, and the old one then stops uploading.
 """
 
 import json
+import os
+import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,23 +33,40 @@ FIRST_RETRY, LAST_RETRY = 1.0, 120.0  # seconds; the wait doubles from one to th
 FINAL_TRIES = 3
 EVERY_ROUNDS = 5
 FINAL_WAIT = 1800.0  # seconds for the last upload, in case the address never answers
+CHECK_EVERY = 1.0  # seconds within an upload, after which the writer's name is read again
+WRITER = "TRAINKIT_MIRROR_WRITER"  # the environment variable with the name that a sweep has given to its trial
 _REWRITTEN = (LOG, METRICS, CONFIG, STATUS, MANIFEST)  # sent every time, in this order
+
+
+class TakenOver(TrainkitError):
+    """The run goes on elsewhere, and its copy is no longer ours to write."""
 
 
 class Mirror:
     """While open, it keeps `url`/<run id> in sync with the run. Closing it uploads what is left.
 
     A federated job uses `in_rounds`: it is uploaded on request and every fifth round, and the copy keeps those
-    checkpoints.
+    checkpoints. Without a `writer`, its first upload takes the copy over. With one, the copy already has that name,
+    and the run pauses if it loses it.
     """
 
     def __init__(
-        self, run_dir: Path, url: str, set_status: Callable[..., None] = lambda **_: None, in_rounds: bool = False
+        self,
+        run_dir: Path,
+        url: str,
+        set_status: Callable[..., None] = lambda **_: None,
+        in_rounds: bool = False,
+        writer: str | None = None,
     ) -> None:
+        self._given_name = writer or os.environ.get(WRITER)
+        self._name = self._given_name or new_writer()
+        self._is_named = bool(self._given_name)  # whether the copy has had our name
+        self._is_taken_over = False
+        self._checked_at = 0.0
         self._dir, self._set_status, self._in_rounds = run_dir, set_status, in_rounds
         self._url = url
         self._is_due = self._is_used = False
-        self._remote = Remote.at(f"{url.rstrip('/')}/{run_dir.name}")
+        self._remote = Remote.at(address_of(url, run_dir.name))
         self._remote_files: set[str] | None = None  # the remote's files, once it has been reached
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each other file when it was sent
         self._mirrored: Checkpoint | None = None
@@ -65,7 +86,7 @@ class Mirror:
         if self._thread.is_alive():
             say(f"Finishing the upload to {self._remote.url}")
             self._thread.join(FINAL_WAIT)
-        if self._error or self._thread.is_alive():
+        if (self._error or self._thread.is_alive()) and not self._is_taken_over:
             say(
                 f"The mirror is behind: {self._error or 'it does not answer'}. "
                 f"`trainkit resume {self._dir.name}` tries again."
@@ -76,10 +97,16 @@ class Mirror:
         """How far the copy is behind. The heartbeat calls this, so the lag grows even while an upload hangs."""
         current, mirrored = RunFolder(self._dir).store.current(), self._mirrored
         lag = 0 if current is None else current.step - (mirrored.step if mirrored else 0)
-        return {"url": self._remote.url, "step": mirrored and mirrored.step, "lag_steps": lag, "error": self._error}
+        status = {"url": self._remote.url, "step": mirrored and mirrored.step, "lag_steps": lag, "error": self._error}
+        return status | ({"is_taken_over": True} if self._is_taken_over else {})
 
     def request_upload(self) -> None:
         self._is_due = self._is_used = True
+
+    def upload_now(self) -> None:
+        """One upload in the caller's thread, in place of opening it. It raises any error."""
+        self._ending.set()
+        self._upload()
 
     def saved(self, checkpoint: Checkpoint) -> None:
         self._is_used = True
@@ -108,6 +135,15 @@ class Mirror:
         return self._remote_files is None or RunFolder(self._dir).store.current() != self._mirrored
 
     def _upload_loop(self) -> None:
+        try:
+            self._upload_until_closed()
+        except TakenOver as error:
+            self._error, self._is_taken_over = str(error).rstrip("."), True
+            say(f"{error} Nothing more is uploaded from here.")
+            if self._given_name and not self._ending.is_set():
+                files.write_bytes(self._dir / STOP, b"")
+
+    def _upload_until_closed(self) -> None:
         wait, backoff = 0.0, FIRST_RETRY
         while not self._ending.wait(wait):
             wait = POLL_INTERVAL
@@ -121,9 +157,10 @@ class Mirror:
                 return
 
     def _try_upload(self) -> bool:
-        staging = files.scratch_path(self._dir / "mirror")
         try:
-            self._upload(staging)
+            self._upload()
+        except TakenOver:
+            raise
         except Exception as error:  # every storage library has errors of its own
             if self._error is None:
                 say(
@@ -132,12 +169,17 @@ class Mirror:
                 )
             self._error, self._remote_files = explain(error).rstrip("."), None
             return False
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
         self._error = None
         return True
 
-    def _upload(self, staging: Path) -> None:
+    def _upload(self) -> None:
+        staging = files.scratch_path(self._dir / "mirror")
+        try:
+            self._upload_through(staging)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _upload_through(self, staging: Path) -> None:
         if self._remote_files is None:
             self._remote.prepare()
             self._remote_files = set(self._remote.names())
@@ -145,6 +187,10 @@ class Mirror:
         current = store.current()
         if current is None and not self._ending.is_set():
             return None
+        is_marked = MIRROR_MARK in self._remote_files
+        if is_marked and not self._is_named:  # first of all, so that the last writer stops
+            name_writer(self._remote, self._name)
+            self._is_named = True
         upload: dict[str, Path | bytes] = {}
         history = [
             each for each in store.lineage() if self._in_rounds and current and each < current and self.lacks(each)
@@ -159,7 +205,8 @@ class Mirror:
         others = self._other_files()
         upload |= {name: self._dir / name for name, stamp in others.items() if self._sent.get(name) != stamp}
         upload |= {name: files.read_bytes(self._dir / name) for name in _REWRITTEN}
-        upload[MIRROR_MARK] = files.json_bytes({"schema": 1})
+        if not is_marked:
+            upload[MIRROR_MARK] = _mark(self._name)
         if current:
             upload[POINTER] = f"{current.name}\n".encode()
         kept = {checkpoint.name for checkpoint in store.checkpoints()} | {POINTER.partition("/")[2]}
@@ -171,10 +218,18 @@ class Mirror:
         stale.sort(key=lambda name: not name.endswith(RECEIPT))  # so a checkpoint with a receipt is complete
         if not self._remote_files:
             self._remote.restrict_like(self._dir)
-        self._remote.send(upload, stale, f"{self._dir.name} at step {current.step if current else 0}")
+        self._checked_at = -CHECK_EVERY
+        message = f"{self._dir.name} at step {current.step if current else 0}"
+        self._remote.send(upload, stale, message, self._check_writer)
+        self._is_named = True
         self._remote_files = (self._remote_files | upload.keys()) - set(stale)
         self._sent, self._mirrored = others, current
         return None
+
+    def _check_writer(self) -> None:
+        if self._is_named and time.monotonic() - self._checked_at >= CHECK_EVERY:
+            check_writer(self._remote, self._name)
+            self._checked_at = time.monotonic()
 
     def _missing_files(self, checkpoint: Checkpoint, staging: Path) -> dict[str, Path | bytes]:
         """A checkpoint's files, receipt last, hard-linked into `staging` so pruning cannot delete them mid-upload."""
@@ -203,6 +258,31 @@ class Mirror:
         }
 
 
+def address_of(url: str, run_id: str) -> str:
+    return f"{url.rstrip('/')}/{run_id}"
+
+
+def new_writer() -> str:
+    return secrets.token_hex(8)
+
+
+def name_writer(copy: Remote, name: str) -> None:
+    copy.send({MIRROR_MARK: _mark(name)}, [], "A new writer")
+
+
+def check_writer(copy: Remote, name: str) -> None:
+    try:
+        found = json.loads(copy.read(MIRROR_MARK))["writer"]
+    except (FileNotFoundError, ValueError, KeyError):  # nobody has it
+        return
+    if found != name:
+        raise TakenOver(f"Another process has taken over {copy.url}.")
+
+
+def _mark(writer: str) -> bytes:
+    return files.json_bytes({"schema": 1, "writer": writer})
+
+
 def check_place(url: str, root: Path) -> None:
     Remote.at(url)
     if Path(url).resolve() == root.resolve():
@@ -213,13 +293,13 @@ def mirrored_jobs(url: str, is_wanted: Callable[[str], bool]) -> list[str]:
     """The ids of a mirror's runs that a coordinator hosted."""
     remote = Remote.at(url)
     try:
-        names = [name for name in _runs_among(remote.names()) if is_wanted(name)]
+        names = [name for name in runs_among(remote.names()) if is_wanted(name)]
         return [name for name in names if json.loads(remote.read(f"{name}/{MANIFEST}")).get("hosted")]
     except Exception as error:  # every storage library has errors of its own
         raise TrainkitError(f"Cannot list the jobs at {url}: {explain(error)}") from error
 
 
-def _runs_among(names: list[str]) -> list[str]:
+def runs_among(names: list[str]) -> list[str]:
     return sorted(name.partition("/")[0] for name in names if name.partition("/")[2] == MIRROR_MARK)
 
 
@@ -248,8 +328,7 @@ def restore(url: str, root: Path) -> RunFolder:
         with files.replacing(target) as folder:
             folder.mkdir()
             remote.restrict_download(folder)
-            _download(remote, names, folder)
-            _check(RunFolder(folder), remote.url)
+            download(remote, names, folder)
     except TrainkitError:
         raise
     except Exception as error:  # every storage library has errors of its own
@@ -263,7 +342,7 @@ def _find(url: str) -> tuple[Remote, list[str]]:
     names = remote.names()
     if MIRROR_MARK in names:
         return remote, names
-    runs = _runs_among(names)
+    runs = runs_among(names)
     if len(runs) == 1:
         return _find(f"{remote.url}/{runs[0]}")
     listing = "".join(f"\n  {remote.url}/{run}" for run in runs[-20:])
@@ -272,13 +351,15 @@ def _find(url: str) -> tuple[Remote, list[str]]:
     )
 
 
-def _download(remote: Remote, names: list[str], folder: Path) -> None:
+def download(remote: Remote, names: Collection[str], folder: Path) -> None:
+    """Fill `folder` with the copy's files that it lacks, and check every hash."""
+
     def is_wanted(name: str) -> bool:
         parts = name.split("/")
         unfinished = parts[0] == "checkpoints" and len(parts) > 2 and f"checkpoints/{parts[1]}/{RECEIPT}" not in names
         return name != MIRROR_MARK and not unfinished and not parts[-1].startswith(files.UNFINISHED)
 
-    wanted = list(filter(is_wanted, names))
+    wanted = [name for name in names if is_wanted(name) and not (folder / name).exists()]
     with Progress("restoring", len(wanted)) as progress:
         for name in wanted:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
@@ -287,6 +368,10 @@ def _download(remote: Remote, names: list[str], folder: Path) -> None:
             remote.download(name, folder / name)
             progress.advance(1)
     (folder / UNTRUSTED).touch()
+    if RunFolder(folder).manifest.get("attempts") == []:  # anything more is of a first attempt that was cut off
+        files.remove(folder / "checkpoints")
+        (folder / METRICS).write_bytes(b"")
+    _check(RunFolder(folder), remote.url)
 
 
 def _check(run: RunFolder, url: str) -> None:

@@ -1,7 +1,7 @@
 """The places that a run can be mirrored to: any fsspec address, and the Hugging Face Hub with its commits."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ from trainkit.base.permissions import OWNER, restrict, restrict_like
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "sftp": "paramiko"}
 
 Upload = Mapping[str, Path | bytes]  # by name in the remote folder, in the order in which they must arrive
+Check = Callable[[], None]  # called before each change, which it prevents by raising
 
 
 class Remote:
@@ -77,9 +78,10 @@ class Remote:
     def download(self, name: str, target: Path) -> None:
         self._fs.get_file(f"{self._root}/{name}", str(target))
 
-    def send(self, upload: Upload, delete: Sequence[str], message: str) -> None:
+    def send(self, upload: Upload, delete: Sequence[str], message: str, check: Check = lambda: None) -> None:
         """Write the files in order, each atomically, and then remove those in `delete`."""
         for name, content in upload.items():
+            check()
             target = f"{self._root}/{name}"
             if self._is_local:
                 files.copy(content, Path(target))
@@ -90,6 +92,7 @@ class Remote:
                 target, content
             )
         for name in delete:
+            check()
             with suppress(FileNotFoundError):
                 self._fs.rm_file(f"{self._root}/{name}")
             if self._is_local:
@@ -122,9 +125,10 @@ class HubRemote(Remote):
                 f"{self._repo} is public, and a run holds a copy of its data. Make it private on the Hub."
             )
 
-    def send(self, upload: Upload, delete: Sequence[str], message: str) -> None:
+    def send(self, upload: Upload, delete: Sequence[str], message: str, check: Check = lambda: None) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
+        check()
         self._require_private()
         added = [CommitOperationAdd(f"{self._folder}/{name}", content) for name, content in upload.items()]
         deleted = [CommitOperationDelete(f"{self._folder}/{name}") for name in delete]

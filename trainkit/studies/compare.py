@@ -19,6 +19,7 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import LOSS, ranking_metric, split_direction
 from trainkit.runs.sweeps import latest_metric
 from trainkit.studies.group import MOST_KEYS, Group, criterion_name, data_key, final_metric, folds_of, shown
+from trainkit.studies.moved_files import without_folders
 from trainkit.studies.significance import examples_p_value, paired_p_value, welch_p_value
 
 # Keys that do not affect the result. Data paths do not either, as long as the data is the same.
@@ -101,6 +102,9 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     configs = [settings_of(run, with_data_paths="data" in varying) for run in runs]
     keys = [key for key in dict.fromkeys(key for config in configs for key in config) if _varies(configs, key)]
     keys = [key for key in keys if not _follows_lr(configs, key)]
+    if not varying:  # the same files may have been in other folders, as on another machine
+        moved = list(map(without_folders, configs))
+        keys = [key for key in keys if _varies(moved, key)]
     members: dict[str, Group] = {}
     for run, config in zip(runs, configs, strict=True):
         settings = {key: config.get(key) for key in keys}

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -146,7 +146,11 @@ def metric_at(run: RunFolder, metric: str, step: int) -> float | None:
 
 def criterion_name(run: RunFolder) -> str:
     """The metric that chooses its best checkpoint."""
-    return (value_at(run.config, "train.metric") if run.can_resume else None) or LOSS.name
+    return criterion_in(run.config if run.can_resume else {})
+
+
+def criterion_in(config: Mapping[str, Any]) -> str:
+    return value_at(config, "train.metric") or LOSS.name
 
 
 def folds_of(run: RunFolder) -> int | None:

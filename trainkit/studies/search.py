@@ -32,7 +32,8 @@ from trainkit.studies import sweep
 from trainkit.studies.compare import Comparison
 from trainkit.studies.grid import Axes
 from trainkit.studies.ranges import Range, number_at
-from trainkit.studies.sweep import Trial
+from trainkit.studies.trials.runner import Runner
+from trainkit.studies.trials.trial import Trial
 
 RANDOM_SETTINGS = 5  # the first ones. The sampler needs their scores to start from.
 # At this fraction of its steps, a setting goes on if it is in this top fraction of all that have got so far.
@@ -52,13 +53,13 @@ class Candidate:
 
 class Search:
     def __init__(
-        self, config: Path, axes: Axes, ranges: dict[str, Range], root: Path, rank_by: str | None, folds: int | None
+        self, config: Path, axes: Axes, ranges: dict[str, Range], runner: Runner, rank_by: str | None, folds: int | None
     ) -> None:
         self.candidates: list[Candidate] = []
         self._config = config
         self._axes = axes
         self._ranges = ranges
-        self._root = root
+        self._runner = runner
         self._rank_by = rank_by
         self._folds = folds
         self._printed: set[str] = set()  # what reading the data has said
@@ -84,7 +85,7 @@ class Search:
         return self._rank_by or sweep.shared_metric(self.candidates[0].trials if self.candidates else [])
 
     def run(self, count: int, jobs: int) -> int:
-        """Try `count` settings. Returns the signal that stopped the search, or 0."""
+        """Try `count` settings, `jobs` at a time. Returns the signal that stopped the search, or 0."""
         for key in self._space:
             console.say(f"search {key}: {self._ranges.get(key) or ', '.join(self._axes[key])}")
         while (first := len(self.candidates)) < count:
@@ -94,7 +95,7 @@ class Search:
             if batch := self.candidates[first:]:
                 numbers = f"settings {first + 1} to" if len(batch) > 1 else "setting"
                 console.say(f"\n{numbers} {len(self.candidates)} of {count}")
-                if signal := self._run_batch(batch, jobs):
+                if signal := self._run_batch(batch):
                     return signal
             if len(self.candidates) < last:
                 console.say(f"No other valid setting was found, so the search ends after {len(self.candidates)}.")
@@ -172,7 +173,7 @@ class Search:
 
     def _plan(self, configs: list[tuple[str, Config]]) -> list[Trial]:
         """Evaluating more often changes no weight, except through `patience`."""
-        trials = sweep.plan(configs, self._root, self._folds, config_files(self._config), self._printed)
+        trials = sweep.plan(configs, self._runner, self._folds, config_files(self._config), self._printed)
         for trial in trials:
             train = trial.config["train"]
             often = max(1, train["steps"] // 4)
@@ -180,10 +181,10 @@ class Search:
                 train["eval_every"] = min(train["eval_every"] or often, often)
         return trials
 
-    def _run_batch(self, batch: list[Candidate], jobs: int) -> int:
+    def _run_batch(self, batch: list[Candidate]) -> int:
         going_on = batch
         for rung, (fraction, kept) in enumerate(RUNGS):
-            if signal := self._train(going_on, fraction, jobs):
+            if signal := self._train(going_on, fraction):
                 return signal
             for candidate in going_on:
                 candidate.scores.append(self._score(candidate))
@@ -195,7 +196,7 @@ class Search:
             going_on = [candidate for candidate in going_on if math.inf > candidate.scores[rung] <= worst]
         for candidate in batch:  # not the final score, which too few settings have
             self._study.tell(candidate.proposal, candidate.scores[-1])
-        return self._train(going_on, 1, jobs)
+        return self._train(going_on, 1)
 
     def _drop(self, candidate: Candidate, scores: list[float], kept: int) -> None:
         """`scores` are those of all settings at its last rung, the best first."""
@@ -211,12 +212,12 @@ class Search:
         title = sweep.title_of(self._config, self._axes, self._folds)
         return sweep.Sweep.of(title, self.trials[0], self.rank_by, is_search=True)
 
-    def _train(self, candidates: list[Candidate], fraction: float, jobs: int) -> int:
+    def _train(self, candidates: list[Candidate], fraction: float) -> int:
         trials = [trial for candidate in candidates for trial in candidate.trials]
         for trial in trials:
             trial.stop_at = _evaluation_near(fraction, trial.config)
         purpose = f" to {fraction:.0%} of the steps" if fraction < 1 else " to the end"
-        return sweep.run_all(trials, self._root, jobs, self._sweep, purpose) if trials else 0
+        return sweep.run_all(trials, self._runner, self._sweep, purpose) if trials else 0
 
     def _score(self, candidate: Candidate) -> float:
         """The mean over its seeds and folds. It is infinite if one has diverged or failed."""

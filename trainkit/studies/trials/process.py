@@ -3,7 +3,9 @@
 import json
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from trainkit.base import console
 from trainkit.base.errors import TrainkitError, explain
@@ -30,13 +32,18 @@ def work_on(description: str) -> None:
         start(inputs, rendezvous, transcript, root, work["stop_at"], read_from=read_from)
 
 
-if __name__ == "__main__":
+def run_as_trial(work: Callable[[], int | None]) -> NoReturn:
+    """`work` may return an exit status. A failure's cause is the last line printed."""
     on_stdin_closed(lambda: signal.raise_signal(signal.SIGTERM))
     prepare_streams()
     tune_allocator()
     try:
-        work_on(sys.argv[1])
+        status = work()
     except (TrainkitError, OSError) as error:
         print(explain(error))
         exit_fast(1)
-    exit_fast(0)
+    exit_fast(status or 0)
+
+
+if __name__ == "__main__":
+    run_as_trial(lambda: work_on(sys.argv[1]))
