@@ -41,7 +41,7 @@ class Model(nn.Sequential):
 
     def forward(self, tokens):
         self.steps += self.training
-        if self.steps > 7:
+        if self.training and self.steps > 7:
             time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
             if self.fault == "raise":
                 raise ValueError("a bug of the user's")

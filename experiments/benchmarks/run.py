@@ -18,6 +18,7 @@ import learning
 import lora
 import pages
 import race
+import ray_trials
 import scaling
 import searching
 import serving
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "race": race.measure,
     "prepare": scaling.prepare,
     "search": searching.measure,
+    "ray": ray_trials.measure,
     "dashboard": pages.dashboard,
     "rounds": federation.rounds,
     "crowd": federation.crowd,

@@ -142,6 +142,7 @@ def hub(monkeypatch):
     api = mock.create_autospec(huggingface_hub.HfApi, instance=True)
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
     monkeypatch.setattr(remote.HubRemote, "names", lambda _: [])
+    monkeypatch.setattr(remote.HubRemote, "read", mock.Mock(side_effect=FileNotFoundError))
     return api
 
 

@@ -135,6 +135,7 @@ def run_all(trials: list[Trial], runner: Runner, sweep: Sweep, purpose: str = ""
     running: list[Job] = []
     room = runner.prepare(waiting)
     looked_at = time.monotonic()
+    printed: set[str] = set()
     console.say(f"{units.plural(len(trials), 'trial')}{purpose}, {len(trials) - len(waiting):,} already done")
     with StopSignals() as signals, console.Progress("trials", len(trials), len(trials) - len(waiting)) as progress:
         while running or (waiting and not signals.received):
@@ -156,6 +157,9 @@ def run_all(trials: list[Trial], runner: Runner, sweep: Sweep, purpose: str = ""
                 sweep.remember([trial])
                 continue
             if time.monotonic() - looked_at > LOOK_EVERY:
+                if waiting and not (running or signals.received) and (held := waiting[0].run):
+                    with console.once_each(printed):
+                        console.say(f"Waiting for the process that has {held.id}.")
                 looked_at = time.monotonic()
                 without_run = [job.trial for job in running if not job.trial.run]
                 room = runner.look_around()

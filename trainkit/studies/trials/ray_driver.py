@@ -3,10 +3,11 @@
 import logging
 import os
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,15 +55,16 @@ class Needs:
 @contextmanager
 def ray_runner(address: str, root: Path, jobs: int | None, named_variables: Sequence[str]) -> Iterator["RayRunner"]:
     variables = variables_to_send(named_variables)
-    _connect(address)
-    import ray
+    with redirect_stdout(sys.stderr):  # where Ray reports a node's death, which would spoil --json
+        _connect(address)
+        import ray
 
-    runner = RayRunner(root, jobs, variables)
-    try:
-        yield runner
-    finally:
-        runner.marker.unlink(missing_ok=True)
-        ray.shutdown()
+        runner = RayRunner(root, jobs, variables)
+        try:
+            yield runner
+        finally:
+            runner.marker.unlink(missing_ok=True)
+            ray.shutdown()
 
 
 class RayRunner(Runner):

@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import sys
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -27,6 +28,8 @@ from trainkit.studies.trials.process import run_as_trial
 from trainkit.studies.trials.trust import trust_if_own
 
 MAX_PRINTED = 20_000  # bytes, from the end of a trial's output
+# When the driver dies, Ray kills its workers and their children. As a grandchild, the trial has time to save.
+_GO_BETWEEN = "import subprocess, sys; s = subprocess.call(sys.argv[1:]); sys.exit(128 - s if s < 0 else s)"
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,16 @@ def run_trial(driver: Driver, work: Work, variables: dict[str, str]) -> Ending:
         return Ending(platform.node(), driver.shares_disk, 1, problem, [])
     cache = {"TRAINKIT_DATA": driver.cache} if driver.shares_disk and os.access(driver.cache, os.W_OK) else {}
     folder = driver.folder if os.access(driver.folder, os.W_OK) else None  # a user's code may open relative paths
-    program = [sys.executable, "-m", __name__, json.dumps([asdict(driver), asdict(work)])]
+    program = [
+        sys.executable,
+        "-S",
+        "-c",
+        _GO_BETWEEN,
+        sys.executable,
+        "-m",
+        __name__,
+        json.dumps([asdict(driver), asdict(work)]),
+    ]
     with TemporaryFile() as output:
         environment = cache | os.environ | variables
         process = Popen(
@@ -88,8 +100,9 @@ def run_trial(driver: Driver, work: Work, variables: dict[str, str]) -> Ending:
         assert process.stdin
         while process.returncode is None:
             try:
-                process.wait()
-            except KeyboardInterrupt:  # how Ray cancels a task
+                while process.poll() is None:
+                    time.sleep(0.05)
+            except KeyboardInterrupt:  # how Ray cancels a task. It would not interrupt `wait`.
                 process.stdin.close()
         process.stdin.close()
         output.seek(max(0, output.seek(0, os.SEEK_END) - MAX_PRINTED))
