@@ -16,6 +16,7 @@ from trainkit.runs.manage import verify
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
+@pytest.mark.lengthy
 def test_an_empty_machine_goes_on_from_the_mirror_although_its_folder_is_another(cli, tmp_path, monkeypatch):
     mirror = f"mirror={tmp_path / 'backup'}"
     first = write_project(tmp_path / "first")
@@ -68,6 +69,15 @@ def test_code_that_is_not_the_sweeps_own_is_not_run(cli, name):
     assert (list_runs()[0].path / "untrusted").exists() and not Path("ran").exists()
 
 
+def test_a_copy_whose_config_was_edited_stays_untrusted(cli):
+    config = write_project(Path.cwd())
+    copy = Path("backup", trainkit.train(config, ["mirror=backup"], stop_at=3).run_dir.name)
+    shutil.rmtree("experiments")
+    (copy / "config.yaml").write_text((copy / "config.yaml").read_text().replace("steps: 30", "steps: 31"))
+    cli("sweep", config, "mirror=backup", status=1)
+    assert (list_runs()[0].path / "untrusted").exists()
+
+
 def test_a_damaged_copy_is_trained_again_with_a_warning(tiny, cli):
     lost = trainkit.train(tiny, ["mirror=backup", "train.keep=1"])
     shutil.rmtree("experiments")
@@ -77,6 +87,7 @@ def test_a_damaged_copy_is_trained_again_with_a_warning(tiny, cli):
     assert [run.manifest["weights_sha256"] for run in list_runs()] == [lost.weights_sha256]
 
 
+@pytest.mark.lengthy
 def test_a_search_on_an_empty_machine_trains_nothing_again(tiny, cli):
     command = ["sweep", tiny, "optim.lr=1e-4..1e-1", "--trials", 3, "mirror=backup", "--json"]
     best = cli(*command).json["best"]

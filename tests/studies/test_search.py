@@ -81,10 +81,18 @@ def test_the_configs_own_setting_comes_first_and_derived_keys_are_not_shown(tiny
     command = ["sweep", str(tiny), "train.epochs=0.1", "train.batch=2..16", "optim.lr=1e-3,1e-2", "--trials", "3"]
     monkeypatch.setattr("sys.argv", ["trainkit/__main__.py", *command])
     outcome = cli(*command)
-    assert "[1/3] train.batch=4 optim.lr=1e-2:" in outcome.err and "own setting is row" in outcome.out
+    assert "[1/3] train.batch=4 optim.lr=1e-2:" in outcome.err
     assert "train.batch" in outcome.out and "train.steps" not in outcome.out
     assert "train.steps" in cli(*command, "--json").json["keys"]
     assert list_runs()[0].manifest["command"].startswith("trainkit sweep ")
+
+
+@pytest.mark.parametrize(
+    ("rates", "words"),
+    [("1e-2,1e-7", "own setting won: the search found nothing better"), ("1e-2,2e-2", "own setting is row 2.")],
+)
+def test_the_summary_says_how_the_configs_own_setting_did(tiny, cli, in_process, rates, words):
+    assert words in cli("sweep", tiny, f"optim.lr={rates}", "--trials", 2).out
 
 
 def test_the_weakest_at_each_evaluation_are_the_ones_that_stop(tiny, cli, in_process):

@@ -108,6 +108,7 @@ def _is_ahead(copy: Remote, run: RunFolder) -> bool:
 def _take(copy: Remote, run: RunFolder) -> None:
     """Download aside, verify, and move the files in. The manifest comes last, so a kill leaves the copy ahead."""
     names = [name for name in copy.names() if name != sweeps.FILE]
+    files.remove_unfinished(run.path)
     scratch = files.scratch_path(run.path / "download")
     try:
         for name in set(names) & _unchanging_files(run):

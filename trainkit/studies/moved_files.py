@@ -1,7 +1,7 @@
 """A config's paths are absolute, so on another machine the same experiment may have other ones."""
 
 from collections.abc import Mapping
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from trainkit.config.changes import flatten
@@ -16,15 +16,24 @@ def without_folders(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _names(value) if _is_hashed(key, value) else value for key, value in flatten(config).items()}
 
 
+def code_folders(config: Mapping[str, Any]) -> set[Path]:
+    """Those of the files of the user's code that a config names."""
+    named = (value for key, value in flatten(config).items() if _is_code(key, value))
+    specs = (spec for value in named for spec in (value if isinstance(value, list) else [value]))
+    return {Path(str(spec).rpartition(":")[0]).parent for spec in specs if ".py:" in str(spec)}
+
+
 def _is_hashed(key: str, value: Any) -> bool:
-    is_code = ".py:" in str(value) and "args" not in key.split(".")
-    return is_code or any(f"{key}.".startswith(f"{movable}.") for movable in MOVABLE)
+    return key in MOVABLE or _is_code(key, value)
+
+
+def _is_code(key: str, value: Any) -> bool:
+    """What is passed to the user's code may be any text."""
+    return ".py:" in str(value) and not any(name.endswith("args") for name in key.split("."))
 
 
 def _names(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_names, value))
-    if isinstance(value, dict):
-        return {key: _names(inner) for key, inner in value.items()}
     paths = (PurePosixPath(value), PureWindowsPath(value)) if isinstance(value, str) else ()
     return next((path.name for path in paths if path.is_absolute()), value)

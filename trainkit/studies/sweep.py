@@ -135,7 +135,6 @@ def run_all(trials: list[Trial], runner: Runner, sweep: Sweep, purpose: str = ""
     running: list[Job] = []
     room = runner.prepare(waiting)
     looked_at = time.monotonic()
-    printed: set[str] = set()
     console.say(f"{units.plural(len(trials), 'trial')}{purpose}, {len(trials) - len(waiting):,} already done")
     with StopSignals() as signals, console.Progress("trials", len(trials), len(trials) - len(waiting)) as progress:
         while running or (waiting and not signals.received):
@@ -153,17 +152,13 @@ def run_all(trials: list[Trial], runner: Runner, sweep: Sweep, purpose: str = ""
             ready = (trial for trial in waiting if not trial.is_held)
             if len(running) < room and not signals.received and (trial := next(ready, None)):
                 waiting.remove(trial)
-                running.append(runner.launch(trial))
-                sweep.remember([trial])
+                running.append(runner.launch(trial, sweep.remember))
                 continue
             if time.monotonic() - looked_at > LOOK_EVERY:
                 if waiting and not (running or signals.received) and (held := waiting[0].run):
-                    with console.once_each(printed):
-                        console.say(f"Waiting for the process that has {held.id}.")
+                    runner.say_once(f"Waiting for the process that has {held.id}.")
                 looked_at = time.monotonic()
-                without_run = [job.trial for job in running if not job.trial.run]
                 room = runner.look_around()
-                sweep.remember(without_run)
             progress.update(progress.done, f"{len(running)} {runner.running_word}")
             time.sleep(0.05)
     return signals.received

@@ -11,11 +11,11 @@ from trainkit.base.errors import TrainkitError
 from trainkit.config.changes import value_at
 from trainkit.config.yaml_text import dump_yaml, load_yaml
 from trainkit.runs import mirror_sync
-from trainkit.runs.folder import CONFIG, RunFolder
+from trainkit.runs.folder import CONFIG, UNTRUSTED, RunFolder
 from trainkit.runs.locate import list_runs, run_paths
 from trainkit.runs.mirror import address_of, restore
 from trainkit.runs.mirror_sync import Description
-from trainkit.studies.moved_files import MOVABLE, without_folders
+from trainkit.studies.moved_files import MOVABLE, code_folders, without_folders
 from trainkit.studies.trials.trial import Trial, identity_of, run_identity
 from trainkit.studies.trials.trust import trust_if_own
 
@@ -30,6 +30,8 @@ class Finder:
         match_runs(trials, list_runs(self._root))
         for url in {trial.mirror for trial in trials if trial.mirror and not trial.is_finished}:
             self._fetch([trial for trial in trials if trial.mirror == url], url)
+        for trial in trials:
+            _trust_if_own(trial)
 
     def _fetch(self, trials: list[Trial], url: str) -> None:
         copies = self._copies_at(url)
@@ -47,7 +49,6 @@ class Finder:
                 match_runs([trial], [restore(address_of(url, run_id), self._root)])
             except TrainkitError as error:
                 console.say(f"warning: {error} {trial.label} starts again.")
-            _adopt(trial)
 
     def _copies_at(self, url: str) -> dict[str, Description | None]:
         if url not in self._mirrors:
@@ -77,7 +78,7 @@ def update_from_mirror(trial: Trial, url: str) -> None:
         if not trial.run:
             trial.run = run
             raise TrainkitError(f"The copy of {run.id} at {url} was resumed with another config.")
-        _adopt(trial)
+        _trust_if_own(trial)
 
 
 def use_own_places(trial: Trial) -> None:
@@ -98,11 +99,24 @@ def _with_own_places(config: dict[str, Any], trial: Trial) -> dict[str, Any]:
     return config | ({"mirror": trial.mirror} if trial.mirror else {})
 
 
-def _adopt(trial: Trial) -> None:
-    """After a download. A resume reads config.yaml, which is written anew, since an edited one could name any code."""
-    if trial.run:
-        files.write_bytes(trial.run.path / CONFIG, dump_yaml(trial.run.config).encode())
-        trust_if_own(trial.run, trial.own_code)
+def _trust_if_own(trial: Trial) -> None:
+    """Beside the run's files, its config could bring in code: by an edit of config.yaml, or from another folder."""
+    if not (trial.run and (trial.run.path / UNTRUSTED).exists()):
+        return
+    run = trial.run
+    with suppress(TrainkitError, OSError):
+        is_unedited = _with_own_places(load_yaml(run.path / CONFIG), trial) == _with_own_places(run.config, trial)
+        others = code_folders(run.config) - code_folders(trial.config)
+        downloads = [run.path.parent, Path(trial.mirror or run.path)]
+        if is_unedited and all(_is_harmless(folder, downloads) for folder in others):
+            trust_if_own(run, trial.own_code)
+
+
+def _is_harmless(folder: Path, downloads: list[Path]) -> bool:
+    """Python imports from the folder in which a run's code once was. No other writer of the mirror may fill that."""
+    if any(folder.resolve().is_relative_to(place.resolve()) for place in downloads):
+        return False
+    return not folder.exists() or folder.stat().st_uid == downloads[0].stat().st_uid
 
 
 def _pairs(trials: list[Trial], runs: dict[str, Description], may_have_moved: bool = True) -> list[tuple[Trial, str]]:

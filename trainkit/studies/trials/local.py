@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -26,6 +27,7 @@ class LocalJob:
     process: Popen[bytes]
     output: IO[bytes]
     others: set[Path]  # the runs that existed before it started
+    on_new_run: Callable[[list[Trial]], None]
 
     def ask_to_pause(self) -> None:
         if self.process.stdin:
@@ -40,6 +42,7 @@ class LocalJob:
         else:
             new = (RunFolder(path) for path in run_paths(self.root) if path not in self.others)
             match_runs([self.trial], new, may_have_moved=False)
+            self.on_new_run([self.trial])
 
     def collect(self) -> bool:
         was_asked = bool(self.process.stdin and self.process.stdin.closed)
@@ -71,7 +74,7 @@ class LocalRunner(Runner):
         self._slots = [None] * min(self._jobs, len(trials))
         return len(self._slots)
 
-    def launch(self, trial: Trial) -> LocalJob:
+    def launch(self, trial: Trial, on_new_run: Callable[[list[Trial]], None]) -> LocalJob:
         slot = next(number for number, job in enumerate(self._slots) if job is None or job.output.closed)
         use_own_places(trial)
         work: dict[str, Any] = {"run": trial.run and str(trial.run.path), "config": trial.config}
@@ -82,7 +85,7 @@ class LocalRunner(Runner):
         pipes: dict[str, Any] = {"stdin": PIPE, "stdout": output, "stderr": output}
         others = set(run_paths(self.root))
         process = Popen(program, env=os.environ | self._share(trial, slot), start_new_session=True, **pipes)
-        job = self._slots[slot] = LocalJob(trial, self.root, process, output, others)
+        job = self._slots[slot] = LocalJob(trial, self.root, process, output, others, on_new_run)
         return job
 
     def look_around(self) -> int:

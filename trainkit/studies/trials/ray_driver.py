@@ -81,7 +81,6 @@ class RayRunner(Runner):
         self._task = ray.remote(ray_node.run_trial)
         self._losses: Counter[tuple[str, int]] = Counter()  # by trial and saved step
         self._needs: set[Needs] = set()  # of the present trials
-        self._printed: set[str] = set()
         self._probed: set[tuple[str, bool]] = set()
         self._nodes: list[Node] = []
         self._list_nodes()
@@ -105,14 +104,16 @@ class RayRunner(Runner):
         if trials:
             self._probe(has_mirror=all(trial.mirror for trial in trials))
             each = " or ".join(sorted(map(str, self._needs)))
-            self._say_once(f"ray    {units.plural(len(self._nodes), 'node')}. A trial takes {each}.")
+            self.say_once(f"ray    {units.plural(len(self._nodes), 'node')}. A trial takes {each}.")
         return self._room
 
-    def launch(self, trial: Trial) -> "RayJob":
+    def launch(self, trial: Trial, on_new_run: Callable[[list[Trial]], None]) -> "RayJob":
         job = RayJob(trial, self._losses)
         variables = dict(self._variables)
         try:
-            trial.run = trial.run or _new_run(trial, self.root)
+            if not trial.run:
+                trial.run = _new_run(trial, self.root)
+                on_new_run([trial])
             if trial.mirror:
                 variables |= self._hand_over(trial, trial.mirror, job)
             if trial.is_finished:  # its last writer had got there
@@ -136,7 +137,7 @@ class RayRunner(Runner):
             self._list_nodes()
             for needs in self._needs:
                 if not any(map(needs.fits, self._nodes)):
-                    self._say_once(f"note   No node with {needs} is left. The trials wait for one to join.")
+                    self.say_once(f"note   No node with {needs} is left. The trials wait for one to join.")
         return self._room
 
     @property
@@ -150,10 +151,6 @@ class RayRunner(Runner):
 
         self._nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         self._listed_at = time.monotonic()
-
-    def _say_once(self, message: str) -> None:
-        with console.once_each(self._printed):
-            console.say(message)
 
     def _why_nothing_fits(self, trial: Trial) -> str:
         if _needs(trial).gpus and not any(node["Resources"].get("GPU") for node in self._nodes):
@@ -170,6 +167,7 @@ class RayRunner(Runner):
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         files.copy(b"", self.marker)
+        files.remove_abandoned(self.root)  # such as a killed driver's marker
         probe = ray.remote(ray_node.problem_here)
         asked = {}
         for node in self._nodes:
@@ -200,7 +198,7 @@ class RayRunner(Runner):
                 update_from_mirror(trial, url)
             mirror_sync.upload(trial.run, url, writer)
         except TrainkitError as error:  # a node that shares the disk can train all the same
-            self._say_once(f"warning: {error}")
+            self.say_once(f"warning: {error}")
             job.mirror_error = str(error)
             return {}
         return {WRITER: writer}

@@ -1,6 +1,7 @@
 """What a sweep asks of the place where its trials run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -31,6 +32,11 @@ class Runner(ABC):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.finder = Finder(root)
+        self._printed: set[str] = set()
+
+    def say_once(self, message: str) -> None:
+        with console.once_each(self._printed):
+            console.say(message)
 
     @abstractmethod
     def check(self, experiment: "Experiment") -> bool:
@@ -41,7 +47,8 @@ class Runner(ABC):
         """Called before these trials are launched. Returns how many may be launched at a time."""
 
     @abstractmethod
-    def launch(self, trial: Trial) -> Job: ...
+    def launch(self, trial: Trial, on_new_run: Callable[[list[Trial]], None]) -> Job:
+        """`on_new_run` is called once a trial that had no run has one."""
 
     @abstractmethod
     def look_around(self) -> int:
