@@ -270,14 +270,18 @@ class RayJob:
         trial = self.trial
         if trial.is_finished:
             for warning in trial.run.scores.get("warnings", []) if trial.run else ():
-                if advice := _advice(warning, ending):  # such as for test data, which a run does not keep
-                    console.say(f"warning: {trial.label}: {warning}{advice}")
+                if lack := _lack_behind(warning, ending):  # such as of test data
+                    console.say(f"warning: {trial.label}: {warning}\n{lack}")
         elif ending.status < 0 or ending.status > 128 or (ending.status and not ending.printed):
             return f"its process on {ending.host} was killed"
         elif ending.status and not self.was_asked:
             cause = cause_in(ending.printed)
-            needed_mirror = self.mirror_error and not ending.shares_disk
-            trial.error = self.mirror_error if needed_mirror else f"On {ending.host}: {cause}{_advice(cause, ending)}"
+            if self.mirror_error and not ending.shares_disk:
+                trial.error = self.mirror_error
+            elif lack := _lack_behind(cause, ending):  # the cause's own advice is for `resume`
+                trial.error = f"{cause.partition('. ')[0].rstrip('.')}. {lack}"
+            else:
+                trial.error = f"On {ending.host}: {cause}"
         return None
 
 
@@ -342,11 +346,11 @@ def _paths_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value) else []  # noqa: PTH110, PTH117
 
 
-def _advice(message: str, ending: Ending) -> str:
-    """If a message is about a file that only the driver has."""
+def _lack_behind(message: str, ending: Ending) -> str | None:
+    """What to say if a message is about a file that only the driver has."""
     if lacks := [path for path in ending.lacks if path in message]:
-        return f" (The run's folder does not keep {lacks[0]}, and {ending.host} lacks it. Put it there on every node.)"
-    return ""
+        return f"A run does not keep {lacks[0]}, and {ending.host} lacks it. Put it at that path on every node."
+    return None
 
 
 def _cause_of(error: Exception) -> str:
