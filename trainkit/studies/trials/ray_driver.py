@@ -19,7 +19,7 @@ from trainkit.base.errors import InputError, TrainkitError, explain, first_line
 from trainkit.config.load import load_config
 from trainkit.data.io.cache import data_root
 from trainkit.runs import mirror_sync
-from trainkit.runs.folder import CONFIG, LOG, RunFolder
+from trainkit.runs.folder import CONFIG, LOG, UNTRUSTED, RunFolder
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.mirror import CHECK_EVERY, WRITER, check_place
 from trainkit.studies.trials import ray_node
@@ -104,7 +104,8 @@ class RayRunner(Runner):
         if trials:
             self._probe(has_mirror=all(trial.mirror for trial in trials))
             each = " or ".join(sorted(map(str, self._needs)))
-            self.say_once(f"ray    {units.plural(len(self._nodes), 'node')}. A trial takes {each}.")
+            count = sum(any(needs.fits(node) for needs in self._needs) for node in self._nodes)
+            self.say_once(f"ray    A trial takes {each}, and fits on {units.plural(count, 'node')}.")
         return self._room
 
     def launch(self, trial: Trial, on_new_run: Callable[[list[Trial]], None]) -> "RayJob":
@@ -116,7 +117,7 @@ class RayRunner(Runner):
                 on_new_run([trial])
             if trial.mirror:
                 variables |= self._hand_over(trial, trial.mirror, job)
-            if trial.is_finished:  # its last writer had got there
+            if trial.is_finished:
                 return job
             use_own_places(trial)
             config = (trial.run.path / CONFIG).read_text("utf-8")
@@ -126,7 +127,9 @@ class RayRunner(Runner):
         needs = _needs(trial)
         variables |= {"OMP_NUM_THREADS": str(needs.cpus)} | ({} if needs.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         mirror = None if job.mirror_error else trial.mirror
-        work = Work(trial.run.id, config, trial.next_stop, trial.own_code, mirror, _paths_in(trial.config))
+        own_code = None if (trial.run.path / UNTRUSTED).exists() else trial.own_code
+        paths = _paths_in(trial.config | {"mirror": None})
+        work = Work(trial.run.id, config, trial.next_stop, own_code, mirror, paths)
         task = self._task.options(name=trial.run.id, num_cpus=needs.cpus, num_gpus=needs.gpus, max_retries=0)
         job.task = task.remote(self._driver, work, variables)
         job.done = job.task.future().done
@@ -245,8 +248,10 @@ class RayJob:
             loss = self._read(ending)
         if not loss:  # otherwise its next launch tries again
             trial.error = trial.error or fetch_error
-        if not loss or self.was_asked or trial.error or trial.is_finished:
+        if not loss or self.was_asked or trial.error:
             return False
+        if trial.is_finished:  # its last upload may have been cut off, which another launch makes up for
+            return bool(trial.mirror)
         self.losses[trial.identity, trial.saved_step] += 1
         if self.losses[trial.identity, trial.saved_step] >= MAX_LOSSES:
             trial.error = f"It was lost {MAX_LOSSES} times with no new checkpoint. The last time, {loss}."

@@ -49,7 +49,7 @@ class Work:
     run_id: str
     config: str  # the run's config.yaml
     stop_at: int | None
-    own_code: list[str]
+    own_code: list[str] | None  # None if the driver does not trust the run either
     mirror: str | None
     paths: list[str]  # those in the config that exist on the driver
 
@@ -58,7 +58,7 @@ class Work:
 class Ending:
     host: str
     shares_disk: bool
-    status: int  # the process's. A signal's is negative, or 128 more than its number.
+    status: int  # the process's: negative or above 128 after a signal
     printed: str
     lacks: list[str]  # of the work's paths
 
@@ -142,7 +142,8 @@ def _restored(work: Work, scratch: Path) -> RunFolder:
             f"{str(error).rstrip('.')}. Every node must reach the mirror, with its credentials."
         ) from None
     (run.path / CONFIG).write_text(work.config, "utf-8")
-    trust_if_own(run, work.own_code)
+    if work.own_code is not None:
+        trust_if_own(run, work.own_code)
     return run
 
 
