@@ -60,6 +60,7 @@ def test_a_trial_whose_copy_has_a_newer_writer_pauses(tiny, monkeypatch):
     assert contents("backup") == before
 
 
+@pytest.mark.lengthy
 def test_an_update_cut_at_any_rename_is_finished_by_the_next(tiny, monkeypatch):
     run_dir = trainkit.train(tiny, ["mirror=backup"], stop_at=7).run_dir
     expected = trainkit.resume("backup", runs="another machine").weights_sha256
