@@ -229,6 +229,7 @@ def test_an_override_can_switch_a_part_off(tiny, cli):
     cli("run", tiny, "train.steps=1")
     without, with_part = sorted(list_runs(), key=lambda run: "mlp" in run.config["model"])
     cli("run", tiny, "model.norm=torch.nn:Identity", "train.steps=1")
+    assert "code" not in cli("compare").err
     assert "mlp_args" not in without.config["model"]
     assert len(trainkit.load(with_part.path).model.model.layers[0].mlp.experts) == 2
 

@@ -5,7 +5,8 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from pathlib import Path, PurePath
 from typing import Any
 
 from trainkit.base.credentials import masked_value
@@ -26,7 +27,7 @@ from trainkit.studies.significance import examples_p_value, paired_p_value, welc
 _HIDDEN_KEYS = {"seed", "name", "tags", "notes", "mirror"}
 _HIDDEN_KEYS |= {f"data.{key}" for key in ("fold", "sha256", "test_path", "test_labels")}
 _HIDDEN_KEYS |= {f"train.{key}" for key in ("keep", "save_every", "sample_tokens", "tensorboard", "stop_past_best")}
-_HIDDEN_KEYS |= {f"train.{key}" for key in TRACKER_KEYS}
+_HIDDEN_KEYS |= {f"train.{key}" for key in ("norms_every", *TRACKER_KEYS)}
 _DATA_PATH_KEYS = {"data.path", "data.labels", "data.val_path", "data.val_labels"}
 _DERIVED_KEYS = {"train.steps", "train.eval_every", "optim.warmup", "optim.adamw_lr", "optim.embedding_lr"}
 _DERIVED_KEYS |= {"model.kv_heads", "model.mlp_width", "federated.k", "federated.shards"}
@@ -233,11 +234,14 @@ def _code_hashes(runs: list[RunFolder]) -> dict[Path, str]:
     """For each run's folder, a hash of its code. An edited config is no difference in code: its keys are compared."""
     modules = differing_modules(run.manifest for run in runs)
     lists_modules = not any(is_whole_repository(run.manifest) for run in runs)
+    # A function that only some runs name shows as a key, so it counts only if they have different versions of it.
+    functions = {(PurePath(spec).name, sha256) for run in runs for spec, sha256 in run.manifest.get("functions", {}).items()}
+    version_counts = Counter(name for name, _ in functions)
     hashes = {}
     for run in runs:
         manifest = run.manifest
         versions = [manifest.get(key) for key in ("code_sha256", "code_commit", "trainkit")]
-        versions += manifest.get("functions", {}).values()
+        versions += [sha256 for spec, sha256 in manifest.get("functions", {}).items() if version_counts[PurePath(spec).name] > 1]
         if lists_modules:
             edits = [manifest["code_modules"].get(name) for name in modules]
         else:

@@ -166,6 +166,8 @@ def _curve(rows: list[Row], metric: str) -> Curve:
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, list):
+        value = [shown(entry) if isinstance(entry, str) else entry for entry in value]
     if isinstance(value, str):
         return value.rpartition("/")[2] if value.startswith("/") else value
     return (

@@ -38,8 +38,9 @@ def _title(comparison: Comparison) -> str:
 
 
 def _data_names(runs: list[RunFolder]) -> str:
-    """Empty unless they have one file's name."""
-    names = {_file_name(str(path)) for run in runs if (path := data_key(run, "path"))}
+    """Empty unless their files have the same names."""
+    paths = (path if isinstance(path, list) else [path] for run in runs if (path := data_key(run, "path")))
+    names = {", ".join(_file_name(str(path)) for path in own) for own in paths}
     return names.pop() if len(names) == 1 else ""
 
 

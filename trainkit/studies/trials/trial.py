@@ -8,6 +8,7 @@ from typing import Any
 
 from trainkit.base.hashing import sha256_json
 from trainkit.config.changes import flatten
+from trainkit.config.train import TRACKER_KEYS
 from trainkit.runs import sweeps
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.lock import is_locked
@@ -16,7 +17,8 @@ from trainkit.runs.metrics import Metric
 from trainkit.studies.group import curve_of, final_metric, metric_at
 
 # Keys that do not change what a local run computes.
-_INCIDENTAL = ("name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline")
+_INCIDENTAL = {"name", "tags", "notes", "mirror", "train.tensorboard", "federated.deadline"}
+_INCIDENTAL |= {f"train.{key}" for key in TRACKER_KEYS}
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Trial:
     label: str
     config: dict[str, Any]  # resolved
     data_revision: str
-    code_sha256: list[str | None]  # of its task or model, and then of its functions that score replies
+    code_sha256: list[str | None]  # of its task or model, and then of its functions
     own_code: list[str]  # the hash of each file of the user's that it may run
     on_gpu: bool
     declared_metrics: Sequence[Metric]
