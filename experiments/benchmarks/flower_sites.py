@@ -10,10 +10,15 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_para
 
 from trainkit.config.load import load_config
 from trainkit.experiment.build import new_experiment
+from trainkit.federated.rounds.setup import job_setup
+from trainkit.federated.rounds.validator import Validator
 from trainkit.federated.simulation.sites import read_sites
 from trainkit.training.optim import make_adamw
+from trainkit.training.ranks import Ranks
+from trainkit.training.runtime import Runtime
 from trainkit.training.schedules import lr_factor
 from trainkit.training.step import fresh_model
+from trainkit.training.tensor_files import named_tensors
 
 role, address, keys = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 torch.set_num_threads(1)
@@ -47,10 +52,15 @@ class Client(flwr.client.NumPyClient):  # type: ignore[misc]
 
 
 def keep(_: int, parameters: Any, __: Any) -> None:
+    """Each round's weights, with their loss on the sample as a job's coordinator computes it."""
     vector_to_parameters(torch.tensor(parameters[0]), model.parameters())
+    _sums, metrics = validator.evaluate(validator.spec.flatten(named_tensors(model)))
+    history.append((metrics["val_loss"], parameters[0].tolist()))
 
 
 if role == "server":
+    validator = Validator(job_setup(experiment, Runtime.choose(config, Ranks())))
+    history: list[tuple[float, list[float]]] = []
     strategy = flwr.server.strategy.FedAvg(
         fraction_evaluate=0,
         min_fit_clients=4,
@@ -61,6 +71,6 @@ if role == "server":
     print("ready", flush=True)
     rounds = flwr.server.ServerConfig(config.job.rounds)
     flwr.server.start_server(server_address=address, config=rounds, strategy=strategy)
-    print(json.dumps(weights()[0].tolist()))
+    print(json.dumps({"last": history[-1][1], "best": min(history)[1]}))
 else:
     flwr.client.start_client(server_address=address, client=Client(int(role)).to_client(), insecure=True)
