@@ -27,7 +27,8 @@ from trainkit.data.audio.audio_files import read_audio, resampled
 from trainkit.data.audio.clips import gather_clips, read_clips
 from trainkit.data.image.image_files import read_image
 from trainkit.experiment.prepare import prepare
-from trainkit.federated.protocol.updates import applied, compressed, decoded, encoded
+from trainkit.federated.protocol.sparse import sparsified
+from trainkit.federated.protocol.updates import applied, decoded, encoded
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.hub.stored import read_folder
 from trainkit.ondevice.samples import read_samples
@@ -119,7 +120,7 @@ def clips_reader(path):
 
 
 def sparse_update():
-    update = compressed(np.linspace(-1, 1, SPEC.size, dtype=np.float32), np.empty(0, np.float32), 0.2)[0]
+    update = sparsified(np.linspace(-1, 1, SPEC.size, dtype=np.float32), np.empty(0, np.float32), [(0, SPEC.size, 0.2)])
     form, parts = encoded(update, "sparse")
     return framing.pack({"form": form}, *parts)
 

@@ -114,16 +114,36 @@ def together(setting: Setting) -> dict[str, Any]:
 
 
 def traffic(setting: Setting) -> dict[str, Any]:
-    """MB a round between a coordinator and four real volunteers, with the 2.7M parameters. Shards are counted too."""
-    found = {}
-    for compress in ("none", "int8", "sparse"):
-        with coordinator(setting, _character_mlp(setting, HIDDEN, rounds=20, compress=compress)) as (link, run):
-            command = [*TRAINKIT, "volunteer", link, "train.threads=1", "--json"]
-            volunteers = [subprocess.Popen(command, **CAPTURED) for _ in range(4)]
-            reports = [json.loads(process.communicate()[0]) for process in volunteers]
-        total = sum(report["bytes_sent"] + report["bytes_received"] for report in reports)
-        found[compress] = {"MB a round": total / 20e6, "val_loss": all_rounds(run)[-1].record()["result"]["val_loss"]}
-    return found
+    """MB a round between a coordinator and four real volunteers, and the last loss. Shards are counted too."""
+    jobs = {
+        "MLP, 2.7M parameters": _character_mlp(setting, HIDDEN, rounds=20),
+        "decoder, 91k parameters": _decoder(setting),
+        "decoder, 1.05M parameters": _decoder(setting, "model.layers=4", "model.width=160", "model.mlp_width=320"),
+    }
+    return {
+        name: {compress: _traffic_of(setting, config, compress) for compress in ("none", "int8", "sparse")}
+        for name, config in jobs.items()
+    }
+
+
+def _decoder(setting: Setting, *keys: str) -> dict[str, Any]:
+    return load_config(
+        CONFIGS / "federated.yaml", [f"data.path={setting.text}", "federated.deadline=180", *keys]
+    ).to_dict()
+
+
+def _traffic_of(setting: Setting, config: dict[str, Any], compress: str) -> dict[str, float]:
+    with coordinator(setting, config | {"federated": config["federated"] | {"compress": compress}}) as (link, run):
+        command = [*TRAINKIT, "volunteer", link, "train.threads=1", "--json"]
+        volunteers = [subprocess.Popen(command, **CAPTURED) for _ in range(4)]
+        reports = [json.loads(process.communicate()[0]) for process in volunteers]
+    total = sum(report["bytes_sent"] + report["bytes_received"] for report in reports)
+    records = [folder.record() for folder in all_rounds(run)]
+    return {
+        "MB a round": total / len(records) / 1e6,
+        "val_loss": records[-1]["result"]["val_loss"],
+        "updates": sum(len(record["updates"]) for record in records),
+    }
 
 
 def _reversed(_: WeightSpec, start: Vector, honest: Vector, strength: float) -> Vector:

@@ -19,7 +19,7 @@ from trainkit.config.section import (
 )
 
 DEFAULT_DEADLINE = 180.0  # seconds
-DEFAULT_DENSITY = 0.13
+DEFAULT_DENSITY = 0.18
 DEFAULT_LABEL_SKEW = 0.5
 SMALLEST_GROUP = 3  # of two sites, each could subtract its own update from the sum
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.federated.protocol.shards import Shard, ShardTask
+from trainkit.federated.protocol.sparse import densities_of, sparsified
 from trainkit.federated.protocol.updates import compressed
 from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 from trainkit.models.families import family_of
@@ -35,7 +36,7 @@ class LocalTrainer(Trainer):
 
 
 class Volunteer:
-    """It keeps its optimizer's state from round to round, and what compression has left out (error feedback)."""
+    """It keeps its optimizer's state from round to round, and what int8 has rounded off (error feedback)."""
 
     def __init__(self, trainer: LocalTrainer) -> None:
         task = trainer.task
@@ -53,7 +54,8 @@ class Volunteer:
             for name, tensor in named_tensors(model).items()
             if name not in sent and not isinstance(tensor, nn.Parameter)
         }
-        self._residual = np.zeros(self.spec.parameter_count if self.rules.compress != "none" else 0, np.float32)
+        self._densities = densities_of(model, self.spec, self.rules.sent_density)
+        self._residual = np.zeros(self.spec.parameter_count if self.rules.compress == "int8" else 0, np.float32)
         self._unsent = self._residual
 
     def train(
@@ -65,8 +67,6 @@ class Volunteer:
         tensors = named_tensors(self._trainer.model)
         trainer.config = self._config.model_copy(update={"seed": seed})
         trainer.task = ShardTask(shard, trainer.config, self._task) if shard else self._task
-        if self.rules.sent_density:  # or it would learn again what it has not yet sent, and the job would overshoot
-            weights = weights + np.pad(self._residual, (0, len(weights) - len(self._residual)))
         self.spec.load(trainer.model, weights)
         for name, initial in self._counters.items():
             tensors[name].copy_(initial)
@@ -78,15 +78,19 @@ class Volunteer:
         parameter_count = self.spec.parameter_count
         update = {"weights": self.spec.flatten(tensors)}
         if self.rules.compress != "none":
-            difference = update["weights"][:parameter_count] - weights[:parameter_count] + self._residual
-            update, self._unsent = compressed(difference, update["weights"][parameter_count:], self.rules.sent_density)
+            difference = update["weights"][:parameter_count] - weights[:parameter_count]
+            buffers = update["weights"][parameter_count:]
+            if self._densities:
+                update = sparsified(difference, buffers, self._densities)
+            else:
+                update, self._unsent = compressed(difference + self._residual, buffers)
         return update, float(torch.stack(losses).mean())
 
     def current_weights(self) -> Vector:
         return self.spec.flatten(named_tensors(self._trainer.model))
 
     def end_turn(self, was_accepted: bool) -> None:
-        """What compression left out is carried to the next update only if this one was accepted."""
+        """What int8 rounded off is carried to the next update only if this one was accepted."""
         if was_accepted:
             self._residual = self._unsent
         elif not all(tensor.isfinite().all() for tensor in self._trainer.optimizer.state.values()):

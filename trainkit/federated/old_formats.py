@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from trainkit.config.changes import flatten
 from trainkit.config.federated import DEFAULT_DEADLINE
 from trainkit.config.load import load_config
 from trainkit.config.schema import Config
+from trainkit.federated.protocol.updates import compressed
+from trainkit.federated.protocol.weights import Arrays, Vector
 from trainkit.runs.folder import RunFolder
 
 
@@ -20,6 +24,14 @@ def stored_config_sha256(run: RunFolder, config: Config) -> str | None:
         return stored
     with_deadline = load_config(config.to_dict(), {"federated.deadline": DEFAULT_DEADLINE})
     return config.sha256 if stored == with_deadline.sha256 else stored
+
+
+def step_at_one_density(difference: Vector, buffers: Vector, density: float) -> Arrays:
+    """The sparse step of a round whose rule has `density`, and not `densities`, so that it can be recomputed."""
+    sizes = np.abs(difference)
+    dropped = min(int(len(difference) * (1 - density)), len(difference) - 1)
+    kept = np.where(sizes < np.partition(sizes, dropped)[dropped], np.float32(0), difference)
+    return compressed(kept, buffers, max_level=2)[0]
 
 
 def upgraded_site_state(record: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from trainkit.federated.browser import decompositions
 from trainkit.federated.browser import onnxruntime_web as runtime
 from trainkit.federated.browser.gradient_graph import gradient_graph
 from trainkit.federated.protocol.shards import Shard, ShardTask
-from trainkit.federated.protocol.updates import applied, compressed, decoded
+from trainkit.federated.protocol.sparse import sparsified
+from trainkit.federated.protocol.updates import applied, decoded
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.runs.rounds import all_rounds
 from trainkit.tasks import task_module
@@ -219,17 +220,18 @@ def test_the_browser_and_the_coordinator_read_a_sparse_update_to_the_same_bits(h
     hub.start()
     spec = WeightSpec.of(nn.Sequential(nn.Linear(99, 10), nn.BatchNorm1d(10)), is_mlp=False)
     base, move = np.random.default_rng(0).standard_normal((2, spec.size)).astype(np.float32)
-    script = """async ([base, move, trained]) => {
-        const {deflate, gatherLevels, inflate, quantise, weightsFrom} = await import("./static/packed.js");
-        const [scales, levels] = quantise(Float32Array.from(move.slice(0, trained)), 0.1);
+    script = """async ([base, move, trained, densities]) => {
+        const {deflate, gatherLevels, inflate, sparsify, weightsFrom} = await import("./static/packed.js");
+        const [scales, levels] = sparsify(Float32Array.from(move.slice(0, trained)), densities);
         const bytes = await deflate([scales, Float32Array.from(move.slice(trained)), ...gatherLevels(levels)]);
         const weights = weightsFrom({form: "sparse"}, await inflate(bytes), Float32Array.from(base), trained);
         return [[...new Uint8Array(bytes)], [...weights]];
     }"""
-    sent, weights = visit(hub.url).evaluate(script, [base.tolist(), move.tolist(), spec.parameter_count])
-    ours = compressed(move[: spec.parameter_count], move[spec.parameter_count :], 0.1)[0]
+    densities = [[0, 768, 0.1], [768, spec.parameter_count, 0.6]]
+    sent, weights = visit(hub.url).evaluate(script, [base.tolist(), move.tolist(), spec.parameter_count, densities])
+    ours = sparsified(move[: spec.parameter_count], move[spec.parameter_count :], densities)
     assert applied(decoded(spec, "sparse", memoryview(bytes(sent)), ("sparse",)), base).tolist() == weights
-    assert applied(ours, base).tolist() == weights
+    assert applied(ours, base).tolist() == pytest.approx(weights, abs=1e-5)  # a scale is rounded differently
 
 
 def test_the_pages_show_a_sites_command_and_the_sites_scores(hub, plants, host, person):

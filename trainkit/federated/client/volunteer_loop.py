@@ -196,6 +196,6 @@ class RemoteVolunteer:
         self._volunteer.end_turn(was_accepted=refusal is None)
 
     def _download(self, *path: object, **options: Any) -> bytes:
-        content = self._client.request("GET", *self._job_path, *path, **options).content
-        self.bytes_received += len(content)
-        return content
+        response = self._client.request("GET", *self._job_path, *path, **options)
+        self.bytes_received += response.num_bytes_downloaded
+        return response.content

@@ -1,6 +1,7 @@
 """The coordinator's routes. Those that only read what is in memory stay on the event loop, and never wait for a job."""
 
 import collections
+import gzip
 import os
 import time
 from collections.abc import AsyncIterator
@@ -125,14 +126,19 @@ def coordinator_app(
         return _streamed(_weights(hosted, await _opened(hosted), have))
 
     @app.get("/jobs/{job_id}/shards/{number}")
-    def shard(job_id: str, number: int, x_invite: Text = None) -> Response:
+    def shard(job_id: str, number: int, x_invite: Text = None, accept_encoding: Text = None) -> Response:
         hosted = access.job(job_id, x_invite)
         if hosted.info["local_data"]:
             raise Refusal(404, "This job has no shards: its data is at its sites.")
         if not 0 <= number < hosted.info["shards"]:
             raise Refusal(404, f"There is no shard {number}. This job has 0 to {hosted.info['shards'] - 1}.")
         setup = hosted.job.setup
-        return _streamed([memoryview(shards.cut(setup.prepared, setup.config, number).packed())])
+        packed = shards.cut(setup.prepared, setup.config, number).packed()
+        if setup.config.job.compress == "sparse" and "gzip" in (accept_encoding or ""):  # it can outweigh the updates
+            response = _streamed([memoryview(gzip.compress(packed, compresslevel=6))])
+            response.headers.update({"content-encoding": "gzip", "vary": "accept-encoding"})
+            return response
+        return _streamed([memoryview(packed)])
 
     @app.get("/jobs/{job_id}/recipe")
     def recipe(job_id: str, x_invite: Text = None) -> Response:
@@ -208,6 +214,8 @@ def _recipe(hosted: HostedJob) -> dict[str, Any]:
     names = [name for name in hosted.run.manifest["copies"] if name.startswith("code/")]
     code = {name.removeprefix("code/"): (hosted.run.dir / name).read_bytes().decode("latin-1") for name in names}
     recipe = recipe_of(job.setup.config, job.setup.assets) | {"id": job.recipe_id, "code": code}
+    if job.validator.densities:
+        recipe["densities"] = job.validator.densities
     if job.rules.local_data:
         records = {name: hosted.sites.records.get(name, {}) for name in job.rules.sites or []}
         recipe["assets"] = {name: content.decode("latin-1") for name, content in job.setup.assets.files.items()}

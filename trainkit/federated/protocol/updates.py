@@ -21,7 +21,6 @@ from trainkit.base.hashing import sha256_bytes
 from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec
 
 BLOCK = 256  # numbers that share a scale
-SPARSE_LEVELS = 2  # on each side of zero. The kept differences are of a similar size, so few are needed.
 _ORDER = ("weights", "scales", "buffers", "levels", "masked")
 
 
@@ -34,7 +33,7 @@ def encoded(update: Arrays, compress: str) -> tuple[str, list[memoryview]]:
         return "int8", parts
     is_kept = update["levels"] != 0
     parts[-1:] = np.packbits(is_kept).data, update["levels"][is_kept].view(np.uint8).data
-    deflate = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)  # here it is smaller than the default, and faster
+    deflate = zlib.compressobj(strategy=zlib.Z_FILTERED)  # only long matches pay: repeated scales, and runs of signs
     blocks = [deflate.compress(part) + deflate.flush(zlib.Z_BLOCK) for part in parts]  # each gets a code of its own
     return "sparse", [memoryview(b"".join([*blocks, deflate.flush()]))]
 
@@ -92,19 +91,9 @@ def applied(update: Arrays, base: Vector) -> Vector:
         return np.concatenate([base[: len(update["levels"])] + _expanded(update), update["buffers"]])
 
 
-def compressed(difference: Vector, buffers: Vector, density: float | None = None) -> tuple[Arrays, Vector]:
-    """A difference in int8, and what that leaves out, which is to be added to the next (error feedback).
-
-    With a `density`, only that fraction of the values is kept: the largest.
-    """
-    kept = difference
-    max_level = 127
-    if density:
-        sizes = np.abs(difference)
-        dropped = min(int(len(difference) * (1 - density)), len(difference) - 1)
-        kept = np.where(sizes < np.partition(sizes, dropped)[dropped], np.float32(0), difference)
-        max_level = SPARSE_LEVELS
-    blocks = np.pad(kept, (0, -len(kept) % BLOCK)).reshape(-1, BLOCK)
+def compressed(difference: Vector, buffers: Vector, max_level: int = 127) -> tuple[Arrays, Vector]:
+    """A difference in int8, and what that leaves out, which is to be added to the next (error feedback)."""
+    blocks = np.pad(difference, (0, -len(difference) % BLOCK)).reshape(-1, BLOCK)
     scales = np.abs(blocks).max(axis=1) / np.float32(max_level)
     with np.errstate(all="ignore"):
         levels = np.rint(blocks / np.where(scales > 0, scales, np.float32(1))[:, None]).clip(-127, 127).astype(np.int8)

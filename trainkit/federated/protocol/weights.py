@@ -113,6 +113,11 @@ def load_frozen(model: nn.Module, content: bytes) -> None:
         offset += tensor.nbytes
 
 
+def dot(first: Vector, second: Vector) -> float:
+    """Summed and rounded as `norm` is."""
+    return float(f"{np.einsum('i,i->', first, second, dtype=np.float64):.7g}")
+
+
 def norm(vector: Vector) -> float:
     """Summed in float64 and rounded to float32's digits, so that the summation order has no effect."""
     return float(f"{math.sqrt(np.einsum('i,i->', vector, vector, dtype=np.float64)):.7g}")

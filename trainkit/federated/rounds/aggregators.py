@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from trainkit.config.federated import FederatedConfig
+from trainkit.federated.old_formats import step_at_one_density
 from trainkit.federated.protocol.secure_aggregation import unmasked_mean
+from trainkit.federated.protocol.sparse import Densities, sparsified
 from trainkit.federated.protocol.updates import applied, compressed
 from trainkit.federated.protocol.weights import Arrays, Vector, norm
 from trainkit.federated.rounds.outer_muon import orthogonalised
@@ -20,16 +22,16 @@ CHUNK = 1 << 16  # elements per chunk, few enough to stay in the CPU cache
 @dataclass(frozen=True)
 class Outcome:
     weights: Vector
-    outer: Arrays  # for the next round: `momentum`; with compression, `residual` and the step as it is sent
+    outer: Arrays  # for the next round: `momentum`; with compression, the step as it is sent; for int8, `residual`
 
 
-def rule_of(rules: FederatedConfig, number: int, matrices: list[list[int]]) -> dict[str, Any]:
+def rule_of(rules: FederatedConfig, number: int, matrices: list[list[int]], densities: Densities) -> dict[str, Any]:
     """How a round's updates are combined, as its record holds it. `matrices` are the hidden layers' spans."""
     rule = rules.model_dump(include={"aggregator", "trim", "outer_lr", "compress"})
     rule["outer_momentum"] = rules.momentum_in(number)
     if rules.outer_optimizer == "muon":
         rule["muon_matrices"] = matrices
-    return rule | ({"density": rules.sent_density} if rules.sent_density else {})
+    return rule | ({"densities": densities} if densities else {})
 
 
 def weighted(stored: list[Arrays], factors: list[float], base: Vector) -> tuple[list[Vector], list[float]]:
@@ -81,8 +83,14 @@ def combine(
             return Outcome(np.add(base, step, out=step), state)
         # The job itself moves by the quantised step, so a volunteer who adds that step has identical weights.
         difference = step[:parameter_count] + outer.get("residual", np.float32(0))
-        sent, residual = compressed(difference, (base + step)[parameter_count:], rule.get("density"))
-        return Outcome(applied(sent, base), state | sent | {"residual": residual})
+        buffers = (base + step)[parameter_count:]
+        if "densities" in rule:
+            sent = sparsified(difference, buffers, rule["densities"])
+        elif "density" in rule:
+            sent = step_at_one_density(difference, buffers, rule["density"])
+        else:
+            sent, state["residual"] = compressed(difference, buffers)
+        return Outcome(applied(sent, base), state | sent)
 
 
 def _aggregate(rule: dict[str, Any], differences: list[tuple[Vector, float]]) -> Vector:

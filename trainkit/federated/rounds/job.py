@@ -134,7 +134,7 @@ class Job:
         state = self.state
         folder = self._open_folder
         updates = self._updates_to_combine()
-        rule = rule_of(self.rules, state.round, self.validator.hidden_matrices)
+        rule = rule_of(self.rules, state.round, self.validator.hidden_matrices, self.validator.densities)
         distances = [update["distance"] for update in updates]
         factors = shares(self.rules.aggregator, [update["examples"] for update in updates], distances)
         outcome = self._combine(rule, updates, factors)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainkit.base.console import say
 from trainkit.base.errors import InputError
+from trainkit.federated.protocol.sparse import densities_of
 from trainkit.federated.protocol.weights import Vector, WeightSpec, frozen_of, norm
 from trainkit.federated.rounds.aggregators import distance
 from trainkit.federated.rounds.calibration import Calibration, calibrated, fit_scale_and_bias, output_spans
@@ -49,6 +50,7 @@ class Validator:
             self._model = fresh_model(setup.task, setup.config.seed).to(setup.runtime.device)
         self.spec = WeightSpec.of(self._model, bool(family_of(setup.config).mlp_widths))
         self.hidden_matrices = self.spec.spans(hidden_matrices(self._model))
+        self.densities = densities_of(self._model, self.spec, setup.config.job.sent_density)
 
     def weights(self, path: Path | None = None) -> Vector:
         """The model's weights as a vector, after loading the checkpoint file `path` if one is given."""

@@ -1,7 +1,6 @@
 // The wire format: packed messages, weights whole or as a compressed difference, and shards.
 
 const BLOCK = 256; // numbers that share a scale
-const SPARSE_LEVELS = 2;
 const TYPES = { "|u1": Uint8Array, "<u2": Uint16Array, "<u4": Uint32Array, "<i4": Int32Array, "<f4": Float32Array };
 
 export function unpack(buffer) {
@@ -41,19 +40,34 @@ const piped = (parts, stream) => new Response(new Blob(parts).stream().pipeThrou
 export const deflate = (parts) => piped(parts, new CompressionStream("deflate"));
 export const inflate = (payload) => piped([payload], new DecompressionStream("deflate"));
 
-/** A difference as scales and int8 levels. With a `density`, only the largest values. What is left out stays in `difference`. */
-export function quantise(difference, density) {
+/** A difference as scales and int8 levels. What is rounded off stays in `difference`. */
+export function quantise(difference) {
   const scales = new Float32Array(Math.ceil(difference.length / BLOCK)), levels = new Int8Array(difference.length);
-  const least = density ? difference.map(Math.abs).sort()[Math.floor(difference.length * (1 - density))] : 0;
   for (let block = 0; block < scales.length; block++) {
     const start = block * BLOCK, part = difference.subarray(start, start + BLOCK);
-    const most = part.reduce((largest, value) => Math.max(largest, Math.abs(value)), 0);
-    scales[block] = most < least ? 0 : most / (density ? SPARSE_LEVELS : 127);
+    scales[block] = part.reduce((largest, value) => Math.max(largest, Math.abs(value)), 0) / 127;
     for (let i = 0; i < part.length && scales[block] > 0; i++) {
-      if (Math.abs(part[i]) < least) continue;
       levels[start + i] = Math.max(-127, Math.min(127, Math.round(part[i] / scales[block])));
       part[i] -= Math.fround(levels[start + i] * scales[block]);
     }
+  }
+  return [scales, levels];
+}
+
+/** The scales and levels of each span's largest values, as in protocol/sparse.py. */
+export function sparsify(difference, densities) {
+  const scales = new Float32Array(Math.ceil(difference.length / BLOCK)), levels = new Int8Array(difference.length);
+  for (const [start, end, density] of densities) {
+    const sizes = difference.subarray(start, end).map(Math.abs).sort(), most = sizes.at(-1);
+    if (most === 0) continue;
+    const least = Math.max(sizes[Math.min(Math.floor(sizes.length * (1 - density)), sizes.length - 1)], most / 254);
+    let squares = 0, along = 0;
+    for (let i = start; i < end; i++) {
+      levels[i] = Math.sign(difference[i]) * Math.floor(Math.abs(difference[i]) / (2 * least) + 0.5);
+      squares += difference[i] ** 2;
+      along += levels[i] * difference[i];
+    }
+    scales.fill(squares / along, start / BLOCK, Math.ceil(end / BLOCK));
   }
   return [scales, levels];
 }

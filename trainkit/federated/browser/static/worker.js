@@ -3,7 +3,7 @@
 import { Graph } from "./graph.js";
 import { Mlp } from "./mlp.js";
 import { optimizer } from "./optimizer.js";
-import { deflate, gatherLevels, inflate, pack, quantise, shardFrom, unpack, weightsFrom } from "./packed.js";
+import { deflate, gatherLevels, inflate, pack, quantise, shardFrom, sparsify, unpack, weightsFrom } from "./packed.js";
 
 const MAX_REFUSALS = 5; // in a row
 const say = (text, share) => postMessage({ text, share });
@@ -46,14 +46,15 @@ async function train({ model, update, config }, shard, turn) {
   return total / turn.rates.length;
 }
 
-/** The update's form and its parts, and what compression has left out. */
-async function encoded({ model, config, unsent, density }, start) {
+/** The update's form and its parts, and what int8 has rounded off. */
+async function encoded({ model, config, unsent, densities }, start) {
   const { compress } = config.federated;
   if (compress === "none") return { form: "float32", parts: [model.weights], unsent };
   const difference = unsent.map((left, i) => model.weights[i] - start[i] + left);
-  const [scales, levels] = quantise(difference, density), floats = [scales, model.weights.subarray(unsent.length)];
-  const parts = compress === "sparse" ? [await deflate([...floats, ...gatherLevels(levels)])] : [...floats, levels];
-  return { form: compress, parts, unsent: difference };
+  const [scales, levels] = compress === "sparse" ? sparsify(difference, densities) : quantise(difference);
+  const floats = [scales, model.weights.subarray(unsent.length)];
+  if (compress === "int8") return { form: compress, parts: [...floats, levels], unsent: difference };
+  return { form: compress, parts: [await deflate([...floats, ...gatherLevels(levels)])], unsent };
 }
 
 async function lend({ base, invite, job, volunteer, user }) {
@@ -103,9 +104,9 @@ async function lend({ base, invite, job, volunteer, user }) {
   }
 
   async function build() {
-    const { id, config, density } = parsed(await need("recipe"));
+    const { id, config, densities } = parsed(await need("recipe"));
     const model = job.in_browser ? new Mlp(job.layers, config.train.batch) : await openGraph();
-    return { recipe: id, config, density, model, update: optimizer(model, config.optim), unsent: new Float32Array(model.gradient.length) };
+    return { recipe: id, config, densities, model, update: optimizer(model, config.optim), unsent: new Float32Array(model.gradient.length) };
   }
 
   let kit = job.in_browser ? null : await build(); // a graph takes a while, so it is fetched before a turn is held
@@ -137,12 +138,10 @@ async function lend({ base, invite, job, volunteer, user }) {
     }
     if (sha256 !== turn.weights) continue; // the round closed meanwhile
 
-    // With sparse updates it goes on from what it has not yet sent, and so does not learn that again.
-    const start = kit.density ? weights.map((weight, i) => weight + (kit.unsent[i] ?? 0)) : weights;
-    model.weights.set(start);
+    model.weights.set(weights);
     const started = performance.now(), loss = await train(kit, shard, turn);
     const rate = (1000 * turn.rates.length * model.n) / (performance.now() - started);
-    const { form, parts, unsent } = await encoded(kit, start), message = pack({ round: turn.round, base: sha256, form }, parts);
+    const { form, parts, unsent } = await encoded(kit, weights), message = pack({ round: turn.round, base: sha256, form }, parts);
     const ticket = JSON.stringify(turn.ticket).replace(/[^ -~]/g, (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`);
     say("Sending the update.", 1);
     const reply = await ask("submit", { method: "POST", headers: { "x-ticket": ticket, "x-sig": turn.sig }, body: message });
