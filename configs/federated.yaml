@@ -27,4 +27,4 @@ federated:
   outer_lr: 1.2
   outer_momentum: 0.7
   momentum_schedule: ramp
-  # compress: sparse    # for a slow connection; a model this small loses a little by it
+  # compress: sparse    # for a slow connection; a model this small then needs more rounds
