@@ -14,8 +14,8 @@ from PIL import Image
 import trainkit
 from tests.helpers import REPOSITORY, files_holding, flip_byte, newest_run, wait_for, wait_for_checkpoint
 from trainkit.base import files
-from trainkit.runs import mirror, remote
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.mirrors import mirror, remote
 
 
 @pytest.fixture(autouse=True)

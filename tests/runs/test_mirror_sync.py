@@ -8,9 +8,9 @@ import pytest
 import trainkit
 from tests.helpers import Crash, wait_for
 from trainkit.base import files
-from trainkit.runs import mirror, mirror_sync
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manage import verify
+from trainkit.runs.mirrors import mirror, sync
 
 
 def contents(folder):
@@ -35,14 +35,14 @@ def test_a_writer_stops_uploading_once_another_has_resumed_the_copy(tiny):
 def test_an_upload_under_way_stops_when_the_copy_is_taken_over(tiny, monkeypatch):
     run = RunFolder(trainkit.train(tiny, ["mirror=backup"], stop_at=5).run_dir)
     trainkit.resume(None, ["mirror=null"])
-    old = mirror.Mirror(run.path, "backup", writer=mirror_sync.take_over(run, "backup"))
+    old = mirror.Mirror(run.path, "backup", writer=sync.take_over(run, "backup"))
     copy, sent = files.copy, []
 
     def copy_and_lose_it(content, target):
         copy(content, target)
         sent.append(target.name)
         if len(sent) == 1:
-            mirror_sync.take_over(run, "backup")
+            sync.take_over(run, "backup")
 
     monkeypatch.setattr(mirror, "CHECK_EVERY", 0)
     monkeypatch.setattr(files, "copy", copy_and_lose_it)
@@ -53,8 +53,8 @@ def test_an_upload_under_way_stops_when_the_copy_is_taken_over(tiny, monkeypatch
 
 def test_a_trial_whose_copy_has_a_newer_writer_pauses(tiny, monkeypatch):
     run = RunFolder(trainkit.train(tiny, ["mirror=backup"], stop_at=5).run_dir)
-    monkeypatch.setenv(mirror.WRITER, mirror_sync.take_over(run, "backup"))
-    mirror_sync.take_over(run, "backup")
+    monkeypatch.setenv(mirror.WRITER, sync.take_over(run, "backup"))
+    sync.take_over(run, "backup")
     before = contents("backup")
     assert trainkit.resume(None, ["train.steps=1000000"]).state == "paused"
     assert contents("backup") == before
@@ -76,8 +76,8 @@ def test_an_update_cut_at_any_rename_is_finished_by_the_next(tiny, monkeypatch):
 
         with monkeypatch.context() as patch, suppress(Crash):
             patch.setattr(files, "rename", rename_until_killed)
-            mirror_sync.update(run, "backup")
-        was_cut = mirror_sync.update(run, "backup")
+            sync.update(run, "backup")
+        was_cut = sync.update(run, "backup")
         run = RunFolder(run.path)
         assert (run.state, run.store.current().result()["weights_sha256"]) == ("completed", expected)
         assert not any(verify(run).values())

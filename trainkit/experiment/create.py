@@ -15,7 +15,7 @@ from trainkit.runs.create import create_run
 from trainkit.runs.folder import BASE
 from trainkit.runs.manifest import DataRecord, Manifest
 from trainkit.runs.metrics import to_records
-from trainkit.runs.mirror import check_place
+from trainkit.runs.mirrors.mirror import check_place
 
 
 def create_run_folder(experiment: Experiment, root: Path, entries: Manifest, config_files: Sequence[Path] = ()) -> Path:

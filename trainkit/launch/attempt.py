@@ -23,8 +23,8 @@ from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import command
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.metrics import to_records
-from trainkit.runs.mirror import Mirror
-from trainkit.runs.remote import Remote
+from trainkit.runs.mirrors.mirror import Mirror
+from trainkit.runs.mirrors.remote import Remote
 from trainkit.runs.run import RunWriter
 from trainkit.runs.trackers.destinations import destinations
 from trainkit.runs.trackers.senders import Senders

@@ -18,7 +18,7 @@ from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG, RunFolder
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.lock import is_locked
-from trainkit.runs.mirror import catch_up, is_mirror, restore
+from trainkit.runs.mirrors.mirror import catch_up, is_mirror, restore
 from trainkit.runs.run import RunWriter
 from trainkit.runs.trackers.senders import update_trackers
 

@@ -8,7 +8,7 @@ from trainkit.runs import requests, rounds
 from trainkit.runs.folder import MANIFEST, METRICS, STATUS, RunFolder
 from trainkit.runs.lock import locked
 from trainkit.runs.metrics_log import MetricsWriter, read_metrics
-from trainkit.runs.mirror import catch_up
+from trainkit.runs.mirrors.mirror import catch_up
 from trainkit.runs.trackers.senders import update_trackers
 
 

@@ -3,9 +3,9 @@
 import itertools
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from collections import Counter
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -235,13 +235,17 @@ def _code_hashes(runs: list[RunFolder]) -> dict[Path, str]:
     modules = differing_modules(run.manifest for run in runs)
     lists_modules = not any(is_whole_repository(run.manifest) for run in runs)
     # A function that only some runs name shows as a key, so it counts only if they have different versions of it.
-    functions = {(PurePath(spec).name, sha256) for run in runs for spec, sha256 in run.manifest.get("functions", {}).items()}
+    functions = {
+        (PurePath(spec).name, sha256) for run in runs for spec, sha256 in run.manifest.get("functions", {}).items()
+    }
     version_counts = Counter(name for name, _ in functions)
     hashes = {}
     for run in runs:
         manifest = run.manifest
         versions = [manifest.get(key) for key in ("code_sha256", "code_commit", "trainkit")]
-        versions += [sha256 for spec, sha256 in manifest.get("functions", {}).items() if version_counts[PurePath(spec).name] > 1]
+        versions += [
+            sha256 for spec, sha256 in manifest.get("functions", {}).items() if version_counts[PurePath(spec).name] > 1
+        ]
         if lists_modules:
             edits = [manifest["code_modules"].get(name) for name in modules]
         else:

@@ -21,7 +21,7 @@ from trainkit.runs import sweeps
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import command
 from trainkit.runs.metrics import LOSS, Metric, ranking_metric
-from trainkit.runs.mirror_notice import mirror_notice
+from trainkit.runs.mirrors.notice import mirror_notice
 from trainkit.studies import grid
 from trainkit.studies.group import criterion_in
 from trainkit.studies.trials.runner import Job, Runner

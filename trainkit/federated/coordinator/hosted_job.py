@@ -23,7 +23,7 @@ from trainkit.federated.rounds.job import Job
 from trainkit.federated.rounds.setup import reopened_setup
 from trainkit.runs import requests
 from trainkit.runs.folder import LOG, RunFolder
-from trainkit.runs.mirror import Mirror
+from trainkit.runs.mirrors.mirror import Mirror
 from trainkit.runs.rollback import move_back
 from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites

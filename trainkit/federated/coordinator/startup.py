@@ -14,7 +14,7 @@ from trainkit.federated.coordinator.templates import template_data_of
 from trainkit.federated.old_formats import stored_config_sha256
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import choose_run, list_runs
-from trainkit.runs.mirror import check_place, mirrored_jobs, restore
+from trainkit.runs.mirrors.mirror import check_place, mirrored_jobs, restore
 from trainkit.runs.run import RunWriter
 
 

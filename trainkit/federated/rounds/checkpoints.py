@@ -16,7 +16,7 @@ from trainkit.federated.rounds.validator import Validator
 from trainkit.runs import rounds
 from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
-from trainkit.runs.mirror import Mirror
+from trainkit.runs.mirrors.mirror import Mirror
 from trainkit.runs.run import RunWriter
 from trainkit.training import save_restore
 from trainkit.training.logger import Diverged

@@ -28,7 +28,7 @@ from trainkit.federated.rounds.ledger import Entry, Ledger, store_update
 from trainkit.federated.rounds.roster import Roster
 from trainkit.federated.rounds.setup import JobSetup
 from trainkit.federated.rounds.validator import Validator
-from trainkit.runs.mirror import Mirror
+from trainkit.runs.mirrors.mirror import Mirror
 from trainkit.runs.rounds import RoundFolder, set_aside
 from trainkit.runs.run import RunWriter
 from trainkit.runs.sites import Sites

@@ -10,11 +10,11 @@ from trainkit.base import console, files
 from trainkit.base.errors import TrainkitError
 from trainkit.config.changes import value_at
 from trainkit.config.yaml_text import dump_yaml, load_yaml
-from trainkit.runs import mirror_sync
 from trainkit.runs.folder import CONFIG, UNTRUSTED, RunFolder
 from trainkit.runs.locate import list_runs, run_paths
-from trainkit.runs.mirror import address_of, restore
-from trainkit.runs.mirror_sync import Description
+from trainkit.runs.mirrors import sync
+from trainkit.runs.mirrors.mirror import address_of, restore
+from trainkit.runs.mirrors.sync import Description
 from trainkit.studies.moved_files import MOVABLE, code_folders, without_folders
 from trainkit.studies.trials.trial import Trial, identity_of, run_identity
 from trainkit.studies.trials.trust import trust_if_own
@@ -53,7 +53,7 @@ class Finder:
     def _copies_at(self, url: str) -> dict[str, Description | None]:
         if url not in self._mirrors:
             try:
-                self._mirrors[url] = mirror_sync.copies_at(url, {path.name for path in run_paths(self._root)})
+                self._mirrors[url] = sync.copies_at(url, {path.name for path in run_paths(self._root)})
             except TrainkitError as error:
                 console.say(f"warning: {error} A trial whose run is only there starts again.")
                 self._mirrors[url] = {}
@@ -73,7 +73,7 @@ def match_runs(trials: list[Trial], candidates: Iterable[RunFolder], may_have_mo
 def update_from_mirror(trial: Trial, url: str) -> None:
     assert trial.run
     run = trial.run
-    if mirror_sync.update(run, url):
+    if sync.update(run, url):
         match_runs([trial], [RunFolder(run.path)])
         if not trial.run:
             trial.run = run

@@ -18,10 +18,10 @@ from trainkit.base import console, files, units
 from trainkit.base.errors import InputError, TrainkitError, explain, first_line
 from trainkit.config.load import load_config
 from trainkit.data.io.cache import data_root
-from trainkit.runs import mirror_sync
 from trainkit.runs.folder import CONFIG, LOG, UNTRUSTED, RunFolder
 from trainkit.runs.manifest import Manifest
-from trainkit.runs.mirror import CHECK_EVERY, WRITER, check_place
+from trainkit.runs.mirrors import sync
+from trainkit.runs.mirrors.mirror import CHECK_EVERY, WRITER, check_place
 from trainkit.studies.trials import ray_node
 from trainkit.studies.trials.finder import update_from_mirror, use_own_places
 from trainkit.studies.trials.ray_node import Driver, Ending, Work
@@ -193,13 +193,13 @@ class RayRunner(Runner):
         """Stop the copy's last writer, and make the run and its copy equal. Returns the new writer's variables."""
         assert trial.run
         try:
-            writer = mirror_sync.take_over(trial.run, url)
+            writer = sync.take_over(trial.run, url)
             try:
                 update_from_mirror(trial, url)
             except TrainkitError:  # the last writer may have pruned a checkpoint before it saw the new name
                 time.sleep(2 * CHECK_EVERY)
                 update_from_mirror(trial, url)
-            mirror_sync.upload(trial.run, url, writer)
+            sync.upload(trial.run, url, writer)
         except TrainkitError as error:  # a node that shares the disk can train all the same
             self.say_once(f"warning: {error}")
             job.mirror_error = str(error)

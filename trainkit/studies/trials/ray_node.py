@@ -22,8 +22,8 @@ from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.resume import continue_run
 from trainkit.runs.folder import CONFIG, RunFolder
 from trainkit.runs.locate import runs_root
-from trainkit.runs.mirror import WRITER, address_of, check_writer, restore
-from trainkit.runs.remote import Remote
+from trainkit.runs.mirrors.mirror import WRITER, address_of, check_writer, restore
+from trainkit.runs.mirrors.remote import Remote
 from trainkit.studies.trials.process import run_as_trial
 from trainkit.studies.trials.trust import trust_if_own
 

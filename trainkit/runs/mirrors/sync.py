@@ -16,8 +16,8 @@ from trainkit.runs.checkpoint import RECEIPT
 from trainkit.runs.folder import CONFIG, MANIFEST, MIRROR_MARK, UNTRUSTED, RunFolder
 from trainkit.runs.lock import locked
 from trainkit.runs.manifest import Manifest
-from trainkit.runs.mirror import POINTER, Mirror, address_of, download, name_writer, new_writer, runs_among
-from trainkit.runs.remote import Remote
+from trainkit.runs.mirrors.mirror import POINTER, Mirror, address_of, download, name_writer, new_writer, runs_among
+from trainkit.runs.mirrors.remote import Remote
 
 Description = tuple[dict[str, Any], Manifest]  # a run's config and its manifest
 

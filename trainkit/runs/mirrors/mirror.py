@@ -23,8 +23,8 @@ from trainkit.runs.checkpoint import RECEIPT, Checkpoint
 from trainkit.runs.code_changes import is_whole_repository
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
 from trainkit.runs.manage import verify
-from trainkit.runs.mirror_notice import mirror_notice_of
-from trainkit.runs.remote import Remote
+from trainkit.runs.mirrors.notice import mirror_notice_of
+from trainkit.runs.mirrors.remote import Remote
 from trainkit.runs.rounds import FOLDER as ROUNDS
 
 POINTER = "checkpoints/CURRENT"
