@@ -1,0 +1,2 @@
+def length(reply):
+    return len(set(reply))
