@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainkit
-from tests.helpers import prose
+from tests.helpers import copy_examples, prose
 from tests.tasks.language.test_chat import chatting
 from tests.tasks.language.test_replies import write
 from tests.tasks.language.test_reward import rewarding
@@ -100,6 +100,23 @@ def test_runs_that_differ_in_their_weights_are_comparable(tiny, cli):
     for metric, best in [("val_loss/input", "[1.0,0.0]"), ("val_loss/digits", "[0.0,1.0]")]:
         table = cli("compare", "--metric", metric).out
         assert best in table.splitlines()[1] and "not comparable" not in table
+
+
+def test_a_report_names_the_sources_and_gives_their_losses_and_the_models_sizes(tiny, cli):
+    copy_examples("my_mlp.py")
+    results = [
+        trainkit.train(tiny, [*MIXED, f"model.mlp={mlp}", f"seed={seed}", "train.steps=2"])
+        for mlp in ("null", "my_mlp.py:Experts")
+        for seed in (0, 1)
+    ]
+    cli("compare", "--plot", "report.html")
+    report = Path("report.html").read_text("utf-8")
+    for words in ("digits.txt (", "model.mlp=built-in", "paired by seed"):
+        assert words in report
+    assert f"{np.mean([result.figures['val_loss/digits'] for result in results[:2]]):.4f}" in report
+    assert f"{sum(p.numel() for p in trainkit.load(results[-1]).model.parameters()):,}" in report
+    shown = cli("show", results[0].run_dir).out
+    assert results[0].weights_sha256 in shown and f"digits {results[0].figures['val_loss/digits']:.3f}" in shown
 
 
 def test_a_source_that_is_split_already_keeps_its_split(tiny):

@@ -10,6 +10,7 @@ from trainkit.base import files, units
 from trainkit.cli import output
 from trainkit.cli.options import Json, RunName, RunNames, Runs, confirm
 from trainkit.runs.locate import choose_run, command, find_run, list_runs, runs_root, short_path
+from trainkit.runs.metrics import SOURCE_LOSS, metric_named
 from trainkit.runs.run_ids import refuse_partial_name
 
 
@@ -45,6 +46,9 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         "error": report["error"],
         "step": _steps(report),
         "val loss": _val_loss(report).removesuffix("-"),
+        "by source": ", ".join(
+            metric_named(name).format(value) for name, value in folder.figures.items() if name.startswith(SOURCE_LOSS)
+        ),
         "parent": report.get("parent", {}).get("run_id"),
         "intervals": (intervals := folder.scores.get("intervals"))
         and output.intervals(intervals, folder.declared_metrics),
@@ -52,6 +56,7 @@ def show(run: RunName = None, runs: Runs = None, as_json: Json = False) -> None:
         and output.metrics(test["figures"], folder.declared_metrics, "test"),
         "split": manifest.get("data", {}).get("split", {}).get("description"),
         "best": report["best_step"] and f"step {report['best_step']:,}, which commands use and the loss is of",
+        "weights": folder.state != "running" and manifest.get("weights_sha256"),
         "started": f"{_local_time(report['started_at'])} on {manifest.get('host')}",
         "time": f"{units.duration(report['wall_seconds'])} in {units.plural(attempts, 'attempt')}",
         "memory": manifest.get("peak_memory_bytes") and f"{units.size(manifest['peak_memory_bytes'])} at the peak",

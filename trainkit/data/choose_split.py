@@ -60,7 +60,7 @@ class KeptSplit:
         found = {name: split for name, split in splits.items() if split}
         if not found:
             return None
-        description = "\n       ".join(f"{name}: {split.description}" for name, split in found.items())
+        description = "; ".join(f"of {name}, {split.description.partition('. ')[0]}" for name, split in found.items())
         return KeptSplit("sources", description, [[name, asdict(split)] for name, split in found.items()])
 
     def of_source(self, name: str) -> "KeptSplit":

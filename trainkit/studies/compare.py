@@ -91,7 +91,7 @@ def compare(runs: list[RunFolder], rank_by: str) -> Comparison:
     ):
         known = {key for run in runs for key in (*run.manifest, *run.status) if key.startswith("val_") or key == "loss"}
         raise InputError(
-            f"None of these runs has {metric}.{suggestion(metric, known)} "
+            f"None of these runs has {metric} among its final figures.{suggestion(metric, known)} "
             f"Choose with --metric: {', '.join(sorted(known))}."
         )
     criterion = ranking_metric(rank_by, [declared for run in runs for declared in run.declared_metrics])
@@ -274,6 +274,7 @@ def _verdict(group: Group, best: Group, sign: int) -> tuple[str, float | None]:
     # Equal differences, as of accuracies that are each one example apart, would give p = 0.
     if group.folds or (len(differences) == count and not math.isclose(min(differences), max(differences))):
         p_value = paired_p_value(differences, group.folds)
+        group.is_paired = True
         is_behind = sign * sum(differences) > 0  # the means may be over further seeds
     else:
         p_value, is_behind = welch_p_value(group.values, best.values), True

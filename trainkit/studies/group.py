@@ -17,6 +17,7 @@ Curve = list[tuple[int, float]]
 
 CURVE_SEEDS = 10  # runs of a group whose curves are read
 MOST_KEYS = 6  # that name a group. Runs that differ in more are no variations of one config.
+_PARTS = ("model.attention", "model.mlp", "model.norm")
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Group:
     verdict: str = ""
     p_value: float | None = None  # against the best group, if the two could be tested
     is_tested_on_examples: bool = False  # and not over seeds or folds
+    is_paired: bool = False  # by seed or fold
     derived_keys: Collection[str] = ()  # among the settings: those that only follow from the others
 
     @cached_property
@@ -81,7 +83,9 @@ class Group:
 
     @property
     def label(self) -> str:
-        chosen = [f"{key}={shown(value)}" for key, value in self.settings.items() if key not in self.derived_keys]
+        settings = {key: value for key, value in self.settings.items() if value is not None or "args." not in key}
+        settings |= {key: "built-in" for key in _PARTS if settings.get(key, "") is None}
+        chosen = [f"{key}={shown(value)}" for key, value in settings.items() if key not in self.derived_keys]
         newest = [*self.runs, *self.counted.values()][-1]  # of those whose figure is shown, if there are any
         return newest.id if len(chosen) > MOST_KEYS else " ".join(chosen) or str(newest.manifest.get("name"))
 

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
+from statistics import fmean
 
 from trainkit.base import units
 from trainkit.base.credentials import masked_arguments
 from trainkit.config.load import is_url
 from trainkit.runs.folder import RunFolder
+from trainkit.runs.metrics import SOURCE_LOSS
 from trainkit.studies import charts, html, table
 from trainkit.studies.compare import Comparison, settings_of
-from trainkit.studies.group import MOST_KEYS, data_key, folds_of, shown
+from trainkit.studies.group import MOST_KEYS, data_key, final_metric, folds_of, shown
 from trainkit.studies.html import tag
 from trainkit.studies.verdicts import verdicts
 
@@ -58,6 +60,7 @@ def _parts(comparison: Comparison, heading: str) -> list[str]:
         *(tag("p", sentence) for sentence in verdicts(comparison)),
         html.table(_ranking(comparison), "ranking"),
         tag("p", f"{'Higher' if comparison.higher_is_better else 'Lower'} is better. {table.method(comparison)}"),
+        *_further_figures(comparison),
         tag(heading, "What differs"),
         differences,
         html.charts(charts.key_against_metric(comparison, key) for key in keys),
@@ -78,6 +81,22 @@ def _ranking(comparison: Comparison) -> list[list[str]]:
     has_keys = 0 < len(comparison.chosen_keys) <= MOST_KEYS
     rows = zip(table.rows(comparison), names, strict=True)
     return [[row[0], *row[-4:], *(row[1:-4] if has_keys else []), name] for row, name in rows]
+
+
+def _further_figures(comparison: Comparison) -> list[str]:
+    """A table of each source's mean loss, and of the models' sizes if those differ."""
+    groups = [group for group in comparison.groups if group.values][:MAX_LISTED]
+    columns: dict[str, list[str]] = {}
+    sizes = [group.runs[0].manifest.get("parameters") for group in groups]
+    if len(set(sizes)) > 1:
+        columns["parameters"] = [f"{size:,}" if isinstance(size, int) else "-" for size in sizes]
+    for name in dict.fromkeys(
+        name for group in groups for name in group.runs[-1].figures if name.startswith(SOURCE_LOSS)
+    ):
+        values = ([final_metric(run, name) for run in group.counted.values()] for group in groups)
+        columns[name] = ["-" if None in own else f"{fmean(value or 0 for value in own):.4f}" for own in values]
+    rows = [[group.label, *cells] for group, *cells in zip(groups, *columns.values(), strict=True)]
+    return [html.table([["Setting", *columns], *rows])] if columns else []
 
 
 def _differences(comparison: Comparison) -> list[list[str]]:
@@ -107,11 +126,13 @@ def _data(run: RunFolder) -> str:
     if not (record := run.manifest.get("data")):
         return "A script of your own read the data, and did not record it."
     config = run.config.get("data", {})
-    sources = [
-        f"{_file_name(config.get(key) or 'The built-in corpus')} ({source['bytes']:,} bytes, "
-        f"SHA-256 {source['sha256'][:16]})"
-        for key, source in record.get("sources", {}).items()
-    ]
+    places = dict(config)
+    for key in ("path", "val_path") if config.get("names") else ():
+        places |= {f"{key}/{name}": place for name, place in zip(config["names"], config.get(key) or [], strict=False)}
+    sources = []
+    for key, source in record.get("sources", {}).items():
+        place = places.get(key) or places.get(key.removeprefix("val_")) or "The built-in corpus"
+        sources.append(f"{_file_name(place)} ({source['bytes']:,} bytes, SHA-256 {source['sha256'][:16]})")
     counts = Counter({key: value for key, value in record.items() if isinstance(value, int)})
     sizes = [
         f"{counts[f'train_{unit}']:,} training and {counts[f'val_{unit}']:,} validation {unit}"

@@ -107,7 +107,7 @@ def _against(group: Group, best: Group) -> str:
         return f"{found} It cannot be compared with the best, because the data or the tokenizer differs."
     if group.p_value is None:
         return f"{found} That is {gap:.4f} behind, but one {group.unit} cannot show whether this is chance."
-    p_value = table.p_value_text(group.p_value)
+    p_value = table.p_value_text(group.p_value) + (f", paired by {group.unit}" if group.is_paired else "")
     if group.verdict == "worse":
         return f"{found} It is worse by {gap:.4f}, which chance is unlikely to explain ({p_value})."
     return f"{found} That is {gap:.4f} behind, which chance could explain ({p_value}), so it may be as good."

@@ -230,7 +230,7 @@ def prepare(config: Config, data: LabelledData, code: Mapping[str, Code], build:
         task.data_warnings = preprocessor.leak_warnings(data.raw, sides[0], val_raw, sides[1])
     amount = f"{len(val):,}" if is_sample else f"{len(train):,} training and {len(val):,} validation"
     amount = f"{len(train):,}" if split.folds else amount
-    roles = "\n       Each is scored by the one network that does not train on it." if split.folds else ""
+    roles = "\n       Each example is scored by the one network that does not train on it." if split.folds else ""
     return PreparedTask(
         task,
         split.revision(data.revision),

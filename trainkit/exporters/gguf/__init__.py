@@ -30,6 +30,8 @@ def _write(source: Source, folder: Path) -> Written:
 def _refusal(config: Config) -> str | None:
     if family_of(config).hugging_face:
         return None
+    if config.has_own_model:
+        return "llama.cpp cannot run a model or a part of your own. Leave out --format, for an export with your code."
     return (
         "A GGUF export is for the built-in language models: GPT-2, Llama and Qwen. Convert another with llama.cpp's "
         "script, after a plain `export`. For a classifier or a regressor, use --format onnx."
