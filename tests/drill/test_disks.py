@@ -33,7 +33,9 @@ def inputs():
 
 
 def going_on(run):
-    return ["learn", str(run), "samples.jsonl"] if run.name.startswith("learner") else ["resume", str(run)]
+    if run.name.startswith("learner"):
+        return ["learn", str(run), "samples.jsonl"]
+    return ["resume", str(run), *(["train.steps=8"] if run.name.startswith("finished") else [])]
 
 
 def has_dp_noise(run):

@@ -91,7 +91,9 @@ def test_a_trainer_ends_at_its_unbroken_hash(tiny, spawn, cli, draws, kills, npr
 def test_each_task_ends_at_its_unbroken_hash(task, pretrained, finetune, spawn, cli, draws):
     config = REPOSITORY / f"configs/{task}.yaml"
     if task == "tags":
-        Path("tags.csv").write_text("size,tags\n" + "".join(f"{n},{('a', 'b', 'a|b')[n % 3]}\n" for n in range(60)))
+        Path("tags.csv").write_text(
+            "size,tags\n" + "".join(f"{n * 7 % 11 / 2},{('a', 'b', 'a|b')[n % 3]}\n" for n in range(60))
+        )
         config, keys = config.with_stem("table"), {"data.path": "tags.csv", "data.label": "tags"}
     elif task.startswith("my_"):
         copy_examples("my_*")
