@@ -176,6 +176,7 @@ def test_pairs_and_prompts_mix(pretrained, objective):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("data.path=input.txt,digits.txt", "go in brackets"),
         ("data.weights=1,2", "needs several sources"),
         ("data.path=[input.txt,digits.txt] data.weights=1,2,3", "should be a list of 2"),
         ("data.path=[input.txt,digits.txt] data.weights=0,0", "are all 0"),

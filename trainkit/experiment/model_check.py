@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainkit.base import units
 from trainkit.base.console import say
+from trainkit.base.devices import pick_device
 from trainkit.base.errors import InputError
 from trainkit.base.seeding import preserved_rng_state, seed_all
 from trainkit.base.user_code import Code
@@ -120,9 +121,11 @@ def check_own_optim(task: Task, config: Config, code: Mapping[str, Code]) -> Non
         for step in {*range(0, steps, 1 + steps // 100), steps - 1}:
             own_factor(schedule, config.optim, step, steps)
     if optimizer := code.get(config.optim.kind):
+        # Some optimizers have only CUDA kernels. A driver of Ray may lack the GPU that the config names.
+        device = pick_device(config.device if config.device != "mps" and torch.cuda.is_available() else "cpu")
         with preserved_rng_state():
             seed_all(0)
-            check_own_optimizer(task.build_model(), optimizer, config.optim)
+            check_own_optimizer(task.build_model().to(device), optimizer, config.optim)
 
 
 def trainable_count(model: nn.Module) -> int:

@@ -131,6 +131,8 @@ def list_files(location: Path, key: str) -> tuple[list[Path], Path | None]:
         return paths, root
     if location.is_dir():
         raise InputError(f"data.{key}: the folder {location} holds no files (hidden ones are skipped).")
+    if key == "path" and "," in location.name and location.with_name(location.name.partition(",")[0] or "_").exists():
+        raise InputError(f"There is no file at {location}. Several sources go in brackets: data.path=[a.txt,b.txt]")
     siblings = [str(path.name) for path in location.parent.iterdir()] if location.parent.is_dir() else []
     raise InputError(f"data.{key}: there is no file at {location}.{suggestion(location.name, siblings)}")
 
