@@ -152,7 +152,7 @@ def test_conversations_mix_and_a_copy_of_a_held_out_one_is_never_trained_on(pret
     assert len(task.prompts) == task.val_size
     for index, prompt in task.prompts.items():
         assert prompt.text.split()[-1] == prompt.reference.split()[-1]
-        assert ("a.jsonl" in prompt.place) == (index < task.mixture.val_sizes[0])
+        assert ("a.jsonl" in prompt.place) == (index < task.source_mixture.val_sizes[0])
     result = trainkit.resume(trainkit.train(config, overrides, stop_at=2))
     assert result.weights_sha256 == trainkit.train(config, overrides).weights_sha256
     held = [prompt.text.split()[-1] for prompt in task.prompts.values() if "b.jsonl" in prompt.place]

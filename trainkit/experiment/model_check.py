@@ -99,7 +99,10 @@ def check_metric(task: Task, config: TrainConfig) -> None:
         model = task.build_model().eval()
         measured = task.measure(model, task.val_batch(eval_subset(task, config)[:2].tolist()))
     sums = {key: value if isinstance(value, list) else float(value) for key, value in measured.items()}
-    figures = [*task.figures(sums), *(SOURCE_LOSS + source for source in (task.mixture.names if task.mixture else ()))]
+    figures = [
+        *task.figures(sums),
+        *(SOURCE_LOSS + source for source in (task.source_mixture.names if task.source_mixture else ())),
+    ]
     if name.partition(":")[0] in figures and ":" in name:
         raise InputError(
             f"train.metric takes the name alone: {name.partition(':')[0]}. Its task declares the direction."

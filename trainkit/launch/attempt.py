@@ -142,7 +142,7 @@ class Attempt:
             place += f" on each of {runtime.ranks.size} ranks ({train.parallel})"
         prepared = self.experiment.prepared
         split = f"split  {prepared.split.description}\n" if prepared.split else ""
-        split += f"mix    {prepared.task.mixture.describe()}\n" if prepared.task.mixture else ""
+        split += f"mix    {prepared.task.source_mixture.describe()}\n" if prepared.task.source_mixture else ""
         return (
             f"data   {prepared.description}\n{split}"
             f"model  {model}, {size}\n"

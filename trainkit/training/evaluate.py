@@ -43,8 +43,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def eval_subset(task: Task, config: TrainConfig) -> Indices:
     """The evenly spaced validation examples that are scored during training, and that choose the best checkpoint."""
     count = min(task.val_size, config.eval_examples)
-    if task.mixture:
-        return task.mixture.val_subset(count)
+    if task.source_mixture:
+        return task.source_mixture.val_subset(count)
     return np.arange(count) * task.val_size // count
 
 
@@ -74,20 +74,20 @@ def evaluate(
 
     `before_batch` gets the next batch's size. It may raise `Interrupted`, but only on all ranks at once.
     """
-    if not task.mixture:
+    if not task.source_mixture:
         return _evaluate(task, model, examples, config, runtime, before_batch)
     sums: Sums = {}
-    sources = task.mixture.val_source(examples.tolist())[0]
+    sources = task.source_mixture.val_source(examples.tolist())[0]
     for source in np.unique(sources):
         own = _evaluate(task, model, examples[sources == source], config, runtime, before_batch)
-        name = task.mixture.names[source]
+        name = task.source_mixture.names[source]
         sums = add_sums(sums, own) | {f"loss/{name}": own["loss"], f"count/{name}": own["count"]}
     return sums
 
 
 def figures_of(task: Task, sums: Sums) -> dict[str, Any]:
     """The task's metrics, and the loss of each of its sources."""
-    names = [name for name in task.mixture.names if sums.get(f"count/{name}")] if task.mixture else []
+    names = [name for name in task.source_mixture.names if sums.get(f"count/{name}")] if task.source_mixture else []
     return task.figures(sums) | {SOURCE_LOSS + name: sums[f"loss/{name}"] / sums[f"count/{name}"] for name in names}
 
 

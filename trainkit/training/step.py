@@ -54,8 +54,8 @@ def fresh_model(task: Task, seed: int) -> nn.Module:
 
 def batch_of_step(task: Task, config: Config, step: int) -> tuple[order.Indices, order.Indices]:
     """The indices of its examples, and their epochs."""
-    if task.mixture:
-        return task.mixture.batch_indices(config.seed, step, config.train.batch)
+    if task.source_mixture:
+        return task.source_mixture.batch_indices(config.seed, step, config.train.batch)
     return order.batch_indices(config.seed, step, config.train.batch, task.train_size)
 
 
@@ -171,16 +171,13 @@ class Trainer:
         """Over the micro-batches of all ranks, each by its count of targets."""
         parts, self._extras = self._extras, []
         if self.runtime.ranks.size > 1 and (self._recorders or self.config.task):
-            own = [
-                ({name: value.cpu() for name, value in extras.items()}, int(count)) for extras, count in parts if extras
-            ]
+            having = (part for part in parts if part[0])
+            own = [({name: value.cpu() for name, value in extras.items()}, int(count)) for extras, count in having]
             parts = [part for theirs in self.runtime.ranks.all_gather(own) for part in theirs]
         means = {}
         for name in dict.fromkeys(name for extras, _ in parts for name in extras):
-            having = [(extras[name], count) for extras, count in parts if name in extras]
-            means[name] = sum(value * count for value, count in having) / torch.as_tensor(
-                sum(count for _, count in having)
-            ).clamp_min(1)
+            values, counts = zip(*((extras[name], count) for extras, count in parts if name in extras), strict=True)
+            means[name] = sum(map(torch.mul, values, counts)) / torch.as_tensor(sum(counts)).clamp_min(1)
         return means
 
     def _part(self, batch: Batch, micro_batch: range, step: int, number: int) -> tuple[Batch, slice]:

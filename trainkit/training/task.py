@@ -56,7 +56,7 @@ class Task(ABC):
     generates: bool = False
     calibration: Mapping[str, Any] = MappingProxyType({})  # the latest from `fit_calibration`
     evaluates_at_start: bool = False  # at step 0, as a run from a model.pretrained always does
-    mixture: Mixture | None = None  # if its examples are from several sources
+    source_mixture: Mixture | None = None  # if its examples are from several sources
     whole_batch: "WholeBatchTask | None" = None  # what computes the loss, if that needs all of a batch at once
 
     @abstractmethod

@@ -32,7 +32,7 @@ class ConversationTask(TokenTask):
         super().__init__(config, build)
         self.train = data.train
         self.val = data.val
-        self.mixture = data.mixture
+        self.source_mixture = data.mixture
         self.tokenizer = data.tokenizer
         self.prompting = data.prompting
         self.train_size = data.sizes()["train_examples"]

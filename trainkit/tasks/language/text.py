@@ -182,7 +182,7 @@ class LastTokenTask(TextTask):
 class MixedTextTask(TokenTask):
     """Several sources, with a task for each. No window spans two of them."""
 
-    mixture: Mixture
+    source_mixture: Mixture
 
     def __init__(self, config: Config, parts: Mapping[str, TextTask]) -> None:
         self._parts = list(parts.values())
@@ -191,16 +191,16 @@ class MixedTextTask(TokenTask):
         for name in ("declared_metrics", "tokens_per_example", "loss_ceiling", "moves_batches"):
             setattr(self, name, getattr(self._first, name))
         train_sizes, val_sizes = [part.train_size for part in self._parts], [part.val_size for part in self._parts]
-        self.mixture = Mixture(list(parts), train_sizes, val_sizes, config.data.weights)
+        self.source_mixture = Mixture(list(parts), train_sizes, val_sizes, config.data.weights)
         self.train_size, self.val_size = sum(train_sizes), sum(val_sizes)
 
     def train_batch(self, indices: Sequence[int], epochs: Sequence[int]) -> Batch:
-        sources, own = self.mixture.train_source(indices)
+        sources, own = self.source_mixture.train_source(indices)
         of_each = np.array(epochs)
         return self._joined(sources, lambda part, rows: part.train_batch(own[rows].tolist(), of_each[rows].tolist()))
 
     def val_batch(self, indices: Sequence[int]) -> Batch:
-        sources, own = self.mixture.val_source(indices)
+        sources, own = self.source_mixture.val_source(indices)
         return self._joined(sources, lambda part, rows: part.val_batch(own[rows].tolist()))
 
     def _joined(self, sources: order.Indices, batch_of: Callable[[TextTask, Any], Batch]) -> Batch:
