@@ -72,7 +72,7 @@ def overhead(setting: Setting) -> dict[str, Any]:
 
     Bookkeeping is all of the run's time that is not a step or an evaluation, plus the heartbeat's thread.
     """
-    spent = dict.fromkeys(["step", "evaluate", "predict", "lead", "_beat"], 0.0)
+    spent = dict.fromkeys(["step", "evaluate", "predict", "lead", "beat"], 0.0)
 
     def clocked(name: str, real: Callable[..., object]) -> Callable[..., object]:
         def call(*arguments: object, **options: object) -> object:
@@ -88,7 +88,7 @@ def overhead(setting: Setting) -> dict[str, Any]:
         for owner, name in zip([Trainer, loop, TextTask, Attempt, Heartbeat], spent, strict=True):
             stack.enter_context(mock.patch.object(owner, name, clocked(name, getattr(owner, name))))
         trainkit.train({"device": "cpu", "data": {"path": setting.text}}, runs=setting.scratch / "runs", stop_at=250)
-    bookkeeping = spent["lead"] - spent["step"] - spent["evaluate"] - spent["predict"] + spent["_beat"]
+    bookkeeping = spent["lead"] - spent["step"] - spent["evaluate"] - spent["predict"] + spent["beat"]
     return {
         "run_seconds": spent["lead"],
         "bookkeeping_share": bookkeeping / spent["lead"],
