@@ -50,13 +50,9 @@ def without_credentials(config: Config) -> Config:
     """The config to store, once its data is downloaded. A download is found again by its hash, and not by its URL."""
 
     def masked(place: Any) -> Any:
-        return (
-            list(map(masked, place))
-            if isinstance(place, list)
-            else masked_urls(place)
-            if place and is_url(place)
-            else place
-        )
+        if isinstance(place, list):
+            return list(map(masked, place))
+        return masked_urls(place) if place and is_url(place) else place
 
     places = {key: masked(place) for key in DATA_PLACES if (place := getattr(config.data, key))}
     return config.model_copy(update={"data": config.data.model_copy(update=places)})

@@ -98,11 +98,9 @@ class OwnOptimizer:
             return tensors[value["tensor"]].to("cpu" if value["is_on_cpu"] else self.parameters[0].device, copy=True)
         if "deque" in value:
             return deque(self._decoded(value["deque"], tensors), value["maxlen"])
-        return (
-            dict(self._decoded(value["dict"], tensors))
-            if "dict" in value
-            else tuple(self._decoded(value["tuple"], tensors))
-        )
+        if "dict" in value:
+            return dict(self._decoded(value["dict"], tensors))
+        return tuple(self._decoded(value["tuple"], tensors))
 
 
 def check_own_optimizer(model: nn.Module, code: Code, config: OptimConfig) -> None:

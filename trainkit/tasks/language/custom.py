@@ -1,5 +1,6 @@
 """A user's own data and loss for a pretrained language model: `task:` together with `model.pretrained`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,8 +41,11 @@ def on_other_data(loaded: LanguageModel, config: Config, sources: Sources) -> No
 
 
 def _construct(code: Code, config: Config, data: TokenizerAlone, build: Callable[[], nn.Module]) -> Task:
+    # It compiles the template, and refuses a model that has none. So it is made once, and only if it is used.
+    get_prompter = functools.cache(lambda: ChatPrompter(data.tokenizer, data.prompting))
+
     def encode_chat(messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        prompter = ChatPrompter(data.tokenizer, data.prompting)
+        prompter = get_prompter()
         return prompter.encode(prompter.text(list(messages), for_reply=messages[-1]["role"] != "assistant"))
 
     offered = {"tokenizer": data.tokenizer.backend, "encode_chat": encode_chat, "context": config.model.context}
