@@ -88,6 +88,18 @@ def test_every_planted_spike_is_drawn_and_zooming_fetches_the_detail(client, for
     until(page, f"() => ({TRACES})('loss')[0].x.at(-1) === 99999")
 
 
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_chart_stays_in_place_when_the_figures_of_a_long_log_come_after_it(
+    client, foreign, visit, monkeypatch, width
+):
+    monkeypatch.setattr("trainkit.dashboard.watch.READ_BUDGET", 0)  # the list never gets to the end of the log
+    foreign(**{"log.csv": "step,loss\n1,3\n2,2\n"})
+    page, top = visit(client.base_url, width), "document.querySelector('.chart .line')?.getBoundingClientRect().top"
+    first = until(page, top)
+    expect(page.locator("#heading dt")).to_have_text(["step", "best loss"])
+    assert page.evaluate(top) == first
+
+
 def test_a_foreign_speech_run_shows_markup_as_text_and_survives_its_deletion(client, foreign, visit):
     markup = "<img src=x onerror=alert(1)><b>#%?"
     clips = [{"text": f"بسم الله {markup}", "reciter": markup, "riwaya": "hafs", "duration": 2.5}] * 20

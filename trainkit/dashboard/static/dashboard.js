@@ -39,7 +39,9 @@ async function load() {
   hasChosen ||= view.runs.length > 0 || Boolean(view.sweep);
   show();
   const runs = chosenRuns(), sweeps = [view.sweep, ...runs.map((run) => run.sweeps.at(-1)?.id)].filter(Boolean);
-  await Promise.all([loadDetails(runs), sweep.load(sweeps, listing.runs), TABS[tabFor(runs)].load?.(runs)].map(async (loading) => (await loading, show())));
+  const heading = [loadDetails(runs), sweep.load(sweeps, listing.runs)].map((loading) => loading.then(show));
+  await Promise.all([...heading, TABS[tabFor(runs)].load?.(runs)]);
+  show(); // after the heading, which would else push a chart from under the pointer
 }
 
 async function loadDetails(runs) {

@@ -27,7 +27,7 @@ function summary(run) {
     el("div.row", el("div.row.grow", { id: "title" }, el("h1", nameOf(run)), stateOf(run), phase),
       el("div.row", pauseButton(run), downloadButton(run))),
     stats({
-      [run.kind === "federated" ? "round" : "step"]: progressOf(run) || null,
+      [run.kind === "federated" ? "round" : "step"]: progressOf(run) || "–", // keeps the row in place while a long log is read
       "time left": known(run.seconds_left, duration),
       [main]: known(figuresOf(run)[main], inItsForm),
       "95% interval": intervals?.[main]?.map(inItsForm).join(" to ") ?? null,
