@@ -155,6 +155,16 @@ def test_a_tab_trains_a_module_of_ones_own_with_batch_norm_and_sparse_updates(hu
 
 
 @pytest.mark.lengthy
+def test_a_tab_trains_the_ensemble_which_draws_its_own_dropout(hub, visit, onnxruntime_web):
+    job = write_job(model={"kind": "ensemble"}, optim={"kind": "adamw", "lr": 0.01}, federated={"k": 1, "rounds": 4})
+    hub.start(job, runtime=onnxruntime_web)
+    page = visit(hub.link)
+    page.get_by_role("button", name="Start").click(timeout=120_000)
+    expect(page.get_by_role("status")).to_have_text("The job is done. Thank you.", timeout=120_000)
+    assert newest_run().store.current().result()["val_acc"] == 1
+
+
+@pytest.mark.lengthy
 def test_a_failed_download_of_the_runtime_is_tried_again_by_the_coordinator_and_by_a_tab(
     hub, visit, onnxruntime_web, monkeypatch
 ):

@@ -103,6 +103,7 @@ class _GivenDropout(TorchFunctionMode):
         replaced: dict[Any, Callable[..., Tensor]] = {
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
+            torch.rand: self._uniform,  # with which a model may draw a mask of its own, as the ensemble does
         }
         chosen: Any = replaced.get(func, func)
         return chosen(*args, **kwargs or {})
@@ -110,9 +111,13 @@ class _GivenDropout(TorchFunctionMode):
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and p):
             return x
+        return x * (self._uniform(x.shape) >= p) / (1 - p)
+
+    def _uniform(self, *size: Any, generator: Any = None, **options: Any) -> Tensor:
+        zeros: Tensor = torch.zeros(*size, **options)
         start = self.used
-        self.used = self.used + x.numel()
-        return x if self.noise is None else x * (self.noise[start : self.used].view(x.shape) >= p) / (1 - p)
+        self.used = self.used + zeros.numel()
+        return zeros if self.noise is None else self.noise[start : self.used].view(zeros.shape).to(zeros.dtype)
 
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, **options: Any
