@@ -53,8 +53,8 @@ _NAMES_BY_MODULE = {
     "runs.metrics": ["Metric"],
     "runs.run": ["Run"],
     "training.own_loop_checkpoint": ["load_checkpoint", "save_checkpoint"],
-    "training.optim": ["make_adamw"],
-    "training.schedules": ["cosine_lr"],
+    "training.optimizers.optim": ["make_adamw"],
+    "training.optimizers.schedules": ["cosine_lr"],
     "training.task": ["LanguageTask", "Task", "WholeBatchTask"],
 }
 
@@ -74,9 +74,9 @@ if TYPE_CHECKING:
     from trainkit.ondevice.learner import Learner
     from trainkit.runs.metrics import Metric
     from trainkit.runs.run import Run
-    from trainkit.training.optim import make_adamw
+    from trainkit.training.optimizers.optim import make_adamw
+    from trainkit.training.optimizers.schedules import cosine_lr
     from trainkit.training.own_loop_checkpoint import load_checkpoint, save_checkpoint
-    from trainkit.training.schedules import cosine_lr
     from trainkit.training.task import LanguageTask, Task, WholeBatchTask
 else:
 

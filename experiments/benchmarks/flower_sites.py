@@ -13,10 +13,10 @@ from trainkit.experiment.build import new_experiment
 from trainkit.federated.rounds.setup import job_setup
 from trainkit.federated.rounds.validator import Validator
 from trainkit.federated.simulation.sites import read_sites
-from trainkit.training.optim import make_adamw
+from trainkit.training.optimizers.optim import make_adamw
+from trainkit.training.optimizers.schedules import lr_factor
 from trainkit.training.ranks import Ranks
 from trainkit.training.runtime import Runtime
-from trainkit.training.schedules import lr_factor
 from trainkit.training.step import fresh_model
 from trainkit.training.tensor_files import named_tensors
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import trainkit
 from tests.helpers import REPOSITORY, newest_run, run_process, table_text
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS
-from trainkit.training.muon import Muon
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS
+from trainkit.training.optimizers.muon import Muon
 
 TABLE = REPOSITORY / "configs/table.yaml"
 OWN = ["data.path=a.csv", "data.label=y", "device=cpu", "train.stop_past_best=false"]

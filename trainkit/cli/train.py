@@ -17,7 +17,7 @@ from trainkit.runs.metrics import Metric, headline_metric, metric_named
 
 if TYPE_CHECKING:
     from trainkit.launch.result import Result
-    from trainkit.runs.checkpoint import Checkpoint
+    from trainkit.runs.checkpoints.checkpoint import Checkpoint
     from trainkit.runs.folder import RunFolder
 
 STILL_IMPROVING = 0.02  # a fall of the validation loss in a run's second half, as a share of it

@@ -18,7 +18,7 @@ from trainkit.models.families import family_of, meta_model
 from trainkit.models.lm.sizes import ModelSize
 from trainkit.models.lora import with_adapters
 from trainkit.models.shapes import Shapes
-from trainkit.runs.checkpoint import Binding
+from trainkit.runs.checkpoints.checkpoint import Binding
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module

@@ -26,7 +26,7 @@ from trainkit.experiment.plain_export import read_plain_export
 from trainkit.experiment.pretrained import open_model
 from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_data import kept_split, sources_of
-from trainkit.runs.checkpoint import WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.metrics import to_records
 from trainkit.runs.predictions import base_answers

@@ -28,7 +28,7 @@ from trainkit.experiment.chat_defaults import with_chat_defaults, with_fitting_c
 from trainkit.experiment.reopen import names_run
 from trainkit.experiment.run_code import all_code_of, register_code_of
 from trainkit.experiment.run_data import kept_split, sources_of, without_credentials, without_skipped_files
-from trainkit.runs.checkpoint import Checkpoint, read_assets
+from trainkit.runs.checkpoints.checkpoint import Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 

@@ -25,7 +25,7 @@ from trainkit.experiment.run_code import code_of, register_code_of
 from trainkit.hub.stored import StoredModel
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
-from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks import task_module

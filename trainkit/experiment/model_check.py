@@ -19,9 +19,9 @@ from trainkit.models.extras import checked_extras, recorders_of, recording
 from trainkit.models.lm.sizes import ModelSize
 from trainkit.runs.metrics import BASELINE, COUNTS, SOURCE_LOSS, metric_named
 from trainkit.training.evaluate import eval_subset
-from trainkit.training.own_optimizer import check_own_optimizer
+from trainkit.training.optimizers.own_optimizer import check_own_optimizer
+from trainkit.training.optimizers.schedules import own_factor
 from trainkit.training.ranks import Ranks
-from trainkit.training.schedules import own_factor
 from trainkit.training.task import Task
 
 MUCH_FROZEN = 100_000_000  # bytes

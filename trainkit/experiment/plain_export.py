@@ -12,7 +12,7 @@ from trainkit.config.objectives import CUSTOM
 from trainkit.config.schema import Config
 from trainkit.data import format1
 from trainkit.experiment.run_code import FOLDER, function_folder
-from trainkit.runs.checkpoint import WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS
 
 SCHEMA = 1
 FILE = "config.json"

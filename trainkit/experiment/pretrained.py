@@ -26,7 +26,7 @@ from trainkit.models.families import family_of
 from trainkit.models.hf.base import TransformersModel
 from trainkit.models.hf.classifiers import Classifier
 from trainkit.models.lora import merge_adapters
-from trainkit.runs.checkpoint import WEIGHTS, Checkpoint, read_assets
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS, Checkpoint, read_assets
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.tasks.heads.base import head_of

@@ -13,7 +13,7 @@ from trainkit.config.load import Overrides, load_config
 from trainkit.config.objectives import OBJECTIVES
 from trainkit.config.schema import Config, task_kind_of
 from trainkit.experiment.run_code import trust
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import CONFIG, MANIFEST, RunFolder
 from trainkit.runs.locate import NoSuchRun, PathLike, choose_run, list_runs
 from trainkit.runs.run_ids import matching_ids

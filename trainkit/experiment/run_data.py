@@ -29,7 +29,7 @@ from trainkit.data.io.sources import (
 )
 from trainkit.data.table import frames
 from trainkit.data.text.bins import sidecar
-from trainkit.runs.checkpoint import file_problem
+from trainkit.runs.checkpoints.checkpoint import file_problem
 from trainkit.runs.folder import LISTING, RunFolder
 
 COPY_BELOW = 10_000_000  # bytes

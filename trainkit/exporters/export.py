@@ -18,7 +18,7 @@ from trainkit.exporters.base_licence import base_model, is_hub_name
 from trainkit.exporters.hub_upload import Upload, repository_in
 from trainkit.exporters.model_card import as_text, data_held, licence_note, model_card
 from trainkit.exporters.source import Source
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.locate import PathLike
 
 # Default: the first format that supports the model.

@@ -15,7 +15,7 @@ from trainkit.data.encoder import tagging
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.exporters.base_licence import Base, is_hub_name
 from trainkit.exporters.source import ExportFormat, Source
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import BASE, RunFolder
 from trainkit.tasks.heads.base import head_class
 

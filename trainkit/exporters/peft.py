@@ -12,7 +12,7 @@ from trainkit.hub.save import write_tokenizer
 from trainkit.hub.weights import Weights
 from trainkit.models.families import family_of
 from trainkit.models.lora import DOWN
-from trainkit.runs.checkpoint import WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS
 from trainkit.runs.folder import BASE
 from trainkit.training.tensor_files import write_tensors
 

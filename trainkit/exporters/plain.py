@@ -11,7 +11,7 @@ from trainkit.config.section import OWN
 from trainkit.experiment import plain_export, run_code
 from trainkit.exporters.source import ExportFormat, Source, check_written
 from trainkit.hub.weights import Weights
-from trainkit.runs.checkpoint import WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS
 from trainkit.training.tensor_files import stored_tensors, write_tensors
 
 

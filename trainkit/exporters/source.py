@@ -16,7 +16,7 @@ from trainkit.experiment.load import load_checkpoint_of
 from trainkit.experiment.pretrained import stored_in
 from trainkit.hub.stored import StoredModel
 from trainkit.models.lora import merge_adapters
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks.heads.base import Head, head_of
 from trainkit.tasks.loaded import LoadedModel

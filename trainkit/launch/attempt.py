@@ -18,7 +18,7 @@ from trainkit.experiment.memory import refuse_what_cannot_fit
 from trainkit.launch.final_scores import store_final_scores
 from trainkit.launch.rendezvous import Rendezvous, under_torchrun
 from trainkit.launch.result import Result, RunFailed
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import command
 from trainkit.runs.manifest import Manifest

@@ -16,7 +16,7 @@ from trainkit.experiment.build import Experiment
 from trainkit.experiment.evaluate import OtherData, score_on_other_data, with_base_answers
 from trainkit.experiment.load import loaded_from
 from trainkit.runs import results
-from trainkit.runs.checkpoint import WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from trainkit.runs.folder import SCORES, RunFolder
 from trainkit.runs.metrics_log import plain
 from trainkit.tasks.loaded import LoadedModel

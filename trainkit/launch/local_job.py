@@ -13,7 +13,7 @@ from trainkit.federated.simulation.sites import SiteSimulation, read_sites
 from trainkit.federated.simulation.volunteers import Simulation
 from trainkit.launch.attempt import Attempt
 from trainkit.runs import requests
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.manifest import Manifest
 from trainkit.runs.run import RunWriter
 from trainkit.training.evaluate import Interrupted

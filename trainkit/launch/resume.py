@@ -14,7 +14,7 @@ from trainkit.launch.rendezvous import Rendezvous
 from trainkit.launch.result import Result
 from trainkit.launch.roles import leave_if_follower, new_attempt
 from trainkit.runs import requests
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import LOG, RunFolder
 from trainkit.runs.locate import PathLike, runs_root
 from trainkit.runs.lock import is_locked

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from trainkit.launch.rendezvous import is_follower
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from trainkit.experiment.build import Experiment

@@ -14,7 +14,7 @@ from trainkit.base.errors import InputError
 from trainkit.config.schema import Config
 from trainkit.experiment.load import load_checkpoint_of
 from trainkit.models.lora import train_only
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks.predictor import Predictor
 from trainkit.training.runtime import Runtime

@@ -22,7 +22,7 @@ from trainkit.ondevice.learner_run import LearnerRun
 from trainkit.ondevice.origin import source_id
 from trainkit.ondevice.promotion import Verdict
 from trainkit.ondevice.samples import Samples, read_samples
-from trainkit.runs.checkpoint import RECEIPT, file_problem
+from trainkit.runs.checkpoints.checkpoint import RECEIPT, file_problem
 from trainkit.runs.device_exports import DeviceExport, frozen_sha256
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import list_runs

@@ -16,7 +16,7 @@ from trainkit.config.load import load_config
 from trainkit.ondevice.candidate import Candidate
 from trainkit.ondevice.origin import Origin
 from trainkit.ondevice.replay import ADOPTED
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.rollback import move_back

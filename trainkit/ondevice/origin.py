@@ -11,7 +11,7 @@ from trainkit.config.objectives import ObjectiveKeys
 from trainkit.config.schema import Config
 from trainkit.experiment.run_code import FOLDER, FUNCTIONS, all_code_of, originals
 from trainkit.experiment.run_data import has_protected_data
-from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.checkpoints.checkpoint import Checkpoint
 from trainkit.runs.create import create_run
 from trainkit.runs.folder import UNTRUSTED, RunFolder
 from trainkit.runs.locate import PathLike, list_runs, runs_root

@@ -11,7 +11,7 @@ from trainkit.hub.weights import Weights
 from trainkit.ondevice.candidate import Candidate
 from trainkit.ondevice.learner_run import LearnerRun
 from trainkit.ondevice.samples import Samples
-from trainkit.runs.checkpoint import WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks.heads.base import MainMetric
 

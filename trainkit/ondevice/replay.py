@@ -15,7 +15,7 @@ from trainkit.experiment.evaluate import task_on_own_data
 from trainkit.experiment.reopen import config_for
 from trainkit.experiment.run_data import has_protected_data
 from trainkit.ondevice.samples import Samples
-from trainkit.runs.checkpoint import file_problem
+from trainkit.runs.checkpoints.checkpoint import file_problem
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.run import RunWriter
 from trainkit.tasks.predictor import Predictor

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from trainkit.base.errors import TrainkitError
 from trainkit.base.files import check_schema, read_json
-from trainkit.runs.checkpoint import Binding, Checkpoint, file_problem
-from trainkit.runs.checkpoint_store import Store
+from trainkit.runs.checkpoints.checkpoint import Binding, Checkpoint, file_problem
+from trainkit.runs.checkpoints.store import Store
 from trainkit.runs.manifest import AttemptRecord, Manifest
 from trainkit.runs.metrics import Metric, from_records, headline_metric
 from trainkit.runs.metrics_log import Row, read_metrics

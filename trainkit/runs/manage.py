@@ -7,7 +7,7 @@ from trainkit.base import files
 from trainkit.base.errors import InputError
 from trainkit.base.hashing import sha256_file
 from trainkit.runs import rounds
-from trainkit.runs.checkpoint import INFO, WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import INFO, WEIGHTS
 from trainkit.runs.folder import CONFIG, MANIFEST, METRICS, STOP, RunFolder
 from trainkit.runs.lock import locked
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from trainkit.base import files
 from trainkit.base.hashing import sealed
-from trainkit.runs.checkpoint import Checkpoint, file_problem
+from trainkit.runs.checkpoints.checkpoint import Checkpoint, file_problem
 from trainkit.runs.metrics_log import MetricsWriter
 
 SCHEMA = 1

@@ -27,7 +27,7 @@ from trainkit.inference.stage import ModelSpec
 from trainkit.inference.stage_weights import StageWeights
 from trainkit.models.families import family_of
 from trainkit.models.lm import quantize
-from trainkit.runs.checkpoint import OPTIMIZER, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.lock import is_locked, locked

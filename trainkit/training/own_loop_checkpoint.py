@@ -13,7 +13,7 @@ from torch import nn
 from trainkit.base import files, machine
 from trainkit.base.errors import InputError, TrainkitError
 from trainkit.base.hashing import sha256_file
-from trainkit.runs.checkpoint import INFO, RECEIPT, SCHEMA, WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import INFO, RECEIPT, SCHEMA, WEIGHTS, Checkpoint
 from trainkit.runs.folder import MANIFEST, RunFolder
 from trainkit.runs.locate import PathLike
 from trainkit.runs.metrics_log import plain

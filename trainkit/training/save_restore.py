@@ -1,4 +1,4 @@
-"""Saving training's state as a checkpoint, and restoring it. `runs/checkpoint_store.py` keeps the folders.
+"""Saving training's state as a checkpoint, and restoring it. `runs/checkpoints/store.py` keeps the folders.
 
 A local run, a federated job and a learner all use `begin_attempt` and `save`. The format is the same for any number of
 ranks.
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainkit.base import machine
 from trainkit.config.schema import Config
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import AttemptRecord
 from trainkit.runs.run import RunWriter

@@ -20,10 +20,10 @@ from trainkit.data import order
 from trainkit.models.extras import AUX_LOSS, Extras, combined, recorders_of, recording
 from trainkit.training.fsdp import local
 from trainkit.training.norms import blocks_of, layer_norms
-from trainkit.training.optim import Optimizer
+from trainkit.training.optimizers.optim import Optimizer
+from trainkit.training.optimizers.schedules import lr_factor, own_factor
 from trainkit.training.ranks import no_gradient_sync
 from trainkit.training.runtime import Runtime
-from trainkit.training.schedules import lr_factor, own_factor
 from trainkit.training.task import Batch, Task, WholeBatchTask, placed
 
 SCALE_GROWS_EVERY = 500  # updates

@@ -18,7 +18,7 @@ from trainkit.federated.client.admin import invite_link
 from trainkit.federated.protocol.tickets import invite
 from trainkit.federated.protocol.updates import applied, decoded
 from trainkit.federated.protocol.weights import WeightSpec
-from trainkit.training.optim import Optimizer
+from trainkit.training.optimizers.optim import Optimizer
 
 STEPS = """async ({widths, weights, inputs, targets, optim}) => {
     const {Mlp} = await import("./static/mlp.js"), {optimizer} = await import("./static/optimizer.js");

@@ -24,7 +24,7 @@ from trainkit.models.lora import train_only
 from trainkit.models.shapes import output_size
 from trainkit.runs.device_exports import DeviceExport, frozen_sha256
 from trainkit.tasks.predictor import Predictor
-from trainkit.training.optim import make_adamw
+from trainkit.training.optimizers.optim import make_adamw
 
 FILE, APP_CONFIG = "model.tflite", "android_model_config.json"
 TOLERANCE, CHECKED_STEPS, CHECKED_LR = 1e-3, 3, 1e-4

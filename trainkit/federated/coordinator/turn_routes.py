@@ -28,7 +28,7 @@ from trainkit.federated.protocol.wire import Refusal, signed
 from trainkit.federated.rounds.checkpoints import JobState
 from trainkit.federated.rounds.job import Job
 from trainkit.models.families import family_of
-from trainkit.training.schedules import lr_factor
+from trainkit.training.optimizers.schedules import lr_factor
 from trainkit.web.app import reply
 
 

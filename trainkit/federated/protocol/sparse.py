@@ -12,7 +12,7 @@ from torch import nn
 
 from trainkit.federated.protocol.updates import BLOCK
 from trainkit.federated.protocol.weights import Arrays, Vector, WeightSpec, dot
-from trainkit.training.optim import hidden_matrices
+from trainkit.training.optimizers.optim import hidden_matrices
 
 # Embeddings, norms, biases and the output layer are few, and noise in them costs the most.
 SENSITIVE_DENSITY = 0.6

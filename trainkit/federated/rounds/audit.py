@@ -12,7 +12,7 @@ from trainkit.federated.protocol.updates import applied
 from trainkit.federated.protocol.weights import WeightSpec
 from trainkit.federated.rounds.aggregators import combine, distance, shares, weighted
 from trainkit.federated.rounds.calibration import calibrated, uncalibrated
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, file_problem
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS, file_problem
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.rounds import RECORD, START, RoundFolder
 from trainkit.training.tensor_files import read_arrays, write_tensors

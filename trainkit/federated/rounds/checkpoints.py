@@ -14,7 +14,7 @@ from trainkit.federated.rounds.ledger import Entry, intact_entries
 from trainkit.federated.rounds.setup import JobSetup
 from trainkit.federated.rounds.validator import Validator
 from trainkit.runs import rounds
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.mirrors.mirror import Mirror
 from trainkit.runs.run import RunWriter

@@ -11,7 +11,7 @@ from trainkit.base.hashing import sha256_file
 from trainkit.config.federated import FederatedConfig
 from trainkit.federated.rounds.checkpoints import JobState
 from trainkit.federated.rounds.ledger import Entry
-from trainkit.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from trainkit.runs.rounds import LEDGER, START, RoundFolder
 
 KEPT_BYTES = 2_000_000_000  # of rounds' files, unless federated.keep_rounds says otherwise

@@ -8,7 +8,7 @@ from trainkit.base import files
 from trainkit.base.console import say
 from trainkit.base.hashing import sha256_file
 from trainkit.federated.protocol.weights import Arrays
-from trainkit.runs.checkpoint import file_problem
+from trainkit.runs.checkpoints.checkpoint import file_problem
 from trainkit.runs.rounds import RoundFolder, all_rounds
 from trainkit.training.tensor_files import write_arrays
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainkit.federated.protocol.weights import Vector, norm
-from trainkit.training.muon import COEFFICIENTS
+from trainkit.training.optimizers.muon import COEFFICIENTS
 
 STEPS = 5
 SCALE = 2.0**24

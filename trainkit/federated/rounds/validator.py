@@ -30,7 +30,7 @@ from trainkit.training.evaluate import (
     evaluating,
     store_predictions,
 )
-from trainkit.training.optim import hidden_matrices
+from trainkit.training.optimizers.optim import hidden_matrices
 from trainkit.training.runtime import COMPUTE
 from trainkit.training.step import fresh_model
 from trainkit.training.tensor_files import named_tensors, read_into, stored_tensors, write_tensors

@@ -20,7 +20,7 @@ from trainkit.federated.sites.data import private_task, read_site, split_into_pr
 from trainkit.federated.sites.dp_sgd import refuse_batch_statistics
 from trainkit.federated.sites.site import Site, SiteTurn
 from trainkit.federated.sites.state import SiteState
-from trainkit.runs.checkpoint import WEIGHTS
+from trainkit.runs.checkpoints.checkpoint import WEIGHTS
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.sites import pooled
 from trainkit.tasks.base import PreparedTask

@@ -19,7 +19,7 @@ from typing import Any, Self
 from trainkit.base import files
 from trainkit.base.console import Progress, say
 from trainkit.base.errors import InputError, TrainkitError, explain
-from trainkit.runs.checkpoint import RECEIPT, Checkpoint
+from trainkit.runs.checkpoints.checkpoint import RECEIPT, Checkpoint
 from trainkit.runs.code_changes import is_whole_repository
 from trainkit.runs.folder import CONFIG, DIFF, LOG, MANIFEST, METRICS, MIRROR_MARK, STATUS, STOP, UNTRUSTED, RunFolder
 from trainkit.runs.manage import verify

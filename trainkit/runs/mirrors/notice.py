@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from trainkit.base import units
-from trainkit.runs.checkpoint import read_assets
+from trainkit.runs.checkpoints.checkpoint import read_assets
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.manifest import SourceRecord
 

@@ -12,7 +12,7 @@ from trainkit.base.errors import TrainkitError, explain
 from trainkit.config.changes import value_at
 from trainkit.config.yaml_text import parse
 from trainkit.runs import sweeps
-from trainkit.runs.checkpoint import RECEIPT
+from trainkit.runs.checkpoints.checkpoint import RECEIPT
 from trainkit.runs.folder import CONFIG, MANIFEST, MIRROR_MARK, UNTRUSTED, RunFolder
 from trainkit.runs.lock import locked
 from trainkit.runs.manifest import Manifest

@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeVar
 from trainkit.base import files, machine
 from trainkit.base.console import say
 from trainkit.base.errors import InputError, TrainkitError
-from trainkit.runs.checkpoint import Binding, Checkpoint, seal
+from trainkit.runs.checkpoints.checkpoint import Binding, Checkpoint, seal
 from trainkit.runs.metrics import LOSS, Metric, metric_named
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from trainkit.config.optim import OptimConfig
 from trainkit.models.ensemble import StackedLinear
 from trainkit.models.lm.linear import Projection
 from trainkit.training.fsdp import local
-from trainkit.training.muon import Muon
-from trainkit.training.own_optimizer import Closure, OwnOptimizer
+from trainkit.training.optimizers.muon import Muon
+from trainkit.training.optimizers.own_optimizer import Closure, OwnOptimizer
 from trainkit.training.tensor_files import read_into
 
 Named = dict[str, nn.Parameter]

@@ -7,9 +7,9 @@ from torch import nn
 
 from trainkit import cosine_lr, make_adamw
 from trainkit.config.optim import OptimConfig
-from trainkit.training import muon
-from trainkit.training.optim import Optimizer
-from trainkit.training.schedules import lr_factor
+from trainkit.training.optimizers import muon
+from trainkit.training.optimizers.optim import Optimizer
+from trainkit.training.optimizers.schedules import lr_factor
 
 
 def test_the_cosine_schedule_is_as_worked_out_by_hand():

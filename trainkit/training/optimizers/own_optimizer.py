@@ -16,7 +16,7 @@ from trainkit.base.files import check_schema
 from trainkit.base.seeding import seed_all
 from trainkit.base.user_code import Code
 from trainkit.config.optim import OptimConfig
-from trainkit.runs.checkpoint import OPTIMIZER
+from trainkit.runs.checkpoints.checkpoint import OPTIMIZER
 
 SCHEMA = 1
 LAYOUT = "layout"  # the tensor whose bytes are the state dict in JSON, with a name in place of each tensor

@@ -8,8 +8,8 @@ import pytest
 
 from tests.helpers import Crash, Saboteur, flip_byte
 from trainkit import InputError, TrainkitError
-from trainkit.runs.checkpoint import Binding
-from trainkit.runs.checkpoint_store import Store
+from trainkit.runs.checkpoints.checkpoint import Binding
+from trainkit.runs.checkpoints.store import Store
 
 BINDING = Binding("model", "labels")
 

@@ -1,0 +1,1 @@
+"""A run's checkpoints: one of them, and the store of all."""

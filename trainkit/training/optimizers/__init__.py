@@ -1,0 +1,1 @@
+"""How gradients become updates: the optimizers, and the learning rate's schedules."""
