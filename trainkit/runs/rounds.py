@@ -18,7 +18,7 @@ from trainkit.base.hashing import sealed
 from trainkit.runs.checkpoints.checkpoint import Checkpoint, file_problem
 from trainkit.runs.metrics_log import MetricsWriter
 
-SCHEMA = 1
+SCHEMA = 2
 FOLDER, SET_ASIDE = "rounds", "set-aside"
 LEDGER, RECORD, START, PRUNED = "ledger.jsonl", "round.json", "start", "pruned"
 
