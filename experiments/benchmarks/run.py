@@ -19,6 +19,7 @@ import lora
 import pages
 import race
 import ray_trials
+import replies
 import scaling
 import searching
 import serving
@@ -70,6 +71,8 @@ BENCHMARKS = {
     "lora": lora.measure,
     "checkpointing": lora.checkpointed,
     "qlora": lora.quantized_base,
+    "instructions": replies.instructions,
+    "rewards": replies.rewards,
     "grpo": grpo.measure,
     "rotated": learning.rotated,
     "decoding": serving.decoding,

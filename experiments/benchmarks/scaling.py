@@ -60,10 +60,10 @@ print(peak_process_memory() - imports)
 
 
 def prepare(setting: Setting) -> dict[str, Any]:
-    """1 GB of text. BPE takes a quarter of an hour on two cores."""
-    text = _enlarged_corpus(setting, 900)
+    """1 GB of text by characters, and 200 MB with BPE, which would take a quarter of an hour for the gigabyte."""
     report = {}
-    for tokenizer in ("char", "bpe"):
+    for tokenizer, copies in (("char", 900), ("bpe", 180)):
+        text = _enlarged_corpus(setting, copies)
         seconds, printed = timed([sys.executable, "-c", _PREPARE, str(text), tokenizer])
         report[tokenizer] = {"seconds": seconds, "mb_beyond_imports": int(printed) / 1e6}
     return report
