@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import httpx
 import psutil
 from bench import TRAINKIT, Setting, served, train
 from playwright.sync_api import Browser, Page, sync_playwright
@@ -76,8 +77,10 @@ def _seconds_to(page: Page, url: str, selector: str) -> float:
     """Until the chart is in the page, and a frame with it has been painted."""
     start = time.perf_counter()
     page.goto(url, wait_until="commit")
-    watch = """selector => new Promise(function look(done) {
-        requestAnimationFrame(() => document.querySelector(selector) ? setTimeout(done) : look(done)) })"""
+    watch = """selector => new Promise((done, fail) => {
+        const look = () => requestAnimationFrame(document.querySelector(selector) ? () => setTimeout(done) : look);
+        look();
+        setTimeout(fail, 60000, new Error(`The page has no ${selector} after a minute.`)) })"""
     page.evaluate(watch, selector)
     return time.perf_counter() - start
 
@@ -85,7 +88,8 @@ def _seconds_to(page: Page, url: str, selector: str) -> float:
 def _open_ours(browser: Browser, root: Path, measure_idle: bool) -> dict[str, float]:
     with served([*TRAINKIT, "serve", "--runs", str(root), "--port", "0", "--no-browser"]) as (server, url):
         page = browser.new_page()
-        metrics = {"first chart": _seconds_to(page, url, OURS)}
+        curves = str(httpx.URL(url).copy_add_param("tab", "curves"))  # a completed run opens on its results
+        metrics = {"first chart": _seconds_to(page, curves, OURS)}
         page.wait_for_timeout(1000)
         zoom = """async () => {
             const chart = document.querySelector(".chart"), start = performance.now(), end = chart.lines[0].x.at(-1);
