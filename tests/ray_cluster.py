@@ -95,6 +95,7 @@ class Cluster:
         command = [sys.executable, REPOSITORY / "experiments/examples/local_ray.py"]
         command += [f"--address={self.address}"] if self.nodes else [*head, f"--temp-dir={self.folder}"]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=80000000"]
+        command = ["sh", "-c", 'trap "" INT && exec "$@"', "sh", *command]  # as after `&` in a script
         if hide:
             command = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o ro none "$0" && exec "$@"', hide, *command]
         own = {name: value for name, value in os.environ.items() if not name.startswith("TRAINKIT_")}

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import platform
+import signal
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -80,6 +81,8 @@ def run_trial(driver: Driver, work: Work, variables: dict[str, str]) -> Ending:
     """The Ray task. When it is cancelled or its worker dies, the trial's stdin closes, and the trial pauses."""
     if problem := problem_here(driver, bool(work.mirror)):  # it may have joined after the sweep began
         return Ending(platform.node(), driver.shares_disk, 1, problem, [])
+    # A node that a script started with `&` ignores SIGINT, and Ray could then cancel no task.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     cache = {"TRAINKIT_DATA": driver.cache} if driver.shares_disk and os.access(driver.cache, os.W_OK) else {}
     folder = driver.folder if os.access(driver.folder, os.W_OK) else None  # a user's code may open relative paths
     program = [
