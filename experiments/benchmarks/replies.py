@@ -11,7 +11,7 @@ FURTHER_REQUESTS = 300
 
 
 def instructions(setting: Setting) -> dict[str, Any]:
-    """It trains on bookings.json, and is scored on requests of entities.jsonl, from the same set, that it has not seen."""
+    """It trains on bookings.json, and is scored on other requests of the same set, from entities.jsonl."""
     if not setting.data:
         return {"skipped": "name the folder of the data sets with --data"}
     given = json.loads((path := setting.data / "bookings.json").read_text("utf-8"))
